@@ -1,0 +1,29 @@
+"""Rollcast's RLlib algorithms, and the base classes for your own."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rollcast.algorithms.common.algorithm import OnPolicyAlgorithm
+    from rollcast.algorithms.ppo import PPO, PPOConfig
+    from rollcast.learning.objective import Objective
+    from rollcast.settings.on_policy import OnPolicySettings
+    from rollcast.settings.schedules import Schedule
+
+__all__ = ["PPO", "Objective", "OnPolicyAlgorithm", "OnPolicySettings", "PPOConfig", "Schedule"]
+
+_HOMES = {
+    "PPO": "rollcast.algorithms.ppo",
+    "PPOConfig": "rollcast.algorithms.ppo",
+    "OnPolicyAlgorithm": "rollcast.algorithms.common.algorithm",
+    "Objective": "rollcast.learning.objective",
+    "OnPolicySettings": "rollcast.settings.on_policy",
+    "Schedule": "rollcast.settings.schedules",
+}
+
+
+def __getattr__(name: str) -> object:
+    # RLlib takes seconds to import, and the process that only drives Tune has no use for it.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,130 @@
+"""Every use of Ray's private names, each with its reason. `tests/test_ray_private.py` holds them.
+
+RLlib is imported inside the functions, since starting a cluster must not wait for it.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import node, ray_constants, utils
+from ray._private import state as cluster_state
+from ray.tune import registry
+from ray.tune.result import TRIAL_INFO
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """Without this, Ray finds its own address by opening a socket towards a public DNS server.
+
+    The public switch is an environment variable that is read once, when Ray is imported.
+    """
+    with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
+
+
+@contextlib.contextmanager
+def no_api_server() -> Iterator[None]:
+    """A head's API server asks cloud metadata addresses, even with usage statistics off."""
+    with mock.patch.object(node.Node, "start_api_server"):
+        yield
+
+
+def available_cpus() -> int:
+    """Ray's own count, which respects a container's limit, without starting Ray to ask for it."""
+    return int(utils.get_num_cpus(override_docker_cpu_warning=True))
+
+
+def import_folders_for_workers(folders: list[str]) -> Any:
+    """A job config that gives workers this process's `sys.path`, without a runtime env's delay."""
+    return ray.job_config.JobConfig(_py_driver_sys_path=folders)
+
+
+def cluster_can_grow() -> bool:
+    """No public call says whether an autoscaler may add nodes."""
+    config = cluster_state.state.get_cluster_config()
+    return config is not None and any(group.max_count for group in config.node_group_configs)
+
+
+def registered_env(name: str) -> Callable[[Any], Any] | None:
+    """`tune.register_env` has no public counterpart for reading."""
+    if not registry._global_registry.contains(registry.ENV_CREATOR, name):
+        return None
+    creator: Callable[[Any], Any] = registry._global_registry.get(registry.ENV_CREATOR, name)
+    return creator
+
+
+class AlgorithmInternals:
+    """A mixin for `Algorithm`."""
+
+    _storage: Any
+    _temporary_logdir: tempfile.TemporaryDirectory[str] | None = None
+
+    @staticmethod
+    def _get_env_id_and_creator(env_specifier: Any, config: Any) -> tuple[Any, Any]:
+        """RLlib's own refuses a function as the env. Envs are built by `EnvRecipe`."""
+        return None, None
+
+    def _setup_logdir(self) -> None:
+        """Outside Tune, RLlib leaves an empty folder in ~/ray_results for every algorithm."""
+        if self._storage:
+            super()._setup_logdir()  # type: ignore[misc]
+        else:
+            self._temporary_logdir = tempfile.TemporaryDirectory(prefix="rollcast-")
+            self._logdir = self._temporary_logdir.name
+
+    def remove_temporary_logdir(self) -> None:
+        if self._temporary_logdir:
+            self._temporary_logdir.cleanup()
+
+    def adopt_trial_info(self, config: object) -> None:
+        """RLlib drops it with the config dict, after which `trial_id` is "default"."""
+        if isinstance(config, dict):
+            self._trial_info = config.get(TRIAL_INFO)
+
+    def set_tune_counters(self, iterations: int, time_s: float) -> None:
+        """Tune restores these only from its own pickles."""
+        self._iteration, self._time_total = iterations, time_s
+
+
+def mark_built(learner: Any, module: Any, device: Any) -> None:
+    """`Learner.build` would also add connectors, torch optimisers and DDP, which go unused."""
+    learner._module, learner._device, learner._is_built = module, device, True
+
+
+def env_runner_group(config: Any, runners: Sequence[Any]) -> Any:
+    """RLlib's group around runners that exist already.
+
+    Left to itself it starts a cluster for a local runner, by `ray.put`, and only logs a runner's
+    failure to start.
+    """
+    from ray.rllib.env.env_runner_group import EnvRunnerGroup
+
+    with mock.patch.object(ray, "put"):
+        group: Any = EnvRunnerGroup(config=config, _setup=False)
+    group._local_env_runner = None if config.num_env_runners else runners[0]
+    if config.num_env_runners:
+        group._worker_manager.add_actors(list(runners))
+    return group
+
+
+def learner_group(config: Any, learners: Sequence[Any]) -> Any:
+    """RLlib's group around learners that exist already.
+
+    Left to itself it starts them through Ray Train, whose rendezvous listens on every interface
+    and which cannot place a learner in a given bundle.
+    """
+    from ray.rllib.core.learner.learner_group import LearnerGroup
+    from ray.rllib.utils.actor_manager import FaultTolerantActorManager
+
+    group: Any = LearnerGroup.__new__(LearnerGroup)
+    group.config, group._is_shut_down = config, True  # their owner stops them, not `__del__`
+    if config.num_learners:
+        group._learner, group._workers = None, list(learners)
+        group._worker_manager = FaultTolerantActorManager(group._workers)
+    else:
+        group._learner, group._workers, group._worker_manager = learners[0], None, None
+    return group

@@ -1,0 +1,94 @@
+"""An algorithm's runners and learners: starting them, and passing work between them."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+from rollcast.algorithms.common import cluster
+from rollcast.algorithms.common.learner import OnPolicyLearner, UpdateRequest
+from rollcast.algorithms.common.placement import Placement
+from rollcast.algorithms.common.runner import ColumnEnvRunner, SampleRequest
+from rollcast.algorithms.common.workers import Workers, bundle_indices
+from rollcast.envs.recipe import EnvRecipe
+from rollcast.errors import notices
+from rollcast.learning.collector import Report
+from rollcast.learning.peers import Peers
+from rollcast.learning.rollout import shards
+from rollcast.policy.weights import Weights
+
+if TYPE_CHECKING:
+    from rollcast.algorithms.common.config import OnPolicyConfig
+
+
+class Team:
+    def __init__(
+        self, config: "OnPolicyConfig", recipe: EnvRecipe, spec: RLModuleSpec, weights: Weights
+    ) -> None:
+        self._settings, self._env_name = config.settings(), recipe.name
+        placement = Placement.of(self._settings)
+        if placement.runners or placement.learners:
+            _ensure_cluster(placement)
+        runner_slots, learner_slots = bundle_indices(placement)
+        shared = {"config": config, "module_spec": spec}
+        self.runners = Workers.launch(
+            ColumnEnvRunner, placement.runners, runner_slots, recipe=recipe, **shared
+        )
+        self.learners = Workers.launch(OnPolicyLearner, placement.learners, learner_slots, **shared)
+        try:
+            first = int(self.runners.remote)  # RLlib numbers remote runners from 1
+            self.runners.map("start", [(first + i,) for i in range(len(self.runners))])
+            size = len(self.learners)
+            address = self.learners.call("listen", only_first=True)[0] if size > 1 else None
+            self.learners.map("start", [(Peers(r, size), address, weights) for r in range(size)])
+        except BaseException:
+            self.stop()
+            raise
+
+    def sample(self, request: SampleRequest) -> tuple[list[Any], list[Report]]:
+        """Remote rollouts come back as references: only a learner needs their content."""
+        return self.runners.call_leaving_first("sample", request)
+
+    def update(self, rollouts: list[Any], request: UpdateRequest) -> tuple[dict[str, Any], Weights]:
+        plan = shards(len(rollouts), self._settings.num_envs_per_env_runner, len(self.learners))
+        parts = [[(rollouts[runner], *envs) for runner, *envs in shard] for shard in plan]
+        metrics, weights = self.learners.map("update", [(part, request) for part in parts])[0]
+        return metrics, weights
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "optimizers": self.learners.call("optimizer_states", only_first=True)[0],
+            "envs_per_runner": self._settings.num_envs_per_env_runner,
+            "runners": self.runners.call("snapshot"),
+        }
+
+    def restore(self, state: dict[str, Any], weights: Weights, seed: int, iteration: int) -> None:
+        self.learners.call("load", weights, state["optimizers"])
+        snapshots = state["runners"]
+        cause = f"`{self._env_name}` could not be brought back to its saved state"
+        saved_layout = (len(snapshots), state["envs_per_runner"])
+        if saved_layout != (len(self.runners), self._settings.num_envs_per_env_runner):
+            snapshots, cause = [None] * len(self.runners), "the number of envs has changed"
+        restarted = sum(self.runners.map("restore", [(s, seed, iteration) for s in snapshots]))
+        if restarted:
+            notices.warning(
+                "%d of %d episodes in flight were restarted: %s. Training goes on, but not bit "
+                "for bit as an unbroken run would.",
+                *(restarted, self._settings.num_envs, cause),
+            )
+
+    def stop(self) -> None:
+        self.runners.stop("stop")
+        self.learners.stop("shutdown")
+
+
+def _ensure_cluster(placement: Placement) -> None:
+    if not ray.is_initialized():
+        if address := os.environ.get("RAY_ADDRESS"):
+            cluster.connect(address)
+        else:
+            advice = ", or call `ray.init(num_cpus=...)` first to oversubscribe"
+            placement.check_fits([cluster.local_resources()], with_main=False, cpu_advice=advice)
+            cluster.start_embedded()
+    placement.check_fits_cluster(with_main=False)

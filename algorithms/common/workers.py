@@ -1,0 +1,92 @@
+"""Runners or learners, in this process or as Ray actors, behind one way of calling them."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rollcast.algorithms.common.placement import Placement, Resources
+from rollcast.errors import InputError, NonFiniteError
+
+
+class Workers:
+    def __init__(self, members: list[Any], remote: bool) -> None:
+        self.members, self.remote = members, remote
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    @classmethod
+    def launch(
+        cls, worker_class: type, bundles: Sequence[Resources], indices: Iterable[int], **kwargs: Any
+    ) -> "Workers":
+        """One actor for each bundle, or one object in this process if there are none."""
+        if not bundles:
+            return cls([worker_class(**kwargs)], remote=False)
+        group = ray.util.get_current_placement_group()
+        actor_class: Any = ray.remote(worker_class)
+        members = [
+            actor_class.options(
+                num_cpus=bundle["CPU"],
+                num_gpus=bundle["GPU"],
+                scheduling_strategy=group and PlacementGroupSchedulingStrategy(group, index),
+            ).remote(**kwargs)
+            for bundle, index in zip(bundles, indices, strict=False)
+        ]
+        return cls(members, remote=True)
+
+    def call(self, method: str, *args: Any, only_first: bool = False) -> list[Any]:
+        """Call a method with the same arguments on every worker."""
+        return self.map(method, [args] * (1 if only_first else len(self)))
+
+    def map(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        calls = [(getattr(m, method), a) for m, a in zip(self.members, arguments, strict=False)]
+        if not self.remote:
+            return [function(*args) for function, args in calls]
+        return gather([function.remote(*args) for function, args in calls])
+
+    def call_leaving_first(self, method: str, *args: Any) -> tuple[list[Any], list[Any]]:
+        """For a method that returns a pair, of which a remote worker's first stays where it is."""
+        if not self.remote:
+            first, second = getattr(self.members[0], method)(*args)
+            return [first], [second]
+        pairs = [getattr(m, method).options(num_returns=2).remote(*args) for m in self.members]
+        return [first for first, _ in pairs], gather([second for _, second in pairs])
+
+    def stop(self, method: str) -> None:
+        if not self.remote:
+            self.call(method)
+        elif ray.is_initialized():
+            # One that is stuck, say on a peer that has failed, is not waited for.
+            with contextlib.suppress(ray.exceptions.RayError):
+                stops = [getattr(member, method).remote() for member in self.members]
+                ray.wait(stops, num_returns=len(stops), timeout=3)
+            for member in self.members:
+                ray.kill(member)
+        self.members = []
+
+
+def bundle_indices(placement: Placement) -> tuple[Iterable[int], Iterable[int]]:
+    """Where the runners and the learners go in the trial's placement group. -1 is anywhere."""
+    group = ray.util.get_current_placement_group() if ray.is_initialized() else None
+    if group is None or group.bundle_specs != placement.for_tune().bundles:
+        return itertools.repeat(-1), itertools.repeat(-1)
+    first_learner = group.bundle_count - len(placement.learners)
+    return itertools.count(first_learner - len(placement.runners)), itertools.count(first_learner)
+
+
+def gather(references: list[Any]) -> list[Any]:
+    """Wait for all results, but raise the first failure at once: its peers may never finish."""
+    results, pending = {}, references
+    while pending:
+        (ready,), pending = ray.wait(pending)
+        try:
+            results[ready] = ray.get(ready)
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, InputError | NonFiniteError):
+                raise error.cause from None
+            raise
+    return [results[reference] for reference in references]

@@ -1,0 +1,1 @@
+"""Building envs from settings, stepping them together, and playing whole episodes."""

@@ -1,0 +1,59 @@
+"""An env's own vector form, which steps all its copies in one call."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+
+from rollcast.envs.vector import Step, Streams, VectorEnv
+from rollcast.policy.observations import flattener
+from rollcast.policy.spaces import Array
+from rollcast.seeding import draw_seed
+
+# The attributes that hold all of an env's state, beside its generator. The copies share that
+# generator, so one episode cannot be replayed alone.
+_STATE_ATTRIBUTES: dict[type, tuple[str, ...]] = {
+    CartPoleVectorEnv: ("state", "steps", "prev_done"),
+}
+
+
+class NativeEnvs(VectorEnv):
+    """Such an env resets on the step after an episode ends, and ignores that step's action."""
+
+    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], name: str) -> None:
+        self.env, self.num_envs, self.kind = env, env.num_envs, f"native {type(env).__name__}"
+        self._flatten = flattener(env.single_observation_space, f"observation from `{name}`")
+        self._attributes = _STATE_ATTRIBUTES.get(type(env))
+
+    def start(self, streams: Streams) -> Array:
+        raw, _ = self.env.reset(seed=draw_seed(streams(0)))
+        self._ended = np.zeros(self.num_envs, bool)
+        self._observations = self._flatten(raw, (self.num_envs,))
+        return self._observations
+
+    def step(self, actions: Array) -> Step:
+        raw, rewards, terminated, truncated, _ = self.env.step(actions)
+        observations = self._observations = self._flatten(raw, (self.num_envs,))
+        valid, self._ended = ~self._ended, np.logical_or(terminated, truncated)
+        return Step(observations, rewards, terminated, truncated, valid, observations[self._ended])
+
+    def snapshot(self) -> Any:
+        if self._attributes is None:
+            return None
+        return {
+            "attributes": {name: getattr(self.env, name).copy() for name in self._attributes},
+            "generator": self.env.np_random.bit_generator.state,
+            "ended": self._ended,
+            "observations": self._observations,
+        }
+
+    def restore(self, snapshot: Any) -> tuple[Array, Array]:
+        for name in self._attributes or ():
+            setattr(self.env, name, snapshot["attributes"][name].copy())
+        self.env.np_random.bit_generator.state = snapshot["generator"]
+        self._ended, self._observations = snapshot["ended"], snapshot["observations"]
+        return self._observations, np.ones(self.num_envs, bool)
+
+    def close(self) -> None:
+        self.env.close()

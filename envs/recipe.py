@@ -1,0 +1,180 @@
+"""From the settings that describe an env to an instance of it, in any process."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any, SupportsFloat, TypeAlias
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+
+from rollcast.errors import InputError, suggestion
+from rollcast.settings import references
+from rollcast.settings.sections import EnvironmentSettings, Wrapper
+
+Env: TypeAlias = gym.Env[Any, Any]
+_CONFIG_PARAMETERS = {"config", "env_config", "cfg", "ctx", "env_ctx", "context", "env_context"}
+
+
+class EnvContext(dict[str, Any]):
+    """`env_config` as an RLlib env expects it: a dict that also says where the env runs."""
+
+    def __init__(self, config: dict[str, Any], worker_index: int, vector_index: int) -> None:
+        super().__init__(config)
+        self.worker_index, self.vector_index = worker_index, vector_index
+
+
+@dataclasses.dataclass(frozen=True)
+class Creator:
+    """A function that takes the whole `env_config`, as those of `tune.register_env` do."""
+
+    create: Callable[[EnvContext], Env]
+
+
+class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Env, repeats: int) -> None:
+        super().__init__(env)
+        self._repeats = repeats
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        total: Any = 0.0
+        for _ in range(self._repeats):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total += reward
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info
+
+
+class EnvRecipe:
+    def __init__(self, settings: EnvironmentSettings, creator: Creator | None = None) -> None:
+        self.settings = settings
+        env = settings.env
+        self.name = env if isinstance(env, str) else references.name_of(env)
+        # A registration made in this process travels with the recipe: workers do not have it.
+        self._source = creator or (gym.registry.get(env, env) if isinstance(env, str) else env)
+
+    def make(self, worker_index: int = 0, vector_index: int = 0, render: bool = False) -> Env:
+        """The env, then frame skip, the time limit and the wrappers."""
+        settings = self.settings
+        config = {**settings.env_config, **({"render_mode": "human"} if render else {})}
+        env = self._construct(self._resolve(), EnvContext(config, worker_index, vector_index))
+        if not isinstance(env, gym.Env):
+            raise InputError(f"`{self.name}` made a {type(env).__name__}, not a gymnasium.Env.")
+        for space in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, space, None), gym.Space):
+                raise InputError(f"`{self.name}` has no Gymnasium `{space}`.")
+        if settings.frame_skip > 1:
+            env = FrameSkip(env, settings.frame_skip)
+        if settings.max_episode_steps:
+            env = gym.wrappers.TimeLimit(env, settings.max_episode_steps)
+        for wrapper in settings.wrappers:
+            env = self._wrap(env, wrapper)
+        return env
+
+    def why_not_native(self) -> str | None:
+        source = self._resolve()
+        if not isinstance(source, EnvSpec) or source.vector_entry_point is None:
+            return f"`{self.name}` has no native vector env"
+        if self.settings.wrappers or self.settings.frame_skip > 1 or source.additional_wrappers:
+            return "wrappers and `frame_skip` cannot be put inside a native vector env"
+        return None
+
+    def make_native(self, num_envs: int) -> gym.vector.VectorEnv[Any, Any, Any]:
+        limit = self.settings.max_episode_steps
+        arguments = {**self.settings.env_config, **({"max_episode_steps": limit} if limit else {})}
+        return gym.make_vec(self._resolve(), num_envs, "vector_entry_point", **arguments)
+
+    def _resolve(self) -> Any:
+        source = self._source
+        if isinstance(source, str):
+            source = self._look_up(source)
+        if not (isinstance(source, EnvSpec | Creator) or callable(source)):
+            raise InputError(
+                f"`env` should be a Gymnasium id, a class or a function, not {source!r}."
+            )
+        return source
+
+    def _look_up(self, name: str) -> Any:
+        source, member = references.split(name)
+        if not source or ("/" in name and ":" not in name):
+            return _registered(name)
+        if name.endswith(".py"):
+            raise InputError(f"Name the env in the file too, like `{name}:MyEnv`.")
+        module = references.import_source(source, self.settings.python_path)
+        if not hasattr(module, member) and not member.replace(".", "").isidentifier():
+            return _registered(member)  # Gymnasium's `module:Env-v0`: the import registers it
+        return references.attribute(module, member, source)
+
+    def _construct(self, source: Any, config: EnvContext) -> Any:
+        try:
+            if isinstance(source, EnvSpec):
+                # -1 lifts the registered limit: ours is counted after the frame skip.
+                limit: dict[str, Any] = {"max_episode_steps": -1}
+                limit = limit if self.settings.max_episode_steps else {}
+                return gym.make(source, **{"disable_env_checker": True, **config, **limit})
+            if isinstance(source, Creator):
+                return source.create(config)
+            if _takes_whole_config(source, config):
+                return source(config)
+            _check_arguments(f"`{self.name}` cannot take this `env_config`", source, **config)
+            return source(**config)
+        except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
+            raise InputError(_missing_dependency(self.name, error)) from None
+        except TypeError as error:
+            for key in config:
+                if f"unexpected keyword argument {key!r}" in str(error):
+                    raise InputError(f"`{self.name}` takes no `env_config.{key}`.") from None
+            raise
+
+    def _wrap(self, env: Env, wrapper: Wrapper) -> Env:
+        name = wrapper_class = wrapper.name
+        if isinstance(name, str) and references.split(name)[0]:
+            wrapper_class = references.load(name, self.settings.python_path)
+        elif isinstance(name, str):
+            wrapper_class = references.attribute(gym.wrappers, name, "gymnasium.wrappers")
+        if not callable(wrapper_class):
+            raise InputError(f"The wrapper `{name}` is not a class or a function.")
+        problem = f"The wrapper `{name}` cannot take these `kwargs`"
+        _check_arguments(problem, wrapper_class, env, **wrapper.kwargs)
+        wrapped = wrapper_class(env, **wrapper.kwargs)
+        if not isinstance(wrapped, gym.Env):
+            raise InputError(f"The wrapper `{name}` did not return a gymnasium.Env.")
+        return wrapped
+
+
+def _registered(env_id: str) -> EnvSpec:
+    if env_id in gym.registry:
+        return gym.registry[env_id]
+    try:
+        namespace, name, _ = parse_env_id(env_id)
+        newest = get_env_id(namespace, name, find_highest_version(namespace, name))
+    except gym.error.Error:
+        newest = ""
+    hint = f" Did you mean `{newest}`?" if newest in gym.registry else ""
+    raise InputError(f"There is no env `{env_id}`.{hint or suggestion(env_id, gym.registry)}")
+
+
+def _missing_dependency(name: str, error: Exception) -> str:
+    if "mujoco" in str(error).lower():
+        return f"`{name}` needs the `mujoco` extra. In Rollcast's folder: pip install '.[mujoco]'"
+    return f"`{name}` needs a package that is not installed: {error}"
+
+
+def _takes_whole_config(factory: Callable[..., Any], config: EnvContext) -> bool:
+    """Tell RLlib's `Env(config)` from Gymnasium's `Env(**config)`."""
+    first = next(iter(inspect.signature(factory).parameters.values()), None)
+    if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
+        return False
+    is_named_so = first.name in _CONFIG_PARAMETERS or first.name.startswith("_")
+    return is_named_so and first.name not in config
+
+
+def _check_arguments(problem: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    signature = inspect.signature(call)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        unknown = next((key for key in kwargs if key not in signature.parameters), "")
+        hint = suggestion(unknown, signature.parameters)
+        raise InputError(f"{problem}: {error}.{hint}") from None

@@ -1,0 +1,1 @@
+"""The `rollcast` command: argument parsing and printing only."""

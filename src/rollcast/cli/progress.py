@@ -1,0 +1,98 @@
+"""Training progress on stderr: redrawn in a terminal, and a line now and then in a log."""
+
+import collections
+import datetime
+import sys
+import time
+from typing import Any, Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from rollcast.cli.printing import number
+from rollcast.experiment.inspecting import EVALUATION_RETURN, TRAINING_RETURN
+from rollcast.settings.experiment import Stop
+from rollcast.storage.history import Row
+
+_LINE_INTERVAL_S = 2.0
+_RATE_WINDOW = 40  # reports
+_GROUPS = {
+    "learners/default_policy/": "",
+    "env_runners/episode_": "",
+    "evaluation/env_runners/episode_": "evaluation ",
+    "timers/": "",
+}
+
+
+class ProgressDisplay:
+    def __init__(self, stop: Stop) -> None:
+        self._limits = {k: v for k, v in stop.limits().items() if k != "episode_return"}
+        self._console = Console(file=sys.stderr, highlight=False)
+        self._live = Live(console=self._console, auto_refresh=False)
+        self._latest: Row = {}
+        self._reports: collections.deque[tuple[float, Row]] = collections.deque(maxlen=_RATE_WINDOW)
+        self._printed_at = -float("inf")
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._live.stop()
+        elif self._latest:
+            print(self._summary(), file=sys.stderr)
+            self._console.print(self._metrics())
+
+    def on_progress(self, progress: dict[str, Any], rows: list[Row]) -> None:
+        now = time.monotonic()
+        self._reports.append((now, progress))
+        for row in rows:
+            self._latest.update(row)
+        if not self._latest:
+            return
+        if self._console.is_terminal:
+            shares = [progress[name] / limit for name, limit in self._limits.items()]
+            bar = [ProgressBar(1, max(shares), width=60)] if shares else []
+            self._live.update(Group(self._metrics(), *bar, Text(self._summary())), refresh=True)
+        elif now - self._printed_at >= _LINE_INTERVAL_S:
+            self._printed_at = now
+            print(self._summary(), file=sys.stderr)
+
+    def _rate(self, name: str) -> float:
+        """Per second of wall time, or of training time until there are two reports."""
+        (then, first), (now, last) = self._reports[0], self._reports[-1]
+        if last[name] > first[name]:
+            return float((last[name] - first[name]) / (now - then))
+        return float(last[name] / last["time_s"])
+
+    def _summary(self) -> str:
+        progress, latest = self._reports[-1][1], self._latest
+        parts = [f"{progress['env_steps']:,} steps", f"return {number(latest[TRAINING_RETURN])}"]
+        if EVALUATION_RETURN in latest:
+            parts.append(f"evaluation {number(latest[EVALUATION_RETURN])}")
+        parts.append(f"{self._rate('env_steps'):,.0f} steps/s")
+        if self._limits:
+            left = min((end - progress[name]) / self._rate(name) for name, end in self._limits.items())
+            parts.append(f"{datetime.timedelta(seconds=round(min(max(left, 0), 1e9)))} left")
+        return "  ".join(parts)
+
+    def _metrics(self) -> Table:
+        cells = [
+            (Text(label + key.removeprefix(prefix), style="dim"), Text(number(value)))
+            for prefix, label in _GROUPS.items()
+            for key, value in self._latest.items()
+            if key.startswith(prefix)
+        ]
+        table = Table.grid(padding=(0, 1))
+        for _ in range(2):
+            table.add_column()
+            table.add_column(justify="right", min_width=9)
+        half = (len(cells) + 1) // 2
+        for index, left in enumerate(cells[:half]):
+            table.add_row(*left, *(cells[half + index] if half + index < len(cells) else ()))
+        return table

@@ -1,0 +1,21 @@
+"""The errors Rollcast raises on purpose, and the logger for its notices."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+
+notices = logging.getLogger("rollcast")
+
+
+class InputError(ValueError):
+    """A setting, file or argument cannot be used. The message names the cause."""
+
+
+class NonFiniteError(ArithmeticError):
+    """A NaN or an infinity appeared in training. The message names its source."""
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    """Return " Did you mean ...?" with the nearest known word, or "" if none is near."""
+    nearest = difflib.get_close_matches(str(word), list(known), n=1, cutoff=0.7)
+    return f" Did you mean `{nearest[0]}`?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Experiments: from a file to trials under Tune, and reading the results back."""

@@ -1,0 +1,35 @@
+"""Describe why a trial failed, in terms of the user's code."""
+
+import traceback
+from pathlib import Path
+
+import rollcast
+from rollcast.errors import InputError, NonFiniteError
+
+_OWN_CODE = str(Path(rollcast.__file__).parent)
+_FRAMEWORKS = (_OWN_CODE, "/site-packages/ray/", "/site-packages/typer/", "<frozen importlib")
+
+
+class TrialFailure(Exception):
+    """Carries a described failure to the driver, which may be unable to unpickle the original."""
+
+    def __init__(self, cause: str, is_bad_input: bool) -> None:
+        super().__init__(cause, is_bad_input)
+        self.description, self.is_bad_input = cause, is_bad_input
+
+
+def describe(error: BaseException) -> str:
+    """One of Rollcast's own errors is its message. Any other gets its traceback."""
+    if isinstance(error, InputError | NonFiniteError):
+        return str(error)
+    remote = getattr(error, "traceback_str", None)  # of an error from another Ray actor
+    if isinstance(remote, str):
+        return str(error).strip()
+    report = traceback.TracebackException.from_exception(error)
+    frames = list(report.stack)
+    is_framework = [any(part in frame.filename for part in _FRAMEWORKS) for frame in frames]
+    if not all(is_framework):
+        # Start where the last of the frameworks' frames calls out.
+        calls_out = [i for i in range(1, len(frames)) if is_framework[i - 1] > is_framework[i]]
+        report.stack = traceback.StackSummary.from_list(frames[max(calls_out, default=0) :])
+    return "".join(report.format()).strip()

@@ -1,0 +1,50 @@
+"""Turn Ctrl-C and SIGTERM into a request that trials save and stop."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+from rollcast.errors import notices
+
+SIGTERM_GRACE_S = 25.0  # schedulers commonly follow SIGTERM with SIGKILL after 30 s
+
+
+class Interruption:
+    def __init__(self, stop_request: Path) -> None:
+        self._stop_request = stop_request
+        self._requested_at: float | None = None
+        self._deadline = float("inf")
+
+    @property
+    def requested(self) -> bool:
+        return self._requested_at is not None
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether to stop waiting for trials to save."""
+        return time.monotonic() >= self._deadline
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        self._stop_request.unlink(missing_ok=True)
+        before = {n: signal.signal(n, self._handle) for n in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+            self._stop_request.unlink(missing_ok=True)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        now = time.monotonic()
+        if self._requested_at is None:
+            self._requested_at = now
+            self._stop_request.touch()
+            notices.warning("Saving and stopping after this iteration. Ctrl-C again skips that.")
+            if number == signal.SIGTERM:
+                self._deadline = now + SIGTERM_GRACE_S
+        elif now - self._requested_at > 0.5:  # `make` and `timeout` pass one signal on twice
+            self._deadline = now

@@ -1,0 +1,34 @@
+"""What an experiment's `run` can name."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rollcast import algorithms
+from rollcast.errors import InputError, suggestion
+from rollcast.settings import references
+from rollcast.settings.on_policy import OnPolicySettings, PPOSettings
+
+if TYPE_CHECKING:
+    from rollcast.algorithms import OnPolicyAlgorithm
+
+# With their schemas, so that an experiment can be checked without waiting for RLlib's import.
+BUILT_IN: dict[str, type[OnPolicySettings]] = {"PPO": PPOSettings}
+
+
+def settings_class(run: str, python_path: Sequence[str]) -> type[OnPolicySettings]:
+    return BUILT_IN.get(run) or algorithm_class(run, python_path).settings_class
+
+
+def algorithm_class(run: str, python_path: Sequence[str]) -> type["OnPolicyAlgorithm"]:
+    if run in BUILT_IN:
+        found = getattr(algorithms, run)
+    elif references.split(run)[0]:
+        found = references.load(run, python_path)
+    else:
+        raise InputError(
+            f"`run: {run}` is not an algorithm. Give {', '.join(BUILT_IN)} or "
+            f"`my_algo.py:MyAlgo`.{suggestion(run.upper(), BUILT_IN)}"
+        )
+    if not (isinstance(found, type) and issubclass(found, algorithms.OnPolicyAlgorithm)):
+        raise InputError(f"`{run}` is not a subclass of rollcast.algorithms.OnPolicyAlgorithm.")
+    return found

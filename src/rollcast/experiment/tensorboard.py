@@ -1,0 +1,37 @@
+"""A trial's metrics as TensorBoard events, on an env-step axis."""
+
+import time
+from pathlib import Path
+
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import RecordWriter
+
+from rollcast.storage.history import History, Row
+
+
+class EventFile:
+    """Starts over from the history, so a resumed trial has one curve and no repeated steps."""
+
+    def __init__(self, folder: Path, history: History) -> None:
+        for outdated in folder.glob("events.out.tfevents.*"):
+            outdated.unlink()
+        self._writer = RecordWriter(str(folder / f"events.out.tfevents.{int(time.time())}"))
+        self._writer.write(Event(file_version="brain.Event:2").SerializeToString())
+        for row in history:
+            self.add(row)
+
+    def add(self, row: Row) -> None:
+        # One event per row: `SummaryWriter` sends each number through a queue on its own.
+        values = [
+            Summary.Value(tag=key, simple_value=value)
+            for key, value in row.items()
+            if isinstance(value, int | float) and key != "timestamp"
+        ]
+        step = row["num_env_steps_sampled_lifetime"]
+        event = Event(wall_time=row["timestamp"], step=step, summary=Summary(value=values))
+        self._writer.write(event.SerializeToString())
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,48 @@
+"""Loss formulas. Each gives one value per row."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def clipped_objective(ratio: Tensor, advantages: Tensor, clip: Tensor) -> Tensor:
+    """PPO's objective, to be maximised (Schulman et al. 2017, arXiv:1707.06347, equation 7).
+
+    L = min(r A, clip(r, 1 - ε, 1 + ε) A)
+    """
+    # The clipped branch is the smaller only outside the range, where it has no gradient.
+    unclipped = ratio * advantages
+    clipped = ratio.detach().clamp(1 - clip, 1 + clip) * advantages
+    return torch.where(clipped < unclipped, clipped, unclipped)
+
+
+def value_loss(
+    values: Tensor,
+    targets: Tensor,
+    old_values: Tensor,
+    *,
+    huber_delta: float | None = None,
+    clip_range: Tensor | None = None,
+    cap: Tensor | None = None,
+) -> Tensor:
+    """ℓ(V - target), where ℓ(e) is e², or Huber's: e²/2 up to δ and δ(|e| - δ/2) beyond.
+
+    With `clip_range` c: max(ℓ(V - target), ℓ(clip(V, V_old - c, V_old + c) - target)).
+    With `cap`: the smaller of that and the cap.
+    """
+
+    def distance(predictions: Tensor) -> Tensor:
+        if huber_delta is None:
+            return functional.mse_loss(predictions, targets, reduction="none")
+        return functional.huber_loss(predictions, targets, reduction="none", delta=huber_delta)
+
+    loss = distance(values)
+    if clip_range is not None:
+        held = values.clamp(old_values - clip_range, old_values + clip_range)
+        loss = torch.maximum(loss, distance(held))
+    return loss if cap is None else loss.clamp(max=cap)
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """(r - 1) - log r: unbiased for KL(old ‖ new) over the old policy's actions, and never < 0."""
+    return log_ratio.expm1() - log_ratio

@@ -1,0 +1,68 @@
+"""What makes one on-policy algorithm differ from another."""
+
+import abc
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from rollcast.learning.advantages import generalized_advantages
+from rollcast.policy.networks import ActorCritic
+from rollcast.settings.on_policy import OnPolicySettings
+from rollcast.settings.schedules import value_at
+
+Batch = dict[str, Tensor]
+SettingsT = TypeVar("SettingsT", bound=OnPolicySettings)
+
+
+class Objective(abc.ABC, Generic[SettingsT]):
+    """Subclass this and write `loss`. One instance lives on each learner.
+
+    `network` is the actor-critic, and `settings` the algorithm's settings. `current` holds the
+    present value of every schedule and float setting, as tensors on the network's device.
+    """
+
+    def __init__(self, network: ActorCritic, settings: SettingsT) -> None:
+        self.network, self.settings = network, settings
+        device = next(network.parameters()).device
+        floats = {name: value for name, value in settings if isinstance(value, float)}
+        starts = {name: value_at(schedule, 0) for name, schedule in settings.schedules().items()}
+        self.current = {
+            name: torch.tensor(value, device=device) for name, value in (floats | starts).items()
+        }
+        self.logged: dict[str, Tensor] = {}
+
+    @abc.abstractmethod
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        """Return named scalar terms for a minibatch. They are summed, minimised and logged.
+
+        Every row is a real transition. The columns are `obs`, `actions`, `rewards`,
+        `terminateds`, `truncateds`, `action_logp` and `vf_preds` (both from before the update),
+        and what `advantages` returned.
+        """
+
+    def advantages(self, rollout: Batch) -> Batch:
+        """Return `advantages`, `value_targets` and any other columns, each [time, env].
+
+        `rollout` has the columns of `loss` in that shape, with `vf_preds` and `next_vf_preds`
+        from the present critic. Rows where `valid` is false are dropped afterwards.
+        """
+        advantages = generalized_advantages(
+            rollout["rewards"],
+            rollout["vf_preds"],
+            rollout["next_vf_preds"],
+            rollout["terminateds"],
+            rollout["truncateds"],
+            self.current["gamma"],
+            self.current["lambda_"],
+        )
+        return {"advantages": advantages, "value_targets": advantages + rollout["vf_preds"]}
+
+    def stop_after_epoch(self, metrics: dict[str, Tensor]) -> bool:
+        """Whether to skip the remaining epochs, given this one's means over all learners."""
+        return False
+
+    def log(self, **values: Tensor) -> None:
+        """From `loss`: report each tensor's mean without adding it to the loss."""
+        for name, value in values.items():
+            self.logged[name] = value.detach()

@@ -1,0 +1,78 @@
+"""AdamW over one flat buffer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class FlatAdam:
+    """Moves a network's parameters into one tensor, of which they become views.
+
+    A step, a clip and an all-reduce are then a few operations, however many layers there are.
+    Every changing quantity is a tensor, so a compiled or captured step stays valid.
+    """
+
+    BETAS = (0.9, 0.999)
+
+    def __init__(self, network: nn.Module, epsilon: float) -> None:
+        named = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        self._names, self.parameters = list(named), list(named.values())
+        self._epsilon = epsilon
+        self.weights = _flatten([p.detach() for p in self.parameters])
+        for parameter, view in zip(self.parameters, self._views(self.weights), strict=True):
+            parameter.data = view
+        self._decays = _flatten([torch.full_like(p, p.ndim > 1) for p in self.parameters])
+        self._mean = torch.zeros_like(self.weights)
+        self._square = torch.zeros_like(self.weights)
+        self._steps = self.weights.new_zeros((), dtype=torch.int64)
+        self._betas = self.weights.new_tensor(self.BETAS, dtype=torch.float64)
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        return _flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+
+    def step(
+        self, gradient: Tensor, lr: Tensor, max_norm: Tensor | None, weight_decay: Tensor | None
+    ) -> Tensor:
+        """Take one step (Loshchilov and Hutter 2019), and return the norm before clipping."""
+        norm: Tensor = torch.linalg.vector_norm(gradient)
+        if max_norm is not None:
+            gradient = gradient * (max_norm / torch.maximum(norm, max_norm))
+        if weight_decay is not None:
+            self.weights.mul_(1 - lr * weight_decay * self._decays)
+        beta1, beta2 = self.BETAS
+        self._steps += 1
+        self._mean.lerp_(gradient, 1 - beta1)
+        self._square.lerp_(gradient * gradient, 1 - beta2)
+        mean_share, square_share = (1 - self._betas.pow(self._steps)).float().unbind()
+        denominator = (self._square / square_share).sqrt_().add_(self._epsilon)
+        self.weights.addcdiv_(self._mean * (lr / mean_share), denominator, value=-1)
+        return norm
+
+    def buffers(self) -> list[Tensor]:
+        """Every tensor that a step changes."""
+        return [self.weights, self._mean, self._square, self._steps]
+
+    def state(self) -> dict[str, Any]:
+        """Keyed by parameter, so that a checkpoint does not depend on the buffer's order."""
+
+        def by_name(flat: Tensor) -> dict[str, Any]:
+            views = zip(self._names, self._views(flat), strict=True)
+            return {name: view.numpy(force=True).copy() for name, view in views}
+
+        steps = int(self._steps)
+        return {"steps": steps, "mean": by_name(self._mean), "square": by_name(self._square)}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._steps.fill_(state["steps"])
+        for key, flat in (("mean", self._mean), ("square", self._square)):
+            flat.copy_(_flatten([torch.tensor(state[key][name]) for name in self._names]))
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split([p.numel() for p in self.parameters])
+        return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
+
+
+def _flatten(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])

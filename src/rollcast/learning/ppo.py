@@ -1,0 +1,48 @@
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347)."""
+
+import torch
+from torch import Tensor
+
+from rollcast.learning import losses
+from rollcast.learning.objective import Batch, Objective
+from rollcast.settings.on_policy import PPOSettings
+
+
+class PPOObjective(Objective[PPOSettings]):
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        settings, current = self.settings, self.current
+        distribution, values = self.network(batch["obs"])
+
+        log_ratio = distribution.log_prob(batch["actions"]) - batch["action_logp"]
+        ratio = log_ratio.exp()
+        gain = losses.clipped_objective(ratio, batch["advantages"], current["clip_param"])
+        value_loss = losses.value_loss(
+            values,
+            batch["value_targets"],
+            batch["vf_preds"],
+            huber_delta=settings.huber_delta if settings.value_loss == "huber" else None,
+            clip_range=current.get("value_clip_range"),
+            cap=current.get("vf_clip_param"),
+        )
+        terms = {
+            "policy_loss": -gain.mean(),
+            "weighted_vf_loss": current["vf_loss_coeff"] * value_loss.mean(),
+        }
+
+        has_bonus = settings.entropy_coeff != 0
+        with torch.set_grad_enabled(has_bonus):
+            entropy = distribution.entropy()
+        if has_bonus:
+            terms["entropy_loss"] = -current["entropy_coeff"] * entropy.mean()
+
+        self.log(
+            vf_loss=value_loss,
+            entropy=entropy,
+            mean_kl_loss=losses.approximate_kl(log_ratio.detach()),
+            clip_fraction=(ratio.detach() - 1).abs() > current["clip_param"],
+        )
+        return terms
+
+    def stop_after_epoch(self, metrics: dict[str, Tensor]) -> bool:
+        target = self.current.get("target_kl")
+        return target is not None and bool(metrics["mean_kl_loss"] > target)

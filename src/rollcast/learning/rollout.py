@@ -1,0 +1,57 @@
+"""A batch of experience, as columns."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from rollcast.policy.spaces import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    columns: dict[str, Array]
+    """Each is [time, env, ...]: `obs` (as the policy saw them), `actions` (before `to_env`),
+    `rewards`, `terminateds`, `truncateds`, `valid`, `tail`, and whatever an algorithm adds."""
+    tail_obs: Array
+    """Observations that no next row holds: those after an episode's or the rollout's last step.
+    The `tail` column has each row's index in here, or -1."""
+
+    @property
+    def num_envs(self) -> int:
+        return int(self.columns["valid"].shape[1])
+
+    def envs(self, start: int, stop: int) -> "Rollout":
+        if (start, stop) == (0, self.num_envs):
+            return self
+        columns = {name: column[:, start:stop] for name, column in self.columns.items()}
+        tail = columns["tail"] = columns["tail"].copy()
+        has_tail = tail >= 0
+        tail_obs = self.tail_obs[tail[has_tail]]
+        tail[has_tail] = np.arange(len(tail_obs))
+        return Rollout(columns, tail_obs)
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence["Rollout"]) -> "Rollout":
+        """Join rollouts of equal length into one, which owns its memory."""
+        offset, tables = 0, []
+        for part in parts:
+            tail = part.columns["tail"]
+            tables.append({**part.columns, "tail": np.where(tail >= 0, tail + offset, -1)})
+            offset += len(part.tail_obs)
+        columns = {name: np.concatenate([t[name] for t in tables], axis=1) for name in tables[0]}
+        return cls(columns, np.concatenate([part.tail_obs for part in parts]))
+
+
+def shards(num_runners: int, envs_each: int, num_learners: int) -> list[list[tuple[int, int, int]]]:
+    """Deal the envs out evenly. Each learner gets a list of (runner, first env, last env + 1)."""
+    total = num_runners * envs_each
+    result = []
+    for learner in range(num_learners):
+        low, high = total * learner // num_learners, total * (learner + 1) // num_learners
+        spans = (
+            (runner, max(low - runner * envs_each, 0), min(high - runner * envs_each, envs_each))
+            for runner in range(num_runners)
+        )
+        result.append([(runner, start, stop) for runner, start, stop in spans if start < stop])
+    return result

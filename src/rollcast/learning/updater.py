@@ -1,0 +1,166 @@
+"""One update: from a rollout to new weights, by epochs of minibatches."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast.errors import InputError, NonFiniteError
+from rollcast.learning.objective import Batch, Objective
+from rollcast.learning.optimizer import FlatAdam
+from rollcast.learning.peers import Peers
+from rollcast.learning.rollout import Rollout
+from rollcast.settings.schedules import value_at
+
+GRADIENT_NORM = "gradients_default_optimizer_global_norm"  # RLlib's name
+
+
+class Updater:
+    def __init__(self, objective: Objective[Any], peers: Peers) -> None:
+        self.objective, self._peers = objective, peers
+        self._settings, self._network = objective.settings, objective.network
+        self.optimizer = FlatAdam(self._network, self._settings.adam_epsilon)
+        self._device = self.optimizer.weights.device
+
+    def update(self, rollout: Rollout, env_steps: int, rng: np.random.Generator) -> dict[str, Any]:
+        """Learn from `rollout`, with schedules at `env_steps`. All learners get the same metrics.
+
+        If anything fails, the weights and the optimiser are left as they were.
+        """
+        metrics: dict[str, Any] = {}
+        for name, schedule in self._settings.schedules().items():
+            key = "default_optimizer_learning_rate" if name == "lr" else f"curr_{name}"
+            metrics[key] = value_at(schedule, env_steps)
+            self.objective.current[name].fill_(metrics[key])
+
+        before = [buffer.clone() for buffer in self.optimizer.buffers()]
+        try:
+            steps, explained_variance = self.train(rollout, rng)
+            by_step = {name: values.tolist() for name, values in steps.items()}
+            self._require_finite(by_step)
+        except BaseException:
+            for buffer, saved in zip(self.optimizer.buffers(), before, strict=True):
+                buffer.copy_(saved)
+            raise
+        metrics |= {name: math.fsum(values) / len(values) for name, values in by_step.items()}
+        metrics["vf_explained_var"] = explained_variance.item()
+        metrics["num_updates"] = len(by_step[GRADIENT_NORM])
+        return metrics
+
+    def train(self, rollout: Rollout, rng: np.random.Generator) -> tuple[Batch, Tensor]:
+        """Return each metric at each optimiser step, and the critic's explained variance.
+
+        The columns cross to the device once, and nothing here reads a value back from it.
+        """
+        settings, peers = self._settings, self._peers
+        grid = {name: self._to_device(column) for name, column in rollout.columns.items()}
+        tail_obs = self._to_device(rollout.tail_obs)
+        valid_rows = self._to_device(np.flatnonzero(rollout.columns["valid"]))
+        counts = peers.gather(len(valid_rows), self._device)
+        sizes = minibatch_sizes(counts, settings.num_minibatches)
+
+        with torch.no_grad():
+            distribution, values = self._network(grid["obs"].flatten(0, 1))
+            log_probs = distribution.log_prob(grid["actions"].flatten(0, 1))
+            grid["action_logp"] = log_probs.view_as(grid["rewards"])
+            grid["vf_preds"] = values.view_as(grid["rewards"])
+            batch = _rows({k: v for k, v in grid.items() if k not in ("valid", "tail")}, valid_rows)
+            batch |= self._advantages(grid, tail_obs, valid_rows, sum(counts))
+            _, spread = peers.mean_and_variance(batch["value_targets"], sum(counts))
+            errors = batch["value_targets"] - batch["vf_preds"]
+            explained_variance = 1 - peers.mean_and_variance(errors, sum(counts))[1] / spread
+
+        epochs: list[Batch] = []
+        for epoch in range(settings.num_epochs):
+            if epoch and settings.recompute_advantages:
+                with torch.no_grad():
+                    values = self._network.values(grid["obs"].flatten(0, 1))
+                    grid["vf_preds"] = values.view_as(grid["rewards"])
+                    batch |= self._advantages(grid, tail_obs, valid_rows, sum(counts))
+            order = self._to_device(rng.permutation(len(valid_rows)))
+            epochs.append(self._epoch(batch, order, sizes))
+            if self.objective.stop_after_epoch({k: v.mean() for k, v in epochs[-1].items()}):
+                break
+        return {name: torch.cat([e[name] for e in epochs]) for name in epochs[0]}, explained_variance
+
+    def _advantages(self, grid: Batch, tail_obs: Tensor, rows: Tensor, total_rows: int) -> Batch:
+        tail = grid["tail"]
+        tail_values = self._network.values(tail_obs).take(tail)
+        next_values = torch.where(tail >= 0, tail_values, grid["vf_preds"].roll(-1, 0))
+        columns = _rows(self.objective.advantages({**grid, "next_vf_preds": next_values}), rows)
+        if self._settings.normalize_advantages:
+            mean, variance = self._peers.mean_and_variance(columns["advantages"], total_rows)
+            columns["advantages"] = (columns["advantages"] - mean) / (variance.sqrt() + 1e-8)
+        return columns
+
+    def _epoch(self, batch: Batch, order: Tensor, sizes: np.ndarray[Any, Any]) -> Batch:
+        own_sizes = sizes[self._peers.rank]
+        shares = own_sizes / sizes.sum(0)  # this learner's part of each joint minibatch
+        parts = [column.index_select(0, order).split(own_sizes.tolist()) for column in batch.values()]
+        steps = [
+            self._step(dict(zip(batch, columns, strict=True)), share)
+            for share, *columns in zip(shares.tolist(), *parts, strict=True)
+        ]
+        # Means are taken here, once an epoch, to keep them out of the step.
+        means = torch.stack([_means([step[name] for step in steps]) for name in steps[0]])
+        means = self._peers.sum(means * self._to_device(shares.astype(np.float32)))
+        return dict(zip(steps[0], means.unbind(), strict=True))
+
+    def _step(self, minibatch: Batch, share: float) -> Batch:
+        objective, current = self.objective, self.objective.current
+        terms = objective.loss(minibatch)
+        total = sum_of_terms(terms)
+        gradient = self.optimizer.gradient(total)
+        if self._peers.size > 1:
+            gradient = self._peers.sum(gradient * share)
+        decay = current["weight_decay"] if self._settings.weight_decay else None
+        norm = self.optimizer.step(gradient, current["lr"], current.get("grad_clip"), decay)
+        return {**terms, "total_loss": total, GRADIENT_NORM: norm, **objective.logged}
+
+    def _require_finite(self, by_step: dict[str, list[float]]) -> None:
+        # A NaN spreads to everything in the next step, so only the first one tells its source.
+        checked = {k: v for k, v in by_step.items() if k not in self.objective.logged}
+        for step, values in enumerate(zip(*checked.values(), strict=True), start=1):
+            for name, value in zip(checked, values, strict=True):
+                if not math.isfinite(value):
+                    source = "The gradient" if name == GRADIENT_NORM else f"The loss `{name}`"
+                    raise NonFiniteError(
+                        f"{source} became {value} in optimiser step {step} of this update. Look "
+                        "for very large rewards or observations, or lower `lr`."
+                    )
+        if not self.optimizer.weights.isfinite().all():
+            raise NonFiniteError("The weights became NaN or infinite in this update. Lower `lr`.")
+
+    def _to_device(self, array: np.ndarray[Any, Any]) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+def minibatch_sizes(rows_per_learner: list[int], wanted: int) -> np.ndarray[Any, Any]:
+    """[learner, minibatch]: all learners take equally many steps, each on a near-equal part."""
+    count = min(wanted, *rows_per_learner)
+    rows = np.array(rows_per_learner)[:, None]
+    return np.asarray(rows // count + (np.arange(count) < rows % count))
+
+
+def _rows(grid: Batch, rows: Tensor) -> Batch:
+    return {name: column.flatten(0, 1).index_select(0, rows) for name, column in grid.items()}
+
+
+@torch.no_grad()
+def _means(values: list[Tensor]) -> Tensor:
+    if all(value.shape == values[0].shape for value in values):
+        return torch.stack(values).float().view(len(values), -1).mean(1)
+    return torch.stack([value.float().mean() for value in values])
+
+
+def sum_of_terms(terms: Batch) -> Tensor:
+    if not isinstance(terms, dict) or not terms:
+        raise InputError("`loss` should return a dict with at least one named term.")
+    for name, term in terms.items():
+        if not isinstance(term, Tensor) or term.ndim:
+            found = f"shape {tuple(term.shape)}" if isinstance(term, Tensor) else repr(term)
+            raise InputError(f"The loss term `{name}` should be a scalar tensor, not {found}.")
+    return functools.reduce(torch.add, terms.values())

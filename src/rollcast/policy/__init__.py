@@ -1,0 +1,1 @@
+"""From a raw observation to an env action: spaces, preprocessing, networks and `Policy`."""

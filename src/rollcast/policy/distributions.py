@@ -1,0 +1,114 @@
+"""Action distributions for learning. Each gives one log-probability and one entropy per row.
+
+`torch.distributions` checks and broadcasts its arguments on every call, which costs more than a
+small network's forward pass.
+"""
+
+import abc
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Distribution(abc.ABC):
+    @abc.abstractmethod
+    def log_prob(self, actions: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def entropy(self) -> Tensor: ...
+
+    @abc.abstractmethod
+    def inputs(self) -> Tensor:
+        """The parameters in the layout of RLlib's `action_dist_inputs`."""
+
+
+class Categorical(Distribution):
+    def __init__(self, logits: Tensor) -> None:
+        # Along a short last axis, the CPU's softmax is many times slower than along the first.
+        self._log_probs = logits.t().log_softmax(0)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return self._log_probs.gather(0, actions.unsqueeze(0)).squeeze(0)
+
+    def entropy(self) -> Tensor:
+        return -(self._log_probs.exp() * self._log_probs).sum(0)
+
+    def inputs(self) -> Tensor:
+        return self._log_probs.t()
+
+
+class MultiCategorical(Distribution):
+    def __init__(self, logits: Tensor, sizes: Sequence[int]) -> None:
+        self._parts = [Categorical(part) for part in logits.split(list(sizes), -1)]
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        columns = zip(self._parts, actions.unbind(-1), strict=True)
+        return torch.stack([part.log_prob(column) for part, column in columns]).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self._parts]).sum(0)
+
+    def inputs(self) -> Tensor:
+        return torch.cat([part.inputs() for part in self._parts], -1)
+
+
+class Bernoulli(Distribution):
+    def __init__(self, logits: Tensor) -> None:
+        self._logits = logits
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return (actions * self._logits - functional.softplus(self._logits)).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return -self.log_prob(self._logits.sigmoid())
+
+    def inputs(self) -> Tensor:
+        return self._logits
+
+
+class Gaussian(Distribution):
+    """Independent dimensions. `log_std` has a row for each mean, or one for all."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self._mean, self._log_std = mean, log_std
+        self._log_volume = log_std.sum(-1) + mean.shape[-1] * _HALF_LOG_2PI
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        standardized = (actions - self._mean) / self._log_std.exp()
+        return torch.add(-self._log_volume, (standardized * standardized).sum(-1), alpha=-0.5)
+
+    def entropy(self) -> Tensor:
+        return (self._log_volume + 0.5 * self._mean.shape[-1]).expand(len(self._mean))
+
+    def inputs(self) -> Tensor:
+        return torch.cat([self._mean, self._log_std.expand_as(self._mean)], -1)
+
+
+class SquashedGaussian(Gaussian):
+    """The distribution of tanh(u) for a Gaussian u.
+
+    Actions are given as u: recovering it from a tanh that has rounded to 1 is impossible.
+    """
+
+    _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return super().log_prob(actions) - _log_tanh_slope(actions).sum(-1)
+
+    def entropy(self) -> Tensor:
+        """H(u) + E[log tanh'(u)], by Gauss-Hermite quadrature, as there is no closed form."""
+        nodes = self._mean.new_tensor(self._NODES)
+        weights = self._mean.new_tensor(self._WEIGHTS / self._WEIGHTS.sum())
+        points = self._mean.unsqueeze(-1) + self._log_std.exp().unsqueeze(-1) * nodes
+        return super().entropy() + (_log_tanh_slope(points) @ weights).sum(-1)
+
+
+def _log_tanh_slope(u: Tensor) -> Tensor:
+    """log(1 - tanh(u)²), in a form that stays finite for large u."""
+    return 2 * (math.log(2) - u - functional.softplus(-2 * u))

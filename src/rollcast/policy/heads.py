@@ -1,0 +1,177 @@
+"""One head for each kind of action space.
+
+A head's linear layer gives its outputs. Learning turns them into a torch distribution. Acting
+turns them into actions in NumPy, on any device, and `to_env` puts those into the env's terms.
+"""
+
+import abc
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rollcast.errors import InputError
+from rollcast.policy import distributions
+from rollcast.policy.spaces import Array, Space
+from rollcast.settings.sections import ModelSettings
+
+_LOG_STD_RANGE = (-20.0, 2.0)  # of a state-dependent scale, which a strange state could blow up
+
+
+class ActionHead(nn.Module, abc.ABC):
+    def __init__(self, features: int, outputs: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(features, outputs)
+        # Small outputs make the first policy nearly the same in every state.
+        nn.init.orthogonal_(self.linear.weight, gain=0.01)
+        nn.init.zeros_(self.linear.bias)
+        self.noise_size = outputs
+
+    @abc.abstractmethod
+    def distribution(self, outputs: Tensor) -> distributions.Distribution: ...
+
+    @abc.abstractmethod
+    def mode(self, outputs: Array) -> Array:
+        """The greedy action for each row."""
+
+    def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
+        """Randomness for `sample`, which a runner draws for a whole rollout at once."""
+        return rng.gumbel(size=(*batch, self.noise_size))
+
+    def sample(self, outputs: Array, noise: Array) -> Array:
+        return self.mode(outputs + noise)
+
+    @abc.abstractmethod
+    def to_env(self, actions: Array) -> Array: ...
+
+
+class DiscreteHead(ActionHead):
+    def __init__(self, features: int, space: spaces.Discrete) -> None:
+        super().__init__(features, int(space.n))
+        self._start = int(space.start)
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        return distributions.Categorical(outputs)
+
+    def mode(self, outputs: Array) -> Array:
+        return np.asarray(outputs.argmax(-1))
+
+    def to_env(self, actions: Array) -> Array:
+        return actions + self._start if self._start else actions.copy()
+
+
+class MultiDiscreteHead(ActionHead):
+    def __init__(self, features: int, space: spaces.MultiDiscrete) -> None:
+        sizes: list[int] = space.nvec.ravel().tolist()
+        super().__init__(features, sum(sizes))
+        self._space, self._sizes, self._splits = space, sizes, np.cumsum(sizes)[:-1]
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        return distributions.MultiCategorical(outputs, self._sizes)
+
+    def mode(self, outputs: Array) -> Array:
+        return np.stack([part.argmax(-1) for part in np.split(outputs, self._splits, -1)], -1)
+
+    def to_env(self, actions: Array) -> Array:
+        space = self._space
+        return np.asarray(actions.reshape(-1, *space.shape) + space.start, space.dtype)
+
+
+class MultiBinaryHead(ActionHead):
+    def __init__(self, features: int, space: spaces.MultiBinary) -> None:
+        super().__init__(features, int(np.prod(space.shape)))
+        self._shape = space.shape
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        return distributions.Bernoulli(outputs)
+
+    def mode(self, outputs: Array) -> Array:
+        return (outputs > 0).astype(np.float32)
+
+    def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
+        return rng.logistic(size=(*batch, self.noise_size))
+
+    def to_env(self, actions: Array) -> Array:
+        return actions.reshape(-1, *self._shape).astype(np.int8)
+
+
+class BoxHead(ActionHead):
+    """Outputs are the means, followed by the log-scales if those depend on the state."""
+
+    def __init__(
+        self, features: int, space: spaces.Box, model: ModelSettings, normalize: bool
+    ) -> None:
+        size = int(np.prod(space.shape))
+        super().__init__(features, size if model.free_log_std else 2 * size)
+        self.noise_size = self._size = size
+        self._space, self._squash = space, model.squash_actions
+        self.log_std: nn.Parameter | None = None
+        if model.free_log_std:
+            self.log_std = nn.Parameter(torch.full((size,), model.log_std_init))
+        else:
+            nn.init.constant_(self.linear.bias[size:], model.log_std_init)
+
+        self._low, self._high = space.low.ravel(), space.high.ravel()
+        bounded = _is_real_bound(self._low) & _is_real_bound(self._high)
+        if self._squash and not (bounded.all() and normalize):
+            raise InputError(
+                "`model.squash_actions` needs `normalize_actions` and an action space with "
+                f"finite bounds, and this one is {space}."
+            )
+        scaled = bounded & normalize
+        low = np.where(scaled, self._low, -1).astype(np.float64)
+        high = np.where(scaled, self._high, 1).astype(np.float64)
+        self._center, self._radius = (high + low) / 2, (high - low) / 2
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        kind = distributions.SquashedGaussian if self._squash else distributions.Gaussian
+        if (log_std := self.log_std) is not None:
+            return kind(outputs, log_std)
+        return kind(outputs[:, : self._size], outputs[:, self._size :].clamp(*_LOG_STD_RANGE))
+
+    def mode(self, outputs: Array) -> Array:
+        return outputs[:, : self._size]
+
+    def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
+        return rng.standard_normal((*batch, self.noise_size), np.float32)
+
+    def sample(self, outputs: Array, noise: Array) -> Array:
+        if (free := self.log_std) is not None:
+            log_std = free.numpy(force=True)
+        else:
+            log_std = outputs[:, self._size :].clip(*_LOG_STD_RANGE)
+        return np.asarray(self.mode(outputs) + np.exp(log_std) * noise)
+
+    def to_env(self, actions: Array) -> Array:
+        scaled = self._center + self._radius * (np.tanh(actions) if self._squash else actions)
+        clipped: Array = np.minimum(np.maximum(scaled, self._low), self._high)
+        return clipped.astype(self._space.dtype).reshape(-1, *self._space.shape)
+
+
+def _is_real_bound(bound: Array) -> Array:
+    """Envs often write "no bound" as the largest float32."""
+    return np.abs(bound.astype(np.float64)) < np.finfo(np.float32).max
+
+
+def action_head(features: int, space: Space, model: ModelSettings, normalize: bool) -> ActionHead:
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        return BoxHead(features, space, model, normalize)
+    head: ActionHead
+    if isinstance(space, spaces.Discrete):
+        head = DiscreteHead(features, space)
+    elif isinstance(space, spaces.MultiDiscrete):
+        head = MultiDiscreteHead(features, space)
+    elif isinstance(space, spaces.MultiBinary):
+        head = MultiBinaryHead(features, space)
+    else:
+        raise InputError(
+            f"The action space {space} is unsupported. Actions can be Discrete, MultiDiscrete, "
+            "MultiBinary or a Box of floats."
+        )
+    box_only = ("squash_actions", "free_log_std", "log_std_init")
+    unused = [f"model.{name}" for name in box_only if not model.is_default(name)]
+    if unused or not normalize:
+        setting = unused[0] if unused else "normalize_actions"
+        raise InputError(f"`{setting}` has no effect on the action space {space}: it is no Box.")
+    return head

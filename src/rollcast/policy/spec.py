@@ -1,0 +1,83 @@
+"""Everything that decides what a policy's weights mean."""
+
+import dataclasses
+from typing import Any
+
+from rollcast.errors import InputError
+from rollcast.policy import spaces
+from rollcast.policy.spaces import Space
+from rollcast.settings.on_policy import OnPolicySettings
+from rollcast.settings.sections import ModelSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicySpec:
+    observation_space: Space
+    action_space: Space
+    model: ModelSettings
+    normalize_observations: bool
+    observation_clip: float
+    normalize_actions: bool
+
+    @classmethod
+    def of(cls, settings: OnPolicySettings, observations: Space, actions: Space) -> "PolicySpec":
+        return cls(
+            observations,
+            actions,
+            settings.model,
+            settings.normalize_observations,
+            settings.observation_clip,
+            settings.normalize_actions,
+        )
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "PolicySpec":
+        built = {
+            "observation_space": spaces.build(values["observation_space"]),
+            "action_space": spaces.build(values["action_space"]),
+            "model": ModelSettings.parse(values["model"], "model"),
+        }
+        return cls(**{**values, **built})
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "observation_space": spaces.describe(self.observation_space),
+            "action_space": spaces.describe(self.action_space),
+            "model": self.model.as_dict(),
+        }
+
+    def check_fits(self, saved: "PolicySpec") -> None:
+        """Refuse saved weights that would mean something else under this spec."""
+        own, theirs = self._comparable(), saved._comparable()
+        for key, value in own.items():
+            if value != theirs[key]:
+                raise InputError(
+                    f"The saved weights do not fit: they were trained with `{key}` {theirs[key]}, "
+                    f"and here it is {value}."
+                )
+
+    def _comparable(self) -> dict[str, Any]:
+        return {
+            "observation_space": layout(self.observation_space),
+            "action_space": layout(self.action_space),
+            "normalize_observations": self.normalize_observations,
+            "normalize_actions": self.normalize_actions,
+            **{f"model.{name}": value for name, value in self.model if name != "log_std_init"},
+        }
+
+
+def layout(space: Space) -> str:
+    """A space without the bounds of its Boxes, which may differ between variants of an env."""
+
+    def name(description: dict[str, Any]) -> str:
+        match description:
+            case {"type": "Box", "shape": shape}:
+                return f"Box{tuple(shape)}"
+            case {"type": "Tuple", "spaces": parts}:
+                return f"Tuple({', '.join(map(name, parts))})"
+            case {"type": "Dict", "spaces": pairs}:
+                return f"Dict({', '.join(f'{key!r}: {name(part)}' for key, part in pairs)})"
+        return str(spaces.build(description))
+
+    return name(spaces.describe(space))

@@ -1,0 +1,30 @@
+"""Independent random streams from one run seed."""
+
+import enum
+
+import numpy as np
+
+
+class Stream(enum.IntEnum):
+    """What a stream is for. The numbers decide what a seed means, so they never change."""
+
+    WEIGHTS = 0
+    ENV = 1
+    ACTIONS = 2
+    LEARNER = 3
+    EVALUATION = 4
+    EXPLORATION = 5
+    GLOBALS = 6
+
+
+def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
+    """Return the stream for one use at one position, such as (runner, env).
+
+    Adding an index to the seed instead would make env 1 of seed 0 replay env 0 of seed 1.
+    """
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *position)))
+
+
+def draw_seed(rng: np.random.Generator) -> int:
+    """Draw a seed of 32 bits, the most that every simulator accepts."""
+    return int(rng.integers(2**32))

@@ -1,0 +1,124 @@
+"""The base of every settings class: strict types, and errors that name the key."""
+
+import numbers
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, TypeVar
+
+import pydantic
+from pydantic import BeforeValidator, Field, Strict
+
+from rollcast.errors import InputError, suggestion
+
+
+def _as_int(value: object) -> object:
+    """Let `1e6` and NumPy's integers count as whole numbers, but not `1.5` or `true`."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0:
+        return int(value)  # type: ignore[call-overload]
+    return value
+
+
+def _as_float(value: object) -> object:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return float(value)
+    return value
+
+
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Strict(False)]  # a tuple will do for a list
+Count = Annotated[int, Field(ge=0), BeforeValidator(_as_int)]
+PositiveInt = Annotated[int, Field(gt=0), BeforeValidator(_as_int)]
+Number = Annotated[float, BeforeValidator(_as_float)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_as_float)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_as_float)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_as_float)]
+
+
+class Settings(pydantic.BaseModel):
+    """An immutable group of settings. Each field's docstring is its line in the manual."""
+
+    model_config = pydantic.ConfigDict(
+        strict=True,
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], where: str = "") -> Self:
+        """Validate `values`. `where` is their place in the file, such as "config"."""
+        try:
+            return cls.model_validate(dict(values))
+        except pydantic.ValidationError as error:
+            problems = [_describe(problem, where) for problem in error.errors()]
+            raise InputError("\n".join(problems[:5])) from None
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """The keys as files spell them."""
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        return cls.model_construct().as_dict()
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True, serialize_as_any=True)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.parse({**self.as_dict(), **changes})
+
+    def is_default(self, name: str) -> bool:
+        default = type(self).model_fields[name].get_default(call_default_factory=True)
+        return bool(getattr(self, name) == default)
+
+    @classmethod
+    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Rewrite other accepted spellings into the schema's own."""
+        return values
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, values: object) -> object:
+        if not isinstance(values, dict):
+            return values
+        values = cls.respell(dict(values))
+        for key in values:
+            if key not in cls.names():
+                raise UnknownSetting(key, cls.names())
+        return values
+
+
+class UnknownSetting(InputError):
+    def __init__(self, key: object, known: list[str]) -> None:
+        super().__init__(key, known)
+        self.key, self.known = key, known
+
+    def __str__(self) -> str:
+        return self.at("")
+
+    def at(self, where: str) -> str:
+        hint = suggestion(self.key, self.known)
+        if not hint and len(self.known) <= 8:
+            hint = f" Choose from: {', '.join(self.known)}."
+        return f"`{_join(where, self.key)}` is not a supported setting.{hint}"
+
+
+def _join(*parts: object) -> str:
+    return ".".join(str(part) for part in parts if part != "")
+
+
+def _describe(problem: Mapping[str, Any], where: str) -> str:
+    key = _join(where, *problem["loc"])
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, UnknownSetting):
+        return cause.at(key)
+    if isinstance(cause, Exception):
+        return f"`{key}`: {cause}" if key else str(cause)
+    if problem["type"] == "missing":
+        return f"`{key}` is required."
+    expected = problem["msg"].removeprefix("Input ")
+    if problem["type"] in ("model_type", "dict_type"):
+        expected = "should be a mapping of keys to values"
+    return f"`{key}` {expected}, not {reprlib.repr(problem['input'])}."

@@ -1,0 +1,121 @@
+"""Settings that name a user's code: `my_env.py:MyEnv`, `package.module:Name` or `module.Name`."""
+
+import functools
+import hashlib
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rollcast.errors import InputError, notices, suggestion
+
+
+def working_folder() -> Path:
+    """Where the user started: Tune moves a trial into a folder of its own."""
+    return Path(os.environ.get("TUNE_ORIG_WORKING_DIR") or Path.cwd())
+
+
+def split(reference: str) -> tuple[str, str]:
+    """Return the file or module, and the name in it. The first is "" for a bare name."""
+    source, _, name = reference.rpartition(":" if ":" in reference else ".")
+    return source, name
+
+
+def anchor(reference: Any, folder: Path) -> Any:
+    """Make a file's reference absolute, so that it holds in every process. Others pass."""
+    if not isinstance(reference, str):
+        return reference
+    source, name = split(reference)
+    if not source.endswith(".py"):
+        return reference
+    return f"{(folder / Path(source).expanduser()).resolve()}:{name}"
+
+
+def import_folders(references: Iterable[Any], candidates: Sequence[Path]) -> list[str]:
+    """Those of `candidates` that hold a module named by one of `references`."""
+    sources = {split(reference)[0] for reference in references if isinstance(reference, str)}
+    modules = {source.split(".")[0] for source in sources if source and not source.endswith(".py")}
+    find = importlib.machinery.PathFinder.find_spec
+    folders = (str(folder.resolve()) for folder in candidates)
+    return list(dict.fromkeys(f for f in folders if any(find(m, [f]) for m in modules)))
+
+
+def name_of(value: Any) -> str:
+    """The reference under which `load` finds a class or function again."""
+    module = sys.modules.get(value.__module__)
+    source = module.__file__ if module and value.__module__.startswith(_FILE_PREFIX) else None
+    return f"{source or value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"
+
+
+def load(reference: str, python_path: Sequence[str] = ()) -> Any:
+    source, name = split(reference)
+    return attribute(import_source(source, python_path), name, source)
+
+
+def attribute(module: ModuleType, name: str, source: str) -> Any:
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise InputError(f"{source} has no `{name}`.{suggestion(name, dir(module))}") from None
+
+
+def import_source(source: str, python_path: Sequence[str] = ()) -> ModuleType:
+    if source.endswith(".py"):
+        return _import_file(_find_file(source))
+    if not all(part.isidentifier() for part in source.split(".")):
+        raise InputError(f"`{source}` is neither a module's name nor a .py file.")
+    for folder in (*python_path, str(working_folder())):
+        _allow_imports_from(folder)
+    try:
+        return importlib.import_module(source)
+    except ModuleNotFoundError as error:
+        raise InputError(f"Cannot import `{source}`: {error}.") from None
+
+
+_FILE_PREFIX = "_rollcast_file_"
+
+
+def _allow_imports_from(folder: str) -> None:
+    # Last in line, so that a user's `random.py` cannot replace a module that Ray needs.
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+def _find_file(source: str) -> Path:
+    path = working_folder() / source
+    if path.is_file():
+        return path.resolve()
+    moved = working_folder() / path.name
+    if Path(source).is_absolute() and moved.is_file():
+        if _module_name(moved.resolve()) not in sys.modules:
+            notices.warning("%s is gone, so %s is used in its place.", path, moved)
+        return moved.resolve()
+    raise InputError(f"There is no file {path}. If it has moved, run this from its new folder.")
+
+
+def _module_name(path: Path) -> str:
+    return _FILE_PREFIX + hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = _module_name(path)
+    if name in sys.modules:
+        return sys.modules[name]
+    _allow_imports_from(str(path.parent))
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException as error:
+        del sys.modules[name]
+        if isinstance(error, ModuleNotFoundError):
+            raise InputError(f"Cannot import {path}: {error}.") from None
+        raise
+    return module

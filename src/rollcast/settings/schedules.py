@@ -1,0 +1,56 @@
+"""How a value that changes over a run is written, and what it is at a given env step."""
+
+import itertools
+import math
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import PlainValidator, TypeAdapter
+
+from rollcast.settings.base import Count, NonNegative, PositiveInt, Settings
+
+
+class Ramp(Settings):
+    """A move from `start` to `end`, after which the value stays at `end`."""
+
+    schedule: Literal["linear", "cosine"]
+    start: NonNegative
+    end: NonNegative = 0.0
+    env_steps: PositiveInt | None = None
+    """Its length. In an experiment file, `stop.env_steps` by default."""
+
+
+Points = list[list[float]]
+_NUMBER: TypeAdapter[float] = TypeAdapter(NonNegative, config=Settings.model_config)
+_STEP: TypeAdapter[int] = TypeAdapter(Count, config=Settings.model_config)
+
+
+def _parse(value: Any) -> float | Ramp | Points:
+    # Choosing the form here gives one error about that form, not one for each of the three.
+    if isinstance(value, dict | Ramp):
+        return Ramp.model_validate(value)
+    if not isinstance(value, list | tuple):
+        return _NUMBER.validate_python(value)
+    if not value or not all(isinstance(p, list | tuple) and len(p) == 2 for p in value):
+        raise ValueError("a piecewise schedule is a list of [env_steps, value] pairs.")
+    points = [[_STEP.validate_python(step), _NUMBER.validate_python(v)] for step, v in value]
+    if points[0][0] != 0 or any(a[0] >= b[0] for a, b in itertools.pairwise(points)):
+        raise ValueError("the steps of a piecewise schedule must start at 0 and increase.")
+    return points
+
+
+SCHEDULED = PlainValidator(_parse, json_schema_input_type=float | Ramp | Points)
+Schedule = Annotated[float | Ramp | Points, SCHEDULED]
+
+
+def value_at(schedule: Schedule, env_steps: int) -> float:
+    if isinstance(schedule, list):
+        steps, values = zip(*schedule, strict=True)
+        return float(np.interp(env_steps, steps, values))
+    if not isinstance(schedule, Ramp):
+        return schedule
+    assert schedule.env_steps is not None, "settings are resolved before they are used"
+    done = min(env_steps / schedule.env_steps, 1.0)
+    if schedule.schedule == "cosine":
+        done = (1 - math.cos(math.pi * done)) / 2
+    return (1 - done) * schedule.start + done * schedule.end

@@ -1,0 +1,208 @@
+"""The settings that algorithms share, grouped like the methods of RLlib's `AlgorithmConfig`."""
+
+import enum
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from rollcast.settings.base import (
+    Count,
+    Fraction,
+    Items,
+    NonNegative,
+    Number,
+    Positive,
+    PositiveInt,
+    Settings,
+)
+
+
+class Wrapper(Settings):
+    name: Any
+    """A class in `gymnasium.wrappers`, `package.module:Class` or `file.py:Class`."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Its arguments, after the env."""
+
+    @classmethod
+    def from_short_form(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str | type) else value
+
+
+Wrappers = Items[Annotated[Wrapper, BeforeValidator(Wrapper.from_short_form)]]
+
+
+class EnvironmentSettings(Settings):
+    env: Any = None
+    """A Gymnasium id, `package.module:factory` or `my_env.py:MyEnv`."""
+    env_config: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for the env."""
+    python_path: Items[str] = Field(default_factory=list)
+    """Folders to import your modules from. Filled in for those that the settings name."""
+    frame_skip: PositiveInt = 1
+    """Repeat each action this many times and sum the rewards."""
+    max_episode_steps: PositiveInt | None = None
+    """A time limit in place of the env's own, counted after `frame_skip`."""
+    wrappers: Wrappers = Field(default_factory=list)
+    """Gymnasium wrappers, innermost first: each a name, or `{name: ..., kwargs: {...}}`."""
+
+
+class PreprocessingSettings(Settings):
+    normalize_observations: bool = False
+    """Standardise Box observations with running statistics."""
+    observation_clip: Positive = 10.0
+    """Clip standardised observations to this many standard deviations."""
+    normalize_actions: bool = True
+    """Have the network act in [-1, 1] and scale that to a Box's bounds."""
+    reward_scale: Number = 1.0
+    """Multiply rewards by this for learning. Reported returns stay the env's own."""
+    clip_rewards: Any = False
+    """After scaling: `true` keeps a reward's sign, and a number clips it to plus or minus that."""
+    normalize_rewards: bool = False
+    """After clipping, divide rewards by the running deviation of the discounted return."""
+    normalizer_warmup_steps: Count = 0
+    """Random steps that seed the running statistics. They count as env steps."""
+
+    @field_validator("clip_rewards")
+    @classmethod
+    def _switch_or_bound(cls, value: object) -> bool | float:
+        if value is None or isinstance(value, bool):
+            return bool(value)
+        if isinstance(value, int | float) and 0 < value < float("inf"):
+            return float(value)
+        raise ValueError(f"should be true, false or a positive number, not {value!r}.")
+
+    @model_validator(mode="after")
+    def _normalizers_are_on(self) -> Self:
+        if not self.normalize_observations and not self.is_default("observation_clip"):
+            raise ValueError("`observation_clip` has no effect without `normalize_observations`.")
+        if self.normalizer_warmup_steps and not (
+            self.normalize_observations or self.normalize_rewards
+        ):
+            raise ValueError(
+                "`normalizer_warmup_steps` has no effect without `normalize_observations` or "
+                "`normalize_rewards`."
+            )
+        return self
+
+
+def _enum_value(value: object) -> object:
+    return value.value if isinstance(value, enum.Enum) else value
+
+
+class RunnerSettings(Settings):
+    num_env_runners: Count = 0
+    """Remote processes that step envs. With 0, the trial's own process does."""
+    num_envs_per_env_runner: PositiveInt = 16
+    """Envs that each runner steps together."""
+    gym_env_vectorize_mode: Annotated[
+        Literal["auto", "vector_entry_point", "sync", "async"], BeforeValidator(_enum_value)
+    ] = "auto"
+    """The env's native vector form, a loop, or a subprocess each. `auto`: native, else `sync`."""
+    num_cpus_per_env_runner: Positive = 1.0
+    """CPUs reserved for each remote runner."""
+    num_gpus_per_env_runner: Fraction = 0.0
+    """The share of a GPU on which each runner chooses actions."""
+
+    @model_validator(mode="after")
+    def _runners_are_remote(self) -> Self:
+        if not self.num_env_runners and not self.is_default("num_cpus_per_env_runner"):
+            raise ValueError("`num_cpus_per_env_runner` has no effect with `num_env_runners: 0`.")
+        return self
+
+
+class LearnerSettings(Settings):
+    num_learners: Count = 0
+    """Remote processes that learn and all-reduce gradients. With 0, the trial's own does."""
+    num_cpus_per_learner: Positive = 1.0
+    """CPUs reserved for each learner. Rounded up, it is also the number of torch threads."""
+    num_gpus_per_learner: Fraction = 0.0
+    """The share of a GPU on which each learner runs."""
+    deterministic_cuda: bool = False
+    """Use deterministic CUDA kernels only, so that a seed repeats a GPU run. It is slower."""
+
+    @model_validator(mode="after")
+    def _gpus_are_usable(self) -> Self:
+        if self.num_learners > 1 and 0 < self.num_gpus_per_learner <= 0.5:
+            raise ValueError(
+                f"`num_gpus_per_learner: {self.num_gpus_per_learner}` lets two of the "
+                f"{self.num_learners} learners land on one GPU, where NCCL cannot connect them. "
+                "Ask for more than 0.5 each, or use one learner."
+            )
+        if self.deterministic_cuda and not self.num_gpus_per_learner:
+            raise ValueError("`deterministic_cuda` has no effect without `num_gpus_per_learner`.")
+        return self
+
+
+class ResourceSettings(Settings):
+    num_cpus_for_main_process: NonNegative | None = None
+    """CPUs reserved for the trial's own process. By default, what its workers do not cover."""
+
+
+class EvaluationEnv(Settings):
+    """What evaluation changes about the env. Whatever is left out stays as in training."""
+
+    env_config: dict[str, Any] = Field(default_factory=dict)
+    """Laid over the training `env_config`, key by key."""
+    max_episode_steps: PositiveInt | None = None
+    """A time limit of its own."""
+    wrappers: Wrappers | None = None
+    """Wrappers in place of the training ones."""
+
+
+class EvaluationSettings(Settings):
+    evaluation_interval: PositiveInt | None = None
+    """Play greedy episodes every so many iterations."""
+    evaluation_duration: PositiveInt = 10
+    """Episodes in an evaluation, also the default of `rollcast evaluate`."""
+    evaluation_config: EvaluationEnv = Field(default_factory=EvaluationEnv)
+    """What evaluation changes about the env."""
+
+
+class ReportingSettings(Settings):
+    metrics_num_episodes_for_smoothing: PositiveInt = 100
+    """The reported training return covers this many of the latest episodes."""
+
+
+class DebuggingSettings(Settings):
+    seed: Annotated[Count, Field(lt=2**63)] | None = None
+    """Repeats a run. Without one, a seed is drawn and saved with the run."""
+
+
+class ModelSettings(Settings):
+    fcnet_hiddens: Items[PositiveInt] = Field(default_factory=lambda: [64, 64])
+    """The widths of the trunk's layers."""
+    fcnet_activation: Literal["tanh", "relu", "elu", "silu", "swish", "linear"] = "tanh"
+    """The activation after each of them. `swish` is another name for `silu`."""
+    vf_share_layers: bool = False
+    """One trunk for the actor and the critic, not one each."""
+    squash_actions: bool = False
+    """Box actions: squash the Gaussian into the bounds with tanh, in place of clipping."""
+    free_log_std: bool = True
+    """Box actions: the scale is a parameter of its own. With `false` it depends on the state."""
+    log_std_init: Number = 0.0
+    """Box actions: the logarithm of the scale at the start."""
+
+
+class NetworkSettings(Settings):
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    """The actor and the critic."""
+
+
+SECTIONS: dict[str, type[Settings]] = {
+    "environment": EnvironmentSettings,
+    "preprocessing": PreprocessingSettings,
+    "env_runners": RunnerSettings,
+    "learners": LearnerSettings,
+    "resources": ResourceSettings,
+    "evaluation": EvaluationSettings,
+    "reporting": ReportingSettings,
+    "debugging": DebuggingSettings,
+    "model": NetworkSettings,
+}
+
+
+def keys_by_section(schema: type[Settings]) -> dict[str, list[str]]:
+    """Group an algorithm's keys. What no shared section holds belongs to `training`."""
+    shared = {name: group.names() for name, group in SECTIONS.items() if issubclass(schema, group)}
+    taken = {key for keys in shared.values() for key in keys}
+    return {**shared, "training": [key for key in schema.names() if key not in taken]}

@@ -1,0 +1,90 @@
+"""Versioned JSON documents. One that holds arrays keeps them in a safetensors file beside it."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from rollcast.errors import InputError
+from rollcast.storage import atomic, trees
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    kind: str
+    version: int
+    required: tuple[str, ...]
+    arrays_file: str | None = None
+
+    @property
+    def file(self) -> str:
+        return f"{self.kind}.json"
+
+    def is_in(self, folder: Path) -> bool:
+        return (folder / self.file).is_file()
+
+    def write(self, folder: Path, content: dict[str, Any]) -> None:
+        tree, arrays = trees.split(content)
+        document = {"format": f"rollcast.{self.kind}", "format_version": self.version, **tree}
+        if self.arrays_file:
+            packed = safetensors.numpy.save(arrays)
+            atomic.write_synced(folder / self.arrays_file, packed)
+            document["arrays_sha256"] = hashlib.sha256(packed).hexdigest()
+        atomic.replace_file(folder / self.file, json.dumps(document, indent=1) + "\n")
+
+    def read(self, folder: Path, *keys: str) -> dict[str, Any]:
+        """Read the whole document, or only `keys`, which must hold no arrays."""
+        document = self._read_json(folder / self.file)
+        arrays = {}
+        if keys:
+            document = {key: document[key] for key in keys}
+        elif self.arrays_file:
+            path = folder / self.arrays_file
+            packed = _read_bytes(path)
+            if hashlib.sha256(packed).hexdigest() != document.pop("arrays_sha256", None):
+                raise InputError(f"{path} is truncated or damaged: its checksum does not match.")
+            arrays = safetensors.numpy.load(packed)
+        try:
+            return dict(trees.join(document, arrays))
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{folder / self.file} is damaged: {error!r}.") from None
+
+    def _read_json(self, path: Path) -> dict[str, Any]:
+        raw = _read_bytes(path)
+        try:
+            document = json.loads(raw)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is truncated or damaged: {error}.") from None
+        if not isinstance(document, dict) or document.pop("format", "") != f"rollcast.{self.kind}":
+            raise InputError(f"{path} is not a Rollcast {self.kind}.")
+        version = document.pop("format_version", None)
+        if not isinstance(version, int) or version < 1:
+            raise InputError(f"{path} is damaged: it has no valid format version.")
+        if version > self.version:
+            raise InputError(
+                f"{path} has format version {version}, which is newer than this Rollcast reads "
+                f"({self.version}). Upgrade Rollcast."
+            )
+        if missing := [key for key in self.required if key not in document]:
+            raise InputError(f"{path} is damaged: it has no `{missing[0]}`.")
+        return document
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+RUN = Format("run", 1, ("launches",))
+TRIAL = Format("trial", 1, ("id", "status", "config", "error"))
+CHECKPOINT = Format(
+    "checkpoint", 1, ("algorithm", "progress", "settings", "state"), "state.safetensors"
+)
+POLICY = Format(
+    "policy", 1, ("spec", "weights", "normalizers", "trained_with"), "weights.safetensors"
+)

@@ -1,0 +1,41 @@
+"""One writer per folder. The system drops a lock when its process dies, however it dies."""
+
+import fcntl
+import time
+from pathlib import Path
+from typing import IO
+
+from rollcast.errors import InputError
+
+LOCK_FILE = ".lock"
+
+
+def acquire(folder: Path, patience_s: float) -> IO[str]:
+    """Lock `folder` until the returned file is closed."""
+    try:
+        file = (folder / LOCK_FILE).open("a")
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+    deadline = time.monotonic() + patience_s
+    while not _try_lock(file, fcntl.LOCK_EX):
+        if time.monotonic() >= deadline:
+            file.close()
+            raise InputError(f"{folder} is being trained by another process.")
+        time.sleep(0.05)
+    return file
+
+
+def is_held(folder: Path) -> bool:
+    try:
+        with (folder / LOCK_FILE).open() as file:
+            return not _try_lock(file, fcntl.LOCK_SH)
+    except OSError:
+        return False
+
+
+def _try_lock(file: IO[str], mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,164 @@
+"""The folders of a run and its trials. Nothing in them records where they are."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+from rollcast.errors import InputError
+from rollcast.storage import atomic
+from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint, read_progress
+from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
+from rollcast.storage.history import History
+
+Status = Literal["PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"]  # Tune's words
+EXPERIMENT_FILE = "experiment.yaml"
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialFolder:
+    path: Path
+
+    @property
+    def history(self) -> History:
+        return History(self.path / "metrics.jsonl")
+
+    def record(self) -> dict[str, Any]:
+        return TRIAL.read(self.path)
+
+    def update(self, status: Status, error: str | None = None, **changes: Any) -> None:
+        TRIAL.write(self.path, {**self.record(), "status": status, "error": error, **changes})
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        folders = (self.path / "checkpoints").glob("[0-9]*")
+        return sorted((f for f in folders if f.name.isdecimal()), key=lambda f: int(f.name))
+
+    def latest_checkpoint(self) -> Path | None:
+        return next(reversed(self.checkpoints()), None)
+
+    def best_checkpoint(self) -> Path | None:
+        """The one with the best return, or the latest if none has a return."""
+        return next(iter(self.scores()), None) or self.latest_checkpoint()
+
+    def scores(self) -> dict[Path, float]:
+        """The checkpoints that have a return, best first. Of two equals, the later is better."""
+        scores = {}
+        for folder in reversed(self.checkpoints()):
+            try:
+                scores[folder] = read_progress(folder)["episode_return"]
+            except InputError:
+                if folder.exists():  # otherwise a live trial has just pruned it
+                    raise
+        scored = [(folder, score) for folder, score in scores.items() if score is not None]
+        return dict(sorted(scored, key=lambda item: -item[1]))
+
+    def add_checkpoint(self, checkpoint: Checkpoint, keep_best: int) -> None:
+        folder = self.path / "checkpoints" / f"{checkpoint.progress['iterations']:06d}"
+        self.history.sync()
+        checkpoint.write(folder)
+        keep = {folder, *list(self.scores())[:keep_best]}
+        for old in set(self.checkpoints()) - keep:
+            atomic.remove_folder(old)
+
+    def rewind(self, iteration: int) -> None:
+        """Clear away what a crash left after the checkpoint of `iteration`."""
+        atomic.remove_unfinished(self.path)
+        atomic.remove_unfinished(self.path / "checkpoints")
+        self.history.rewind(iteration)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @staticmethod
+    def check_free(path: Path) -> None:
+        if RUN.is_in(path):
+            raise InputError(
+                f"{path} already holds a run. Continue it with `rollcast resume`, or choose "
+                "another --out."
+            )
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{path} exists and is not an empty folder. Choose another --out.")
+
+    @classmethod
+    def create(cls, path: Path, experiment_yaml: str, launch: dict[str, Any]) -> "RunFolder":
+        cls.check_free(path)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            (path / "trials").mkdir()  # of two commands that race for one folder, one fails here
+            atomic.replace_file(path / EXPERIMENT_FILE, experiment_yaml)
+            RUN.write(path, {"launches": [launch]})
+        except OSError as error:
+            raise InputError(f"Cannot create the run in {path}: {error.strerror}.") from None
+        return cls(path.resolve())
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        if not RUN.is_in(path):
+            cause = f"it has no {RUN.file}" if path.exists() else "it does not exist"
+            raise InputError(f"{path} is not a run: {cause}.")
+        RUN.read(path)
+        return cls(path.resolve())
+
+    @property
+    def experiment_file(self) -> Path:
+        return self.path / EXPERIMENT_FILE
+
+    @property
+    def stop_request(self) -> Path:
+        """While this file exists, trials save and stop."""
+        return self.path / ".stop"
+
+    def launches(self) -> list[dict[str, Any]]:
+        return list(RUN.read(self.path)["launches"])
+
+    def relaunch(self, experiment_yaml: str, launch: dict[str, Any]) -> None:
+        """Record a resume. The launch before it keeps the experiment that it ran with."""
+        *earlier, last = self.launches()
+        last.setdefault("experiment", self.experiment_file.read_text(errors="replace"))
+        RUN.write(self.path, {"launches": [*earlier, last, launch]})
+        atomic.replace_file(self.experiment_file, experiment_yaml)
+
+    def trials(self) -> list[TrialFolder]:
+        folders = sorted((self.path / "trials").glob("[!.]*"))
+        return [TrialFolder(folder) for folder in folders if folder.is_dir()]
+
+    def ranked_trials(self) -> list[TrialFolder]:
+        """Best first, by the return of each trial's best checkpoint."""
+        return sorted(self.trials(), key=lambda t: -max(t.scores().values(), default=-math.inf))
+
+    def add_trial(self, config: dict[str, Any]) -> TrialFolder:
+        trial_id = f"{len(self.trials()):05d}"
+        folder = self.path / "trials" / trial_id
+        with atomic.new_folder(folder, TRIAL.file) as draft:
+            record = {"id": trial_id, "status": "PENDING", "error": None, "config": config}
+            TRIAL.write(draft, record)
+        return TrialFolder(folder)
+
+
+def find_checkpoint(path: Path, which: Literal["best", "latest"]) -> Path:
+    """The checkpoint that a run, a trial or a checkpoint's own path stands for."""
+    if CHECKPOINT.is_in(path):
+        return path
+    if TRIAL.is_in(path):
+        trials = [TrialFolder(path)]
+        trials[0].record()  # refuses a newer format
+    elif RUN.is_in(path):
+        trials = RunFolder.open(path).ranked_trials()
+    elif path.exists():
+        raise InputError(
+            f"{path} is not a Rollcast run, trial or checkpoint: it has no {RUN.file}, "
+            f"{TRIAL.file} or {CHECKPOINT.file}."
+        )
+    else:
+        raise InputError(f"{path} does not exist.")
+    for trial in trials:
+        if found := trial.best_checkpoint() if which == "best" else trial.latest_checkpoint():
+            return found
+    raise InputError(f"{path} has no checkpoint yet.")
+
+
+def find_policy(path: Path) -> Path:
+    return path if POLICY.is_in(path) else find_checkpoint(path, "best") / POLICY_FOLDER
