@@ -8,6 +8,7 @@ from typing import Any, SupportsFloat, TypeAlias
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
+from rollcast.envs.mujoco_warnings import quiet_model_compiler
 from rollcast.errors import InputError, suggestion
 from rollcast.settings import references
 from rollcast.settings.sections import EnvironmentSettings, Wrapper
@@ -50,15 +51,18 @@ class EnvRecipe:
     def __init__(self, settings: EnvironmentSettings, creator: Creator | None = None) -> None:
         self.settings = settings
         env = settings.env
+        if not (isinstance(env, str) or callable(env)):
+            raise _not_an_env(env)
         self.name = env if isinstance(env, str) else references.name_of(env)
         # A registration made in this process travels with the recipe: workers do not have it.
-        self._source = creator or (gym.registry.get(env, env) if isinstance(env, str) else env)
+        registered = gym.registry.get(env) if isinstance(env, str) else None
+        self._source = creator or registered or env
 
     def make(self, worker_index: int = 0, vector_index: int = 0, render: bool = False) -> Env:
         """The env, then frame skip, the time limit and the wrappers."""
         settings = self.settings
         config = {**settings.env_config, **({"render_mode": "human"} if render else {})}
-        env = self._construct(self._resolve(), EnvContext(config, worker_index, vector_index))
+        env: Env = self._construct(self._resolve(), EnvContext(config, worker_index, vector_index))
         if not isinstance(env, gym.Env):
             raise InputError(f"`{self.name}` made a {type(env).__name__}, not a gymnasium.Env.")
         for space in ("observation_space", "action_space"):
@@ -90,9 +94,7 @@ class EnvRecipe:
         if isinstance(source, str):
             source = self._look_up(source)
         if not (isinstance(source, EnvSpec | Creator) or callable(source)):
-            raise InputError(
-                f"`env` should be a Gymnasium id, a class or a function, not {source!r}."
-            )
+            raise _not_an_env(source)
         return source
 
     def _look_up(self, name: str) -> Any:
@@ -112,7 +114,8 @@ class EnvRecipe:
                 # -1 lifts the registered limit: ours is counted after the frame skip.
                 limit: dict[str, Any] = {"max_episode_steps": -1}
                 limit = limit if self.settings.max_episode_steps else {}
-                return gym.make(source, **{"disable_env_checker": True, **config, **limit})
+                with quiet_model_compiler(source):
+                    return gym.make(source, **{"disable_env_checker": True, **config, **limit})
             if isinstance(source, Creator):
                 return source.create(config)
             if _takes_whole_config(source, config):
@@ -143,6 +146,10 @@ class EnvRecipe:
         return wrapped
 
 
+def _not_an_env(value: object) -> InputError:
+    return InputError(f"`env` should be a Gymnasium id, a class or a function, not {value!r}.")
+
+
 def _registered(env_id: str) -> EnvSpec:
     if env_id in gym.registry:
         return gym.registry[env_id]
@@ -161,9 +168,16 @@ def _missing_dependency(name: str, error: Exception) -> str:
     return f"`{name}` needs a package that is not installed: {error}"
 
 
+def _signature(call: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(call)
+    except ValueError:  # compiled code may not tell
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
 def _takes_whole_config(factory: Callable[..., Any], config: EnvContext) -> bool:
     """Tell RLlib's `Env(config)` from Gymnasium's `Env(**config)`."""
-    first = next(iter(inspect.signature(factory).parameters.values()), None)
+    first = next(iter(_signature(factory).parameters.values()), None)
     if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
         return False
     is_named_so = first.name in _CONFIG_PARAMETERS or first.name.startswith("_")
@@ -171,7 +185,7 @@ def _takes_whole_config(factory: Callable[..., Any], config: EnvContext) -> bool
 
 
 def _check_arguments(problem: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    signature = inspect.signature(call)
+    signature = _signature(call)
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:

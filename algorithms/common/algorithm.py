@@ -11,6 +11,7 @@ import ray
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rollcast import seeding
 from rollcast.algorithms.common import callbacks, ray_private
@@ -44,6 +45,7 @@ class OnPolicyAlgorithm(Saving, ray_private.AlgorithmInternals, Algorithm):  # t
     objective_class: ClassVar[type[Objective[Any]]]
     settings_class: ClassVar[type[OnPolicySettings]] = OnPolicySettings
     config: OnPolicyConfig
+    metrics: MetricsLogger
 
     @classmethod
     def get_default_config(cls) -> OnPolicyConfig:

@@ -42,4 +42,6 @@ def build(config: AlgorithmConfig) -> list[RLlibCallback]:
 
 def fire(algorithm: Any, event: str, **arguments: Any) -> None:
     functions = getattr(algorithm.config, f"callbacks_{event}")
-    make_callback(event, algorithm.callbacks, functions, kwargs={"algorithm": algorithm, **arguments})
+    make_callback(
+        event, algorithm.callbacks, functions, kwargs={"algorithm": algorithm, **arguments}
+    )

@@ -1,5 +1,7 @@
 """Connect to a Ray cluster, or start an embedded one that stays on this machine."""
 
+import contextlib
+import ipaddress
 import logging
 import os
 import secrets
@@ -43,21 +45,22 @@ def start_embedded(cpus: int | None = None, gpus: int | None = None) -> None:
 
 
 def connect(address: str) -> None:
-    if address != "auto":
-        _check_reachable(address)
+    is_loopback = address != "auto" and ipaddress.ip_address(_reach(address)).is_loopback
     try:
-        ray.init(address=address, logging_level=logging.ERROR)
+        with ray_private.loopback_only() if is_loopback else contextlib.nullcontext():
+            ray.init(address=address, logging_level=logging.ERROR)
     except (ConnectionError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from None
 
 
-def _check_reachable(address: str) -> None:
-    # Ray itself retries for minutes.
+def _reach(address: str) -> str:
+    """Return the IP address that answers. Ray itself would retry for minutes if none does."""
     try:
         parts = urllib.parse.urlsplit(f"//{address}")
         if "://" in address or not parts.hostname or not parts.port:
             raise ValueError
-        socket.create_connection((parts.hostname, parts.port), timeout=5).close()
+        with socket.create_connection((parts.hostname, parts.port), timeout=5) as connection:
+            return str(connection.getpeername()[0])
     except ValueError:
         raise InputError(
             f"`{address}` is not the address of a Ray head. Give HOST:PORT, or `auto`."

@@ -34,7 +34,7 @@ class OnPolicyConfig(AlgorithmConfig):
 
     def __init__(self, algo_class: type["OnPolicyAlgorithm"]) -> None:
         super().__init__(algo_class)
-        self.env_runner_cls = ColumnEnvRunner
+        self.env_runner_cls: Any = ColumnEnvRunner
         self.log_sys_usage = self.restart_failed_env_runners = False
         unset = dict.fromkeys(_ALIASES)
         for key, value in (spellings.FIXED | unset | algo_class.settings_class.defaults()).items():
@@ -95,14 +95,14 @@ class OnPolicyConfig(AlgorithmConfig):
             setattr(self, key, value)
         return self
 
-    def environment(self, env: Any = NotProvided, **settings: Any) -> Self:  # type: ignore[override]
+    def environment(self, env: Any = NotProvided, **settings: Any) -> Self:
         return self._set(env=env, **settings)
 
     # RLlib's own versions drop unknown and outdated keys without a word.
-    training = env_runners = learners = resources = _set  # type: ignore[assignment]
-    evaluation = reporting = debugging = _set  # type: ignore[assignment]
+    training = env_runners = learners = resources = _set
+    evaluation = reporting = debugging = _set
 
-    def rl_module(self, *, model_config: Any = NotProvided, **others: Any) -> Self:  # type: ignore[override]
+    def rl_module(self, *, model_config: Any = NotProvided, **others: Any) -> Self:
         """`model_config` is another way to give `model`."""
         if isinstance(model_config, DefaultModelConfig):
             stock = dataclasses.asdict(DefaultModelConfig())

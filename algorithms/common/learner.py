@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import socket
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -14,10 +13,10 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from rollcast import seeding
 from rollcast.algorithms.common import ray_private, rendezvous
 from rollcast.learning import rewards
+from rollcast.learning.objective import Batch
 from rollcast.learning.peers import Peers
 from rollcast.learning.rollout import Rollout
 from rollcast.learning.updater import Updater, sum_of_terms
-from rollcast.learning.objective import Batch
 from rollcast.policy import runtime
 from rollcast.policy.moments import Moments
 from rollcast.policy.weights import Weights, read_weights, write_weights
@@ -41,19 +40,21 @@ class OnPolicyLearner(TorchLearner):
         super().__init__(config=config.unseeded(), module_spec=module_spec)
         self.config, self._settings = config, config.settings()
         self._spec, self._objective_class = module_spec, config.algorithm.objective_class
-        self._listener: socket.socket | None = None
+        self._meeting: rendezvous.MeetingPoint | None = None
         self._peers = Peers()
 
-    def listen(self) -> tuple[str, int]:
-        self._listener = rendezvous.listen()
-        host, port, *_ = self._listener.getsockname()
-        return host, port
+    def node_id(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
 
-    def start(self, peers: Peers, address: tuple[str, int] | None, weights: Weights) -> None:
+    def open_meeting(self, one_node: bool) -> rendezvous.Address:
+        self._meeting = rendezvous.MeetingPoint(one_node)
+        return self._meeting.address
+
+    def start(self, peers: Peers, address: rendezvous.Address | None, weights: Weights) -> None:
         device = runtime.choose_device(self._settings.num_gpus_per_learner, "num_gpus_per_learner")
         self._peers = peers
         if address:
-            rendezvous.join(address, self._listener, peers.rank, peers.size, device)
+            rendezvous.join(address, self._meeting, peers.rank, peers.size, device)
         module: Any = self._spec.build()
         self._network = module.to(device).network
         ray_private.mark_built(self, module.as_multi_rl_module(), device)
@@ -92,6 +93,10 @@ class OnPolicyLearner(TorchLearner):
         write_weights(self._network, weights)
         if optimizer_states:
             self.updater.optimizer.load_state(optimizer_states["policy"])
+
+    def shutdown(self) -> None:
+        if self._meeting:
+            self._meeting.close()
 
 
 def _fetch(part: Any) -> Rollout:

@@ -1,4 +1,4 @@
-"""Every use of Ray's private names, each with its reason. `tests/test_ray_private.py` holds them.
+"""Every use of Ray's private names, each with its reason. `test_ray_private.py` holds them.
 
 RLlib is imported inside the functions, since starting a cluster must not wait for it.
 """

@@ -37,7 +37,9 @@ class Saving(abc.ABC):
     def save_to_path(self, path: str | os.PathLike[str] | None = None) -> str:
         """Write a checkpoint to a new or empty folder, or over an earlier checkpoint."""
         if "://" in str(path):
-            raise InputError(f"Cannot save to {path}: only local and mounted folders are supported.")
+            raise InputError(
+                f"Cannot save to {path}: only local and mounted folders are supported."
+            )
         folder = Path(path or tempfile.mkdtemp(prefix="rollcast-")).expanduser().resolve()
         self._checkpoint().write(folder)
         return str(folder)

@@ -17,6 +17,7 @@ from rollcast.learning.collector import Report
 from rollcast.learning.peers import Peers
 from rollcast.learning.rollout import shards
 from rollcast.policy.weights import Weights
+from rollcast.settings import references
 
 if TYPE_CHECKING:
     from rollcast.algorithms.common.config import OnPolicyConfig
@@ -30,6 +31,8 @@ class Team:
         placement = Placement.of(self._settings)
         if placement.runners or placement.learners:
             _ensure_cluster(placement)
+            for module in references.loaded_files():
+                ray.cloudpickle.register_pickle_by_value(module)
         runner_slots, learner_slots = bundle_indices(placement)
         shared = {"config": config, "module_spec": spec}
         self.runners = Workers.launch(
@@ -39,8 +42,10 @@ class Team:
         try:
             first = int(self.runners.remote)  # RLlib numbers remote runners from 1
             self.runners.map("start", [(first + i,) for i in range(len(self.runners))])
-            size = len(self.learners)
-            address = self.learners.call("listen", only_first=True)[0] if size > 1 else None
+            size, address = len(self.learners), None
+            if size > 1:
+                one_node = len(set(self.learners.call("node_id"))) == 1
+                (address,) = self.learners.call("open_meeting", one_node, only_first=True)
             self.learners.map("start", [(Peers(r, size), address, weights) for r in range(size)])
         except BaseException:
             self.stop()

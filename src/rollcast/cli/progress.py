@@ -77,7 +77,9 @@ class ProgressDisplay:
             parts.append(f"evaluation {number(latest[EVALUATION_RETURN])}")
         parts.append(f"{self._rate('env_steps'):,.0f} steps/s")
         if self._limits:
-            left = min((end - progress[name]) / self._rate(name) for name, end in self._limits.items())
+            left = min(
+                (end - progress[name]) / self._rate(name) for name, end in self._limits.items()
+            )
             parts.append(f"{datetime.timedelta(seconds=round(min(max(left, 0), 1e9)))} left")
         return "  ".join(parts)
 

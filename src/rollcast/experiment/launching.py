@@ -24,6 +24,7 @@ from rollcast.storage.history import Row
 from rollcast.storage.runs import RunFolder, TrialFolder
 
 _TUNE_SWITCHES = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner even when silenced
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # trials write their own history
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Tune's would stop without a checkpoint
     "TUNE_FORCE_TRIAL_CLEANUP_S": "5",
@@ -131,10 +132,12 @@ class _Relay(_Disposable, tune.Callback):
         self._observer.on_progress(progress, rows)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        error = trial.get_pickled_error()
+        # `get_pickled_error` looks in Tune's storage, which gets the file only much later.
+        file = trial.pickled_error_file
+        error = ray.cloudpickle.loads(Path(file).read_bytes()) if file else None
         cause = getattr(error, "cause", None)
         if not isinstance(cause, TrialFailure):
-            cause = TrialFailure(f"The trial's process died.\n{trial.get_error()}".strip(), False)
+            cause = TrialFailure(f"The trial's process died. {error or ''}".strip(), False)
         self.failure = cause
         with contextlib.suppress(OSError):  # the disk may be what has failed
             self._folder.update("ERROR", cause.description)

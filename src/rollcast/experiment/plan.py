@@ -70,7 +70,9 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make paths absolute. What has the wrong type passes, for validation to report."""
 
     def path(value: Any) -> Any:
-        return str((folder / Path(value).expanduser()).resolve()) if isinstance(value, str) else value
+        return (
+            str((folder / Path(value).expanduser()).resolve()) if isinstance(value, str) else value
+        )
 
     def code(value: Any) -> Any:
         if isinstance(value, dict) and "name" in value:

@@ -40,7 +40,9 @@ def plan_resume(run: RunFolder, overrides: Overrides) -> Plan | None:
     if reached := stop.reached(progress):
         if not overrides:
             return None
-        plan = Plan(plan.experiment.replace(stop=_extended(stop, reached, overrides)), plan.settings)
+        plan = Plan(
+            plan.experiment.replace(stop=_extended(stop, reached, overrides)), plan.settings
+        )
     preflight.check(plan.settings, latest)
     return plan
 

@@ -46,7 +46,9 @@ class HostedTrial(tune.Trainable):
                 )
             # Built here, not in `setup`, where Ray would bury an error in an actor's death.
             if self._training is None:
-                self._training = Training(planning.load(self._run.experiment_file, {}), self._folder)
+                self._training = Training(
+                    planning.load(self._run.experiment_file, {}), self._folder
+                )
             return self._train(self._training)
 
     def _train(self, training: Training) -> dict[str, Any]:

@@ -37,7 +37,9 @@ class Training:
             # After a `kill -9` of the driver, its trial can live on for a moment.
             opened.enter_context(locks.acquire(folder.path, patience_s=30))
             folder.update("RUNNING")
-            algorithm_class = registry.algorithm_class(plan.experiment.run, plan.settings.python_path)
+            algorithm_class = registry.algorithm_class(
+                plan.experiment.run, plan.settings.python_path
+            )
             self.algorithm = algorithm_class(plan.settings.as_dict())
             opened.callback(self.algorithm.stop)
             if latest := folder.latest_checkpoint():
@@ -60,7 +62,7 @@ class Training:
         return bool(self._experiment.stop.reached(self.progress))
 
     def iterate(self) -> Row:
-        result = self.algorithm.train()
+        result = self.algorithm.train()  # type: ignore[no-untyped-call]
         finished = self.is_finished
         if finished and self._evaluates and "evaluation" not in result:
             result["evaluation"] = self.algorithm.evaluate()  # or the last weights had no score

@@ -84,7 +84,9 @@ class Updater:
             epochs.append(self._epoch(batch, order, sizes))
             if self.objective.stop_after_epoch({k: v.mean() for k, v in epochs[-1].items()}):
                 break
-        return {name: torch.cat([e[name] for e in epochs]) for name in epochs[0]}, explained_variance
+        return {
+            name: torch.cat([e[name] for e in epochs]) for name in epochs[0]
+        }, explained_variance
 
     def _advantages(self, grid: Batch, tail_obs: Tensor, rows: Tensor, total_rows: int) -> Batch:
         tail = grid["tail"]
@@ -99,7 +101,9 @@ class Updater:
     def _epoch(self, batch: Batch, order: Tensor, sizes: np.ndarray[Any, Any]) -> Batch:
         own_sizes = sizes[self._peers.rank]
         shares = own_sizes / sizes.sum(0)  # this learner's part of each joint minibatch
-        parts = [column.index_select(0, order).split(own_sizes.tolist()) for column in batch.values()]
+        parts = [
+            column.index_select(0, order).split(own_sizes.tolist()) for column in batch.values()
+        ]
         steps = [
             self._step(dict(zip(batch, columns, strict=True)), share)
             for share, *columns in zip(shares.tolist(), *parts, strict=True)

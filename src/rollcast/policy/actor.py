@@ -51,9 +51,9 @@ def numpy_forward(network: ActorCritic) -> Forward:
             x = x.dot(weight)
             x += bias
             x = activation(x)
-        x = x.dot(last_weight)
-        x += last_bias
-        return x
+        outputs: Array = x.dot(last_weight)
+        outputs += last_bias
+        return outputs
 
     return forward
 

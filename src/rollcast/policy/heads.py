@@ -47,7 +47,7 @@ class ActionHead(nn.Module, abc.ABC):
 
 
 class DiscreteHead(ActionHead):
-    def __init__(self, features: int, space: spaces.Discrete) -> None:
+    def __init__(self, features: int, space: "spaces.Discrete[np.int64]") -> None:
         super().__init__(features, int(space.n))
         self._start = int(space.start)
 

@@ -74,7 +74,9 @@ class Policy:
         outputs = actor.outputs(obs)
         if not np.isfinite(outputs).all():
             raise NonFiniteError("The network's output for this observation is not finite.")
-        chosen = head.sample(outputs, head.noise(self._rng, (1,))) if explore else head.mode(outputs)
+        chosen = (
+            head.sample(outputs, head.noise(self._rng, (1,))) if explore else head.mode(outputs)
+        )
         action = head.to_env(chosen)[0, ...]
         if isinstance(head, DiscreteHead):
             action = action.item()

@@ -80,6 +80,11 @@ def import_source(source: str, python_path: Sequence[str] = ()) -> ModuleType:
 _FILE_PREFIX = "_rollcast_file_"
 
 
+def loaded_files() -> list[ModuleType]:
+    """The modules that came from a file's reference. No other process can import them by name."""
+    return [module for name, module in list(sys.modules.items()) if name.startswith(_FILE_PREFIX)]
+
+
 def _allow_imports_from(folder: str) -> None:
     # Last in line, so that a user's `random.py` cannot replace a module that Ray needs.
     if folder not in sys.path:

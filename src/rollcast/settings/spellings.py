@@ -1,5 +1,6 @@
 """RLlib's names for things that the schema spells differently or does not let vary."""
 
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,7 +28,7 @@ def check_fixed(key: str, value: object) -> None:
 
 def _per_learner(total: Any, values: Mapping[str, Any]) -> object:
     learners = values.get("num_learners") or 1
-    if isinstance(total, bool) or not all(isinstance(n, int | float) for n in (total, learners)):
+    if isinstance(total, bool) or not all(isinstance(n, numbers.Real) for n in (total, learners)):
         raise ValueError("`train_batch_size` and `num_learners` should be whole numbers.")
     if total % learners:
         raise ValueError(f"`train_batch_size: {total}` does not divide among {learners} learners.")

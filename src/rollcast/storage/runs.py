@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,6 +75,11 @@ class RunFolder:
 
     @staticmethod
     def check_free(path: Path) -> None:
+        if path.parts and path.parts[0].endswith(":"):
+            raise InputError("--out is a URL, but only local and mounted folders are supported.")
+        nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+        if nearest != path and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"Cannot create {path}: {nearest} is not a writable folder.")
         if RUN.is_in(path):
             raise InputError(
                 f"{path} already holds a run. Continue it with `rollcast resume`, or choose "

@@ -1,0 +1,38 @@
+PYTHON ?= python3.11
+EXTRAS ?= dev,mujoco
+BIN := .venv/bin
+
+.PHONY: setup demo test test-slow lint format bench docs
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[$(EXTRAS)]'
+	touch $@
+
+demo: setup
+	@run=$$($(BIN)/rollcast train cartpole) && $(BIN)/rollcast evaluate "$$run" --episodes 20
+
+test: setup
+	$(BIN)/pytest
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: setup
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[bench]'
+	$(BIN)/python benchmarks/run.py $(ONLY)
+
+docs: setup
+	$(BIN)/python docs/settings.py > docs/settings.md

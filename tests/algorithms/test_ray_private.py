@@ -1,0 +1,52 @@
+"""If an upgrade of Ray breaks one of these, look at `algorithms/common/ray_private.py`."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import ray
+from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
+from ray.tune.result import TRIAL_INFO
+
+from helpers import SMALL
+from rollcast.algorithms import PPO
+from rollcast.algorithms.common import ray_private
+
+
+def test_the_embedded_ray_is_on_loopback_without_an_api_server(cluster):
+    assert cluster.startswith("127.0.0.1:")
+    assert "dashboard" not in ray._private.worker._global_node.all_processes
+
+
+def test_workers_can_import_what_the_driver_can(cluster):
+    def module_file():
+        import tiny_envs
+
+        return tiny_envs.__file__
+
+    assert ray.get(ray.remote(module_file).remote()) == module_file()
+
+
+def test_an_autoscalers_node_groups_mean_that_the_cluster_can_grow(monkeypatch):
+    config = ClusterConfig(node_group_configs=[NodeGroupConfig(max_count=3)])
+    monkeypatch.setattr(ray._private.state.state, "get_cluster_config", lambda: config)
+    assert ray_private.cluster_can_grow()
+
+
+def test_cpus_and_unregistered_envs():
+    assert ray_private.available_cpus() >= 1
+    assert ray_private.registered_env("never-registered") is None
+
+
+def test_the_trials_identity_and_its_temporary_folder():
+    algorithm = PPO({**SMALL, TRIAL_INFO: SimpleNamespace(trial_id="abc")})
+    folder = Path(algorithm.logdir)
+    assert algorithm.train()["trial_id"] == "abc"
+    assert folder.is_dir()
+    algorithm.stop()
+    assert not folder.exists()
+
+
+def test_rllibs_groups_reach_local_workers(build):
+    algorithm = build()
+    assert algorithm.env_runner_group.foreach_env_runner(lambda r: r.worker_index) == [0]
+    assert algorithm.learner_group.get_weights().keys() == {"default_policy"}

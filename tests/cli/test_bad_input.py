@@ -1,0 +1,120 @@
+import os
+
+import pytest
+
+from helpers import ENVS, files_of, python
+from rollcast.experiment import presets
+from rollcast.settings import yaml_io
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train cartpol", "Did you mean `cartpole`"),
+        ("train gone.yaml", "There is no file gone.yaml"),
+        ("train cartpole config.gama=1", "`config.gama` is not a supported setting. Did you"),
+        ("train cartpole stop.env_step=1", "Did you mean `env_steps`"),
+        ("train cartpole confg.lr=1", "Did you mean `config`"),
+        ("train cartpole config.num_epochs=many", "should be a valid integer, not 'many'"),
+        ("train cartpole config.callbacks=mine", "`config.callbacks` is not a supported"),
+        ("train cartpole config.env=Acrobot-v1", "belongs at the top"),
+        ("train cartpole stop={}", "give at least one"),
+        ("train cartpole stop.env_steps=null stop.iterations=3", "has no length"),
+        ("train cartpole format_version=2", "Upgrade Rollcast"),
+        ("train cartpole run=ppo", "Did you mean `PPO`"),
+        ("train cartpole run=os:getcwd", "not a subclass"),
+        ("train cartpole env=CartPol-v1", "Did you mean `CartPole-v1`"),
+        (f"train cartpole env={ENVS}:TextInput", "unsupported space"),
+        (f"train cartpole env={ENVS}:WrongShape", "has shape (1,), but should have (4,)"),
+        ("train cartpole init_from=nowhere", "does not exist"),
+        ("train cartpole config.num_env_runners=3 --cpus 2", "needs 3 CPUs"),
+        ("train cartpole config.num_learners=9 config.num_gpus_per_learner=1", "needs 9 GPUs"),
+        ("train cartpole --address 127.0.0.1:1", "No Ray cluster answers"),
+        ("train cartpole --address auto --cpus 2", "no effect with --address"),
+        ("train cartpole --out s3://bucket/run", "local and mounted"),
+        ("train cartpole --out /dev/null/run", "Cannot create"),
+        ("resume .", "is not a run"),
+        ("evaluate .", "not a Rollcast run"),
+        ("inspect nowhere", "does not exist"),
+        ("presets nothing", "no preset"),
+    ],
+    ids=lambda value: value[:50],
+)
+def test_bad_input_gets_one_short_message_and_writes_nothing(cli, tmp_path, arguments, message):
+    done = cli(*arguments.split(" "))
+    assert (done.status, done.out) == (2, "")
+    assert message in done.err
+    assert done.err.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_existing_folder_is_never_overwritten(cli, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    before = files_of(tmp_path)
+    assert cli("train", "cartpole", "--out", tmp_path).status == 2
+    assert files_of(tmp_path) == before
+
+
+def test_a_truncated_policy(cli, build, tmp_path):
+    build().save_to_path(tmp_path)
+    os.truncate(tmp_path / "policy/weights.safetensors", 100)
+    for command in ("evaluate", "inspect"):
+        done = cli(command, tmp_path)
+        assert done.status == 2
+        assert "weights.safetensors is truncated" in done.err
+
+
+def test_an_env_that_cannot_be_built_shows_its_own_traceback(cli, tmp_path):
+    (tmp_path / "broken.py").write_text("def make():\n    return 1 / 0\n")
+    done = cli("train", "cartpole", "env=broken.py:make")
+    assert done.status == 1
+    assert 'broken.py", line 2, in make' in done.err
+    assert "recipe.py" not in done.err
+
+
+@pytest.mark.parametrize("name", presets.summaries())
+def test_a_dry_run_prints_an_experiment_that_resolves_to_itself(cli, tmp_path, name):
+    printed = cli("train", name, "--dry-run").out
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "again.yaml").write_text(printed)
+    assert cli("train", "again.yaml", "--dry-run").out == printed
+    assert name in cli("presets").out
+    assert yaml_io.loads(cli("presets", name).out, name)["env"] in printed
+
+
+def test_paths_start_from_the_file_that_names_them(cli, tmp_path):
+    folder = tmp_path / "project"
+    (folder / "own_envs").mkdir(parents=True)
+    (folder / "own_envs/maze.py").write_text("from tiny_envs import Counter as Maze")
+    (folder / "wrap.py").write_text("from tiny_envs import Negate")
+    (folder / "a.yaml").write_text(
+        "env: own_envs.maze:Maze\nstop: {updates: 1}\nconfig: {wrappers: ['wrap.py:Negate']}"
+    )
+    config = yaml_io.loads(cli("train", "project/a.yaml", "--dry-run").out, "")["config"]
+    assert config["python_path"] == [str(folder)]
+    assert config["wrappers"][0]["name"] == f"{folder}/wrap.py:Negate"
+
+
+def test_init_from_carries_named_sections_under_the_files_own(cli, build, tmp_path):
+    model = {"fcnet_hiddens": [8], "log_std_init": -1}
+    build(env="Pendulum-v1", model=model, gamma=0.5, lr=0.5).save_to_path(tmp_path / "old")
+    (tmp_path / "new.yaml").write_text(
+        "stop: {updates: 1}\ninit_from: {path: old, carry: [environment, model, gamma]}\n"
+        "config: {model: {log_std_init: -2}}"
+    )
+    resolved = yaml_io.loads(cli("train", "new.yaml", "--dry-run").out, "")
+    config = resolved["config"]
+    assert (resolved["env"], config["gamma"], config["lr"]) == ("Pendulum-v1", 0.5, 3e-4)
+    assert (config["model"]["fcnet_hiddens"], config["model"]["log_std_init"]) == ([8], -2)
+    assert "do not fit" in cli("train", "new.yaml", "init_from.carry=[environment]").err
+    assert "Did you mean `model`" in cli("train", "new.yaml", "init_from.carry=[modle]").err
+
+
+def test_help_imports_nothing_heavy():
+    code = """
+import sys
+from rollcast.cli.main import app
+app(["train", "--help"], standalone_mode=False)
+print(sorted({"torch", "ray", "gymnasium", "numpy"} & sys.modules.keys()))
+"""
+    assert python(code).endswith("[]\n")

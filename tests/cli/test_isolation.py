@@ -1,0 +1,71 @@
+"""The embedded Ray stays on this machine."""
+
+import ipaddress
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from helpers import COMMAND
+
+
+@pytest.fixture
+def addresses(tmp_path):
+    """Run a command where only loopback exists, and list where it connected, sent and listened."""
+    if not all(map(shutil.which, ("unshare", "ip", "strace"))):
+        pytest.skip("needs unshare, ip and strace")
+    for namespace in (["unshare", "--net"], ["unshare", "--net", "--map-root-user"]):
+        if not subprocess.run([*namespace, "strace", "true"], capture_output=True).returncode:
+            break
+    else:
+        pytest.skip("cannot trace in a network namespace here")
+
+    def run(*command):
+        calls = "trace=connect,sendto,sendmsg,sendmmsg,bind,listen"
+        trace = ["strace", "-f", "--seccomp-bpf", "-yy", "-s0", "-e", calls, "-o", tmp_path / "log"]
+        with_loopback = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        everything = [*namespace, *with_loopback, *trace, *command]
+        done = subprocess.run(everything, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr
+        lines = (tmp_path / "log").read_text().splitlines()
+        sent = "\n".join(line for line in lines if " bind(" not in line)
+        found = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', sent)
+        found += re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?([^>]*?)\]?:\d+\]>", sent)
+        return {address.removeprefix("::ffff:") for address in found}, "htons(53)" in sent
+
+    return run
+
+
+def is_local(address):
+    return ipaddress.ip_address(address).is_loopback
+
+
+def test_the_recorder_sees_attempts_and_open_ports(addresses):
+    code = """
+import socket
+socket.socket().connect_ex(("127.0.0.9", 9))
+socket.create_server(("", 0))
+"""
+    assert addresses(sys.executable, "-c", code) == ({"127.0.0.9", "0.0.0.0"}, False)
+
+
+def test_training_with_runners_and_learners_never_leaves_loopback(addresses):
+    workers = ["config.num_env_runners=1", "config.num_learners=2", "--cpus", "3"]
+    seen, asked_dns = addresses(*COMMAND, "train", "cartpole", "stop.iterations=2", *workers)
+    assert seen
+    assert all(map(is_local, seen)), seen
+    assert not asked_dns
+
+
+def test_the_python_api_never_leaves_loopback(addresses):
+    code = """
+from rollcast.algorithms import PPOConfig
+for runners in (0, 1):
+    PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=runners).build_algo().train()
+"""
+    seen, asked_dns = addresses(sys.executable, "-c", code)
+    assert seen
+    assert all(map(is_local, seen)), seen
+    assert not asked_dns

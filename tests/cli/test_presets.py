@@ -1,0 +1,23 @@
+import json
+
+import pytest
+
+from helpers import rollcast
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "least"),
+    [
+        ("cartpole", [], 475),
+        pytest.param("pendulum", [], -250, marks=pytest.mark.slow),
+        pytest.param("acrobot", [], -100, marks=pytest.mark.slow),
+        *(
+            pytest.param(name, ["stop.env_steps=3e5"], 500, marks=pytest.mark.slow)
+            for name in ("halfcheetah", "hopper", "walker2d")
+        ),
+    ],
+)
+def test_a_preset_learns(tmp_path, preset, changes, least):
+    rollcast("train", preset, "config.seed=0", *changes, "--out", tmp_path)
+    result = json.loads(rollcast("evaluate", tmp_path, "--episodes", 20, "--json").stdout)
+    assert result["return_mean"] >= least

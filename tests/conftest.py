@@ -1,0 +1,69 @@
+import dataclasses
+import sys
+
+import pytest
+from hypothesis import settings
+
+from helpers import SMALL
+from rollcast.errors import notices
+
+settings.register_profile("quick", max_examples=50, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One Ray for all tests, with more CPUs than the machine and GPUs that are only logical."""
+    import ray
+
+    from rollcast.algorithms.common.cluster import start_embedded
+
+    start_embedded(cpus=8, gpus=2)
+    yield ray.get_runtime_context().gcs_address
+    ray.shutdown()
+
+
+@pytest.fixture
+def build(request):
+    """Build a small PPO with changed settings, or restore one. All stop after the test."""
+    from rollcast.algorithms import PPO, PPOConfig
+
+    def build(checkpoint=None, **changes):
+        if changes.get("num_env_runners") or changes.get("num_learners"):
+            request.getfixturevalue("cluster")
+        if checkpoint:
+            algorithm = PPO.from_checkpoint(checkpoint, **changes)
+        else:
+            algorithm = PPOConfig().update_from_dict({**SMALL, **changes}).build_algo()
+        request.addfinalizer(algorithm.stop)
+        return algorithm
+
+    return build
+
+
+@dataclasses.dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Run the command in this process and in an empty folder. Starting Ray fails the test."""
+    from rollcast.algorithms.common import cluster
+    from rollcast.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cluster, "start_embedded", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr("ray.shutdown", lambda: None)
+    monkeypatch.setattr(notices, "handlers", [])
+    monkeypatch.setattr(notices, "propagate", True)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rollcast", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return Finished(exit_.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,133 @@
+"""Small envs whose right answers are known."""
+
+import itertools
+import os
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Match(gym.Env):
+    """One step: a cue is shown, and the action that belongs to it earns 1."""
+
+    SPACES = {  # noqa: RUF012
+        "discrete": (spaces.Discrete(3, start=5), [5, 7]),
+        "multi_discrete": (spaces.MultiDiscrete([2, 3], start=[0, -1]), [[0, 1], [1, -1]]),
+        "multi_binary": (spaces.MultiBinary(3), [[1, 0, 1], [0, 1, 1]]),
+        "box": (spaces.Box(10, 20, (2,)), [[12, 18], [17, 13]]),
+    }
+    observation_space = spaces.Discrete(2)
+
+    def __init__(self, kind="discrete"):
+        self.action_space, self.answers = self.SPACES[kind]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(2))
+        return self.cue, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        distance = np.abs(np.asarray(action) - self.answers[self.cue])
+        is_box = isinstance(self.action_space, spaces.Box)
+        return self.cue, 1 - (distance / 5 if is_box else distance > 0).mean(), True, False, {}
+
+
+class Counter(gym.Env):
+    """Observes its step count and earns `reward` a step. Terminates after `length`, if given."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=None, reward=1.0, visible=True):
+        self.length, self.reward, self.visible = length, reward, visible
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.observe(), self.reward, self.steps == self.length, False, {}
+
+    def observe(self):
+        return np.array([self.steps * self.visible], np.float32)
+
+
+class Noise(Counter):
+    """Observes its own random stream."""
+
+    def observe(self):
+        return self.np_random.normal(100, 5, 1).astype(np.float32)
+
+
+class Unrepeatable(Counter):
+    def observe(self):
+        return np.random.default_rng().random(1, np.float32)
+
+
+class Faulty(Counter):
+    """Goes wrong at its `after`-th step, counted over all episodes."""
+
+    def __init__(self, fault, after=3):
+        super().__init__(length=5)
+        self.fault, self.after, self.clock = fault, after, itertools.count(1)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        if next(self.clock) >= self.after:
+            if self.fault == "raise":
+                raise KeyError("the simulator broke")
+            if self.fault == "exit":
+                os._exit(3)
+            if self.fault == "old_api":
+                return observation, reward, False, {}
+            observation = {"nan": observation * np.nan, "shape": np.zeros(3)}.get(
+                self.fault, observation
+            )
+            reward = {"inf": np.inf, "huge": 1e30}.get(self.fault, reward)
+        return observation, reward, *rest
+
+
+class Nested(gym.Env):
+    """Every kind of observation at once. The right action is the `Discrete` deep inside."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self):
+        inner = spaces.Tuple([spaces.Discrete(2, start=1), spaces.MultiBinary(2)])
+        grid = spaces.MultiDiscrete([[2, 3], [2, 2]])
+        self.observation_space = spaces.Dict(z=inner, box=spaces.Box(0, 50, (2, 2)), grid=grid)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        self.observation = self.observation_space.sample()
+        return self.observation, {}
+
+    def step(self, action):
+        return self.observation, float(action == self.observation["z"][0] - 1), True, False, {}
+
+
+class RLlibStyle(Counter):
+    def __init__(self, config):
+        super().__init__(length=config["length"])
+
+
+class TextInput(Counter):
+    observation_space = spaces.Text(5)
+
+
+class WrongShape(Counter):
+    observation_space = spaces.Box(0, 1, (4,))
+
+
+class Negate(gym.RewardWrapper):
+    def reward(self, reward):
+        return -reward
+
+
+def make_counter(length=4):
+    return Counter(length)
