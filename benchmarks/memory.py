@@ -41,14 +41,15 @@ def megabytes(root):
 def measure(arguments):
     with tempfile.TemporaryDirectory() as folder:
         file, run = Path(folder, "experiment.yaml"), Path(folder, "run")
+        log = Path(folder, "log")
         file.write_text(EXPERIMENT)
         command = [sys.executable, "-m", "rollcast", "train", file, "--out", run, *arguments]
-        process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=log.open("w"))
         history, sizes = run / "trials/00000/metrics.jsonl", []
         for iteration in (50, 500):
             while not history.exists() or history.read_bytes().count(b"\n") < iteration:
                 if process.poll() is not None:
-                    raise RuntimeError(f"The run ended early, with status {process.returncode}.")
+                    raise RuntimeError(f"The run ended early:\n{log.read_text()}")
                 time.sleep(0.1)
             sizes.append(megabytes(process))
         process.wait()

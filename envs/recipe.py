@@ -55,8 +55,8 @@ class EnvRecipe:
             raise _not_an_env(env)
         self.name = env if isinstance(env, str) else references.name_of(env)
         # A registration made in this process travels with the recipe: workers do not have it.
-        registered = gym.registry.get(env) if isinstance(env, str) else None
-        self._source = creator or registered or env
+        is_registered = isinstance(env, str) and env in gym.registry
+        self._source = creator or (registered(env) if is_registered else env)
 
     def make(self, worker_index: int = 0, vector_index: int = 0, render: bool = False) -> Env:
         """The env, then frame skip, the time limit and the wrappers."""
@@ -100,12 +100,12 @@ class EnvRecipe:
     def _look_up(self, name: str) -> Any:
         source, member = references.split(name)
         if not source or ("/" in name and ":" not in name):
-            return _registered(name)
+            return registered(name)
         if name.endswith(".py"):
             raise InputError(f"Name the env in the file too, like `{name}:MyEnv`.")
         module = references.import_source(source, self.settings.python_path)
         if not hasattr(module, member) and not member.replace(".", "").isidentifier():
-            return _registered(member)  # Gymnasium's `module:Env-v0`: the import registers it
+            return registered(member)  # Gymnasium's `module:Env-v0`: the import registers it
         return references.attribute(module, member, source)
 
     def _construct(self, source: Any, config: EnvContext) -> Any:
@@ -122,7 +122,7 @@ class EnvRecipe:
                 return source(config)
             _check_arguments(f"`{self.name}` cannot take this `env_config`", source, **config)
             return source(**config)
-        except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
             raise InputError(_missing_dependency(self.name, error)) from None
         except TypeError as error:
             for key in config:
@@ -150,16 +150,27 @@ def _not_an_env(value: object) -> InputError:
     return InputError(f"`env` should be a Gymnasium id, a class or a function, not {value!r}.")
 
 
-def _registered(env_id: str) -> EnvSpec:
-    if env_id in gym.registry:
-        return gym.registry[env_id]
+def registered(env_id: str) -> EnvSpec:
+    spec = gym.registry.get(env_id)
+    # Gymnasium keeps some retired ids, with an entry point that only raises an error.
+    if spec and getattr(spec.entry_point, "__name__", "") != "_raise_mujoco_py_error":
+        return spec
     try:
-        namespace, name, _ = parse_env_id(env_id)
-        newest = get_env_id(namespace, name, find_highest_version(namespace, name))
+        namespace, name, version = parse_env_id(env_id)
     except gym.error.Error:
-        newest = ""
-    hint = f" Did you mean `{newest}`?" if newest in gym.registry else ""
-    raise InputError(f"There is no env `{env_id}`.{hint or suggestion(env_id, gym.registry)}")
+        namespace, name, version = None, env_id, None
+    latest = find_highest_version(namespace, name)
+    if namespace and all(known.namespace != namespace for known in gym.registry.values()):
+        raise InputError(
+            f"There is no env `{env_id}`: nothing has registered `{namespace}`. To import the "
+            f"package that does, write `package:{env_id}`."
+        )
+    if latest is None:
+        raise InputError(f"There is no env `{env_id}`.{suggestion(env_id, gym.registry)}")
+    newest = get_env_id(namespace, name, latest)
+    if version is not None and version < latest:
+        raise InputError(f"The env `{env_id}` is retired. Its successor is `{newest}`.")
+    raise InputError(f"There is no env `{env_id}`. Did you mean `{newest}`?")
 
 
 def _missing_dependency(name: str, error: Exception) -> str:

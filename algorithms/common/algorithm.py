@@ -108,7 +108,8 @@ class OnPolicyAlgorithm(Saving, ray_private.AlgorithmInternals, Algorithm):  # t
         result = self.training_step()
         progress.iterations += 1
         mean_return = result["env_runners"]["episode_return_mean"]
-        progress.episode_return = None if interval or math.isnan(mean_return) else mean_return
+        progress.training_return = None if math.isnan(mean_return) else mean_return
+        progress.episode_return = None if interval else progress.training_return
         if interval and progress.iterations % interval == 0:
             result["evaluation"] = self.evaluate()
         result["time_this_iter_s"] = time.perf_counter() - started
@@ -207,6 +208,13 @@ class OnPolicyAlgorithm(Saving, ray_private.AlgorithmInternals, Algorithm):  # t
         """Take the weights and normalisers of a run, trial, checkpoint or policy."""
         self._load_policy(read_policy(Path(path)))
         self._team.learners.call("load", read_weights(self._actor.network))
+
+    def inherit(self, donor: Checkpoint) -> None:
+        """Take what another trial has learned, but keep this one's counters, envs and settings."""
+        self._load_policy(donor.policy)
+        self._team.learners.call("load", donor.policy["weights"], donor.state["learner"])
+        count = {"lifetime_count": self._recent.lifetime_count}
+        self._recent.restore({**donor.state["recent_episodes"], **count})
 
     def _load_policy(self, document: dict[str, Any]) -> None:
         self._actor.spec.check_fits(PolicySpec.from_dict(document["spec"]))

@@ -109,7 +109,7 @@ class OnPolicyConfig(AlgorithmConfig):
             model_config = {
                 key: value
                 for key, value in dataclasses.asdict(model_config).items()
-                if value != stock[key] or (key in ModelSettings.names() and key != "free_log_std")
+                if value != stock[key] or key in ModelSettings.names()
             }
         return self._set(model=model_config, **others)
 

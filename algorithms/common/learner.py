@@ -86,13 +86,13 @@ class OnPolicyLearner(TorchLearner):
     def compute_loss_for_module(self, *, batch: Batch, **_: Any) -> torch.Tensor:
         return sum_of_terms(self.updater.objective.loss(batch))
 
-    def optimizer_states(self) -> dict[str, Any]:
-        return {"policy": self.updater.optimizer.state()}
+    def snapshot(self) -> dict[str, Any]:
+        return self.updater.state()
 
-    def load(self, weights: Weights, optimizer_states: dict[str, Any] | None = None) -> None:
+    def load(self, weights: Weights, snapshot: dict[str, Any] | None = None) -> None:
         write_weights(self._network, weights)
-        if optimizer_states:
-            self.updater.optimizer.load_state(optimizer_states["policy"])
+        if snapshot:
+            self.updater.load_state(snapshot)
 
     def shutdown(self) -> None:
         if self._meeting:

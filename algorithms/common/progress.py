@@ -17,6 +17,7 @@ class Progress:
     env_steps: int = 0
     updates: int = 0
     time_s: float = 0.0
+    training_return: float | None = None
     episode_return: float | None = None
     """The score of the present weights. With an evaluation interval, None between evaluations."""
 

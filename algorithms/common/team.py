@@ -63,13 +63,13 @@ class Team:
 
     def state(self) -> dict[str, Any]:
         return {
-            "optimizers": self.learners.call("optimizer_states", only_first=True)[0],
+            "learner": self.learners.call("snapshot", only_first=True)[0],
             "envs_per_runner": self._settings.num_envs_per_env_runner,
             "runners": self.runners.call("snapshot"),
         }
 
     def restore(self, state: dict[str, Any], weights: Weights, seed: int, iteration: int) -> None:
-        self.learners.call("load", weights, state["optimizers"])
+        self.learners.call("load", weights, state["learner"])
         snapshots = state["runners"]
         cause = f"`{self._env_name}` could not be brought back to its saved state"
         saved_layout = (len(snapshots), state["envs_per_runner"])

@@ -15,6 +15,11 @@ class Stream(enum.IntEnum):
     EVALUATION = 4
     EXPLORATION = 5
     GLOBALS = 6
+    SEARCH = 7
+    REPEATS = 8
+    CONFIRMATION = 9
+    MUTATION = 10
+    SWEEP = 11
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

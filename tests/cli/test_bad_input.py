@@ -18,7 +18,7 @@ from rollcast.settings import yaml_io
         ("train cartpole config.num_epochs=many", "should be a valid integer, not 'many'"),
         ("train cartpole config.callbacks=mine", "`config.callbacks` is not a supported"),
         ("train cartpole config.env=Acrobot-v1", "belongs at the top"),
-        ("train cartpole stop={}", "give at least one"),
+        ("train cartpole stop=null", "`stop` is required"),
         ("train cartpole stop.env_steps=null stop.iterations=3", "has no length"),
         ("train cartpole format_version=2", "Upgrade Rollcast"),
         ("train cartpole run=ppo", "Did you mean `PPO`"),

@@ -42,8 +42,8 @@ def learning_history(run):
 
 
 def tensorboard_steps(run):
-    (file,) = run.glob("trials/*/events.out.tfevents.*")
-    data, steps = file.read_bytes(), []
+    files = sorted(run.glob("trials/*/events.out.tfevents.*"))
+    data, steps = b"".join(file.read_bytes() for file in files), []
     while data:
         (size,) = struct.unpack_from("Q", data)
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]

@@ -78,7 +78,9 @@ def test_a_time_limit_can_exceed_the_registered_one():
     ("changes", "message"),
     [
         ({"env": "Cartpole-v1"}, "Did you mean `CartPole-v1`"),
-        ({"env": "Pendulum-v0"}, "Did you mean `Pendulum-v1`"),
+        ({"env": "Pendulum"}, "Did you mean `Pendulum-v1`"),
+        ({"env": "Pendulum-v0"}, "`Pendulum-v0` is retired. Its successor is `Pendulum-v1`"),
+        ({"env": "HalfCheetah-v2"}, "is retired. Its successor is `HalfCheetah-v5`"),
         ({"env": "gone.py:Env"}, "There is no file"),
         ({"env": "my_env.py"}, "Name the env in the file"),
         ({"env": f"{ENVS}:Countr"}, "Did you mean `Counter`"),

@@ -10,6 +10,7 @@ from helpers import files_of
 from rollcast import InputError
 from rollcast.storage import locks, trees
 from rollcast.storage.checkpoints import Checkpoint
+from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder, find_checkpoint
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
@@ -30,7 +31,7 @@ def checkpoint(iterations=1, score=None):
 
 @pytest.fixture
 def trial(tmp_path):
-    return RunFolder.create(tmp_path / "run", "env: x\n", {}).add_trial({})
+    return RunFolder.create(tmp_path / "run", "env: x\n", {}).add_trial(TrialRecord("00000", 0))
 
 
 def test_arrays_keep_their_type_shape_and_bits(tmp_path):

@@ -47,7 +47,7 @@ def train(
         bool, typer.Option("--dry-run", help="Print the resolved experiment and start nothing.")
     ] = False,
 ) -> None:
-    """Train an experiment, and print its run folder."""
+    """Train an experiment or a sweep, and print its run folder."""
     from rollcast.cli import running
 
     raise typer.Exit(running.train(experiment, overrides or [], out, address, cpus, dry_run))
@@ -92,6 +92,19 @@ def inspect(path: Saved, as_json: AsJson = False) -> None:
     from rollcast.experiment import inspecting
 
     (printing.as_json if as_json else printing.inspection)(inspecting.inspect(path))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="One run, or several to compare.")],
+    out: Annotated[
+        Path | None, typer.Option(help="By default, report.html in the first run's folder.")
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page of curves and rankings, and print its path."""
+    from rollcast.experiment.report import page
+
+    print(page.write(runs, out))
 
 
 @app.command()

@@ -6,11 +6,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"
+from rollcast.experiment.wording import interval, number, parameter, short_name
 
 
 def as_json(data: dict[str, Any]) -> None:
@@ -71,9 +67,61 @@ def _run(run: dict[str, Any]) -> None:
             **{f"resume {n}": shlex.join(r["command"]) for n, r in enumerate(resumes, start=1)},
         }
     )
+    if not run["ranking"]:
+        for trial in run["trials"]:
+            print()
+            _trial(trial)
+        return
+    print()
+    header = ["trial", "status", "phase", "seed", "env steps", "return"]
+    rows = [
+        [
+            t["id"],
+            t["status"],
+            t["phase"],
+            t["seed"],
+            f"{t['env_steps']:,}",
+            number(t["episode_return"]),
+        ]
+        for t in run["trials"]
+    ]
+    table(header, rows)
+    print()
+    ranking(run["ranking"])
     for trial in run["trials"]:
-        print()
-        _trial(trial)
+        if trial["error"]:
+            print(f"\ntrial {trial['id']} failed: {trial['error']}")
+
+
+def table(header: list[str], rows: list[list[Any]]) -> None:
+    lines = [header, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def ranking(found: dict[str, Any], most: int | None = None) -> None:
+    settings = found["settings"]
+    names = list(dict.fromkeys(name for setting in settings for name in setting["params"]))
+    source = "the fresh seeds of the confirmation" if found["confirmed"] else "the search"
+    print(f"Ranked by the interquartile mean of {found['metric']} over {source}:")
+    header = ["rank", "IQM", "95% interval", "seeds", "best trial", *map(short_name, names)]
+    rows = [
+        [
+            rank,
+            number(setting["score"]) + ("" if setting["complete"] else " *"),
+            interval(setting["interval"]),
+            len(setting["scores"]),
+            setting["trials"][0],
+            *(parameter(setting["params"].get(name, "-")) for name in names),
+        ]
+        for rank, setting in enumerate(settings[:most], start=1)
+    ]
+    table(header, rows)
+    if not all(setting["complete"] for setting in settings[:most]):
+        print("* stopped early, unfinished or failed, and so ranked below the others")
+    if len(rows) < len(settings):
+        print(f"and {len(settings) - len(rows)} more, which `rollcast inspect` lists")
 
 
 def _trial(trial: dict[str, Any]) -> None:

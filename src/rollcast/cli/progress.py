@@ -1,10 +1,10 @@
-"""Training progress on stderr: redrawn in a terminal, and a line now and then in a log."""
+"""A single run's progress on stderr: redrawn in a terminal, and a line now and then in a log."""
 
 import collections
 import datetime
 import sys
 import time
-from typing import Any, Self
+from typing import Self
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -12,10 +12,12 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from rollcast.cli.printing import number
-from rollcast.experiment.inspecting import EVALUATION_RETURN, TRAINING_RETURN
+from rollcast.experiment.jobs import News
+from rollcast.experiment.metrics import EVALUATION_RETURN, TRAINING_RETURN
+from rollcast.experiment.wording import number
 from rollcast.settings.experiment import Stop
 from rollcast.storage.history import Row
+from rollcast.storage.records import TrialRecord
 
 _LINE_INTERVAL_S = 2.0
 _RATE_WINDOW = 40  # reports
@@ -29,7 +31,7 @@ _GROUPS = {
 
 class ProgressDisplay:
     def __init__(self, stop: Stop) -> None:
-        self._limits = {k: v for k, v in stop.limits().items() if k != "episode_return"}
+        self._limits = {k: v for k, v in stop.limits().items() if not k.endswith("_return")}
         self._console = Console(file=sys.stderr, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False)
         self._latest: Row = {}
@@ -48,11 +50,12 @@ class ProgressDisplay:
             print(self._summary(), file=sys.stderr)
             self._console.print(self._metrics())
 
-    def on_progress(self, progress: dict[str, Any], rows: list[Row]) -> None:
-        now = time.monotonic()
+    def on_failure(self, trial: TrialRecord) -> None:
+        """The command prints the cause once the display has closed."""
+
+    def on_news(self, trial: TrialRecord, news: News) -> None:
+        now, progress, self._latest = time.monotonic(), news.progress, news.latest
         self._reports.append((now, progress))
-        for row in rows:
-            self._latest.update(row)
         if not self._latest:
             return
         if self._console.is_terminal:
@@ -85,16 +88,20 @@ class ProgressDisplay:
 
     def _metrics(self) -> Table:
         cells = [
-            (Text(label + key.removeprefix(prefix), style="dim"), Text(number(value)))
+            (Text(label + _shortened(key.removeprefix(prefix)), style="dim"), Text(number(value)))
             for prefix, label in _GROUPS.items()
             for key, value in self._latest.items()
             if key.startswith(prefix)
         ]
         table = Table.grid(padding=(0, 1))
         for _ in range(2):
-            table.add_column()
+            table.add_column(overflow="fold")
             table.add_column(justify="right", min_width=9)
         half = (len(cells) + 1) // 2
         for index, left in enumerate(cells[:half]):
             table.add_row(*left, *(cells[half + index] if half + index < len(cells) else ()))
         return table
+
+
+def _shortened(name: str) -> str:
+    return name.replace("default_optimizer_", "").replace("gradients_global", "gradient")

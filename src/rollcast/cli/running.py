@@ -5,16 +5,23 @@ import shlex
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from rollcast.cli import printing
 from rollcast.cli.main import BAD_INPUT, FAILED, INTERRUPTED
-from rollcast.errors import notices
-from rollcast.experiment import plan as planning
-from rollcast.experiment import presets
-from rollcast.experiment.plan import Plan
+from rollcast.errors import InputError, notices
+from rollcast.experiment import inspecting, presets, resolving
+from rollcast.experiment.tracking.client import Tracker
+from rollcast.experiment.wording import parameters
 from rollcast.settings import overrides as overriding
 from rollcast.storage import locks
 from rollcast.storage.provenance import describe_launch
 from rollcast.storage.runs import RunFolder
+
+if TYPE_CHECKING:
+    from rollcast.experiment.director import Director
+
+_SETTINGS_SHOWN = 20
 
 
 def train(
@@ -27,61 +34,105 @@ def train(
 ) -> int:
     file = presets.find_experiment(experiment)
     with contextlib.redirect_stdout(sys.stderr):  # the user's code and Ray may print
-        plan = planning.load(file, overriding.parse(overrides))
+        study, plans = resolving.load(file, overriding.parse(overrides))
         out = out or _unused_folder(file.stem)
         RunFolder.check_free(out)
 
         from rollcast.experiment import preflight
 
-        preflight.check(plan.settings, plan.initial_weights)
+        preflight.check_all(plans)
     if dry_run:
-        print(plan.as_yaml(), end="")
+        print(study.as_yaml(), end="")
         return 0
 
     from rollcast.experiment import launching
+    from rollcast.experiment.director import Director
 
-    with contextlib.redirect_stdout(sys.stderr), launching.ray_for(plan, address, cpus):
-        run = RunFolder.create(out, plan.as_yaml(), _this_launch())
+    with (
+        contextlib.redirect_stdout(sys.stderr),
+        Tracker(study.wandb) as tracker,
+        launching.ray_for(plans, address, cpus),
+    ):
+        run = RunFolder.create(out, study.as_yaml(), _this_launch())
         with locks.acquire(run.path, patience_s=1):
-            status = _launch(plan, run)
-    print(out)
-    return status
+            tracker.follow(run)
+            director = Director(study, run)
+            status = _launch(director, run)
+    return _conclude(director, run, out, status)
 
 
 def resume(path: Path, overrides: list[str], address: str | None, cpus: int | None) -> int:
     run, changes, status = RunFolder.open(path), overriding.parse(overrides), 0
     with contextlib.redirect_stdout(sys.stderr), locks.acquire(run.path, patience_s=1):
         from rollcast.experiment import launching, resuming
+        from rollcast.experiment.director import Director
 
-        if plan := resuming.plan_resume(run, changes):
-            with launching.ray_for(plan, address, cpus):
-                run.relaunch(plan.as_yaml(), _this_launch())
-                status = _launch(plan, run)
-        else:
-            run.trials()[0].update("TERMINATED")
-            notices.warning("The run has finished. To extend it, raise a limit: stop.env_steps=...")
-    print(path)
-    return status
+        study, plans = resuming.plan_resume(run, changes)
+        director = Director(study, run)
+        has_work = director.would_train()
+        if not has_work and any(keys[0] != "wandb" for keys in changes):
+            raise InputError(
+                "The sweep has finished, and these overrides give it nothing to train. Raise "
+                "`sweep.num_samples`, `sweep.time_budget_s` or a limit in `stop`."
+            )
+        with (
+            Tracker(study.wandb) as tracker,
+            launching.ray_for(plans, address, cpus) if has_work else contextlib.nullcontext(),
+        ):
+            if has_work or changes:
+                run.relaunch(study.as_yaml(), _this_launch())
+            tracker.follow(run)
+            if has_work:
+                status = _launch(director, run)
+            else:
+                director.finish()  # a kill may have come just before it
+                notices.warning("The run has finished. To extend it, raise a limit in `stop`.")
+    return _conclude(director, run, path, status)
 
 
-def _launch(plan: Plan, run: RunFolder) -> int:
+def _launch(director: "Director", run: RunFolder) -> int:
     from rollcast.cli.progress import ProgressDisplay
+    from rollcast.cli.sweep_progress import SweepDisplay
     from rollcast.experiment import launching
 
-    folder = shlex.quote(str(run.path))
-    print(f"Training {plan.experiment.run} on {plan.settings.env} in {folder}")
-    with ProgressDisplay(plan.experiment.stop) as display:
-        outcome = launching.launch(plan, run, display)
+    study, folder = director.study, shlex.quote(str(run.path))
+    what = f"{director.expected_trials} trials of " if study.is_sweep else ""
+    env = f" on {study.experiment.env}" if study.experiment.env else ""
+    print(f"Training {what}{study.experiment.run}{env} in {folder}")
+    with SweepDisplay(director) if study.is_sweep else ProgressDisplay(study.stop) as display:
+        outcome = launching.launch(director, run, display)
     if outcome.interrupted:
-        print(f"Interrupted. To continue: rollcast resume {folder}")
         return INTERRUPTED
-    if outcome.failure:
-        print(f"error: {outcome.failure.description}")
-        if latest := run.trials()[0].latest_checkpoint():
-            print(f"The last good checkpoint is {latest}")
-        return BAD_INPUT if outcome.failure.is_bad_input else FAILED
-    print(f"Finished. To try the policy: rollcast evaluate {folder}")
-    return 0
+    if not any(trial.error for trial in director.trials.values()):
+        return 0
+    return BAD_INPUT if outcome.had_bad_input and not study.is_sweep else FAILED
+
+
+def _conclude(director: "Director", run: RunFolder, as_given: Path, status: int) -> int:
+    study, folder = director.study, shlex.quote(str(run.path))
+    if study.is_sweep:
+        printing.ranking(inspecting.describe_ranking(director.ranking(), study), _SETTINGS_SHOWN)
+    with contextlib.redirect_stdout(sys.stderr):
+        for trial in director.trials.values():
+            if trial.error and study.is_sweep:
+                cause = trial.error.splitlines()[-1]
+                print(
+                    f"error: trial {trial.id} ({parameters(trial.latest_params)}) failed: {cause}"
+                )
+            elif trial.error:
+                print(f"error: {trial.error}")
+                if latest := run.trial(trial.id).latest_checkpoint():
+                    print(f"The last good checkpoint is {latest}")
+        if status == INTERRUPTED:
+            print(f"Interrupted. To continue: rollcast resume {folder}")
+        elif study.is_sweep and director.ranking().winner:
+            print(f"The winner is in {folder}/best.yaml. For curves: rollcast report {folder}")
+        elif study.is_sweep:
+            print(f"No trial has a value of {study.sweep.metric}, so there is no winner.")
+        elif not status:
+            print(f"Finished. To try the policy: rollcast evaluate {folder}")
+    print(as_given)
+    return status
 
 
 def _this_launch() -> dict[str, object]:

@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from rollcast.settings import yaml_io
+from rollcast.experiment import metrics
+from rollcast.experiment.ranking import Ranking
+from rollcast.experiment.study import Study
 from rollcast.storage import locks
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
 from rollcast.storage.formats import POLICY, RUN, TRIAL
 from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint
-
-TRAINING_RETURN = "env_runners/episode_return_mean"
-EVALUATION_RETURN = "evaluation/env_runners/episode_return_mean"
 
 
 def inspect(path: Path) -> dict[str, Any]:
@@ -26,29 +25,41 @@ def inspect(path: Path) -> dict[str, Any]:
 
 
 def inspect_run(run: RunFolder) -> dict[str, Any]:
-    is_live = locks.is_held(run.path)
+    study, is_live = Study.of(run), locks.is_held(run.path)
+    ranking = Ranking.of([trial.record() for trial in run.trials()], study.sweep)
+    places = {trial_id: place for place, trial_id in enumerate(ranking.trial_ids())}
+    trials = sorted(run.trials(), key=lambda trial: places.get(trial.path.name, len(places)))
     return {
         "kind": "run",
         "path": str(run.path),
-        "experiment": yaml_io.load(run.experiment_file),
+        "experiment": study.values,
         "launches": run.launches(),
-        "trials": [_trial(trial, is_live) for trial in run.ranked_trials()],
+        "ranking": describe_ranking(ranking, study) if study.is_sweep else None,
+        "trials": [_trial(trial, is_live) for trial in trials],
+    }
+
+
+def describe_ranking(ranking: Ranking, study: Study) -> dict[str, Any]:
+    return {
+        "metric": study.sweep.metric,
+        "confirmed": ranking.is_confirmed,
+        "settings": [standing.as_dict() for standing in ranking.final],
     }
 
 
 def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
-    record, latest = trial.record(), {}
-    for row in trial.history:
-        latest.update(row)
-    if record["status"] in ("PENDING", "RUNNING") and not is_live:
-        record["status"] = "PAUSED"  # killed before it could say so
+    record, latest = trial.record(), trial.history.latest()
+    if record.status in ("PENDING", "RUNNING") and not is_live:
+        record.status = "PAUSED"  # killed before it could say so
     checkpoint, best = trial.latest_checkpoint(), trial.best_checkpoint()
     return {
-        **record,
-        "iterations": latest.get("training_iteration", 0),
-        "env_steps": latest.get("num_env_steps_sampled_lifetime", 0),
-        "time_s": latest.get("time_total_s", 0.0),
-        "episode_return": latest.get(EVALUATION_RETURN, latest.get(TRAINING_RETURN)),
+        **vars(record),
+        "iterations": latest.get(metrics.ITERATION, 0),
+        "env_steps": latest.get(metrics.ENV_STEPS, 0),
+        "time_s": latest.get(metrics.TIME, 0.0),
+        "episode_return": latest.get(
+            metrics.EVALUATION_RETURN, latest.get(metrics.TRAINING_RETURN)
+        ),
         "checkpoint": checkpoint and str(checkpoint),
         "best_checkpoint": best and str(best),
         "best_episode_return": max(trial.scores().values(), default=None),

@@ -17,6 +17,7 @@ class Interruption:
         self._stop_request = stop_request
         self._requested_at: float | None = None
         self._deadline = float("inf")
+        self._is_pausing = False
 
     @property
     def requested(self) -> bool:
@@ -26,6 +27,14 @@ class Interruption:
     def is_overdue(self) -> bool:
         """Whether to stop waiting for trials to save."""
         return time.monotonic() >= self._deadline
+
+    def pause_trials(self, wanted: bool) -> None:
+        """Ask trials to save and stop for another reason than a signal, or withdraw that."""
+        if wanted:
+            self._stop_request.touch()
+        elif self._is_pausing and not self.requested:
+            self._stop_request.unlink(missing_ok=True)
+        self._is_pausing = wanted
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

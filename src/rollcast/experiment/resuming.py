@@ -1,15 +1,14 @@
 """Work out what a resumed run does, and refuse what it could not honour."""
 
 from rollcast.errors import InputError, notices
-from rollcast.experiment import plan as planning
-from rollcast.experiment import preflight
+from rollcast.experiment import preflight, resolving
 from rollcast.experiment.plan import Plan
+from rollcast.experiment.study import Study
 from rollcast.settings import overrides as overriding
-from rollcast.settings import yaml_io
 from rollcast.settings.experiment import Stop
 from rollcast.settings.overrides import Overrides
 from rollcast.storage.checkpoints import Checkpoint
-from rollcast.storage.runs import RunFolder
+from rollcast.storage.runs import RunFolder, TrialFolder
 
 _ONLY_AT_THE_START = (
     ("run",),
@@ -18,49 +17,73 @@ _ONLY_AT_THE_START = (
     ("config", "normalizer_warmup_steps"),
     ("config", "model", "log_std_init"),
 )
+_SWEEP_KEYS_THAT_CAN_CHANGE = ("num_samples", "max_concurrent_trials", "time_budget_s", "confirm")
 
 
-def plan_resume(run: RunFolder, overrides: Overrides) -> Plan | None:
-    """Return the plan to go on with, or None if the run has finished and stays so."""
-    plan = planning.load(run.experiment_file, overrides)
-    latest = next((trial.latest_checkpoint() for trial in run.trials()), None)
-    if latest is None:
-        preflight.check(plan.settings, plan.initial_weights)
-        return plan
+def plan_resume(run: RunFolder, overrides: Overrides) -> tuple[Study, list[Plan]]:
+    saved = Study.of(run)
+    study, plans = resolving.load(run.experiment_file, overrides)
+    _refuse_another_search(saved, study)
+    started = [trial for trial in run.trials() if trial.latest_checkpoint()]
+    if not started:
+        preflight.check_all(plans)
+        return study, plans
 
-    try:
-        progress = Checkpoint.read(latest).progress
-    except InputError as error:
-        if len(run.trials()[0].checkpoints()) == 1:
-            raise
-        raise InputError(f"{error} To resume from an earlier one, move {latest} away.") from None
-    _refuse_changes_to_the_start(run, plan, overrides)
-
-    stop = plan.experiment.stop
-    if reached := stop.reached(progress):
-        if not overrides:
-            return None
-        plan = Plan(
-            plan.experiment.replace(stop=_extended(stop, reached, overrides)), plan.settings
-        )
-    preflight.check(plan.settings, latest)
-    return plan
-
-
-def _refuse_changes_to_the_start(run: RunFolder, plan: Plan, overrides: Overrides) -> None:
-    if not overrides:
-        return
-    before, after = yaml_io.load(run.experiment_file), plan.as_dict()
     for keys in _ONLY_AT_THE_START:
-        if overriding.get(before, keys) != overriding.get(after, keys):
+        if overriding.get(saved.values, keys) != overriding.get(study.values, keys):
             raise InputError(
                 f"`{'.'.join(keys)}` only acts when a run starts, so a resume cannot change it. "
                 "Start a new run with `init_from`."
             )
+    for trial in started:
+        _check_readable(trial)
+    progress = started[0].progress()
+    if not study.is_sweep and overrides and progress and (reached := study.stop.reached(progress)):
+        study = Study({**study.values, "stop": _extended(study.stop, reached, overrides)})
+    if overrides or started[0].record().status != "TERMINATED":
+        preflight.check(study.plan_of(started[0].record()).settings, started[0].latest_checkpoint())
+    return study, plans
+
+
+def _check_readable(trial: TrialFolder) -> None:
+    *earlier, latest = trial.checkpoints()
+    try:
+        Checkpoint.read(latest)
+    except InputError as error:
+        hint = f" To resume from an earlier one, move {latest} away." if earlier else ""
+        raise InputError(f"{error}{hint}") from None
+
+
+def _refuse_another_search(saved: Study, study: Study) -> None:
+    changed = [
+        s.name
+        for s in saved.spaces + study.spaces
+        if s not in saved.spaces or s not in study.spaces
+    ]
+    changed += [
+        f"sweep.{name}"
+        for name, value in study.sweep
+        if value != getattr(saved.sweep, name) and name not in _SWEEP_KEYS_THAT_CAN_CHANGE
+    ]
+    before, after = saved.experiment.seeds or [], study.experiment.seeds or []
+    if bool(before) != bool(after) or not set(before) <= set(after):
+        changed.append("seeds")
+    if study.is_sweep != saved.is_sweep:
+        changed.append("sweep")
+    fewer = study.sweep.num_samples < saved.sweep.num_samples
+    if fewer or (study.sweep.scheduler == "pbt" and study.num_proposals != saved.num_proposals):
+        changed.append("sweep.num_samples")
+    if changed:
+        raise InputError(
+            f"A resume cannot change `{changed[0]}` like that: the trials so far belong to the "
+            "search as it was. Start a new run."
+        )
 
 
 def _extended(stop: Stop, reached: list[str], overrides: Overrides) -> dict[str, float]:
     """Raising one limit asks for more training, so the others that are already met give way."""
+    if all(path[0] == "wandb" for path in overrides):
+        return stop.limits()
     raised = [name for name in stop.limits() if {("stop", name), ("stop",)} & overrides.keys()]
     if not raised or set(raised) & set(reached):
         name = next((name for name in reached if name in raised), reached[0])

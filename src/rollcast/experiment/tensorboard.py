@@ -11,14 +11,15 @@ from rollcast.storage.history import History, Row
 
 
 class EventFile:
-    """Starts over from the history, so a resumed trial has one curve and no repeated steps."""
-
-    def __init__(self, folder: Path, history: History) -> None:
-        for outdated in folder.glob("events.out.tfevents.*"):
-            outdated.unlink()
-        self._writer = RecordWriter(str(folder / f"events.out.tfevents.{int(time.time())}"))
+    def __init__(self, folder: Path, iteration: int, rewound: History | None) -> None:
+        """After a rewind the events start over from the history, so that no step is there twice."""
+        if rewound:
+            for outdated in folder.glob("events.out.tfevents.*"):
+                outdated.unlink()
+        name = f"events.out.tfevents.{int(time.time())}.{iteration:06d}"
+        self._writer = RecordWriter(str(folder / name))
         self._writer.write(Event(file_version="brain.Event:2").SerializeToString())
-        for row in history:
+        for row in rewound or ():
             self.add(row)
 
     def add(self, row: Row) -> None:

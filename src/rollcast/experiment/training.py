@@ -3,88 +3,127 @@
 import contextlib
 import math
 import time
-from typing import Any
+from typing import Any, Literal
 
-from rollcast.experiment import registry
+from rollcast.errors import InputError, suggestion
+from rollcast.experiment import metrics, registry
+from rollcast.experiment.jobs import Job, News
 from rollcast.experiment.plan import Plan
 from rollcast.experiment.tensorboard import EventFile
-from rollcast.storage import locks
+from rollcast.storage import atomic, locks
 from rollcast.storage.checkpoints import Checkpoint
-from rollcast.storage.history import Row, flatten
-from rollcast.storage.runs import TrialFolder
+from rollcast.storage.history import flatten
 
 # What Tune adds to a result about the process, which is no part of a run's history.
 _NOT_METRICS = {
-    "config",
-    "date",
-    "done",
-    "hostname",
-    "iterations_since_restore",
-    "node_ip",
-    "pid",
-    "time_since_restore",
-    "trial_id",
+    *("config", "date", "done", "hostname", "node_ip", "pid", "trial_id"),
+    *("iterations_since_restore", "time_since_restore"),
 }
 
 
 class Training:
     """Goes on from the folder's latest checkpoint, if it has one."""
 
-    def __init__(self, plan: Plan, folder: TrialFolder) -> None:
-        self._experiment, self._folder = plan.experiment, folder
+    def __init__(self, job: Job) -> None:
+        self._job, self._folder = job, job.folder
+        self._plan = plan = Plan.resolve(job.experiment, [job.working_folder])
         self._evaluates = plan.settings.evaluation_interval is not None
+        folder = job.folder
         with contextlib.ExitStack() as opened:
             # After a `kill -9` of the driver, its trial can live on for a moment.
             opened.enter_context(locks.acquire(folder.path, patience_s=30))
-            folder.update("RUNNING")
-            algorithm_class = registry.algorithm_class(
-                plan.experiment.run, plan.settings.python_path
-            )
-            self.algorithm = algorithm_class(plan.settings.as_dict())
-            opened.callback(self.algorithm.stop)
-            if latest := folder.latest_checkpoint():
-                self.algorithm.restore_from_path(latest)
+            latest = folder.latest_checkpoint()
+            checkpoint = Checkpoint.read(latest) if latest else None
+            self._build(checkpoint.progress["env_steps"] if checkpoint else 0)
+            opened.callback(lambda: self.algorithm.stop())  # whichever algorithm it is by then
+            if checkpoint:
+                self.algorithm.set_state(vars(checkpoint))
             elif plan.initial_weights:
                 self.algorithm.init_from(plan.initial_weights)
-            folder.rewind(self.algorithm.iteration)
-            self._events = EventFile(folder.path, folder.history)
-            opened.callback(self._events.close)
+            iteration = self.algorithm.iteration
+            if iteration == job.inherit_at:
+                self.algorithm.inherit(Checkpoint.read(folder.inheritance))
+            rewound = folder.history if folder.rewind(iteration) else None
+            self._events = opened.enter_context(
+                contextlib.closing(EventFile(folder.path, iteration, rewound))
+            )
             self._opened = opened.pop_all()
+        self._latest = folder.history.latest()
         self._best = max(folder.scores().values(), default=-math.inf)
-        self._saved = (self.algorithm.iteration, time.monotonic())
+        self._saved = (iteration, time.monotonic())
 
-    @property
-    def progress(self) -> dict[str, Any]:
-        return dict(vars(self.algorithm.progress))
+    def run_for(self, seconds: float) -> News:
+        """Train for at least that long, but return at once at a milestone or at the end."""
+        deadline = time.monotonic() + seconds
+        passed: list[int] = []
+        while (state := self._state()) == "training" and not passed and time.monotonic() < deadline:
+            passed = self.iterate()
+        if state != "training":
+            self._save()
+        return News(state, self._progress, self._latest, self._latest.get(self._job.metric), passed)
 
-    @property
-    def is_finished(self) -> bool:
-        return bool(self._experiment.stop.reached(self.progress))
-
-    def iterate(self) -> Row:
+    def iterate(self) -> list[int]:
+        """Run one iteration, and return the milestones that it passed."""
+        before = self.algorithm.progress.env_steps
+        if self._plan.settings_at(before) is not self._settings:
+            state = self.algorithm.get_state()
+            self.algorithm.stop()
+            self._build(before)
+            self.algorithm.set_state(state)
         result = self.algorithm.train()  # type: ignore[no-untyped-call]
-        finished = self.is_finished
-        if finished and self._evaluates and "evaluation" not in result:
-            result["evaluation"] = self.algorithm.evaluate()  # or the last weights had no score
+        after = self.algorithm.progress.env_steps
+        passed = [steps for steps in self._job.milestones if before < steps <= after]
+        is_judged = bool(passed) or self._is_finished()
+        if is_judged and self._evaluates and "evaluation" not in result:
+            result["evaluation"] = self.algorithm.evaluate()
+
         row = flatten({key: value for key, value in result.items() if key not in _NOT_METRICS})
         self._folder.history.append(row)
         self._events.add(row)
-        if finished or self._checkpoint_is_due():
-            self.save()
-        return row
-
-    def save(self) -> None:
-        if self.algorithm.iteration != self._saved[0]:
-            checkpoint = Checkpoint(**self.algorithm.get_state())
-            self._folder.add_checkpoint(checkpoint, self._experiment.checkpoint.keep_best)
-            self._best = max(self._folder.scores().values(), default=-math.inf)
-            self._saved = (self.algorithm.iteration, time.monotonic())
+        self._latest = self._latest | row
+        metric = self._job.metric
+        if metric.startswith(metrics.LEARNER) and metric not in row:
+            raise InputError(
+                f"`sweep.metric`: trials report no `{metric}`.{suggestion(metric, row)}"
+            )
+        if is_judged or self._checkpoint_is_due():
+            self._save()
+        return passed
 
     def close(self) -> None:
         self._opened.close()
 
+    @property
+    def _progress(self) -> dict[str, Any]:
+        return dict(vars(self.algorithm.progress))
+
+    def _build(self, env_steps: int) -> None:
+        self._settings = self._plan.settings_at(env_steps)
+        run, python_path = self._plan.experiment.run, self._settings.python_path
+        self.algorithm = registry.algorithm_class(run, python_path)(self._settings.as_dict())
+
+    def _is_finished(self) -> bool:
+        return bool(self._plan.experiment.stop.reached(self._progress))
+
+    def _state(self) -> Literal["training", "paused", "finished"]:
+        if self._is_finished():
+            return "finished"
+        is_due = self.algorithm.progress.env_steps >= (self._job.pause_at or math.inf)
+        return "paused" if is_due or self._job.run.stop_request.exists() else "training"
+
+    def _save(self) -> None:
+        folder = self._folder
+        if self.algorithm.iteration == self._saved[0]:
+            return
+        checkpoint = Checkpoint(**self.algorithm.get_state())
+        folder.add_checkpoint(checkpoint, self._plan.experiment.checkpoint.keep_best)
+        if folder.inheritance.exists():
+            atomic.remove_folder(folder.inheritance)
+        self._best = max(folder.scores().values(), default=-math.inf)
+        self._saved = (self.algorithm.iteration, time.monotonic())
+
     def _checkpoint_is_due(self) -> bool:
-        policy, score = self._experiment.checkpoint, self.algorithm.progress.episode_return
+        policy, score = self._plan.experiment.checkpoint, self.algorithm.progress.episode_return
         is_record = self._evaluates and score is not None and score > self._best
         return (
             self.algorithm.iteration % policy.interval == 0

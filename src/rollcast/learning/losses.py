@@ -46,3 +46,10 @@ def value_loss(
 def approximate_kl(log_ratio: Tensor) -> Tensor:
     """(r - 1) - log r: unbiased for KL(old ‖ new) over the old policy's actions, and never < 0."""
     return log_ratio.expm1() - log_ratio
+
+
+def kl_coeff_change(kl: float, target: float) -> float:
+    """The factor on the KL penalty's weight after an update, by RLlib's rule."""
+    if kl > 2 * target:
+        return 1.5
+    return 0.5 if kl < target / 2 else 1.0

@@ -19,7 +19,8 @@ class Objective(abc.ABC, Generic[SettingsT]):
     """Subclass this and write `loss`. One instance lives on each learner.
 
     `network` is the actor-critic, and `settings` the algorithm's settings. `current` holds the
-    present value of every schedule and float setting, as tensors on the network's device.
+    present value of every schedule and float setting, as tensors on the network's device. Tensors
+    that a subclass puts into `state` are saved in checkpoints.
     """
 
     def __init__(self, network: ActorCritic, settings: SettingsT) -> None:
@@ -30,6 +31,7 @@ class Objective(abc.ABC, Generic[SettingsT]):
         self.current = {
             name: torch.tensor(value, device=device) for name, value in (floats | starts).items()
         }
+        self.state: dict[str, Tensor] = {}
         self.logged: dict[str, Tensor] = {}
 
     @abc.abstractmethod
@@ -37,8 +39,8 @@ class Objective(abc.ABC, Generic[SettingsT]):
         """Return named scalar terms for a minibatch. They are summed, minimised and logged.
 
         Every row is a real transition. The columns are `obs`, `actions`, `rewards`,
-        `terminateds`, `truncateds`, `action_logp` and `vf_preds` (both from before the update),
-        and what `advantages` returned.
+        `terminateds`, `truncateds`, what `advantages` returned, and from before the update
+        `action_logp`, `action_dist_inputs` and `vf_preds`.
         """
 
     def advantages(self, rollout: Batch) -> Batch:
@@ -61,6 +63,9 @@ class Objective(abc.ABC, Generic[SettingsT]):
     def stop_after_epoch(self, metrics: dict[str, Tensor]) -> bool:
         """Whether to skip the remaining epochs, given this one's means over all learners."""
         return False
+
+    def after_update(self, metrics: dict[str, float]) -> None:
+        """Adapt `state`, given the update's means over all learners."""
 
     def log(self, **values: Tensor) -> None:
         """From `loss`: report each tensor's mean without adding it to the loss."""

@@ -5,10 +5,16 @@ from torch import Tensor
 
 from rollcast.learning import losses
 from rollcast.learning.objective import Batch, Objective
+from rollcast.policy.networks import ActorCritic
 from rollcast.settings.on_policy import PPOSettings
 
 
 class PPOObjective(Objective[PPOSettings]):
+    def __init__(self, network: ActorCritic, settings: PPOSettings) -> None:
+        super().__init__(network, settings)
+        # A factor on `kl_coeff`, so that a new `kl_coeff` still acts after a resume.
+        self.state["kl_factor"] = torch.ones_like(self.current["kl_coeff"])
+
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         settings, current = self.settings, self.current
         distribution, values = self.network(batch["obs"])
@@ -35,10 +41,18 @@ class PPOObjective(Objective[PPOSettings]):
         if has_bonus:
             terms["entropy_loss"] = -current["entropy_coeff"] * entropy.mean()
 
+        if settings.use_kl_loss:
+            kl = distribution.kl_from(batch["action_dist_inputs"])
+            kl_coeff = current["kl_coeff"] * self.state["kl_factor"]
+            terms["kl_penalty"] = kl_coeff * kl.mean()
+            self.log(curr_kl_coeff=kl_coeff)
+        else:
+            kl = losses.approximate_kl(log_ratio.detach())
+
         self.log(
             vf_loss=value_loss,
             entropy=entropy,
-            mean_kl_loss=losses.approximate_kl(log_ratio.detach()),
+            mean_kl_loss=kl,
             clip_fraction=(ratio.detach() - 1).abs() > current["clip_param"],
         )
         return terms
@@ -46,3 +60,8 @@ class PPOObjective(Objective[PPOSettings]):
     def stop_after_epoch(self, metrics: dict[str, Tensor]) -> bool:
         target = self.current.get("target_kl")
         return target is not None and bool(metrics["mean_kl_loss"] > target)
+
+    def after_update(self, metrics: dict[str, float]) -> None:
+        if self.settings.use_kl_loss:
+            kl, target = metrics["mean_kl_loss"], self.settings.kl_target
+            self.state["kl_factor"] *= losses.kl_coeff_change(kl, target)

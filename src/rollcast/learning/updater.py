@@ -48,7 +48,17 @@ class Updater:
         metrics |= {name: math.fsum(values) / len(values) for name, values in by_step.items()}
         metrics["vf_explained_var"] = explained_variance.item()
         metrics["num_updates"] = len(by_step[GRADIENT_NORM])
+        self.objective.after_update(metrics)
         return metrics
+
+    def state(self) -> dict[str, Any]:
+        objective = {name: t.numpy(force=True).copy() for name, t in self.objective.state.items()}
+        return {"optimizers": {"policy": self.optimizer.state()}, "objective": objective}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state(state["optimizers"]["policy"])
+        for name in self.objective.state.keys() & state["objective"].keys():
+            self.objective.state[name].copy_(torch.tensor(state["objective"][name]))
 
     def train(self, rollout: Rollout, rng: np.random.Generator) -> tuple[Batch, Tensor]:
         """Return each metric at each optimiser step, and the critic's explained variance.
@@ -65,6 +75,7 @@ class Updater:
         with torch.no_grad():
             distribution, values = self._network(grid["obs"].flatten(0, 1))
             log_probs = distribution.log_prob(grid["actions"].flatten(0, 1))
+            grid["action_dist_inputs"] = distribution.inputs().unflatten(0, grid["rewards"].shape)
             grid["action_logp"] = log_probs.view_as(grid["rewards"])
             grid["vf_preds"] = values.view_as(grid["rewards"])
             batch = _rows({k: v for k, v in grid.items() if k not in ("valid", "tail")}, valid_rows)

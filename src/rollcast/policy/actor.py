@@ -77,7 +77,9 @@ class Actor:
         self.moments = moments
         self._mean = np.where(continuous, moments.mean, 0).astype(np.float32)
         self._deviation = np.where(continuous, moments.deviation, 1).astype(np.float32)
-        self._limit = np.where(continuous, self.spec.observation_clip, 1).astype(np.float32)
+        self._limit = np.where(continuous, self.spec.observation_clip or np.inf, 1).astype(
+            np.float32
+        )
 
     def normalize(self, flat: Array) -> Array:
         if not self.spec.normalize_observations:

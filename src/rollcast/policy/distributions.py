@@ -27,6 +27,10 @@ class Distribution(abc.ABC):
     def inputs(self) -> Tensor:
         """The parameters in the layout of RLlib's `action_dist_inputs`."""
 
+    @abc.abstractmethod
+    def kl_from(self, inputs: Tensor) -> Tensor:
+        """KL(other ‖ this), where the other is of the same kind and has these `inputs`."""
+
 
 class Categorical(Distribution):
     def __init__(self, logits: Tensor) -> None:
@@ -42,10 +46,14 @@ class Categorical(Distribution):
     def inputs(self) -> Tensor:
         return self._log_probs.t()
 
+    def kl_from(self, inputs: Tensor) -> Tensor:
+        return (inputs.t().exp() * (inputs.t() - self._log_probs)).sum(0)
+
 
 class MultiCategorical(Distribution):
     def __init__(self, logits: Tensor, sizes: Sequence[int]) -> None:
-        self._parts = [Categorical(part) for part in logits.split(list(sizes), -1)]
+        self._sizes = list(sizes)
+        self._parts = [Categorical(part) for part in logits.split(self._sizes, -1)]
 
     def log_prob(self, actions: Tensor) -> Tensor:
         columns = zip(self._parts, actions.unbind(-1), strict=True)
@@ -56,6 +64,10 @@ class MultiCategorical(Distribution):
 
     def inputs(self) -> Tensor:
         return torch.cat([part.inputs() for part in self._parts], -1)
+
+    def kl_from(self, inputs: Tensor) -> Tensor:
+        pairs = zip(self._parts, inputs.split(self._sizes, -1), strict=True)
+        return torch.stack([part.kl_from(other) for part, other in pairs]).sum(0)
 
 
 class Bernoulli(Distribution):
@@ -70,6 +82,9 @@ class Bernoulli(Distribution):
 
     def inputs(self) -> Tensor:
         return self._logits
+
+    def kl_from(self, inputs: Tensor) -> Tensor:
+        return -Bernoulli(inputs).entropy() - self.log_prob(inputs.sigmoid())
 
 
 class Gaussian(Distribution):
@@ -88,6 +103,11 @@ class Gaussian(Distribution):
 
     def inputs(self) -> Tensor:
         return torch.cat([self._mean, self._log_std.expand_as(self._mean)], -1)
+
+    def kl_from(self, inputs: Tensor) -> Tensor:
+        mean, log_std = inputs.chunk(2, -1)
+        spread = ((2 * log_std).exp() + (mean - self._mean).square()) / (2 * self._log_std).exp()
+        return (self._log_std - log_std + 0.5 * (spread - 1)).sum(-1)
 
 
 class SquashedGaussian(Gaussian):

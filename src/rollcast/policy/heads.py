@@ -169,7 +169,7 @@ def action_head(features: int, space: Space, model: ModelSettings, normalize: bo
             f"The action space {space} is unsupported. Actions can be Discrete, MultiDiscrete, "
             "MultiBinary or a Box of floats."
         )
-    box_only = ("squash_actions", "free_log_std", "log_std_init")
+    box_only = ("squash_actions", "log_std_init")
     unused = [f"model.{name}" for name in box_only if not model.is_default(name)]
     if unused or not normalize:
         setting = unused[0] if unused else "normalize_actions"

@@ -16,7 +16,7 @@ class PolicySpec:
     action_space: Space
     model: ModelSettings
     normalize_observations: bool
-    observation_clip: float
+    observation_clip: float | None
     normalize_actions: bool
 
     @classmethod

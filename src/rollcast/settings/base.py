@@ -28,6 +28,7 @@ _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Strict(False)]  # a tuple will do for a list
 Count = Annotated[int, Field(ge=0), BeforeValidator(_as_int)]
 PositiveInt = Annotated[int, Field(gt=0), BeforeValidator(_as_int)]
+Seed = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_as_int)]
 Number = Annotated[float, BeforeValidator(_as_float)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_as_float)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_as_float)]

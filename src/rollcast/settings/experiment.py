@@ -1,33 +1,31 @@
 """The layout of an experiment file."""
 
-from typing import Annotated, Any, Self
+import itertools
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from rollcast.settings.base import Count, Items, Number, Positive, PositiveInt, Settings
+from rollcast.settings.base import Count, Items, Number, Positive, PositiveInt, Seed, Settings
+from rollcast.settings.sweep import Sweep
 
 FORMAT_VERSION = 1
 
 
 class Stop(Settings):
-    """A trial ends at the first of these that it reaches."""
+    """A trial ends at the first of these that it reaches. With `{}`, it runs until interrupted."""
 
     env_steps: PositiveInt | None = None
     """Steps taken in all training envs together."""
     episode_return: Number | None = None
     """The mean return: of evaluation if there is an interval, otherwise of training."""
+    training_return: Number | None = None
+    """The mean return of training, also where there is evaluation."""
     time_s: Positive | None = None
     """Seconds spent in training iterations."""
     iterations: PositiveInt | None = None
     """Batches sampled and learned from."""
     updates: PositiveInt | None = None
     """Optimiser steps."""
-
-    @model_validator(mode="after")
-    def _has_a_limit(self) -> Self:
-        if not self.limits():
-            raise ValueError(f"give at least one of {', '.join(self.names())}.")
-        return self
 
     def limits(self) -> dict[str, float]:
         return {name: limit for name, limit in self if limit is not None}
@@ -62,6 +60,37 @@ class InitFrom(Settings):
         return {"path": value} if isinstance(value, str) else value
 
 
+class Change(Settings):
+    env_steps: PositiveInt
+    config: dict[str, Any]
+
+
+class Wandb(Settings):
+    project: str = "rollcast"
+    """The W&B project."""
+    entity: str | None = None
+    """The team or user that owns it."""
+    group: str | None = None
+    """By default, the run's name and id, so that each sweep is a group."""
+    tags: Items[Annotated[str, Field(min_length=1, max_length=64)]] = Field(default_factory=list)
+    """Tags for every trial."""
+    notes: str | None = None
+    """Notes for every trial."""
+    mode: Literal["online", "offline"] | None = None
+    """`online` or `offline`. By default, what `WANDB_MODE` or wandb's own settings say."""
+    api_key_file: str | None = None
+    """A file that holds the key, in place of `WANDB_API_KEY` or `wandb login`."""
+    log_policy: bool = False
+    """Upload each finished trial's final policy as an artifact."""
+
+    @field_validator("project")
+    @classmethod
+    def _wandb_takes_it(cls, project: str) -> str:
+        if not 0 < len(project) <= 128 or set(project) & set("/\\#?%:"):
+            raise ValueError("W&B needs 1 to 128 characters, and none of / \\ # ? % :")
+        return project
+
+
 class Experiment(Settings):
     format_version: PositiveInt = FORMAT_VERSION
     """The version of this layout. A file without one has version 1."""
@@ -77,6 +106,22 @@ class Experiment(Settings):
     """A path, or `{path: ..., carry: [...]}`."""
     config: dict[str, Any] = Field(default_factory=dict)
     """The algorithm's settings."""
+    changes: Items[Change] = Field(default_factory=list)
+    """Training settings that change mid-run: a list of `{env_steps: ..., config: {...}}`."""
+    seeds: Annotated[Items[Seed], Field(min_length=1)] | None = None
+    """Train every setting on each of these seeds."""
+    sweep: Sweep | None = None
+    """How to search."""
+    wandb: Wandb | None = None
+    """Log to Weights & Biases."""
+
+    @model_validator(mode="after")
+    def _lists_are_in_order(self) -> Self:
+        if any(a.env_steps >= b.env_steps for a, b in itertools.pairwise(self.changes)):
+            raise ValueError("The `env_steps` of `changes` must increase.")
+        if self.seeds and len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("`seeds` lists a seed twice.")
+        return self
 
     @classmethod
     def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -87,5 +132,5 @@ class Experiment(Settings):
                 f"{FORMAT_VERSION}. Upgrade Rollcast."
             )
         # A heading with nothing under it is null in YAML.
-        headings = ("config", "checkpoint")
+        headings = ("config", "checkpoint", "changes")
         return {k: v for k, v in values.items() if not (k in headings and v is None)}

@@ -137,11 +137,20 @@ class PPOSettings(OnPolicySettings):
     """Give the critic no credit for moving further than this from its old value."""
     vf_clip_param: Positive | None = None
     """As in RLlib, a cap on each row's value loss. A row above it gives no gradient."""
+    use_kl_loss: bool = False
+    """Add a penalty on the KL from the old policy, with a weight that adapts."""
+    kl_coeff: NonNegative = 0.2
+    """The penalty's weight at the start."""
+    kl_target: Positive = 0.01
+    """The weight grows by half after an update with twice this KL, and halves below half of it."""
     target_kl: Positive | None = None
     """Skip the remaining epochs once an epoch's mean KL from the old policy exceeds this."""
 
     @model_validator(mode="after")
-    def _huber_is_on(self) -> Self:
+    def _options_are_on(self) -> Self:
         if self.value_loss != "huber" and not self.is_default("huber_delta"):
             raise ValueError("`huber_delta` has no effect without `value_loss: huber`.")
+        for name in ("kl_coeff", "kl_target"):
+            if not self.use_kl_loss and not self.is_default(name):
+                raise ValueError(f"`{name}` has no effect without `use_kl_loss`.")
         return self

@@ -13,6 +13,7 @@ from rollcast.settings.base import (
     Number,
     Positive,
     PositiveInt,
+    Seed,
     Settings,
 )
 
@@ -49,7 +50,7 @@ class EnvironmentSettings(Settings):
 class PreprocessingSettings(Settings):
     normalize_observations: bool = False
     """Standardise Box observations with running statistics."""
-    observation_clip: Positive = 10.0
+    observation_clip: Positive | None = 10.0
     """Clip standardised observations to this many standard deviations."""
     normalize_actions: bool = True
     """Have the network act in [-1, 1] and scale that to a Box's bounds."""
@@ -164,7 +165,7 @@ class ReportingSettings(Settings):
 
 
 class DebuggingSettings(Settings):
-    seed: Annotated[Count, Field(lt=2**63)] | None = None
+    seed: Seed | None = None
     """Repeats a run. Without one, a seed is drawn and saved with the run."""
 
 
@@ -206,3 +207,8 @@ def keys_by_section(schema: type[Settings]) -> dict[str, list[str]]:
     shared = {name: group.names() for name, group in SECTIONS.items() if issubclass(schema, group)}
     taken = {key for keys in shared.values() for key in keys}
     return {**shared, "training": [key for key in schema.names() if key not in taken]}
+
+
+def keys_that_can_change(schema: type[Settings]) -> list[str]:
+    """Those that leave the weights, the envs and the workers as they are."""
+    return [*keys_by_section(schema)["training"], "reward_scale", "clip_rewards"]

@@ -67,5 +67,9 @@ def respell(values: dict[str, Any]) -> dict[str, Any]:
 
 def other_spellings(key: str) -> set[str]:
     """The keys that set the same thing as `key`, and so give way when it is overridden."""
-    own_key = ALIASES[key][0] if key in ALIASES else key
+    own_key = own_spelling(key)
     return {own_key, *(alias for alias, (own, _) in ALIASES.items() if own == own_key)} - {key}
+
+
+def own_spelling(key: str) -> str:
+    return ALIASES[key][0] if key in ALIASES else key

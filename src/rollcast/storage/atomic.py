@@ -17,10 +17,14 @@ def write_synced(path: Path, content: bytes) -> None:
         os.fsync(file.fileno())
 
 
+def copy_synced(source: str, target: str) -> None:
+    write_synced(Path(target), Path(source).read_bytes())
+
+
 def replace_file(path: Path, content: str) -> None:
     draft = _draft_name(path)
     try:
-        write_synced(draft, content.encode())
+        write_synced(draft, content.encode(errors="replace"))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

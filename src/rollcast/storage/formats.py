@@ -80,8 +80,10 @@ def _read_bytes(path: Path) -> bytes:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-RUN = Format("run", 1, ("launches",))
-TRIAL = Format("trial", 1, ("id", "status", "config", "error"))
+RUN = Format("run", 1, ("id", "launches"))
+SWEEP = Format("sweep", 1, ("ranking", "search_time_s"))
+TRIAL = Format("trial", 1, ("id", "status", "seed", "params", "config"))
+UPLOAD = Format("upload", 1, ("env_steps", "status", "mode"))
 CHECKPOINT = Format(
     "checkpoint", 1, ("algorithm", "progress", "settings", "state"), "state.safetensors"
 )

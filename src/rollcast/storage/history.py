@@ -11,6 +11,7 @@ from rollcast.errors import InputError
 from rollcast.storage import atomic
 
 Row = dict[str, Any]
+Position = tuple[int, int]  # which file, since a rewind replaces it, and how far into it
 
 
 def flatten(result: Row, prefix: str = "") -> Row:
@@ -30,16 +31,25 @@ class History:
         self.path = path
 
     def __iter__(self) -> Iterator[Row]:
+        return iter(self.read_from((0, 0))[0])
+
+    def read_from(self, position: Position) -> tuple[list[Row], Position]:
+        """Return the rows after `position`, and the next position. After a rewind, all rows."""
         if not self.path.exists():
-            return
+            return [], position
+        rows = []
         with self.path.open("rb") as file:
-            for number, line in enumerate(file, start=1):
+            identity = os.fstat(file.fileno()).st_ino
+            offset = file.seek(position[1] if position[0] == identity else 0)
+            for line in file:
                 if not line.endswith(b"\n"):  # being written, or cut short by a crash
-                    return
+                    break
                 try:
-                    yield json.loads(line)
+                    rows.append(json.loads(line))
                 except ValueError:
-                    raise InputError(f"{self.path}, line {number}, is damaged.") from None
+                    raise InputError(f"{self.path} is damaged at byte {offset}.") from None
+                offset += len(line)
+        return rows, (identity, offset)
 
     def append(self, row: Row) -> None:
         with self.path.open("a") as file:
@@ -50,9 +60,16 @@ class History:
         with self.path.open("a") as file:
             os.fsync(file.fileno())
 
-    def rewind(self, iteration: int) -> None:
-        """Drop the rows after `iteration`, which a resumed trial is about to write again."""
+    def latest(self) -> Row:
+        """The last value of every metric. Evaluation's are not in every row."""
+        return {key: value for row in self for key, value in row.items()}
+
+    def rewind(self, iteration: int) -> bool:
+        """Drop the rows after `iteration`, which a resume writes again. True if there were any."""
         # Rows are counted, not parsed: after a power cut, the unsynced ones may be garbage.
         lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
+        if len(lines) <= iteration:
+            return False
         kept = b"".join(line for line in lines[:iteration] if line.endswith(b"\n"))
         atomic.replace_file(self.path, kept.decode(errors="replace"))
+        return True

@@ -3,16 +3,17 @@
 import dataclasses
 import math
 import os
+import secrets
 from pathlib import Path
 from typing import Any, Literal
 
 from rollcast.errors import InputError
 from rollcast.storage import atomic
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint, read_progress
-from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
+from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, SWEEP, TRIAL
 from rollcast.storage.history import History
+from rollcast.storage.records import TrialRecord
 
-Status = Literal["PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"]  # Tune's words
 EXPERIMENT_FILE = "experiment.yaml"
 
 
@@ -24,11 +25,23 @@ class TrialFolder:
     def history(self) -> History:
         return History(self.path / "metrics.jsonl")
 
-    def record(self) -> dict[str, Any]:
-        return TRIAL.read(self.path)
+    @property
+    def inheritance(self) -> Path:
+        """Under PBT, a copy of the checkpoint that this trial last took over."""
+        return self.path / "inherited"
 
-    def update(self, status: Status, error: str | None = None, **changes: Any) -> None:
-        TRIAL.write(self.path, {**self.record(), "status": status, "error": error, **changes})
+    def record(self) -> TrialRecord:
+        document = TRIAL.read(self.path)
+        names = {field.name for field in dataclasses.fields(TrialRecord)}
+        return TrialRecord(**{key: value for key, value in document.items() if key in names})
+
+    def write(self, record: TrialRecord) -> None:
+        TRIAL.write(self.path, vars(record))
+
+    def progress(self) -> dict[str, Any] | None:
+        """The counters of the latest checkpoint, from which a resume goes on."""
+        latest = self.latest_checkpoint()
+        return read_progress(latest) if latest else None
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -62,11 +75,10 @@ class TrialFolder:
         for old in set(self.checkpoints()) - keep:
             atomic.remove_folder(old)
 
-    def rewind(self, iteration: int) -> None:
-        """Clear away what a crash left after the checkpoint of `iteration`."""
-        atomic.remove_unfinished(self.path)
+    def rewind(self, iteration: int) -> bool:
+        """Clear away what a crash left after a checkpoint. Returns whether rows were dropped."""
         atomic.remove_unfinished(self.path / "checkpoints")
-        self.history.rewind(iteration)
+        return self.history.rewind(iteration)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +107,7 @@ class RunFolder:
             path.mkdir(parents=True, exist_ok=True)
             (path / "trials").mkdir()  # of two commands that race for one folder, one fails here
             atomic.replace_file(path / EXPERIMENT_FILE, experiment_yaml)
-            RUN.write(path, {"launches": [launch]})
+            RUN.write(path, {"id": secrets.token_hex(4), "launches": [launch]})
         except OSError as error:
             raise InputError(f"Cannot create the run in {path}: {error.strerror}.") from None
         return cls(path.resolve())
@@ -117,6 +129,14 @@ class RunFolder:
         """While this file exists, trials save and stop."""
         return self.path / ".stop"
 
+    @property
+    def id(self) -> str:
+        """Stays the same when the folder is moved or renamed."""
+        return str(RUN.read(self.path)["id"])
+
+    def trial(self, trial_id: str) -> TrialFolder:
+        return TrialFolder(self.path / "trials" / trial_id)
+
     def launches(self) -> list[dict[str, Any]]:
         return list(RUN.read(self.path)["launches"])
 
@@ -124,7 +144,7 @@ class RunFolder:
         """Record a resume. The launch before it keeps the experiment that it ran with."""
         *earlier, last = self.launches()
         last.setdefault("experiment", self.experiment_file.read_text(errors="replace"))
-        RUN.write(self.path, {"launches": [*earlier, last, launch]})
+        RUN.write(self.path, {"id": self.id, "launches": [*earlier, last, launch]})
         atomic.replace_file(self.experiment_file, experiment_yaml)
 
     def trials(self) -> list[TrialFolder]:
@@ -132,16 +152,16 @@ class RunFolder:
         return [TrialFolder(folder) for folder in folders if folder.is_dir()]
 
     def ranked_trials(self) -> list[TrialFolder]:
-        """Best first, by the return of each trial's best checkpoint."""
-        return sorted(self.trials(), key=lambda t: -max(t.scores().values(), default=-math.inf))
+        """Best first, as the sweep last ranked them. Newer trials follow."""
+        ranking = SWEEP.read(self.path)["ranking"] if SWEEP.is_in(self.path) else []
+        places = {trial_id: place for place, trial_id in enumerate(ranking)}
+        return sorted(self.trials(), key=lambda trial: places.get(trial.path.name, math.inf))
 
-    def add_trial(self, config: dict[str, Any]) -> TrialFolder:
-        trial_id = f"{len(self.trials()):05d}"
-        folder = self.path / "trials" / trial_id
-        with atomic.new_folder(folder, TRIAL.file) as draft:
-            record = {"id": trial_id, "status": "PENDING", "error": None, "config": config}
-            TRIAL.write(draft, record)
-        return TrialFolder(folder)
+    def add_trial(self, record: TrialRecord) -> TrialFolder:
+        trial = self.trial(record.id)
+        with atomic.new_folder(trial.path, TRIAL.file) as draft:
+            TrialFolder(draft).write(record)
+        return trial
 
 
 def find_checkpoint(path: Path, which: Literal["best", "latest"]) -> Path:

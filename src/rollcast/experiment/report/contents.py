@@ -1,0 +1,55 @@
+"""What the report shows of a run, read without running any of the user's code."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from rollcast.experiment import metrics
+from rollcast.experiment.ranking import Ranking, Standing
+from rollcast.experiment.study import Study
+from rollcast.policy.spaces import Array
+from rollcast.storage import locks
+from rollcast.storage.records import TrialRecord
+from rollcast.storage.runs import RunFolder
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    env_steps: Array
+    time_s: Array
+    returns: Array
+
+
+class RunContents:
+    def __init__(self, run: RunFolder) -> None:
+        self.run, self.study, self.is_live = run, Study.of(run), locks.is_held(run.path)
+        self.trials: list[TrialRecord] = []
+        self.curves: dict[str, Curve] = {}
+        self.env_steps: dict[str, int] = {}
+        for folder in run.trials():
+            trial, rows = folder.record(), list(folder.history)
+            self.trials.append(trial)
+            self.env_steps[trial.id] = rows[-1][metrics.ENV_STEPS] if rows else 0
+            columns = (metrics.ENV_STEPS, metrics.TIME, metrics.TRAINING_RETURN)
+            points = [[row[c] for c in columns] for row in rows if row[columns[-1]] is not None]
+            if points:
+                self.curves[trial.id] = Curve(*np.array(points, float).T)
+            if trial.status != "TERMINATED" and trial.metric:
+                values = (row[trial.metric] for row in reversed(rows) if trial.metric in row)
+                trial.score = next(values, None)
+
+    @property
+    def name(self) -> str:
+        return self.run.path.name
+
+    @functools.cached_property
+    def ranking(self) -> Ranking:
+        return Ranking.of(self.trials, self.study.sweep)
+
+    @property
+    def searched(self) -> list[TrialRecord]:
+        return [trial for trial in self.trials if trial.phase == "search"]
+
+    def curves_of(self, standing: Standing) -> list[Curve]:
+        return [self.curves[trial.id] for trial in standing.trials if trial.id in self.curves]

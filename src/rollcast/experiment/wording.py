@@ -1,0 +1,29 @@
+"""Numbers and settings as the terminal and the report show them."""
+
+import json
+from typing import Any
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def interval(ends: tuple[float, float] | None) -> str:
+    return f"{number(ends[0])} to {number(ends[1])}" if ends else "-"
+
+
+def short_name(name: str) -> str:
+    return name.removeprefix("config.")
+
+
+def parameter(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    is_plain = isinstance(value, str) and value.isprintable()
+    return value if is_plain else json.dumps(value, default=str)
+
+
+def parameters(params: dict[str, Any]) -> str:
+    return " ".join(f"{short_name(name)}={parameter(value)}" for name, value in params.items())

@@ -1,0 +1,255 @@
+"""Translate one of RLlib's experiment files into Rollcast's layout."""
+
+import math
+from typing import Any
+
+from rollcast.errors import InputError, notices, suggestion
+from rollcast.settings import overrides as overriding
+from rollcast.settings import rllib_keys as keys
+from rollcast.settings import search, spellings
+from rollcast.settings.experiment import Experiment, Stop
+from rollcast.settings.on_policy import PPOSettings
+from rollcast.settings.overrides import Overrides
+from rollcast.settings.sections import ModelSettings
+
+_MOVED: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("num_samples",): ("sweep", "num_samples"),
+    ("time_budget_s",): ("sweep", "time_budget_s"),
+    ("max_concurrent_trials",): ("sweep", "max_concurrent_trials"),
+    ("checkpoint_freq",): ("checkpoint", "interval"),
+    ("keep_checkpoints_num",): ("checkpoint", "keep_best"),
+    ("checkpoint_config", "checkpoint_frequency"): ("checkpoint", "interval"),
+    ("checkpoint_config", "num_to_keep"): ("checkpoint", "keep_best"),
+    ("checkpoint_config", "checkpoint_at_end"): ("checkpoint_at_end",),
+    ("config", "env"): ("env",),
+    ("config", "vf_share_layers"): ("config", "model", "vf_share_layers"),
+    **{("config", old): ("config", new) for old, new in keys.RENAMED.items()},
+}
+
+
+def entry_of(values: dict[str, Any]) -> dict[str, Any] | None:
+    """The one named experiment of a file in RLlib's layout. None for Rollcast's own layout."""
+    entries = {
+        name: entry
+        for name, entry in values.items()
+        if isinstance(entry, dict) and {"run", "env", "config"} & entry.keys()
+    }
+    if len(entries) < len(values) or entries.keys() & set(Experiment.names()) or not entries:
+        return None
+    if len(entries) > 1:
+        names = ", ".join(map(str, entries))
+        raise InputError(f"The file holds {len(entries)} experiments ({names}). Give each a file.")
+    return next(iter(entries.values()))
+
+
+def translate(entry: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """Overrides may use either spelling. They come first, so they can mend a refused key."""
+    translation = _Translation()
+    renamed = overriding.apply({}, translation.renamed(_leaves(entry)))
+    values = translation.finish(overriding.apply(renamed, translation.renamed(overrides)))
+    if translation.refusals:
+        raise InputError("\n".join(translation.refusals))
+    if translation.dropped:
+        dropped = ", ".join(f"`{key}`" for key in translation.dropped)
+        notices.warning("Left out, as they only steer RLlib's execution: %s.", dropped)
+    return values
+
+
+def _leaves(entry: dict[str, Any]) -> Overrides:
+    """The entry as overrides, one for each key of a section."""
+    leaves: Overrides = {}
+    for key, value in entry.items():
+        if key in ("config", "stop", "checkpoint_config") and isinstance(value, dict | None):
+            leaves |= {(key, str(name)): item for name, item in (value or {}).items()}
+        else:
+            leaves[(str(key),)] = value
+    return leaves
+
+
+class _Translation:
+    def __init__(self) -> None:
+        self.refusals: list[str] = []
+        self.dropped: list[str] = []
+        self._stops_on_evaluation: bool | None = None
+
+    def renamed(self, given: Overrides) -> Overrides:
+        result: Overrides = {}
+        spelt: dict[tuple[str, ...], tuple[str, ...]] = {}
+        for path, value in given.items():
+            new = self._new_path(path)
+            if new in result and result[new] != value:
+                both = " and ".join(f"`{'.'.join(each)}`" for each in (spelt[new], path))
+                self.refusals.append(f"{both} contradict each other. Give one.")
+            is_off = value in (0, None) and new != path and new[0] == "checkpoint"
+            if not is_off:
+                result[new], spelt[new] = value, path
+        for schedule, constant in keys.SCHEDULES.items():
+            if (points := result.pop(("config", schedule), None)) is not None:
+                result["config", constant] = points
+        return dict(sorted(result.items(), key=lambda item: len(item[0]) > 2))  # wholes first
+
+    def _new_path(self, path: tuple[str, ...]) -> tuple[str, ...]:
+        if len(path) == 2 and path[0] == "stop":
+            name = keys.STOP_METRICS.get(path[1].rpartition("/")[2])
+            is_of_evaluation = path[1].startswith("evaluation/")
+            if name == "episode_return":
+                self._stops_on_evaluation = is_of_evaluation
+            elif is_of_evaluation:
+                return path
+            return ("stop", name) if name else path
+        for length in (2, 1):
+            if path[:length] in _MOVED:
+                return _MOVED[path[:length]] + path[length:]
+        return path
+
+    def finish(self, values: dict[str, Any]) -> dict[str, Any]:
+        if (run := values.get("run", "PPO")) != "PPO":
+            raise InputError(f"`run: {run}` is not available. RLlib's files can be run with PPO.")
+        for key in ("config", "stop"):
+            if not isinstance(values.setdefault(key, {}), dict):
+                raise InputError(f"`{key}` should be a mapping of keys to values.")
+        for key in [key for key in values if key in keys.ENTRY_EXECUTION_ONLY]:
+            self._drop(values, key)
+        if values.get("sweep") == {"num_samples": 1}:
+            del values["sweep"]
+        config = values["config"]
+        self._drop_execution_keys(config, "iterations" in values["stop"])
+        self._keep_to(config, keys.ONLY_VALUE, "config")
+        self._actions(config)
+        self._gpus(config)
+        self._evaluation(config)
+        self._stop(values["stop"], config)
+        self._defaults(config)
+        self._fragment_length(config)
+        known = [*PPOSettings.names(), *spellings.ALIASES, *spellings.FIXED]
+        self._refuse_unknown(config, known, "config")
+        if isinstance(model := config["model"], dict) and not search.is_space(model):
+            self._keep_to(model, keys.MODEL_ONLY_VALUE, "config.model")
+            self._refuse_unknown(model, ModelSettings.names(), "config.model")
+        return values
+
+    def _drop(self, section: dict[str, Any], key: str) -> None:
+        if search.has_space(section.pop(key)):
+            self.refusals.append(f"`{key}` has no effect here, so it cannot be searched.")
+        self.dropped.append(key)
+
+    def _drop_execution_keys(self, config: dict[str, Any], stops_on_iterations: bool) -> None:
+        for key in list(config):
+            if key in keys.ITERATION_LENGTH and config[key] and stops_on_iterations:
+                self.refusals.append(
+                    f"`config.{key}` makes an iteration longer than one batch, which changes what "
+                    "`training_iteration` stops at. Stop on `timesteps_total`."
+                )
+            if key in keys.EXECUTION_ONLY or key in keys.ITERATION_LENGTH:
+                self._drop(config, key)
+        if config.get("num_cpus_per_learner") in ("auto", 0):
+            del config["num_cpus_per_learner"]
+        if config.get("num_env_runners") == 0 and "num_cpus_per_env_runner" in config:
+            self._drop(config, "num_cpus_per_env_runner")
+
+    def _keep_to(self, section: dict[str, Any], only: dict[str, Any], where: str) -> None:
+        for key in [key for key in section if key in only]:
+            if (value := section.pop(key)) != only[key]:
+                self.refusals.append(
+                    f"`{where}.{key}: {value}` changes learning in a way that Rollcast does not "
+                    f"offer. It can only be {only[key]}."
+                )
+
+    def _refuse_unknown(self, section: dict[str, Any], known: list[str], where: str) -> None:
+        self.refusals += [
+            f"`{where}.{key}` is not a supported setting.{suggestion(key, [*known, *keys.RENAMED])}"
+            for key in section
+            if key not in known
+        ]
+
+    def _actions(self, config: dict[str, Any]) -> None:
+        # Normalised actions are clipped in RLlib too, whatever `clip_actions` says.
+        if not config.pop("clip_actions", False) and config.get("normalize_actions") is False:
+            self.refusals.append(
+                "`config.normalize_actions: false` needs `clip_actions: true`: Rollcast never "
+                "sends an action outside the bounds."
+            )
+
+    def _gpus(self, config: dict[str, Any]) -> None:
+        """`num_gpus` split each minibatch over the GPUs, as learners split theirs."""
+        gpus = config.pop("num_gpus", 0)
+        if not gpus:
+            return
+        if {"num_learners", "num_gpus_per_learner"} & config.keys():
+            self.dropped.append("num_gpus")
+            return
+        minibatch = config.get("minibatch_size", keys.PPO_DEFAULTS["minibatch_size"])
+        if not isinstance(gpus, int | float) or gpus <= 1:
+            config["num_gpus_per_learner"] = gpus
+        elif gpus % 1 or not isinstance(minibatch, int | float) or minibatch % gpus:
+            self.refusals.append(f"`config.num_gpus: {gpus}` must divide a fixed minibatch size.")
+        else:
+            share = minibatch // gpus
+            config.update(num_learners=gpus, num_gpus_per_learner=1, minibatch_size=share)
+
+    def _evaluation(self, config: dict[str, Any]) -> None:
+        if config.get("evaluation_interval") == 0:
+            config["evaluation_interval"] = None
+        own = config.pop("evaluation_config", None) or {}
+        if isinstance(own, dict):
+            if config.get("evaluation_interval") and "explore" not in own:
+                notices.warning("Evaluation is greedy here. RLlib's PPO would sample its actions.")
+            own = dict(own)
+            self._keep_to(own, {"explore": False, "input": "sampler"}, "config.evaluation_config")
+            for key in [key for key in own if key in keys.EXECUTION_ONLY]:
+                self._drop(own, key)
+        config["evaluation_config"] = own
+
+    def _stop(self, stop: dict[str, Any], config: dict[str, Any]) -> None:
+        self._refuse_unknown(stop, Stop.names(), "stop")
+        evaluates = bool(config.get("evaluation_interval"))
+        if stop.get("episode_return") is None or self._stops_on_evaluation in (None, evaluates):
+            return
+        if evaluates:
+            stop["training_return"] = stop.pop("episode_return")
+        else:
+            self.refusals.append(
+                "`stop` names an evaluation metric, but `evaluation_interval` is off."
+            )
+
+    def _defaults(self, config: dict[str, Any]) -> None:
+        for key, value in keys.PPO_DEFAULTS.items():
+            if not ({key} | spellings.other_spellings(key)) & config.keys():
+                config[key] = value
+        if config["vf_clip_param"] == math.inf:
+            config["vf_clip_param"] = None
+        if config["use_kl_loss"] is False:  # RLlib does not read these then
+            for key in config.keys() & {"kl_coeff", "kl_target"}:
+                del config[key]
+        if config.get("observation_filter") == "ConcurrentMeanStdFilter":
+            config["observation_filter"] = "MeanStdFilter"
+        if config.get("observation_filter") == "MeanStdFilter":
+            config.setdefault("observation_clip", None)
+        model = config.get("model") or {}
+        if search.is_space(model):
+            (space,) = search.find(model, ("config", "model"))
+            choices = [
+                keys.MODEL_DEFAULTS | m if isinstance(m, dict) else m for m in space.arguments
+            ]
+            model = {space.kind: choices}
+        elif isinstance(model, dict):
+            model = keys.MODEL_DEFAULTS | model
+            if model.get("fcnet_activation", "tanh") is None:
+                model["fcnet_activation"] = "linear"
+        config["model"] = model
+
+    def _fragment_length(self, config: dict[str, Any]) -> None:
+        """Advantages are cut at a fragment's end, so only the length that Rollcast uses will do."""
+        length = config.pop("rollout_fragment_length", "auto")
+        names = ("num_env_runners", "num_envs_per_env_runner", "num_learners")
+        sizes = (*names, "train_batch_size", "train_batch_size_per_learner")
+        given = {key: config[key] for key in sizes if key in config}
+        if length == "auto":
+            return
+        own = None if search.has_space(given) else PPOSettings.parse(given, "config").steps_per_env
+        if length != own:
+            self.refusals.append(
+                f"`config.rollout_fragment_length: {length}` cuts advantages elsewhere than "
+                "Rollcast, which samples a batch in one fragment per env"
+                f"{f' ({own} steps here)' if own else ''}. Set it to auto."
+            )

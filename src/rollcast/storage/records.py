@@ -1,0 +1,45 @@
+"""What a run knows about one trial. Only the driver writes it."""
+
+import dataclasses
+import json
+from typing import Any, Literal
+
+Status = Literal["PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"]  # Tune's words
+EndedBy = Literal["stop", "scheduler", "time_budget"]
+
+
+@dataclasses.dataclass
+class TrialRecord:
+    id: str
+    seed: int
+    params: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The value of each search space, by its dotted name."""
+    phase: Literal["search", "confirm"] = "search"
+    proposal: int = 0
+    """Which of the searcher's proposals it tries."""
+    status: Status = "PENDING"
+    ended_by: EndedBy | None = None
+    error: str | None = None
+    metric: str | None = None
+    """The key in its history that the sweep's metric stands for."""
+    score: float | None = None
+    """The latest value of that metric, as of the last change of status."""
+    changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """PBT: how `params` changed on the way to these weights, as `env_steps` and `params`."""
+    exploits: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """PBT: when this trial took over another's weights, whose, and with what `params`."""
+    first_params: dict[str, Any] | None = None
+    """PBT: its own `params`, once it has taken over another's."""
+    generation: int = 0
+    """PBT: how many rounds of selection it has been through."""
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """All settings, as they were when it last started."""
+
+    @property
+    def setting(self) -> str:
+        """Equal for trials that differ only in their seed."""
+        return json.dumps([self.params, self.changes], default=str)
+
+    @property
+    def latest_params(self) -> dict[str, Any]:
+        return self.params | (self.changes[-1]["params"] if self.changes else {})
