@@ -16,7 +16,8 @@ def rows(schema, keys=None, prefix=""):
             continue
         kinds = typing.get_args(field.annotation) or [field.annotation]
         groups = [k for k in kinds if isinstance(k, type) and issubclass(k, Settings)]
-        is_group = bool(groups) and float not in kinds
+        is_list = typing.get_origin(field.annotation) is list
+        is_group = bool(groups) and float not in kinds and not is_list
         default = None if field.is_required() else field.get_default(call_default_factory=True)
         shown = "" if is_group or default is None else f"`{json.dumps(default)}`"
         text = " ".join(field.description.split())

@@ -4,7 +4,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from helpers import SMALL
+from helpers import SMALL, write_experiment
 from rollcast.errors import notices
 
 settings.register_profile("quick", max_examples=50, deadline=None, derandomize=True, database=None)
@@ -67,3 +67,14 @@ def cli(monkeypatch, capsys, tmp_path):
         return Finished(exit_.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def study_of(tmp_path):
+    """Resolve an experiment of tiny trials, changed by the given top-level keys."""
+    from rollcast.experiment import resolving
+
+    def study_of(**changes):
+        return resolving.load(write_experiment(tmp_path, **changes), {})[0]
+
+    return study_of

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -7,7 +8,9 @@ import numpy as np
 
 from rollcast.policy.networks import ActorCritic
 from rollcast.policy.spec import PolicySpec
+from rollcast.settings import yaml_io
 from rollcast.settings.on_policy import PPOSettings
+from rollcast.storage.provenance import describe_launch
 
 ROOT = Path(__file__).parent.parent
 ENVS = Path(__file__).with_name("tiny_envs.py")
@@ -63,3 +66,45 @@ def history(run, trial="00000"):
 def files_of(folder):
     files = (path for path in Path(folder).rglob("[!.]*") if path.is_file())
     return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def write_experiment(folder, config=(), **changes):
+    """Four iterations of 32 steps, in an env whose return is its `pay`."""
+    tiny = {"num_envs_per_env_runner": 2, "train_batch_size_per_learner": 32, "num_epochs": 1}
+    values = {"env": f"{ENVS}:Paid", "stop": {"env_steps": 128}, **changes}
+    values["config"] = {**tiny, "model": {"fcnet_hiddens": [8]}, **dict(config)}
+    file = folder / "sweep.yaml"
+    file.write_text(yaml_io.dumps(values))
+    return file
+
+
+def pays(*values, kind="grid_search"):
+    return {"env_config": {"pay": {kind: list(values)}}}
+
+
+def direct(study, run, until=lambda director: False):
+    """Run a sweep as `launch` does, but in this process and one trial at a time.
+
+    When `until` says so, it returns as abruptly as a `kill -9` would end it.
+    """
+    from rollcast.experiment.director import Director
+    from rollcast.experiment.training import Training
+    from rollcast.storage.runs import RunFolder
+
+    exists = (run / "run.json").exists()
+    launch = describe_launch(["rollcast", "train", "sweep.yaml"], ROOT)
+    folder = RunFolder.open(run) if exists else RunFolder.create(run, study.as_yaml(), launch)
+    director = Director(study, folder)
+    director.start()
+    while job := director.next_job():
+        director.on_start(job.trial_id)
+        with contextlib.closing(Training(job)) as training:
+            while job.trial_id in director.live:
+                try:
+                    director.on_news(job.trial_id, training.run_for(1))
+                except ValueError as error:
+                    director.on_failure(job.trial_id, repr(error))
+                if until(director):
+                    return director
+    director.finish()
+    return director

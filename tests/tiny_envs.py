@@ -131,3 +131,16 @@ class Negate(gym.RewardWrapper):
 
 def make_counter(length=4):
     return Counter(length)
+
+
+class Paid(Counter):
+    """Every episode's return is `pay`, whatever the policy does. A negative one breaks it."""
+
+    def __init__(self, pay, length=1, label=""):
+        super().__init__(length=length, reward=pay / length)
+        self.label = label
+
+    def step(self, action):
+        if self.reward < 0:
+            raise ValueError(f"cannot pay that {self.label}")
+        return super().step(action)

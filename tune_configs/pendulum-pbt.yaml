@@ -5,7 +5,7 @@ stop: {env_steps: 100_000}
 config:
   num_envs_per_env_runner: 8
   train_batch_size_per_learner: 1024
-  minibatch_size: 128
+  minibatch_size: 256
   num_epochs: 10
   gamma: 0.95
   lr: {loguniform: [1e-4, 5e-3]}

@@ -15,6 +15,7 @@ STATEFUL = {
     "normalize_observations": True,
     "normalize_rewards": True,
     "normalizer_warmup_steps": 20,
+    "use_kl_loss": True,
     "seed": None,
 }
 CONTINUE = """

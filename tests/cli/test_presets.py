@@ -10,6 +10,8 @@ from helpers import rollcast
     [
         ("cartpole", [], 475),
         pytest.param("pendulum", [], -250, marks=pytest.mark.slow),
+        pytest.param("cartpole-asha", [], 475, marks=pytest.mark.slow),
+        pytest.param("pendulum-pbt", [], -250, marks=pytest.mark.slow),
         pytest.param("acrobot", [], -100, marks=pytest.mark.slow),
         *(
             pytest.param(name, ["stop.env_steps=3e5"], 500, marks=pytest.mark.slow)

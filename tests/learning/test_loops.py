@@ -121,6 +121,7 @@ def test_ppos_terms_by_hand():
         {"value_clip_range": 1e-3},
         {"vf_clip_param": 10},
         {"target_kl": 1e-12},
+        {"use_kl_loss": True},
         {"reward_scale": 0.1},
         {"clip_rewards": 0.5},
     ],
@@ -150,6 +151,13 @@ def test_each_epoch_sees_every_row_once_with_standardised_advantages():
 def test_the_target_kl_ends_the_epochs():
     updater, rollout = learning(num_epochs=9, target_kl=1e-12)
     assert updater.update(rollout, 0, rng())["num_updates"] == 2
+
+
+@pytest.mark.parametrize(("target", "factor"), [(1e-12, 1.5), (10, 0.5)])
+def test_the_kl_penalty_adapts(target, factor):
+    updater, rollout = learning(use_kl_loss=True, kl_coeff=2, kl_target=target)
+    used = [updater.update(rollout, 0, rng())["curr_kl_coeff"] for _ in range(3)]
+    assert used == [2, 2 * factor, 2 * factor**2]
 
 
 def test_schedules_change_the_same_tensors():

@@ -33,6 +33,26 @@ def test_distributions_equal_torchs():
         torch.testing.assert_close([own.log_prob(actions), own.entropy()], expected)
 
 
+def test_kl_equals_torchs():
+    torch.manual_seed(0)
+    old, new = torch.randn(2, 6, 4)
+    kinds = [
+        (distributions.Categorical, lambda x: reference.Categorical(logits=x)),
+        (distributions.Bernoulli, lambda x: reference.Bernoulli(logits=x)),
+        (
+            lambda x: distributions.MultiCategorical(x, [2, 2]),
+            lambda x: reference.Categorical(logits=x.view(6, 2, 2)),
+        ),
+        (
+            lambda x: distributions.SquashedGaussian(x[:, :2], x[:, 2:]),
+            lambda x: reference.Normal(x[:, :2], x[:, 2:].exp()),
+        ),
+    ]
+    for own, theirs in kinds:
+        expected = reference.kl_divergence(theirs(old), theirs(new)).view(6, -1).sum(1)
+        torch.testing.assert_close(own(new).kl_from(own(old).inputs()), expected)
+
+
 def test_multi_categorical_by_hand():
     distribution = distributions.MultiCategorical(torch.tensor([[1.0, 3, 1, 1, 2]]).log(), [2, 3])
     assert distribution.log_prob(torch.tensor([[1, 2]])).exp().item() == pytest.approx(

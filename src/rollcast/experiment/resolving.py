@@ -80,7 +80,8 @@ def _with_mutated_keys(values: dict[str, Any]) -> dict[str, Any]:
 def _with_seeds(values: dict[str, Any]) -> dict[str, Any]:
     """Whichever seed is given decides the others, so one number repeats the whole sweep."""
     config = dict(values["config"])
-    seed, seeds = config.pop("seed", None), values.get("seeds")
+    seed: Any = config.pop("seed", None)
+    seeds = values.get("seeds")
     if seed is not None and seeds is not None:
         raise InputError("Give `seeds` or `config.seed`, not both.")
     if search.is_space(seed):

@@ -34,7 +34,7 @@ class Feeder(_Disposable, Searcher):
         super().__init__(metric="none", mode="max")
         self._director = director
         self._cpus = ray.cluster_resources().get("CPU", 0)
-        self._slots = 1
+        self._slots = 1.0
 
     def suggest(self, trial_id: str) -> Any:
         # Enough to fill the cluster at once, and then one ahead: later proposals know more.

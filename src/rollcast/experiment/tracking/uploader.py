@@ -39,15 +39,14 @@ def main() -> int:
 
 def _key_problem() -> str | None:
     try:
-        wandb.login(verify=False)  # cannot prompt: its input is no terminal
-    except wandb.errors.UsageError:
-        return (
-            "there is no API key. Run `wandb login`, set WANDB_API_KEY or `wandb.api_key_file`, "
-            "or use `wandb.mode: offline`."
-        )
-    except wandb.errors.AuthenticationError:  # its message might quote the key
+        if wandb.login(verify=False, prompt=False):
+            return None
+    except (wandb.errors.AuthenticationError, ValueError):  # its message might quote the key
         return "the API key does not have the form of one."
-    return None
+    return (
+        "there is no API key. Run `wandb login`, set WANDB_API_KEY or `wandb.api_key_file`, or use "
+        "`wandb.mode: offline`."
+    )
 
 
 def _wait_for_the_end(service: Service) -> None:

@@ -1,0 +1,182 @@
+import pytest
+from ray.rllib.algorithms.ppo import PPOConfig as RLlibPPOConfig
+
+from helpers import ROOT, history, rollcast
+from rollcast.settings import rllib_keys, yaml_io
+
+SAMPLES = ROOT.parent / "shared/data/rllib_experiments"
+needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="RLlib's sample files are absent")
+
+
+@pytest.fixture
+def dry_run(cli, tmp_path):
+    def dry_run(config=(), *overrides, **entry):
+        entry = {"env": "CartPole-v1", "run": "PPO", "stop": {"timesteps_total": 9e4}, **entry}
+        (tmp_path / "old.yaml").write_text(
+            yaml_io.dumps({"name": {**entry, "config": dict(config)}})
+        )
+        return cli("train", "old.yaml", *overrides, "--dry-run")
+
+    return dry_run
+
+
+def translated(done):
+    assert done.status == 0, done.err
+    return yaml_io.loads(done.out, "")
+
+
+def test_what_a_file_leaves_out_is_as_in_the_installed_rllib(dry_run):
+    config, stock = translated(dry_run())["config"], RLlibPPOConfig()
+    shared = {key for key in config if key in stock} - {"seed", "model", "evaluation_config"}
+    differing = {key for key in shared if config[key] != stock[key]}
+    # Resources that RLlib also works out by itself, and its other words for "off" and "a loop".
+    assert differing == {
+        "num_cpus_per_learner",
+        "num_cpus_for_main_process",
+        "clip_rewards",
+        "gym_env_vectorize_mode",
+    }
+    assert rllib_keys.PPO_DEFAULTS.keys() - shared == {"train_batch_size", "adam_epsilon"}
+    assert all(
+        config["model"][key] == stock.model[key] for key in config["model"] if key in stock.model
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (
+            {"num_workers": 0, "num_envs_per_worker": 5},
+            {"num_env_runners": 0, "num_envs_per_env_runner": 5},
+        ),
+        ({"num_rollout_workers": 1, "num_env_runners": 1}, {"num_env_runners": 1}),
+        ({"num_sgd_iter": 3, "sgd_minibatch_size": 50}, {"num_epochs": 3, "minibatch_size": 50}),
+        ({"lr": 1, "lr_schedule": [[0, 0.1], [9, 0]]}, {"lr": [[0, 0.1], [9, 0]]}),
+        ({"lr": 1, "lr_schedule": None}, {"lr": 1}),
+        ({"entropy_coeff_schedule": [[0, 0.1]]}, {"entropy_coeff": [[0, 0.1]]}),
+        (
+            {"observation_filter": "MeanStdFilter"},
+            {"normalize_observations": True, "observation_clip": None},
+        ),
+        ({"num_gpus": 0.5}, {"num_gpus_per_learner": 0.5, "num_learners": 0}),
+        (
+            {"num_gpus": 4, "sgd_minibatch_size": 400},
+            {"num_learners": 4, "minibatch_size": 100, "train_batch_size_per_learner": 1000},
+        ),
+        ({"horizon": 50, "clip_rewards": True}, {"max_episode_steps": 50, "clip_rewards": True}),
+        ({"use_kl_loss": False, "kl_coeff": 0.0}, {"use_kl_loss": False}),
+        ({"vf_clip_param": float("inf")}, {"vf_clip_param": None}),
+        (
+            {"rollout_fragment_length": 1000, "use_gae": True},
+            {"train_batch_size_per_learner": 4000},
+        ),
+        ({"train_batch_size_per_learner": 512}, {"train_batch_size_per_learner": 512}),
+    ],
+)
+def test_spellings(dry_run, old, new):
+    config = translated(dry_run({"num_envs_per_worker": 2, **old}))["config"]
+    assert {key: config[key] for key in new} == new
+
+
+def test_the_entrys_other_keys(dry_run):
+    config = {
+        "seed": {"grid_search": [1, 2]},
+        "vf_share_layers": True,
+        "model": {"fcnet_hiddens": [8]},
+    }
+    done = dry_run(
+        {**config, "framework": "tf2"}, checkpoint_freq=5, local_dir="~/x", time_budget_s=9
+    )
+    found = translated(done)
+    assert (found["seeds"], found["checkpoint"]["interval"]) == ([1, 2], 5)
+    assert found["sweep"]["time_budget_s"] == 9
+    assert (
+        found["config"]["model"]["vf_share_layers"],
+        found["config"]["model"]["fcnet_hiddens"],
+    ) == (True, [8])
+    assert "`local_dir`, `framework`" in done.err
+
+
+@pytest.mark.parametrize(
+    ("metric", "interval", "key"),
+    [
+        ("episode_reward_mean", 0, "episode_return"),
+        ("sampler_results/episode_reward_mean", None, "episode_return"),
+        ("env_runners/episode_return_mean", 1, "training_return"),
+        ("evaluation/env_runners/episode_return_mean", 1, "episode_return"),
+        ("env_runners/num_env_steps_sampled_lifetime", None, "env_steps"),
+        ("time_total_s", None, "time_s"),
+        ("training_iteration", None, "iterations"),
+    ],
+)
+def test_stop_metrics(dry_run, metric, interval, key):
+    assert translated(dry_run({"evaluation_interval": interval}, stop={metric: 9}))["stop"] == {
+        key: 9
+    }
+
+
+@pytest.mark.parametrize(
+    ("config", "entry", "message"),
+    [
+        ({"use_gae": False}, {}, "`config.use_gae: False` changes learning"),
+        ({"rollout_fragment_length": 200}, {}, "(2000 steps here)"),
+        ({"model": {"use_attention": True}}, {}, "`config.model.use_attention"),
+        ({"multiagent": {}}, {}, "`config.multiagent`"),
+        ({"num_sgd_itr": 1}, {}, "Did you mean `num_sgd_iter`"),
+        ({"num_sgd_iter": 1, "num_epochs": 2}, {}, "contradict"),
+        ({"framework": {"grid_search": ["tf", "torch"]}}, {}, "cannot be searched"),
+        ({"evaluation_config": {"explore": True}}, {}, "evaluation_config.explore"),
+        ({"normalize_actions": False}, {}, "clip_actions"),
+        ({"min_time_s_per_iteration": 9}, {"stop": {"training_iteration": 2}}, "longer than one"),
+        ({}, {"stop": {"episodes_total": 9}}, "`stop.episodes_total`"),
+        ({}, {"stop": {"evaluation/episode_reward_mean": 9}}, "`evaluation_interval` is off"),
+        ({}, {"run": "SAC"}, "`run: SAC`"),
+        ({}, {"restore": "x"}, "`restore`"),
+    ],
+)
+def test_what_would_change_learning_is_refused(dry_run, config, entry, message):
+    done = dry_run(config, **entry)
+    assert done.status == 2
+    assert message in done.err
+
+
+def test_overrides_take_either_spelling_and_can_mend_a_file(dry_run):
+    config = {"num_workers": 9, "num_epochs": 9, "batch_mode": "complete_episodes", "num_gpus": 1}
+    changes = ["config.num_env_runners=0", "config.num_sgd_iter=2", "stop.env_steps=7"]
+    found = translated(
+        dry_run(config, *changes, "config.batch_mode=truncate_episodes", "config.num_gpus=0")
+    )
+    own = [
+        found["config"][key] for key in ("num_env_runners", "num_epochs", "num_gpus_per_learner")
+    ]
+    assert (own, found["stop"]) == ([0, 2, 0], {"env_steps": 7})
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("name", "status", "text"),
+    [
+        ("cartpole-ppo", 0, "fcnet_activation: linear"),
+        ("pendulum-ppo", 0, "lambda: 0.1"),
+        ("cartpole-ppo-grid-search-example", 0, "grid_search: [128, 256, 512]"),
+        ("cartpole-ppo-hyperband", 0, "num_samples: 3"),
+        ("halfcheetah-ppo", 2, "`HalfCheetah-v2` is retired. Its successor is `HalfCheetah-v5`"),
+        ("hopper-ppo", 2, "`Hopper-v1` is retired. Its successor is `Hopper-v5`"),
+        ("repeatafterme-ppo-lstm", 2, "use_lstm"),
+    ],
+)
+def test_rllibs_own_files(cli, tmp_path, name, status, text):
+    done = cli("train", SAMPLES / f"{name}.yaml", "--dry-run")
+    assert done.status == status
+    assert text in (done.err if status else done.out)
+    if not status:
+        (tmp_path / "new.yaml").write_text(done.out)
+        assert cli("train", "new.yaml", "--dry-run").out == done.out
+
+
+@needs_samples
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "mark"), [("cartpole-ppo", 150), ("pendulum-ppo", -400)])
+def test_rllibs_own_files_reach_their_marks(tmp_path, name, mark):
+    rollcast("train", SAMPLES / f"{name}.yaml", "config.seed=0", "--out", tmp_path)
+    assert history(tmp_path)[-1]["env_runners/episode_return_mean"] >= mark

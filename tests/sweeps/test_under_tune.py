@@ -1,0 +1,90 @@
+"""Sweeps as whole commands, on the shared cluster."""
+
+import contextlib
+import json
+import time
+
+import psutil
+
+from helpers import COMMAND, direct, history, pays, rollcast, same_weights, write_experiment
+from rollcast import Policy
+from rollcast.experiment.study import Study
+from rollcast.policy.policy import read_policy
+from rollcast.storage.runs import RunFolder
+
+PID_ENV = """
+import os, pathlib, gymnasium
+def make():
+    pathlib.Path(__file__).with_name(f"pid-{os.getpid()}").touch()
+    return gymnasium.make("Pendulum-v1", max_episode_steps=8)
+"""
+
+
+def trials_of(cli, run):
+    return json.loads(cli("inspect", run, "--json").out)["trials"]
+
+
+def test_pbt_reuses_its_actors_and_gets_the_results_of_fresh_ones(cluster, tmp_path):
+    (tmp_path / "own.py").write_text(PID_ENV)
+    sweep = {"scheduler": "pbt", "num_samples": 4, "interval_steps": 32, "max_concurrent_trials": 2}
+    config = {"lr": {"loguniform": [1e-4, 1e-1]}, "normalize_observations": True}
+    sweep["confirm"] = {"top": 2, "seeds": 2}
+    file = write_experiment(tmp_path, config, env="own.py:make", sweep=sweep)
+    run = tmp_path / "run"
+    done = rollcast("train", file, "--out", run, "--address", cluster)
+    assert "95% interval" in done.stdout
+    assert done.stdout.endswith(f"\n{run}\n")
+    assert len(list(tmp_path.glob("pid-*"))) <= 1 + 3  # the command's own, for 20 jobs
+
+    alone = direct(Study.of(RunFolder(run)), tmp_path / "alone")
+    assert len(alone.trials) == 8
+    for trial in alone.trials:
+        paths = (tmp_path / name / "trials" / trial for name in ("run", "alone"))
+        assert same_weights(*(read_policy(path)["weights"] for path in paths))
+
+
+def test_a_failed_trial_is_listed_and_the_others_go_on(cluster, tmp_path, cli):
+    file = write_experiment(tmp_path, pays(2, -1, 5), sweep={"max_concurrent_trials": 1})
+    done = rollcast("train", file, "--out", "run", "--address", cluster, status=1, cwd=tmp_path)
+    assert "trial 00001 (env_config.pay=-1) failed: ValueError: cannot pay that" in done.stderr
+    trials = trials_of(cli, "run")
+    assert [(t["status"], t["episode_return"]) for t in trials] == [
+        ("TERMINATED", 5),
+        ("TERMINATED", 2),
+        ("ERROR", None),
+    ]
+    assert "cannot pay that" in cli("inspect", "run").out
+    assert Policy.load("run").compute_single_action([0]) in (0, 1)
+    assert "pay: 5" in cli("train", "run/best.yaml", "--dry-run").out
+
+
+def test_a_killed_sweep_goes_on_where_it_was(cluster, tmp_path, cli):
+    sweep = {"scheduler": "asha", "max_concurrent_trials": 1}
+    file = write_experiment(tmp_path, pays(9, 10, 1, 2, 11), stop={"env_steps": 9000}, sweep=sweep)
+    run = tmp_path / "run"
+    process = psutil.Popen([*COMMAND, "train", file, "--out", run, "--address", cluster])
+    try:
+        while len(history(run, "00001")) < 15:
+            assert process.poll() is None
+            time.sleep(0.02)
+        assert "another process" in cli("resume", run).err
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+        process.wait()
+    finished = history(run, "00000")
+
+    rollcast("resume", run, "--address", cluster)
+    assert history(run, "00000") == finished
+    assert [row["training_iteration"] for row in history(run, "00001")] == list(range(1, 283))
+    ends = [(trial["episode_return"], trial["ended_by"]) for trial in trials_of(cli, run)]
+    assert ends == [(11, "stop"), (10, "stop"), (9, "stop"), (2, "scheduler"), (1, "scheduler")]
+
+
+def test_the_time_budget_ends_a_search_that_would_not(cluster, tmp_path, cli):
+    sweep = {"time_budget_s": 15, "max_concurrent_trials": 1}
+    file = write_experiment(tmp_path, pays(1, 2), stop={}, sweep=sweep)
+    rollcast("train", file, "--out", tmp_path / "run", "--address", cluster)
+    (trial,) = trials_of(cli, "run")
+    assert (trial["status"], trial["ended_by"]) == ("TERMINATED", "time_budget")
+    assert "has finished" in cli("resume", "run").err
