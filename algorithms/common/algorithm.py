@@ -1,7 +1,6 @@
 """The on-policy loop: sample, merge statistics, learn, evaluate."""
 
 import contextlib
-import dataclasses
 import math
 import time
 from pathlib import Path
@@ -19,7 +18,7 @@ from rollcast.algorithms.common.config import OnPolicyConfig
 from rollcast.algorithms.common.learner import UpdateRequest
 from rollcast.algorithms.common.module import ActorCriticModule, module_spec
 from rollcast.algorithms.common.placement import Placement
-from rollcast.algorithms.common.progress import Progress, RecentEpisodes
+from rollcast.algorithms.common.progress import Progress, RecentEpisodes, score_basis
 from rollcast.algorithms.common.runner import SampleRequest
 from rollcast.algorithms.common.saving import Saving
 from rollcast.algorithms.common.team import Team
@@ -226,7 +225,7 @@ class OnPolicyAlgorithm(Saving, ray_private.AlgorithmInternals, Algorithm):  # t
         name, settings = type(self).__name__, user_code.storable(self._settings)
         return Checkpoint(
             algorithm=name,
-            progress=dataclasses.asdict(self.progress),
+            progress=vars(self.progress) | {"scored_on": score_basis(settings)},
             settings=settings,
             state={**self._team.state(), "recent_episodes": self._recent.state()},
             policy=policy_document(

@@ -76,6 +76,9 @@ class OnPolicyConfig(AlgorithmConfig):
                 raise callbacks.refuse(name.removeprefix("callbacks_"))
             raise UnknownSetting(name.lstrip("_"), self.algorithm.settings_class.names())
         super().__setattr__(name, value)
+        for alias in _ALIASES:
+            if spellings.own_spelling(alias) == name:  # the later of two spellings holds
+                super().__setattr__(alias, None)
 
     def _is_allowed(self, name: str, value: object) -> bool:
         key = _KEYS.get(name, name)
@@ -90,8 +93,10 @@ class OnPolicyConfig(AlgorithmConfig):
         for key, value in settings.items():
             if value is NotProvided:
                 continue
-            if key in ("env_config", "model", "evaluation_config") and isinstance(value, dict):
-                value = {**(getattr(self, key) or {}), **value}  # RLlib merges these too
+            if key in ("env_config", "model", "evaluation_config"):  # RLlib merges these too
+                both = (getattr(self, key), value)
+                if all(isinstance(each, dict) and "grid_search" not in each for each in both):
+                    value = both[0] | both[1]
             setattr(self, key, value)
         return self
 
@@ -116,6 +121,11 @@ class OnPolicyConfig(AlgorithmConfig):
     @property
     def model_config(self) -> dict[str, Any]:
         return self.settings().model.as_dict()
+
+    @property
+    def total_train_batch_size(self) -> int:
+        settings = self.settings()
+        return settings.train_batch_size_per_learner * max(settings.num_learners, 1)
 
     def get_default_learner_class(self) -> type[OnPolicyLearner]:
         return OnPolicyLearner

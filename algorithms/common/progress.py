@@ -2,11 +2,15 @@
 
 import collections
 import dataclasses
+import hashlib
+import json
 from collections.abc import Sequence
 from typing import Any
 
 from rollcast.envs.playing import Episodes
 from rollcast.learning.collector import Report
+from rollcast.settings.sections import EnvironmentSettings
+from rollcast.storage import trees
 
 
 @dataclasses.dataclass
@@ -20,6 +24,16 @@ class Progress:
     training_return: float | None = None
     episode_return: float | None = None
     """The score of the present weights. With an evaluation interval, None between evaluations."""
+    scored_on: str = ""
+    """See `score_basis`."""
+
+
+def score_basis(stored: dict[str, Any]) -> str:
+    """A digest of the settings that decide what a return means. Only like scores are compared."""
+    keys = [key for key in EnvironmentSettings.names() if key != "python_path"]
+    basis = [stored[key] for key in (*keys, "evaluation_config")]
+    text = json.dumps(trees.split([bool(stored["evaluation_interval"]), *basis])[0])
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 class RecentEpisodes:

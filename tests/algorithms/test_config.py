@@ -42,6 +42,14 @@ def test_builder_methods_and_a_round_trip_through_a_dict():
     ] == [256, 256]
 
 
+def test_the_later_spelling_holds_and_a_grid_replaces_a_dict():
+    config = PPOConfig().training(train_batch_size=4000)
+    assert config.total_train_batch_size == 4000
+    assert config.training(train_batch_size_per_learner=2048).total_train_batch_size == 2048
+    grid = {"grid_search": [{"fcnet_hiddens": [8]}]}
+    assert config.rl_module(model_config=grid).to_dict()["model"] == grid
+
+
 class OnEpisodeEnd(RLlibCallback):
     def on_episode_end(self, **_):
         raise AssertionError

@@ -26,7 +26,13 @@ def test_any_plain_tree_survives_strict_json(tree):
 def checkpoint(iterations=1, score=None):
     state = {"a.b": np.array([1 + 1e-12]), "a": {"b": np.array(2**60)}, "c": np.eye(3)[:, 1]}
     policy = {"spec": {}, "weights": {"w": np.ones(2)}, "normalizers": {}, "trained_with": {}}
-    return Checkpoint("PPO", {"iterations": iterations, "episode_return": score}, {}, state, policy)
+    return Checkpoint(
+        "PPO",
+        {"iterations": iterations, "episode_return": score, "scored_on": ""},
+        {},
+        state,
+        policy,
+    )
 
 
 @pytest.fixture

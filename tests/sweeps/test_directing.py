@@ -1,7 +1,6 @@
 """Whole sweeps with real trials, run in this process."""
 
 import itertools
-import json
 
 import numpy as np
 import pytest
@@ -119,12 +118,39 @@ def test_a_sweep_can_be_extended_in_trials_and_in_steps(study_of, run):
 
 @pytest.mark.parametrize(
     "change",
-    ["config.env_config.pay=4", "config.gamma.choice=[1]", "sweep.mode=min", "sweep.num_samples=1"],
+    [
+        "config.env_config.pay=4",
+        "config.gamma.choice=[1]",
+        "sweep.mode=min",
+        "sweep.num_samples=1",
+        "config.gamma=0.5",
+        "stop.env_steps=64",
+    ],
 )
 def test_a_resume_cannot_change_the_search(study_of, run, change):
     direct(study_of(config=pays(1, 9, kind="uniform"), sweep={"num_samples": 2}), run)
     with pytest.raises(InputError, match="A resume cannot change"):
         resumed(run, change)
+
+
+def test_missing_seeds_are_noticed_and_repeated_draws_are_not_missed(study_of, run, tmp_path):
+    study = study_of(config=pays(1, 2), seeds=[0, 1, 2])
+    director = direct(study, run, until=lambda d: len(d.trials) == 4 and not d.live)
+    assert director.ranking().winner.scores == [1, 1, 1]
+    assert Director(study, RunFolder(run)).would_train()
+
+    study = study_of(config=pays(1, 2, kind="choice"), seeds=[0], sweep={"num_samples": 9})
+    assert len(direct(study, tmp_path / "other").trials) == 2
+    assert not Director(study, RunFolder(tmp_path / "other")).would_train()
+
+
+def test_an_override_wins_over_changes_and_a_new_env_over_old_scores(study_of, run):
+    changes = [{"env_steps": 32, "config": {"lr": 0.01}}]
+    direct(study_of(config={"env_config": {"pay": 5}}, changes=changes), run)
+    before = final_weights(run)
+    direct(resumed(run, "stop.env_steps=192", "config.lr=0", "config.env_config.pay=1"), run)
+    assert same_weights(final_weights(run), before)
+    assert find_checkpoint(run, "best").name == "000006"
 
 
 def test_the_limit_on_concurrency(study_of, run):
@@ -155,6 +181,7 @@ PBT = {
         "lr": {"loguniform": [1e-4, 1e-1]},
         "entropy_coeff": 0.1,
         "max_episode_steps": 8,
+        "evaluation_interval": 1,  # the first batch is the same for all, and would be a tie
         "normalize_observations": True,
     },
     "sweep": {
@@ -167,7 +194,7 @@ PBT = {
             "entropy_coeff": {"uniform": [0.01, 0.5]},
             "clip_param": {"choice": [0.1, 0.2, 0.3]},
         },
-        "confirm": {"top": 1, "seeds": 1},
+        "confirm": {"top": 4, "seeds": 1},
     },
 }
 
@@ -208,8 +235,8 @@ def test_mutations_act_from_the_first_update_after_an_exploit(study_of, run, mon
 def test_pbt_survives_a_kill_at_any_point_and_best_yaml_replays_its_schedule(study_of, tmp_path):
     whole, broken, again = (tmp_path / name for name in ("whole", "broken", "again"))
     unbroken = direct(study_of(**PBT), whole)
-    director, study = None, study_of(**PBT)
-    while director is None or not (broken / "best.yaml").exists():
+    study = study_of(**PBT)
+    for _ in range(12):  # there are 20 reports in all
         reports = itertools.count(1)
         director = direct(study, broken, until=lambda _, reports=reports: next(reports) == 3)
         study = resumed(broken)
@@ -217,15 +244,15 @@ def test_pbt_survives_a_kill_at_any_point_and_best_yaml_replays_its_schedule(stu
     for trial in director.trials:
         assert same_weights(*(final_weights(run / "trials" / trial) for run in (whole, broken)))
 
-    (confirmed,) = unbroken.ranking().winner.trials
-    assert confirmed.changes
-    rates = [
-        row["learners/default_policy/default_optimizer_learning_rate"]
-        for row in history(whole, confirmed.id)
-    ]
-    steps = {0: confirmed.params, **{c["env_steps"]: c["params"] for c in confirmed.changes}}
-    assert rates == [steps[max(s for s in steps if s <= 32 * n)]["config.lr"] for n in range(4)]
+    confirmed = [trial for trial in unbroken.trials.values() if trial.phase == "confirm"]
+    assert any(trial.changes for trial in confirmed)
+    for trial in confirmed:
+        key = "learners/default_policy/default_optimizer_learning_rate"
+        steps = {0: trial.params, **{c["env_steps"]: c["params"] for c in trial.changes}}
+        expected = [steps[max(s for s in steps if s <= 32 * n)]["config.lr"] for n in range(4)]
+        assert [row[key] for row in history(whole, trial.id)] == expected
 
     direct(resolving.load(whole / "best.yaml", {})[0], again)
     assert same_weights(final_weights(again), final_weights(whole))
-    assert json.loads((whole / "sweep.json").read_text())["ranking"][0] == confirmed.id
+    winner = unbroken.ranking().winner.trials[0]
+    assert history(again)[-1][key] == history(whole, winner.id)[-1][key]

@@ -63,6 +63,19 @@ def test_what_a_file_leaves_out_is_as_in_the_installed_rllib(dry_run):
             {"num_gpus": 4, "sgd_minibatch_size": 400},
             {"num_learners": 4, "minibatch_size": 100, "train_batch_size_per_learner": 1000},
         ),
+        ({"num_gpus": 2, "_fake_gpus": True}, {"num_learners": 2, "num_gpus_per_learner": 0}),
+        (
+            {"vf_clip_param": {"grid_search": [1, float("inf")]}},
+            {"vf_clip_param": {"grid_search": [1, None]}},
+        ),
+        (
+            {"lr": 1, "lr_schedule": {"grid_search": [None, [[0, 2]]]}},
+            {"lr": {"grid_search": [1, [[0, 2]]]}},
+        ),
+        (
+            {"observation_filter": {"grid_search": ["NoFilter", "MeanStdFilter"]}},
+            {"observation_clip": None},
+        ),
         ({"horizon": 50, "clip_rewards": True}, {"max_episode_steps": 50, "clip_rewards": True}),
         ({"use_kl_loss": False, "kl_coeff": 0.0}, {"use_kl_loss": False}),
         ({"vf_clip_param": float("inf")}, {"vf_clip_param": None}),
@@ -126,6 +139,8 @@ def test_stop_metrics(dry_run, metric, interval, key):
         ({"num_sgd_iter": 1, "num_epochs": 2}, {}, "contradict"),
         ({"framework": {"grid_search": ["tf", "torch"]}}, {}, "cannot be searched"),
         ({"evaluation_config": {"explore": True}}, {}, "evaluation_config.explore"),
+        ({"clip_actions": {"grid_search": [True, False]}}, {}, "cannot be searched"),
+        ({"normalize_actions": {"grid_search": [True, False]}}, {}, "clip_actions"),
         ({"normalize_actions": False}, {}, "clip_actions"),
         ({"min_time_s_per_iteration": 9}, {"stop": {"training_iteration": 2}}, "longer than one"),
         ({}, {"stop": {"episodes_total": 9}}, "`stop.episodes_total`"),
@@ -138,6 +153,18 @@ def test_what_would_change_learning_is_refused(dry_run, config, entry, message):
     done = dry_run(config, **entry)
     assert done.status == 2
     assert message in done.err
+
+
+def test_overrides_of_schedules_and_of_stop_metrics(dry_run):
+    config = {"lr": 0.5, "lr_schedule": [[0, 1]], "evaluation_interval": 1}
+    stop = {"episode_reward_mean": 1, "evaluation/episode_reward_mean": 2}
+    stop |= {"timesteps_total": 8, "agent_timesteps_total": 9}
+    found = translated(
+        dry_run(config, "stop.training_return=3", "config.lr_schedule=null", stop=stop)
+    )
+    assert found["stop"] == {"training_return": 3, "episode_return": 2, "env_steps": 8}
+    assert found["config"]["lr"] == 0.5
+    assert translated(dry_run(config, "config.lr=0"))["config"]["lr"] == 0
 
 
 def test_overrides_take_either_spelling_and_can_mend_a_file(dry_run):

@@ -127,7 +127,7 @@ def test_the_interquartile_mean_and_its_interval():
     assert ranking.bootstrap_interval([0, 0, 3]) == (0, 3)
 
 
-def test_settings_are_ranked_not_runs():
+def test_settings_are_ranked_not_runs(study_of):
     def trials(name, *scores, ended_by="stop"):
         return [
             TrialRecord(f"{name}{seed}", seed, {"x": name}, score=score, ended_by=ended_by)
@@ -141,7 +141,7 @@ def test_settings_are_ranked_not_runs():
             *trials("lucky", 1, 1, 1, 500),
             *trials("steady", 5, 6, 5, 5),
         ],
-        Sweep(),
+        study_of(),
     )
     assert [s.trials[0].id for s in found.final] == ["steady1", "lucky3", "cut0", "silent0"]
 

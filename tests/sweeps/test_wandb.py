@@ -90,6 +90,18 @@ def test_rows_that_a_kill_made_a_trial_repeat_are_logged_once(study_of, tmp_path
     assert [items(record.item)[STEPS] for record in found["history"]] == list(range(32, 193, 32))
 
 
+def test_another_project_gets_the_whole_history(study_of, tmp_path):
+    run = tmp_path / "run"
+    direct(study_of(config={"env_config": {"pay": 1}}), run)
+    for project in ("one", "two"):
+        upload(run, mode="offline", project=project)
+    (found,) = offline_runs(run).values()
+    assert ([record.project for record in found["run"]], len(found["history"])) == (
+        ["one", "two"],
+        8,
+    )
+
+
 def test_online_a_resume_goes_on_from_what_the_service_has(
     service, study_of, tmp_path, monkeypatch
 ):

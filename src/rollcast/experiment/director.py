@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rollcast import seeding
 from rollcast.algorithms.common.placement import Placement
@@ -35,7 +36,9 @@ class Director:
         self._search_is_over = False
         self._saved_at = 0.0
         self._queue = collections.deque(t for t in self._phase("search") if self._can_go_on(t))
-        self._unproposed = self._new_search_trials()
+        if self._sweep.scheduler == "pbt":
+            self._queue = collections.deque(pbt.still_to_train(study, run, list(self._queue)))
+        self._unproposed = (self._add(**fields) for fields in self._proposals())
         self._stopping = self._rebuilt_stopping()
 
     @property
@@ -59,11 +62,8 @@ class Director:
 
     def would_train(self) -> bool:
         """Whether a launch has anything to do. Unlike `has_work`, this writes nothing."""
-        searched, study = self._phase("search"), self.study
-        by_proposal = collections.Counter(trial.proposal for trial in searched)
-        is_short = bool(by_proposal) and by_proposal[0] < len(study.seeds)
-        has_more = is_short or max(by_proposal, default=-1) + 1 < study.num_proposals
-        if not self.is_out_of_time and (self._queue or has_more):
+        is_unfinished = any(map(self._can_go_on, self._phase("search"))) or any(self._proposals())
+        if is_unfinished and not self.is_out_of_time:
             return True
         return any(not trial or self._can_go_on(trial) for _, _, trial in self._confirmations())
 
@@ -131,7 +131,7 @@ class Director:
             atomic.replace_file(self._run.path / BEST_FILE, yaml_io.dumps(best))
 
     def ranking(self) -> Ranking:
-        return Ranking.of(self.trials.values(), self._sweep)
+        return Ranking.of(self.trials.values(), self.study)
 
     def _set(
         self,
@@ -161,13 +161,14 @@ class Director:
         is_done = progress is not None and self.study.stop.reached(progress)
         return trial.ended_by != "scheduler" and not is_done
 
-    def _add(self, seed: int, **fields: object) -> TrialRecord:
-        trial = TrialRecord(f"{len(self.trials):05d}", seed, **fields)  # type: ignore[arg-type]
+    def _add(self, seed: int, **fields: Any) -> TrialRecord:
+        trial = TrialRecord(f"{len(self.trials):05d}", seed, **fields)
         self._run.add_trial(trial)
         self.trials[trial.id] = trial
         return trial
 
-    def _new_search_trials(self) -> Iterator[TrialRecord]:
+    def _proposals(self) -> Iterator[dict[str, Any]]:
+        """The seed and the setting of each search trial that does not exist yet."""
         study, earlier = self.study, self._phase("search")
         taken = collections.defaultdict(set)  # the seeds on which each setting has run
         for trial in earlier:
@@ -182,7 +183,7 @@ class Director:
             used = taken[TrialRecord("", 0, params).setting]
             for seed in self._seeds_for(used):
                 used.add(seed)
-                yield self._add(seed, params=params, proposal=number)
+                yield {"seed": seed, "params": params, "proposal": number}
 
     def _seeds_for(self, used: set[int]) -> list[int]:
         """A setting that comes up again gets a new seed, since the same would tell nothing new."""
@@ -194,10 +195,10 @@ class Director:
 
     def _next_generation(self) -> list[TrialRecord]:
         members = [trial for trial in self._phase("search") if trial.status == "PAUSED"]
-        if members:
-            generation = min(member.generation for member in members)
-            pbt.select(self.study, self._run, members, generation)
-        return members
+        behind: list[TrialRecord] = []
+        while members and not (behind := pbt.still_to_train(self.study, self._run, members)):
+            pbt.select(self.study, self._run, members)
+        return behind
 
     def _end_search(self) -> None:
         for trial in self._phase("search"):

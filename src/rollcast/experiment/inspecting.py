@@ -26,7 +26,7 @@ def inspect(path: Path) -> dict[str, Any]:
 
 def inspect_run(run: RunFolder) -> dict[str, Any]:
     study, is_live = Study.of(run), locks.is_held(run.path)
-    ranking = Ranking.of([trial.record() for trial in run.trials()], study.sweep)
+    ranking = Ranking.of([trial.record() for trial in run.trials()], study)
     places = {trial_id: place for place, trial_id in enumerate(ranking.trial_ids())}
     trials = sorted(run.trials(), key=lambda trial: places.get(trial.path.name, len(places)))
     return {

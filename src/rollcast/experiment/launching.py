@@ -18,7 +18,7 @@ from rollcast.experiment.director import Director
 from rollcast.experiment.interruption import Interruption
 from rollcast.experiment.plan import Plan
 from rollcast.experiment.trainable import HostedTrial
-from rollcast.experiment.tune_adapters import Feeder, Judge, Observer, Relay, StopWhenOverdue
+from rollcast.experiment.tune_adapters import Feeder, Judge, Observer, Relay, StopOnInterruption
 from rollcast.storage.runs import RunFolder
 
 _TUNE_SWITCHES = {
@@ -75,7 +75,7 @@ def launch(director: Director, run: RunFolder, observer: Observer) -> Outcome:
                 ),
                 run_config=tune.RunConfig(
                     storage_path=scratch,
-                    stop=StopWhenOverdue(interruption),
+                    stop=StopOnInterruption(director, interruption),
                     callbacks=[relay],
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     verbose=0,

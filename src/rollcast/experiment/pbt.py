@@ -30,8 +30,22 @@ def pause_at(study: Study, member: TrialRecord) -> int | None:
     return next(iter(study.milestones[member.generation :]), None)
 
 
-def select(study: Study, run: RunFolder, members: list[TrialRecord], generation: int) -> None:
-    """Move the members, which all wait at the same milestone, on to the next generation."""
+def still_to_train(study: Study, run: RunFolder, members: list[TrialRecord]) -> list[TrialRecord]:
+    """Those of the earliest generation that do not yet wait at its end."""
+
+    def is_waiting(member: TrialRecord) -> bool:
+        progress, end = run.trial(member.id).progress(), pause_at(study, member)
+        return bool(member.status == "PAUSED" and progress and end and progress["env_steps"] >= end)
+
+    earliest = min((member.generation for member in members), default=0)
+    return [m for m in members if m.generation == earliest and not is_waiting(m)]
+
+
+def select(study: Study, run: RunFolder, members: list[TrialRecord]) -> None:
+    """Move the earliest generation, which waits at its milestone, on to the next."""
+    generation = min(member.generation for member in members)
+    # One that failed and is catching up after a resume has no peers to be compared with.
+    is_catching_up = any(member.generation > generation + 1 for member in members)
     sign = 1 if study.sweep.mode == "max" else -1
     scored = [(sign * m.score, m) for m in members if m.score is not None]
     scored.sort(key=lambda pair: pair[0])
@@ -40,7 +54,7 @@ def select(study: Study, run: RunFolder, members: list[TrialRecord], generation:
     for member in members:
         if member.generation > generation:
             continue  # already moved on when the sweep was killed
-        if member.id in bottom:
+        if member.id in bottom and not is_catching_up:
             position = (generation, int(member.id))
             rng = seeding.generator(study.sweep_seed, seeding.Stream.MUTATION, *position)
             score, donor = scored[-1 - rng.integers(count)]

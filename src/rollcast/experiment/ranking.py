@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rollcast.experiment.study import Study
 from rollcast.settings.sweep import Sweep
 from rollcast.storage.records import TrialRecord
 
@@ -34,6 +35,7 @@ def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float] | None:
 class Standing:
     trials: list[TrialRecord]
     """One setting's trials, best first."""
+    seeds_wanted: int = 1
 
     @property
     def scores(self) -> list[float]:
@@ -49,7 +51,8 @@ class Standing:
     @property
     def is_complete(self) -> bool:
         """Whether every seed ran to its end and has a score."""
-        return all(t.ended_by == "stop" and t.score is not None for t in self.trials)
+        are_whole = all(t.ended_by == "stop" and t.score is not None for t in self.trials)
+        return are_whole and len(self.trials) >= self.seeds_wanted
 
     def as_dict(self) -> dict[str, Any]:
         best = self.trials[0]
@@ -69,12 +72,14 @@ class Ranking:
     confirmed: list[Standing]
 
     @classmethod
-    def of(cls, trials: Iterable[TrialRecord], sweep: Sweep) -> "Ranking":
-        trials = list(trials)
-        searched = _standings([t for t in trials if t.phase == "search"], sweep)
+    def of(cls, trials: Iterable[TrialRecord], study: Study) -> "Ranking":
+        trials, sweep = list(trials), study.sweep
+        searched = _standings([t for t in trials if t.phase == "search"], sweep, len(study.seeds))
         wanted = {standing.trials[0].setting for standing in finalists(searched, sweep)}
         retrained = [t for t in trials if t.phase == "confirm" and t.setting in wanted]
-        return cls(searched, _standings(retrained, sweep))
+        return cls(
+            searched, _standings(retrained, sweep, sweep.confirm.seeds if sweep.confirm else 1)
+        )
 
     @property
     def is_confirmed(self) -> bool:
@@ -97,7 +102,7 @@ def finalists(searched: list[Standing], sweep: Sweep) -> list[Standing]:
     return [s for s in searched if s.scores][: sweep.confirm.top] if sweep.confirm else []
 
 
-def _standings(trials: list[TrialRecord], sweep: Sweep) -> list[Standing]:
+def _standings(trials: list[TrialRecord], sweep: Sweep, seeds: int) -> list[Standing]:
     """Best first. A score from a shortened run, or from only some seeds, ranks below whole ones."""
     sign = -1 if sweep.mode == "max" else 1
 
@@ -110,5 +115,5 @@ def _standings(trials: list[TrialRecord], sweep: Sweep) -> list[Standing]:
     groups = collections.defaultdict(list)
     for trial in trials:
         groups[trial.setting].append(trial)
-    standings = [Standing(sorted(group, key=trial_place)) for group in groups.values()]
+    standings = [Standing(sorted(group, key=trial_place), seeds) for group in groups.values()]
     return sorted(standings, key=lambda standing: place(standing.is_complete, standing.score))

@@ -111,7 +111,7 @@ def _template(draft: Study, plans: list[Plan]) -> dict[str, Any]:
         values["env"] = draft.values["env"]
     for key, written in draft.values["config"].items():
         # An alias such as `train_batch_size` may depend on a searched key.
-        if search.has_space(written) or (draft.spaces and key in spellings.ALIASES):
+        if search.has_space(written) or (draft.is_sweep and key in spellings.ALIASES):
             for spelling in spellings.other_spellings(key):
                 config.pop(spelling, None)
             config[key] = _with_lengths(written, draft.stop.env_steps)

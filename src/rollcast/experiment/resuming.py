@@ -1,10 +1,13 @@
 """Work out what a resumed run does, and refuse what it could not honour."""
 
+import math
+
 from rollcast.errors import InputError, notices
 from rollcast.experiment import preflight, resolving
 from rollcast.experiment.plan import Plan
 from rollcast.experiment.study import Study
 from rollcast.settings import overrides as overriding
+from rollcast.settings import spellings
 from rollcast.settings.experiment import Stop
 from rollcast.settings.overrides import Overrides
 from rollcast.storage.checkpoints import Checkpoint
@@ -17,6 +20,7 @@ _ONLY_AT_THE_START = (
     ("config", "normalizer_warmup_steps"),
     ("config", "model", "log_std_init"),
 )
+_PLACEMENT = ("num_cpus_", "num_gpus_", "num_env_runners", "gym_env_vectorize_mode", "python_path")
 _SWEEP_KEYS_THAT_CAN_CHANGE = ("num_samples", "max_concurrent_trials", "time_budget_s", "confirm")
 
 
@@ -35,6 +39,10 @@ def plan_resume(run: RunFolder, overrides: Overrides) -> tuple[Study, list[Plan]
                 f"`{'.'.join(keys)}` only acts when a run starts, so a resume cannot change it. "
                 "Start a new run with `init_from`."
             )
+    if study.is_sweep:
+        _refuse_unequal_trials(saved, study)
+    else:
+        study = _without_overridden_changes(study, overrides)
     for trial in started:
         _check_readable(trial)
     progress = started[0].progress()
@@ -78,6 +86,45 @@ def _refuse_another_search(saved: Study, study: Study) -> None:
             f"A resume cannot change `{changed[0]}` like that: the trials so far belong to the "
             "search as it was. Start a new run."
         )
+
+
+def _refuse_unequal_trials(saved: Study, study: Study) -> None:
+    """Old and new trials are ranked together, so only where they run may differ."""
+    before, after = saved.values["config"], study.values["config"]
+    changed = [key for key in ("env", "changes") if saved.values.get(key) != study.values.get(key)]
+    changed += [
+        f"config.{key}"
+        for key in {**before, **after}
+        if before.get(key) != after.get(key) and not key.startswith(_PLACEMENT)
+    ]
+    if changed:
+        raise InputError(
+            f"A resume cannot change `{changed[0]}` in a sweep: its trials would no longer be "
+            "comparable. Start a new run."
+        )
+    for name, limit in study.stop.limits().items():
+        if limit < saved.stop.limits().get(name, math.inf):
+            raise InputError(
+                f"A resume cannot change `stop.{name}` to end a sweep's trials sooner: they would "
+                "no longer be comparable."
+            )
+
+
+def _without_overridden_changes(study: Study, overrides: Overrides) -> Study:
+    """An override is to act now, and an entry in `changes` would hide it."""
+    keys = {
+        spellings.own_spelling(path[1]) for path in overrides if path[:1] == ("config",) != path
+    }
+    changes = study.values.get("changes", [])
+    hidden = sorted(keys & {key for change in changes for key in change["config"]})
+    if not hidden or ("changes",) in overrides:
+        return study
+    notices.warning("`changes` no longer sets what you override: %s.", ", ".join(hidden))
+    changes = [
+        {**change, "config": {k: v for k, v in change["config"].items() if k not in keys}}
+        for change in changes
+    ]
+    return Study({**study.values, "changes": [change for change in changes if change["config"]]})
 
 
 def _extended(stop: Stop, reached: list[str], overrides: Overrides) -> dict[str, float]:

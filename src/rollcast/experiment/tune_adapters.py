@@ -117,12 +117,15 @@ class Relay(_Disposable, tune.Callback):
         self._observer.on_failure(director.trials[trial_id])
 
 
-class StopWhenOverdue(_Disposable, tune.Stopper):
-    def __init__(self, interruption: Interruption) -> None:
-        self._interruption = interruption
+class StopOnInterruption(_Disposable, tune.Stopper):
+    def __init__(self, director: Director, interruption: Interruption) -> None:
+        self._director, self._interruption = director, interruption
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
 
     def stop_all(self) -> bool:
-        return self._interruption.is_overdue
+        # A pending trial has nothing to save, and on a busy cluster it may never start.
+        director = self._director
+        is_saving = any(director.trials[each].status == "RUNNING" for each in director.live)
+        return self._interruption.is_overdue or (director.halted and not is_saving)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollcast.errors import InputError
-from rollcast.settings import spellings, yaml_io
+from rollcast.settings import search, spellings, yaml_io
 
 Overrides = dict[tuple[str, ...], Any]
 
@@ -29,6 +29,8 @@ def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     """Return a copy of `values` in which each override replaces what its key held."""
     result = copy.deepcopy(values)
     for path, value in overrides.items():
+        if len(path) > 1 and path[-1] in search.KINDS:  # a space replaces whatever was there
+            path, value = path[:-1], {path[-1]: value}
         parent = result
         for depth, part in enumerate(path[:-1], start=1):
             child = parent.get(part)

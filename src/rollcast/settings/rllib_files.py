@@ -1,6 +1,7 @@
 """Translate one of RLlib's experiment files into Rollcast's layout."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from rollcast.errors import InputError, notices, suggestion
@@ -45,8 +46,11 @@ def entry_of(values: dict[str, Any]) -> dict[str, Any] | None:
 def translate(entry: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     """Overrides may use either spelling. They come first, so they can mend a refused key."""
     translation = _Translation()
-    renamed = overriding.apply({}, translation.renamed(_leaves(entry)))
-    values = translation.finish(overriding.apply(renamed, translation.renamed(overrides)))
+    written, given = translation.renamed(_leaves(entry)), translation.renamed(overrides)
+    for schedule, constant in keys.SCHEDULES.items():
+        if any(path[:2] == ("config", constant) for path in given):
+            written.pop(("config", schedule), None)
+    values = translation.finish(overriding.apply(overriding.apply({}, written), given))
     if translation.refusals:
         raise InputError("\n".join(translation.refusals))
     if translation.dropped:
@@ -66,36 +70,50 @@ def _leaves(entry: dict[str, Any]) -> Overrides:
     return leaves
 
 
+def _options(value: Any) -> list[Any]:
+    """The values of a grid or a choice, or the one value that is written."""
+    kind = next((k for k in search.LISTED if isinstance(value, dict) and k in value), None)
+    return value[kind] if kind and isinstance(value[kind], list) else [value]
+
+
+def _each(value: Any, translate: Callable[[Any], Any]) -> Any:
+    if not search.is_space(value):
+        return translate(value)
+    return {k: list(map(translate, v)) if v is _options(value) else v for k, v in value.items()}
+
+
+def _replaced(value: Any, old: Any, new: Any) -> Any:
+    return _each(value, lambda option: new if option == old else option)
+
+
 class _Translation:
     def __init__(self) -> None:
         self.refusals: list[str] = []
         self.dropped: list[str] = []
-        self._stops_on_evaluation: bool | None = None
+        self._stops_on_evaluation = False
 
     def renamed(self, given: Overrides) -> Overrides:
         result: Overrides = {}
         spelt: dict[tuple[str, ...], tuple[str, ...]] = {}
         for path, value in given.items():
             new = self._new_path(path)
-            if new in result and result[new] != value:
+            pair: tuple[Any, Any] = (result.get(new), value)
+            if new[0] == "stop" and all(isinstance(limit, int | float) for limit in pair):
+                value = min(pair)  # two names for one count: the lower limit comes first
+            elif new in result and result[new] != value:
                 both = " and ".join(f"`{'.'.join(each)}`" for each in (spelt[new], path))
                 self.refusals.append(f"{both} contradict each other. Give one.")
             is_off = value in (0, None) and new != path and new[0] == "checkpoint"
             if not is_off:
                 result[new], spelt[new] = value, path
-        for schedule, constant in keys.SCHEDULES.items():
-            if (points := result.pop(("config", schedule), None)) is not None:
-                result["config", constant] = points
         return dict(sorted(result.items(), key=lambda item: len(item[0]) > 2))  # wholes first
 
     def _new_path(self, path: tuple[str, ...]) -> tuple[str, ...]:
         if len(path) == 2 and path[0] == "stop":
             name = keys.STOP_METRICS.get(path[1].rpartition("/")[2])
-            is_of_evaluation = path[1].startswith("evaluation/")
-            if name == "episode_return":
-                self._stops_on_evaluation = is_of_evaluation
-            elif is_of_evaluation:
-                return path
+            if path[1].startswith("evaluation/"):
+                self._stops_on_evaluation = True
+                name = "episode_return" if name == "training_return" else None
             return ("stop", name) if name else path
         for length in (2, 1):
             if path[:length] in _MOVED:
@@ -123,9 +141,6 @@ class _Translation:
         self._fragment_length(config)
         known = [*PPOSettings.names(), *spellings.ALIASES, *spellings.FIXED]
         self._refuse_unknown(config, known, "config")
-        if isinstance(model := config["model"], dict) and not search.is_space(model):
-            self._keep_to(model, keys.MODEL_ONLY_VALUE, "config.model")
-            self._refuse_unknown(model, ModelSettings.names(), "config.model")
         return values
 
     def _drop(self, section: dict[str, Any], key: str) -> None:
@@ -164,7 +179,12 @@ class _Translation:
 
     def _actions(self, config: dict[str, Any]) -> None:
         # Normalised actions are clipped in RLlib too, whatever `clip_actions` says.
-        if not config.pop("clip_actions", False) and config.get("normalize_actions") is False:
+        clips = config.pop("clip_actions", False)
+        if search.is_space(clips):
+            self.refusals.append(
+                "`config.clip_actions` cannot be searched: actions are always clipped."
+            )
+        elif not clips and False in _options(config.get("normalize_actions", True)):
             self.refusals.append(
                 "`config.normalize_actions: false` needs `clip_actions: true`: Rollcast never "
                 "sends an action outside the bounds."
@@ -172,20 +192,21 @@ class _Translation:
 
     def _gpus(self, config: dict[str, Any]) -> None:
         """`num_gpus` split each minibatch over the GPUs, as learners split theirs."""
-        gpus = config.pop("num_gpus", 0)
+        if config.get("num_gpus") and {"num_learners", "num_gpus_per_learner"} & config.keys():
+            self._drop(config, "num_gpus")
+        gpus, are_real = config.pop("num_gpus", 0), not config.pop("_fake_gpus", False)
         if not gpus:
-            return
-        if {"num_learners", "num_gpus_per_learner"} & config.keys():
-            self.dropped.append("num_gpus")
             return
         minibatch = config.get("minibatch_size", keys.PPO_DEFAULTS["minibatch_size"])
         if not isinstance(gpus, int | float) or gpus <= 1:
-            config["num_gpus_per_learner"] = gpus
+            config["num_gpus_per_learner"] = gpus if are_real else 0
         elif gpus % 1 or not isinstance(minibatch, int | float) or minibatch % gpus:
             self.refusals.append(f"`config.num_gpus: {gpus}` must divide a fixed minibatch size.")
         else:
             share = minibatch // gpus
-            config.update(num_learners=gpus, num_gpus_per_learner=1, minibatch_size=share)
+            config.update(
+                num_learners=gpus, num_gpus_per_learner=int(are_real), minibatch_size=share
+            )
 
     def _evaluation(self, config: dict[str, Any]) -> None:
         if config.get("evaluation_interval") == 0:
@@ -202,41 +223,43 @@ class _Translation:
 
     def _stop(self, stop: dict[str, Any], config: dict[str, Any]) -> None:
         self._refuse_unknown(stop, Stop.names(), "stop")
-        evaluates = bool(config.get("evaluation_interval"))
-        if stop.get("episode_return") is None or self._stops_on_evaluation in (None, evaluates):
+        if config.get("evaluation_interval"):
             return
-        if evaluates:
-            stop["training_return"] = stop.pop("episode_return")
-        else:
+        if self._stops_on_evaluation:
             self.refusals.append(
                 "`stop` names an evaluation metric, but `evaluation_interval` is off."
             )
+        if "training_return" in stop:  # the same thing, without evaluation
+            stop.setdefault("episode_return", stop.pop("training_return"))
 
     def _defaults(self, config: dict[str, Any]) -> None:
         for key, value in keys.PPO_DEFAULTS.items():
             if not ({key} | spellings.other_spellings(key)) & config.keys():
                 config[key] = value
-        if config["vf_clip_param"] == math.inf:
-            config["vf_clip_param"] = None
+        for schedule, constant in keys.SCHEDULES.items():
+            if (points := config.pop(schedule, None)) is not None:
+                config[constant] = _replaced(points, None, config.get(constant, 0.0))
+        config["vf_clip_param"] = _replaced(config["vf_clip_param"], math.inf, None)
         if config["use_kl_loss"] is False:  # RLlib does not read these then
             for key in config.keys() & {"kl_coeff", "kl_target"}:
                 del config[key]
-        if config.get("observation_filter") == "ConcurrentMeanStdFilter":
-            config["observation_filter"] = "MeanStdFilter"
-        if config.get("observation_filter") == "MeanStdFilter":
+        if name := config.get("observation_filter"):
+            config["observation_filter"] = _replaced(
+                name, "ConcurrentMeanStdFilter", "MeanStdFilter"
+            )
             config.setdefault("observation_clip", None)
-        model = config.get("model") or {}
-        if search.is_space(model):
-            (space,) = search.find(model, ("config", "model"))
-            choices = [
-                keys.MODEL_DEFAULTS | m if isinstance(m, dict) else m for m in space.arguments
-            ]
-            model = {space.kind: choices}
-        elif isinstance(model, dict):
-            model = keys.MODEL_DEFAULTS | model
-            if model.get("fcnet_activation", "tanh") is None:
-                model["fcnet_activation"] = "linear"
-        config["model"] = model
+        config["model"] = _each(config.get("model") or {}, self._model)
+
+    def _model(self, written: Any) -> Any:
+        if not isinstance(written, dict):
+            return written
+        model = keys.MODEL_DEFAULTS | written
+        model["fcnet_activation"] = _replaced(model.get("fcnet_activation", "tanh"), None, "linear")
+        for key in [key for key in model if key in keys.MEMORY_ONLY]:
+            self._drop(model, key)  # `use_lstm` itself is refused next
+        self._keep_to(model, keys.MODEL_ONLY_VALUE, "config.model")
+        self._refuse_unknown(model, ModelSettings.names(), "config.model")
+        return model
 
     def _fragment_length(self, config: dict[str, Any]) -> None:
         """Advantages are cut at a fragment's end, so only the length that Rollcast uses will do."""

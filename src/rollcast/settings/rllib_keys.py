@@ -55,7 +55,7 @@ EXECUTION_ONLY = {
     *("enable_connectors", "_enable_learner_api", "_enable_rl_module_api"),
     *("_enable_new_api_stack", "enable_rl_module_and_learner"),
     *("enable_env_runner_and_connector_v2", "_disable_execution_plan_api"),
-    *("_disable_preprocessor_api", "_disable_action_flattening", "_fake_gpus"),
+    *("_disable_preprocessor_api", "_disable_action_flattening"),
     *("simple_optimizer", "compress_observations", "placement_strategy", "episodes_to_numpy"),
     *("remote_worker_envs", "remote_env_batch_wait_ms", "sample_timeout_s"),
     *("create_env_on_driver", "create_env_on_local_worker", "create_local_env_runner"),
@@ -115,10 +115,13 @@ MODEL_ONLY_VALUE: dict[str, Any] = {
     "head_fcnet_hiddens": [],
 }
 
+# Read only by a network with memory.
+MEMORY_ONLY = {"max_seq_len", "lstm_cell_size", "lstm_use_prev_action", "lstm_use_prev_reward"}
+
 # By the last part of a metric's name.
 STOP_METRICS = {
-    "episode_reward_mean": "episode_return",
-    "episode_return_mean": "episode_return",
+    "episode_reward_mean": "training_return",
+    "episode_return_mean": "training_return",
     "timesteps_total": "env_steps",
     "agent_timesteps_total": "env_steps",
     "num_steps_sampled": "env_steps",

@@ -74,7 +74,11 @@ class PreprocessingSettings(Settings):
 
     @model_validator(mode="after")
     def _normalizers_are_on(self) -> Self:
-        if not self.normalize_observations and not self.is_default("observation_clip"):
+        if (
+            not self.normalize_observations
+            and self.observation_clip
+            and not self.is_default("observation_clip")
+        ):
             raise ValueError("`observation_clip` has no effect without `normalize_observations`.")
         if self.normalizer_warmup_steps and not (
             self.normalize_observations or self.normalize_rewards

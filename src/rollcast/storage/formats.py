@@ -83,7 +83,7 @@ def _read_bytes(path: Path) -> bytes:
 RUN = Format("run", 1, ("id", "launches"))
 SWEEP = Format("sweep", 1, ("ranking", "search_time_s"))
 TRIAL = Format("trial", 1, ("id", "status", "seed", "params", "config"))
-UPLOAD = Format("upload", 1, ("env_steps", "status", "mode"))
+UPLOAD = Format("upload", 1, ("env_steps", "status", "mode", "settings"))
 CHECKPOINT = Format(
     "checkpoint", 1, ("algorithm", "progress", "settings", "state"), "state.safetensors"
 )

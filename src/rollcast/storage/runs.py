@@ -56,15 +56,23 @@ class TrialFolder:
         return next(iter(self.scores()), None) or self.latest_checkpoint()
 
     def scores(self) -> dict[Path, float]:
-        """The checkpoints that have a return, best first. Of two equals, the later is better."""
-        scores = {}
+        """The checkpoints that have a return, best first. Of two equals, the later is better.
+
+        Those from before a resume changed the env or the evaluation are left out.
+        """
+        found = {}
         for folder in reversed(self.checkpoints()):
             try:
-                scores[folder] = read_progress(folder)["episode_return"]
+                found[folder] = read_progress(folder)
             except InputError:
                 if folder.exists():  # otherwise a live trial has just pruned it
                     raise
-        scored = [(folder, score) for folder, score in scores.items() if score is not None]
+        basis = next((progress["scored_on"] for progress in found.values()), None)
+        scored = [
+            (folder, progress["episode_return"])
+            for folder, progress in found.items()
+            if progress["episode_return"] is not None and progress["scored_on"] == basis
+        ]
         return dict(sorted(scored, key=lambda item: -item[1]))
 
     def add_checkpoint(self, checkpoint: Checkpoint, keep_best: int) -> None:

@@ -45,7 +45,7 @@ class RunContents:
 
     @functools.cached_property
     def ranking(self) -> Ranking:
-        return Ranking.of(self.trials, self.study.sweep)
+        return Ranking.of(self.trials, self.study)
 
     @property
     def searched(self) -> list[TrialRecord]:

@@ -23,8 +23,9 @@ _ENDED = ("TERMINATED", "ERROR")
 class Service:
     """What all of a run's uploads share."""
 
-    def __init__(self, settings: Wandb, run: RunFolder, is_offline: bool) -> None:
-        self.settings, self.is_offline, self.run_id = settings, is_offline, run.id
+    def __init__(self, settings: Wandb, run: RunFolder, mode: str) -> None:
+        self.settings, self.mode, self.run_id = settings, mode, run.id
+        self.is_offline = mode != "online"
         self.run, self.folder = run, run.path / "wandb"
         self.folder.mkdir(exist_ok=True)
         self.training_is_over = threading.Event()
@@ -69,7 +70,8 @@ class Service:
 class TrialUpload:
     def __init__(self, service: Service, folder: TrialFolder) -> None:
         self._service, self._folder = service, folder
-        self._mode = "offline" if service.is_offline else "online"
+        settings = {k: v for k, v in service.settings if k not in ("mode", "api_key_file")}
+        self._destination: dict[str, Any] = {"mode": service.mode, "settings": settings}
         self._sent_steps = 0
         self._position: tuple[int, int] = (0, 0)
 
@@ -89,7 +91,7 @@ class TrialUpload:
         trial = folder.record()
         sent = UPLOAD.read(folder.path) if UPLOAD.is_in(folder.path) else {}
         steps = folder.history.latest().get(metrics.ENV_STEPS, 0)
-        is_current = sent == {"env_steps": steps, "status": trial.status, "mode": self._mode}
+        is_current = sent == {"env_steps": steps, "status": trial.status, **self._destination}
         has_started = steps or trial.status in ("RUNNING", "ERROR")
         if is_current or not has_started:
             return
@@ -97,7 +99,7 @@ class TrialUpload:
         run = self._service.open(trial)
         # Online, the service knows best what it has. Offline, each resume starts a new file.
         if self._service.is_offline:
-            self._sent_steps = sent["env_steps"] if sent.get("mode") == "offline" else 0
+            self._sent_steps = sent["env_steps"] if self._is_same_run(sent) else 0
         else:
             self._sent_steps = max(run.step - 1, 0)
         self._position = (0, 0)
@@ -114,8 +116,14 @@ class TrialUpload:
                 break
             over.wait(POLL_S)
         self._conclude(run, trial)
-        state = {"env_steps": self._sent_steps, "status": trial.status, "mode": self._mode}
+        state = {"env_steps": self._sent_steps, "status": trial.status, **self._destination}
         UPLOAD.write(folder.path, state)
+
+    def _is_same_run(self, sent: dict[str, Any]) -> bool:
+        own = self._destination["settings"]
+        return sent.get("mode") == self._service.mode and all(
+            sent["settings"][key] == own[key] for key in ("entity", "project")
+        )
 
     def _send_new_rows(self, run: wandb.Run) -> None:
         rows, self._position = self._folder.history.read_from(self._position)

@@ -22,7 +22,8 @@ from rollcast.storage.runs import RunFolder
 def main() -> int:
     os.nice(10)
     settings = Wandb.parse(json.loads(sys.stdin.readline()))
-    is_offline = wandb.setup().settings.mode != "online"
+    mode = wandb.setup().settings.mode
+    is_offline = mode != "online"
     problem = None if is_offline else _key_problem()
     print(json.dumps({"problem": problem, "offline": is_offline}), flush=True)
     os.dup2(2, 1)
@@ -30,7 +31,7 @@ def main() -> int:
         return 0
 
     run = RunFolder(Path(json.loads(line)))
-    service = Service(settings, run, is_offline)
+    service = Service(settings, run, mode)
     threading.Thread(target=_wait_for_the_end, args=(service,), daemon=True).start()
     with locks.acquire(service.folder, patience_s=PATIENCE_S + 5):  # a killed run's may linger
         _follow(run, service)
