@@ -23,13 +23,15 @@ FAST = {"lr": 3e-3, "train_batch_size_per_learner": 256, "num_epochs": 4}
     ],
 )
 def test_each_kind_of_action_is_learned(build, kind, model):
-    algorithm = build(env=tiny_envs.Match, env_config={"kind": kind}, model=model, **FAST)
-    for _ in range(25 if kind == "box" else 8):
+    # A scale that depends on the state shrinks within a few updates, and then needs small steps.
+    rate = {} if model.get("free_log_std", True) else {"lr": [[0, 1e-3], [4096, 1e-5]]}
+    algorithm = build(env=tiny_envs.Match, env_config={"kind": kind}, model=model, **FAST | rate)
+    for _ in range(40 if kind == "box" else 8):
         algorithm.train()
     space, answers = tiny_envs.Match.SPACES[kind]
     actions = [algorithm.compute_single_action(cue) for cue in (0, 1)]
     assert all(space.contains(action) for action in actions)
-    np.testing.assert_allclose(actions, answers, atol=0.6 if kind == "box" else 0)
+    np.testing.assert_allclose(actions, answers, atol=0.5 if kind == "box" else 0)
 
 
 def test_a_nested_observation_is_learned(build):
