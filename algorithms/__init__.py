@@ -4,18 +4,35 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rollcast.algorithms.common.algorithm import OnPolicyAlgorithm
+    from rollcast.algorithms.dt import DT, DTConfig
+    from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
     from rollcast.algorithms.ppo import PPO, PPOConfig
     from rollcast.learning.objective import Objective
+    from rollcast.learning.segmentation import MultiAgentSegmentationBuffer, SegmentationBuffer
     from rollcast.settings.on_policy import OnPolicySettings
     from rollcast.settings.schedules import Schedule
 
-__all__ = ["PPO", "Objective", "OnPolicyAlgorithm", "OnPolicySettings", "PPOConfig", "Schedule"]
+__all__ = [
+    "DT",
+    "PPO",
+    "DTConfig",
+    "MultiAgentSegmentationBuffer",
+    "Objective",
+    "OnPolicyAlgorithm",
+    "OnPolicySettings",
+    "PPOConfig",
+    "Schedule",
+    "SegmentationBuffer",
+]
 
 _HOMES = {
+    "DT": "rollcast.algorithms.dt",
+    "DTConfig": "rollcast.algorithms.dt",
+    "SegmentationBuffer": "rollcast.learning.segmentation",
+    "MultiAgentSegmentationBuffer": "rollcast.learning.segmentation",
     "PPO": "rollcast.algorithms.ppo",
     "PPOConfig": "rollcast.algorithms.ppo",
-    "OnPolicyAlgorithm": "rollcast.algorithms.common.algorithm",
+    "OnPolicyAlgorithm": "rollcast.algorithms.on_policy.algorithm",
     "Objective": "rollcast.learning.objective",
     "OnPolicySettings": "rollcast.settings.on_policy",
     "Schedule": "rollcast.settings.schedules",

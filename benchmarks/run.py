@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-BENCHMARKS = ("training", "acting", "memory", "sweep", "long_sweep")
+BENCHMARKS = ("training", "acting", "memory", "sweep", "long_sweep", "transformer", "reading")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -4,7 +4,9 @@ import json
 import typing
 
 from rollcast.settings.base import Settings
+from rollcast.settings.data import DataSettings
 from rollcast.settings.experiment import Experiment
+from rollcast.settings.offline import DTSettings
 from rollcast.settings.on_policy import PPOSettings
 from rollcast.settings.sections import keys_by_section
 
@@ -38,6 +40,14 @@ print(
     "# Settings\n\nGenerated from the schema by `make docs`. A key with no default is off or unset."
 )
 table("## The experiment file", rows(Experiment))
-print("\n## `config` for PPO\n\nThe headings are the sections that `init_from.carry` can name.")
-for section, keys in keys_by_section(PPOSettings).items():
-    table(f"### {section}", rows(PPOSettings, keys))
+table("## `data`", rows(DataSettings, prefix="data."))
+print("\nUnder `config`, the headings are the sections that `init_from.carry` can name.")
+sections = {"PPO": keys_by_section(PPOSettings), "DT": keys_by_section(DTSettings)}
+print("\n## `config` for every algorithm")
+for section in [name for name, keys in sections["PPO"].items() if keys == sections["DT"].get(name)]:
+    table(f"### {section}", rows(PPOSettings, sections["PPO"].pop(section)))
+    del sections["DT"][section]
+for name, schema in (("PPO", PPOSettings), ("DT", DTSettings)):
+    print(f"\n## `config` for {name}")
+    for section, keys in sections[name].items():
+        table(f"### {section}", rows(schema, set(keys) - {"input_config"}))

@@ -4,15 +4,50 @@ import sys
 import pytest
 from hypothesis import settings
 
-from helpers import SMALL, write_experiment
+from helpers import PUBLIC, SMALL, write_experiment
 from rollcast.errors import notices
 
 settings.register_profile("quick", max_examples=50, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ROLLCAST_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
-def cluster():
+def public():
+    """The folder of public datasets and experiment files."""
+    if not PUBLIC.is_dir():
+        pytest.skip(f"the public data is not in {PUBLIC}")
+    return PUBLIC
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """A local S3 server. Yields its client, and points this process's AWS settings at it."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        patch.setenv("AWS_ACCESS_KEY_ID", "test")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+        client = boto3.client("s3")
+        client.create_bucket(Bucket="bucket")
+        yield client
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def cluster(_own_cache, s3):
     """One Ray for all tests, with more CPUs than the machine and GPUs that are only logical."""
     import ray
 

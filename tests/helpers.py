@@ -13,6 +13,7 @@ from rollcast.settings.on_policy import PPOSettings
 from rollcast.storage.provenance import describe_launch
 
 ROOT = Path(__file__).parent.parent
+PUBLIC = ROOT.parent / "shared/data"
 ENVS = Path(__file__).with_name("tiny_envs.py")
 COMMAND = [sys.executable, "-m", "rollcast"]
 SMALL = {

@@ -144,3 +144,21 @@ class Paid(Counter):
         if self.reward < 0:
             raise ValueError(f"cannot pay that {self.label}")
         return super().step(action)
+
+
+class Dial(gym.Env):
+    """Four steps, each of which pays its action. Only the target can tell a policy what to do."""
+
+    observation_space = spaces.Box(0, 4, (1,))
+
+    def __init__(self, box=False):
+        self.action_space = spaces.Box(0, 2, (1,)) if box else spaces.Discrete(2, start=1)
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.steps += 1
+        return np.full(1, self.steps, np.float32), np.sum(action), self.steps == 4, False, {}

@@ -8,7 +8,8 @@ from ray import tune
 
 from rollcast.algorithms.common import ray_private
 from rollcast.errors import InputError
-from rollcast.settings.on_policy import OnPolicySettings
+from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.sections import RunnerSettings
 
 Resources = dict[str, float]
 
@@ -18,12 +19,14 @@ class Placement:
     main: Resources
     runners: list[Resources]
     learners: list[Resources]
+    acts_on_gpu: bool = False
 
     @classmethod
-    def of(cls, settings: OnPolicySettings) -> "Placement":
-        runner = {"CPU": settings.num_cpus_per_env_runner, "GPU": settings.num_gpus_per_env_runner}
+    def of(cls, settings: AlgorithmSettings) -> "Placement":
+        acting = settings if isinstance(settings, RunnerSettings) else RunnerSettings()
+        runner = {"CPU": acting.num_cpus_per_env_runner, "GPU": acting.num_gpus_per_env_runner}
         learner = {"CPU": settings.num_cpus_per_learner, "GPU": settings.num_gpus_per_learner}
-        runners, learners = [runner] * settings.num_env_runners, [learner] * settings.num_learners
+        runners, learners = [runner] * acting.num_env_runners, [learner] * settings.num_learners
 
         # Sampling and learning take turns, so whichever of them runs in the trial's own process
         # can use the CPUs of the remote workers that are waiting for it.
@@ -35,7 +38,7 @@ class Placement:
         main = {"CPU": cpus, "GPU": min(gpus, 1.0)}
         if not (runners or learners or any(main.values())):
             raise InputError("`num_cpus_for_main_process` cannot be 0 with no remote workers.")
-        return cls(main, runners, learners)
+        return cls(main, runners, learners, bool(runner["GPU"]))
 
     @property
     def bundles(self) -> list[Resources]:
@@ -85,7 +88,9 @@ class Placement:
 
     def _settings_for(self, resource: str) -> str:
         each = f"num_{resource.lower()}s_per"
-        names = [*(["num_env_runners"] if self.runners else []), f"{each}_env_runner"]
+        names = ["num_env_runners", f"{each}_env_runner"] if self.runners else []
+        if resource == "GPU" and self.acts_on_gpu and not self.runners:
+            names.append(f"{each}_env_runner")
         names += [*(["num_learners"] if self.learners else []), f"{each}_learner"]
         if resource == "CPU" and self.main["CPU"]:
             names.append("num_cpus_for_main_process")

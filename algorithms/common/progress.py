@@ -28,11 +28,13 @@ class Progress:
     """See `score_basis`."""
 
 
-def score_basis(stored: dict[str, Any]) -> str:
+def score_basis(stored: dict[str, Any], evaluates: bool) -> str:
     """A digest of the settings that decide what a return means. Only like scores are compared."""
     keys = [key for key in EnvironmentSettings.names() if key != "python_path"]
     basis = [stored[key] for key in (*keys, "evaluation_config")]
-    text = json.dumps(trees.split([bool(stored["evaluation_interval"]), *basis])[0])
+    if target := stored.get("target_return"):
+        basis.append(target[0] if isinstance(target, list) else target)
+    text = json.dumps(trees.split([evaluates, *basis])[0])
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 

@@ -90,6 +90,11 @@ class AlgorithmInternals:
         self._iteration, self._time_total = iterations, time_s
 
 
+def skip_module_config_warning() -> None:
+    """RLlib warns every RLModule about a deprecated class that only RLlib itself uses."""
+    ray.util.log_once("RLModule(config=[RLModuleConfig object])")
+
+
 def mark_built(learner: Any, module: Any, device: Any) -> None:
     """`Learner.build` would also add connectors, torch optimisers and DDP, which go unused."""
     learner._module, learner._device, learner._is_built = module, device, True

@@ -12,6 +12,7 @@ from ray import tune
 
 from rollcast.errors import InputError
 from rollcast.settings import overrides as overriding
+from rollcast.settings import user_code
 from rollcast.storage import trees
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.runs import find_checkpoint
@@ -79,17 +80,22 @@ class Saving(abc.ABC):
         cls._check_algorithm(checkpoint)
         changes: overriding.Overrides = {("config", k): v for k, v in overrides.items()}
         values = overriding.apply({"config": checkpoint.settings}, changes)["config"]
+        if "input_config" in overrides:  # say new paths, for the same columns
+            values["input_config"] = (
+                checkpoint.settings.get("input_config", {}) | overrides["input_config"]
+            )
         for key, value in values.items():
             if trees.holds_unsaved(value):
                 raise InputError(
                     f"`{key}` held a Python object, which a checkpoint does not store. Pass it "
                     f"again: `from_checkpoint(path, {key}=...)`."
                 )
-        if "<" in str(values["env"]) and "env" not in overrides:
-            raise InputError(
-                f"The env `{values['env']}` cannot be imported by name. Pass it again: "
-                "`from_checkpoint(path, env=...)`."
-            )
+        for key in user_code.CODE_KEYS:
+            if "<" in str(values.get(key)) and key not in overrides:
+                raise InputError(
+                    f"The {key} `{values[key]}` cannot be imported by name. Pass it again: "
+                    f"`from_checkpoint(path, {key}=...)`."
+                )
         algorithm = cls(values)
         try:
             algorithm._load(checkpoint)

@@ -2,14 +2,18 @@
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from rollcast.algorithms.common import cluster
 from rollcast.algorithms.common.placement import Placement, Resources
 from rollcast.errors import InputError, NonFiniteError
+from rollcast.settings import references
+from rollcast.settings.algorithm import AlgorithmSettings
 
 
 class Workers:
@@ -67,6 +71,27 @@ class Workers:
             for member in self.members:
                 ray.kill(member)
         self.members = []
+
+
+def prepare_cluster(settings: AlgorithmSettings) -> tuple[Placement, Iterable[int], Iterable[int]]:
+    """See to it that there is a Ray if workers need one. Returns the placement and its indices."""
+    placement = Placement.of(settings)
+    if placement.runners or placement.learners:
+        _ensure_cluster(placement)
+        for module in references.loaded_files():
+            ray.cloudpickle.register_pickle_by_value(module)
+    return placement, *bundle_indices(placement)
+
+
+def _ensure_cluster(placement: Placement) -> None:
+    if not ray.is_initialized():
+        if address := os.environ.get("RAY_ADDRESS"):
+            cluster.connect(address)
+        else:
+            advice = ", or call `ray.init(num_cpus=...)` first to oversubscribe"
+            placement.check_fits([cluster.local_resources()], with_main=False, cpu_advice=advice)
+            cluster.start_embedded()
+    placement.check_fits_cluster(with_main=False)
 
 
 def bundle_indices(placement: Placement) -> tuple[Iterable[int], Iterable[int]]:

@@ -1,7 +1,7 @@
 """PPO as an RLlib algorithm. Its loss is in `rollcast.learning.ppo`, which needs no Ray."""
 
-from rollcast.algorithms.common.algorithm import OnPolicyAlgorithm
-from rollcast.algorithms.common.config import OnPolicyConfig
+from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
+from rollcast.algorithms.on_policy.config import OnPolicyConfig
 from rollcast.learning.ppo import PPOObjective
 from rollcast.settings.on_policy import PPOSettings
 

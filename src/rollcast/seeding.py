@@ -20,6 +20,9 @@ class Stream(enum.IntEnum):
     CONFIRMATION = 9
     MUTATION = 10
     SWEEP = 11
+    DATA_ORDER = 12
+    HELD_OUT = 13
+    SEGMENTS = 14
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

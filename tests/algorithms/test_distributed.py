@@ -10,9 +10,9 @@ from helpers import ENVS, SMALL, same_weights, settings, weights_of
 from rollcast import InputError, Policy
 from rollcast.algorithms import PPO, PPOConfig
 from rollcast.algorithms.common import ray_private, rendezvous
-from rollcast.algorithms.common.learner import OnPolicyLearner
 from rollcast.algorithms.common.placement import Placement
 from rollcast.algorithms.common.workers import Workers, bundle_indices
+from rollcast.algorithms.on_policy.learner import OnPolicyLearner
 from rollcast.policy import runtime
 
 

@@ -35,7 +35,10 @@ from rollcast.settings.schedules import value_at
         ({"clip_rewards": -1}, "positive number"),
         ({"framework": "tf2"}, "can only be 'torch'"),
         ({"train_batch_size": 512}, "contradict"),
-        ({"evaluation_config": {"explore": True}}, "`evaluation_config.explore`"),
+        (
+            {"evaluation_config": {"explore": True}},
+            "`evaluation_config`: `explore` can only be False",
+        ),
         ({"env": None}, "`env` is required"),
     ],
 )

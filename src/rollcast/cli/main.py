@@ -31,6 +31,11 @@ Address = Annotated[
 Cpus = Annotated[
     int | None, typer.Option(min=1, help="CPUs of the embedded Ray. May exceed the machine's.")
 ]
+Seed = Annotated[int, typer.Option(min=0, help="The seed of the first reset.")]
+TargetReturn = Annotated[
+    float | None, typer.Option(help="DT: the return to ask for. By default, the run's own.")
+]
+PolicyId = Annotated[str | None, typer.Option(help="Which policy, where there are several.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -72,26 +77,60 @@ def evaluate(
     episodes: Annotated[
         int | None, typer.Option(min=1, help="By default, the run's evaluation_duration.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="The seed of the first reset.")] = 0,
+    seed: Seed = 0,
+    target_return: TargetReturn = None,
+    policy_id: PolicyId = None,
     render: Annotated[bool, typer.Option("--render", help="Show the env in a window.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Play greedy episodes with a saved policy."""
     from rollcast.cli import printing
-    from rollcast.experiment import evaluating
+    from rollcast.experiment.evaluating import Player
 
     with contextlib.redirect_stdout(sys.stderr):  # an env may print
-        result = evaluating.evaluate(path, episodes, seed, render)
+        result = Player.of(path, seed, target_return, policy_id).evaluate(episodes, render)
     (printing.as_json if as_json else printing.evaluation)(result)
 
 
 @app.command()
-def inspect(path: Saved, as_json: AsJson = False) -> None:
-    """Show what a run or a policy holds."""
+def collect(
+    path: Saved,
+    episodes: Annotated[int, typer.Option(min=1, help="How many to record.")],
+    out: Annotated[Path, typer.Option(help="A .parquet file, or a folder for a Minari dataset.")],
+    explore: Annotated[bool, typer.Option("--explore", help="Sample actions.")] = False,
+    random_actions: Annotated[
+        float, typer.Option(help="The chance that a step takes a random action.")
+    ] = 0.0,
+    seed: Seed = 0,
+    target_return: TargetReturn = None,
+    policy_id: PolicyId = None,
+) -> None:
+    """Record a saved policy's episodes as a dataset, and print its path."""
+    from rollcast.cli import printing
+    from rollcast.experiment.evaluating import Player
+
+    with contextlib.redirect_stdout(sys.stderr):
+        player = Player.of(path, seed, target_return, policy_id)
+        printing.evaluation(player.collect(out, episodes, explore, random_actions))
+    print(out)
+
+
+@app.command()
+def inspect(
+    path: Annotated[str, typer.Argument(help="A run, trial, checkpoint, policy or dataset.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="For a dataset: data.columns.reward=r."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a run, a policy or a dataset holds."""
     from rollcast.cli import printing
     from rollcast.experiment import inspecting
+    from rollcast.settings import overrides as overriding
 
-    (printing.as_json if as_json else printing.inspection)(inspecting.inspect(path))
+    found = inspecting.inspect(path, overriding.parse(overrides or []))
+    (printing.as_json if as_json else printing.inspection)(found)
 
 
 @app.command()
@@ -120,9 +159,17 @@ def presets(name: Annotated[str | None, typer.Argument(help="Print this one.")] 
 
 
 class _ToStderr(logging.Handler):
+    """Each notice once: checking, the driver and every trial may all come upon the same thing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time: the live display swaps the stream to print above itself.
-        print(f"notice: {record.getMessage()}", file=sys.stderr)
+        if (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            # Looked up each time: the live display swaps the stream to print above itself.
+            print(f"notice: {message}", file=sys.stderr)
 
 
 def main() -> None:

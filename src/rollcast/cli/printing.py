@@ -1,5 +1,6 @@
 """Results on stdout, for people or as JSON."""
 
+import itertools
 import json
 import math
 import shlex
@@ -7,6 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollcast.experiment.wording import interval, number, parameter, short_name
+
+_BAR_WIDTH = 40
 
 
 def as_json(data: dict[str, Any]) -> None:
@@ -33,12 +36,13 @@ def pairs(items: Mapping[str, object]) -> None:
 
 
 def evaluation(result: dict[str, Any]) -> None:
-    returns = result["returns"]
+    returns, acting = result["returns"], result.get("acting", "greedy")
     pairs(
         {
             "policy": result["policy"],
             "env": result["env"],
-            "episodes": f"{result['episodes']}, greedy, from seed {result['seed']}",
+            "episodes": f"{result['episodes']}, {acting}, from seed {result['seed']}",
+            "target": None if result["target_return"] is None else number(result["target_return"]),
             "return": f"{number(result['return_mean'])} ± {number(result['return_std'])}",
             "range": f"{number(min(returns))} to {number(max(returns))}",
         }
@@ -50,6 +54,8 @@ def inspection(found: dict[str, Any]) -> None:
         _run(found)
     elif found["kind"] == "trial":
         _trial(found)
+    elif found["kind"] == "dataset":
+        _dataset(found)
     else:
         _policy(found)
 
@@ -60,7 +66,7 @@ def _run(run: dict[str, Any]) -> None:
     pairs(
         {
             "run": run["path"],
-            "experiment": f"{experiment['run']} on {experiment['env']}",
+            "experiment": _trained(experiment["run"], experiment.get("env")),
             "started": first["started"],
             "command": shlex.join(first["command"]),
             "commit": git and git["commit"] + (" with uncommitted changes" if git["dirty"] else ""),
@@ -131,6 +137,7 @@ def _trial(trial: dict[str, Any]) -> None:
             "trial": f"{trial['id']} {trial['status']}",
             "env steps": f"{trial['env_steps']:,} in {trial['time_s']:,.0f} s",
             "return": number(trial["episode_return"]),
+            "held-out loss": trial["held_out_loss"] and number(trial["held_out_loss"]),
             "latest": trial["checkpoint"],
             "best": best and f"{best} (return {number(trial['best_episode_return'])})",
             "error": trial["error"],
@@ -138,20 +145,62 @@ def _trial(trial: dict[str, Any]) -> None:
     )
 
 
+def _trained(algorithm: str, env: object) -> str:
+    return f"{algorithm} on {env}" if env else f"{algorithm} with no env"
+
+
 def _policy(policy: dict[str, Any]) -> None:
+    is_checkpoint = policy["kind"] == "checkpoint"
+    lines = {
+        "policy": policy["policy"],
+        "trained": _trained(policy["algorithm"], policy["env"]),
+        "env steps": f"{policy['env_steps']:,}" if is_checkpoint else None,
+        "return": number(policy["episode_return"]) if is_checkpoint else None,
+        "parameters": f"{policy['parameters']:,}",
+    }
+    if "policies" not in policy:
+        model = policy["model"]
+        lines["normalised"] = "yes" if policy["normalize_observations"] else "no"
+        lines["layers"] = f"{model['fcnet_hiddens']} {model['fcnet_activation']}"
+        pairs(lines | _spaces(policy))
+        return
+    pairs(lines)
+    for policy_id, spec in policy["policies"].items():
+        print()
+        shape = "{num_layers} of width {embed_dim}, over {max_seq_len} steps".format(**spec)
+        target = number(spec["target_return"])
+        pairs(
+            {"policy id": parameter(policy_id), **_spaces(spec), "layers": shape, "target": target}
+        )
+
+
+def _spaces(described: dict[str, Any]) -> dict[str, object]:
     from rollcast.policy import spaces
 
-    is_checkpoint = policy["kind"] == "checkpoint"
-    pairs(
-        {
-            "policy": policy["policy"],
-            "trained": f"{policy['algorithm']} on {policy['env']}",
-            "env steps": f"{policy['env_steps']:,}" if is_checkpoint else None,
-            "return": number(policy["episode_return"]) if is_checkpoint else None,
-            "observations": spaces.build(policy["observation_space"]),
-            "normalised": "yes" if policy["normalize_observations"] else "no",
-            "actions": spaces.build(policy["action_space"]),
-            "layers": f"{policy['model']['fcnet_hiddens']} {policy['model']['fcnet_activation']}",
-            "parameters": f"{policy['parameters']:,}",
-        }
-    )
+    names = {"observations": "observation_space", "actions": "action_space"}
+    return {
+        name: " ".join(str(spaces.build(described[key])).split()) for name, key in names.items()
+    }
+
+
+def _dataset(dataset: dict[str, Any]) -> None:
+    files = dataset["files"]
+    more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+    pairs({"dataset": f"{files[0]}{more} ({', '.join(dataset['formats'])})"})
+    for policy_id, own in dataset["policies"].items():
+        endings = f"{own['terminated']:,} terminated, {own['truncated']:,} truncated"
+        print()
+        pairs(
+            {
+                "policy id": parameter(policy_id) if len(dataset["policies"]) > 1 else None,
+                "episodes": f"{own['episodes']:,} ({endings})",
+                "steps": f"{own['steps']:,} (at most {own['length_max']:,} an episode)",
+                **_spaces(own),
+                "return": f"mean {number(own['return_mean'])}, best {number(own['return_max'])}",
+            }
+        )
+        print()
+        edges, counts = own["histogram"]["edges"], own["histogram"]["counts"]
+        bars = ("#" * math.ceil(_BAR_WIDTH * count / max(counts)) for count in counts)
+        rows = zip(map(interval, itertools.pairwise(edges)), counts, bars, strict=True)
+        table(["return", "episodes", ""], [list(row) for row in rows])

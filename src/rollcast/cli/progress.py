@@ -13,14 +13,19 @@ from rich.table import Table
 from rich.text import Text
 
 from rollcast.experiment.jobs import News
-from rollcast.experiment.metrics import EVALUATION_RETURN, TRAINING_RETURN
+from rollcast.experiment.metrics import EVALUATION_RETURN, HELD_OUT_LOSS, TRAINING_RETURN
+from rollcast.experiment.study import Study
 from rollcast.experiment.wording import number
-from rollcast.settings.experiment import Stop
 from rollcast.storage.history import Row
 from rollcast.storage.records import TrialRecord
 
 _LINE_INTERVAL_S = 2.0
 _RATE_WINDOW = 40  # reports
+_SCORES = {
+    TRAINING_RETURN: "return",
+    EVALUATION_RETURN: "evaluation",
+    HELD_OUT_LOSS: "held-out loss",
+}
 _GROUPS = {
     "learners/default_policy/": "",
     "env_runners/episode_": "",
@@ -30,7 +35,8 @@ _GROUPS = {
 
 
 class ProgressDisplay:
-    def __init__(self, stop: Stop) -> None:
+    def __init__(self, study: Study) -> None:
+        stop, self._clock = study.stop, study.clock
         self._limits = {k: v for k, v in stop.limits().items() if not k.endswith("_return")}
         self._console = Console(file=sys.stderr, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False)
@@ -75,10 +81,10 @@ class ProgressDisplay:
 
     def _summary(self) -> str:
         progress, latest = self._reports[-1][1], self._latest
-        parts = [f"{progress['env_steps']:,} steps", f"return {number(latest[TRAINING_RETURN])}"]
-        if EVALUATION_RETURN in latest:
-            parts.append(f"evaluation {number(latest[EVALUATION_RETURN])}")
-        parts.append(f"{self._rate('env_steps'):,.0f} steps/s")
+        unit = self._clock.removeprefix("env_")
+        parts = [f"{progress[self._clock]:,} {unit}"]
+        parts += [f"{name} {number(latest[key])}" for key, name in _SCORES.items() if key in latest]
+        parts.append(f"{self._rate(self._clock):,.0f} {unit}/s")
         if self._limits:
             left = min(
                 (end - progress[name]) / self._rate(name) for name, end in self._limits.items()

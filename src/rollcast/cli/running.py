@@ -99,7 +99,7 @@ def _launch(director: "Director", run: RunFolder) -> int:
     what = f"{director.expected_trials} trials of " if study.is_sweep else ""
     env = f" on {study.experiment.env}" if study.experiment.env else ""
     print(f"Training {what}{study.experiment.run}{env} in {folder}")
-    with SweepDisplay(director) if study.is_sweep else ProgressDisplay(study.stop) as display:
+    with SweepDisplay(director) if study.is_sweep else ProgressDisplay(study) as display:
         outcome = launching.launch(director, run, display)
     if outcome.interrupted:
         return INTERRUPTED
@@ -129,8 +129,10 @@ def _conclude(director: "Director", run: RunFolder, as_given: Path, status: int)
             print(f"The winner is in {folder}/best.yaml. For curves: rollcast report {folder}")
         elif study.is_sweep:
             print(f"No trial has a value of {study.sweep.metric}, so there is no winner.")
-        elif not status:
+        elif not status and study.experiment.env:
             print(f"Finished. To try the policy: rollcast evaluate {folder}")
+        elif not status:
+            print(f"Finished. For curves: rollcast report {folder}")
     print(as_given)
     return status
 

@@ -35,8 +35,9 @@ class SweepDisplay:
             self._live.stop()
 
     def on_news(self, trial: TrialRecord, news: News) -> None:
-        metric = self._director.study.sweep.metric
-        standing = f"{news.progress['env_steps']:,} steps  {metric} {number(news.score)}"
+        metric, clock = self._director.study.sweep.metric, self._director.study.clock
+        position = f"{news.progress[clock]:,} {clock.removeprefix('env_')}"
+        standing = f"{position}  {metric} {number(news.score)}"
         self._running[trial.id] = self._line(trial, standing)
         if trial.status != "RUNNING":
             del self._running[trial.id]

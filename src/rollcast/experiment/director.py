@@ -231,7 +231,10 @@ class Director:
     def _job_for(self, trial: TrialRecord) -> Job:
         plan, folder = self.study.plan_of(trial), self._run.trial(trial.id)
         trial.config = plan.phases[-1][1].as_dict()
-        trial.metric = metrics.key_of(self._sweep.metric, plan)
+        has_score = self.study.is_sweep or plan.settings.env is not None
+        trial.metric = (
+            metrics.key_of(self._sweep.metric, plan) if has_score else metrics.HELD_OUT_LOSS
+        )
         is_member = trial.phase == "search" and self._sweep.scheduler == "pbt"
         return Job(
             run=self._run,

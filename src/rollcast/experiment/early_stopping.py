@@ -23,6 +23,7 @@ class EarlyStopping:
     def __init__(self, study: Study) -> None:
         sweep, self._milestones = study.sweep, study.milestones
         self._factor, self._mode = sweep.reduction_factor, sweep.mode
+        self._clock = metrics.CLOCKS[study.clock]
         self._is_asha = sweep.scheduler == "asha"
         self._scores: dict[str, dict[int, float]] = collections.defaultdict(dict)
 
@@ -42,7 +43,7 @@ class EarlyStopping:
         """Take note of what a trial reported before a resume."""
         ahead = list(self._milestones)
         for row in rows:
-            while ahead and row[metrics.ENV_STEPS] >= ahead[0]:
+            while ahead and row[self._clock] >= ahead[0]:
                 self.should_stop(trial_id, ahead.pop(0), row.get(metric))
 
 

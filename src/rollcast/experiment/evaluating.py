@@ -1,45 +1,136 @@
-"""Evaluate a saved policy in the env that it was evaluated in during training."""
+"""Play a saved policy in the env that it was evaluated in during training."""
 
 import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
 
+from rollcast import seeding
+from rollcast.data import writing
 from rollcast.envs import playing
-from rollcast.envs.recipe import EnvRecipe
+from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.errors import InputError
-from rollcast.policy.policy import Policy, actor_from, read_policy
-from rollcast.settings.on_policy import OnPolicySettings
+from rollcast.policy.policy import Episode, Policy, policy_from, read_policy
+from rollcast.policy.transformer.policy import TransformerPolicy
 from rollcast.settings.sections import EnvironmentSettings, EvaluationSettings
 from rollcast.storage import trees
 from rollcast.storage.runs import find_policy
 
 
-def evaluate(path: Path, episodes: int | None, seed: int, render: bool) -> dict[str, Any]:
-    folder = find_policy(path)
-    document = read_policy(folder)
-    policy = Policy(actor_from(document), np.random.default_rng(seed))
-    saved = document["trained_with"]["settings"]
-    wanted = {key: saved[key] for key in EnvironmentSettings.names() + EvaluationSettings.names()}
-    if trees.holds_unsaved(wanted):
-        raise InputError(
-            "This policy's env was configured with a Python object, which is not stored. "
-            "Evaluate it from Python, with `Policy.load`."
+@dataclasses.dataclass(frozen=True)
+class Player:
+    folder: Path
+    policy: Policy
+    recipe: EnvRecipe
+    usual_episodes: int
+    seed: int
+    target_return: float | None
+
+    @classmethod
+    def of(cls, path: Path, seed: int, target: float | None, policy_id: str | None) -> "Player":
+        folder = find_policy(path)
+        document = read_policy(folder)
+        exploration = seeding.generator(seed, seeding.Stream.EXPLORATION)
+        policy = policy_from(document, exploration).only(policy_id)
+        policy.start_episode(target)  # refuses a target that it cannot take
+        saved = document["trained_with"]["settings"]
+        env, evaluation = (
+            {key: saved[key] for key in section.names()}
+            for section in (EnvironmentSettings, EvaluationSettings)
         )
-    settings = OnPolicySettings.parse(wanted)
-    recipe = EnvRecipe(settings.evaluation_env())
-    count, limit = episodes or settings.evaluation_duration, recipe.settings.max_episode_steps
-    with contextlib.closing(recipe.make(render=render)) as env:
-        playing.check_fits(policy, env)
-        played = playing.play(policy, env, recipe.name, count, seed, limit)
-    return {
-        "policy": str(folder),
-        "env": recipe.name,
-        "seed": seed,
-        "episodes": count,
-        "return_mean": float(np.mean(played.returns)),
-        "return_std": float(np.std(played.returns)),
-        "returns": played.returns,
-        "lengths": played.lengths,
-    }
+        if env["env"] is None:
+            raise InputError(
+                "This policy was trained with no `env`. Give its run one, with `rollcast resume`, "
+                "or play it from Python, with `Policy.load`."
+            )
+        if trees.holds_unsaved([env, evaluation]):
+            raise InputError(
+                "This policy's env was configured with a Python object, which is not stored. "
+                "Evaluate it from Python, with `Policy.load`."
+            )
+        own = EvaluationSettings.parse(evaluation)
+        recipe = EnvRecipe(own.evaluation_config.laid_over(EnvironmentSettings.parse(env)))
+        if target is None and isinstance(policy, TransformerPolicy):
+            target = policy.actor().spec.target_return
+        return cls(folder, policy, recipe, own.evaluation_duration, seed, target)
+
+    def evaluate(self, episodes: int | None, render: bool) -> dict[str, Any]:
+        policy, count = self.policy, episodes or self.usual_episodes
+        with self._env(render) as env:
+            if isinstance(policy, TransformerPolicy) and not render:
+                arguments = (self.recipe, count, self.seed, self.target_return)
+                played = playing.play_together(policy.actor(), *arguments)
+            else:
+                played = playing.play(self._start_episode, env, self.recipe, count, self.seed)
+        return {"policy": str(self.folder), **self._outcome(played)}
+
+    def collect(self, out: Path, episodes: int, explore: bool, random: float) -> dict[str, Any]:
+        """`random` is the chance that a step takes a random action in place of the policy's."""
+        if not 0 <= random <= 1:
+            raise InputError(f"--random-actions should be from 0 to 1, not {random}.")
+        acting = "sampling" if explore else "greedy"
+        acting += f", {random:.0%} random actions" if random else ""
+        returns: list[float] = []
+        lengths: list[int] = []
+
+        def recordings(env: Env) -> Iterator[writing.Recording]:
+            rng = seeding.generator(self.seed, seeding.Stream.ACTIONS)
+            env.action_space.seed(seeding.draw_seed(rng))
+            for index in range(episodes):
+                game = playing.Playthrough(env, self.recipe, None if index else self.seed)
+                yield self._record(game, env, explore, lambda: rng.random() < random)
+                returns.append(game.total)
+                lengths.append(game.steps)
+
+        with self._env(render=False) as env:
+            origin = f"A Rollcast policy in {self.recipe.name}: {acting}, from seed {self.seed}."
+            writing.write(out, recordings(env), env.observation_space, env.action_space, origin)
+        outcome = self._outcome(playing.Episodes(returns, lengths))
+        return {"policy": str(self.folder), **outcome, "acting": acting}
+
+    def _record(
+        self, game: playing.Playthrough, env: Env, explore: bool, is_random: Callable[[], bool]
+    ) -> writing.Recording:
+        episode, rewards = self._start_episode(), []
+        observations, actions = [copy.deepcopy(game.observation)], list[Any]()
+        while not game.is_over:
+            action = game.ask(
+                episode, explore=explore, prev_action=actions[-1] if actions else None
+            )
+            actions.append(env.action_space.sample() if is_random() else action)
+            game.step(copy.copy(actions[-1]))  # an env may write to it, and reuse its observation
+            observations.append(copy.deepcopy(game.observation))
+            rewards.append(game.reward)
+        game.flat_observation()
+        columns = (
+            concatenate(space, items, create_empty_array(space, len(items)))
+            for space, items in ((env.observation_space, observations), (env.action_space, actions))
+        )
+        stacked, taken = columns
+        return writing.Recording(stacked, np.asarray(taken), np.array(rewards), game.is_terminated)
+
+    def _start_episode(self) -> Episode:
+        return self.policy.start_episode(self.target_return)
+
+    @contextlib.contextmanager
+    def _env(self, render: bool) -> Iterator[Env]:
+        with contextlib.closing(self.recipe.make(render=render)) as env:
+            playing.check_fits(self.policy, env)
+            yield env
+
+    def _outcome(self, played: playing.Episodes) -> dict[str, Any]:
+        return {
+            "env": self.recipe.name,
+            "seed": self.seed,
+            "target_return": self.target_return,
+            "episodes": len(played.returns),
+            "return_mean": float(np.mean(played.returns)),
+            "return_std": float(np.std(played.returns)),
+            "returns": played.returns,
+            "lengths": played.lengths,
+        }

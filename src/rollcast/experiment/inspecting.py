@@ -1,18 +1,30 @@
-"""What a run, a trial, a checkpoint or a policy holds, as plain data."""
+"""What a run, a trial, a checkpoint, a policy or a dataset holds, as plain data."""
 
 from pathlib import Path
 from typing import Any
 
+from rollcast.errors import InputError
 from rollcast.experiment import metrics
 from rollcast.experiment.ranking import Ranking
 from rollcast.experiment.study import Study
+from rollcast.settings.overrides import Overrides
 from rollcast.storage import locks
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
-from rollcast.storage.formats import POLICY, RUN, TRIAL
+from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
 from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint
 
 
-def inspect(path: Path) -> dict[str, Any]:
+def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
+    path = Path(given).expanduser()
+    own_files = (RUN, TRIAL, CHECKPOINT, POLICY)
+    if any(path.name == kind.file and kind.is_in(path.parent) for kind in own_files):
+        path = path.parent
+    if not any(kind.is_in(path) for kind in own_files):
+        from rollcast.experiment import describing_data
+
+        return describing_data.describe(given, overrides)
+    if overrides:
+        raise InputError(f"Overrides say how to read a dataset, and {given} is none.")
     if RUN.is_in(path):
         return inspect_run(RunFolder.open(path))
     if TRIAL.is_in(path):
@@ -56,6 +68,8 @@ def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
         **vars(record),
         "iterations": latest.get(metrics.ITERATION, 0),
         "env_steps": latest.get(metrics.ENV_STEPS, 0),
+        "updates": latest.get(metrics.UPDATES, 0),
+        "held_out_loss": latest.get(metrics.HELD_OUT_LOSS),
         "time_s": latest.get(metrics.TIME, 0.0),
         "episode_return": latest.get(
             metrics.EVALUATION_RETURN, latest.get(metrics.TRAINING_RETURN)
@@ -71,7 +85,12 @@ def _policy(folder: Path, document: dict[str, Any]) -> dict[str, Any]:
         "policy": str(folder.resolve()),
         "algorithm": document["trained_with"]["algorithm"],
         "env": document["trained_with"]["settings"]["env"],
-        "parameters": sum(weight.size for weight in document["weights"].values()),
-        **document["spec"],
+        "parameters": _size(document["weights"]),
+        "network": document["spec"]["kind"],
+        **{key: value for key, value in document["spec"].items() if key != "kind"},
         "config": document["trained_with"]["settings"],
     }
+
+
+def _size(weights: Any) -> int:
+    return sum(map(_size, weights.values())) if isinstance(weights, dict) else int(weights.size)

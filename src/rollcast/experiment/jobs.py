@@ -19,7 +19,7 @@ class Job:
     bundles: list[dict[str, float]]
     metric: str
     milestones: list[int] = dataclasses.field(default_factory=list)
-    """Env steps at which to evaluate, save and report at once, for a scheduler."""
+    """Where on the algorithm's clock to evaluate, save and report at once, for a scheduler."""
     pause_at: int | None = None
     inherit_at: int | None = None
     """If the trial stands at this iteration, it first takes over its folder's inheritance."""

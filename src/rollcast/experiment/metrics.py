@@ -3,12 +3,16 @@
 from typing import TYPE_CHECKING
 
 from rollcast.errors import InputError, suggestion
+from rollcast.settings.offline import DTSettings
 from rollcast.settings.on_policy import PPOSettings
 
 if TYPE_CHECKING:
     from rollcast.experiment.plan import Plan
 
 ENV_STEPS = "num_env_steps_sampled_lifetime"
+UPDATES = "num_updates_lifetime"
+CLOCKS = {"env_steps": ENV_STEPS, "updates": UPDATES}
+HELD_OUT_LOSS = "held_out_loss"
 ITERATION = "training_iteration"
 TIME = "time_total_s"
 TRAINING_RETURN = "env_runners/episode_return_mean"
@@ -20,10 +24,9 @@ _EPISODES = [
     "env_runners/episode_len_mean",
 ]
 _SHORT_NAMES = {
-    "env_steps": ENV_STEPS,
+    **CLOCKS,
     "iterations": ITERATION,
     "time_s": TIME,
-    "updates": "num_updates_lifetime",
     "training_return": TRAINING_RETURN,
 }
 
@@ -31,23 +34,33 @@ _SHORT_NAMES = {
 def rankable(plan: "Plan") -> list[str]:
     """The metrics that a trial of this plan is known to report."""
     settings = plan.settings
-    learner = ["total_loss", "vf_explained_var", "gradients_default_optimizer_global_norm"]
+    own = [f"evaluation/{key}" for key in _EPISODES] if settings.evaluates else []
+    learner = ["total_loss", "gradients_default_optimizer_global_norm"]
+    if isinstance(settings, DTSettings):
+        own += [HELD_OUT_LOSS] if settings.held_out_fraction else []
+        learner += ["actions_loss"] if settings.loss_coef_actions else []
+    else:
+        own += _EPISODES
+        learner += ["vf_explained_var"]
     if isinstance(settings, PPOSettings):
         learner += ["policy_loss", "vf_loss", "entropy", "mean_kl_loss", "clip_fraction"]
-    evaluation = [f"evaluation/{key}" for key in _EPISODES] if settings.evaluation_interval else []
-    return [*evaluation, *_EPISODES, *_SHORT_NAMES.values(), *(LEARNER + key for key in learner)]
+    return [*own, *CLOCKS.values(), ITERATION, TIME, *(LEARNER + key for key in learner)]
 
 
 def key_of(metric: str, plan: "Plan") -> str:
     """The history's key for `metric`. A key's last part will do, and evaluation comes first."""
     keys = rankable(plan)
     names = {key.rpartition("/")[2]: key for key in reversed(keys)} | {key: key for key in keys}
-    names |= _SHORT_NAMES | {"episode_return": names["episode_return_mean"]}
+    names |= {name: key for name, key in _SHORT_NAMES.items() if key in keys}
+    if "episode_return_mean" in names:
+        names["episode_return"] = names["episode_return_mean"]
     if metric in names:
         return names[metric]
-    if metric.startswith(LEARNER) and plan.experiment.run != "PPO":
-        return metric  # what a user's loss logs is only known once it runs
+    if metric.startswith("learners/") and plan.experiment.run != "PPO":
+        return metric  # what a user's loss logs, and a dataset's policy ids, show once it runs
     hint = suggestion(metric, names)
     if metric.removeprefix("evaluation/") in names:
         hint = " It needs `config.evaluation_interval`."
+    if metric == HELD_OUT_LOSS:
+        hint = " It needs DT, with a `config.held_out_fraction` above 0."
     raise InputError(f"`sweep.metric`: trials report no `{metric}`.{hint}")

@@ -35,7 +35,7 @@ def still_to_train(study: Study, run: RunFolder, members: list[TrialRecord]) -> 
 
     def is_waiting(member: TrialRecord) -> bool:
         progress, end = run.trial(member.id).progress(), pause_at(study, member)
-        return bool(member.status == "PAUSED" and progress and end and progress["env_steps"] >= end)
+        return bool(member.status == "PAUSED" and progress and end and progress[study.clock] >= end)
 
     earliest = min((member.generation for member in members), default=0)
     return [m for m in members if m.generation == earliest and not is_waiting(m)]
@@ -82,14 +82,14 @@ def _exploit(
 
     member.first_params, member.params = member.first_params or member.params, dict(donor.params)
     for _ in range(_TRIES):
-        change = {"env_steps": milestone, "params": _mutated(study, donor, rng)}
+        change = {study.clock: milestone, "params": _mutated(study, donor, rng)}
         member.changes = [*donor.changes, change]
         try:
             study.plan_of(member)
             break
         except InputError:
             member.changes = list(donor.changes)
-    when = {"env_steps": milestone, "iteration": progress["iterations"]}
+    when = {study.clock: milestone, "iteration": progress["iterations"]}
     member.exploits.append({**when, "donor": donor.id, "params": member.latest_params})
 
 

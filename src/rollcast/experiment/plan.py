@@ -7,17 +7,19 @@ from typing import Any
 from rollcast.errors import InputError
 from rollcast.experiment import registry
 from rollcast.settings import overrides as overriding
-from rollcast.settings import references, spellings, user_code
-from rollcast.settings.experiment import Experiment
-from rollcast.settings.on_policy import OnPolicySettings
+from rollcast.settings import references, user_code
+from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.data import DataSettings
+from rollcast.settings.experiment import Experiment, Stop
+from rollcast.settings.offline import DTSettings
 from rollcast.settings.sections import keys_that_can_change
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     experiment: Experiment
-    phases: list[tuple[int, OnPolicySettings]]
-    """The settings from each env step on. Without `changes` there is one phase."""
+    phases: list[tuple[int, AlgorithmSettings]]
+    """The settings from each point of the algorithm's clock on. `changes` add to the first."""
 
     @classmethod
     def resolve(cls, values: dict[str, Any], folders: list[Path]) -> "Plan":
@@ -25,30 +27,44 @@ class Plan:
         experiment = Experiment.parse(values)
         schema, algorithm_path = schema_of(experiment, folders)
         config = {**experiment.config, "env": experiment.env}
+        if experiment.data is not None:
+            if not issubclass(schema, DTSettings):
+                raise InputError(
+                    f"`data` has no effect on {experiment.run}, which learns in an env."
+                )
+            config["input_config"] = DataSettings.parse(experiment.data, "data")
         length = experiment.stop.env_steps
         settings = schema.parse(config, "config").resolved(length)
         settings = settings.replace(python_path=settings.python_path + algorithm_path)
-        phases = [(0, user_code.anchored(settings, folders))]
+        settings = user_code.anchored(settings, folders)
+        if isinstance(settings, DTSettings):
+            from rollcast.learning import preparing
+
+            _check_offline_stop(experiment.stop, settings)
+            settings = preparing.with_defaults_from_data(settings)
+        phases = [(0, settings)]
 
         changes = []
         for index, change in enumerate(experiment.changes):
             where, before = f"changes.{index}.config", phases[-1][1]
+            if change.as_dict().keys() != {schema.clock, "config"}:
+                raise InputError(f"`changes.{index}` should have `{schema.clock}` and `config`.")
             for key in change.config:
                 check_can_change(key, schema, f"{where}.{key}")
             given: overriding.Overrides = {("config", k): v for k, v in change.config.items()}
             config = overriding.apply({"config": before.as_dict()}, given)["config"]
-            phases.append((change.env_steps, schema.parse(config, where).resolved(length)))
+            phases.append((change.at, schema.parse(config, where).resolved(length)))
             after = phases[-1][1].as_dict()
-            resolved = {own: after[own] for own in map(spellings.own_spelling, change.config)}
+            resolved = {own: after[own] for own in map(schema.own_spelling, change.config)}
             changes.append(change.replace(config=resolved))
         return cls(experiment.model_copy(update={"changes": changes}), phases)
 
     @property
-    def settings(self) -> OnPolicySettings:
+    def settings(self) -> AlgorithmSettings:
         return self.phases[0][1]
 
-    def settings_at(self, env_steps: int) -> OnPolicySettings:
-        return next(settings for start, settings in reversed(self.phases) if start <= env_steps)
+    def settings_at(self, position: int) -> AlgorithmSettings:
+        return next(settings for start, settings in reversed(self.phases) if start <= position)
 
     @property
     def initial_weights(self) -> Path | None:
@@ -58,13 +74,15 @@ class Plan:
         """In the layout of an experiment file."""
         config = self.settings.as_dict()
         values = {**self.experiment.as_dict(), "env": config.pop("env"), "config": config}
+        values["data"] = config.pop("input_config", None)
+        values["changes"] = [change.as_dict() for change in self.experiment.changes]
         values = {key: value for key, value in values.items() if value not in (None, [])}
         return {**values, "stop": self.experiment.stop.limits()}
 
 
 def schema_of(
     experiment: Experiment, folders: list[Path]
-) -> tuple[type[OnPolicySettings], list[str]]:
+) -> tuple[type[AlgorithmSettings], list[str]]:
     """The settings class of the experiment's algorithm, and the folders its module needs."""
     given = experiment.config.get("python_path")
     given = [str(folder) for folder in given] if isinstance(given, list) else []
@@ -72,10 +90,19 @@ def schema_of(
     return registry.settings_class(experiment.run, given + found), found
 
 
-def check_can_change(key: str, schema: type[OnPolicySettings], name: str) -> None:
-    key = spellings.own_spelling(key)
+def _check_offline_stop(stop: Stop, settings: DTSettings) -> None:
+    if stop.training_return is not None:
+        raise InputError(
+            "`stop.training_return` would never be reached: DT plays no episodes to learn."
+        )
+    if stop.episode_return is not None and not settings.evaluation_interval:
+        raise InputError("`stop.episode_return` needs an `env` and `config.evaluation_interval`.")
+
+
+def check_can_change(key: str, schema: type[AlgorithmSettings], name: str) -> None:
+    key = schema.own_spelling(key)
     if key in schema.names() and key not in keys_that_can_change(schema):
         raise InputError(
             f"`{name}` cannot change in the middle of a run. Only the `training` settings, "
-            "`reward_scale` and `clip_rewards` can."
+            "and PPO's `reward_scale` and `clip_rewards`, can."
         )

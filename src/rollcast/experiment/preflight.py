@@ -10,11 +10,17 @@ from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.steps import checked_reset, observation_flattener
 from rollcast.errors import InputError
 from rollcast.experiment.plan import Plan
+from rollcast.learning import preparing
 from rollcast.policy.actor import Actor
 from rollcast.policy.networks import ActorCritic
-from rollcast.policy.policy import actor_from, read_policy
+from rollcast.policy.policy import read_policy
+from rollcast.policy.spec import PolicySpec
+from rollcast.policy.transformer import spec as transformer
+from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.offline import DTSettings
 from rollcast.settings.on_policy import OnPolicySettings
 from rollcast.settings.sections import keys_by_section
+from rollcast.storage.formats import CHECKPOINT
 
 _MOST_ENVS_BUILT = 32
 
@@ -23,7 +29,7 @@ def check_all(plans: Sequence[Plan]) -> None:
     """Check each env and network that the plans hold, once."""
     distinct: dict[str, Plan] = {}
     for plan in plans:
-        training = keys_by_section(type(plan.settings))["training"]
+        training = set(keys_by_section(type(plan.settings))["training"]) - {"before_learn_on_batch"}
         others = {
             key: value for key, value in plan.settings.as_dict().items() if key not in training
         }
@@ -41,7 +47,21 @@ def check_all(plans: Sequence[Plan]) -> None:
         raise crashes[0]
 
 
-def check(settings: OnPolicySettings, weights_from: Path | None) -> None:
+def check(settings: AlgorithmSettings, weights_from: Path | None, resumes: bool = False) -> None:
+    """With `resumes`, `weights_from` is the checkpoint that training is to go on from."""
+    if isinstance(settings, OnPolicySettings):
+        _check_on_policy(settings, weights_from)
+    if isinstance(settings, DTSettings):
+        recipe = EnvRecipe(settings.evaluation_env()) if settings.env else None
+        prepared = preparing.prepare(settings, recipe)
+        if weights_from and resumes:
+            saved = CHECKPOINT.read(weights_from)["state"]["data_sha256"]
+            preparing.check_same_data(saved, prepared.sha256, settings)
+        if weights_from:
+            transformer.check_fits(prepared.specs, read_policy(weights_from))
+
+
+def _check_on_policy(settings: OnPolicySettings, weights_from: Path | None) -> None:
     recipe = EnvRecipe(settings.training_env())
     spec = probe(recipe, settings)
     Actor(spec, ActorCritic(spec))
@@ -54,4 +74,4 @@ def check(settings: OnPolicySettings, weights_from: Path | None) -> None:
             flatten = observation_flattener(env, recipe.name)
             flatten(checked_reset(env, None, recipe.name))
     if weights_from:
-        spec.check_fits(actor_from(read_policy(weights_from)).spec)
+        spec.check_fits(PolicySpec.saved_in(read_policy(weights_from)))

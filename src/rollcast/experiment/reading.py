@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from rollcast.errors import InputError, suggestion
+from rollcast.settings import data, references, rllib_files, search, spellings, yaml_io
 from rollcast.settings import overrides as overriding
-from rollcast.settings import references, rllib_files, search, spellings, yaml_io
+from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.experiment import InitFrom
-from rollcast.settings.on_policy import OnPolicySettings
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.sections import keys_by_section
 from rollcast.storage import trees
@@ -19,15 +19,40 @@ from rollcast.storage.runs import find_policy
 def read(file: Path, overrides: Overrides) -> dict[str, Any]:
     """Paths in the file start from its folder, and paths in overrides from the working one."""
     values, folder = yaml_io.load(file), file.resolve().parent
+    overrides = {_data_path(path, value): value for path, value in overrides.items()}
+    overrides.pop(("config", "input"), None)
     if (entry := rllib_files.entry_of(values)) is not None:
         try:
-            values = rllib_files.translate(_anchored(entry, folder), overrides)
+            values = rllib_files.translate(_anchored(_with_data(entry), folder), overrides)
         except InputError as error:
             env = overrides.get(("env",), entry.get("env"))
             raise InputError("\n".join([*_problems_of_id(env), str(error)])) from None
     else:
-        values = overriding.apply(_anchored(values, folder), overrides)
-    return _anchored(values, Path.cwd())
+        values = overriding.apply(_anchored(_with_data(values), folder), overrides)
+    return _anchored(_with_data(values), Path.cwd())
+
+
+def _data_path(path: tuple[str, ...], value: object) -> tuple[str, ...]:
+    """An override's path, with RLlib's names for the dataset turned into `data`."""
+    if path[:2] == ("config", "input_config"):
+        return ("data", *path[2:])
+    if len(path) == 2 and path[0] == "config" and path[1] in spellings.INPUT_KEYS:
+        return ("config", "input") if value in ("dataset", "sampler") else ("data", "paths")
+    return path
+
+
+def _with_data(values: dict[str, Any]) -> dict[str, Any]:
+    """Bring the dataset to `data`, in its long form, from wherever it is named."""
+    values, config = dict(values), values.get("config")
+    if isinstance(config, dict) and config.get("input") != "sampler":
+        config = values["config"] = spellings.with_one_input(config)
+        if (named := config.pop("input_config", None)) is not None:
+            if values.get("data") is not None:
+                raise InputError("Give the dataset in `data` or in `config`, not in both.")
+            values["data"] = named
+    if isinstance(values.get("data"), str | list) or search.is_space(values.get("data")):
+        values["data"] = {"paths": values["data"]}
+    return values
 
 
 def _problems_of_id(env: object) -> list[str]:
@@ -54,6 +79,8 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         (("env",), code),
         (("run",), code),
         (("init_from",), path),
+        (("data", "paths"), lambda text: data.anchor(text, folder)),
+        (("config", "before_learn_on_batch"), code),
         (("wandb", "api_key_file"), path),
         (("config", "env"), code),
         (("config", "python_path"), path),
@@ -76,12 +103,12 @@ def _each_name(value: Any, anchor: Callable[[str], str]) -> Any:
 
 
 def with_carried(
-    config: dict[str, Any], source: InitFrom, schema: type[OnPolicySettings]
+    config: dict[str, Any], source: InitFrom, schema: type[AlgorithmSettings]
 ) -> dict[str, Any]:
     """`config`, with what it leaves out of the carried sections taken from the source."""
     saved = POLICY.read(find_policy(Path(source.path)))["trained_with"]["settings"]
     groups = {key: [key] for key in schema.names()} | keys_by_section(schema)
-    own = set(map(spellings.own_spelling, config))
+    own = set(map(schema.own_spelling, config))
     result = dict(config)
     for name in source.carry:
         if name not in groups:

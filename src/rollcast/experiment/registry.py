@@ -1,25 +1,27 @@
 """What an experiment's `run` can name."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rollcast import algorithms
 from rollcast.errors import InputError, suggestion
 from rollcast.settings import references
-from rollcast.settings.on_policy import OnPolicySettings, PPOSettings
+from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.offline import DTSettings
+from rollcast.settings.on_policy import PPOSettings
 
 if TYPE_CHECKING:
-    from rollcast.algorithms import OnPolicyAlgorithm
+    from rollcast.algorithms.common.algorithm import RollcastAlgorithm
 
 # With their schemas, so that an experiment can be checked without waiting for RLlib's import.
-BUILT_IN: dict[str, type[OnPolicySettings]] = {"PPO": PPOSettings}
+BUILT_IN: dict[str, type[AlgorithmSettings]] = {"PPO": PPOSettings, "DT": DTSettings}
 
 
-def settings_class(run: str, python_path: Sequence[str]) -> type[OnPolicySettings]:
+def settings_class(run: str, python_path: Sequence[str]) -> type[AlgorithmSettings]:
     return BUILT_IN.get(run) or algorithm_class(run, python_path).settings_class
 
 
-def algorithm_class(run: str, python_path: Sequence[str]) -> type["OnPolicyAlgorithm"]:
+def algorithm_class(run: str, python_path: Sequence[str]) -> type["RollcastAlgorithm[Any]"]:
     if run in BUILT_IN:
         found = getattr(algorithms, run)
     elif references.split(run)[0]:
@@ -29,6 +31,8 @@ def algorithm_class(run: str, python_path: Sequence[str]) -> type["OnPolicyAlgor
             f"`run: {run}` is not an algorithm. Give {', '.join(BUILT_IN)} or "
             f"`my_algo.py:MyAlgo`.{suggestion(run.upper(), BUILT_IN)}"
         )
-    if not (isinstance(found, type) and issubclass(found, algorithms.OnPolicyAlgorithm)):
+    from rollcast.algorithms.common.algorithm import RollcastAlgorithm
+
+    if not (isinstance(found, type) and issubclass(found, RollcastAlgorithm)):
         raise InputError(f"`{run}` is not a subclass of rollcast.algorithms.OnPolicyAlgorithm.")
     return found

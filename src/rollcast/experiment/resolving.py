@@ -7,16 +7,18 @@ from typing import Any
 
 from rollcast import seeding
 from rollcast.errors import InputError, notices
-from rollcast.experiment import reading, sweep_checks
+from rollcast.experiment import metrics, reading, sweep_checks
 from rollcast.experiment.plan import Plan, schema_of
 from rollcast.experiment.study import Study
 from rollcast.settings import overrides as overriding
 from rollcast.settings import search, spellings
+from rollcast.settings.base import Settings
 from rollcast.settings.experiment import Experiment
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.sections import DebuggingSettings
 
 _GRID_POINTS_CHECKED = 500
+_FROM_DATA = ("horizon", "target_return", "held_out_fraction")  # a search may change these
 
 
 def load(file: Path, overrides: Overrides) -> tuple[Study, list[Plan]]:
@@ -26,7 +28,7 @@ def load(file: Path, overrides: Overrides) -> tuple[Study, list[Plan]]:
     if values.get("stop") is None and values.keys() <= set(Experiment.names()):
         raise InputError("`stop` is required, such as `stop: {env_steps: 100_000}`.")
     sweep_checks.check_places(values)
-    values = _with_seeds(_with_carried(_with_mutated_keys(values), folders))
+    values = _with_seeds(_with_metric(_with_carried(_with_mutated_keys(values), folders)))
     draft = Study(values)
     sweep_checks.check_search(draft)
 
@@ -55,6 +57,8 @@ def _with_carried(values: dict[str, Any], folders: list[Path]) -> dict[str, Any]
         config |= {"env": values["env"]} if values.get("env") else {}
         config = reading.with_carried(config, source, schema_of(experiment, folders)[0])
         values = {**values, "env": config.pop("env", None), "init_from": source.path}
+        if carried := config.pop("input_config", None):
+            values["data"] = carried | (experiment.data or {})
     return {**values, "config": config}
 
 
@@ -64,7 +68,7 @@ def _with_mutated_keys(values: dict[str, Any]) -> dict[str, Any]:
     if mutations is None:
         return values
     written = overriding.apply({}, {tuple(key.split(".")): v for key, v in mutations.items()})
-    given = set(map(spellings.own_spelling, values.get("config") or {}))
+    config = values.get("config") or {}
     for key, value in written.items():
         if not search.has_space(value):
             raise InputError(f"`sweep.mutations.{key}` should be a search space.")
@@ -72,9 +76,21 @@ def _with_mutated_keys(values: dict[str, Any]) -> dict[str, Any]:
         space.path: {space.kind: space.arguments}
         for space in search.find({"config": written})
         if overriding.get(values, space.path) is None
-        and (len(space.path) > 2 or spellings.own_spelling(space.path[1]) not in given)
+        and (len(space.path) > 2 or not spellings.other_spellings(space.path[1]) & config.keys())
     }
     return overriding.apply(values, {**missing, ("sweep", "mutations"): written})
+
+
+def _with_metric(values: dict[str, Any]) -> dict[str, Any]:
+    """With no env there is no return, and a sweep ranks by the held-out loss."""
+    sweep = dict(values.get("sweep") or {})
+    if not Study(values).is_sweep:
+        return values
+    if values.get("env") is None and values.get("data"):
+        sweep.setdefault("metric", metrics.HELD_OUT_LOSS)
+    if sweep.get("metric") == metrics.HELD_OUT_LOSS:
+        sweep.setdefault("mode", "min")
+    return {**values, "sweep": sweep}
 
 
 def _with_seeds(values: dict[str, Any]) -> dict[str, Any]:
@@ -109,14 +125,20 @@ def _template(draft: Study, plans: list[Plan]) -> dict[str, Any]:
     config["python_path"] = list(dict.fromkeys(f for p in plans for f in p.settings.python_path))
     if search.is_space(draft.values.get("env")):
         values["env"] = draft.values["env"]
+    if search.has_space(draft.values.get("data")):
+        values["data"] |= draft.values["data"]
+    for key in _FROM_DATA:
+        if len({repr(getattr(plan.settings, key, None)) for plan in plans}) > 1:
+            config[key] = draft.values["config"].get(key)
     for key, written in draft.values["config"].items():
         # An alias such as `train_batch_size` may depend on a searched key.
-        if search.has_space(written) or (draft.is_sweep and key in spellings.ALIASES):
+        if search.has_space(written) or (draft.is_sweep and key in plans[0].settings.aliases):
             for spelling in spellings.other_spellings(key):
                 config.pop(spelling, None)
             config[key] = _with_lengths(written, draft.stop.env_steps)
-            if key in ("model", "evaluation_config") and not search.is_space(written):
-                config[key] = getattr(plans[0].settings, key).as_dict() | written
+            group = getattr(plans[0].settings, key, None)
+            if isinstance(group, Settings) and not search.is_space(written):
+                config[key] = group.as_dict() | written
     if draft.experiment.seeds:
         del config["seed"]
     whole_run = draft.experiment.as_dict()

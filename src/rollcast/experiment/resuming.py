@@ -49,7 +49,8 @@ def plan_resume(run: RunFolder, overrides: Overrides) -> tuple[Study, list[Plan]
     if not study.is_sweep and overrides and progress and (reached := study.stop.reached(progress)):
         study = Study({**study.values, "stop": _extended(study.stop, reached, overrides)})
     if overrides or started[0].record().status != "TERMINATED":
-        preflight.check(study.plan_of(started[0].record()).settings, started[0].latest_checkpoint())
+        settings = study.plan_of(started[0].record()).settings
+        preflight.check(settings, started[0].latest_checkpoint(), resumes=True)
     return study, plans
 
 
@@ -112,9 +113,8 @@ def _refuse_unequal_trials(saved: Study, study: Study) -> None:
 
 def _without_overridden_changes(study: Study, overrides: Overrides) -> Study:
     """An override is to act now, and an entry in `changes` would hide it."""
-    keys = {
-        spellings.own_spelling(path[1]) for path in overrides if path[:1] == ("config",) != path
-    }
+    keys = {path[1] for path in overrides if path[:1] == ("config",) != path}
+    keys = keys.union(*map(spellings.other_spellings, keys))
     changes = study.values.get("changes", [])
     hidden = sorted(keys & {key for change in changes for key in change["config"]})
     if not hidden or ("changes",) in overrides:

@@ -13,6 +13,7 @@ from typing import Any
 
 from rollcast.experiment.plan import Plan
 from rollcast.settings import search, yaml_io
+from rollcast.settings.algorithm import Clock
 from rollcast.settings.experiment import Experiment, Stop, Wandb
 from rollcast.settings.search import Space
 from rollcast.settings.sweep import Sweep
@@ -40,7 +41,7 @@ class Study:
 
     @functools.cached_property
     def spaces(self) -> list[Space]:
-        return list(search.find({key: self.values.get(key) for key in ("env", "config")}))
+        return list(search.find({key: self.values.get(key) for key in ("env", "data", "config")}))
 
     @functools.cached_property
     def mutations(self) -> list[Space]:
@@ -85,13 +86,18 @@ class Study:
     def num_proposals(self) -> int:
         return self.grid_size * self.sweep.num_samples
 
+    @property
+    def clock(self) -> Clock:
+        """What schedulers and `changes` count."""
+        return "updates" if self.experiment.data else "env_steps"
+
     @functools.cached_property
     def budget(self) -> int | None:
-        """A trial's env steps, as far as `stop` tells."""
-        if self.stop.env_steps or not self.stop.iterations:
-            return self.stop.env_steps
-        settings = self.plan(next(self.extremes())).settings
-        return self.stop.iterations * settings.steps_per_env * settings.num_envs
+        """A trial's length on the clock, as far as `stop` tells."""
+        stated: int | None = getattr(self.stop, self.clock)
+        if stated or not self.stop.iterations:
+            return stated
+        return self.stop.iterations * self.plan(next(self.extremes())).settings.iteration_length
 
     @functools.cached_property
     def milestones(self) -> list[int]:
@@ -121,7 +127,7 @@ class Study:
             for change in changes:
                 config = search.fill(self.values, spaces, params | change["params"])["config"]
                 changed = {key: config[key] for key in keys}
-                values["changes"].append({"env_steps": change["env_steps"], "config": changed})
+                values["changes"].append({self.clock: change[self.clock], "config": changed})
         return values
 
     def plan(self, params: Params, folders: list[Path] | None = None) -> Plan:

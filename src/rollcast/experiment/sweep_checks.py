@@ -7,6 +7,7 @@ from rollcast.errors import InputError
 from rollcast.experiment import metrics
 from rollcast.experiment.plan import Plan, check_can_change
 from rollcast.experiment.study import Study
+from rollcast.experiment.wording import unit
 from rollcast.settings import overrides as overriding
 from rollcast.settings import search
 from rollcast.settings.sweep import MAX_TRIALS
@@ -17,11 +18,11 @@ _MAX_MILESTONES = 10_000
 def check_places(values: dict[str, Any]) -> None:
     for space in search.find(values):
         is_mutation = space.path[:2] == ("sweep", "mutations")
-        in_config = space.path[:1] == ("config",) and len(space.path) > 1
+        in_config = space.path[:1] in (("config",), ("data",)) and len(space.path) > 1
         if not (is_mutation or in_config or space.path == ("env",)):
             raise InputError(
                 f"`{space.name}` cannot be searched. Search spaces go on `env` and on the "
-                "settings under `config`."
+                "settings under `config` and `data`."
             )
 
 
@@ -57,7 +58,7 @@ def check_search(study: Study) -> None:
 
 
 def check_against_plans(study: Study, plans: list[Plan]) -> None:
-    for plan in plans:
+    for plan in plans if study.is_sweep else ():
         metrics.key_of(study.sweep.metric, plan)
     if study.sweep.scheduler == "pbt":
         _check_pbt(study, plans[0])
@@ -70,20 +71,23 @@ def _check_pbt(study: Study, plan: Plan) -> None:
         raise InputError("PBT writes its own `changes`, so the experiment cannot have any.")
     # Members take over each other's weights and settings, so searched keys change mid-run too.
     for space in study.mutations + study.spaces:
-        check_can_change(space.path[:2][-1], type(plan.settings), space.name)
+        key = "input_config" if space.path[0] == "data" else space.path[:2][-1]
+        check_can_change(key, type(plan.settings), space.name)
     first = next(study.extremes())
     for space in study.mutations:
         start = first.get(space.name, overriding.get(study.values, space.path))
         if space.kind not in search.LISTED and type(start) not in (int, float):
             raise InputError(f"`{space.name}` is {start!r}, which `{space.kind}` cannot mutate.")
         for value in space.extremes():
-            changes = [{"env_steps": 1, "params": {space.name: value}}]
+            changes = [{study.clock: 1, "params": {space.name: value}}]
             Plan.resolve(study.trial_values(first, changes=changes), [Path.cwd()])
 
 
 def budget_of(study: Study) -> int:
     if study.budget is None:
-        raise InputError("`sweep.scheduler` counts in env steps, so it needs `stop.env_steps`.")
+        raise InputError(
+            f"`sweep.scheduler` counts in {unit(study.clock)}, so it needs `stop.{study.clock}`."
+        )
     return study.budget
 
 
@@ -96,6 +100,6 @@ def check_milestones(study: Study) -> None:
     if not study.milestones:
         name = "grace_steps" if sweep.grace_steps else "interval_steps"
         raise InputError(
-            f"`sweep.{name}` is not below a trial's {budget:,} env steps, so the scheduler would "
-            "never act."
+            f"`sweep.{name}` is not below a trial's {budget:,} {unit(study.clock)}, so the "
+            "scheduler would never act."
         )

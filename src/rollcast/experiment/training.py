@@ -6,7 +6,7 @@ import time
 from typing import Any, Literal
 
 from rollcast.errors import InputError, suggestion
-from rollcast.experiment import metrics, registry
+from rollcast.experiment import registry
 from rollcast.experiment.jobs import Job, News
 from rollcast.experiment.plan import Plan
 from rollcast.experiment.tensorboard import EventFile
@@ -27,14 +27,14 @@ class Training:
     def __init__(self, job: Job) -> None:
         self._job, self._folder = job, job.folder
         self._plan = plan = Plan.resolve(job.experiment, [job.working_folder])
-        self._evaluates = plan.settings.evaluation_interval is not None
+        self._evaluates = plan.settings.evaluates
         folder = job.folder
         with contextlib.ExitStack() as opened:
             # After a `kill -9` of the driver, its trial can live on for a moment.
             opened.enter_context(locks.acquire(folder.path, patience_s=30))
             latest = folder.latest_checkpoint()
             checkpoint = Checkpoint.read(latest) if latest else None
-            self._build(checkpoint.progress["env_steps"] if checkpoint else 0)
+            self._build(checkpoint.progress[plan.settings.clock] if checkpoint else 0)
             opened.callback(lambda: self.algorithm.stop())  # whichever algorithm it is by then
             if checkpoint:
                 self.algorithm.set_state(vars(checkpoint))
@@ -64,14 +64,14 @@ class Training:
 
     def iterate(self) -> list[int]:
         """Run one iteration, and return the milestones that it passed."""
-        before = self.algorithm.progress.env_steps
+        before = self._position
         if self._plan.settings_at(before) is not self._settings:
             state = self.algorithm.get_state()
             self.algorithm.stop()
             self._build(before)
             self.algorithm.set_state(state)
         result = self.algorithm.train()  # type: ignore[no-untyped-call]
-        after = self.algorithm.progress.env_steps
+        after = self._position
         passed = [steps for steps in self._job.milestones if before < steps <= after]
         is_judged = bool(passed) or self._is_finished()
         if is_judged and self._evaluates and "evaluation" not in result:
@@ -82,7 +82,7 @@ class Training:
         self._events.add(row)
         self._latest = self._latest | row
         metric = self._job.metric
-        if metric.startswith(metrics.LEARNER) and metric not in row:
+        if metric.startswith("learners/") and metric not in row:
             raise InputError(
                 f"`sweep.metric`: trials report no `{metric}`.{suggestion(metric, row)}"
             )
@@ -97,8 +97,12 @@ class Training:
     def _progress(self) -> dict[str, Any]:
         return dict(vars(self.algorithm.progress))
 
-    def _build(self, env_steps: int) -> None:
-        self._settings = self._plan.settings_at(env_steps)
+    @property
+    def _position(self) -> int:
+        return int(self._progress[self._settings.clock])
+
+    def _build(self, position: int) -> None:
+        self._settings = self._plan.settings_at(position)
         run, python_path = self._plan.experiment.run, self._settings.python_path
         self.algorithm = registry.algorithm_class(run, python_path)(self._settings.as_dict())
 
@@ -108,7 +112,7 @@ class Training:
     def _state(self) -> Literal["training", "paused", "finished"]:
         if self._is_finished():
             return "finished"
-        is_due = self.algorithm.progress.env_steps >= (self._job.pause_at or math.inf)
+        is_due = self._position >= (self._job.pause_at or math.inf)
         return "paused" if is_due or self._job.run.stop_request.exists() else "training"
 
     def _save(self) -> None:

@@ -14,6 +14,10 @@ def interval(ends: tuple[float, float] | None) -> str:
     return f"{number(ends[0])} to {number(ends[1])}" if ends else "-"
 
 
+def unit(clock: str) -> str:
+    return clock.replace("_", " ")
+
+
 def short_name(name: str) -> str:
     return name.removeprefix("config.")
 

@@ -1,10 +1,13 @@
 """AdamW over one flat buffer."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+GRADIENT_NORM = "gradients_default_optimizer_global_norm"  # RLlib's name for the metric
 
 
 class FlatAdam:
@@ -14,20 +17,26 @@ class FlatAdam:
     Every changing quantity is a tensor, so a compiled or captured step stays valid.
     """
 
-    BETAS = (0.9, 0.999)
-
-    def __init__(self, network: nn.Module, epsilon: float) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        epsilon: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        decayed: Sequence[Tensor] | None = None,
+    ) -> None:
+        """Weight decay acts on `decayed`: by default, on every matrix."""
         named = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self._names, self.parameters = list(named), list(named.values())
-        self._epsilon = epsilon
+        self._epsilon, self._rates = epsilon, [1 - beta for beta in betas]
         self.weights = _flatten([p.detach() for p in self.parameters])
         for parameter, view in zip(self.parameters, self._views(self.weights), strict=True):
             parameter.data = view
-        self._decays = _flatten([torch.full_like(p, p.ndim > 1) for p in self.parameters])
+        chosen = {id(p) for p in decayed or (p for p in self.parameters if p.ndim > 1)}
+        self._decays = _flatten([torch.full_like(p, id(p) in chosen) for p in self.parameters])
         self._mean = torch.zeros_like(self.weights)
         self._square = torch.zeros_like(self.weights)
         self._steps = self.weights.new_zeros((), dtype=torch.int64)
-        self._betas = self.weights.new_tensor(self.BETAS, dtype=torch.float64)
+        self._betas = self.weights.new_tensor(betas, dtype=torch.float64)
 
     def gradient(self, loss: Tensor) -> Tensor:
         return _flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
@@ -41,10 +50,9 @@ class FlatAdam:
             gradient = gradient * (max_norm / torch.maximum(norm, max_norm))
         if weight_decay is not None:
             self.weights.mul_(1 - lr * weight_decay * self._decays)
-        beta1, beta2 = self.BETAS
         self._steps += 1
-        self._mean.lerp_(gradient, 1 - beta1)
-        self._square.lerp_(gradient * gradient, 1 - beta2)
+        self._mean.lerp_(gradient, self._rates[0])
+        self._square.lerp_(gradient * gradient, self._rates[1])
         mean_share, square_share = (1 - self._betas.pow(self._steps)).float().unbind()
         denominator = (self._square / square_share).sqrt_().add_(self._epsilon)
         self.weights.addcdiv_(self._mean * (lr / mean_share), denominator, value=-1)
@@ -53,6 +61,18 @@ class FlatAdam:
     def buffers(self) -> list[Tensor]:
         """Every tensor that a step changes."""
         return [self.weights, self._mean, self._square, self._steps]
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block fails, the weights and the optimiser are left as they were."""
+        buffers = self.buffers()
+        before = [buffer.clone() for buffer in buffers]
+        try:
+            yield
+        except BaseException:
+            for buffer, saved in zip(buffers, before, strict=True):
+                buffer.copy_(saved)
+            raise
 
     def state(self) -> dict[str, Any]:
         """Keyed by parameter, so that a checkpoint does not depend on the buffer's order."""

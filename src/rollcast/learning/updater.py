@@ -10,12 +10,10 @@ from torch import Tensor
 
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.learning.objective import Batch, Objective
-from rollcast.learning.optimizer import FlatAdam
+from rollcast.learning.optimizer import GRADIENT_NORM, FlatAdam
 from rollcast.learning.peers import Peers
 from rollcast.learning.rollout import Rollout
 from rollcast.settings.schedules import value_at
-
-GRADIENT_NORM = "gradients_default_optimizer_global_norm"  # RLlib's name
 
 
 class Updater:
@@ -36,15 +34,10 @@ class Updater:
             metrics[key] = value_at(schedule, env_steps)
             self.objective.current[name].fill_(metrics[key])
 
-        before = [buffer.clone() for buffer in self.optimizer.buffers()]
-        try:
+        with self.optimizer.all_or_nothing():
             steps, explained_variance = self.train(rollout, rng)
             by_step = {name: values.tolist() for name, values in steps.items()}
             self._require_finite(by_step)
-        except BaseException:
-            for buffer, saved in zip(self.optimizer.buffers(), before, strict=True):
-                buffer.copy_(saved)
-            raise
         metrics |= {name: math.fsum(values) / len(values) for name, values in by_step.items()}
         metrics["vf_explained_var"] = explained_variance.item()
         metrics["num_updates"] = len(by_step[GRADIENT_NORM])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rollcast.errors import InputError
 from rollcast.policy import distributions
-from rollcast.policy.spaces import Array, Space
+from rollcast.policy.spaces import Array, Space, is_real_bound
 from rollcast.settings.sections import ModelSettings
 
 _LOG_STD_RANGE = (-20.0, 2.0)  # of a state-dependent scale, which a strange state could blow up
@@ -113,7 +113,7 @@ class BoxHead(ActionHead):
             nn.init.constant_(self.linear.bias[size:], model.log_std_init)
 
         self._low, self._high = space.low.ravel(), space.high.ravel()
-        bounded = _is_real_bound(self._low) & _is_real_bound(self._high)
+        bounded = is_real_bound(self._low) & is_real_bound(self._high)
         if self._squash and not (bounded.all() and normalize):
             raise InputError(
                 "`model.squash_actions` needs `normalize_actions` and an action space with "
@@ -147,11 +147,6 @@ class BoxHead(ActionHead):
         scaled = self._center + self._radius * (np.tanh(actions) if self._squash else actions)
         clipped: Array = np.minimum(np.maximum(scaled, self._low), self._high)
         return clipped.astype(self._space.dtype).reshape(-1, *self._space.shape)
-
-
-def _is_real_bound(bound: Array) -> Array:
-    """Envs often write "no bound" as the largest float32."""
-    return np.abs(bound.astype(np.float64)) < np.finfo(np.float32).max
 
 
 def action_head(features: int, space: Space, model: ModelSettings, normalize: bool) -> ActionHead:

@@ -58,6 +58,11 @@ def build(description: dict[str, Any]) -> Space:
     raise InputError(f"Not the description of a space: {description}.")
 
 
+def is_real_bound(bound: Array) -> Array:
+    """Envs often write "no bound" as the largest float32."""
+    return np.abs(bound.astype(np.float64)) < np.finfo(np.float32).max
+
+
 def _bound(values: Array) -> Any:
     is_uniform = values.size > 0 and (values == values.flat[0]).all()
     return values.flat[0].item() if is_uniform else values.tolist()

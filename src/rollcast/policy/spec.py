@@ -9,6 +9,9 @@ from rollcast.policy.spaces import Space
 from rollcast.settings.on_policy import OnPolicySettings
 from rollcast.settings.sections import ModelSettings
 
+KIND = "actor_critic"
+DEFAULT_POLICY = "default_policy"  # RLlib's id for the only policy
+
 
 @dataclasses.dataclass(frozen=True)
 class PolicySpec:
@@ -31,7 +34,11 @@ class PolicySpec:
         )
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "PolicySpec":
+    def saved_in(cls, document: dict[str, Any]) -> "PolicySpec":
+        values = dict(document["spec"])
+        if values.pop("kind", None) != KIND:
+            algorithm = document["trained_with"]["algorithm"]
+            raise InputError(f"The saved weights do not fit: {algorithm}'s are no actor-critic's.")
         built = {
             "observation_space": spaces.build(values["observation_space"]),
             "action_space": spaces.build(values["action_space"]),
@@ -41,6 +48,7 @@ class PolicySpec:
 
     def as_dict(self) -> dict[str, Any]:
         return {
+            "kind": KIND,
             **vars(self),
             "observation_space": spaces.describe(self.observation_space),
             "action_space": spaces.describe(self.action_space),
@@ -49,13 +57,7 @@ class PolicySpec:
 
     def check_fits(self, saved: "PolicySpec") -> None:
         """Refuse saved weights that would mean something else under this spec."""
-        own, theirs = self._comparable(), saved._comparable()
-        for key, value in own.items():
-            if value != theirs[key]:
-                raise InputError(
-                    f"The saved weights do not fit: they were trained with `{key}` {theirs[key]}, "
-                    f"and here it is {value}."
-                )
+        check_same(self._comparable(), saved._comparable())
 
     def _comparable(self) -> dict[str, Any]:
         return {
@@ -65,6 +67,15 @@ class PolicySpec:
             "normalize_actions": self.normalize_actions,
             **{f"model.{name}": value for name, value in self.model if name != "log_std_init"},
         }
+
+
+def check_same(own: dict[str, Any], saved: dict[str, Any]) -> None:
+    for key, value in own.items():
+        if value != saved[key]:
+            raise InputError(
+                f"The saved weights do not fit: they were trained with `{key}` {saved[key]}, and "
+                f"here it is {value}."
+            )
 
 
 def layout(space: Space) -> str:

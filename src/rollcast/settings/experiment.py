@@ -15,7 +15,7 @@ class Stop(Settings):
     """A trial ends at the first of these that it reaches. With `{}`, it runs until interrupted."""
 
     env_steps: PositiveInt | None = None
-    """Steps taken in all training envs together."""
+    """Steps taken in all training envs together. From a dataset, steps trained on."""
     episode_return: Number | None = None
     """The mean return: of evaluation if there is an interval, otherwise of training."""
     training_return: Number | None = None
@@ -23,7 +23,7 @@ class Stop(Settings):
     time_s: Positive | None = None
     """Seconds spent in training iterations."""
     iterations: PositiveInt | None = None
-    """Batches sampled and learned from."""
+    """Batches sampled and learned from, or rounds of updates from a dataset."""
     updates: PositiveInt | None = None
     """Optimiser steps."""
 
@@ -61,8 +61,16 @@ class InitFrom(Settings):
 
 
 class Change(Settings):
-    env_steps: PositiveInt
+    env_steps: PositiveInt | None = None
+    updates: PositiveInt | None = None
     config: dict[str, Any]
+
+    @property
+    def at(self) -> int:
+        return self.env_steps or self.updates or 0
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().as_dict().items() if value is not None}
 
 
 class Wandb(Settings):
@@ -97,17 +105,20 @@ class Experiment(Settings):
     env: str | None = None
     """A Gymnasium id, `package.module:factory` or `my_env.py:MyEnv`."""
     run: str = "PPO"
-    """The algorithm: `PPO`, `package.module:Class` or `my_algo.py:Class`."""
+    """The algorithm: `PPO`, `DT`, `package.module:Class` or `my_algo.py:Class`."""
     stop: Stop
     """When the run ends."""
     checkpoint: Checkpoints = Field(default_factory=Checkpoints)
     """When to save, and what to keep."""
     init_from: Annotated[InitFrom | None, BeforeValidator(InitFrom.from_short_form)] = None
     """A path, or `{path: ..., carry: [...]}`."""
+    data: dict[str, Any] | None = None
+    """For DT: the dataset, as a path, a list of them or `{paths: [...], ...}`."""
     config: dict[str, Any] = Field(default_factory=dict)
     """The algorithm's settings."""
     changes: Items[Change] = Field(default_factory=list)
-    """Training settings that change mid-run: a list of `{env_steps: ..., config: {...}}`."""
+    """Training settings that change mid-run: a list of `{env_steps: ..., config: {...}}`. For DT,
+    `updates` takes the place of `env_steps`."""
     seeds: Annotated[Items[Seed], Field(min_length=1)] | None = None
     """Train every setting on each of these seeds."""
     sweep: Sweep | None = None
@@ -117,8 +128,8 @@ class Experiment(Settings):
 
     @model_validator(mode="after")
     def _lists_are_in_order(self) -> Self:
-        if any(a.env_steps >= b.env_steps for a, b in itertools.pairwise(self.changes)):
-            raise ValueError("The `env_steps` of `changes` must increase.")
+        if any(a.at >= b.at for a, b in itertools.pairwise(self.changes)):
+            raise ValueError("The `env_steps` or `updates` of `changes` must increase.")
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("`seeds` lists a seed twice.")
         return self

@@ -1,30 +1,30 @@
 """The settings of the on-policy loop, and those that PPO adds."""
 
 import math
-import secrets
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from rollcast.errors import InputError
 from rollcast.settings import sections, spellings
+from rollcast.settings.algorithm import AlgorithmSettings, Clock
 from rollcast.settings.base import Fraction, NonNegative, Positive, PositiveInt
 from rollcast.settings.schedules import SCHEDULED, Ramp, Schedule
 
 
 class OnPolicySettings(
-    # pydantic lists the last base's fields first, and files follow that order.
-    sections.DebuggingSettings,
+    AlgorithmSettings,
     sections.ReportingSettings,
-    sections.EvaluationSettings,
-    sections.ResourceSettings,
-    sections.LearnerSettings,
     sections.RunnerSettings,
     sections.NetworkSettings,
     sections.PreprocessingSettings,
     sections.EnvironmentSettings,
 ):
     """Subclass this to give an algorithm settings of its own."""
+
+    clock: ClassVar[Clock] = "env_steps"
+    aliases: ClassVar[spellings.Aliases] = spellings.ON_POLICY_ALIASES
+    fixed: ClassVar[dict[str, object]] = spellings.ON_POLICY_FIXED
 
     train_batch_size_per_learner: PositiveInt = 2048
     """Env steps per learner and iteration, rounded up so that all envs take equally many."""
@@ -48,10 +48,6 @@ class OnPolicySettings(
     """Decoupled decay, as in AdamW, of weight matrices but not of biases or scales."""
     grad_clip: Positive | None = 0.5
     """The largest global gradient norm."""
-
-    @classmethod
-    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return spellings.respell(values)
 
     @model_validator(mode="after")
     def _batch_can_be_split(self) -> Self:
@@ -83,6 +79,10 @@ class OnPolicySettings(
         return math.ceil(total / self.num_envs)
 
     @property
+    def iteration_length(self) -> int:
+        return self.steps_per_env * self.num_envs
+
+    @property
     def num_minibatches(self) -> int:
         if self.minibatch_size is None:
             return 4
@@ -96,7 +96,7 @@ class OnPolicySettings(
         """Settle what depends on the run: the seed, and the length of each schedule."""
         if self.env is None:
             raise InputError("`env` is required.")
-        changes: dict[str, Any] = {"seed": secrets.randbits(31)} if self.seed is None else {}
+        changes: dict[str, Any] = {}
         for name, schedule in self.schedules().items():
             if isinstance(schedule, Ramp) and schedule.env_steps is None:
                 if run_length is None:
@@ -105,21 +105,7 @@ class OnPolicySettings(
                         "`stop.env_steps` in the experiment."
                     )
                 changes[name] = schedule.replace(env_steps=run_length)
-        return self.model_copy(update=changes)
-
-    @property
-    def run_seed(self) -> int:
-        assert self.seed is not None, "settings are resolved before they are used"
-        return self.seed
-
-    def training_env(self) -> sections.EnvironmentSettings:
-        names = sections.EnvironmentSettings.names()
-        return sections.EnvironmentSettings(**{name: getattr(self, name) for name in names})
-
-    def evaluation_env(self) -> sections.EnvironmentSettings:
-        changes = {name: value for name, value in self.evaluation_config if value is not None}
-        changes["env_config"] = {**self.env_config, **self.evaluation_config.env_config}
-        return self.training_env().model_copy(update=changes)
+        return super().resolved().model_copy(update=changes)
 
 
 class PPOSettings(OnPolicySettings):

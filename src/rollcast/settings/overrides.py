@@ -8,6 +8,7 @@ from rollcast.errors import InputError
 from rollcast.settings import search, spellings, yaml_io
 
 Overrides = dict[tuple[str, ...], Any]
+_RIVALS = {"lr": {"lr_schedule"}, "lr_schedule": {"lr"}}  # one would hide the other
 
 
 def parse(arguments: Sequence[str]) -> Overrides:
@@ -36,6 +37,8 @@ def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
             child = parent.get(part)
             if path[:depth] == ("init_from",) and isinstance(child, str):
                 child = {"path": child}
+            if path[:depth] == ("data",) and isinstance(child, str | list):
+                child = {"paths": child}
             if child is not None and not isinstance(child, dict):
                 raise InputError(
                     f"Cannot set `{'.'.join(path)}`: `{'.'.join(path[:depth])}` is {child!r}, "
@@ -45,7 +48,8 @@ def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
             parent[part] = dict(child or {})
             parent = parent[part]
         if path[:-1] == ("config",):
-            for spelling in spellings.other_spellings(path[-1]):
+            rivals = _RIVALS.get(path[-1], set()) if value is not None else set()
+            for spelling in spellings.other_spellings(path[-1]) | rivals:
                 if ("config", spelling) not in overrides:
                     parent.pop(spelling, None)
         parent[path[-1]] = value

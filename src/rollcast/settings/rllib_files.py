@@ -9,6 +9,7 @@ from rollcast.settings import overrides as overriding
 from rollcast.settings import rllib_keys as keys
 from rollcast.settings import search, spellings
 from rollcast.settings.experiment import Experiment, Stop
+from rollcast.settings.offline import DTSettings
 from rollcast.settings.on_policy import PPOSettings
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.sections import ModelSettings
@@ -45,7 +46,7 @@ def entry_of(values: dict[str, Any]) -> dict[str, Any] | None:
 
 def translate(entry: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     """Overrides may use either spelling. They come first, so they can mend a refused key."""
-    translation = _Translation()
+    translation = _Translation(overrides.get(("run",), entry.get("run", "PPO")))
     written, given = translation.renamed(_leaves(entry)), translation.renamed(overrides)
     for schedule, constant in keys.SCHEDULES.items():
         if any(path[:2] == ("config", constant) for path in given):
@@ -87,9 +88,13 @@ def _replaced(value: Any, old: Any, new: Any) -> Any:
 
 
 class _Translation:
-    def __init__(self) -> None:
+    def __init__(self, run: object) -> None:
+        if run not in ("PPO", "DT"):
+            raise InputError(f"`run: {run}` is not available. RLlib's files can run PPO and DT.")
+        self._is_offline = run == "DT"
         self.refusals: list[str] = []
         self.dropped: list[str] = []
+        self._as_written: dict[str, str] = {}
         self._stops_on_evaluation = False
 
     def renamed(self, given: Overrides) -> Overrides:
@@ -106,6 +111,7 @@ class _Translation:
             is_off = value in (0, None) and new != path and new[0] == "checkpoint"
             if not is_off:
                 result[new], spelt[new] = value, path
+                self._as_written[new[-1]] = path[-1]
         return dict(sorted(result.items(), key=lambda item: len(item[0]) > 2))  # wholes first
 
     def _new_path(self, path: tuple[str, ...]) -> tuple[str, ...]:
@@ -115,14 +121,14 @@ class _Translation:
                 self._stops_on_evaluation = True
                 name = "episode_return" if name == "training_return" else None
             return ("stop", name) if name else path
+        if self._is_offline and path == ("config", "horizon"):  # the model's, not a time limit
+            return path
         for length in (2, 1):
             if path[:length] in _MOVED:
                 return _MOVED[path[:length]] + path[length:]
         return path
 
     def finish(self, values: dict[str, Any]) -> dict[str, Any]:
-        if (run := values.get("run", "PPO")) != "PPO":
-            raise InputError(f"`run: {run}` is not available. RLlib's files can be run with PPO.")
         for key in ("config", "stop"):
             if not isinstance(values.setdefault(key, {}), dict):
                 raise InputError(f"`{key}` should be a mapping of keys to values.")
@@ -130,7 +136,27 @@ class _Translation:
             self._drop(values, key)
         if values.get("sweep") == {"num_samples": 1}:
             del values["sweep"]
-        config = values["config"]
+        config, schema = values["config"], DTSettings if self._is_offline else PPOSettings
+        (self._finish_dt if self._is_offline else self._finish_ppo)(values, config)
+        self._refuse_unknown(config, [*schema.names(), *schema.aliases, *schema.fixed], "config")
+        return values
+
+    def _finish_dt(self, values: dict[str, Any], config: dict[str, Any]) -> None:
+        """Its defaults are RLlib's already."""
+        for key in [key for key in config if key in keys.EXECUTION_ONLY | keys.DT_WORKERS]:
+            self._drop(config, key)
+        if isinstance(data := values.get("data"), dict):
+            for key in sorted(data.keys() & {"parallelism", "num_cpus_per_read_task"}):
+                self._drop(data, key)
+        if config.get("lr_schedule") and config.pop("lr", None):
+            notices.warning("`lr` is left out: as in RLlib, `lr_schedule` takes its place.")
+        self._keep_to(config, keys.DT_ONLY_VALUE, "config")
+        if gpus := config.pop("num_gpus", 0):
+            config["num_gpus_per_learner"] = gpus
+        self._evaluation(config)
+        self._stop(values["stop"], config)
+
+    def _finish_ppo(self, values: dict[str, Any], config: dict[str, Any]) -> None:
         self._drop_execution_keys(config, "iterations" in values["stop"])
         self._keep_to(config, keys.ONLY_VALUE, "config")
         self._actions(config)
@@ -139,14 +165,11 @@ class _Translation:
         self._stop(values["stop"], config)
         self._defaults(config)
         self._fragment_length(config)
-        known = [*PPOSettings.names(), *spellings.ALIASES, *spellings.FIXED]
-        self._refuse_unknown(config, known, "config")
-        return values
 
     def _drop(self, section: dict[str, Any], key: str) -> None:
         if search.has_space(section.pop(key)):
             self.refusals.append(f"`{key}` has no effect here, so it cannot be searched.")
-        self.dropped.append(key)
+        self.dropped.append(self._as_written.get(key, key))
 
     def _drop_execution_keys(self, config: dict[str, Any], stops_on_iterations: bool) -> None:
         for key in list(config):
@@ -213,7 +236,7 @@ class _Translation:
             config["evaluation_interval"] = None
         own = config.pop("evaluation_config", None) or {}
         if isinstance(own, dict):
-            if config.get("evaluation_interval") and "explore" not in own:
+            if config.get("evaluation_interval") and "explore" not in own and not self._is_offline:
                 notices.warning("Evaluation is greedy here. RLlib's PPO would sample its actions.")
             own = dict(own)
             self._keep_to(own, {"explore": False, "input": "sampler"}, "config.evaluation_config")

@@ -45,6 +45,20 @@ RENAMED = {
     "_model_config": "model",
     "_model_config_dict": "model",
 }
+# DT's learners read the data themselves, and its evaluation runs in the trial's own process.
+DT_WORKERS = {
+    *("num_workers", "num_rollout_workers", "num_env_runners", "num_cpus_per_env_runner"),
+    *("evaluation_num_workers", "evaluation_num_env_runners", "evaluation_parallel_to_training"),
+    "_disable_preprocessor_api",
+}
+DT_ONLY_VALUE: dict[str, Any] = {
+    "output": None,
+    "count_steps_by": "env_steps",
+    "postprocess_inputs": True,
+    "off_policy_estimation_methods": {},
+    "min_time_s_per_iteration": None,
+    "min_sample_timesteps_per_iteration": 0,
+}
 # A schedule takes the place of its constant, as in RLlib.
 SCHEDULES = {"lr_schedule": "lr", "entropy_coeff_schedule": "entropy_coeff"}
 

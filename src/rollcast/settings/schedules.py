@@ -31,8 +31,13 @@ def _parse(value: Any) -> float | Ramp | Points:
         return Ramp.model_validate(value)
     if not isinstance(value, list | tuple):
         return _NUMBER.validate_python(value)
-    if not value or not all(isinstance(p, list | tuple) and len(p) == 2 for p in value):
-        raise ValueError("a piecewise schedule is a list of [env_steps, value] pairs.")
+    return parse_points(value, "env_steps")
+
+
+def parse_points(value: Any, unit: str) -> Points:
+    is_list = isinstance(value, list | tuple) and value
+    if not (is_list and all(isinstance(p, list | tuple) and len(p) == 2 for p in value)):
+        raise ValueError(f"a piecewise schedule is a list of [{unit}, value] pairs.")
     points = [[_STEP.validate_python(step), _NUMBER.validate_python(v)] for step, v in value]
     if points[0][0] != 0 or any(a[0] >= b[0] for a, b in itertools.pairwise(points)):
         raise ValueError("the steps of a piecewise schedule must start at 0 and increase.")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from rollcast.settings import spellings
 from rollcast.settings.base import (
     Count,
     Fraction,
@@ -16,6 +17,7 @@ from rollcast.settings.base import (
     Seed,
     Settings,
 )
+from rollcast.settings.data import DataSettings
 
 
 class Wrapper(Settings):
@@ -153,6 +155,18 @@ class EvaluationEnv(Settings):
     wrappers: Wrappers | None = None
     """Wrappers in place of the training ones."""
 
+    @classmethod
+    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+        # RLlib needs these to be told; here they always hold.
+        return spellings.respell(
+            values, {}, dict.fromkeys(spellings.INPUT_KEYS, "sampler") | {"explore": False}
+        )
+
+    def laid_over(self, training: EnvironmentSettings) -> EnvironmentSettings:
+        changes = {name: value for name, value in self if value is not None}
+        changes["env_config"] = {**training.env_config, **self.env_config}
+        return training.model_copy(update=changes)
+
 
 class EvaluationSettings(Settings):
     evaluation_interval: PositiveInt | None = None
@@ -193,26 +207,77 @@ class NetworkSettings(Settings):
     """The actor and the critic."""
 
 
-SECTIONS: dict[str, type[Settings]] = {
-    "environment": EnvironmentSettings,
-    "preprocessing": PreprocessingSettings,
-    "env_runners": RunnerSettings,
-    "learners": LearnerSettings,
-    "resources": ResourceSettings,
-    "evaluation": EvaluationSettings,
-    "reporting": ReportingSettings,
-    "debugging": DebuggingSettings,
-    "model": NetworkSettings,
-}
+class OfflineDataSettings(Settings):
+    input_config: DataSettings = Field(default_factory=DataSettings)
+    """The dataset. In an experiment file it is the top-level `data`."""
+    observation_space: dict[str, Any] | None = None
+    """With no env: the space, as `rollcast inspect --json` writes one. By default, the data's."""
+    action_space: dict[str, Any] | None = None
+    """Likewise."""
+    actions_in_input_normalized: bool = False
+    """The data's Box actions are in [-1, 1], and not in the env's bounds."""
+    clip_actions: bool = False
+    """Clip the data's Box actions to their bounds, in place of refusing those outside."""
+    top_fraction: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    """Learn only from this share of the episodes, those with the highest returns."""
+    held_out_fraction: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    """The share of episodes kept back for `held_out_loss`. By default, 0.1 with no env, else 0."""
+
+
+class ContextSettings(Settings):
+    max_seq_len: PositiveInt = 5
+    """The steps that the transformer sees at once."""
+
+
+class TransformerSettings(Settings):
+    model: ContextSettings = Field(default_factory=ContextSettings)
+    """The context."""
+    embed_dim: PositiveInt = 128
+    """The width of a token."""
+    num_layers: PositiveInt = 2
+    """Transformer blocks."""
+    num_heads: PositiveInt = 1
+    """Attention heads in each."""
+    horizon: Annotated[PositiveInt, Field(ge=2)] | None = None
+    """Timesteps with an embedding each. Later ones share the last. By default, the data's most."""
+    normalize_actions: bool = True
+    """Have the network act in [-1, 1], through tanh, and scale that to a Box's bounds."""
+    return_conditioning: bool = True
+    """With `false`, the model sees no returns and clones the data's behaviour."""
+
+    @model_validator(mode="after")
+    def _heads_share_the_width(self) -> Self:
+        if self.embed_dim % self.num_heads:
+            raise ValueError(
+                f"`num_heads` ({self.num_heads}) does not divide `embed_dim` ({self.embed_dim})."
+            )
+        return self
+
+
+_SECTIONS: list[tuple[str, type[Settings]]] = [
+    ("environment", EnvironmentSettings),
+    ("offline_data", OfflineDataSettings),
+    ("preprocessing", PreprocessingSettings),
+    ("env_runners", RunnerSettings),
+    ("learners", LearnerSettings),
+    ("resources", ResourceSettings),
+    ("evaluation", EvaluationSettings),
+    ("reporting", ReportingSettings),
+    ("debugging", DebuggingSettings),
+    ("model", NetworkSettings),
+    ("model", TransformerSettings),
+]
 
 
 def keys_by_section(schema: type[Settings]) -> dict[str, list[str]]:
     """Group an algorithm's keys. What no shared section holds belongs to `training`."""
-    shared = {name: group.names() for name, group in SECTIONS.items() if issubclass(schema, group)}
+    shared = {name: group.names() for name, group in _SECTIONS if issubclass(schema, group)}
+    if "target_return" in schema.names():
+        shared["evaluation"].append("target_return")
     taken = {key for keys in shared.values() for key in keys}
     return {**shared, "training": [key for key in schema.names() if key not in taken]}
 
 
 def keys_that_can_change(schema: type[Settings]) -> list[str]:
-    """Those that leave the weights, the envs and the workers as they are."""
+    """Those that leave the weights, the envs, the data and the workers as they are."""
     return [*keys_by_section(schema)["training"], "reward_scale", "clip_rewards"]

@@ -6,31 +6,41 @@ from typing import Any
 
 from rollcast.errors import InputError
 
+# Another spelling -> the schema's key, and the value in the schema's terms.
+Aliases = dict[str, tuple[str, Callable[[Any, Mapping[str, Any]], object]]]
+
 # RLlib's switches of which one position describes Rollcast. Stating that position is no error.
 FIXED: dict[str, object] = {
     "framework": "torch",
     "enable_rl_module_and_learner": True,
     "enable_env_runner_and_connector_v2": True,
-    "batch_mode": "truncate_episodes",
-    "rollout_fragment_length": "auto",
     "grad_clip_by": "global_norm",
-    "shuffle_batch_per_epoch": True,
     "evaluation_duration_unit": "episodes",
     "evaluation_num_env_runners": 0,
     "evaluation_parallel_to_training": False,
 }
+ON_POLICY_FIXED = FIXED | {
+    "batch_mode": "truncate_episodes",
+    "rollout_fragment_length": "auto",
+    "shuffle_batch_per_epoch": True,
+}
+INPUT_KEYS = ("input_", "input")
 
 
-def check_fixed(key: str, value: object) -> None:
-    if value != FIXED[key]:
-        raise InputError(f"`{key}` can only be {FIXED[key]!r} in Rollcast, not {value!r}.")
+def check_fixed(key: str, value: object, fixed: Mapping[str, object]) -> None:
+    if value != fixed[key]:
+        raise InputError(f"`{key}` can only be {fixed[key]!r} in Rollcast, not {value!r}.")
+
+
+def _learners(size: Any, values: Mapping[str, Any]) -> Any:
+    learners = values.get("num_learners") or 1
+    if isinstance(size, bool) or not all(isinstance(n, numbers.Real) for n in (size, learners)):
+        raise ValueError("`train_batch_size` and `num_learners` should be whole numbers.")
+    return learners
 
 
 def _per_learner(total: Any, values: Mapping[str, Any]) -> object:
-    learners = values.get("num_learners") or 1
-    if isinstance(total, bool) or not all(isinstance(n, numbers.Real) for n in (total, learners)):
-        raise ValueError("`train_batch_size` and `num_learners` should be whole numbers.")
-    if total % learners:
+    if total % (learners := _learners(total, values)):
         raise ValueError(f"`train_batch_size: {total}` does not divide among {learners} learners.")
     return total // learners
 
@@ -41,22 +51,27 @@ def _filter_is_on(name: Any, _: Mapping[str, Any]) -> bool:
     return bool(name == "MeanStdFilter")
 
 
-# Another spelling -> the schema's key, and the value in the schema's terms.
-ALIASES: dict[str, tuple[str, Callable[[Any, Mapping[str, Any]], object]]] = {
+ON_POLICY_ALIASES: Aliases = {
     "lambda_": ("lambda", lambda value, _: value),
     "train_batch_size": ("train_batch_size_per_learner", _per_learner),
     "observation_filter": ("normalize_observations", _filter_is_on),
 }
+OFFLINE_ALIASES: Aliases = {
+    "train_batch_size_per_learner": (
+        "train_batch_size",
+        lambda n, values: _learners(n, values) * n,
+    ),
+}
 
 
-def respell(values: dict[str, Any]) -> dict[str, Any]:
+def respell(values: dict[str, Any], aliases: Aliases, fixed: dict[str, object]) -> dict[str, Any]:
     """Return `values` in the schema's own spelling."""
     result = {}
     for key, value in values.items():
-        if key in FIXED:
-            check_fixed(key, value)
-        elif key in ALIASES:
-            own_key, convert = ALIASES[key]
+        if key in fixed:
+            check_fixed(key, value, fixed)
+        elif key in aliases:
+            own_key, convert = aliases[key]
             result[own_key] = convert(value, values)
             if values.get(own_key, result[own_key]) != result[own_key]:
                 raise ValueError(f"`{key}` and `{own_key}` contradict each other. Give one.")
@@ -65,11 +80,22 @@ def respell(values: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
+def with_one_input(values: dict[str, Any]) -> dict[str, Any]:
+    """RLlib's `input` is the paths, or the word "dataset" if `input_config` has them."""
+    result = {key: value for key, value in values.items() if key not in INPUT_KEYS}
+    for key in INPUT_KEYS:
+        paths, others = values.get(key, "dataset"), result.get("input_config") or {}
+        if paths == "sampler" or callable(paths) or not isinstance(others, dict):
+            if key in values:
+                raise InputError(f"`{key}` should be the paths of a dataset, not {paths!r}.")
+        elif paths != "dataset":
+            if others.get("paths") not in (None, [], paths):
+                raise InputError(f"`{key}` and `input_config.paths` both name data. Give one.")
+            result["input_config"] = {**others, "paths": paths}
+    return result
+
+
 def other_spellings(key: str) -> set[str]:
     """The keys that set the same thing as `key`, and so give way when it is overridden."""
-    own_key = own_spelling(key)
-    return {own_key, *(alias for alias, (own, _) in ALIASES.items() if own == own_key)} - {key}
-
-
-def own_spelling(key: str) -> str:
-    return ALIASES[key][0] if key in ALIASES else key
+    pairs = [{alias, own} for alias, (own, _) in (ON_POLICY_ALIASES | OFFLINE_ALIASES).items()]
+    return {other for pair in pairs if key in pair for other in pair} - {key}

@@ -32,9 +32,9 @@ class Sweep(Settings):
     scheduler: Literal["none", "asha", "median", "pbt"] = "none"
     """Who stops or redirects trials on the way."""
     metric: str = "episode_return"
-    """What to rank by: the last value of this metric."""
+    """What to rank by: the last value of this metric. With no env, `held_out_loss` by default."""
     mode: Literal["max", "min"] = "max"
-    """Which end of it is better."""
+    """Which end of it is better. For `held_out_loss`, `min` by default."""
     seed: Seed | None = None
     """Repeats the sampled settings. Without one, a seed is drawn and saved with the run."""
     max_concurrent_trials: PositiveInt | None = None
@@ -48,7 +48,7 @@ class Sweep(Settings):
     reduction_factor: Annotated[Number, Field(gt=1)] = 3.0
     """ASHA: one in this many passes a rung, and each rung is this many times further on."""
     interval_steps: PositiveInt | None = None
-    """Median and PBT: env steps between decisions. By default, a tenth of the budget."""
+    """Median and PBT: env steps (DT: updates) between decisions. By default, a tenth of all."""
     mutations: dict[str, Any] | None = None
     """PBT: a search space for each `config` key to mutate. By default, the searched ones."""
     quantile: Annotated[Number, Field(gt=0, le=0.5)] = 0.25
@@ -73,7 +73,7 @@ class Sweep(Settings):
         return self
 
     def with_steps(self, budget: int) -> Self:
-        """Fill in the scheduler's defaults, for trials of `budget` env steps."""
+        """Fill in the scheduler's defaults, for trials of `budget` env steps or updates."""
         defaults = {"grace_steps": -(-budget // 9), "interval_steps": -(-budget // 10)}
         return self.replace(
             **{
@@ -84,7 +84,7 @@ class Sweep(Settings):
         )
 
     def milestones(self, budget: int) -> list[int]:
-        """The env steps at which the scheduler decides."""
+        """The env steps or updates at which the scheduler decides."""
         if self.scheduler == "none":
             return []
         steps = self.grace_steps or self.interval_steps

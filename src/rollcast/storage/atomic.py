@@ -28,7 +28,21 @@ def replace_file(path: Path, content: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    _sync_folder(path.parent)
+    _sync(path.parent)
+
+
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yield a hidden name, whose file takes the name `path` once the block has written it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _draft_name(path)
+    try:
+        yield draft
+        _sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    _sync(path.parent)
 
 
 @contextlib.contextmanager
@@ -43,7 +57,7 @@ def new_folder(path: Path, last_file: str) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        _sync_folder(draft)
+        _sync(draft)
         if in_place:
             for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == last_file):
                 entry.rename(path / entry.name)
@@ -53,7 +67,7 @@ def new_folder(path: Path, last_file: str) -> Iterator[Path]:
             remove_folder(old)
         else:
             draft.rename(path)
-        _sync_folder(draft.parent)
+        _sync(draft.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -75,7 +89,7 @@ def _draft_name(path: Path) -> Path:
     return path.with_name(f"{_UNFINISHED}{secrets.token_hex(4)}")
 
 
-def _sync_folder(path: Path) -> None:
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -87,6 +87,5 @@ UPLOAD = Format("upload", 1, ("env_steps", "status", "mode", "settings"))
 CHECKPOINT = Format(
     "checkpoint", 1, ("algorithm", "progress", "settings", "state"), "state.safetensors"
 )
-POLICY = Format(
-    "policy", 1, ("spec", "weights", "normalizers", "trained_with"), "weights.safetensors"
-)
+POLICY = Format("policy", 1, ("spec", "weights", "trained_with"), "weights.safetensors")
+DATA_CACHE = Format("index", 1, ("policies", "formats", "notices"), "index.safetensors")

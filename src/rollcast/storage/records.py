@@ -25,7 +25,7 @@ class TrialRecord:
     score: float | None = None
     """The latest value of that metric, as of the last change of status."""
     changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    """PBT: how `params` changed on the way to these weights, as `env_steps` and `params`."""
+    """PBT: how `params` changed on the way to these weights, and when on the study's clock."""
     exploits: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     """PBT: when this trial took over another's weights, whose, and with what `params`."""
     first_params: dict[str, Any] | None = None

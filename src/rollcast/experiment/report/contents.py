@@ -16,9 +16,10 @@ from rollcast.storage.runs import RunFolder
 
 @dataclasses.dataclass(frozen=True)
 class Curve:
-    env_steps: Array
+    steps: Array
+    """On the study's clock."""
     time_s: Array
-    returns: Array
+    values: Array
 
 
 class RunContents:
@@ -26,13 +27,15 @@ class RunContents:
         self.run, self.study, self.is_live = run, Study.of(run), locks.is_held(run.path)
         self.trials: list[TrialRecord] = []
         self.curves: dict[str, Curve] = {}
-        self.env_steps: dict[str, int] = {}
+        self.steps: dict[str, int] = {}
+        clock = metrics.CLOCKS[self.study.clock]
+        self.curve_name, key = _curve_of(self.study)
         for folder in run.trials():
             trial, rows = folder.record(), list(folder.history)
             self.trials.append(trial)
-            self.env_steps[trial.id] = rows[-1][metrics.ENV_STEPS] if rows else 0
-            columns = (metrics.ENV_STEPS, metrics.TIME, metrics.TRAINING_RETURN)
-            points = [[row[c] for c in columns] for row in rows if row[columns[-1]] is not None]
+            self.steps[trial.id] = rows[-1][clock] if rows else 0
+            columns = (clock, metrics.TIME, key)
+            points = [[row[c] for c in columns] for row in rows if row.get(key) is not None]
             if points:
                 self.curves[trial.id] = Curve(*np.array(points, float).T)
             if trial.status != "TERMINATED" and trial.metric:
@@ -53,3 +56,15 @@ class RunContents:
 
     def curves_of(self, standing: Standing) -> list[Curve]:
         return [self.curves[trial.id] for trial in standing.trials if trial.id in self.curves]
+
+
+def _curve_of(study: Study) -> tuple[str, str]:
+    """What its learning curves show, and under which key."""
+    config = study.experiment.config
+    if not study.experiment.data:
+        return "training return", metrics.TRAINING_RETURN
+    if config.get("evaluation_interval"):
+        return "evaluation return", metrics.EVALUATION_RETURN
+    if config.get("held_out_fraction"):
+        return "held-out loss", metrics.HELD_OUT_LOSS
+    return "training loss", f"{metrics.LEARNER}total_loss"

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from rollcast.experiment import pbt
 from rollcast.experiment.ranking import bootstrap_interval, interquartile_mean
 from rollcast.experiment.report.contents import Curve, RunContents
-from rollcast.experiment.wording import parameter, short_name
+from rollcast.experiment.wording import parameter, short_name, unit
 from rollcast.settings import search
 from rollcast.settings.search import Space
 
@@ -47,18 +47,20 @@ def color(index: int) -> str:
     return COLORS[index] if index < len(COLORS) else GREY
 
 
-def learning_curves(groups: Sequence[Sequence[Curve]]) -> str | None:
+def learning_curves(groups: Sequence[Sequence[Curve]], runs: Sequence[RunContents]) -> str | None:
     """A line for each group's interquartile mean, in a band from its lowest to its highest seed."""
     if not any(groups):
         return None
     figure, panels = _panels(2, per_row=2, height=3.1)
+    clock = " or ".join(dict.fromkeys(unit(run.study.clock) for run in runs))
+    quantity = " or ".join(dict.fromkeys(run.curve_name for run in runs))
     for axes, field, label in zip(
-        panels, ("env_steps", "time_s"), ("env steps", "seconds of training"), strict=True
+        panels, ("steps", "time_s"), (clock, "seconds of training"), strict=True
     ):
         for index, curves in reversed(list(enumerate(groups))):
             if curves:
-                _band(axes, [(getattr(curve, field), curve.returns) for curve in curves], index)
-        axes.set(xlabel=label, ylabel="training return")
+                _band(axes, [(getattr(curve, field), curve.values) for curve in curves], index)
+        axes.set(xlabel=label, ylabel=quantity)
     panels[0].xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     return _embedded(figure)
 
@@ -112,18 +114,18 @@ def pbt_schedule(contents: RunContents) -> str | None:
     if not study.mutations or winner is None:
         return None
     figure, panels = _panels(len(study.mutations), per_row=3, height=2.5)
-    end = max(contents.env_steps.values())
+    end = max(contents.steps.values())
     lines = [(trial.first_params or trial.params, trial.exploits, 0) for trial in contents.searched]
     lines.append((winner.trials[0].params, winner.trials[0].changes, 1))
     for axes, space in zip(panels, study.mutations, strict=True):
         for first, changes, is_winner in lines:
             params = [first, *(change["params"] for change in changes)]
             values = [_position(space, pbt.value_of(study, each, space)) for each in params]
-            steps = [0, *(change["env_steps"] for change in changes), end]
+            steps = [0, *(change[study.clock] for change in changes), end]
             style: dict[str, Any] = {"color": COLORS[0], "lw": 2} if is_winner else {"color": GREY}
             axes.step(steps, [*values, values[-1]], where="post", **style)
         _scale(axes, "y", space)
-        axes.set_xlabel("env steps")
+        axes.set_xlabel(unit(study.clock))
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     return _embedded(figure)
 

@@ -42,7 +42,7 @@ def render(runs: Sequence[RunContents]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for name in ("number", "interval", "parameter", "parameters", "short_name"):
+    for name in ("number", "interval", "parameter", "parameters", "short_name", "unit"):
         environment.filters[name] = getattr(wording, name)
     with figures.styled():
         return environment.get_template("page.html").render(
@@ -64,13 +64,13 @@ def _comparison(runs: Sequence[RunContents]) -> dict[str, Any]:
         "rows": [
             {
                 "name": name,
-                "env": wording.parameter(run.study.values["env"]),
+                "env": wording.parameter(run.study.values.get("env", "no env")),
                 "metric": run.study.sweep.metric,
                 "winner": winner.as_dict() if winner.trials else None,
             }
             for name, run, winner in zip(names, runs, winners, strict=True)
         ],
-        "curves": figures.learning_curves(list(map(RunContents.curves_of, runs, winners))),
+        "curves": figures.learning_curves(list(map(RunContents.curves_of, runs, winners)), runs),
         "intervals": figures.intervals(names, [winner.scores for winner in winners], metric),
     }
 
@@ -89,10 +89,10 @@ def _section(run: RunContents) -> dict[str, Any]:
     return {
         "name": run.name,
         "study": study,
-        "env": wording.parameter(study.values["env"]),
+        "env": wording.parameter(study.values.get("env", "no env")),
         "is_live": run.is_live,
         "counts": counts,
-        "env_steps": sum(run.env_steps.values()),
+        "steps": sum(run.steps.values()),
         "is_confirmed": ranking.is_confirmed,
         "winner": ranking.winner and ranking.winner.as_dict(),
         "stages": [_stage(run, title, standings) for title, standings in stages],
@@ -113,6 +113,8 @@ def _stage(run: RunContents, title: str, standings: list[Standing]) -> dict[str,
         "title": title,
         "settings": settings,
         "names": list(dict.fromkeys(name for setting in settings for name in setting["params"])),
-        "curves": figures.learning_curves([run.curves_of(s) for s in standings[:_MOST_CURVES]]),
+        "curves": figures.learning_curves(
+            [run.curves_of(s) for s in standings[:_MOST_CURVES]], [run]
+        ),
         "intervals": figures.intervals(labels, [s.scores for s in leading], run.study.sweep.metric),
     }

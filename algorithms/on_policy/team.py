@@ -1,26 +1,21 @@
 """An algorithm's runners and learners: starting them, and passing work between them."""
 
-import os
 from typing import TYPE_CHECKING, Any
 
-import ray
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from rollcast.algorithms.common import cluster
-from rollcast.algorithms.common.learner import OnPolicyLearner, UpdateRequest
-from rollcast.algorithms.common.placement import Placement
-from rollcast.algorithms.common.runner import ColumnEnvRunner, SampleRequest
-from rollcast.algorithms.common.workers import Workers, bundle_indices
+from rollcast.algorithms.common.learner import start_together
+from rollcast.algorithms.common.workers import Workers, prepare_cluster
+from rollcast.algorithms.on_policy.learner import OnPolicyLearner, UpdateRequest
+from rollcast.algorithms.on_policy.runner import ColumnEnvRunner, SampleRequest
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import notices
 from rollcast.learning.collector import Report
-from rollcast.learning.peers import Peers
 from rollcast.learning.rollout import shards
 from rollcast.policy.weights import Weights
-from rollcast.settings import references
 
 if TYPE_CHECKING:
-    from rollcast.algorithms.common.config import OnPolicyConfig
+    from rollcast.algorithms.on_policy.config import OnPolicyConfig
 
 
 class Team:
@@ -28,12 +23,7 @@ class Team:
         self, config: "OnPolicyConfig", recipe: EnvRecipe, spec: RLModuleSpec, weights: Weights
     ) -> None:
         self._settings, self._env_name = config.settings(), recipe.name
-        placement = Placement.of(self._settings)
-        if placement.runners or placement.learners:
-            _ensure_cluster(placement)
-            for module in references.loaded_files():
-                ray.cloudpickle.register_pickle_by_value(module)
-        runner_slots, learner_slots = bundle_indices(placement)
+        placement, runner_slots, learner_slots = prepare_cluster(self._settings)
         shared = {"config": config, "module_spec": spec}
         self.runners = Workers.launch(
             ColumnEnvRunner, placement.runners, runner_slots, recipe=recipe, **shared
@@ -42,11 +32,7 @@ class Team:
         try:
             first = int(self.runners.remote)  # RLlib numbers remote runners from 1
             self.runners.map("start", [(first + i,) for i in range(len(self.runners))])
-            size, address = len(self.learners), None
-            if size > 1:
-                one_node = len(set(self.learners.call("node_id"))) == 1
-                (address,) = self.learners.call("open_meeting", one_node, only_first=True)
-            self.learners.map("start", [(Peers(r, size), address, weights) for r in range(size)])
+            start_together(self.learners, weights)
         except BaseException:
             self.stop()
             raise
@@ -86,14 +72,3 @@ class Team:
     def stop(self) -> None:
         self.runners.stop("stop")
         self.learners.stop("shutdown")
-
-
-def _ensure_cluster(placement: Placement) -> None:
-    if not ray.is_initialized():
-        if address := os.environ.get("RAY_ADDRESS"):
-            cluster.connect(address)
-        else:
-            advice = ", or call `ray.init(num_cpus=...)` first to oversubscribe"
-            placement.check_fits([cluster.local_resources()], with_main=False, cpu_advice=advice)
-            cluster.start_embedded()
-    placement.check_fits_cluster(with_main=False)

@@ -6,15 +6,14 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
-from ray.util import log_once
 from torch import Tensor
 
 from rollcast import seeding
+from rollcast.algorithms.common import ray_private
 from rollcast.policy.networks import ActorCritic
 from rollcast.policy.spec import PolicySpec
 
-# RLlib warns every RLModule about a deprecated class that only RLlib itself uses.
-log_once("RLModule(config=[RLModuleConfig object])")
+ray_private.skip_module_config_warning()
 
 
 class ActorCriticModule(TorchRLModule, ValueFunctionAPI):

@@ -22,7 +22,7 @@ from rollcast.policy.runtime import choose_device
 from rollcast.policy.weights import Weights, write_weights
 
 if TYPE_CHECKING:
-    from rollcast.algorithms.common.config import OnPolicyConfig
+    from rollcast.algorithms.on_policy.config import OnPolicyConfig
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,167 @@
+"""The on-policy loop: sample, merge statistics, learn, evaluate."""
+
+import contextlib
+import math
+import time
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ray.rllib.core import DEFAULT_MODULE_ID
+
+from rollcast import seeding
+from rollcast.algorithms.common import ray_private
+from rollcast.algorithms.common.algorithm import RollcastAlgorithm, recipe_of
+from rollcast.algorithms.common.progress import RecentEpisodes
+from rollcast.algorithms.on_policy.config import OnPolicyConfig
+from rollcast.algorithms.on_policy.learner import UpdateRequest
+from rollcast.algorithms.on_policy.module import ActorCriticModule, module_spec
+from rollcast.algorithms.on_policy.runner import SampleRequest
+from rollcast.algorithms.on_policy.team import Team
+from rollcast.envs import playing
+from rollcast.envs.building import probe
+from rollcast.envs.recipe import Env
+from rollcast.errors import InputError
+from rollcast.learning.objective import Objective
+from rollcast.policy.actor import Actor
+from rollcast.policy.feed_forward import FeedForwardPolicy
+from rollcast.policy.moments import Moments
+from rollcast.policy.policy import read_policy
+from rollcast.policy.spec import PolicySpec
+from rollcast.policy.weights import read_weights, write_weights
+from rollcast.settings.on_policy import OnPolicySettings
+from rollcast.storage.checkpoints import Checkpoint
+
+
+class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
+    """Subclass this and name an `Objective`, and a settings class if it has settings of its own."""
+
+    objective_class: ClassVar[type[Objective[Any]]]
+    settings_class: ClassVar[type[OnPolicySettings]] = OnPolicySettings
+    config: OnPolicyConfig
+    _policy: FeedForwardPolicy
+
+    @classmethod
+    def get_default_config(cls) -> OnPolicyConfig:
+        return OnPolicyConfig(cls)
+
+    def _start(self) -> None:
+        if not hasattr(self, "objective_class"):
+            raise InputError(f"{type(self).__name__} needs an `objective_class`.")
+        settings = self._settings
+        recipe = recipe_of(settings.training_env())
+        spec = module_spec(probe(recipe, settings), settings.run_seed)
+
+        # The driver's copy of the weights: what is sent to runners, evaluated and saved.
+        self._module: ActorCriticModule = spec.build()  # type: ignore[assignment]
+        self._actor = Actor(self._module.spec, self._module.network)
+        exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
+        self._policy = FeedForwardPolicy(self._actor, exploration)
+        self._return_moments = Moments.empty()
+        self._recent = RecentEpisodes(settings.metrics_num_episodes_for_smoothing)
+        self._evaluation_recipe = recipe_of(settings.evaluation_env())
+        if settings.evaluation_interval:
+            self._evaluation_env().close()  # a misfit is refused now, not after hours
+
+        self._team = Team(self.config, recipe, spec, read_weights(self._actor.network))
+        self.env_runner_group = ray_private.env_runner_group(
+            self.config, self._team.runners.members
+        )
+        self.learner_group = ray_private.learner_group(self.config, self._team.learners.members)
+
+    def training_step(self) -> dict[str, Any]:  # type: ignore[override]
+        """Sample one batch and learn from it."""
+        settings, progress = self._settings, self.progress
+        steps_before, episodes_before = progress.env_steps, self._recent.lifetime_count
+        started = time.perf_counter()
+        has_statistics = self._actor.moments.count or self._return_moments.count
+        if settings.normalizer_warmup_steps and not has_statistics:
+            self._sample(math.ceil(settings.normalizer_warmup_steps / settings.num_envs), True)
+        rollouts = self._sample(settings.steps_per_env)
+        sampled = time.perf_counter()
+
+        seed = settings.run_seed
+        request = UpdateRequest(seed, progress.iterations, steps_before, self._return_moments)
+        metrics, weights = self._team.update(rollouts, request)
+        write_weights(self._actor.network, weights)
+        progress.updates += metrics["num_updates"]
+        episodes = self._recent.episodes().metrics()
+        mean_return = episodes["episode_return_mean"]
+        progress.training_return = None if math.isnan(mean_return) else mean_return
+        return {
+            "env_runners": {
+                **episodes,
+                "num_episodes": self._recent.lifetime_count - episodes_before,
+                "num_episodes_lifetime": self._recent.lifetime_count,
+                "num_env_steps_sampled": progress.env_steps - steps_before,
+                "num_env_steps_sampled_lifetime": progress.env_steps,
+            },
+            "learners": {DEFAULT_MODULE_ID: metrics},
+            "timers": {
+                "env_runner_sampling_timer": sampled - started,
+                "learner_update_timer": time.perf_counter() - sampled,
+            },
+        }
+
+    def _sample(self, steps: int, at_random: bool = False) -> list[Any]:
+        actor, seed, progress = self._actor, self._settings.run_seed, self.progress
+        weights = read_weights(actor.network)
+        request = SampleRequest(steps, seed, progress.iterations, weights, actor.moments, at_random)
+        rollouts, reports = self._team.sample(request)
+        actor.set_moments(sum((report.observations for report in reports), actor.moments))
+        self._return_moments = sum((report.returns for report in reports), self._return_moments)
+        progress.env_steps += sum(report.env_steps for report in reports)
+        self._recent.add(reports)
+        return rollouts
+
+    def _play(self, seed: int) -> dict[str, Any]:
+        recipe, count = self._evaluation_recipe, self._settings.evaluation_duration
+        with contextlib.closing(self._evaluation_env()) as env:
+            episodes = playing.play(self._policy.start_episode, env, recipe, count, seed)
+        return {"env_runners": {**episodes.metrics(), "num_episodes": count}}
+
+    def _evaluation_env(self) -> Env:
+        # A new one each time, so that an evaluation depends on nothing but the weights.
+        env = self._evaluation_recipe.make()
+        playing.check_fits(self._policy, env)
+        return env
+
+    def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> ActorCriticModule | None:
+        """The current weights, on the CPU. To change what is trained, use `set_weights`."""
+        return self._module if module_id == DEFAULT_MODULE_ID else None
+
+    def get_weights(self, policies: list[str] | None = None) -> dict[str, Any]:
+        wanted = policies is None or DEFAULT_MODULE_ID in policies
+        return {DEFAULT_MODULE_ID: read_weights(self._module)} if wanted else {}
+
+    def set_weights(self, weights: dict[str, Any]) -> None:
+        write_weights(self._module, weights[DEFAULT_MODULE_ID])
+        self._team.learners.call("load", read_weights(self._actor.network))
+
+    def init_from(self, path: str | Path) -> None:
+        self._load_policy(read_policy(Path(path)))
+        self._team.learners.call("load", read_weights(self._actor.network))
+
+    def inherit(self, donor: Checkpoint) -> None:
+        self._load_policy(donor.policy)
+        self._team.learners.call("load", donor.policy["weights"], donor.state["learner"])
+        count = {"lifetime_count": self._recent.lifetime_count}
+        self._recent.restore({**donor.state["recent_episodes"], **count})
+
+    def _load_policy(self, document: dict[str, Any]) -> None:
+        self._actor.spec.check_fits(PolicySpec.saved_in(document))
+        write_weights(self._actor.network, document["weights"])
+        self._actor.set_moments(Moments(**document["normalizers"]["observations"]))
+        self._return_moments = Moments(**document["normalizers"]["returns"])
+
+    def _state_and_policy(self, trained_with: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+        state = {**self._team.state(), "recent_episodes": self._recent.state()}
+        return state, self._policy.document(self._return_moments, trained_with)
+
+    def _restore(self, checkpoint: Checkpoint, seed: int) -> None:
+        self._load_policy(checkpoint.policy)
+        self._recent.restore(checkpoint.state["recent_episodes"])
+        weights, iteration = checkpoint.policy["weights"], checkpoint.progress["iterations"]
+        self._team.restore(checkpoint.state, weights, seed, iteration)
+
+    def _stop_workers(self) -> None:
+        self._team.stop()

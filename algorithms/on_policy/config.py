@@ -1,0 +1,43 @@
+"""The `AlgorithmConfig` of an algorithm on the on-policy loop."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, Self
+
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.utils.from_config import NotProvided
+
+from rollcast.algorithms.common.config import RollcastConfig
+from rollcast.algorithms.on_policy.learner import OnPolicyLearner
+from rollcast.algorithms.on_policy.runner import ColumnEnvRunner
+from rollcast.settings.on_policy import OnPolicySettings
+from rollcast.settings.sections import ModelSettings
+
+if TYPE_CHECKING:
+    from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
+
+
+class OnPolicyConfig(RollcastConfig[OnPolicySettings]):
+    def __init__(self, algo_class: type["OnPolicyAlgorithm"]) -> None:
+        super().__init__(algo_class)
+        self.__dict__["env_runner_cls"] = ColumnEnvRunner
+
+    def rl_module(self, *, model_config: Any = NotProvided, **others: Any) -> Self:
+        if isinstance(model_config, DefaultModelConfig):
+            stock = dataclasses.asdict(DefaultModelConfig())
+            model_config = {
+                key: value
+                for key, value in dataclasses.asdict(model_config).items()
+                if value != stock[key] or key in ModelSettings.names()
+            }
+        return super().rl_module(model_config=model_config, **others)
+
+    @property
+    def total_train_batch_size(self) -> int:
+        settings = self.settings()
+        return settings.train_batch_size_per_learner * max(settings.num_learners, 1)
+
+    def get_default_learner_class(self) -> type[OnPolicyLearner]:
+        return OnPolicyLearner
+
+    def get_rollout_fragment_length(self, worker_index: int = 0) -> int:
+        return self.settings().steps_per_env

@@ -1,0 +1,102 @@
+"""The Decision Transformer beside d3rlpy's: 11 observations, 3 actions, context 20, 3 layers of
+width 128, dropout 0.1, 64 segments an update. Each library is at its better thread count."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import turns
+
+CONTEXT, SEGMENTS, HORIZON = 20, 64, 1000
+_rng = np.random.default_rng(0)
+OBSERVATIONS = _rng.normal(size=(20 * HORIZON, 11)).astype(np.float32)
+ACTIONS = _rng.uniform(-1, 1, (len(OBSERVATIONS), 3)).astype(np.float32)
+REWARDS = _rng.normal(size=len(OBSERVATIONS)).astype(np.float32)
+ENDS = np.arange(len(OBSERVATIONS)) % HORIZON == HORIZON - 1
+
+
+def _rollcast(folder):
+    import torch
+
+    from rollcast.algorithms import DTConfig
+
+    os.environ["ROLLCAST_CACHE"] = folder
+    path = Path(folder, "data.npz")
+    np.savez(path, observations=OBSERVATIONS, actions=ACTIONS, rewards=REWARDS, terminals=ENDS)
+    return (
+        DTConfig()
+        .offline_data(input_=path, held_out_fraction=0)
+        .training(model={"max_seq_len": CONTEXT}, num_layers=3, embed_dim=128, horizon=HORIZON)
+        .training(train_batch_size=CONTEXT * SEGMENTS, grad_clip=0.25)
+        .evaluation(target_return=100)
+        .learners(num_cpus_per_learner=torch.get_num_threads())
+        .debugging(seed=0)
+        .build_algo()
+    )
+
+
+def _d3rlpy():
+    import d3rlpy
+
+    dataset = d3rlpy.dataset.MDPDataset(OBSERVATIONS, ACTIONS, REWARDS, ENDS)
+    model = d3rlpy.algos.DecisionTransformerConfig(
+        batch_size=SEGMENTS,
+        context_size=CONTEXT,
+        num_layers=3,
+        num_heads=1,
+        max_timestep=HORIZON,
+        encoder_factory=d3rlpy.models.VectorEncoderFactory([128], exclude_last_activation=True),
+        optim_factory=d3rlpy.optimizers.AdamWFactory(weight_decay=1e-4, clip_grad_norm=0.25),
+    ).create(device="cpu:0")
+    model.build_with_dataset(dataset)
+    return model, dataset
+
+
+def rollcast_updates():
+    with tempfile.TemporaryDirectory() as folder:
+        algorithm = _rollcast(folder)
+    return lambda: algorithm.train()["learners"]["default_policy"]["num_updates"]
+
+
+def d3rlpy_updates():
+    model, dataset = _d3rlpy()
+    return lambda: len([model.update(dataset.sample_trajectory_batch(SEGMENTS, CONTEXT))])
+
+
+def rollcast_actions():
+    from rollcast import Policy
+
+    with tempfile.TemporaryDirectory() as folder:
+        policy = Policy.load(_rollcast(folder).save_to_path(Path(folder, "saved")))
+
+    def play():
+        episode = policy.start_episode()
+        return len([episode.act(obs, 0.0) for obs in OBSERVATIONS[:200]])
+
+    return play
+
+
+def d3rlpy_actions():
+    actor = _d3rlpy()[0].as_stateful_wrapper(target_return=100)
+
+    def play():
+        actor.reset()
+        return len([actor.predict(obs, 0.0) for obs in OBSERVATIONS[:200]])
+
+    return play
+
+
+def report(seconds):
+    counts = sorted({1, os.cpu_count()})
+    print("| Per second | Rollcast | d3rlpy | Ratio |\n|---|---|---|---|")
+    for name, builds in {
+        "Updates": (rollcast_updates, d3rlpy_updates),
+        "Actions": (rollcast_actions, d3rlpy_actions),
+    }.items():
+        contenders = {(build, n): (n, build) for build in builds for n in counts}
+        rates = turns.rates(contenders, seconds)
+        best = [max((rates[build, n], n) for n in counts) for build in builds]
+        cells = " | ".join(f"{rate:,.1f} (threads: {threads})" for rate, threads in best)
+        print(f"| {name} | {cells} | {best[0][0] / best[1][0]:.1f}× |")

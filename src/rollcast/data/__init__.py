@@ -1,0 +1,1 @@
+"""Recorded episodes: a reader for each format, a cache of columns, and the writers."""

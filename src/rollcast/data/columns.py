@@ -1,0 +1,222 @@
+"""Find which of a table's columns holds what, and make chunks of them."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollcast.data.cells import Column
+from rollcast.data.chunks import Chunk, Leaves, Locate
+from rollcast.data.files import File
+from rollcast.errors import InputError, suggestion
+from rollcast.policy.spaces import Array
+from rollcast.settings.data import ColumnMap
+
+# For each role, groups of names. An earlier group wins; two names of one group are ambiguous.
+USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
+    "obs": (("obs", "observation", "observations"), ("state", "states")),
+    "action": (("action", "actions"), ("act", "acts")),
+    "reward": (("reward", "rewards"), ("rew", "rews")),
+    "done": (("episode_terminals",), ("done", "dones"), ("is_last",)),
+    "terminated": (
+        ("terminated", "terminateds", "termination", "terminations"),
+        ("terminal", "terminals", "is_terminal"),
+    ),
+    "truncated": (
+        ("truncated", "truncateds", "truncation", "truncations"),
+        ("timeout", "timeouts"),
+    ),
+    "episode_id": (
+        ("episode_id", "episode_ids", "eps_id", "ep_id", "episode_index"),
+        ("trajectory_id", "traj_id"),
+        ("episode", "trajectory"),
+    ),
+    "t": (("t",), ("timestep", "time_step", "timesteps"), ("step", "step_id", "step_index")),
+    "env_id": (("env_id", "env_index"),),
+    "agent_id": (("agent_id",), ("agent_index",), ("agent",)),
+    "policy_id": (("policy_id",), ("module_id",)),
+}
+REQUIRED = ("obs", "action", "reward")
+IDS = ("episode_id", "env_id", "agent_id", "policy_id")
+_OF_ANOTHER_STEP = re.compile(r"(next|new|prev|in|out)(\W|_|\d|$)", re.IGNORECASE)
+_NUMBERED = re.compile(r"(.*?)[\s_./\[-]*(\d+)\]?")
+
+Parts = dict[tuple[str, ...], list[str]]  # each part's columns. A plain value is the one part ().
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    parts: dict[str, Parts]
+
+    @classmethod
+    def among(cls, names: Sequence[str], file: File) -> "Roles":
+        given = file.settings.columns
+        parts = {}
+        for role, named in given:
+            if named:
+                wanted = [named] if isinstance(named, str) else named
+                parts[role] = _mapped(wanted, names, role, file.name)
+        taken = {name for found in parts.values() for group in found.values() for name in group}
+        free = [name for name in names if name not in taken]
+        for role, named in given:
+            if named is None and (found := _usual(role, free, file.name)):
+                parts[role] = found
+        for role in REQUIRED:
+            if role not in parts:
+                shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+                raise InputError(
+                    f"{file.name} has no `{role}` column. If it is among {shown or 'none'}, name "
+                    f"it in `data.columns.{role}`."
+                )
+        return cls(parts)
+
+    def names(self, *roles: str) -> list[str]:
+        """The columns of these roles, or of all."""
+        found = [parts for role, parts in self.parts.items() if not roles or role in roles]
+        return list(dict.fromkeys(n for parts in found for group in parts.values() for n in group))
+
+    def chunks(
+        self, table: Mapping[str, Any], locate: Locate, file: File, **facts: Any
+    ) -> Iterator[Chunk]:
+        """One for each policy that the rows hold."""
+        columns = {name: Column(name, table[name], locate, file.limit) for name in self.names()}
+        read: dict[str, Any] = dict.fromkeys(USUAL_NAMES)
+        lengths: dict[int, str] = {}
+        for role, parts in self.parts.items():
+            read[role] = _read(role, parts, columns)
+            arrays = read[role].values() if role == "obs" else [read[role]]
+            lengths |= {len(array): self.names(role)[0] for array in arrays if array is not None}
+        if len(lengths) > 1:
+            (few, short), *_, (many, long) = sorted(lengths.items())
+            raise InputError(f"{locate(few)}: `{short}` has {few} rows, but `{long}` has {many}.")
+
+        flags = [read[r] for r in ("done", "terminated", "truncated") if read[r] is not None]
+        ends = np.logical_or.reduce(flags) if flags else None
+        if [plain(name) for name in self.names("done")] == ["episode_terminals"]:
+            ends = read["done"]  # beside it, `terminals` may be set a step early
+        terminated = read["terminated"]
+        if terminated is None and read["done"] is not None:
+            terminated = read["done"] if read["truncated"] is None else ends & ~read["truncated"]
+        chunk = Chunk(
+            *(locate, read["obs"], read["action"], read["reward"], ends, terminated),
+            episode_ids=read["episode_id"],
+            t=read["t"],
+            writers=tuple(read[r] for r in ("env_id", "agent_id") if read[r] is not None),
+            **facts,
+        )
+        if (policies := read["policy_id"]) is None:
+            yield chunk
+            return
+        for policy in dict.fromkeys(policies.tolist()):
+            yield chunk.take(np.flatnonzero(policies == policy), str(policy))
+
+
+def _read(role: str, parts: Parts, columns: dict[str, Column]) -> Any:
+    if role == "obs":
+        leaves: Leaves = {}
+        for keys, names in parts.items():
+            found = columns[names[0]].leaves() if len(names) == 1 else {(): _joined(names, columns)}
+            leaves |= {keys + inner: leaf for inner, leaf in found.items()}
+        if not leaves:
+            raise columns[parts[next(iter(parts))][0]].refuse(0, "is empty")
+        return leaves
+    if role == "action":
+        return _joined(parts[()], columns)
+    column = columns[parts[()][0]]
+    if role in IDS:
+        return column.labels()
+    return {"reward": column.scalars, "t": column.whole_numbers}.get(role, column.flags)()
+
+
+def _joined(names: list[str], columns: dict[str, Column]) -> Array:
+    arrays = [columns[name].numbers() for name in names]
+    for name, array in zip(names, arrays, strict=True):
+        if len(array) != len(arrays[0]):
+            problem = f"has {len(array)} rows, but `{names[0]}` has {len(arrays[0])}"
+            raise columns[name].refuse(min(len(array), len(arrays[0])), problem)
+    if len(arrays) == 1:
+        return arrays[0]
+    return np.concatenate([a.reshape(len(a), int(np.prod(a.shape[1:]))) for a in arrays], axis=1)
+
+
+def plain(name: str) -> str:
+    """`Episode ID`, `episode-id` and `episodeId` are all `episode_id`."""
+    return re.sub(r"[\s-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z][a-zA-Z])", "_", name.strip())).lower()
+
+
+def count_known(names: Sequence[str], given: ColumnMap) -> int:
+    """How many roles a row of text seems to name, to tell a header from a title."""
+    stems = {plain(name) for name in names}
+    stems |= {re.split(r"[_./\[\d]", stem)[0] for stem in stems}
+    count = 0
+    for role, named in given:
+        usual = [name for group in USUAL_NAMES[role] for name in group]
+        wanted = [named] if isinstance(named, str) else named or usual
+        count += any(plain(name) in stems for name in wanted)
+    return count
+
+
+def _mapped(wanted: list[str], names: Sequence[str], role: str, file: str) -> Parts:
+    found = []
+    for name in wanted:
+        matches = [n for n in names if n == name] or [n for n in names if plain(n) == plain(name)]
+        if not matches and len(wanted) == 1 and (family := _family(plain(name), role, names, file)):
+            return family
+        if not matches:
+            raise InputError(
+                f"{file} has no column `{name}`, which `data.columns.{role}` names."
+                f"{suggestion(name, names)}"
+            )
+        found.append(_only(matches, role, file))
+    return {(): found}
+
+
+def _usual(role: str, names: Sequence[str], file: str) -> Parts:
+    for group in USUAL_NAMES[role]:
+        families = [family for stem in group if (family := _family(stem, role, names, file))]
+        if families:
+            _only([next(iter(family.values()))[0] for family in families], role, file)
+            return families[0]
+    return {}
+
+
+def _family(stem: str, role: str, names: Sequence[str], file: str) -> Parts:
+    """The column named `stem`, or those like `stem_0` and, for observations, `stem.key`."""
+    if exact := [name for name in names if plain(name) == stem]:
+        return {(): [_only(exact, role, file)]}
+    numbered: dict[tuple[str, ...], dict[int, list[str]]] = {}
+    for name in names if role in ("obs", "action") else ():
+        match = re.fullmatch(rf"{re.escape(stem)}([\s_./\[-]+|(?=\d))(.+)", name.strip(), re.I)
+        if not match or _OF_ANOTHER_STEP.match(rest := match[2]):
+            continue
+        # In a path such as `obs/arm/joint1`, a number belongs to the key.
+        split = None if match[1] in (".", "/") and rest[-1] != "]" else _NUMBERED.fullmatch(rest)
+        key, index = (split[1], int(split[2])) if split else (rest, 0)
+        if rest.isdecimal():
+            key, index = "", int(rest)
+        if role == "obs" or not key:
+            keys = tuple(re.split("[./]", key)) if key else ()
+            numbered.setdefault(keys, {}).setdefault(index, []).append(name)
+    return {keys: _in_order(found, role, file) for keys, found in numbered.items()}
+
+
+def _in_order(numbered: dict[int, list[str]], role: str, file: str) -> list[str]:
+    indices = sorted(numbered)
+    for expected, index in enumerate(indices, start=min(indices[0], 1)):
+        if index != expected:
+            raise InputError(
+                f"{file} has the column `{numbered[index][0]}`, but none like it with the number "
+                f"{expected}."
+            )
+    return [_only(numbered[index], role, file) for index in indices]
+
+
+def _only(candidates: list[str], role: str, file: str) -> str:
+    if len(candidates) > 1:
+        raise InputError(
+            f"{file}: `{candidates[0]}` and `{candidates[1]}` could both be the `{role}` column. "
+            f"Rename one, or name the right one in `data.columns.{role}`."
+        )
+    return candidates[0]

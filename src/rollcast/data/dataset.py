@@ -1,0 +1,101 @@
+"""Open a dataset, through a cache that is built the first time and shared by every process."""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+import math
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from rollcast.data import indexing, sources
+from rollcast.data.episodes import ColumnFiles, Episodes, Summary
+from rollcast.data.sources import Source
+from rollcast.errors import InputError, notices
+from rollcast.settings.data import DataSettings
+from rollcast.storage import atomic, locks
+from rollcast.storage.formats import DATA_CACHE
+
+_KEPT_UNUSED_S = 30 * 24 * 3600
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    policies: dict[str, Episodes]
+    formats: list[str]
+    files: list[str]
+
+    @classmethod
+    def open(cls, settings: DataSettings, quietly: bool = False) -> "Dataset":
+        """`quietly` leaves out the notices about how the files were read."""
+        found = sources.find(settings.paths, (lambda _: None) if quietly else notices.warning)
+        asked = _digest([settings.replace(paths=[]).as_dict(), [source.name for source in found]])
+        # A reader may have been corrected since, so each release builds its own.
+        release = importlib.metadata.version("rollcast")
+        content = _digest([release, DATA_CACHE.version, [vars(source) for source in found]])
+        entry = cache_folder() / asked / content
+        try:
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            with locks.acquire(entry.parent, patience_s=math.inf):
+                if not (opened := _read(entry, found)):
+                    _build(entry, found, settings)
+                    opened = _read(entry, found)
+                os.utime(entry.parent)
+        except OSError as error:
+            raise InputError(
+                f"Cannot keep the dataset's cache in {cache_folder()}: {error.strerror}. "
+                "ROLLCAST_CACHE sets where it goes."
+            ) from None
+        assert opened, "a cache that was just built is whole"
+        for notice in () if quietly else opened[1]:
+            notices.warning("%s", notice)
+        return opened[0]
+
+    @property
+    def sha256(self) -> dict[str, str]:
+        """Of each policy's steps, so it holds when files are moved or change their format."""
+        return {name: episodes.summary.sha256 for name, episodes in self.policies.items()}
+
+
+def cache_folder() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rollcast")
+    return Path(os.environ.get("ROLLCAST_CACHE") or shared).expanduser().absolute() / "datasets"
+
+
+def _digest(values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
+
+
+def _read(entry: Path, found: Sequence[Source]) -> tuple[Dataset, list[str]] | None:
+    """None if the entry is absent or damaged: it holds nothing that cannot be made again."""
+    policies = {}
+    try:
+        document = DATA_CACHE.read(entry)
+        for number, (policy_id, values) in enumerate(document["policies"].items()):
+            summary = Summary.from_dict(values)
+            files = ColumnFiles(entry / str(number), summary.layout, summary.lengths)
+            if not files.are_whole():
+                return None
+            policies[policy_id] = Episodes(summary, files)
+    except (InputError, FileNotFoundError):
+        return None
+    return Dataset(policies, document["formats"], [s.name for s in found]), document["notices"]
+
+
+def _build(entry: Path, found: Sequence[Source], settings: DataSettings) -> None:
+    _remove_content(entry.parent)
+    for other in cache_folder().iterdir():
+        with contextlib.suppress(InputError, OSError):  # somebody is using it after all
+            if time.time() - other.stat().st_mtime > _KEPT_UNUSED_S:
+                with locks.acquire(other, patience_s=0):
+                    _remove_content(other)
+    with atomic.new_folder(entry, DATA_CACHE.file) as draft:
+        DATA_CACHE.write(draft, indexing.index(found, settings, draft))
+
+
+def _remove_content(folder: Path) -> None:
+    for outdated in [path for path in folder.iterdir() if path.is_dir()]:
+        atomic.remove_folder(outdated)

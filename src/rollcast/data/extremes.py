@@ -1,0 +1,50 @@
+"""The extremes of each column and where they are, so that a misfit can name its row later."""
+
+import dataclasses
+
+import numpy as np
+
+from rollcast.data.chunks import Locate
+from rollcast.policy.spaces import Array
+
+
+@dataclasses.dataclass
+class Extremes:
+    low: Array
+    high: Array
+    low_at: list[str]
+    high_at: list[str]
+    fraction_at: list[str | None]
+    """The first value that is no whole number."""
+
+    @classmethod
+    def empty(cls, width: int) -> "Extremes":
+        low = np.full(width, np.inf)
+        return cls(low, -low, [""] * width, [""] * width, [None] * width)
+
+    def add(self, rows: Array, locate: Locate) -> None:
+        for column in np.flatnonzero(rows.min(0) < self.low):
+            row = int(rows[:, column].argmin())
+            self.low[column], self.low_at[column] = rows[row, column], locate(row)
+        for column in np.flatnonzero(rows.max(0) > self.high):
+            row = int(rows[:, column].argmax())
+            self.high[column], self.high_at[column] = rows[row, column], locate(row)
+        if rows.dtype.kind == "f":
+            whole = [column for column, place in enumerate(self.fraction_at) if place is None]
+            is_fraction = rows[:, whole] != np.floor(rows[:, whole])
+            for index in np.flatnonzero(is_fraction.any(0)):
+                self.fraction_at[whole[index]] = locate(int(is_fraction[:, index].argmax()))
+
+    def outside(self, columns: Array, low: Array, high: Array) -> tuple[str, float] | None:
+        """The place and the value of something in `columns` that is not within the bounds."""
+        for values, places, is_out in (
+            (self.high, self.high_at, self.high[columns] > high),
+            (self.low, self.low_at, self.low[columns] < low),
+        ):
+            if is_out.any():
+                column = columns[is_out.argmax()]
+                return places[column], float(values[column])
+        return None
+
+    def fraction(self, columns: Array) -> str | None:
+        return next(filter(None, (self.fraction_at[column] for column in columns)), None)

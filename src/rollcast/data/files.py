@@ -1,0 +1,132 @@
+"""Recognise a file by its content, and open archives within a limit."""
+
+import contextlib
+import dataclasses
+import gzip
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+from rollcast.data.sources import in_name_order, is_data
+from rollcast.errors import InputError
+from rollcast.settings.data import DataSettings
+
+ALWAYS_ALLOWED_BYTES = 256 << 20
+_SIGNATURES = {b"PAR1": "parquet", b"\x89HDF": "hdf5", b"PK": "zip", b"\x1f\x8b": "gzip"}
+_REFUSED = {
+    b"\x80": "a pickle, which could run code when it is read. Save the arrays as NPZ",
+    b"\x93NUMPY": "a single NumPy array. Save all columns together with `numpy.savez`",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
+}
+_PARSER_ERRORS: tuple[type[Exception], ...] = (
+    OSError,
+    EOFError,
+    ValueError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    path: Path
+    name: str
+    """As the user knows it."""
+    settings: DataSettings
+    packed_size: int
+    """Of the outermost file, so that nesting does not multiply the limit."""
+    tell: Callable[[str, str], None]
+    """Takes a topic and a notice. Of one topic's notices, the first is shown."""
+
+    @property
+    def limit(self) -> int:
+        return max(int(self.packed_size * self.settings.max_expansion), ALWAYS_ALLOWED_BYTES)
+
+    def check_expansion(self, unpacked_size: int) -> None:
+        if unpacked_size > self.limit:
+            raise InputError(
+                f"{self.name} unpacks from {self.packed_size:,} bytes to over {self.limit:,}. If "
+                f"you trust it, raise `data.max_expansion` ({self.settings.max_expansion:g})."
+            )
+
+    @contextlib.contextmanager
+    def parsing(self, *errors: type[Exception]) -> Iterator[None]:
+        """Turn a parser's errors into one that names the file."""
+        try:
+            yield
+        except InputError:
+            raise
+        except _PARSER_ERRORS + errors as error:
+            raise InputError(f"{self.name} is damaged or cannot be read: {error}") from None
+
+
+def recognise(file: File) -> str:
+    if file.path.is_dir():
+        return "minari"
+    with file.parsing(), file.path.open("rb") as stream:
+        head = stream.read(4096)
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if not text and len(head) < 4096:
+        raise InputError(f"{file.name} is empty.")
+    for signature, what in _REFUSED.items():
+        if head.startswith(signature):
+            raise InputError(f"{file.name} is {what}.")
+    is_text = b"\0" not in head or head.startswith(_UTF16_MARKS)
+    kind = next((kind for start, kind in _SIGNATURES.items() if head.startswith(start)), None)
+    if kind == "zip" and not is_text:
+        return _kind_of_zip(file)
+    if kind and kind != "zip":
+        return kind
+    if not is_text:
+        raise InputError(
+            f"{file.name} is damaged, or in no format that Rollcast reads: Minari, HDF5, NPZ, "
+            "JSON lines, Parquet or CSV."
+        )
+    return "json" if text.startswith((b"{", b"[{", b"[\n", b"[\r")) else "csv"
+
+
+def _kind_of_zip(file: File) -> str:
+    with file.parsing(NotImplementedError), zipfile.ZipFile(file.path) as archive:
+        # zipfile gives no more of a member than its header declares.
+        file.check_expansion(sum(member.file_size for member in archive.infolist()))
+        names = archive.namelist()
+    if "[Content_Types].xml" in names or "content.xml" in names:
+        raise InputError(f"{file.name} is a spreadsheet. Save it as CSV.")
+    return "npz" if names and all(name.endswith(".npy") for name in names) else "zip"
+
+
+def members(file: File, kind: str, scratch: Path) -> Iterator[File]:
+    """Unpack one at a time, to a name of our own: those in an archive could lead anywhere."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        target, count = Path(folder, "member"), 0
+        for name, stream in _streams(file, kind):
+            with target.open("wb") as copy:
+                while block := _read_block(file, stream):
+                    file.check_expansion(copy.tell() + len(block))
+                    copy.write(block)
+            yield dataclasses.replace(file, path=target, name=name)
+            count += 1
+        if not count:
+            raise InputError(f"{file.name} holds no data files.")
+
+
+def _read_block(file: File, stream: IO[bytes] | gzip.GzipFile) -> bytes:
+    with file.parsing():
+        return stream.read(1 << 20)
+
+
+def _streams(file: File, kind: str) -> Iterator[tuple[str, IO[bytes] | gzip.GzipFile]]:
+    if kind == "gzip":
+        with gzip.open(file.path) as unpacked:
+            yield file.name, unpacked
+        return
+    with file.parsing(RuntimeError), zipfile.ZipFile(file.path) as archive:
+        for member in sorted(archive.infolist(), key=lambda m: in_name_order(m.filename)):
+            name = member.filename.replace("../", "")
+            if not member.is_dir() and is_data(name, lambda notice: file.tell(notice, notice)):
+                with archive.open(member) as stream:
+                    yield f"{file.name}:{member.filename}", stream

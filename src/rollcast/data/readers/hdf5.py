@@ -1,0 +1,41 @@
+"""Flat HDF5, as D4RL and d3rlpy write it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+
+from rollcast.data.chunks import Chunk
+from rollcast.data.columns import Roles
+from rollcast.data.files import File
+from rollcast.data.readers.arrays import chunks_of
+from rollcast.errors import InputError
+
+
+def read(file: File) -> Iterator[Chunk]:
+    with (
+        file.parsing(KeyError, RuntimeError, TypeError, SystemError),
+        h5py.File(file.path, "r") as content,
+    ):
+        arrays = {name: a for name, a in datasets_in(content, file).items() if a.shape}
+        if any(name.startswith("episode_0/") for name in arrays):
+            raise InputError(f"{file.name} is part of a Minari dataset, without its metadata.json.")
+        roles = Roles.among(list(arrays), file)
+        yield from chunks_of({name: arrays[name] for name in roles.names()}, roles, file)
+
+
+def datasets_in(group: h5py.Group, file: File) -> dict[str, h5py.Dataset]:
+    """HDF5 can point into any other file of the machine, which a dataset has no need to."""
+    links: dict[str, object] = {}
+    group.visititems_links(links.__setitem__)  # opened afterwards: h5py garbles a visitor's errors
+    found = {}
+    for name, link in links.items():
+        item: Any = group[name] if isinstance(link, h5py.HardLink) else None
+        is_dataset = isinstance(item, h5py.Dataset)
+        if isinstance(link, h5py.ExternalLink) or (
+            is_dataset and (item.external or item.is_virtual)
+        ):
+            raise InputError(f"{file.name}: `{name}` points into another file, which is not read.")
+        if is_dataset:
+            found[name] = item
+    return found

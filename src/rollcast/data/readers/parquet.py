@@ -1,0 +1,89 @@
+"""Parquet with a step in each row, or with one of Ray's episode records in each."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rollcast.data.chunks import CHUNK_BYTES, Chunk, rows_from
+from rollcast.data.columns import Roles
+from rollcast.data.files import File
+from rollcast.data.readers import rllib_episodes
+from rollcast.errors import InputError
+from rollcast.policy import spaces
+from rollcast.policy.spaces import Space
+
+METADATA_KEY, FORMAT_VERSION = b"rollcast", 1  # of the files that `rollcast collect` writes
+
+
+def read(file: File) -> Iterator[Chunk]:
+    with file.parsing(pa.ArrowException, KeyError, TypeError), _opened(file) as content:
+        schema, metadata = content.schema_arrow, content.metadata
+        size = _unpacked_size(metadata)
+        file.check_expansion(size)
+        rows = min(max(CHUNK_BYTES * metadata.num_rows // max(size, 1), 1), 1 << 16)
+        is_episodes = schema.names == [rllib_episodes.COLUMN]
+        roles = None if is_episodes else Roles.among(schema.names, file)
+        stated, start = _stated_spaces(schema, file), 0
+        for batch in content.iter_batches(rows, columns=roles and roles.names(), use_threads=False):
+            locate = rows_from(file.name, start)
+            start += len(batch)
+            if roles:
+                table = {name: _cells(batch.column(name)) for name in roles.names()}
+                yield from roles.chunks(table, locate, file, spaces=stated)
+                continue
+            for index, record in enumerate(batch.column(0).to_pylist()):
+                yield rllib_episodes.chunk_of(record, locate(index), file)
+
+
+def _opened(file: File) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        file.path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+    )
+
+
+def _unpacked_size(metadata: pq.FileMetaData) -> int:
+    """Runs of equal values take next to no bytes even before compression, so values count too."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    columns = (group.column(index) for group in groups for index in range(group.num_columns))
+    return sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
+
+
+def _stated_spaces(schema: pa.Schema, file: File) -> tuple[Space, Space] | None:
+    if METADATA_KEY not in (schema.metadata or {}):
+        return None
+    stated = json.loads(schema.metadata[METADATA_KEY])
+    if stated["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{file.name} has format version {stated['format_version']}, which is newer than this "
+            f"Rollcast reads ({FORMAT_VERSION}). Upgrade Rollcast."
+        )
+    return spaces.build(stated["observation_space"]), spaces.build(stated["action_space"])
+
+
+def _cells(column: pa.Array) -> Any:
+    """An array where the column is regular, which is fast, and otherwise a list."""
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_decimal(column.type):
+        column = column.cast(pa.float64())
+    kind = column.type
+    if column.null_count:
+        return column.to_pylist()
+    if pa.types.is_struct(kind):
+        return {
+            field.name: _cells(part) for field, part in zip(kind, column.flatten(), strict=True)
+        }
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        return column.to_numpy(zero_copy_only=False)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        widths, inner = pc.list_value_length(column).to_numpy(), _cells(column.flatten())
+        if isinstance(inner, np.ndarray) and len(widths) and (widths == widths[0]).all():
+            return inner.reshape(len(widths), widths[0], *inner.shape[1:])
+    return column.to_pylist()

@@ -1,0 +1,58 @@
+"""The episode records that Ray 2.61 writes: in each row, the state of a piece of an episode."""
+
+from typing import Any
+
+import numpy as np
+
+from rollcast.data import packing
+from rollcast.data.cells import Column
+from rollcast.data.chunks import Chunk, rows_from
+from rollcast.data.files import File
+from rollcast.errors import InputError
+from rollcast.policy.spec import DEFAULT_POLICY
+
+COLUMN = "item"
+
+
+def chunk_of(packed: bytes, place: str, file: File) -> Chunk:
+    try:
+        return _chunk(packing.unpack_record(packed), place, file)
+    except InputError:
+        raise
+    except packing.PackingError as error:
+        raise InputError(f"{place} {error}.") from None
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{place} is not an episode as Ray records them ({error!r}).") from None
+
+
+def _chunk(state: dict[str, Any], place: str, file: File) -> Chunk:
+    locate = rows_from(place, 0, "step")
+
+    def column(name: str) -> Column:
+        # Steps before `lookback` repeat the end of the piece before.
+        return Column(
+            name, _after(state[name]["data"], state[name]["lookback"]), locate, file.limit
+        )
+
+    rewards, actions = column("rewards").scalars(), column("actions").numbers()
+    observations, steps = column("observations").leaves(), len(rewards)
+    if len(actions) != steps or any(len(leaf) != steps + 1 for leaf in observations.values()):
+        raise InputError(f"{place}: its observations, actions and rewards differ in length.")
+    is_last = np.arange(steps) == steps - 1
+    return Chunk(
+        locate,
+        {keys: leaf[:-1] for keys, leaf in observations.items()},
+        actions,
+        rewards,
+        ends=is_last & bool(state["is_terminated"] or state["is_truncated"]),
+        terminated=is_last & bool(state["is_terminated"]),
+        episode_ids=np.full(steps, str(state["id_"]), object),
+        t=int(state["t_started"]) + np.arange(steps),
+        policy_id=str(state.get("module_id") or DEFAULT_POLICY),
+    )
+
+
+def _after(data: Any, start: int) -> Any:
+    if isinstance(data, dict):
+        return {key: _after(part, start) for key, part in data.items()}
+    return data[start:]

@@ -1,0 +1,108 @@
+"""A dataset as one run uses it: fitted to its spaces, filtered, and split for a held-out loss."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from rollcast import seeding
+from rollcast.data.dataset import Dataset
+from rollcast.data.episodes import Episodes, Steps
+from rollcast.data.fitting import ActionFit, ObservationFit, spaces_of
+from rollcast.errors import InputError, notices
+from rollcast.policy import spaces
+from rollcast.policy.actions import ActionCoding
+from rollcast.policy.spaces import Array, Space
+from rollcast.policy.spec import layout
+from rollcast.settings.offline import DTSettings
+
+Spaces = tuple[Space, Space]
+
+
+class TrainingSet:
+    """One policy's episodes."""
+
+    def __init__(
+        self, episodes: Episodes, settings: DTSettings, spaces_: Spaces, tell: Callable[[str], None]
+    ) -> None:
+        self._episodes, summary = episodes, episodes.summary
+        self.spaces, self.lengths = spaces_, summary.lengths
+        self.return_scale = summary.largest_return_to_go or 1.0
+        self.observations = ObservationFit(summary, spaces_[0], tell)
+        coding = ActionCoding(spaces_[1], settings.normalize_actions)
+        are_normalized = settings.actions_in_input_normalized
+        self._actions = ActionFit(summary, coding, are_normalized, settings.clip_actions)
+        box_only = ("actions_in_input_normalized", "clip_actions", "normalize_actions")
+        for name in box_only if coding.is_discrete else ():
+            if not settings.is_default(name):  # no error, since RLlib's own files do this
+                tell(f"`{name}` has no effect on the action space {coding.space}.")
+
+        best_first = np.argsort(-summary.returns, kind="stable")
+        kept = np.sort(
+            best_first[: max(math.ceil(settings.top_fraction * len(episodes) - 1e-9), 1)]
+        )
+        fraction = settings.held_out_fraction
+        count = min(max(round(fraction * len(kept)), 1), len(kept) - 1) if fraction else 0
+        if fraction and not count:
+            raise InputError("`held_out_fraction` needs two episodes or more, and there is one.")
+        # Not from the run's seed, so that the trials of a sweep are judged on the same episodes.
+        shuffled = seeding.generator(0, seeding.Stream.HELD_OUT, 0).permutation(kept)
+        self.held_out, self.trained_on = np.sort(shuffled[:count]), np.sort(shuffled[count:])
+        if len(self.trained_on) < settings.num_learners:
+            raise InputError(
+                f"{settings.num_learners} learners need an episode each, but there are "
+                f"{len(self.trained_on)} to train on."
+            )
+
+    def share(self, rank: int, learners: int) -> Array:
+        """Dealt out by length, so that all learners hold about as many steps."""
+        longest_first = np.argsort(-self.lengths[self.trained_on], kind="stable")
+        return np.sort(self.trained_on[longest_first[rank::learners]])
+
+    def read(self, episode: int) -> Steps:
+        """Observations flattened, and actions in the network's terms."""
+        stored = self._episodes[episode]
+        observations, actions = (
+            self.observations(stored.observations),
+            self._actions(stored.actions),
+        )
+        return Steps(observations, actions, stored.rewards)
+
+
+def training_sets(
+    dataset: Dataset, settings: DTSettings, known: dict[str, Spaces], quietly: bool = False
+) -> dict[str, TrainingSet]:
+    tell: Callable[[str], None] = (lambda _: None) if quietly else notices.warning
+    return {
+        policy_id: TrainingSet(episodes, settings, known[policy_id], tell)
+        for policy_id, episodes in dataset.policies.items()
+    }
+
+
+def choose_spaces(
+    dataset: Dataset, settings: DTSettings, of_env: Spaces | None
+) -> dict[str, Spaces]:
+    """For each policy: the env's, or else those in the settings, or else the data's own."""
+    chosen = {}
+    for policy_id, episodes in dataset.policies.items():
+        summary = episodes.summary
+        pair = list(of_env or spaces_of(summary, settings.actions_in_input_normalized))
+        for index, name in enumerate(("observation_space", "action_space")):
+            if (stated := getattr(settings, name)) is None:
+                continue
+            try:
+                space = spaces.build(stated)
+            except (TypeError, ValueError, AssertionError) as error:
+                raise InputError(f"`{name}`: {error}") from None
+            if of_env and space != pair[index]:
+                raise InputError(f"`{name}` is {space}, but the env has {pair[index]}.")
+            pair[index] = space
+        # The numbers alone would not show that Discrete(2) actions are not meant for Discrete(3).
+        recorded = spaces.build(summary.spaces[1]) if summary.spaces else pair[1]
+        if layout(recorded) != layout(pair[1]):
+            raise InputError(
+                f"{summary.first_place}: the actions are from {recorded}, which does not fit the "
+                f"action space {pair[1]}."
+            )
+        chosen[policy_id] = (pair[0], pair[1])
+    return chosen

@@ -1,0 +1,113 @@
+"""A Decision Transformer's optimiser steps, and its loss on held-out segments."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollcast.errors import NonFiniteError
+from rollcast.learning.optimizer import GRADIENT_NORM, FlatAdam
+from rollcast.learning.peers import Peers
+from rollcast.learning.segmentation import Segments
+from rollcast.learning.transformer_losses import losses
+from rollcast.policy.transformer.network import DecisionTransformer
+from rollcast.settings.offline import DTSettings
+from rollcast.settings.schedules import value_at
+
+_ADAM_EPSILON = 1e-8
+_HELD_OUT_AT_ONCE = 128  # segments
+
+
+def learning_rate(settings: DTSettings, updates: int, segments: int) -> float:
+    """Of the update that follows this many updates and segments."""
+    warmed_up = min((updates + 1) / max(settings.warmup_updates, 1), 1.0)
+    return warmed_up * value_at(settings.lr_schedule or settings.lr, segments)
+
+
+class TransformerUpdater:
+    def __init__(self, network: DecisionTransformer, settings: DTSettings, peers: Peers) -> None:
+        self.network, self._peers = network, peers
+        betas, decayed = settings.optimizer.betas, network.linear_weights()
+        self.optimizer = FlatAdam(network, _ADAM_EPSILON, (betas[0], betas[1]), decayed)
+        self._device = self.optimizer.weights.device
+        number = self.optimizer.weights.new_tensor
+        coefficients = {
+            "actions": settings.loss_coef_actions,
+            "obs": settings.loss_coef_obs,
+            "returns_to_go": settings.loss_coef_returns_to_go,
+        }
+        self._coefficients = {head: number(value) for head, value in coefficients.items() if value}
+        self._lr, self._decay = number(0.0), number(settings.optimizer.weight_decay)
+        self._max_norm = number(settings.grad_clip) if settings.grad_clip else None
+        self._names = [
+            *(f"{head}_loss" for head in self._coefficients),
+            "total_loss",
+            GRADIENT_NORM,
+        ]
+
+    def update(self, batches: Iterable[tuple[Segments, float]]) -> dict[str, Any]:
+        """Take a step on each batch, at its learning rate. All learners get the same metrics."""
+        self.network.train()
+        steps, lr = [], 0.0
+        for segments, lr in batches:
+            steps.append(self.step(self._to_device(segments), lr))
+        by_step = torch.stack(steps).tolist()
+        self._require_finite(by_step)
+        means = (math.fsum(column) / len(steps) for column in zip(*by_step, strict=True))
+        metrics = dict(zip(self._names, means, strict=True))
+        return metrics | {"default_optimizer_learning_rate": lr, "num_updates": len(steps)}
+
+    def terms(self, batch: dict[str, Tensor]) -> list[Tensor]:
+        """Each head's loss, and last their weighted sum."""
+        terms = losses(self.network, batch, self._coefficients)
+        weighted = [terms[head] * weight for head, weight in self._coefficients.items()]
+        return [*terms.values(), torch.stack(weighted).sum()]
+
+    def step(self, batch: dict[str, Tensor], lr: float) -> Tensor:
+        """Return `terms` and the gradient's norm, without reading a value back from the device."""
+        terms = self.terms(batch)
+        gradient, values = self.optimizer.gradient(terms[-1]), torch.stack(terms).detach()
+        if self._peers.size > 1:
+            # Weighted by real steps, this is the step of one learner on the joined batch.
+            count = batch["attention_masks"].sum()
+            joint = self._peers.sum(torch.cat([gradient, values, count.new_ones(1)]) * count)
+            gradient, values = (joint[:-1] / joint[-1].clamp(min=1)).split(
+                [len(gradient), len(terms)]
+            )
+        self._lr.fill_(lr)
+        norm = self.optimizer.step(gradient, self._lr, self._max_norm, self._decay)
+        return torch.cat([values, norm[None]])
+
+    @torch.no_grad()
+    def held_out_loss(self, segments: Segments | None) -> float:
+        """The action loss without dropout, over every learner's segments."""
+        self.network.eval()
+        sums = self.optimizer.weights.new_zeros(2)
+        for start in range(0, len(segments["t"]) if segments else 0, _HELD_OUT_AT_ONCE):
+            part = slice(start, start + _HELD_OUT_AT_ONCE)
+            batch = self._to_device({name: v[part] for name, v in (segments or {}).items()})
+            count = batch["attention_masks"].sum()
+            sums += torch.stack(
+                [losses(self.network, batch, ["actions"])["actions"] * count, count]
+            )
+        total, steps = self._peers.sum(sums).tolist()
+        return float(total / steps)
+
+    def _require_finite(self, by_step: list[list[float]]) -> None:
+        for step, values in enumerate(by_step, start=1):
+            for name, value in zip(self._names, values, strict=True):
+                if not math.isfinite(value):
+                    source = "The gradient" if name == GRADIENT_NORM else f"The loss `{name}`"
+                    raise NonFiniteError(
+                        f"{source} became {value} in update {step} of this iteration. Lower `lr`, "
+                        "or set `grad_clip`."
+                    )
+        if not self.optimizer.weights.isfinite().all():
+            raise NonFiniteError(
+                "The weights became NaN or infinite in this iteration. Lower `lr`."
+            )
+
+    def _to_device(self, segments: Segments) -> dict[str, Tensor]:
+        return {name: torch.from_numpy(v).to(self._device) for name, v in segments.items()}

@@ -1,0 +1,57 @@
+"""What every algorithm's settings have in common."""
+
+import abc
+import secrets
+from typing import Any, ClassVar, Literal, Self
+
+from rollcast.settings import sections, spellings
+
+Clock = Literal["env_steps", "updates"]
+
+
+class AlgorithmSettings(
+    # pydantic lists the last base's fields first, and files follow that order.
+    sections.DebuggingSettings,
+    sections.EvaluationSettings,
+    sections.ResourceSettings,
+    sections.LearnerSettings,
+    sections.EnvironmentSettings,
+):
+    clock: ClassVar[Clock]
+    """What schedulers and `changes` count."""
+    aliases: ClassVar[spellings.Aliases] = {}
+    fixed: ClassVar[dict[str, object]] = spellings.FIXED
+
+    @classmethod
+    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return spellings.respell(values, cls.aliases, cls.fixed)
+
+    @classmethod
+    def own_spelling(cls, key: str) -> str:
+        return cls.aliases[key][0] if key in cls.aliases else key
+
+    @property
+    @abc.abstractmethod
+    def iteration_length(self) -> int:
+        """On the `clock`."""
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether the score of the weights comes from evaluation."""
+        return self.evaluation_interval is not None
+
+    def resolved(self, run_length: int | None = None) -> Self:
+        """Settle what depends on the run. `run_length` is its `stop.env_steps`."""
+        return self.model_copy(update={"seed": secrets.randbits(31)} if self.seed is None else {})
+
+    @property
+    def run_seed(self) -> int:
+        assert self.seed is not None, "settings are resolved before they are used"
+        return self.seed
+
+    def training_env(self) -> sections.EnvironmentSettings:
+        names = sections.EnvironmentSettings.names()
+        return sections.EnvironmentSettings(**{name: getattr(self, name) for name in names})
+
+    def evaluation_env(self) -> sections.EnvironmentSettings:
+        return self.evaluation_config.laid_over(self.training_env())

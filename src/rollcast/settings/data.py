@@ -1,0 +1,93 @@
+"""Where a dataset is, and what cannot be told from its content."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from rollcast.settings.base import Items, Number, Settings
+
+FileFormat = Literal["minari", "hdf5", "npz", "json", "parquet", "csv"]
+_COLUMN_SPELLINGS = {
+    "observation": "obs",
+    "observations": "obs",
+    "actions": "action",
+    "rewards": "reward",
+    "dones": "done",
+    "terminateds": "terminated",
+    "truncateds": "truncated",
+    "eps_id": "episode_id",
+}
+
+
+class ColumnMap(Settings):
+    """A table's own column names. What is left out is looked for under its usual names."""
+
+    obs: Any = None
+    """The observation: one column, or a list of them in order."""
+    action: Any = None
+    """The action: one column, or a list of them in order."""
+    reward: Any = None
+    """The reward for that action."""
+    done: Any = None
+    """True in an episode's last row. Here and below, `false` leaves a usual column unread."""
+    terminated: Any = None
+    """True where an episode ends by itself."""
+    truncated: Any = None
+    """True where an episode is cut off."""
+    episode_id: Any = None
+    """Which episode a row belongs to."""
+    t: Any = None
+    """The row's step within its episode."""
+    env_id: Any = None
+    """Which of several envs wrote the row."""
+    agent_id: Any = None
+    """Which of an episode's agents wrote it."""
+    policy_id: Any = None
+    """Which policy the row trains."""
+
+    @classmethod
+    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {_COLUMN_SPELLINGS.get(key, key): value for key, value in values.items()}
+
+    @field_validator("*")
+    @classmethod
+    def _names_columns(cls, value: object, info: Any) -> object:
+        takes_list = info.field_name in ("obs", "action")
+        is_list = isinstance(value, list) and value and all(isinstance(v, str) for v in value)
+        is_off = value is False and not takes_list and info.field_name != "reward"
+        if not (value is None or isinstance(value, str) or is_off or (takes_list and is_list)):
+            raise ValueError(f"should name a column, not be {value!r}.")
+        return value
+
+
+def _as_paths(value: object) -> object:
+    paths = value if isinstance(value, list | tuple) else [value]
+    return [os.fspath(path) if isinstance(path, os.PathLike) else path for path in paths]
+
+
+class DataSettings(Settings):
+    paths: Annotated[Items[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_paths)] = (
+        Field(default_factory=list)
+    )
+    """Files, folders and globs, local or `s3://`. In a file, they start from its folder."""
+    format: FileFormat | None = None
+    """The format is recognised from the content. If one is stated, any other is refused."""
+    columns: ColumnMap = Field(default_factory=ColumnMap)
+    """Which column holds what, where the names are not the usual ones."""
+    decimal: Literal[".", ","] | None = None
+    """CSV: the decimal mark, where the numbers leave it open."""
+    episodes_span_files: bool | None = None
+    """Whether an unfinished episode goes on in the next file, where the data leaves it open."""
+    max_expansion: Annotated[Number, Field(ge=1)] = 100.0
+    """Refuse a file that unpacks to more than this many times its size, and to over 256 MB."""
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def anchor(path: str, folder: Path) -> str:
+    """Make a path or a glob absolute, so that it holds in every process."""
+    return path if is_url(path) or not path else str((folder / Path(path).expanduser()).resolve())

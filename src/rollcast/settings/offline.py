@@ -1,0 +1,180 @@
+"""The settings of learning from a dataset, and those that the Decision Transformer adds."""
+
+import math
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from rollcast.settings import sections, spellings
+from rollcast.settings.algorithm import AlgorithmSettings, Clock
+from rollcast.settings.base import (
+    Count,
+    Items,
+    NonNegative,
+    Number,
+    Positive,
+    PositiveInt,
+    Settings,
+)
+from rollcast.settings.schedules import Points, parse_points
+
+BelowOne = Annotated[Number, Field(ge=0, lt=1)]
+_BUFFER_TYPES = ("SegmentationBuffer", "MultiAgentSegmentationBuffer")
+
+
+class Optimizer(Settings):
+    weight_decay: NonNegative = 1e-4
+    """Decoupled decay of the linear layers' weights, and of nothing else."""
+    betas: Annotated[Items[BelowOne], Field(min_length=2, max_length=2)] = Field(
+        default_factory=lambda: [0.9, 0.95]
+    )
+    """How slowly AdamW forgets the gradient, and its square."""
+
+
+class Buffer(Settings):
+    capacity: PositiveInt | None = None
+    """Episodes that each learner holds for each policy. By default, all of them."""
+    sampling: Literal["length", "uniform"] = "length"
+    """Draw episodes in proportion to their length, or each as often."""
+    max_seq_len: PositiveInt | None = None
+    """If stated, it must equal `model.max_seq_len`."""
+    max_ep_len: PositiveInt | None = None
+    """If stated, it must equal `horizon`."""
+
+    @classmethod
+    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+        kind = values.pop("type", _BUFFER_TYPES[0])
+        if getattr(kind, "__name__", str(kind).rpartition(".")[2]) not in _BUFFER_TYPES:
+            raise ValueError(f"`type` can only be {' or '.join(_BUFFER_TYPES)}, not {kind!r}.")
+        return values
+
+
+class DTSettings(
+    AlgorithmSettings,
+    sections.TransformerSettings,
+    sections.OfflineDataSettings,
+    sections.EnvironmentSettings,
+):
+    clock: ClassVar[Clock] = "updates"
+    aliases: ClassVar[spellings.Aliases] = spellings.OFFLINE_ALIASES
+    fixed: ClassVar[dict[str, object]] = spellings.FIXED | {"gamma": 1.0}
+
+    replay_buffer_config: Buffer = Field(default_factory=Buffer)
+    """The segmentation buffer."""
+    target_return: Any = None
+    """The return to ask for. A list evaluates each and acts on the first, and a mapping gives each
+    policy id its own. By default, the best return in the data."""
+    train_batch_size: PositiveInt = 32
+    """Steps in one update, over all learners: this over `max_seq_len`, rounded up, in segments."""
+    min_train_timesteps_per_iteration: Count = 5000
+    """An iteration takes as many updates as it needs to train on this many steps."""
+    lr: NonNegative = 1e-4
+    """AdamW's learning rate."""
+    lr_schedule: Points | None = None
+    """In place of `lr`: a list of `[segments trained, rate]`, joined by straight lines."""
+    warmup_updates: Count = 0
+    """Scale the rate up linearly over this many updates."""
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    """AdamW."""
+    grad_clip: Positive | None = None
+    """The largest global gradient norm."""
+    embed_pdrop: BelowOne = 0.1
+    """Dropout on the embedded tokens."""
+    resid_pdrop: BelowOne = 0.1
+    """Dropout on what each attention and MLP adds."""
+    attn_pdrop: BelowOne = 0.1
+    """Dropout on the attention weights."""
+    loss_coef_actions: NonNegative = 1.0
+    """The weight of the action loss: cross-entropy, or the squared error in a Box."""
+    loss_coef_obs: NonNegative = 0.0
+    """The weight of the squared error in the standardised observation."""
+    loss_coef_returns_to_go: NonNegative = 0.0
+    """The weight of the squared error in the next scaled return-to-go."""
+    before_learn_on_batch: Any = None
+    """A function, or `my_hook.py:function`, from a batch to the one to learn from."""
+
+    @classmethod
+    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return super().respell(spellings.with_one_input(values))
+
+    @field_validator("lr_schedule", mode="plain")
+    @classmethod
+    def _points(cls, value: object) -> Points | None:
+        return None if value is None else parse_points(value, "segments")
+
+    @field_validator("target_return")
+    @classmethod
+    def _returns(cls, value: object) -> object:
+        if isinstance(value, dict) and value:
+            return {str(policy): _targets(targets) for policy, targets in value.items()}
+        return None if value is None else _targets(value)
+
+    @field_validator("before_learn_on_batch")
+    @classmethod
+    def _function(cls, value: object) -> object:
+        if not (value is None or isinstance(value, str) or callable(value)):
+            raise ValueError(f"should be a function or `my_hook.py:function`, not {value!r}.")
+        return value
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        buffer = self.replay_buffer_config
+        for key, stated, name, own in (
+            ("max_seq_len", buffer.max_seq_len, "model.max_seq_len", self.model.max_seq_len),
+            ("max_ep_len", buffer.max_ep_len, "horizon", self.horizon),
+        ):
+            if stated and own and stated != own:
+                raise ValueError(
+                    f"`replay_buffer_config.{key}` ({stated}) contradicts `{name}` ({own})."
+                )
+        if self.segments_per_update < self.num_learners:
+            raise ValueError(
+                f"`train_batch_size` ({self.train_batch_size}) makes {self.segments_per_update} "
+                f"segments, and {self.num_learners} learners need one each."
+            )
+        if self.lr_schedule and not self.is_default("lr") and self.lr != self.lr_schedule[0][1]:
+            raise ValueError("`lr` has no effect beside `lr_schedule`. Give one.")
+        if not (self.loss_coef_actions or self.loss_coef_obs or self.loss_coef_returns_to_go):
+            raise ValueError("Every `loss_coef_` is 0, so nothing would be learned.")
+        if not self.return_conditioning and self.target_return is not None:
+            raise ValueError("`target_return` has no effect without `return_conditioning`.")
+        return self
+
+    @model_validator(mode="after")
+    def _what_needs_an_env_has_one(self) -> Self:
+        names = [*sections.EnvironmentSettings.names(), *sections.EvaluationSettings.names()]
+        for name in names if self.env is None else ():
+            if name != "python_path" and not self.is_default(name):
+                raise ValueError(f"`{name}` has no effect without an `env`.")
+        return self
+
+    @property
+    def evaluates(self) -> bool:
+        return self.env is not None
+
+    @property
+    def iteration_length(self) -> int:
+        return max(math.ceil(self.min_train_timesteps_per_iteration / self.train_batch_size), 1)
+
+    @property
+    def segments_per_update(self) -> int:
+        return math.ceil(self.train_batch_size / self.model.max_seq_len)
+
+    def targets_of(self, policy_id: str) -> list[float]:
+        """Empty without return conditioning."""
+        given = self.target_return
+        targets = given[policy_id] if isinstance(given, dict) else given
+        return targets if isinstance(targets, list) else [] if targets is None else [targets]
+
+
+def _targets(value: Any) -> float | list[float]:
+    def number(target: Any) -> float:
+        if isinstance(target, bool | str) or not hasattr(target, "__float__"):
+            raise ValueError(f"should be a number or a list of numbers, not {value!r}.")
+        if not abs(target) < 1e38:
+            raise ValueError(f"should be finite, not {target}.")
+        return float(target)
+
+    if not isinstance(value, list | tuple) or not value:
+        return number(value)
+    return list(dict.fromkeys(map(number, value)))
