@@ -134,6 +134,7 @@ class DT(RollcastAlgorithm[DTSettings]):
     def set_weights(self, weights: dict[str, Any]) -> None:
         for name, own in weights.items():
             write_weights(self._modules[name], own)
+            self._policy.actor(name).refresh()
         self._learners.call("load", self._weights())
 
     def init_from(self, path: str | Path) -> None:
@@ -148,6 +149,7 @@ class DT(RollcastAlgorithm[DTSettings]):
     def _write(self, weights: dict[str, Any]) -> None:
         for name, module in self._modules.items():
             write_weights(module.network, weights[name])
+            self._policy.actor(name).refresh()
 
     def _load_policy(self, document: dict[str, Any], optimizers: Any = None) -> None:
         check_fits(self._specs, document)

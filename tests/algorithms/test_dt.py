@@ -84,7 +84,7 @@ def test_rllibs_former_calls_and_defaults(public, caplog):
 @pytest.mark.parametrize(("box", "targets"), [(False, [4, 8]), (True, [2, 4, 7])])
 def test_it_learns_to_earn_each_target(dt, box, targets):
     env = {"env": tiny_envs.Dial, "env_config": {"box": box}, "evaluation_duration": 1}
-    lr = {"lr_schedule": [[0, 0.01], [32 * 600, 0]]}
+    lr = {"lr_schedule": [[0, 0.01], [32 * 600, 0]], "warmup_updates": 100}
     algorithm = dt(recordings.dial(box), target_return=targets, **env, **LEARNS, **lr)
     for _ in range(3):
         algorithm.train()

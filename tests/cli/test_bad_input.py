@@ -1,8 +1,10 @@
 import os
 
+import numpy as np
 import pytest
 
 from helpers import ENVS, files_of, python
+from recordings import save_npz, table
 from rollcast.experiment import presets
 from rollcast.settings import yaml_io
 
@@ -110,8 +112,15 @@ def test_an_env_that_cannot_be_built_shows_its_own_traceback(cli, tmp_path):
 
 
 @pytest.mark.parametrize("name", presets.summaries())
-def test_a_dry_run_prints_an_experiment_that_resolves_to_itself(cli, tmp_path, name):
-    printed = cli("train", name, "--dry-run").out
+def test_a_dry_run_prints_an_experiment_that_resolves_to_itself(
+    cli, tmp_path, tmp_path_factory, name
+):
+    changes = []
+    if name.endswith("-dt"):
+        columns = table(features=11 if name == "hopper-dt" else 4)
+        columns["action"] = np.zeros((8, 3)) if name == "hopper-dt" else columns["action"]
+        changes = [f"data={save_npz(tmp_path_factory.mktemp('data') / 'a.npz', columns)}"]
+    printed = cli("train", name, *changes, "--dry-run").out
     assert not list(tmp_path.iterdir())
     (tmp_path / "again.yaml").write_text(printed)
     assert cli("train", "again.yaml", "--dry-run").out == printed

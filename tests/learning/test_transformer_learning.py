@@ -61,17 +61,16 @@ def test_a_prediction_sees_the_past_but_not_its_target_the_future_or_padding(act
         torch.testing.assert_close(network(batch, [head])[head], before[head])
 
 
-def test_a_block_is_torchs_pre_norm_layer():
-    block, layer = (
-        transformer().blocks[0],
-        torch.nn.TransformerEncoderLayer(8, 2, 32, 0, batch_first=True, norm_first=True),
-    )
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_block_is_torchs_pre_norm_layer(heads):
+    block = transformer(num_heads=heads).blocks[0]
+    layer = torch.nn.TransformerEncoderLayer(8, heads, 32, 0, batch_first=True, norm_first=True)
     layer.norm1, layer.norm2 = block.attention_norm, block.mlp_norm
     layer.linear1, layer.linear2 = block.mlp_in, block.mlp_out
     layer.self_attn.out_proj.load_state_dict(block.attention_out.state_dict())
     parts = (block.query, block.key, block.value)
     layer.self_attn.in_proj_weight.data = torch.cat([part.weight for part in parts])
-    layer.self_attn.in_proj_bias.data = torch.cat([part.bias for part in parts])
+    layer.self_attn.in_proj_bias.data = torch.cat([block.query.bias, torch.zeros(16)])
     x, causal = torch.randn(2, 5, 8), torch.nn.Transformer.generate_square_subsequent_mask(5)
     torch.testing.assert_close(block(x, causal[None], slice(None)), layer(x, causal))
 
@@ -121,11 +120,7 @@ def test_steps_are_those_of_torchs_adamw_decaying_linear_weights_only():
         (terms["actions"] + 0.5 * terms["obs"] + 2 * terms["returns_to_go"]).backward()
         torch.nn.utils.clip_grad_norm_(named.values(), 0.3)
         adam.step()
-    # Softmax cancels a key's bias, so its gradient is rounding, which Adam blows up.
-    weights = [
-        {k: v for k, v in n.state_dict().items() if "key.bias" not in k} for n in (own, reference)
-    ]
-    torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(own.state_dict(), reference.state_dict(), atol=1e-5, rtol=1e-4)
 
 
 def test_the_schedule_counts_segments_and_the_warm_up_updates():

@@ -72,8 +72,8 @@ def test_the_input_dict_by_hand():
     [
         (BOX, OBSERVATIONS, {}),
         (HALF_OPEN, OBSERVATIONS, {"num_layers": 1}),
-        (BOX, OBSERVATIONS, {"normalize_actions": False}),
-        (DISCRETE, tiny_envs.Nested().observation_space, {"num_layers": 3}),
+        (BOX, OBSERVATIONS, {"normalize_actions": False, "num_heads": 1}),
+        (DISCRETE, tiny_envs.Nested().observation_space, {"num_layers": 3, "num_heads": 1}),
     ],
 )
 def test_every_way_to_act_agrees_with_the_others_and_with_training(

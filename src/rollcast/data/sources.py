@@ -49,7 +49,7 @@ class Source:
 def find(paths: Sequence[str], tell: Tell) -> list[Source]:
     """In the order of `paths`, and by name within a folder or a glob."""
     if not paths:
-        raise InputError("There is no dataset. Give `data: {paths: [...]}`.")
+        raise InputError("There is no dataset. Give `data: {paths: [...]}`, or `data.paths=...`.")
     found: dict[str, Source] = {}
     for path in paths:
         with _reading(path):

@@ -12,6 +12,7 @@ from rollcast.learning.optimizer import GRADIENT_NORM, FlatAdam
 from rollcast.learning.peers import Peers
 from rollcast.learning.segmentation import Segments
 from rollcast.learning.transformer_losses import losses
+from rollcast.policy.runtime import keep_freed_memory
 from rollcast.policy.transformer.network import DecisionTransformer
 from rollcast.settings.offline import DTSettings
 from rollcast.settings.schedules import value_at
@@ -29,6 +30,7 @@ def learning_rate(settings: DTSettings, updates: int, segments: int) -> float:
 class TransformerUpdater:
     def __init__(self, network: DecisionTransformer, settings: DTSettings, peers: Peers) -> None:
         self.network, self._peers = network, peers
+        keep_freed_memory()
         betas, decayed = settings.optimizer.betas, network.linear_weights()
         self.optimizer = FlatAdam(network, _ADAM_EPSILON, (betas[0], betas[1]), decayed)
         self._device = self.optimizer.weights.device

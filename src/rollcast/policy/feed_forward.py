@@ -63,7 +63,7 @@ class FeedForwardPolicy(Policy):
     ) -> Episode:
         if target_return is not None:
             raise InputError("Only a Decision Transformer takes a `target_return`.")
-        return Episode(self.only(policy_id), [])
+        return _Episode(self.only(policy_id))
 
     def compute_single_action(
         self,
@@ -110,3 +110,18 @@ class FeedForwardPolicy(Policy):
                 "action_dist_inputs": distribution.inputs()[0].numpy(),
                 "vf_preds": values.item(),
             }
+
+
+class _Episode(Episode):
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def act(
+        self,
+        observation: Any,
+        reward: float | None = None,
+        *,
+        explore: bool = False,
+        prev_action: Any = None,
+    ) -> Any:
+        return self._policy.compute_single_action(observation, explore=explore)

@@ -71,12 +71,10 @@ class Policy(abc.ABC):
         """
 
 
-class Episode:
+class Episode(abc.ABC):
     """One episode's worth of acting. It carries the policy's state from step to step."""
 
-    def __init__(self, policy: Policy, state: list[Array]) -> None:
-        self._policy, self._state = policy, state
-
+    @abc.abstractmethod
     def act(
         self,
         observation: Any,
@@ -86,13 +84,6 @@ class Episode:
         prev_action: Any = None,
     ) -> Any:
         """`reward` is what the previous action earned. Give `prev_action` if you replaced it."""
-        result = self._policy.compute_single_action(
-            observation, self._state, prev_action=prev_action, prev_reward=reward, explore=explore
-        )
-        if not self._state:
-            return result
-        action, self._state, _ = result
-        return action
 
 
 def read_policy(path: Path) -> dict[str, Any]:

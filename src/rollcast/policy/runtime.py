@@ -50,3 +50,11 @@ def deterministic_kernels() -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(before[0])
         torch.backends.cudnn.benchmark = before[1]
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing a step's activations back to the system, to fault them in again.
+
+    It keeps up to twice the largest block that it has seen freed, if that was under 32 MB.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device=CPU)

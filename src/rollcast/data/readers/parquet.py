@@ -25,7 +25,8 @@ def read(file: File) -> Iterator[Chunk]:
         schema, metadata = content.schema_arrow, content.metadata
         size = _unpacked_size(metadata)
         file.check_expansion(size)
-        rows = min(max(CHUNK_BYTES * metadata.num_rows // max(size, 1), 1), 1 << 16)
+        # Arrow takes several times a batch's size to decode it.
+        rows = min(max(CHUNK_BYTES // 4 * metadata.num_rows // max(size, 1), 1), 1 << 16)
         is_episodes = schema.names == [rllib_episodes.COLUMN]
         roles = None if is_episodes else Roles.among(schema.names, file)
         stated, start = _stated_spaces(schema, file), 0

@@ -38,7 +38,11 @@ class TransformerActor:
     def __init__(self, network: DecisionTransformer) -> None:
         self.network, self.spec, self.coding = network, network.spec, network.coding
         self.flatten = flattener(self.spec.observation_space)
-        self._outputs = NumpyTransformer(network)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Act with the network's weights as they are now."""
+        self._outputs = NumpyTransformer(self.network)
 
     def begin(self, episodes: int, target_return: float | None) -> Context:
         """The context before the first step."""
@@ -88,10 +92,6 @@ class TransformerActor:
                 "have no effect."
             )
         return float(checked_numbers(given, (), "`target_return`"))
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # A copy needs views of its own weights, not copies of this one's views.
-        return TransformerActor, (self.network,)
 
 
 def checked_numbers(value: Any, shape: tuple[int, ...], name: str) -> Array:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -32,15 +33,28 @@ class Dropout(nn.Module):
         super().__init__()
         self.rate = rate
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        """With `onto`, add the result to that."""
         if not (self.training and self.rate) or x.device.type != "cpu":
-            return functional.dropout(x, self.rate, self.training)
+            x = functional.dropout(x, self.rate, self.training)
+            return x if onto is None else onto + x
         # Seeded from torch's stream, so that this one stream decides a run.
         bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(x.numel() // 4 + 1)
         threshold = min(round(self.rate * 2**16), 2**16 - 1)
         is_kept = bits.view(np.uint16)[: x.numel()] >= threshold
-        mask = np.multiply(is_kept, np.float32(1 / (1 - threshold / 2**16)))
-        return x * torch.from_numpy(mask).view(x.shape)
+        mask = torch.from_numpy(is_kept.view(np.uint8)).view(x.shape).float()
+        mask *= 1 / (1 - threshold / 2**16)
+        return x * mask if onto is None else torch.addcmul(onto, x, mask)
+
+
+class Projections(NamedTuple):
+    """Attention's matrices. Without `key` and `value`, the tokens themselves take those parts."""
+
+    query: Tensor
+    query_bias: Tensor
+    key: Tensor | None
+    value: Tensor | None
+    out: Tensor
 
 
 class Block(nn.Module):
@@ -50,24 +64,37 @@ class Block(nn.Module):
         super().__init__()
         self.heads = heads
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.query, self.key, self.value = (nn.Linear(width, width) for _ in range(3))
-        self.attention_out = nn.Linear(width, width)
+        self.query, self.attention_out = nn.Linear(width, width), nn.Linear(width, width)
+        # Softmax would cancel a key's bias, and a value's would repeat that of the output.
+        self.key, self.value = (nn.Linear(width, width, bias=False) for _ in range(2))
         self.mlp_in, self.mlp_out = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
         self.drop_attention, self.drop_residual = Dropout(rates.attention), Dropout(rates.residual)
 
+    def projections(self) -> Projections:
+        """With one head, (x Q)(x K)' = x (Q K') x' and (P x V) O = (P x)(V O): half the work."""
+        scale = (self.query.in_features // self.heads) ** -0.5
+        query, bias = self.query.weight * scale, self.query.bias * scale
+        key, value, out = self.key.weight, self.value.weight, self.attention_out.weight
+        if self.heads > 1:
+            return Projections(query, bias, key, value, out)
+        return Projections(key.T @ query, bias @ key, None, None, out @ value)
+
     def forward(self, x: Tensor, bias: Tensor, read: slice) -> Tensor:
         """Return the tokens in `read`. `bias` [batch, token, token] is -inf where one is hidden."""
-        normed = self.attention_norm(x)
-        queries = self._by_head(self.query(normed[:, read]))
-        keys, values = self._by_head(self.key(normed)), self._by_head(self.value(normed))
-        scores = torch.add(bias[:, None, read], queries @ keys.mT, alpha=keys.shape[-1] ** -0.5)
-        attended = self.drop_attention(scores.softmax(-1)) @ values
-        x = x[:, read] + self.drop_residual(self.attention_out(attended.transpose(1, 2).flatten(2)))
+        normed, own = self.attention_norm(x), self.projections()
+        queries = self._by_head(normed[:, read], own.query, own.query_bias)
+        scores = queries @ self._by_head(normed, own.key).mT + bias[:, None, read]
+        attended = self.drop_attention(scores.softmax(-1)) @ self._by_head(normed, own.value)
+        added = functional.linear(
+            attended.transpose(1, 2).flatten(2), own.out, self.attention_out.bias
+        )
+        x = self.drop_residual(added, x[:, read])
         hidden = self.mlp_in(self.mlp_norm(x).flatten(0, 1)).relu_()
-        return x + self.drop_residual(self.mlp_out(hidden)).view(x.shape)  # type: ignore[no-any-return]
+        return cast(Tensor, self.drop_residual(self.mlp_out(hidden).view(x.shape), x))
 
-    def _by_head(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (self.heads, -1)).transpose(1, 2)  # type: ignore[no-any-return]
+    def _by_head(self, x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+        x = x if weight is None else functional.linear(x, weight, bias)
+        return x.view(*x.shape[:2], self.heads, -1).transpose(1, 2)
 
 
 class DecisionTransformer(nn.Module):
@@ -106,7 +133,7 @@ class DecisionTransformer(nn.Module):
                 is_residual = name.endswith("_out")  # GPT-2 scales these down with the depth
                 depth = 2 * self.spec.num_layers if is_residual else 1
                 nn.init.normal_(layer.weight, std=0.02 / math.sqrt(depth))
-            if isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear) and layer.bias is not None:
                 nn.init.zeros_(layer.bias)
         # A step that no episode reached then adds nothing, in place of noise.
         nn.init.zeros_(self.embed_time.weight)
@@ -137,7 +164,9 @@ class DecisionTransformer(nn.Module):
         ]
         time = self.embed_time(batch["t"].clamp(0, self.spec.horizon - 1))
         x = self.embed_norm((torch.stack(tokens, 2) + time[:, :, None]).flatten(1, 2))
-        x, bias = self.drop_embedding(x), attention_bias(is_real.repeat_interleave(3, 1))
+        seen = slice(None if "returns_to_go" in heads else -1)  # no other reads the last action
+        x = self.drop_embedding(x[:, seen])
+        bias = attention_bias(is_real.repeat_interleave(3, 1)[:, seen])
 
         *early, last = self.blocks
         for block in early:

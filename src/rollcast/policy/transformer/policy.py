@@ -71,8 +71,7 @@ class TransformerPolicy(Policy):
     def start_episode(
         self, target_return: float | None = None, *, policy_id: str | None = None
     ) -> Episode:
-        policy = self.only(policy_id)
-        return Episode(policy, policy.get_initial_state(target_return=target_return))
+        return _Episode(self.actor(policy_id), target_return, self._rng)
 
     def get_initial_input_dict(
         self, observation: Any, target_return: float | None = None, policy_id: str | None = None
@@ -119,12 +118,36 @@ class TransformerPolicy(Policy):
             )
         else:
             context = input_dicts.as_context(actor, input_dict, target_return)
-        if not np.isfinite(context.obs).all():
-            raise InputError("The observation holds a NaN or an infinity.")
-        actions, outputs = actor.choose(context, self._rng if explore else None)
-        action = actions[0].item() if actor.coding.is_discrete else actions[0, ...]
-        extra = {"returns_to_go": context.returns_to_go[0, -1], "action_dist_inputs": outputs[0]}
+        action, outputs = _choose(actor, context, self._rng if explore else None)
+        extra = {"returns_to_go": context.returns_to_go[0, -1], "action_dist_inputs": outputs}
         return action, [column[0] for column in context], extra
+
+
+class _Episode(Episode):
+    def __init__(self, actor: TransformerActor, target: float | None, rng: np.random.Generator):
+        self._actor, self._context, self._rng = actor, actor.begin(1, target), rng
+
+    def act(
+        self,
+        observation: Any,
+        reward: float | None = None,
+        *,
+        explore: bool = False,
+        prev_action: Any = None,
+    ) -> Any:
+        context = _advanced(self._actor, self._context, observation, prev_action, reward)
+        action, _ = _choose(self._actor, context, self._rng if explore else None)
+        self._context = context  # only now, so that a refused step leaves the episode as it was
+        return action
+
+
+def _choose(
+    actor: TransformerActor, context: Context, rng: np.random.Generator | None
+) -> tuple[Any, Array]:
+    if not np.isfinite(context.obs).all():
+        raise InputError("The observation holds a NaN or an infinity.")
+    actions, outputs = actor.choose(context, rng)
+    return actions[0].item() if actor.coding.is_discrete else actions[0, ...], outputs[0]
 
 
 def _restored(actor: TransformerActor, state: Any, target_return: float | None) -> Context:
