@@ -1,5 +1,5 @@
 PYTHON ?= python3.11
-EXTRAS ?= dev,mujoco
+EXTRAS ?= dev,mujoco,onnx
 BIN := .venv/bin
 
 .PHONY: setup demo test test-slow lint format bench docs

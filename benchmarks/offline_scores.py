@@ -18,7 +18,7 @@ TASKS = {
     "rllib/pendulum/*.zip": (PENDULUM, 8000, [-120]),
     "hdf5/cartpole_v1.1.0.h5": (CARTPOLE, 4000, [50, 100, 150]),
 }
-CLONED_SHARE = 0.1
+CLONED_SHARES = (0.1, 1.0)
 
 
 def returns(path, env, updates, seed, changes):
@@ -52,15 +52,15 @@ def cell(runs, index=0):
 
 
 def report(folder):
-    print(f"{__doc__}\n| Dataset | Updates | Target | DT | Cloning the best 10% |")
-    print("|---|---|---|---|---|")
+    print(f"{__doc__}\n| Dataset | Updates | Target | DT | Cloning the best 10% | Cloning all |")
+    print("|---|---|---|---|---|---|")
     with concurrent.futures.ProcessPoolExecutor(
         mp_context=multiprocessing.get_context("spawn")
     ) as pool:
         rows = []
         for name, (env, updates, targets) in TASKS.items():
             variants = [{"target_return": targets}]
-            variants += [{"return_conditioning": False, "top_fraction": CLONED_SHARE}]
+            variants += [{"return_conditioning": False, "top_fraction": s} for s in CLONED_SHARES]
             task = (returns, str(folder / name), env, updates)
             rows.append([[pool.submit(*task, seed, own) for seed in SEEDS] for own in variants])
         for (name, (_, updates, targets)), (own, *cloned) in zip(TASKS.items(), rows, strict=True):

@@ -10,6 +10,7 @@ from rollcast.policy.networks import ActorCritic
 from rollcast.policy.spec import PolicySpec
 from rollcast.settings import yaml_io
 from rollcast.settings.on_policy import PPOSettings
+from rollcast.storage import mirrors
 from rollcast.storage.provenance import describe_launch
 
 ROOT = Path(__file__).parent.parent
@@ -92,9 +93,11 @@ def direct(study, run, until=lambda director: False):
     from rollcast.experiment.training import Training
     from rollcast.storage.runs import RunFolder
 
-    exists = (run / "run.json").exists()
+    exists = (mirrors.opened(run) / "run.json").exists()
     launch = describe_launch(["rollcast", "train", "sweep.yaml"], ROOT)
-    folder = RunFolder.open(run) if exists else RunFolder.create(run, study.as_yaml(), launch)
+    if not exists:
+        RunFolder.create(run, study.as_yaml(), launch)
+    folder = RunFolder.open(run, "driver")
     director = Director(study, folder)
     director.start()
     while job := director.next_job():

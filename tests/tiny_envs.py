@@ -162,3 +162,22 @@ class Dial(gym.Env):
         assert self.action_space.contains(action), action
         self.steps += 1
         return np.full(1, self.steps, np.float32), np.sum(action), self.steps == 4, False, {}
+
+
+class Drift(gym.Env):
+    """Thirty steps, far from zero, in which each action moves all later observations."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,))
+    action_space = spaces.Box(10, 20, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.place = 0, self.np_random.normal(100, 5, 3)
+        return self.place.astype(np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.steps += 1
+        self.place += self.np_random.normal(0, 2, 3) + 0.05 * np.append(action - 15, 0)
+        reward = float(action[0] - action[1]) / 10
+        return self.place.astype(np.float32), reward, False, self.steps == 30, {}

@@ -97,6 +97,26 @@ class Placement:
         return " or ".join(f"`{name}`" for name in names)
 
 
+def awaited_resources() -> str | None:
+    """What a placement group needs that the cluster's nodes, all together, do not have."""
+    supply = ray.cluster_resources()
+    for group in ray.util.placement_group_table().values():
+        need = {r: sum(b.get(r, 0) for b in group["bundles"].values()) for r in ("CPU", "GPU")}
+        is_short = any(amount > supply.get(resource, 0) for resource, amount in need.items())
+        if group["state"] in ("PENDING", "RESCHEDULING") and is_short:
+            needed = " and ".join(f"{n:g} {resource}s" for resource, n in need.items() if n)
+            present = " and ".join(f"{supply.get(r, 0):g} {r}s" for r, n in need.items() if n)
+            return f"{needed}, and the cluster now has {present}"
+    return None
+
+
+def check_replicas_fit(replicas: int) -> None:
+    """A replica of a served policy takes one CPU."""
+    supply = ray.cluster_resources().get("CPU", 0)
+    if replicas > supply and not ray_private.cluster_can_grow():
+        raise InputError(f"{replicas} replicas need a CPU each, but the cluster has {supply:g}.")
+
+
 def _bins(nodes: Sequence[Resources], resource: str) -> list[float]:
     if resource == "GPU":
         return [1.0] * int(sum(node.get("GPU", 0) for node in nodes))

@@ -4,8 +4,11 @@ RLlib is imported inside the functions, since starting a cluster must not wait f
 """
 
 import contextlib
+import os
 import tempfile
+import types
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -31,6 +34,31 @@ def no_api_server() -> Iterator[None]:
     """A head's API server asks cloud metadata addresses, even with usage statistics off."""
     with mock.patch.object(node.Node, "start_api_server"):
         yield
+
+
+def run_ray_start() -> None:
+    """`ray start` with this process's arguments, for a cluster that stays on loopback.
+
+    Told to stay there, the command takes itself to be on Windows and refuses to add a node. A
+    head's API server asks cloud metadata addresses unless its home has a cluster config, and sends
+    one report even with usage statistics off.
+    """
+    from ray.scripts import scripts
+
+    start_api_server = node.Node.start_api_server
+
+    def start_quietly(self: Any, **options: Any) -> None:
+        home = Path(self.get_session_dir_path())
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        with mock.patch.dict(os.environ, HOME=str(home), RAY_USAGE_STATS_REPORT_URL="off"):
+            start_api_server(self, **options)
+
+    constants = types.SimpleNamespace(**{**vars(ray_constants), "ENABLE_RAY_CLUSTER": True})
+    with (
+        mock.patch.object(scripts, "ray_constants", constants),
+        mock.patch.object(node.Node, "start_api_server", start_quietly),
+    ):
+        scripts.start()
 
 
 def available_cpus() -> int:

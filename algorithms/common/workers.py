@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import ray
@@ -11,14 +11,17 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rollcast.algorithms.common import cluster
 from rollcast.algorithms.common.placement import Placement, Resources
-from rollcast.errors import InputError, NonFiniteError
+from rollcast.errors import InputError, NonFiniteError, WorkerLost
 from rollcast.settings import references
 from rollcast.settings.algorithm import AlgorithmSettings
 
+_PEER_S = 20.0  # Ray takes about this long to give up on a node
+
 
 class Workers:
-    def __init__(self, members: list[Any], remote: bool) -> None:
-        self.members, self.remote = members, remote
+    def __init__(self, members: list[Any], spawn: Callable[[int], Any] | None) -> None:
+        """`spawn` starts the remote worker of an index."""
+        self.members, self._spawn, self.remote = members, spawn, spawn is not None
 
     def __len__(self) -> int:
         return len(self.members)
@@ -29,18 +32,27 @@ class Workers:
     ) -> "Workers":
         """One actor for each bundle, or one object in this process if there are none."""
         if not bundles:
-            return cls([worker_class(**kwargs)], remote=False)
+            return cls([worker_class(**kwargs)], None)
         group = ray.util.get_current_placement_group()
         actor_class: Any = ray.remote(worker_class)
-        members = [
-            actor_class.options(
+        places = list(zip(bundles, indices, strict=False))
+
+        def spawn(number: int) -> Any:
+            bundle, index = places[number]
+            return actor_class.options(
                 num_cpus=bundle["CPU"],
                 num_gpus=bundle["GPU"],
                 scheduling_strategy=group and PlacementGroupSchedulingStrategy(group, index),
             ).remote(**kwargs)
-            for bundle, index in zip(bundles, indices, strict=False)
-        ]
-        return cls(members, remote=True)
+
+        return cls([spawn(number) for number in range(len(places))], spawn)
+
+    def replace(self, index: int) -> Any:
+        """Ray puts the new one where the old one was, or where its bundle has moved to."""
+        assert self._spawn, "only remote workers are replaced"
+        ray.kill(self.members[index])
+        self.members[index] = self._spawn(index)
+        return self.members[index]
 
     def call(self, method: str, *args: Any, only_first: bool = False) -> list[Any]:
         """Call a method with the same arguments on every worker."""
@@ -50,15 +62,10 @@ class Workers:
         calls = [(getattr(m, method), a) for m, a in zip(self.members, arguments, strict=False)]
         if not self.remote:
             return [function(*args) for function, args in calls]
-        return gather([function.remote(*args) for function, args in calls])
-
-    def call_leaving_first(self, method: str, *args: Any) -> tuple[list[Any], list[Any]]:
-        """For a method that returns a pair, of which a remote worker's first stays where it is."""
-        if not self.remote:
-            first, second = getattr(self.members[0], method)(*args)
-            return [first], [second]
-        pairs = [getattr(m, method).options(num_returns=2).remote(*args) for m in self.members]
-        return [first for first, _ in pairs], gather([second for _, second in pairs])
+        try:
+            return gather([function.remote(*args) for function, args in calls])
+        except WorkerLost as loss:
+            raise WorkerLost(f"A remote worker {loss} in `{method}`.") from None
 
     def stop(self, method: str) -> None:
         if not self.remote:
@@ -109,9 +116,30 @@ def gather(references: list[Any]) -> list[Any]:
     while pending:
         (ready,), pending = ray.wait(pending)
         try:
-            results[ready] = ray.get(ready)
+            results[ready] = result_of(ready)
         except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, InputError | NonFiniteError):
-                raise error.cause from None
+            if not any(name in str(error) for name in ("gloo", "NCCL")):
+                raise
+            # A learner may notice a peer's death, as a broken connection, before Ray does.
+            for other in (
+                ray.wait(pending, num_returns=len(pending), timeout=_PEER_S)[0] if pending else ()
+            ):
+                with contextlib.suppress(ray.exceptions.RayTaskError):
+                    result_of(other)
             raise
     return [results[reference] for reference in references]
+
+
+def result_of(reference: Any) -> Any:
+    lost = (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError)
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, InputError | NonFiniteError):
+            raise error.cause from None
+        if isinstance(error.cause, lost):
+            raise WorkerLost("lost its batch, with the node that held it") from None
+        raise
+    except (*lost, ray.exceptions.OutOfMemoryError) as error:
+        is_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
+        raise WorkerLost("ran out of memory" if is_memory else "died") from None

@@ -138,7 +138,14 @@ class DT(RollcastAlgorithm[DTSettings]):
         self._learners.call("load", self._weights())
 
     def init_from(self, path: str | Path) -> None:
-        self._load_policy(read_policy(Path(path)))
+        document = read_policy(path)
+        check_fits(self._specs, document, any_horizon=True)
+        for name, weights in document["weights"].items():
+            # Steps past the old horizon shared its last embedding, and so start from that.
+            steps = range(self._specs[name].horizon)
+            weights["embed_time.weight"] = weights["embed_time.weight"].take(steps, 0, mode="clip")
+        self._write(document["weights"])
+        self._learners.call("load", document["weights"])
 
     def inherit(self, donor: Checkpoint) -> None:
         self._load_policy(donor.policy, donor.state["optimizers"])

@@ -21,7 +21,7 @@ class DTConfig(RollcastConfig[DTSettings]):
 
         super().__init__(algo_class or DT)
 
-    rollouts = experimental = RollcastConfig._set
+    rollouts = experimental = exploration = RollcastConfig._set
 
     def build(self, *args: Any, **kwargs: Any) -> Any:
         return self.build_algo(*args, **kwargs)
@@ -34,7 +34,9 @@ class DTConfig(RollcastConfig[DTSettings]):
     def __setattr__(self, name: str, value: Any) -> None:
         if "_guarded" not in self.__dict__:
             super().__setattr__(name, value)
-        elif name in rllib_keys.DT_WORKERS:
+        elif name == "num_gpus":
+            super().__setattr__("num_gpus_per_learner", value)
+        elif name in rllib_keys.DT_WORKERS | rllib_keys.EXECUTION_ONLY - {"framework"}:
             if value:
                 notices.warning("`%s` is left out, as it only steers RLlib's execution.", name)
         elif name in spellings.INPUT_KEYS:

@@ -63,10 +63,12 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
             self._evaluation_env().close()  # a misfit is refused now, not after hours
 
         self._team = Team(self.config, recipe, spec, read_weights(self._actor.network))
-        self.env_runner_group = ray_private.env_runner_group(
-            self.config, self._team.runners.members
-        )
+        self._group_runners()
         self.learner_group = ray_private.learner_group(self.config, self._team.learners.members)
+
+    def _group_runners(self) -> None:
+        self._grouped = list(self._team.runners.workers.members)
+        self.env_runner_group = ray_private.env_runner_group(self.config, self._grouped)
 
     def training_step(self) -> dict[str, Any]:  # type: ignore[override]
         """Sample one batch and learn from it."""
@@ -96,6 +98,7 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
                 "num_env_steps_sampled_lifetime": progress.env_steps,
             },
             "learners": {DEFAULT_MODULE_ID: metrics},
+            "fault_tolerance": {"num_remote_worker_restarts": self._team.runners.restarts},
             "timers": {
                 "env_runner_sampling_timer": sampled - started,
                 "learner_update_timer": time.perf_counter() - sampled,
@@ -106,7 +109,9 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
         actor, seed, progress = self._actor, self._settings.run_seed, self.progress
         weights = read_weights(actor.network)
         request = SampleRequest(steps, seed, progress.iterations, weights, actor.moments, at_random)
-        rollouts, reports = self._team.sample(request)
+        rollouts, reports = self._team.runners.sample(request)
+        if self._grouped != self._team.runners.workers.members:
+            self._group_runners()
         actor.set_moments(sum((report.observations for report in reports), actor.moments))
         self._return_moments = sum((report.returns for report in reports), self._return_moments)
         progress.env_steps += sum(report.env_steps for report in reports)

@@ -46,8 +46,11 @@ class ColumnEnvRunner(EnvRunner):
         self._recipe, self._module_spec = recipe, module_spec
         self.collector: Collector | None = None
 
-    def start(self, worker_index: int) -> None:
-        """Not part of `__init__`, where Ray would bury the env's error in an actor's death."""
+    def start(self, worker_index: int, position: tuple[int, int] | None = None) -> None:
+        """Not part of `__init__`, where Ray would bury the env's error in an actor's death.
+
+        A replacement's `position` is the seed and the iteration that its envs draw from.
+        """
         settings, self.worker_index = self._settings, worker_index
         # Some envs draw from the global generators.
         rng = seeding.generator(settings.run_seed, seeding.Stream.GLOBALS, worker_index)
@@ -60,7 +63,7 @@ class ColumnEnvRunner(EnvRunner):
         envs = make_vector_env(self._recipe, settings, module.spec, worker_index)
         actor = Actor(module.spec, module.network)
         self.collector = Collector(envs, actor, settings, self._recipe.name, worker_index)
-        self.collector.start(settings.run_seed, iteration=0)
+        self.collector.start(*position or (settings.run_seed, 0))
 
     def sample(self, request: SampleRequest) -> tuple[Rollout, Report]:  # type: ignore[override]
         collector = self._started()

@@ -7,10 +7,10 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from rollcast.algorithms.common.learner import start_together
 from rollcast.algorithms.common.workers import Workers, prepare_cluster
 from rollcast.algorithms.on_policy.learner import OnPolicyLearner, UpdateRequest
-from rollcast.algorithms.on_policy.runner import ColumnEnvRunner, SampleRequest
+from rollcast.algorithms.on_policy.runner import ColumnEnvRunner
+from rollcast.algorithms.on_policy.runners import Runners
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import notices
-from rollcast.learning.collector import Report
 from rollcast.learning.rollout import shards
 from rollcast.policy.weights import Weights
 
@@ -25,21 +25,17 @@ class Team:
         self._settings, self._env_name = config.settings(), recipe.name
         placement, runner_slots, learner_slots = prepare_cluster(self._settings)
         shared = {"config": config, "module_spec": spec}
-        self.runners = Workers.launch(
+        runners = Workers.launch(
             ColumnEnvRunner, placement.runners, runner_slots, recipe=recipe, **shared
         )
+        self.runners = Runners(runners, self._settings)
         self.learners = Workers.launch(OnPolicyLearner, placement.learners, learner_slots, **shared)
         try:
-            first = int(self.runners.remote)  # RLlib numbers remote runners from 1
-            self.runners.map("start", [(first + i,) for i in range(len(self.runners))])
+            self.runners.start()
             start_together(self.learners, weights)
         except BaseException:
             self.stop()
             raise
-
-    def sample(self, request: SampleRequest) -> tuple[list[Any], list[Report]]:
-        """Remote rollouts come back as references: only a learner needs their content."""
-        return self.runners.call_leaving_first("sample", request)
 
     def update(self, rollouts: list[Any], request: UpdateRequest) -> tuple[dict[str, Any], Weights]:
         plan = shards(len(rollouts), self._settings.num_envs_per_env_runner, len(self.learners))
@@ -51,7 +47,7 @@ class Team:
         return {
             "learner": self.learners.call("snapshot", only_first=True)[0],
             "envs_per_runner": self._settings.num_envs_per_env_runner,
-            "runners": self.runners.call("snapshot"),
+            "runners": self.runners.snapshots(),
         }
 
     def restore(self, state: dict[str, Any], weights: Weights, seed: int, iteration: int) -> None:
@@ -59,9 +55,11 @@ class Team:
         snapshots = state["runners"]
         cause = f"`{self._env_name}` could not be brought back to its saved state"
         saved_layout = (len(snapshots), state["envs_per_runner"])
-        if saved_layout != (len(self.runners), self._settings.num_envs_per_env_runner):
-            snapshots, cause = [None] * len(self.runners), "the number of envs has changed"
-        restarted = sum(self.runners.map("restore", [(s, seed, iteration) for s in snapshots]))
+        if saved_layout != (len(self.runners.workers), self._settings.num_envs_per_env_runner):
+            snapshots, cause = [None] * len(self.runners.workers), "the number of envs has changed"
+        restarted = sum(
+            self.runners.workers.map("restore", [(s, seed, iteration) for s in snapshots])
+        )
         if restarted:
             notices.warning(
                 "%d of %d episodes in flight were restarted: %s. Training goes on, but not bit "
@@ -70,5 +68,5 @@ class Team:
             )
 
     def stop(self) -> None:
-        self.runners.stop("stop")
+        self.runners.workers.stop("stop")
         self.learners.stop("shutdown")

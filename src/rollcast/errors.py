@@ -15,6 +15,14 @@ class NonFiniteError(ArithmeticError):
     """A NaN or an infinity appeared in training. The message names its source."""
 
 
+class WorkerLost(RuntimeError):
+    """A remote process died or hung. Trying again may work."""
+
+
+class GaveUp(RuntimeError):
+    """The work cannot go on, and a traceback would add nothing to the message."""
+
+
 def suggestion(word: object, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" with the nearest known word, or "" if none is near."""
     nearest = difflib.get_close_matches(str(word), list(known), n=1, cutoff=0.7)

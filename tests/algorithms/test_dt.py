@@ -64,7 +64,10 @@ def test_rllibs_former_calls_and_defaults(public, caplog):
         .evaluation(target_return=-120, evaluation_interval=1, evaluation_num_workers=1)
         .evaluation(evaluation_duration=2, evaluation_duration_unit="episodes")
         .evaluation(evaluation_config=DTConfig.overrides(input_="sampler", explore=False))
-        .rollouts(num_rollout_workers=3)
+        .rollouts(num_rollout_workers=3, num_envs_per_worker=1)
+        .resources(num_gpus=0)
+        .debugging(log_level="ERROR")
+        .exploration(explore=False)
         .reporting(min_train_timesteps_per_iteration=500)
         .build()
     )
@@ -141,7 +144,7 @@ def test_a_hook_sees_and_changes_each_batch_and_held_out_episodes_stay_out(dt):
     columns, seen = table(LENGTHS), []
     columns["obs"][:, 0] = columns["episode_id"]
 
-    def hook(batch, workers, config):
+    def hook(batch, workers=None, config=None):
         assert (config.embed_dim, batch["obs"].shape) == (16, (32, 3, 2))
         seen.extend(batch["obs"][:, -1, 0].tolist())
         return batch | {"actions": np.ones_like(batch["actions"])}
@@ -392,3 +395,25 @@ def test_actions_stored_normalized_or_unclipped_train_the_same(dt):
         algorithm.train()
         weights.append(weights_of(algorithm))
     assert all(same_weights(weights[0], other) for other in weights[1:])
+
+
+def test_actions_that_look_normalized_are_told(dt, caplog):
+    dt(AMOUNTS | {"action": AMOUNTS["action"] / 2}, **BOX_DIAL)
+    assert "All actions are in [-1, 1]" in caplog.text
+
+
+def test_the_filter_leaves_the_held_out_episodes_alone(dt):
+    losses = [dt(top_fraction=share, lr=0).train()["held_out_loss"] for share in (0.2, 1)]
+    assert losses[0] == losses[1]
+
+
+def test_init_from_takes_longer_episodes(dt, tmp_path):
+    first = dt(table([3, 3]))
+    first.train()
+    second = dt(seed=1)
+    second.init_from(first.save_to_path(tmp_path / "saved"))
+    episodes = [algorithm.get_policy().start_episode(2) for algorithm in (first, second)]
+    for obs in table([12])["obs"]:
+        assert len({episode.act(obs, 0) for episode in episodes}) == 1
+    table_of = [weights_of(each)["network.embed_time.weight"] for each in (first, second)]
+    np.testing.assert_equal(table_of[1], table_of[0][[0, 1, *[2] * 7]])

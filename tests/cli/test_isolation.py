@@ -1,4 +1,4 @@
-"""The embedded Ray stays on this machine."""
+"""The embedded Ray and the local cluster stay on this machine."""
 
 import ipaddress
 import re
@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from helpers import COMMAND
+from helpers import COMMAND, ROOT
 
 
 @pytest.fixture
@@ -64,6 +64,22 @@ def test_the_python_api_never_leaves_loopback(addresses):
 from rollcast.algorithms import PPOConfig
 for runners in (0, 1):
     PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=runners).build_algo().train()
+"""
+    seen, asked_dns = addresses(sys.executable, "-c", code)
+    assert seen
+    assert all(map(is_local, seen)), seen
+    assert not asked_dns
+
+
+@pytest.mark.slow
+def test_the_local_cluster_and_its_jobs_never_leave_loopback(addresses):
+    code = f"""
+import sys
+sys.path.append({str(ROOT / "tests")!r})
+from helpers import rollcast
+from servers import local_cluster
+with local_cluster(workers=1, cpus=1) as (terminal, _):
+    rollcast("submit", "cartpole", "stop.iterations=2", "config.num_env_runners=2", env=terminal)
 """
     seen, asked_dns = addresses(sys.executable, "-c", code)
     assert seen

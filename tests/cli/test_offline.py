@@ -105,6 +105,7 @@ def test_resuming_with_moved_data_changes_and_an_env(cli, file, tmp_path):
     train(file, tmp_path / "whole", *changes)
     train(file, tmp_path / "parts", *changes, "stop.updates=2")
     assert "trained with no `env`" in cli("evaluate", tmp_path / "parts").err
+    assert cli("evaluate", tmp_path / "parts", "--env", f"{ENVS}:Dial").status == 0
     moved = file.with_name("logs.csv").rename(tmp_path / "moved.csv")
     other = save_csv(tmp_path / "other.csv", recordings.dial() | {"reward": np.ones(32)})
     assert (

@@ -190,7 +190,6 @@ def test_ctrl_c_sigterm_and_kill_9_leave_no_trace_in_the_result(finished, tmp_pa
     [
         ("nan", 0, "error: The env `.*Faulty` gave a NaN"),
         ("raise", 1, r"(?s)tiny_envs.py.*in step.*KeyError: 'the simulator broke'"),
-        ("exit", 0, "The trial's process died"),
     ],
 )
 def test_a_failing_env_ends_the_run_and_keeps_the_last_checkpoint(

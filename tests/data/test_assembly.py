@@ -82,6 +82,43 @@ def test_what_the_data_leaves_open_is_asked_or_told(tmp_path, caplog):
         assert notice in caplog.text
 
 
+@given(LENGTHS, SEEDS, st.lists(SEEDS, min_size=1, max_size=4))
+def test_interleaved_envs_in_many_files(tmp_path_factory, lengths, seed, cuts):
+    columns = table(lengths)
+    columns["env_id"] = columns["episode_id"] * 3 // len(lengths)
+    turns = np.random.default_rng(seed).permutation(columns["env_id"])
+    mixed = pick(columns, turns.argsort(kind="stable").argsort())
+    folder = in_files(
+        tmp_path_factory.mktemp("data"), pick(mixed, without=["t", "episode_id"]), cuts
+    )
+    assert read(folder) == episodes_of(mixed)
+
+
+@pytest.mark.parametrize("cut", range(1, 12))
+def test_interleaved_small_ids_cut_anywhere(tmp_path, cut):
+    columns = table([3, 4, 5])
+    mixed = pick(columns, columns["t"].argsort(kind="stable"), without=["t"])
+    assert read(in_files(tmp_path, mixed, [cut])) == episodes_of(columns)
+
+
+def test_a_file_for_each_episode(tmp_path):
+    columns = table()
+    in_files(tmp_path, pick(columns, without=["t", "done", "episode_id"]), [3, 4])
+    assert read(tmp_path, episodes_span_files=False) == episodes_of(columns)
+
+
+@pytest.mark.parametrize(
+    ("changes", "notice"),
+    [
+        ({"episode_id": np.array([0, 0, 1, 0])}, "row 5: the episode id 0 comes back"),
+        ({"t": np.arange(4), "done": np.arange(4) == 2}, "row 5: the episode id 0 comes again"),
+    ],
+)
+def test_doubtful_ids_are_told(tmp_path, caplog, changes, notice):
+    read(save_csv(tmp_path / "a.csv", pick(table([4]), without=["t", "done"]) | changes))
+    assert notice in caplog.text
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [

@@ -80,3 +80,9 @@ def test_decimal_marks(tmp_path, cells, decimal, values):
 def test_what_cannot_be_read_for_sure_is_named(tmp_path, cells, message):
     with pytest.raises(InputError, match=message):
         rewards(tmp_path, *cells)
+
+
+@pytest.mark.parametrize("cell", ["[0,5; 1,5]", "[0.5, 1.5]", "[np.float64(0.5), np.float64(1.5)]"])
+def test_arrays_in_a_cell(tmp_path, cell):
+    (tmp_path / "a.csv").write_text(f'obs;action;reward;done\n"{cell}";0;0;1\n')
+    assert read(tmp_path)[0][0] == [0.5, 1.5]

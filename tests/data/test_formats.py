@@ -208,3 +208,29 @@ def test_numbered_columns_go_by_their_numbers(tmp_path):
     shuffled = {f"obs_{i}": wide["obs"][:, i] for i in sorted(range(12), key=str)}
     path = save_parquet(tmp_path / "a.parquet", shuffled | pick(wide, without=["obs"]))
     assert read(path) == episodes_of(wide)
+
+
+@pytest.mark.parametrize(
+    ("names", "count", "unread"),
+    [
+        ("# obs_0,obs_1,obs_0_next", 2, None),
+        ("obs_x,obs_in_contact,obs_x_next", 2, None),
+        ("state_in_temp,state_out_temp,state_power", 3, None),
+        ("obs_0,obs_1,obs_timestamp", 2, "obs_timestamp"),
+        ("obs,obs_1,action_gripper", 1, "obs_1"),
+    ],
+)
+def test_which_columns_are_the_observation(tmp_path, caplog, names, count, unread):
+    (tmp_path / "a.csv").write_text(f"{names},action,reward,is_truncated\n1,2,3,0,0,1\n")
+    assert read(tmp_path)[0][0] == [1, 2, 3][:count]
+    assert f"`{unread}` is not read" in caplog.text if unread else not caplog.text
+
+
+def test_partitioned_parquet(tmp_path):
+    columns = {name: column.tolist() for name, column in COLUMNS.items()}
+    columns["policy_id"] = ["a b"] * 4 + ["c"] * 4
+    pq.write_to_dataset(pa.table(columns), tmp_path, partition_cols=["policy_id", "episode_id"])
+    assert (read(tmp_path, policy="a b"), read(tmp_path, policy="c")) == (
+        EXPECTED[:2],
+        EXPECTED[2:],
+    )

@@ -89,6 +89,7 @@ def test_refusals_leave_the_buffer_as_it_was():
         (episode(2, 5) | {"eps_id": [0, 1, 1, 1, 1]}, "4 steps, but `max_ep_len` is 3"),
         (episode(2, 2) | {"obs": np.zeros((2, 5), int)}, "another shape"),
         (episode(2, 2) | {"rewards": [1]}, "differ in length"),
+        (episode(2, 1) | {"rewards": [np.nan]}, "finite numbers"),
         ({"obs": [1]}, "no `actions`"),
     ]:
         with pytest.raises(InputError, match=message):

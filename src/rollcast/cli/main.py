@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import contextlib
+import functools
 import logging
 import sys
 from pathlib import Path
@@ -8,9 +9,22 @@ from typing import Annotated
 
 import typer
 
+from rollcast.cli import jobs
+from rollcast.cli.options import (
+    BAD_INPUT,
+    FAILED,
+    Address,
+    AsJson,
+    Cpus,
+    Experiment,
+    OtherEnv,
+    Overrides,
+    PolicyId,
+    Saved,
+    Seed,
+    TargetReturn,
+)
 from rollcast.errors import InputError, notices
-
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 app = typer.Typer(
     help="Reinforcement-learning experiments on Ray, with saved runs you can trust.",
@@ -20,31 +34,13 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as config.lr=1e-3 stop.env_steps=2e5."),
-]
-Saved = Annotated[Path, typer.Argument(help="A run, a trial, a checkpoint or a policy folder.")]
-Address = Annotated[
-    str | None, typer.Option(help="A Ray head (HOST:PORT or auto), in place of an embedded Ray.")
-]
-Cpus = Annotated[
-    int | None, typer.Option(min=1, help="CPUs of the embedded Ray. May exceed the machine's.")
-]
-Seed = Annotated[int, typer.Option(min=0, help="The seed of the first reset.")]
-TargetReturn = Annotated[
-    float | None, typer.Option(help="DT: the return to ask for. By default, the run's own.")
-]
-PolicyId = Annotated[str | None, typer.Option(help="Which policy, where there are several.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
 
 @app.command()
 def train(
-    experiment: Annotated[str, typer.Argument(help="A preset's name or a YAML file.")],
+    experiment: Experiment,
     overrides: Overrides = None,
     out: Annotated[
-        Path | None, typer.Option(help="The run's folder. By default, a new one in runs/.")
+        Path | None, typer.Option(help="A folder or s3://BUCKET/NAME. By default, in runs/.")
     ] = None,
     address: Address = None,
     cpus: Cpus = None,
@@ -78,6 +74,7 @@ def evaluate(
         int | None, typer.Option(min=1, help="By default, the run's evaluation_duration.")
     ] = None,
     seed: Seed = 0,
+    env: OtherEnv = None,
     target_return: TargetReturn = None,
     policy_id: PolicyId = None,
     render: Annotated[bool, typer.Option("--render", help="Show the env in a window.")] = False,
@@ -88,7 +85,7 @@ def evaluate(
     from rollcast.experiment.evaluating import Player
 
     with contextlib.redirect_stdout(sys.stderr):  # an env may print
-        result = Player.of(path, seed, target_return, policy_id).evaluate(episodes, render)
+        result = Player.of(path, seed, target_return, policy_id, env).evaluate(episodes, render)
     (printing.as_json if as_json else printing.evaluation)(result)
 
 
@@ -102,6 +99,7 @@ def collect(
         float, typer.Option(help="The chance that a step takes a random action.")
     ] = 0.0,
     seed: Seed = 0,
+    env: OtherEnv = None,
     target_return: TargetReturn = None,
     policy_id: PolicyId = None,
 ) -> None:
@@ -110,7 +108,7 @@ def collect(
     from rollcast.experiment.evaluating import Player
 
     with contextlib.redirect_stdout(sys.stderr):
-        player = Player.of(path, seed, target_return, policy_id)
+        player = Player.of(path, seed, target_return, policy_id, env)
         printing.evaluation(player.collect(out, episodes, explore, random_actions))
     print(out)
 
@@ -147,6 +145,56 @@ def report(
 
 
 @app.command()
+def export(
+    path: Saved,
+    out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
+    policy_id: PolicyId = None,
+) -> None:
+    """Write a policy as one ONNX graph, check it in onnxruntime, and print its path."""
+    from rollcast.cli import printing
+    from rollcast.policy.onnx import exporting
+    from rollcast.policy.policy import Policy
+
+    with contextlib.redirect_stdout(sys.stderr):
+        printing.exported(exporting.export(Policy.load(path).only(policy_id), out))
+    print(out)
+
+
+@app.command()
+def serve(
+    path: Saved,
+    host: Annotated[str, typer.Option(help="0.0.0.0 accepts other machines.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    address: Annotated[str | None, typer.Option(help="Use Ray Serve on this Ray head.")] = None,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, help="Use Ray Serve, with so many.")
+    ] = None,
+    token_file: Annotated[
+        Path | None, typer.Option(help="Require this bearer token. Or set ROLLCAST_SERVE_TOKEN.")
+    ] = None,
+    max_body_mb: Annotated[
+        float, typer.Option(min=0.001, max=1024, help="The largest request.")
+    ] = 1.0,
+) -> None:
+    """Answer POST /act with a policy's actions. Prints the URL, and runs until Ctrl-C."""
+    from rollcast.policy.policy import read_policy
+    from rollcast.serving import in_process
+    from rollcast.serving.app import Guards
+
+    document, guards = read_policy(path), Guards.of(max_body_mb, in_process.read_token(token_file))
+    if guards.token_sha256 is None and host not in ("127.0.0.1", "localhost", "::1"):
+        notices.warning("Whoever can reach %s can use the policy. --token-file limits that.", host)
+    announce = functools.partial(print, file=sys.stdout, flush=True)
+    with contextlib.redirect_stdout(sys.stderr):
+        if address or replicas:
+            from rollcast.serving import on_ray
+
+            on_ray.serve(document, guards, (host, port), announce, address, replicas or 1)
+        else:
+            in_process.serve(document, guards, host, port, announce)
+
+
+@app.command()
 def presets(name: Annotated[str | None, typer.Argument(help="Print this one.")] = None) -> None:
     """List the built-in experiments, or print one to start your own from."""
     from rollcast.cli import printing
@@ -156,6 +204,10 @@ def presets(name: Annotated[str | None, typer.Argument(help="Print this one.")] 
         print(presets.path_of(name).read_text(), end="")
     else:
         printing.pairs(presets.summaries())
+
+
+app.command()(jobs.submit)
+app.add_typer(jobs.app, name="jobs")
 
 
 class _ToStderr(logging.Handler):

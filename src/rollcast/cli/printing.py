@@ -49,6 +49,16 @@ def evaluation(result: dict[str, Any]) -> None:
     )
 
 
+def exported(graph: dict[str, Any]) -> None:
+    pairs(
+        {f"input {name}": kind for name, kind in graph["inputs"].items()}
+        | {
+            "outputs": ", ".join(graph["outputs"]),
+            "checked": f"in onnxruntime, within {graph['difference']:.1g} of the policy's actions",
+        }
+    )
+
+
 def inspection(found: dict[str, Any]) -> None:
     if found["kind"] == "run":
         _run(found)

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rollcast.cli import printing
-from rollcast.cli.main import BAD_INPUT, FAILED, INTERRUPTED
+from rollcast.cli.options import BAD_INPUT, FAILED, INTERRUPTED
 from rollcast.errors import InputError, notices
 from rollcast.experiment import inspecting, presets, resolving
+from rollcast.experiment.plan import Plan
+from rollcast.experiment.study import Study
 from rollcast.experiment.tracking.client import Tracker
 from rollcast.experiment.wording import parameters
 from rollcast.settings import overrides as overriding
-from rollcast.storage import locks
+from rollcast.storage import locks, mirrors
 from rollcast.storage.provenance import describe_launch
 from rollcast.storage.runs import RunFolder
 
@@ -22,6 +24,22 @@ if TYPE_CHECKING:
     from rollcast.experiment.director import Director
 
 _SETTINGS_SHOWN = 20
+
+
+def checked(
+    experiment: str, overrides: list[str], out: Path | None, is_here: bool = True
+) -> tuple[Study, list[Plan], Path]:
+    """Refuse whatever can be found wrong beforehand. A cluster's folder may not be one here."""
+    file = presets.find_experiment(experiment)
+    study, plans = resolving.load(file, overriding.parse(overrides))
+    out = out or _unused_folder(file.stem)
+    if is_here or mirrors.is_url(out) or out.exists():
+        RunFolder.check_free(out)
+
+    from rollcast.experiment import preflight
+
+    preflight.check_all(plans)
+    return study, plans, out
 
 
 def train(
@@ -32,18 +50,12 @@ def train(
     cpus: int | None,
     dry_run: bool,
 ) -> int:
-    file = presets.find_experiment(experiment)
     with contextlib.redirect_stdout(sys.stderr):  # the user's code and Ray may print
-        study, plans = resolving.load(file, overriding.parse(overrides))
-        out = out or _unused_folder(file.stem)
-        RunFolder.check_free(out)
-
-        from rollcast.experiment import preflight
-
-        preflight.check_all(plans)
+        study, plans, out = checked(experiment, overrides, out)
     if dry_run:
         print(study.as_yaml(), end="")
         return 0
+    mirrors.check_writable(out)
 
     from rollcast.experiment import launching
     from rollcast.experiment.director import Director
@@ -51,10 +63,10 @@ def train(
     with (
         contextlib.redirect_stdout(sys.stderr),
         Tracker(study.wandb) as tracker,
-        launching.ray_for(plans, address, cpus),
+        launching.ray_for(plans, address, cpus, out),
     ):
         run = RunFolder.create(out, study.as_yaml(), _this_launch())
-        with locks.acquire(run.path, patience_s=1):
+        with locks.holding(run.path):
             tracker.follow(run)
             director = Director(study, run)
             status = _launch(director, run)
@@ -62,8 +74,8 @@ def train(
 
 
 def resume(path: Path, overrides: list[str], address: str | None, cpus: int | None) -> int:
-    run, changes, status = RunFolder.open(path), overriding.parse(overrides), 0
-    with contextlib.redirect_stdout(sys.stderr), locks.acquire(run.path, patience_s=1):
+    run, changes, status = RunFolder.open(path, "driver"), overriding.parse(overrides), 0
+    with contextlib.redirect_stdout(sys.stderr), locks.holding(run.path):
         from rollcast.experiment import launching, resuming
         from rollcast.experiment.director import Director
 
@@ -77,7 +89,7 @@ def resume(path: Path, overrides: list[str], address: str | None, cpus: int | No
             )
         with (
             Tracker(study.wandb) as tracker,
-            launching.ray_for(plans, address, cpus) if has_work else contextlib.nullcontext(),
+            launching.ray_for(plans, address, cpus, path) if has_work else contextlib.nullcontext(),
         ):
             if has_work or changes:
                 run.relaunch(study.as_yaml(), _this_launch())
@@ -95,7 +107,7 @@ def _launch(director: "Director", run: RunFolder) -> int:
     from rollcast.cli.sweep_progress import SweepDisplay
     from rollcast.experiment import launching
 
-    study, folder = director.study, shlex.quote(str(run.path))
+    study, folder = director.study, shlex.quote(mirrors.shown(run.path))
     what = f"{director.expected_trials} trials of " if study.is_sweep else ""
     env = f" on {study.experiment.env}" if study.experiment.env else ""
     print(f"Training {what}{study.experiment.run}{env} in {folder}")
@@ -109,7 +121,7 @@ def _launch(director: "Director", run: RunFolder) -> int:
 
 
 def _conclude(director: "Director", run: RunFolder, as_given: Path, status: int) -> int:
-    study, folder = director.study, shlex.quote(str(run.path))
+    study, folder = director.study, shlex.quote(mirrors.shown(run.path))
     if study.is_sweep:
         printing.ranking(inspecting.describe_ranking(director.ranking(), study), _SETTINGS_SHOWN)
     with contextlib.redirect_stdout(sys.stderr):
@@ -122,7 +134,7 @@ def _conclude(director: "Director", run: RunFolder, as_given: Path, status: int)
             elif trial.error:
                 print(f"error: {trial.error}")
                 if latest := run.trial(trial.id).latest_checkpoint():
-                    print(f"The last good checkpoint is {latest}")
+                    print(f"The last good checkpoint is {mirrors.shown(latest)}")
         if status == INTERRUPTED:
             print(f"Interrupted. To continue: rollcast resume {folder}")
         elif study.is_sweep and director.ranking().winner:
@@ -133,7 +145,7 @@ def _conclude(director: "Director", run: RunFolder, as_given: Path, status: int)
             print(f"Finished. To try the policy: rollcast evaluate {folder}")
         elif not status:
             print(f"Finished. For curves: rollcast report {folder}")
-    print(as_given)
+    print(mirrors.shown(run.path) if mirrors.is_url(as_given) else as_given)
     return status
 
 

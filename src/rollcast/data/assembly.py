@@ -38,18 +38,21 @@ class Assembler:
         self._episodes: list[_Episode] = []
         self._by_key: dict[Key, _Episode] = {}
         self._latest: _Episode | None = None
-        self._file, self._earlier_files_are_settled = "", True
-        self._is_interleaved = self._has_boundaries = False
+        self._file = ""
+        self._is_interleaved = self._has_boundaries = self._reuses_ids = False
         self.is_in_order = True
         """Whether the rows came episode by episode and step by step."""
 
     def add(self, chunk: Chunk, file: str) -> tuple[Array, Array]:
+        runs = list(_runs(chunk))
         if file != self._file:
             self._enter(file, chunk)
+            if self._span_files is None and chunk.t is None and self._starts_afresh(chunk, runs):
+                self._by_key.clear()
         has_ends = chunk.ends is not None and bool(chunk.ends.any())
         self._has_boundaries |= has_ends or chunk.episode_ids is not None or chunk.t is not None
         episodes, steps = np.empty(len(chunk), np.int64), np.empty(len(chunk), np.int64)
-        for key, rows in _runs(chunk):
+        for key, rows in runs:
             first, last = int(rows[0]), int(rows[-1])
             episode = self._continued(key, chunk, first) or self._begin(key, chunk, first)
             start = episode.stop if chunk.t is None else int(chunk.t[first])
@@ -62,6 +65,7 @@ class Assembler:
             episodes[rows], steps[rows] = episode.index, np.arange(start, start + len(rows))
             if last - first >= len(rows):
                 self._is_interleaved, self.is_in_order = True, False
+                self._tell_of_return(key, chunk, int(rows[np.argmax(np.diff(rows) > 1) + 1]))
         return episodes, steps
 
     def finish(self) -> tuple[Array, Array, Array]:
@@ -74,11 +78,12 @@ class Assembler:
         return starts, lengths, terminated.astype(bool)
 
     def _check_had_boundaries(self) -> None:
-        if not self._has_boundaries:
+        if not self._has_boundaries and self._span_files is not False:
             raise InputError(
                 f"{self._file} has no episode boundaries: from row 1 on, no row is marked as done, "
                 "and there is no episode id and no timestep. Add a `done` or an `episode_id` "
-                "column, or name yours in `data.columns`."
+                f"column, or name yours in `data.columns`. If a file is an episode, set {_SETTING} "
+                "to false."
             )
 
     def _enter(self, file: str, chunk: Chunk) -> None:
@@ -86,7 +91,7 @@ class Assembler:
             self._check_had_boundaries()
         if chunk.ends is None or (chunk.is_self_contained and not self._span_files):
             self._has_boundaries = False
-        self._file, self._earlier_files_are_settled = file, self._span_files is not None
+        self._file = file
         if self._span_files is False:
             self._by_key.clear()
         if chunk.ends is None and chunk.episode_ids is None and chunk.t is None:
@@ -97,23 +102,20 @@ class Assembler:
         episode = self._by_key.get(key)
         if episode is None:
             return None
-        has_id, is_elsewhere = key[0] is not None, episode.file != self._file
+        has_id, is_closed = key[0] is not None, episode.ended_at is not None
         if chunk.t is not None:
             t = int(chunk.t[row])
             if not has_id:
-                return episode if episode.ended_at is None and t >= episode.stop else None
-            if episode.ended_at is not None and t >= episode.ended_at:
+                return episode if not is_closed and t >= episode.stop else None
+            if t == episode.start and (is_closed or episode.file != self._file):
                 return None
-            starts_again = t == episode.start and (episode.ended_at is not None or is_elsewhere)
-            return None if starts_again else episode
-        if is_elsewhere and not self._earlier_files_are_settled and not _is_unique(key[0]):
-            if not self._goes_on_here(episode, key, chunk, row):
-                self._by_key = {k: e for k, e in self._by_key.items() if e.file == self._file}
-                return None
-            self._earlier_files_are_settled = True
-        if episode.ended_at is None:
+            is_closed = episode.ended_at is not None and t >= episode.ended_at
+        elif episode is not self._latest:
+            self._tell_of_return(key, chunk, row)
+        if not is_closed:
             return episode
-        if has_id:
+        if has_id and episode.file == self._file:
+            self._reuses_ids = True
             self._tell(
                 "reused id",
                 f"{chunk.locate(row)}: the episode id {key[0]} comes again after its episode has "
@@ -121,31 +123,46 @@ class Assembler:
             )
         return None
 
-    def _goes_on_here(self, episode: _Episode, key: Key, chunk: Chunk, row: int) -> bool:
-        """Tell an episode that spans two files from two files that each count from the start."""
-        is_latest, has_id = episode is self._latest, key[0] is not None
-        if episode.ended_at is not None or not (is_latest or self._is_interleaved):
-            return False
-        if not has_id and chunk.is_self_contained:
+    def _tell_of_return(self, key: Key, chunk: Chunk, row: int) -> None:
+        if chunk.t is None and chunk.ends is None and not _is_unique(key[0]):
             self._tell(
-                "not joined",
-                f"{episode.file} ends in an unfinished episode, which is kept as truncated. If it "
-                f"goes on in the next file, set {_SETTING} to true.",
+                "returning id",
+                f"{chunk.locate(row)}: the episode id {key[0]} comes back after other rows. Such "
+                "rows are joined to their id's episode, as no end flag or timestep says otherwise.",
             )
-            return False
-        if has_id and is_latest and not self._is_interleaved and len(self._by_key) > 1:
-            return True
-        if chunk.ends is None:
+
+    def _starts_afresh(self, chunk: Chunk, runs: list[tuple[Key, Array]]) -> bool:
+        """From a file's first rows, tell a separate recording from one that goes on."""
+        met = {key: self._by_key[key] for key, _ in runs if key in self._by_key}
+        met = {key: episode for key, episode in met.items() if not _is_unique(key[0])}
+        unfinished = [key for key, episode in met.items() if episode.ended_at is None]
+        has_ids = chunk.episode_ids is not None and not self._reuses_ids
+        repeats_ids = has_ids and len(unfinished) < len(met)
+        if not unfinished:
+            return repeats_ids
+        key, is_mixed = unfinished[0], any(rows[-1] - rows[0] >= len(rows) for _, rows in runs)
+        is_mixed |= self._is_interleaved
+        is_seamless = unfinished == [runs[0][0]] and met[key] is self._latest and not is_mixed
+        if not has_ids:
+            goes_on = not chunk.is_self_contained
+        elif not (is_mixed or is_seamless):  # unless only this file ends any episode
+            ends_here = chunk.ends is not None and bool(chunk.ends.any())
+            goes_on = ends_here and all(e.ended_at is None for e in self._by_key.values())
+        elif repeats_ids or (chunk.ends is None and (is_mixed or len(self._by_key) == 1)):
+            row = next(rows[0] for own, rows in runs if own == key)
             raise InputError(
-                f"{chunk.locate(row)}: the episode id {key[0]} is also in {episode.file}, and "
+                f"{chunk.locate(row)}: the episode id {key[0]} is also in {met[key].file}, and "
                 f"nothing shows whether it is the same episode. Set {_SETTING} to true or false."
             )
+        else:
+            goes_on = True
+        verdict = f"taken to go on in {self._file}" if goes_on else "kept as truncated"
         self._tell(
-            "joined",
-            f"{episode.file} ends in an unfinished episode, which is taken to go on in "
-            f"{self._file}. If the files are separate recordings, set {_SETTING} to false.",
+            f"goes on: {goes_on}",
+            f"{met[key].file} has an unfinished episode, which is {verdict}. If that is wrong, set "
+            f"{_SETTING} to {str(not goes_on).lower()}.",
         )
-        return True
+        return not goes_on
 
     def _begin(self, key: Key, chunk: Chunk, row: int) -> _Episode:
         start = 0 if chunk.t is None else int(chunk.t[row])
@@ -186,7 +203,7 @@ def _take_in_strays(episode: _Episode) -> None:
 def _is_unique(episode_id: Any) -> bool:
     """Whether it looks drawn at random, as RLlib's ids are, and not counted up."""
     text = str(episode_id)
-    return len(text) >= (7 if text.isdecimal() else 16)
+    return len(text) >= (9 if text.isdecimal() else 16)
 
 
 def _runs(chunk: Chunk) -> Iterator[tuple[Key, Array]]:

@@ -19,14 +19,15 @@ USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "obs": (("obs", "observation", "observations"), ("state", "states")),
     "action": (("action", "actions"), ("act", "acts")),
     "reward": (("reward", "rewards"), ("rew", "rews")),
-    "done": (("episode_terminals",), ("done", "dones"), ("is_last",)),
+    "done": (("episode_terminals",), ("done", "dones"), ("is_done", "is_last")),
     "terminated": (
         ("terminated", "terminateds", "termination", "terminations"),
-        ("terminal", "terminals", "is_terminal"),
+        ("terminal", "terminals", "is_terminal", "is_terminated"),
     ),
     "truncated": (
         ("truncated", "truncateds", "truncation", "truncations"),
         ("timeout", "timeouts"),
+        ("is_truncated", "timelimit.truncated", "time_limit.truncated"),
     ),
     "episode_id": (
         ("episode_id", "episode_ids", "eps_id", "ep_id", "episode_index"),
@@ -35,12 +36,16 @@ USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     ),
     "t": (("t",), ("timestep", "time_step", "timesteps"), ("step", "step_id", "step_index")),
     "env_id": (("env_id", "env_index"),),
-    "agent_id": (("agent_id",), ("agent_index",), ("agent",)),
+    "agent_id": (("agent_id",), ("agent_index",)),
     "policy_id": (("policy_id",), ("module_id",)),
 }
 REQUIRED = ("obs", "action", "reward")
 IDS = ("episode_id", "env_id", "agent_id", "policy_id")
-_OF_ANOTHER_STEP = re.compile(r"(next|new|prev|in|out)(\W|_|\d|$)", re.IGNORECASE)
+# What follows `obs` or `action` in the name of a column that is neither.
+_SOMETHING_ELSE = re.compile(
+    r"(.*[\W_])?(next|new|prev|prime|tp1)([\W_\d].*)?|(in|out)(_\d+)?|logp|prob|dist_inputs(_\d+)?",
+    re.IGNORECASE,
+)
 _NUMBERED = re.compile(r"(.*?)[\s_./\[-]*(\d+)\]?")
 
 Parts = dict[tuple[str, ...], list[str]]  # each part's columns. A plain value is the one part ().
@@ -63,6 +68,9 @@ class Roles:
         for role, named in given:
             if named is None and (found := _usual(role, free, file.name)):
                 parts[role] = found
+        for role in ("obs", "action"):
+            if role in parts and getattr(given, role) is None:
+                _tell_of_look_alikes(role, parts[role], free, file)
         for role in REQUIRED:
             if role not in parts:
                 shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
@@ -141,9 +149,31 @@ def _joined(names: list[str], columns: dict[str, Column]) -> Array:
     return np.concatenate([a.reshape(len(a), int(np.prod(a.shape[1:]))) for a in arrays], axis=1)
 
 
+def _tell_of_look_alikes(role: str, parts: Parts, names: Sequence[str], file: File) -> None:
+    read = [name for group in parts.values() for name in group]
+    stem = re.split(r"[\W_\d]", plain(read[0]))[0]
+    unread = [name for name in names if name not in read and _suffix(stem, name)]
+    if unread:
+        file.tell(
+            f"unread {role}",
+            f"{file.name}: `{unread[0]}`{' and others like it' * (len(unread) > 1)} is not read. "
+            f"If it is part of the `{role}`, list all its columns in `data.columns.{role}`.",
+        )
+
+
+def _suffix(stem: str, name: str) -> tuple[str, str] | None:
+    """The separator and the rest of a name like `stem_0`, unless it is of another step or thing."""
+    match = re.fullmatch(rf"{re.escape(stem)}([\s_./\[-]+|(?=\d))(.+)", _bare(name), re.IGNORECASE)
+    return (match[1], match[2]) if match and not _SOMETHING_ELSE.fullmatch(match[2]) else None
+
+
+def _bare(name: str) -> str:
+    return name.lstrip("# ").strip()  # `numpy.savetxt` writes its header as a comment
+
+
 def plain(name: str) -> str:
     """`Episode ID`, `episode-id` and `episodeId` are all `episode_id`."""
-    return re.sub(r"[\s-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z][a-zA-Z])", "_", name.strip())).lower()
+    return re.sub(r"[\s-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z][a-zA-Z])", "_", _bare(name))).lower()
 
 
 def count_known(names: Sequence[str], given: ColumnMap) -> int:
@@ -188,18 +218,20 @@ def _family(stem: str, role: str, names: Sequence[str], file: str) -> Parts:
         return {(): [_only(exact, role, file)]}
     numbered: dict[tuple[str, ...], dict[int, list[str]]] = {}
     for name in names if role in ("obs", "action") else ():
-        match = re.fullmatch(rf"{re.escape(stem)}([\s_./\[-]+|(?=\d))(.+)", name.strip(), re.I)
-        if not match or _OF_ANOTHER_STEP.match(rest := match[2]):
+        if not (found := _suffix(stem, name)):
             continue
+        separator, rest = found
         # In a path such as `obs/arm/joint1`, a number belongs to the key.
-        split = None if match[1] in (".", "/") and rest[-1] != "]" else _NUMBERED.fullmatch(rest)
+        split = None if separator in (".", "/") and rest[-1] != "]" else _NUMBERED.fullmatch(rest)
         key, index = (split[1], int(split[2])) if split else (rest, 0)
         if rest.isdecimal():
             key, index = "", int(rest)
         if role == "obs" or not key:
             keys = tuple(re.split("[./]", key)) if key else ()
             numbered.setdefault(keys, {}).setdefault(index, []).append(name)
-    return {keys: _in_order(found, role, file) for keys, found in numbered.items()}
+    # Beside `obs_0`, a column `obs_time` is no part of the observation.
+    kept = [keys for keys in numbered if not any(keys[:n] in numbered for n in range(len(keys)))]
+    return {keys: _in_order(numbered[keys], role, file) for keys in kept}
 
 
 def _in_order(numbered: dict[int, list[str]], role: str, file: str) -> list[str]:

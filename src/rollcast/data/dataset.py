@@ -17,6 +17,7 @@ from rollcast.data.sources import Source
 from rollcast.errors import InputError, notices
 from rollcast.settings.data import DataSettings
 from rollcast.storage import atomic, locks
+from rollcast.storage.caches import cache_folder
 from rollcast.storage.formats import DATA_CACHE
 
 _KEPT_UNUSED_S = 30 * 24 * 3600
@@ -36,7 +37,7 @@ class Dataset:
         # A reader may have been corrected since, so each release builds its own.
         release = importlib.metadata.version("rollcast")
         content = _digest([release, DATA_CACHE.version, [vars(source) for source in found]])
-        entry = cache_folder() / asked / content
+        entry = cache_folder("datasets") / asked / content
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)
             with locks.acquire(entry.parent, patience_s=math.inf):
@@ -46,7 +47,7 @@ class Dataset:
                 os.utime(entry.parent)
         except OSError as error:
             raise InputError(
-                f"Cannot keep the dataset's cache in {cache_folder()}: {error.strerror}. "
+                f"Cannot keep the dataset's cache in {cache_folder('datasets')}: {error.strerror}. "
                 "ROLLCAST_CACHE sets where it goes."
             ) from None
         assert opened, "a cache that was just built is whole"
@@ -58,11 +59,6 @@ class Dataset:
     def sha256(self) -> dict[str, str]:
         """Of each policy's steps, so it holds when files are moved or change their format."""
         return {name: episodes.summary.sha256 for name, episodes in self.policies.items()}
-
-
-def cache_folder() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rollcast")
-    return Path(os.environ.get("ROLLCAST_CACHE") or shared).expanduser().absolute() / "datasets"
 
 
 def _digest(values: object) -> str:
@@ -87,7 +83,7 @@ def _read(entry: Path, found: Sequence[Source]) -> tuple[Dataset, list[str]] | N
 
 def _build(entry: Path, found: Sequence[Source], settings: DataSettings) -> None:
     _remove_content(entry.parent)
-    for other in cache_folder().iterdir():
+    for other in cache_folder("datasets").iterdir():
         with contextlib.suppress(InputError, OSError):  # somebody is using it after all
             if time.time() - other.stat().st_mtime > _KEPT_UNUSED_S:
                 with locks.acquire(other, patience_s=0):

@@ -136,7 +136,12 @@ class ActionFit:
     """Turns stored actions into the network's terms."""
 
     def __init__(
-        self, summary: Summary, coding: ActionCoding, are_normalized: bool, clip: bool
+        self,
+        summary: Summary,
+        coding: ActionCoding,
+        are_normalized: bool,
+        clip: bool,
+        tell: Callable[[str], None],
     ) -> None:
         space, seen = coding.space, summary.action_extremes
         self._coding, self._are_normalized = coding, are_normalized and not coding.is_discrete
@@ -157,6 +162,15 @@ class ActionFit:
             raise InputError(
                 f"{found[0]}: the action holds {found[1]:g}, outside of {limits}. If the env "
                 "clipped such actions, set `clip_actions`."
+                + " What RLlib records also needs `actions_in_input_normalized`."
+                * (not are_normalized)
+            )
+        is_within_unit = seen.low.min() >= -1 and seen.high.max() <= 1
+        is_scaled = np.abs(coding.from_unit(np.array([[-1], [1]]))).max() > 1
+        if is_within_unit and is_scaled and not are_normalized:
+            tell(
+                f"All actions are in [-1, 1], and the action space is {space}. If they were stored "
+                "scaled to that range, set `actions_in_input_normalized`."
             )
 
     def __call__(self, stored: Array) -> Array:

@@ -12,7 +12,9 @@ from pathlib import Path, PurePosixPath
 from pyarrow import fs
 
 from rollcast.errors import InputError, suggestion
+from rollcast.settings import shipped
 from rollcast.settings.data import is_url
+from rollcast.storage import s3
 
 Tell = Callable[[str], None]  # takes a notice
 
@@ -124,12 +126,11 @@ def _is_minari(filesystem: fs.FileSystem, folder: str) -> bool:
 def _filesystem(given: str) -> tuple[fs.FileSystem, str, str]:
     """Also returns the path on it, and what to put before such a path to get a source's name."""
     if not is_url(given):
-        return fs.LocalFileSystem(), str(Path(given).expanduser().resolve()), ""
+        return fs.LocalFileSystem(), shipped.located(str(Path(given).expanduser().resolve())), ""
     if not given.startswith("s3://"):
         raise InputError(f"Cannot read {given}: a dataset is a local path or an s3:// URL.")
-    # From the bucket alone, since "?" and "#" mean something else in a URL than in a key or glob.
     path = given.removeprefix("s3://").rstrip("/")
-    return fs.FileSystem.from_uri(f"s3://{path.partition('/')[0]}")[0], path, "s3://"
+    return s3.filesystem(path.partition("/")[0]), path, "s3://"
 
 
 def _exists(filesystem: fs.FileSystem, path: str) -> bool:

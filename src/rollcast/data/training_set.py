@@ -31,23 +31,22 @@ class TrainingSet:
         self.observations = ObservationFit(summary, spaces_[0], tell)
         coding = ActionCoding(spaces_[1], settings.normalize_actions)
         are_normalized = settings.actions_in_input_normalized
-        self._actions = ActionFit(summary, coding, are_normalized, settings.clip_actions)
+        self._actions = ActionFit(summary, coding, are_normalized, settings.clip_actions, tell)
         box_only = ("actions_in_input_normalized", "clip_actions", "normalize_actions")
         for name in box_only if coding.is_discrete else ():
             if not settings.is_default(name):  # no error, since RLlib's own files do this
                 tell(f"`{name}` has no effect on the action space {coding.space}.")
 
-        best_first = np.argsort(-summary.returns, kind="stable")
-        kept = np.sort(
-            best_first[: max(math.ceil(settings.top_fraction * len(episodes) - 1e-9), 1)]
-        )
-        fraction = settings.held_out_fraction
-        count = min(max(round(fraction * len(kept)), 1), len(kept) - 1) if fraction else 0
+        fraction, total = settings.held_out_fraction, len(episodes)
+        count = min(max(round(fraction * total), 1), total - 1) if fraction else 0
         if fraction and not count:
             raise InputError("`held_out_fraction` needs two episodes or more, and there is one.")
-        # Not from the run's seed, so that the trials of a sweep are judged on the same episodes.
-        shuffled = seeding.generator(0, seeding.Stream.HELD_OUT, 0).permutation(kept)
-        self.held_out, self.trained_on = np.sort(shuffled[:count]), np.sort(shuffled[count:])
+        # Before the filter and not from the run's seed, so that all trials meet the same episodes.
+        shuffled = seeding.generator(0, seeding.Stream.HELD_OUT, 0).permutation(total)
+        self.held_out, rest = np.sort(shuffled[:count]), np.sort(shuffled[count:])
+        best_first = rest[np.argsort(-summary.returns[rest], kind="stable")]
+        kept = max(math.ceil(settings.top_fraction * len(rest) - 1e-9), 1)
+        self.trained_on = np.sort(best_first[:kept])
         if len(self.trained_on) < settings.num_learners:
             raise InputError(
                 f"{settings.num_learners} learners need an episode each, but there are "

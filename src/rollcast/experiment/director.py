@@ -16,12 +16,13 @@ from rollcast.experiment.jobs import Job, News
 from rollcast.experiment.ranking import Ranking, finalists
 from rollcast.experiment.study import Study
 from rollcast.settings import yaml_io
-from rollcast.storage import atomic
+from rollcast.storage import atomic, mirrors
 from rollcast.storage.formats import SWEEP
 from rollcast.storage.records import EndedBy, Status, TrialRecord
 from rollcast.storage.runs import RunFolder
 
 BEST_FILE = "best.yaml"
+_DOWNLOAD_INTERVAL_S = 10.0  # of a running trial's folder from S3, for W&B to follow
 _SAVE_INTERVAL_S = 2.0  # ranking takes longer with every trial, so it is not done after each
 
 
@@ -31,6 +32,8 @@ class Director:
         self.trials = {folder.path.name: folder.record() for folder in run.trials()}
         self.live: set[str] = set()
         self.halted = False
+        self._restarts = collections.Counter[str]()
+        self._downloaded_at: dict[str, float] = {}
         self._earlier_s = SWEEP.read(run.path)["search_time_s"] if SWEEP.is_in(run.path) else 0.0
         self._started_at: float | None = None
         self._search_is_over = False
@@ -103,6 +106,9 @@ class Director:
     def on_news(self, trial_id: str, news: News) -> None:
         trial = self.trials[trial_id]
         trial.score = news.score
+        is_due = time.monotonic() - self._downloaded_at.get(trial_id, 0) > _DOWNLOAD_INTERVAL_S
+        if is_due or news.milestones or news.state != "training":
+            self._download(trial_id)
         judge = self._stopping if trial.phase == "search" else None
         verdicts = [judge.should_stop(trial_id, m, news.score) for m in news.milestones if judge]
         if news.state == "finished":
@@ -114,21 +120,38 @@ class Director:
         if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
             self._save_ranking()
 
-    def on_failure(self, trial_id: str, cause: str) -> None:
+    def on_failure(self, trial_id: str, cause: str, is_loss: bool = False) -> None:
+        """`is_loss`: a process died, and the trial may restart from its last checkpoint."""
+        trial, limit = self.trials[trial_id], self.study.experiment.max_failures
+        self._download(trial_id)
         # A signal that reaches Ray's own processes kills trials, which is not their fault.
         if self.halted:
-            self._set(self.trials[trial_id], "PAUSED")
+            self._set(trial, "PAUSED")
+        elif is_loss and self._restarts[trial_id] < limit:
+            self._restarts[trial_id] += 1
+            count = f"{self._restarts[trial_id]} of {limit}"
+            notices.warning("Trial %s restarts (%s). %s", trial_id, count, cause.splitlines()[0])
+            self._set(trial, "PAUSED")
+            self._queue.appendleft(trial)
+            self._stopping = self._rebuilt_stopping()
         else:
-            self._set(self.trials[trial_id], "ERROR", error=cause)
+            note = f" It has restarted {limit} times (`max_failures`)." if is_loss and limit else ""
+            self._set(trial, "ERROR", error=cause + note)
+
+    def _download(self, trial_id: str) -> None:
+        self._downloaded_at[trial_id] = time.monotonic()
+        mirrors.download(self._run.trial(trial_id).path)
 
     def finish(self) -> None:
         """Record how things stand, whether the run is over or was interrupted."""
         for trial_id in sorted(self.live):
+            self._download(trial_id)
             self._set(self.trials[trial_id], "PAUSED")
         self._save_ranking()
         if self.study.is_sweep and (winner := self.ranking().winner):
             best = self.study.plan_of(winner.trials[0]).as_dict()
             atomic.replace_file(self._run.path / BEST_FILE, yaml_io.dumps(best))
+            mirrors.upload(self._run.path / BEST_FILE)
 
     def ranking(self) -> Ranking:
         return Ranking.of(self.trials.values(), self.study)
@@ -150,6 +173,7 @@ class Director:
         if self.study.is_sweep:
             ranking = self.ranking().trial_ids()
             SWEEP.write(self._run.path, {"ranking": ranking, "search_time_s": self.search_time_s})
+            mirrors.upload(self._run.path / SWEEP.file)
 
     def _phase(self, phase: str) -> list[TrialRecord]:
         return [trial for trial in self.trials.values() if trial.phase == phase]
@@ -229,7 +253,7 @@ class Director:
                 yield trial
 
     def _job_for(self, trial: TrialRecord) -> Job:
-        plan, folder = self.study.plan_of(trial), self._run.trial(trial.id)
+        plan = self.study.plan_of(trial)
         trial.config = plan.phases[-1][1].as_dict()
         has_score = self.study.is_sweep or plan.settings.env is not None
         trial.metric = (
@@ -237,8 +261,8 @@ class Director:
         )
         is_member = trial.phase == "search" and self._sweep.scheduler == "pbt"
         return Job(
-            run=self._run,
-            folder=folder,
+            location=mirrors.shown(self._run.path),
+            trial_id=trial.id,
             working_folder=Path.cwd(),
             experiment=plan.as_dict(),
             bundles=Placement.of(plan.settings).bundles,

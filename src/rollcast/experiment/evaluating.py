@@ -18,7 +18,7 @@ from rollcast.errors import InputError
 from rollcast.policy.policy import Episode, Policy, policy_from, read_policy
 from rollcast.policy.transformer.policy import TransformerPolicy
 from rollcast.settings.sections import EnvironmentSettings, EvaluationSettings
-from rollcast.storage import trees
+from rollcast.storage import mirrors, trees
 from rollcast.storage.runs import find_policy
 
 
@@ -32,7 +32,14 @@ class Player:
     target_return: float | None
 
     @classmethod
-    def of(cls, path: Path, seed: int, target: float | None, policy_id: str | None) -> "Player":
+    def of(
+        cls,
+        path: Path,
+        seed: int,
+        target: float | None,
+        policy_id: str | None,
+        env_name: str | None,
+    ) -> "Player":
         folder = find_policy(path)
         document = read_policy(folder)
         exploration = seeding.generator(seed, seeding.Stream.EXPLORATION)
@@ -43,11 +50,9 @@ class Player:
             {key: saved[key] for key in section.names()}
             for section in (EnvironmentSettings, EvaluationSettings)
         )
+        env["env"] = env_name or env["env"]
         if env["env"] is None:
-            raise InputError(
-                "This policy was trained with no `env`. Give its run one, with `rollcast resume`, "
-                "or play it from Python, with `Policy.load`."
-            )
+            raise InputError("This policy was trained with no `env`. Name one with --env.")
         if trees.holds_unsaved([env, evaluation]):
             raise InputError(
                 "This policy's env was configured with a Python object, which is not stored. "
@@ -67,7 +72,7 @@ class Player:
                 played = playing.play_together(policy.actor(), *arguments)
             else:
                 played = playing.play(self._start_episode, env, self.recipe, count, self.seed)
-        return {"policy": str(self.folder), **self._outcome(played)}
+        return {"policy": mirrors.shown(self.folder), **self._outcome(played)}
 
     def collect(self, out: Path, episodes: int, explore: bool, random: float) -> dict[str, Any]:
         """`random` is the chance that a step takes a random action in place of the policy's."""
@@ -91,7 +96,7 @@ class Player:
             origin = f"A Rollcast policy in {self.recipe.name}: {acting}, from seed {self.seed}."
             writing.write(out, recordings(env), env.observation_space, env.action_space, origin)
         outcome = self._outcome(playing.Episodes(returns, lengths))
-        return {"policy": str(self.folder), **outcome, "acting": acting}
+        return {"policy": mirrors.shown(self.folder), **outcome, "acting": acting}
 
     def _record(
         self, game: playing.Playthrough, env: Env, explore: bool, is_random: Callable[[], bool]

@@ -1,11 +1,14 @@
 """Describe why a trial failed, in terms of the user's code."""
 
+import errno
 import traceback
 from pathlib import Path
 
 import rollcast
-from rollcast.errors import InputError, NonFiniteError
+from rollcast.errors import GaveUp, InputError, NonFiniteError, WorkerLost
+from rollcast.storage import mirrors
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OWN_CODE = str(Path(rollcast.__file__).parent)
 _FRAMEWORKS = (_OWN_CODE, "/site-packages/ray/", "/site-packages/typer/", "<frozen importlib")
 
@@ -13,15 +16,19 @@ _FRAMEWORKS = (_OWN_CODE, "/site-packages/ray/", "/site-packages/typer/", "<froz
 class TrialFailure(Exception):
     """Carries a described failure to the driver, which may be unable to unpickle the original."""
 
-    def __init__(self, cause: str, is_bad_input: bool) -> None:
-        super().__init__(cause, is_bad_input)
-        self.description, self.is_bad_input = cause, is_bad_input
+    def __init__(self, cause: str, is_bad_input: bool = False, is_loss: bool = False) -> None:
+        """`is_loss`: a process died, so a restart may help."""
+        super().__init__(cause, is_bad_input, is_loss)
+        self.description, self.is_bad_input, self.is_loss = cause, is_bad_input, is_loss
 
 
 def describe(error: BaseException) -> str:
     """One of Rollcast's own errors is its message. Any other gets its traceback."""
-    if isinstance(error, InputError | NonFiniteError):
-        return str(error)
+    if isinstance(error, InputError | NonFiniteError | WorkerLost | GaveUp):
+        return mirrors.shown(error)
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        place = error.filename or "the run's folder"
+        return f"Cannot write {place}: {error.strerror}. Make room, then use `rollcast resume`."
     remote = getattr(error, "traceback_str", None)  # of an error from another Ray actor
     if isinstance(remote, str):
         return str(error).strip()

@@ -8,18 +8,21 @@ from rollcast.experiment import metrics
 from rollcast.experiment.ranking import Ranking
 from rollcast.experiment.study import Study
 from rollcast.settings.overrides import Overrides
-from rollcast.storage import locks
+from rollcast.storage import locks, mirrors
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
 from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint
 
 
 def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
-    path = Path(given).expanduser()
-    own_files = (RUN, TRIAL, CHECKPOINT, POLICY)
+    path, own_files = mirrors.local(given, "reader"), (RUN, TRIAL, CHECKPOINT, POLICY)
+    is_remote = mirrors.is_url(given)
+    is_remote_data = is_remote and not any(mirrors.modified_at(path / k.file) for k in own_files)
+    if not is_remote_data:
+        path = mirrors.opened(given)
     if any(path.name == kind.file and kind.is_in(path.parent) for kind in own_files):
         path = path.parent
-    if not any(kind.is_in(path) for kind in own_files):
+    if is_remote_data or not any(kind.is_in(path) for kind in own_files):
         from rollcast.experiment import describing_data
 
         return describing_data.describe(given, overrides)
@@ -43,7 +46,7 @@ def inspect_run(run: RunFolder) -> dict[str, Any]:
     trials = sorted(run.trials(), key=lambda trial: places.get(trial.path.name, len(places)))
     return {
         "kind": "run",
-        "path": str(run.path),
+        "path": mirrors.shown(run.path),
         "experiment": study.values,
         "launches": run.launches(),
         "ranking": describe_ranking(ranking, study) if study.is_sweep else None,
@@ -74,15 +77,15 @@ def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
         "episode_return": latest.get(
             metrics.EVALUATION_RETURN, latest.get(metrics.TRAINING_RETURN)
         ),
-        "checkpoint": checkpoint and str(checkpoint),
-        "best_checkpoint": best and str(best),
+        "checkpoint": checkpoint and mirrors.shown(checkpoint),
+        "best_checkpoint": best and mirrors.shown(best),
         "best_episode_return": max(trial.scores().values(), default=None),
     }
 
 
 def _policy(folder: Path, document: dict[str, Any]) -> dict[str, Any]:
     return {
-        "policy": str(folder.resolve()),
+        "policy": mirrors.shown(folder.resolve()),
         "algorithm": document["trained_with"]["algorithm"],
         "env": document["trained_with"]["settings"]["env"],
         "parameters": _size(document["weights"]),

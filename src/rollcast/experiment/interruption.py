@@ -8,6 +8,7 @@ from pathlib import Path
 from types import FrameType
 
 from rollcast.errors import notices
+from rollcast.storage import mirrors
 
 SIGTERM_GRACE_S = 25.0  # schedulers commonly follow SIGTERM with SIGKILL after 30 s
 
@@ -30,22 +31,28 @@ class Interruption:
 
     def pause_trials(self, wanted: bool) -> None:
         """Ask trials to save and stop for another reason than a signal, or withdraw that."""
-        if wanted:
+        if (wanted or self.requested) != self._is_pausing:
+            self._ask(wanted or self.requested)
+
+    def _ask(self, to_stop: bool) -> None:
+        self._is_pausing = to_stop
+        if to_stop:
             self._stop_request.touch()
-        elif self._is_pausing and not self.requested:
+            mirrors.upload(self._stop_request)
+        else:
             self._stop_request.unlink(missing_ok=True)
-        self._is_pausing = wanted
+            mirrors.delete(self._stop_request)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        self._stop_request.unlink(missing_ok=True)
+        self._ask(False)
         before = {n: signal.signal(n, self._handle) for n in (signal.SIGINT, signal.SIGTERM)}
         try:
             yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-            self._stop_request.unlink(missing_ok=True)
+            self._ask(False)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         now = time.monotonic()

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any, Literal
 
+from rollcast.storage import mirrors
 from rollcast.storage.history import Row
 from rollcast.storage.runs import RunFolder, TrialFolder
 
@@ -12,8 +13,9 @@ from rollcast.storage.runs import RunFolder, TrialFolder
 class Job:
     """Train one trial from its latest checkpoint on."""
 
-    run: RunFolder
-    folder: TrialFolder
+    location: str
+    """The run's path or URL."""
+    trial_id: str
     working_folder: Path
     experiment: dict[str, Any]
     bundles: list[dict[str, float]]
@@ -25,8 +27,13 @@ class Job:
     """If the trial stands at this iteration, it first takes over its folder's inheritance."""
 
     @property
-    def trial_id(self) -> str:
-        return self.folder.path.name
+    def run(self) -> RunFolder:
+        """As the trial's own node sees it."""
+        return RunFolder(mirrors.local(self.location, "trial"))
+
+    @property
+    def folder(self) -> TrialFolder:
+        return self.run.trial(self.trial_id)
 
     def __repr__(self) -> str:
         return self.trial_id  # Tune builds names from this

@@ -6,10 +6,13 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import ray
 from ray import tune
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollcast.algorithms.common import cluster
 from rollcast.algorithms.common.placement import Placement
@@ -19,6 +22,7 @@ from rollcast.experiment.interruption import Interruption
 from rollcast.experiment.plan import Plan
 from rollcast.experiment.trainable import HostedTrial
 from rollcast.experiment.tune_adapters import Feeder, Judge, Observer, Relay, StopOnInterruption
+from rollcast.storage import mirrors
 from rollcast.storage.runs import RunFolder
 
 _TUNE_SWITCHES = {
@@ -38,8 +42,10 @@ class Outcome:
 
 
 @contextlib.contextmanager
-def ray_for(plans: Sequence[Plan], address: str | None, cpus: int | None) -> Iterator[None]:
-    """Join or start a Ray that can hold a trial of each plan."""
+def ray_for(
+    plans: Sequence[Plan], address: str | None, cpus: int | None, out: Path
+) -> Iterator[None]:
+    """Join or start a Ray that can hold a trial of each plan, and whose nodes all see `out`."""
     placements = {repr(p): p for p in (Placement.of(plan.settings) for plan in plans)}.values()
     if address and cpus:
         raise InputError("--cpus sizes the embedded Ray, so it has no effect with --address.")
@@ -48,6 +54,7 @@ def ray_for(plans: Sequence[Plan], address: str | None, cpus: int | None) -> Ite
             cluster.connect(address)
             for placement in placements:
                 placement.check_fits_cluster()
+            _check_is_shared(out)
         else:
             supply = cluster.local_resources(cpus)
             for placement in placements:
@@ -56,6 +63,35 @@ def ray_for(plans: Sequence[Plan], address: str | None, cpus: int | None) -> Ite
         yield
     finally:
         ray.shutdown()
+
+
+def _check_is_shared(out: Path) -> None:
+    here = ray.get_runtime_context().get_node_id()
+    others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
+    if mirrors.is_url(out) or not others:
+        return
+    out = out.expanduser().absolute()
+    existed = out.exists()
+    with contextlib.ExitStack() as undoing:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            if not existed:
+                undoing.callback(out.rmdir)
+            probe = undoing.enter_context(
+                tempfile.NamedTemporaryFile(dir=out, prefix=".probe-")
+            ).name
+        except OSError as error:
+            raise InputError(f"Cannot write to {out}: {error.strerror}.") from None
+        look: Any = ray.remote(num_cpus=0)(lambda: Path(probe).exists())
+        places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in others)
+        seen = ray.get([look.options(scheduling_strategy=place).remote() for place in places])
+    if blind := [
+        node["NodeManagerAddress"] for node, sees in zip(others, seen, strict=True) if not sees
+    ]:
+        raise InputError(
+            f"The node {blind[0]} cannot see {out}. On a cluster of several nodes, --out must be a "
+            "folder that all share, or s3://BUCKET/NAME."
+        )
 
 
 def launch(director: Director, run: RunFolder, observer: Observer) -> Outcome:

@@ -16,7 +16,7 @@ from rollcast.experiment.study import Params, Study
 from rollcast.settings import overrides as overriding
 from rollcast.settings import search
 from rollcast.settings.search import Space
-from rollcast.storage import atomic
+from rollcast.storage import atomic, mirrors
 from rollcast.storage.formats import CHECKPOINT
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder
@@ -76,9 +76,12 @@ def _exploit(
     progress = folder.progress()
     assert source, "every member saves at a milestone"
     assert progress
+    mirrors.download(source, with_arrays=True)
     # A copy, because the donor trains on and prunes its checkpoints.
     with atomic.new_folder(folder.inheritance, CHECKPOINT.file) as draft:
         shutil.copytree(source, draft, dirs_exist_ok=True, copy_function=atomic.copy_synced)
+    mirrors.delete(folder.inheritance)
+    mirrors.upload(folder.inheritance)
 
     member.first_params, member.params = member.first_params or member.params, dict(donor.params)
     for _ in range(_TRIES):

@@ -7,7 +7,7 @@ from typing import Any
 from rollcast.errors import InputError
 from rollcast.experiment import registry
 from rollcast.settings import overrides as overriding
-from rollcast.settings import references, user_code
+from rollcast.settings import references, shipped, user_code
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.data import DataSettings
 from rollcast.settings.experiment import Experiment, Stop
@@ -68,7 +68,8 @@ class Plan:
 
     @property
     def initial_weights(self) -> Path | None:
-        return Path(self.experiment.init_from.path) if self.experiment.init_from else None
+        source = self.experiment.init_from
+        return Path(shipped.located(source.path)) if source else None
 
     def as_dict(self) -> dict[str, Any]:
         """In the layout of an experiment file."""

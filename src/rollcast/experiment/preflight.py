@@ -58,7 +58,9 @@ def check(settings: AlgorithmSettings, weights_from: Path | None, resumes: bool 
             saved = CHECKPOINT.read(weights_from)["state"]["data_sha256"]
             preparing.check_same_data(saved, prepared.sha256, settings)
         if weights_from:
-            transformer.check_fits(prepared.specs, read_policy(weights_from))
+            transformer.check_fits(
+                prepared.specs, read_policy(weights_from), any_horizon=not resumes
+            )
 
 
 def _check_on_policy(settings: OnPolicySettings, weights_from: Path | None) -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from rollcast import tune_configs
 from rollcast.errors import InputError, suggestion
+from rollcast.storage import mirrors
 
 _FOLDER = Path(tune_configs.__file__).parent
 
@@ -24,7 +25,7 @@ def path_of(name: str) -> Path:
 
 def find_experiment(name: str) -> Path:
     """A file of that name if there is one, and otherwise a preset."""
-    path = Path(name).expanduser()
+    path = mirrors.opened(name)
     if path.is_dir() and name not in summaries():
         raise InputError(f"{path} is a folder. To continue a run, use `rollcast resume`.")
     if path.exists() and not path.is_dir():

@@ -69,7 +69,7 @@ def _problems_of_id(env: object) -> list[str]:
 
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     def path(text: str) -> str:
-        return str((folder / Path(text).expanduser()).resolve())
+        return data.anchor(text, folder)
 
     def code(text: str) -> str:
         return str(references.anchor(text, folder))
@@ -79,7 +79,7 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         (("env",), code),
         (("run",), code),
         (("init_from",), path),
-        (("data", "paths"), lambda text: data.anchor(text, folder)),
+        (("data", "paths"), path),
         (("config", "before_learn_on_batch"), code),
         (("wandb", "api_key_file"), path),
         (("config", "env"), code),

@@ -20,7 +20,15 @@ _ONLY_AT_THE_START = (
     ("config", "normalizer_warmup_steps"),
     ("config", "model", "log_std_init"),
 )
-_PLACEMENT = ("num_cpus_", "num_gpus_", "num_env_runners", "gym_env_vectorize_mode", "python_path")
+_PLACEMENT = (
+    "num_cpus_",
+    "num_gpus_",
+    "num_env_runners",
+    "gym_env_vectorize_mode",
+    "python_path",
+    "sample_timeout_s",
+    "max_num_env_runner_restarts",
+)
 _SWEEP_KEYS_THAT_CAN_CHANGE = ("num_samples", "max_concurrent_trials", "time_budget_s", "confirm")
 
 

@@ -7,6 +7,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
+from rollcast.storage import mirrors
 from rollcast.storage.history import History, Row
 
 
@@ -15,6 +16,7 @@ class EventFile:
         """After a rewind the events start over from the history, so that no step is there twice."""
         if rewound:
             for outdated in folder.glob("events.out.tfevents.*"):
+                mirrors.delete(outdated)
                 outdated.unlink()
         name = f"events.out.tfevents.{int(time.time())}.{iteration:06d}"
         self._writer = RecordWriter(str(folder / name))

@@ -12,10 +12,11 @@ from typing import Any
 
 from ray import tune
 
-from rollcast.errors import InputError, notices
+from rollcast.errors import InputError, WorkerLost, notices
 from rollcast.experiment import failures
 from rollcast.experiment.jobs import Job, News
 from rollcast.experiment.training import Training
+from rollcast.storage import mirrors
 from rollcast.storage.formats import RUN
 
 # A round trip to Tune costs as much as a tenth of a small iteration, so one covers several.
@@ -55,7 +56,8 @@ class HostedTrial(tune.Trainable):
             with contextlib.suppress(Exception):
                 self.cleanup()
             cause = failures.describe(error)
-            raise failures.TrialFailure(cause, isinstance(error, InputError)) from None
+            kinds = (isinstance(error, InputError), isinstance(error, WorkerLost))
+            raise failures.TrialFailure(cause, *kinds) from None
         messages = [record.getMessage() for record in self._notices.buffer]
         self._notices.flush()
         return {"news": dataclasses.replace(news, notices=messages)}
@@ -63,10 +65,10 @@ class HostedTrial(tune.Trainable):
     def _train(self) -> News:
         # Built here, not in `setup`, where Ray would bury an error in an actor's death.
         if self._training is None:
-            if not RUN.is_in(self._job.run.path):
+            if not (mirrors.is_url(self._job.location) or RUN.is_in(self._job.run.path)):
                 raise InputError(
                     f"The node of this trial cannot see {self._job.run.path}. On a cluster, --out "
-                    "must be a folder that all nodes share."
+                    "must be a folder that all nodes share, or on S3."
                 )
             self._training = Training(self._job)
         news = self._training.run_for(REPORT_INTERVAL_S)

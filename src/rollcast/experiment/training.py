@@ -10,10 +10,11 @@ from rollcast.experiment import registry
 from rollcast.experiment.jobs import Job, News
 from rollcast.experiment.plan import Plan
 from rollcast.experiment.tensorboard import EventFile
-from rollcast.storage import atomic, locks
+from rollcast.storage import atomic, locks, mirrors
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.history import flatten
 
+_ASK_S3_INTERVAL_S = 1.0
 # What Tune adds to a result about the process, which is no part of a run's history.
 _NOT_METRICS = {
     *("config", "date", "done", "hostname", "node_ip", "pid", "trial_id"),
@@ -26,12 +27,15 @@ class Training:
 
     def __init__(self, job: Job) -> None:
         self._job, self._folder = job, job.folder
+        self._stop_request, self._asked_at = job.run.stop_request, -math.inf
         self._plan = plan = Plan.resolve(job.experiment, [job.working_folder])
         self._evaluates = plan.settings.evaluates
         folder = job.folder
         with contextlib.ExitStack() as opened:
+            folder.path.mkdir(parents=True, exist_ok=True)
             # After a `kill -9` of the driver, its trial can live on for a moment.
             opened.enter_context(locks.acquire(folder.path, patience_s=30))
+            mirrors.download(folder.path)
             latest = folder.latest_checkpoint()
             checkpoint = Checkpoint.read(latest) if latest else None
             self._build(checkpoint.progress[plan.settings.clock] if checkpoint else 0)
@@ -113,7 +117,15 @@ class Training:
         if self._is_finished():
             return "finished"
         is_due = self._position >= (self._job.pause_at or math.inf)
-        return "paused" if is_due or self._job.run.stop_request.exists() else "training"
+        return "paused" if is_due or self._is_asked_to_stop() else "training"
+
+    def _is_asked_to_stop(self) -> bool:
+        if not mirrors.is_mirror(self._stop_request):
+            return self._stop_request.exists()
+        if time.monotonic() - self._asked_at < _ASK_S3_INTERVAL_S:
+            return False
+        self._asked_at = time.monotonic()
+        return mirrors.modified_at(self._stop_request) is not None
 
     def _save(self) -> None:
         folder = self._folder
@@ -122,6 +134,7 @@ class Training:
         checkpoint = Checkpoint(**self.algorithm.get_state())
         folder.add_checkpoint(checkpoint, self._plan.experiment.checkpoint.keep_best)
         if folder.inheritance.exists():
+            mirrors.delete(folder.inheritance)
             atomic.remove_folder(folder.inheritance)
         self._best = max(folder.scores().values(), default=-math.inf)
         self._saved = (self.algorithm.iteration, time.monotonic())

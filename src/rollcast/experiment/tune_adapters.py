@@ -1,5 +1,6 @@
 """The `Director` in Tune's terms: a searcher, a scheduler, a callback and a stopper."""
 
+import time
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -8,12 +9,15 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
+from rollcast.algorithms.common.placement import awaited_resources
 from rollcast.errors import notices
 from rollcast.experiment.director import Director
 from rollcast.experiment.failures import TrialFailure
 from rollcast.experiment.interruption import Interruption
 from rollcast.experiment.jobs import News
 from rollcast.storage.records import TrialRecord
+
+_QUIET_S = 5.0  # with no news from any trial, look whether one is waiting for room
 
 
 class Observer(Protocol):
@@ -90,11 +94,21 @@ class Relay(_Disposable, tune.Callback):
     def __init__(self, director: Director, observer: Observer, interruption: Interruption) -> None:
         self._director, self._observer, self._interruption = director, observer, interruption
         self.had_bad_input = False
+        self._heard_at = time.monotonic()
 
     def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
         director = self._director
         director.halted = self._interruption.requested
         self._interruption.pause_trials(director.is_out_of_time)
+        if time.monotonic() - self._heard_at > _QUIET_S:
+            self._heard_at = time.monotonic()
+            if need := awaited_resources():
+                notices.warning("A trial is waiting for nodes with %s.", need)
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
+    ) -> None:
+        self._heard_at = time.monotonic()
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         # The search may have ended since this step began, and confirmation is not to be paused.
@@ -110,10 +124,10 @@ class Relay(_Disposable, tune.Callback):
         error = ray.cloudpickle.loads(Path(file).read_bytes()) if file else None
         cause = getattr(error, "cause", None)
         if not isinstance(cause, TrialFailure):
-            cause = TrialFailure(f"The trial's process died. {error or ''}".strip(), False)
+            cause = TrialFailure(f"The trial's process died. {error or ''}".strip(), is_loss=True)
         self.had_bad_input |= cause.is_bad_input
         director.halted = self._interruption.requested
-        director.on_failure(trial_id, cause.description)
+        director.on_failure(trial_id, cause.description, cause.is_loss)
         self._observer.on_failure(director.trials[trial_id])
 
 

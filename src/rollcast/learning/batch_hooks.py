@@ -31,7 +31,8 @@ class BatchHook:
         self._hook: Callable[..., Any] = hook
         signature = inspect.signature(hook)
         self._takes_id = "policy_id" in signature.parameters
-        for count in range(3):
+        wants_config = list(signature.parameters)[2:3] == ["config"]
+        for count in (2,) if wants_config else range(3):
             self._others = (None, config)[:count]
             try:
                 signature.bind(None, *self._others, **self._named(""))

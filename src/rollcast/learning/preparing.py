@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 
 import torch
 
@@ -74,10 +73,8 @@ def with_defaults_from_data(settings: DTSettings) -> DTSettings:
         changes["target_return"] = best if len(best) > 1 else next(iter(best.values()))
         notices.warning("`target_return` is %s, the best in the data.", changes["target_return"])
     if settings.held_out_fraction is None:
-        fewest = min(len(episodes) for episodes in policies.values()) * settings.top_fraction
-        holds_out = settings.env is None and math.ceil(fewest - 1e-9) > max(
-            settings.num_learners, 1
-        )
+        fewest = min(len(episodes) for episodes in policies.values())
+        holds_out = settings.env is None and fewest > max(settings.num_learners, 1)
         changes["held_out_fraction"] = _HELD_OUT_WITHOUT_ENV if holds_out else 0.0
         if holds_out:
             notices.warning("With no env, a tenth of the episodes is held out for `held_out_loss`.")

@@ -80,6 +80,10 @@ class SegmentationBuffer:
             raise InputError(f"The batch has no `{missing[0]}`.")
         names = ("obs", "actions", "rewards", "eps_id", *_END_FLAGS)
         columns = {name: np.asarray(batch[name]) for name in names if name in batch}
+        for name in names[:3]:
+            column = columns[name]
+            if column.dtype.kind not in "biuf" or not column.ndim or not np.isfinite(column).all():
+                raise InputError(f"The batch's `{name}` should be one array of finite numbers.")
         if len({len(column) for column in columns.values()}) > 1:
             raise InputError("The batch's columns differ in length.")
         is_last = np.zeros(len(columns["rewards"]), bool)

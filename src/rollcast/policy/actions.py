@@ -28,6 +28,8 @@ class ActionCoding:
         high = np.where(bounded, self.high, 1).astype(np.float64)
         self._center, self._radius = (high + low) / 2, (high - low) / 2
         self._normalize = normalize
+        self.scaling = (self._center, self._radius) if normalize else (low * 0, low * 0 + 1)
+        """A Box action is the first plus the second times the network's."""
         self.squashed = bounded & (normalize and not self.is_discrete)
         """Which of the network's outputs go through tanh."""
 

@@ -75,17 +75,16 @@ class Actor:
         """Set the statistics of `normalize`. Acting never changes them."""
         continuous = self.flatten.continuous
         self.moments = moments
-        self._mean = np.where(continuous, moments.mean, 0).astype(np.float32)
-        self._deviation = np.where(continuous, moments.deviation, 1).astype(np.float32)
-        self._limit = np.where(continuous, self.spec.observation_clip or np.inf, 1).astype(
-            np.float32
-        )
+        mean = np.where(continuous, moments.mean, 0)
+        deviation = np.where(continuous, moments.deviation, 1)
+        limit = np.where(continuous, self.spec.observation_clip or np.inf, 1)
+        self.normalizer = [array.astype(np.float32) for array in (mean, deviation, limit)]
 
     def normalize(self, flat: Array) -> Array:
         if not self.spec.normalize_observations:
             return flat
-        standardized = (flat - self._mean) / self._deviation
-        return np.asarray(np.minimum(np.maximum(standardized, -self._limit), self._limit))
+        mean, deviation, limit = self.normalizer
+        return np.asarray(np.minimum(np.maximum((flat - mean) / deviation, -limit), limit))
 
     def __reduce__(self) -> tuple[object, ...]:
         # A copy needs views of its own weights, not copies of this one's views.

@@ -18,7 +18,7 @@ from rollcast.policy.weights import read_weights, write_weights
 
 class FeedForwardPolicy(Policy):
     def __init__(self, actor: Actor, rng: np.random.Generator) -> None:
-        self._actor, self._rng = actor, rng
+        self.actor, self._rng = actor, rng
 
     @classmethod
     def from_document(cls, document: dict[str, Any], rng: np.random.Generator) -> Policy:
@@ -30,7 +30,7 @@ class FeedForwardPolicy(Policy):
 
     def document(self, returns: Moments, trained_with: dict[str, Any]) -> dict[str, Any]:
         """What a policy folder holds. The return statistics and settings are for `init_from`."""
-        actor = self._actor
+        actor = self.actor
         return {
             "spec": actor.spec.as_dict(),
             "trained_with": trained_with,
@@ -49,13 +49,16 @@ class FeedForwardPolicy(Policy):
 
     @property
     def observation_space(self) -> Space:
-        return self._actor.spec.observation_space
+        return self.actor.spec.observation_space
 
     @property
     def action_space(self) -> Space:
-        return self._actor.spec.action_space
+        return self.actor.spec.action_space
 
-    def get_initial_state(self) -> list[Array]:
+    def get_initial_state(
+        self, *, target_return: float | None = None, policy_id: str | None = None
+    ) -> list[Array]:
+        self.start_episode(target_return, policy_id=policy_id)  # which refuses them
         return []
 
     def start_episode(
@@ -84,7 +87,7 @@ class FeedForwardPolicy(Policy):
         self.only(policy_id)
         if state is not None and len(state):
             raise InputError("This policy has no memory, so `state` should be empty or None.")
-        actor, head = self._actor, self._actor.head
+        actor, head = self.actor, self.actor.head
         flat = actor.flatten(observation)
         if not np.isfinite(flat).all():
             raise InputError("The observation holds a NaN or an infinity.")
@@ -102,7 +105,7 @@ class FeedForwardPolicy(Policy):
 
     def _extra(self, obs: Array, chosen: Array) -> dict[str, Any]:
         with torch.no_grad():
-            distribution, values = self._actor.network(torch.from_numpy(obs))
+            distribution, values = self.actor.network(torch.from_numpy(obs))
             log_prob = distribution.log_prob(torch.from_numpy(chosen))
             return {
                 "action_logp": log_prob.item(),

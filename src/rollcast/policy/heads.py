@@ -45,6 +45,10 @@ class ActionHead(nn.Module, abc.ABC):
     @abc.abstractmethod
     def to_env(self, actions: Array) -> Array: ...
 
+    @abc.abstractmethod
+    def traced(self, outputs: Tensor) -> Tensor:
+        """`to_env` of `mode`, in torch, for export."""
+
 
 class DiscreteHead(ActionHead):
     def __init__(self, features: int, space: "spaces.Discrete[np.int64]") -> None:
@@ -59,6 +63,9 @@ class DiscreteHead(ActionHead):
 
     def to_env(self, actions: Array) -> Array:
         return actions + self._start if self._start else actions.copy()
+
+    def traced(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1) + self._start
 
 
 class MultiDiscreteHead(ActionHead):
@@ -77,6 +84,10 @@ class MultiDiscreteHead(ActionHead):
         space = self._space
         return np.asarray(actions.reshape(-1, *space.shape) + space.start, space.dtype)
 
+    def traced(self, outputs: Tensor) -> Tensor:
+        chosen = torch.stack([part.argmax(1) for part in outputs.split(self._sizes, 1)], 1)
+        return chosen.reshape(-1, *self._space.shape) + torch.tensor(self._space.start).long()
+
 
 class MultiBinaryHead(ActionHead):
     def __init__(self, features: int, space: spaces.MultiBinary) -> None:
@@ -94,6 +105,9 @@ class MultiBinaryHead(ActionHead):
 
     def to_env(self, actions: Array) -> Array:
         return actions.reshape(-1, *self._shape).astype(np.int8)
+
+    def traced(self, outputs: Tensor) -> Tensor:
+        return (outputs > 0).reshape(-1, *self._shape).long()
 
 
 class BoxHead(ActionHead):
@@ -147,6 +161,13 @@ class BoxHead(ActionHead):
         scaled = self._center + self._radius * (np.tanh(actions) if self._squash else actions)
         clipped: Array = np.minimum(np.maximum(scaled, self._low), self._high)
         return clipped.astype(self._space.dtype).reshape(-1, *self._space.shape)
+
+    def traced(self, outputs: Tensor) -> Tensor:
+        constants = (self._center, self._radius, self._low, self._high)
+        center, radius, low, high = (torch.tensor(c, dtype=torch.float32) for c in constants)
+        means = outputs[:, : self._size]
+        scaled = center + radius * (means.tanh() if self._squash else means)
+        return torch.minimum(torch.maximum(scaled, low), high).reshape(-1, *self._space.shape)
 
 
 def action_head(features: int, space: Space, model: ModelSettings, normalize: bool) -> ActionHead:

@@ -25,7 +25,7 @@ class Policy(abc.ABC):
         `seed` repeats the actions of `explore=True`. Where there are several policies,
         `policy_id` picks one now, so that later calls need not.
         """
-        policy = policy_from(read_policy(Path(path)), np.random.default_rng(seed))
+        policy = policy_from(read_policy(path), np.random.default_rng(seed))
         return policy if policy_id is None else policy.only(policy_id)
 
     @property
@@ -45,7 +45,9 @@ class Policy(abc.ABC):
     def action_space(self) -> Space: ...
 
     @abc.abstractmethod
-    def get_initial_state(self) -> list[Array]:
+    def get_initial_state(
+        self, *, target_return: float | None = None, policy_id: str | None = None
+    ) -> list[Array]:
         """The state to pass with an episode's first observation: empty if there is no memory."""
 
     @abc.abstractmethod
@@ -86,8 +88,8 @@ class Episode(abc.ABC):
         """`reward` is what the previous action earned. Give `prev_action` if you replaced it."""
 
 
-def read_policy(path: Path) -> dict[str, Any]:
-    return POLICY.read(find_policy(path.expanduser()))
+def read_policy(path: str | os.PathLike[str]) -> dict[str, Any]:
+    return POLICY.read(find_policy(Path(path).expanduser()))
 
 
 def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:

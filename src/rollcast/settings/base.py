@@ -1,5 +1,6 @@
 """The base of every settings class: strict types, and errors that name the key."""
 
+import contextlib
 import numbers
 import reprlib
 from collections.abc import Mapping
@@ -20,7 +21,8 @@ def _as_int(value: object) -> object:
 
 def _as_float(value: object) -> object:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return float(value)
+        with contextlib.suppress(OverflowError):
+            return float(value)
     return value
 
 

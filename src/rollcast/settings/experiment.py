@@ -110,6 +110,8 @@ class Experiment(Settings):
     """When the run ends."""
     checkpoint: Checkpoints = Field(default_factory=Checkpoints)
     """When to save, and what to keep."""
+    max_failures: Count = 3
+    """How often a trial restarts from its last checkpoint after losing a learner or its process."""
     init_from: Annotated[InitFrom | None, BeforeValidator(InitFrom.from_short_form)] = None
     """A path, or `{path: ..., carry: [...]}`."""
     data: dict[str, Any] | None = None

@@ -57,7 +57,7 @@ class DTSettings(
 ):
     clock: ClassVar[Clock] = "updates"
     aliases: ClassVar[spellings.Aliases] = spellings.OFFLINE_ALIASES
-    fixed: ClassVar[dict[str, object]] = spellings.FIXED | {"gamma": 1.0}
+    fixed: ClassVar[dict[str, object]] = spellings.FIXED | {"gamma": 1.0, "explore": False}
 
     replay_buffer_config: Buffer = Field(default_factory=Buffer)
     """The segmentation buffer."""
@@ -175,6 +175,7 @@ def _targets(value: Any) -> float | list[float]:
             raise ValueError(f"should be finite, not {target}.")
         return float(target)
 
+    value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, list | tuple) or not value:
         return number(value)
     return list(dict.fromkeys(map(number, value)))

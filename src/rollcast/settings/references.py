@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from rollcast.errors import InputError, notices, suggestion
+from rollcast.settings import shipped
 
 
 def working_folder() -> Path:
@@ -87,12 +88,12 @@ def loaded_files() -> list[ModuleType]:
 
 def _allow_imports_from(folder: str) -> None:
     # Last in line, so that a user's `random.py` cannot replace a module that Ray needs.
-    if folder not in sys.path:
+    if (folder := shipped.located(folder)) not in sys.path:
         sys.path.append(folder)
 
 
 def _find_file(source: str) -> Path:
-    path = working_folder() / source
+    path = Path(shipped.located(str(working_folder() / source)))
     if path.is_file():
         return path.resolve()
     moved = working_folder() / path.name

@@ -49,7 +49,7 @@ RENAMED = {
 DT_WORKERS = {
     *("num_workers", "num_rollout_workers", "num_env_runners", "num_cpus_per_env_runner"),
     *("evaluation_num_workers", "evaluation_num_env_runners", "evaluation_parallel_to_training"),
-    "_disable_preprocessor_api",
+    *("num_envs_per_worker", "num_envs_per_env_runner", "shuffle_buffer_size"),
 }
 DT_ONLY_VALUE: dict[str, Any] = {
     "output": None,
@@ -96,7 +96,7 @@ ITERATION_LENGTH = {
 }
 ENTRY_EXECUTION_ONLY = {
     *("local_dir", "storage_path", "upload_dir", "sync_config", "name", "verbose"),
-    *("max_failures", "log_to_file", "reuse_actors", "checkpoint_at_end"),
+    *("log_to_file", "reuse_actors", "checkpoint_at_end"),
 }
 
 # Keys that affect learning, and the one value of each that Rollcast can honour.

@@ -109,11 +109,16 @@ class RunnerSettings(Settings):
     """CPUs reserved for each remote runner."""
     num_gpus_per_env_runner: Fraction = 0.0
     """The share of a GPU on which each runner chooses actions."""
+    sample_timeout_s: Positive | None = None
+    """Replace a remote runner that takes longer. By default, 10 times the slowest so far, or 15."""
+    max_num_env_runner_restarts: Count = 3
+    """End the trial when one remote runner has been replaced this often with no batch between."""
 
     @model_validator(mode="after")
     def _runners_are_remote(self) -> Self:
-        if not self.num_env_runners and not self.is_default("num_cpus_per_env_runner"):
-            raise ValueError("`num_cpus_per_env_runner` has no effect with `num_env_runners: 0`.")
+        for name in ("num_cpus_per_env_runner", "sample_timeout_s", "max_num_env_runner_restarts"):
+            if not self.num_env_runners and not self.is_default(name):
+                raise ValueError(f"`{name}` has no effect with `num_env_runners: 0`.")
         return self
 
 

@@ -32,6 +32,12 @@ def storable(settings: AlgorithmSettings) -> dict[str, Any]:
     return _map_references(settings, lambda r: r if isinstance(r, str) else references.name_of(r))
 
 
+def named_in(settings: AlgorithmSettings) -> list[str]:
+    named: list[Any] = []
+    _map_references(settings, named.append)
+    return [reference for reference in named if isinstance(reference, str)]
+
+
 def _map_references(settings: AlgorithmSettings, change: Callable[[Any], Any]) -> dict[str, Any]:
     values = settings.as_dict()
     for key in CODE_KEYS:

@@ -9,7 +9,7 @@ from typing import Any
 import safetensors.numpy
 
 from rollcast.errors import InputError
-from rollcast.storage import atomic, trees
+from rollcast.storage import atomic, mirrors, trees
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +74,7 @@ class Format:
 
 
 def _read_bytes(path: Path) -> bytes:
+    mirrors.fetch(path)
     try:
         return path.read_bytes()
     except OSError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rollcast.errors import InputError
-from rollcast.storage import atomic
+from rollcast.storage import atomic, mirrors
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint, read_progress
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, SWEEP, TRIAL
 from rollcast.storage.history import History
@@ -37,6 +37,7 @@ class TrialFolder:
 
     def write(self, record: TrialRecord) -> None:
         TRIAL.write(self.path, vars(record))
+        mirrors.upload(self.path / TRIAL.file)
 
     def progress(self) -> dict[str, Any] | None:
         """The counters of the latest checkpoint, from which a resume goes on."""
@@ -79,8 +80,11 @@ class TrialFolder:
         folder = self.path / "checkpoints" / f"{checkpoint.progress['iterations']:06d}"
         self.history.sync()
         checkpoint.write(folder)
+        for written in (self.history.path, *self.path.glob("events.*"), folder):
+            mirrors.upload(written)
         keep = {folder, *list(self.scores())[:keep_best]}
         for old in set(self.checkpoints()) - keep:
+            mirrors.delete(old)
             atomic.remove_folder(old)
 
     def rewind(self, iteration: int) -> bool:
@@ -95,8 +99,8 @@ class RunFolder:
 
     @staticmethod
     def check_free(path: Path) -> None:
-        if path.parts and path.parts[0].endswith(":"):
-            raise InputError("--out is a URL, but only local and mounted folders are supported.")
+        if mirrors.is_url(path):
+            path = mirrors.opened(path)
         nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
         if nearest != path and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise InputError(f"Cannot create {path}: {nearest} is not a writable folder.")
@@ -111,6 +115,8 @@ class RunFolder:
     @classmethod
     def create(cls, path: Path, experiment_yaml: str, launch: dict[str, Any]) -> "RunFolder":
         cls.check_free(path)
+        path = mirrors.local(path, "driver")
+        mirrors.download(path)  # clears away an earlier run of that name
         try:
             path.mkdir(parents=True, exist_ok=True)
             (path / "trials").mkdir()  # of two commands that race for one folder, one fails here
@@ -118,10 +124,18 @@ class RunFolder:
             RUN.write(path, {"id": secrets.token_hex(4), "launches": [launch]})
         except OSError as error:
             raise InputError(f"Cannot create the run in {path}: {error.strerror}.") from None
-        return cls(path.resolve())
+        run = cls(path.resolve())
+        run._upload_manifest()
+        return run
+
+    def _upload_manifest(self) -> None:
+        mirrors.upload(self.experiment_file)
+        mirrors.upload(self.path / RUN.file)
 
     @classmethod
-    def open(cls, path: Path) -> "RunFolder":
+    def open(cls, path: Path, role: mirrors.Role = "reader") -> "RunFolder":
+        if mirrors.is_url(path):
+            mirrors.download(path := mirrors.local(path, role))
         if not RUN.is_in(path):
             cause = f"it has no {RUN.file}" if path.exists() else "it does not exist"
             raise InputError(f"{path} is not a run: {cause}.")
@@ -154,6 +168,7 @@ class RunFolder:
         last.setdefault("experiment", self.experiment_file.read_text(errors="replace"))
         RUN.write(self.path, {"id": self.id, "launches": [*earlier, last, launch]})
         atomic.replace_file(self.experiment_file, experiment_yaml)
+        self._upload_manifest()
 
     def trials(self) -> list[TrialFolder]:
         folders = sorted((self.path / "trials").glob("[!.]*"))
@@ -168,12 +183,14 @@ class RunFolder:
     def add_trial(self, record: TrialRecord) -> TrialFolder:
         trial = self.trial(record.id)
         with atomic.new_folder(trial.path, TRIAL.file) as draft:
-            TrialFolder(draft).write(record)
+            TRIAL.write(draft, vars(record))
+        mirrors.upload(trial.path)
         return trial
 
 
 def find_checkpoint(path: Path, which: Literal["best", "latest"]) -> Path:
     """The checkpoint that a run, a trial or a checkpoint's own path stands for."""
+    path = mirrors.opened(path)
     if CHECKPOINT.is_in(path):
         return path
     if TRIAL.is_in(path):
@@ -195,4 +212,5 @@ def find_checkpoint(path: Path, which: Literal["best", "latest"]) -> Path:
 
 
 def find_policy(path: Path) -> Path:
+    path = mirrors.opened(path)
     return path if POLICY.is_in(path) else find_checkpoint(path, "best") / POLICY_FOLDER

@@ -50,8 +50,11 @@ class NumberReader:
         if (truth := truth_of(text)) is not None:
             return truth
         if text.startswith("[") and text.endswith("]"):  # an array, as pandas or NumPy prints it
+            has_decimal_commas = ";" in text or (self._stated == "," and ", " not in text)
+            inner = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", text)
+            items = re.split(r"[\s;\[\]]+" if has_decimal_commas else r"[\s,\[\]]+", inner)
             with contextlib.suppress(ValueError):
-                return [float(item) for item in re.split(r"[\s,;\[\]]+", text) if item]
+                return [float(item.replace(",", ".")) for item in items if item]
         number = text.replace("\N{MINUS SIGN}", "-")
         if self._stated:
             grouping = _OTHER[self._stated]

@@ -1,6 +1,7 @@
 """Parquet with a step in each row, or with one of Ray's episode records in each."""
 
 import json
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,17 +29,26 @@ def read(file: File) -> Iterator[Chunk]:
         # Arrow takes several times a batch's size to decode it.
         rows = min(max(CHUNK_BYTES // 4 * metadata.num_rows // max(size, 1), 1), 1 << 16)
         is_episodes = schema.names == [rllib_episodes.COLUMN]
-        roles = None if is_episodes else Roles.among(schema.names, file)
+        partitions = {k: v for k, v in _partitions(file).items() if k not in schema.names}
+        roles = None if is_episodes else Roles.among([*schema.names, *partitions], file)
+        names = [name for name in roles.names() if name not in partitions] if roles else None
         stated, start = _stated_spaces(schema, file), 0
-        for batch in content.iter_batches(rows, columns=roles and roles.names(), use_threads=False):
+        for batch in content.iter_batches(rows, columns=names, use_threads=False):
             locate = rows_from(file.name, start)
             start += len(batch)
             if roles:
-                table = {name: _cells(batch.column(name)) for name in roles.names()}
+                table = {name: _cells(batch.column(name)) for name in names or ()}
+                table |= {name: [value] * len(batch) for name, value in partitions.items()}
                 yield from roles.chunks(table, locate, file, spaces=stated)
                 continue
             for index, record in enumerate(batch.column(0).to_pylist()):
                 yield rllib_episodes.chunk_of(record, locate(index), file)
+
+
+def _partitions(file: File) -> dict[str, str]:
+    """A partitioned table keeps a column in its folders' names, as `policy_id=left`."""
+    pairs = (folder.partition("=") for folder in file.name.split("/")[:-1])
+    return {key: urllib.parse.unquote(value) for key, equals, value in pairs if equals}
 
 
 def _opened(file: File) -> pq.ParquetFile:

@@ -14,7 +14,7 @@ from rollcast.experiment import wording
 from rollcast.experiment.ranking import Standing
 from rollcast.experiment.report import figures
 from rollcast.experiment.report.contents import RunContents
-from rollcast.storage import atomic
+from rollcast.storage import atomic, mirrors
 from rollcast.storage.runs import RunFolder
 
 _MARK = '<meta name="generator" content="Rollcast">'
@@ -23,7 +23,10 @@ _MOST_CURVES = 100
 
 def write(paths: Sequence[Path], out: Path | None) -> Path:
     runs = [RunContents(RunFolder.open(path)) for path in paths]
-    out = out or paths[0] / "report.html"
+    beside = Path(f"{runs[0].name}.html") if mirrors.is_url(paths[0]) else paths[0] / "report.html"
+    out = out or beside
+    if mirrors.is_url(out):
+        raise InputError("--out is a URL, but a report is written to a local file.")
     try:
         if out.exists() and out.stat().st_size and _MARK not in out.read_text(errors="replace"):
             raise InputError(f"{out} exists and is not a report. Choose another --out.")
@@ -58,7 +61,7 @@ def _comparison(runs: Sequence[RunContents]) -> dict[str, Any]:
     winners = [run.ranking.winner or Standing([]) for run in runs]
     names = [run.name for run in runs]
     if len(set(names)) < len(names):
-        names = [str(run.run.path) for run in runs]
+        names = [mirrors.shown(run.run.path) for run in runs]
     metric = " / ".join(dict.fromkeys(run.study.sweep.metric for run in runs))
     return {
         "rows": [
@@ -101,7 +104,7 @@ def _section(run: RunContents) -> dict[str, Any]:
         "changes": ranking.winner.trials[0].changes if ranking.winner else [],
         "failed": [trial for trial in run.trials if trial.error],
         "launches": [{**each, "line": shlex.join(each["command"])} for each in run.run.launches()],
-        "reproduce": shlex.join(["rollcast", "train", str(run.run.experiment_file)]),
+        "reproduce": shlex.join(["rollcast", "train", mirrors.shown(run.run.experiment_file)]),
     }
 
 

@@ -66,9 +66,12 @@ def specs_in(document: dict[str, Any]) -> dict[str, TransformerSpec]:
     return {name: TransformerSpec.from_dict(s) for name, s in document["spec"]["policies"].items()}
 
 
-def check_fits(specs: dict[str, TransformerSpec], document: dict[str, Any]) -> None:
+def check_fits(
+    specs: dict[str, TransformerSpec], document: dict[str, Any], any_horizon: bool = False
+) -> None:
     """Refuse saved weights that would mean something else under these specs."""
     saved = specs_in(document)
     check_same({"policy ids": sorted(specs)}, {"policy ids": sorted(saved)})
     for policy_id, spec in specs.items():
-        check_same(spec._comparable(), saved[policy_id]._comparable())
+        theirs = saved[policy_id]._comparable() | ({"horizon": spec.horizon} if any_horizon else {})
+        check_same(spec._comparable(), theirs)

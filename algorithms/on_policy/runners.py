@@ -1,0 +1,97 @@
+"""An algorithm's env runners, of which a remote one is replaced if it dies or hangs."""
+
+import time
+from typing import Any
+
+import ray
+
+from rollcast.algorithms.common.workers import Workers, result_of
+from rollcast.algorithms.on_policy.runner import SampleRequest
+from rollcast.errors import GaveUp, WorkerLost, notices
+from rollcast.learning.collector import Report
+from rollcast.settings.on_policy import OnPolicySettings
+
+_LEAST_PATIENCE_S = 15.0
+_FIRST_PATIENCE_S = 600.0  # until a call has shown how long one takes
+_TIMES_THE_SLOWEST = 10
+_POLL_S = 0.5
+
+
+class Runners:
+    def __init__(self, workers: Workers, settings: OnPolicySettings) -> None:
+        self.workers, self._settings = workers, settings
+        self.restarts = 0
+        self._slowest_s: float | None = None
+        self._position = (settings.run_seed, 0)  # from which a replacement's envs draw
+        first = int(workers.remote)  # RLlib numbers remote runners from 1
+        self._numbers = range(first, first + len(workers))
+
+    def start(self) -> None:
+        self.workers.map("start", [(number,) for number in self._numbers])
+
+    def sample(self, request: SampleRequest) -> tuple[list[Any], list[Report]]:
+        """Remote rollouts come back as references: only a learner needs their content."""
+        if not self.workers.remote:
+            ((rollout, report),) = self.workers.call("sample", request)
+            return [rollout], [report]
+        self._position = (request.seed, request.iteration)
+        answers = self._from_each("sample", request, returns=2)
+        return [references[0] for references, _ in answers], [report for _, report in answers]
+
+    def snapshots(self) -> list[Any]:
+        if not self.workers.remote:
+            return self.workers.call("snapshot")
+        return [snapshot for _, snapshot in self._from_each("snapshot")]
+
+    def _from_each(self, method: str, *arguments: Any, returns: int = 1) -> list[tuple[Any, Any]]:
+        """Each runner's references and the value of its last. A replacement does the call anew."""
+        calls = {i: self._call(i, method, arguments, returns) for i in range(len(self.workers))}
+        answers: dict[int, tuple[Any, Any]] = {}
+        failures = dict.fromkeys(calls, 0)
+        starting: dict[int, Any] = {}  # no time limit: a replacement may be waiting for a node
+        while calls:
+            awaited = {index: starting.get(index, refs[-1]) for index, (refs, _) in calls.items()}
+            ray.wait(list(awaited.values()), timeout=_POLL_S)
+            ready = ray.wait(list(awaited.values()), num_returns=len(awaited), timeout=0)[0]
+            for index, reference in awaited.items():
+                references, since = calls[index]
+                waited = time.monotonic() - since
+                try:
+                    if reference in ready:
+                        value = result_of(reference)
+                        if starting.pop(index, None):
+                            calls[index] = (references, time.monotonic())
+                            continue
+                        answers[index] = (calls.pop(index)[0], value)
+                        if method == "sample":
+                            self._slowest_s = max(self._slowest_s or 0, waited)
+                    elif index not in starting and waited > self._patience_s():
+                        raise WorkerLost(f"gave no answer in {waited:.0f} s (`sample_timeout_s`)")
+                except WorkerLost as loss:
+                    failures[index] += 1
+                    starting[index] = self._replace(index, str(loss), failures[index])
+                    calls[index] = self._call(index, method, arguments, returns)
+        return [answers[index] for index in sorted(answers)]
+
+    def _call(self, index: int, method: str, arguments: Any, returns: int) -> tuple[Any, float]:
+        call = getattr(self.workers.members[index], method).options(num_returns=returns)
+        references = call.remote(*arguments)
+        return references if returns > 1 else [references], time.monotonic()
+
+    def _patience_s(self) -> float:
+        if self._settings.sample_timeout_s or self._slowest_s is None:
+            return self._settings.sample_timeout_s or _FIRST_PATIENCE_S
+        return max(_TIMES_THE_SLOWEST * self._slowest_s, _LEAST_PATIENCE_S)
+
+    def _replace(self, index: int, cause: str, times: int) -> Any:
+        number, limit = self._numbers[index], self._settings.max_num_env_runner_restarts
+        if times > limit:
+            raise GaveUp(
+                f"Env runner {number} {cause}, after {limit} replacements in a row "
+                "(`max_num_env_runner_restarts`). The env is the likely cause."
+            )
+        self.restarts += 1
+        notices.warning(
+            "Env runner %d %s. It is replaced, and its episodes restart.", number, cause
+        )
+        return self.workers.replace(index).start.remote(number, self._position)

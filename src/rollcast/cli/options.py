@@ -1,0 +1,28 @@
+"""The arguments that commands share, and their exit statuses."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+Experiment = Annotated[str, typer.Argument(help="A preset's name or a YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as config.lr=1e-3 stop.env_steps=2e5."),
+]
+Saved = Annotated[Path, typer.Argument(help="A run, a trial, a checkpoint or a policy folder.")]
+Address = Annotated[
+    str | None, typer.Option(help="A Ray head (HOST:PORT or auto), in place of an embedded Ray.")
+]
+Cpus = Annotated[
+    int | None, typer.Option(min=1, help="CPUs of the embedded Ray. May exceed the machine's.")
+]
+Seed = Annotated[int, typer.Option(min=0, help="The seed of the first reset.")]
+TargetReturn = Annotated[
+    float | None, typer.Option(help="DT: the return to ask for. By default, the run's own.")
+]
+OtherEnv = Annotated[str | None, typer.Option(help="An env in place of the run's own.")]
+PolicyId = Annotated[str | None, typer.Option(help="Which policy, where there are several.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -1,0 +1,1 @@
+"""A policy as one ONNX graph, from raw observation to env action."""

@@ -1,0 +1,1 @@
+"""A policy behind HTTP: one app, run in this process or on Ray Serve."""

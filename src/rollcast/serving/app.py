@@ -1,0 +1,147 @@
+"""The HTTP app."""
+
+import asyncio
+import dataclasses
+import hashlib
+import hmac
+import importlib.metadata
+import json
+import os
+import time
+from typing import Any
+
+import prometheus_client as prometheus
+from fastapi import FastAPI, Request, Response
+
+from rollcast.errors import InputError
+from rollcast.serving.answering import Answer, Answerer, Step
+
+_BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
+_ERRORS: dict[int | str, dict[str, Any]] = {
+    400: {"description": "The body is no JSON object."},
+    401: {"description": "The bearer token is missing or wrong."},
+    413: {"description": "The body is over the limit."},
+    422: {"description": "The request does not fit the policy. `detail` names the cause."},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Guards:
+    max_body_bytes: int
+    token_sha256: bytes | None = None
+    """The digest, so that the token itself is not sent to a cluster."""
+
+    @classmethod
+    def of(cls, max_body_mb: float, token: str | None) -> "Guards":
+        digest = hashlib.sha256(token.encode()).digest() if token else None
+        return cls(int(max_body_mb * 2**20), digest)
+
+    def authorize(self, request: Request) -> None:
+        if self.token_sha256 is None:
+            return
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        digest = hashlib.sha256(token.strip().encode("latin-1")).digest()
+        if scheme.lower() != "bearer" or not hmac.compare_digest(digest, self.token_sha256):
+            raise _Refusal(401, "This server needs its token, as `Authorization: Bearer TOKEN`.")
+
+    async def body_of(self, request: Request) -> dict[str, Any]:
+        content = bytearray()
+        async for part in request.stream():
+            content += part
+            if len(content) > self.max_body_bytes:
+                raise _Refusal(413, f"The body is over the limit of {self.max_body_bytes:,} bytes.")
+        try:
+            body = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise _Refusal(400, f"The body is not valid JSON: {error}.") from None
+        if not isinstance(body, dict):
+            raise _Refusal(400, 'The body should be a JSON object, like {"observation": [...]}.')
+        return body
+
+
+class _Refusal(Exception):
+    def __init__(self, status: int, cause: str) -> None:
+        self.response = _json({"detail": cause}, status)
+        if status == 401:
+            self.response.headers["WWW-Authenticate"] = "Bearer"
+
+
+def build_app(document: dict[str, Any], guards: Guards) -> FastAPI:
+    answerer, registry = Answerer(document), prometheus.CollectorRegistry()
+    # Each replica counts for itself, and a scrape reaches any one of them.
+    process = f"{os.uname().nodename}:{os.getpid()}"
+    shared: dict[str, Any] = {"namespace": "rollcast", "registry": registry}
+    requests = prometheus.Counter("requests", "Calls of /act.", ["process", "status"], **shared)
+    actions = prometheus.Counter("actions", "Actions answered.", ["process"], **shared).labels(
+        process
+    )
+    latency = prometheus.Histogram(
+        "request_seconds", "Time in /act.", ["process"], buckets=_BUCKETS_S, **shared
+    ).labels(process)
+    # The interactive pages would load their scripts from the internet.
+    app = FastAPI(
+        title="Rollcast policy",
+        version=importlib.metadata.version("rollcast"),
+        docs_url=None,
+        redoc_url=None,
+        exception_handlers={_Refusal: _refused},
+    )
+
+    async def answer(body: dict[str, Any]) -> dict[str, Any]:
+        if not answerer.is_batch(body):
+            result = answerer.answer(body)
+            actions.inc()
+            return result
+        results = []
+        for result in answerer.answer_batch(body):
+            results.append(result)
+            await asyncio.sleep(0)  # so that a large batch holds up no other request
+        actions.inc(len(results))
+        return {key: [result[key] for result in results] for key in ("action", "state")}
+
+    schema = {"application/json": {"schema": Step.model_json_schema()}}
+    described = {"requestBody": {"required": True, "content": schema}}
+
+    @app.post("/act", response_model=Answer, responses=_ERRORS, openapi_extra=described)
+    async def act(request: Request) -> Response:
+        """Answer one observation, or a batch, as `compute_single_action` does."""
+        started = time.perf_counter()
+        try:
+            guards.authorize(request)
+            response = _json(await answer(await guards.body_of(request)))
+        except _Refusal as refusal:
+            response = refusal.response
+        except InputError as error:
+            response = _json({"detail": str(error)}, 422)
+        requests.labels(process, response.status_code).inc()
+        latency.observe(time.perf_counter() - started)
+        return response
+
+    @app.get("/spaces")
+    async def spaces(request: Request) -> Response:
+        """What the policy takes and gives."""
+        guards.authorize(request)
+        return _json(answerer.describe())
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        """In Prometheus's text format."""
+        guards.authorize(request)
+        return Response(
+            prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST
+        )
+
+    @app.get("/healthz")
+    async def healthz() -> Response:
+        """Needs no token."""
+        return _json({"status": "ok"})
+
+    return app
+
+
+async def _refused(request: Request, refusal: _Refusal) -> Response:
+    return refusal.response
+
+
+def _json(content: object, status: int = 200) -> Response:
+    return Response(json.dumps(content), status, media_type="application/json")

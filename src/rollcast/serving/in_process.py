@@ -1,0 +1,50 @@
+"""Serve from this process, with no Ray."""
+
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+
+from rollcast.errors import InputError
+from rollcast.serving.app import Guards, build_app
+
+TOKEN_VARIABLE = "ROLLCAST_SERVE_TOKEN"
+
+
+def read_token(file: Path | None) -> str | None:
+    """An empty one is refused, since it would leave open a server that was meant to be closed."""
+    try:
+        token = file.read_text() if file else os.environ.get(TOKEN_VARIABLE)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the token from {file}: {error}.") from None
+    if token is not None and not token.strip():
+        raise InputError(f"The token in {file or TOKEN_VARIABLE} is empty.")
+    return token and token.strip()
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise InputError(
+            f"Cannot listen on {host}:{port}: {cause}. Change --host or --port."
+        ) from None
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def serve(
+    document: dict[str, Any], guards: Guards, host: str, port: int, announce: Callable[[str], None]
+) -> None:
+    """Until Ctrl-C or SIGTERM. `announce` gets the URL once requests can be sent."""
+    with listen(host, port) as listener:
+        config = uvicorn.Config(build_app(document, guards), log_level="warning", access_log=False)
+        announce(url_of(host, listener.getsockname()[1]))
+        uvicorn.Server(config).run([listener])

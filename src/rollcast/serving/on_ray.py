@@ -1,0 +1,89 @@
+"""Serve the same app from replicas on Ray Serve."""
+
+import logging
+import secrets
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray import serve as ray_serve
+
+from rollcast.algorithms.common import cluster
+from rollcast.algorithms.common.placement import check_replicas_fit
+from rollcast.errors import InputError
+from rollcast.policy.policy import read_policy
+from rollcast.serving import in_process
+from rollcast.serving.app import Guards, build_app
+
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+
+
+class _Replica:
+    def __init__(self, document: dict[str, Any], guards: Guards) -> None:
+        self._document, self._guards = document, guards
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return build_app(self._document, self._guards)
+
+
+def _application(document: dict[str, Any], guards: Guards, replicas: int) -> Any:
+    """The weights travel with it, so the nodes need no access to the run."""
+    options: dict[str, Any] = {"num_replicas": replicas, "max_ongoing_requests": 128}
+    ingress: Any = ray_serve.ingress()(type("policy", (_Replica,), {}))
+    return ray_serve.deployment(ingress, logging_config=_QUIET, **options).bind(document, guards)
+
+
+def application(arguments: dict[str, Any]) -> Any:
+    """For a Serve config's `import_path`. Its `args` are `path`, `replicas` and `max_body_mb`."""
+    if unknown := arguments.keys() - {"path", "replicas", "max_body_mb"}:
+        raise InputError(f"`{min(unknown)}` is not one of `path`, `replicas` and `max_body_mb`.")
+    guards = Guards.of(float(arguments.get("max_body_mb", 1)), in_process.read_token(None))
+    return _application(read_policy(arguments["path"]), guards, int(arguments.get("replicas", 1)))
+
+
+def serve(
+    document: dict[str, Any],
+    guards: Guards,
+    where: tuple[str, int],
+    announce: Callable[[str], None],
+    address: str | None,
+    replicas: int,
+) -> None:
+    """Until Ctrl-C or SIGTERM. On a cluster, `where` is a host and a port of the head node."""
+    host, port = where
+    if not address or not port:
+        with in_process.listen(host, port) as listener:
+            port = listener.getsockname()[1]
+    if address:
+        cluster.connect(address)
+        check_replicas_fit(replicas)
+        if ray_serve.status().proxies:
+            raise InputError(
+                "This cluster runs Ray Serve already, with its own host and port. Add "
+                "`rollcast.serving.on_ray:application` to its Serve config."
+            )
+    else:
+        cluster.start_embedded(cpus=replicas)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    try:
+        _start_proxy(host, port)
+        ray_serve.run(
+            _application(document, guards, replicas), name=f"rollcast-{secrets.token_hex(4)}"
+        )
+        announce(in_process.url_of(host, port))
+        while True:
+            signal.pause()
+    finally:
+        ray_serve.shutdown()
+        ray.shutdown()
+
+
+def _start_proxy(host: str, port: int) -> None:
+    try:
+        ray_serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
+    except (RuntimeError, ray.exceptions.RayError) as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise InputError(f"Ray Serve cannot listen on {host}:{port}: {cause}") from None

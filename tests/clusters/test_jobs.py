@@ -1,0 +1,173 @@
+"""`submit` and `jobs`, against the cluster that `cluster/local.py` starts."""
+
+import json
+import runpy
+import shutil
+import socket
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import psutil
+import pytest
+import requests
+
+import recordings
+from helpers import ROOT, history, rollcast
+from rollcast import Policy
+from rollcast.experiment.submitting import bundle
+from servers import local_cluster, over_http, play, serving, wait_until
+
+WANDB_KEY = "0123456789abcdef" * 2 + "01234567"
+SWEEP = """
+env: corridor.py:Corridor
+stop: {env_steps: 12_000}
+config:
+  seed: 0
+  lr: {grid_search: [0, 3e-3]}
+  max_episode_steps: 50
+  num_env_runners: 2
+  num_learners: 2
+  train_batch_size_per_learner: 512
+"""
+
+
+@pytest.fixture(scope="module")
+def terminal(_own_cache, s3):
+    with local_cluster(workers=1, cpus=2) as (terminal, nodes):
+        yield terminal
+        family = [each for node in nodes for each in (node, *node.children(recursive=True))]
+    assert not [p for p in psutil.wait_procs(family, timeout=5)[1] if p.status() != "zombie"]
+
+
+@pytest.fixture
+def here(cli, terminal, monkeypatch):
+    """`cli`, in a terminal that is set up for the cluster."""
+    monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
+    for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH", "RAY_API_SERVER_ADDRESS"):
+        monkeypatch.setenv(name, terminal[name])
+    return cli
+
+
+@pytest.fixture
+def project(tmp_path):
+    (folder := tmp_path / "my project; $x").mkdir()
+    shutil.copy(ROOT / "examples/corridor.py", folder)
+    (folder / "sweep.yaml").write_text(SWEEP)
+    return folder
+
+
+def followed(cli, job_id):
+    logs = cli("jobs", "logs", job_id, "--follow").out
+    return json.loads(cli("jobs", "status", job_id, "--json").out), logs
+
+
+def test_submit_a_sweep_of_an_own_env_then_serve_its_winner(here, terminal, project, tmp_path):
+    run, url = tmp_path / "a run's folder", terminal["RAY_API_SERVER_ADDRESS"]
+    flags = ["--address", url, "--out", run, "--no-wait"]
+    job_id = rollcast(
+        "submit", "sweep.yaml", *flags, cwd=project, env=terminal | {"WANDB_API_KEY": WANDB_KEY}
+    ).stdout.strip()
+    shutil.rmtree(project)  # so the job can only have what was shipped
+    status, logs = followed(here, job_id)
+    assert (status["status"], status["exit_status"]) == ("SUCCEEDED", 0), logs
+
+    token = Path(terminal["RAY_AUTH_TOKEN_PATH"]).read_text()
+    listed = requests.get(f"{url}/api/jobs/", headers={"Authorization": f"Bearer {token}"}).text
+    assert job_id in listed
+    stored = "".join(file.read_text() for file in run.rglob("*.json"))
+    assert not [secret for secret in (token, WANDB_KEY) if secret in listed + logs + stored]
+
+    assert json.loads(here("inspect", run, "--json").out)["trials"][0]["config"]["lr"] == 3e-3
+    env = gym.wrappers.TimeLimit(runpy.run_path(ROOT / "examples/corridor.py")["Corridor"](), 50)
+    with serving(run) as server:
+        assert play(env, over_http(server))[1] == -8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("out", ["run", "s3://bucket/stopped"])
+def test_a_stopped_job_leaves_a_checkpoint_and_resumes(here, project, out):
+    changes = ["config.lr=3e-4", "config.num_env_runners=0", "config.num_learners=0"]
+    changes += ["stop.env_steps=1e9", "checkpoint.interval=7"]
+    job_id = here("submit", project / "sweep.yaml", *changes, "--out", out, "--no-wait").out.strip()
+
+    def trial():
+        return [*json.loads(here("inspect", out, "--json").out or "{}").get("trials", []), {}][0]
+
+    wait_until(lambda: time.sleep(1) or trial().get("checkpoint"))
+    assert "is still running" in here("jobs", "resume", job_id).err
+    assert here("jobs", "stop", job_id).out == "STOPPED\n"
+    stopped = trial()
+    assert (stopped["status"], int(stopped["checkpoint"][-6:]) * 512) == (
+        "PAUSED",
+        stopped["env_steps"],
+    )
+    assert "Interrupted" in here("jobs", "logs", job_id).out
+
+    done = here("jobs", "resume", job_id, f"stop.env_steps={stopped['env_steps'] + 1024}")
+    assert done.status == 0, done.err
+    assert (trial()["status"], trial()["env_steps"]) == ("TERMINATED", stopped["env_steps"] + 1024)
+    jobs = json.loads(here("jobs", "list", "--json").out)["jobs"][-2:]
+    assert [job["status"] for job in jobs] == ["STOPPED", "SUCCEEDED"]
+
+
+@pytest.mark.slow
+def test_a_small_dataset_and_init_from_travel_with_the_job(here, project, tmp_path):
+    recordings.save_csv(project / "logs.csv", recordings.dial())
+    (project / "dt.yaml").write_text("{run: DT, data: '*.csv', stop: {iterations: 1}}")
+    assert here("submit", project / "dt.yaml", "--out", project / "first").status == 0
+    changes = [f"init_from={project / 'first'}", "config.num_learners=1", "--out", "second"]
+    job_id = here("submit", project / "dt.yaml", *changes, "--no-wait").out.strip()
+    shutil.rmtree(project)
+    status, logs = followed(here, job_id)
+    assert status["status"] == "SUCCEEDED", logs
+    assert len(history(tmp_path / "second")) == 1
+    assert Policy.load("second").start_episode().act([0]) in (1, 2)
+
+
+@pytest.mark.slow
+def test_submit_exits_with_the_jobs_status(here, project):
+    done = here("submit", project / "sweep.yaml", "config.num_env_runners=64")
+    assert (done.status, "but the cluster has 4" in done.err) == (2, True), done.err
+    faulty = [f"env={ROOT}/tests/tiny_envs.py:Faulty", "config.env_config={fault: raise, after: 9}"]
+    done = here("submit", "cartpole", *faulty, "--out", "run")
+    assert (done.status, "the simulator broke" in done.err) == (1, True), done.err
+
+
+def test_bad_input_is_one_line_and_submits_nothing(here, project, monkeypatch):
+    def refusal(*arguments):
+        done = here(*arguments)
+        assert (done.status, done.err.count("\n")) == (2, 1), done.err
+        return done.err
+
+    before, file = here("jobs", "list", "--json").out, project / "sweep.yaml"
+    assert "`config.lrr`" in refusal("submit", file, "config.lrr=1")
+    assert "There is no job `../x`" in refusal("jobs", "logs", "../x")
+    assert "dashboard, like" in refusal("submit", file, "--address", "127.0.0.1:6379")
+    assert "s3://no-such-bucket" in refusal("submit", file, "--out", "s3://no-such-bucket/run")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        assert f"No Ray dashboard answers at {url}" in refusal("submit", file, "--address", url)
+    (project / "videos").mkdir()
+    with (project / "videos/long.mp4").open("wb") as big:
+        big.truncate(120 << 20)
+    assert "videos (120 MB)" in refusal("submit", file)
+    assert here("jobs", "list", "--json").out == before
+
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "not-the-one")
+    told = refusal("submit", file)
+    assert ("refuses this token" in told, "not-the-one" in told) == (True, False)
+
+
+def test_what_is_shipped_and_what_is_left_out(project, tmp_path):
+    left_out = [".git/HEAD", ".env", "env/pyvenv.cfg", "env/lib/x.py", "runs/a/b", "old/run.json"]
+    for name in ["maps/level.txt", "key.txt", *left_out]:
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text("x")
+    (project / "maps/loop").symlink_to(project)
+    bundle.assemble(folder := tmp_path / "job", [str(project)], str(project / "key.txt"))
+    copy = Path(f"{folder}/_shipped{project}")
+    shipped = {str(file.relative_to(copy)) for file in copy.rglob("*") if file.is_file()}
+    assert shipped == {"corridor.py", "sweep.yaml", "maps/level.txt"}
+    assert (folder / "rollcast/algorithms/ppo/__init__.py").is_file()

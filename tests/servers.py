@@ -1,0 +1,118 @@
+"""Real servers and clusters in processes of their own, and ways to wait for them."""
+
+import contextlib
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+import requests
+
+from helpers import COMMAND, ROOT
+
+RAY_START = [sys.executable, "-c", runpy.run_path(ROOT / "cluster/local.py")["RAY_START"]]
+
+
+@contextlib.contextmanager
+def running(*command, **options):
+    """Afterwards, whatever is left of the process and its children is ended."""
+    process = psutil.Popen([*map(str, command)], stdout=subprocess.PIPE, text=True, **options)
+    with process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                family = [process, *process.children(recursive=True)]
+                process.terminate()
+                psutil.wait_procs([process], timeout=30)
+                kill(*family)
+
+
+def kill(*processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def namespace(*kinds):
+    """The start of a command that runs in new namespaces, or a skip if none can be made."""
+    if shutil.which("unshare") and shutil.which("ip"):
+        for command in (["unshare", *kinds], ["unshare", *kinds, "--map-root-user"]):
+            if not subprocess.run([*command, "true"], capture_output=True).returncode:
+                return command
+    pytest.skip("needs `unshare`, `ip` and the right to make namespaces")
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+@contextlib.contextmanager
+def serving(path, *flags, **options):
+    with running(*COMMAND, "serve", path, "--port", 0, *flags, **options) as process:
+        url = process.stdout.readline().strip()
+        assert url.startswith("http://127.0.0.1:"), url
+        yield url
+
+
+@contextlib.contextmanager
+def local_cluster(workers, cpus, head_cpus=None):
+    """Yields the environment of a terminal that uses it, and each node's process, head first."""
+    script = [sys.executable, ROOT / "cluster/local.py", "--port", 0]
+    sizes = ["--cpus", cpus, "--head-cpus", cpus if head_cpus is None else head_cpus]
+    with running(*script, "--workers", workers, *sizes) as process:
+        environment = dict(os.environ)
+        for line in process.stdout:
+            if line.startswith("#"):
+                break
+            verb, name, value = re.fullmatch(r"(\w+) (\w+)=?(.*)\n", line).groups()
+            environment.pop(name, None)
+            if verb == "export":
+                (environment[name],) = shlex.split(value)
+        else:
+            raise AssertionError("the cluster did not start")
+        yield environment, [psutil.Process(int(pid)) for pid in re.findall(r"\d+", line)]
+
+
+def as_json(value):
+    if isinstance(value, dict):
+        return {key: as_json(part) for key, part in value.items()}
+    return [*map(as_json, value)] if isinstance(value, tuple) else np.asarray(value).tolist()
+
+
+def over_http(url, **first):
+    """One episode's `act(observation, reward)`."""
+    carried = first
+
+    def act(observation, reward):
+        nonlocal carried
+        body = {"observation": as_json(observation), "reward": reward, **carried}
+        answer = requests.post(f"{url}/act", json=body, timeout=60)
+        assert answer.ok, answer.text
+        carried = {"state": answer.json()["state"]}
+        return answer.json()["action"]
+
+    return act
+
+
+def play(env, act, seed=0):
+    """Return an episode's actions and its return."""
+    (observation, _), reward, actions, total = env.reset(seed=seed), None, [], 0
+    while True:
+        actions.append(np.asarray(act(observation, reward), env.action_space.dtype))
+        observation, reward, terminated, truncated, _ = env.step(actions[-1][()])
+        reward = float(reward)
+        total += reward
+        if terminated or truncated:
+            return np.array(actions), total

@@ -1,0 +1,106 @@
+"""The algorithm, `Policy`, both servers and ONNX choose the same actions."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from rollcast import Policy
+from rollcast.policy.onnx import graphs
+from servers import over_http, play, serving
+
+
+def through(policy):
+    state = []
+
+    def act(observation, reward):
+        nonlocal state
+        action, state, _ = policy.compute_single_action(
+            observation, state, prev_reward=reward, full_fetch=True
+        )
+        return action
+
+    return act
+
+
+def in_onnxruntime(file):
+    """Uses only what the manual says about the file."""
+    session = onnxruntime.InferenceSession(file)
+    about = json.loads(session.get_modelmeta().custom_metadata_map["rollcast"])
+    kinds = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
+    feeds = {i.name: np.zeros([1, *i.shape[1:]], kinds[i.type]) for i in session.get_inputs()}
+
+    def leaves(value, name):
+        if not isinstance(value, dict | tuple):
+            return {name: value}
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        return {k: v for key, part in parts for k, v in leaves(part, f"{name}.{key}").items()}
+
+    def act(observation, reward):
+        given = {"reward": reward or 0, "target_return": about["target_return"]}
+        for name, value in (given | leaves(observation, "observation")).items():
+            if name in feeds:
+                feeds[name][0] = value
+        action, *state = session.run(None, feeds)
+        for output, value in zip(session.get_outputs()[1:], state, strict=True):
+            feeds[output.name.removeprefix("next_")] = value
+        return action[0]
+
+    return act
+
+
+def assert_same(actions, expected):
+    np.testing.assert_allclose(actions, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["mlp", "transformer"])
+def test_every_way_of_acting_agrees_on_a_whole_episode(trained, cluster, cli, kind):
+    own = trained(kind)
+    expected, _ = play(own.env, through(own.algorithm))
+    assert expected.shape == (30, 2)
+    assert np.ptp(expected, axis=0).min() > 0.01, "constant actions would agree too easily"
+
+    assert cli("export", own.path, "--out", "policy.onnx").out == "policy.onnx\n"
+    policy = Policy.load(own.path)
+    for act in (through(policy), policy.start_episode().act, in_onnxruntime("policy.onnx")):
+        assert_same(play(own.env, act)[0], expected)
+    for flags in ([], ["--address", cluster, "--replicas", 2]):
+        with serving(own.path, *flags) as url:
+            assert_same(play(own.env, over_http(url))[0], expected)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["squashed", "nested", "multi_discrete", "multi_binary", "discrete_transformer", "cloning"],
+)
+def test_other_spaces_and_heads_export(trained, cli, kind):
+    own = trained(kind)
+    assert cli("export", own.path, "--out", "policy.onnx").status == 0
+    for seed in range(4):
+        expected, _ = play(own.env, through(own.algorithm), seed)
+        assert_same(play(own.env, in_onnxruntime("policy.onnx"), seed)[0], expected)
+
+
+def test_a_graph_that_acts_otherwise_is_not_written(trained, cli, tmp_path, monkeypatch):
+    act = graphs.FeedForwardGraph.act
+    monkeypatch.setattr(graphs.FeedForwardGraph, "act", lambda self, obs: act(self, obs + 1))
+    done = cli("export", trained("mlp").path, "--out", "policy.onnx")
+    assert (done.status, list(tmp_path.iterdir())) == (1, [])
+    assert done.err.startswith("error: In onnxruntime the graph chose")
+
+
+def test_export_overwrites_nothing_and_names_an_unwritable_place(trained, cli, tmp_path):
+    (tmp_path / "mine").write_text("kept")
+    for out, message in {"mine": "exists already", "mine/policy.onnx": "Cannot write"}.items():
+        done = cli("export", trained("mlp").path, "--out", out)
+        assert (done.status, message in done.err) == (2, True), done.err
+    assert (tmp_path / "mine").read_text() == "kept"
+
+
+def test_ray_serve_on_an_embedded_ray(trained):
+    own = trained("nested")
+    with serving(own.path, "--replicas", 1) as url:
+        for seed in range(4):
+            expected, _ = play(own.env, through(own.algorithm), seed)
+            assert_same(play(own.env, over_http(url), seed)[0], expected)
