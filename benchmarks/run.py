@@ -3,7 +3,10 @@
 import argparse
 import importlib
 
-BENCHMARKS = ("training", "acting", "memory", "sweep", "long_sweep", "transformer", "reading")
+BENCHMARKS = (
+    *("training", "runners", "acting", "serving", "memory", "sweep", "long_sweep"),
+    *("transformer", "reading"),
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

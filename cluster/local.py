@@ -32,6 +32,8 @@ def free_port():
 def node(name, options, folder, environment):
     common = ["--block", "--disable-usage-stats", "--min-worker-port=0", "--max-worker-port=0"]
     common += [f"--dashboard-agent-listen-port={free_port()}", f"--object-store-memory={2**29}"]
+    # Nodes that share a folder delete each other's copy of a job's files.
+    common += [f"--temp-dir={folder / name}"]
     with (folder / f"{name}.log").open("w") as log:
         process = psutil.Popen(
             [sys.executable, "-c", RAY_START, *common, *options],
@@ -104,11 +106,11 @@ def main():
             f"--dashboard-port={port}",
             f"--ray-client-server-port={free_port()}",
         ]
-        head_options = ["--head", f"--num-cpus={head_cpus}", *ports, f"--temp-dir={folder}"]
+        head_options = ["--head", f"--num-cpus={head_cpus}", *ports]
         nodes = [stack.enter_context(node("head", head_options, folder, environment))]
         wait_for(1, nodes, url, token, folder)
         for number in range(options.workers):
-            worker = node(f"worker-{number}", [f"--address={head}", cpus], folder, environment)
+            worker = node(str(number), [f"--address={head}", cpus], folder, environment)
             nodes.append(stack.enter_context(worker))
         wait_for(len(nodes), nodes, url, token, folder)
 

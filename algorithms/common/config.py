@@ -112,7 +112,7 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
 
     # RLlib's own versions drop unknown and outdated keys without a word.
     training = env_runners = learners = resources = _set
-    evaluation = reporting = debugging = offline_data = _set
+    evaluation = reporting = debugging = offline_data = fault_tolerance = _set
 
     def rl_module(self, *, model_config: Any = NotProvided, **others: Any) -> Self:
         """`model_config` is another way to give `model`."""

@@ -10,6 +10,7 @@ spec:
         import_path: rollcast.serving.on_ray:application
         args: {path: "s3://YOUR_BUCKET/halfcheetah", replicas: 4}
   rayClusterConfig:
+    authOptions: {mode: token}
     rayVersion: "2.61.0"
     enableInTreeAutoscaling: true
     headGroupSpec:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import ray
 import yaml
-from ray.autoscaler._private.util import validate_config
+from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
 from helpers import ROOT, history
@@ -28,18 +28,18 @@ def manifest(name):
 
 
 def test_the_ray_up_file_fits_rays_schema_and_scales_both_kinds_of_worker():
-    config = yaml.safe_load((CLUSTER / "aws.yaml").read_text())
+    config = prepare_config(yaml.safe_load((CLUSTER / "aws.yaml").read_text()))
     validate_config(config)
     with pytest.raises(Exception, match="max_wrkers"):
         validate_config(config | {"max_wrkers": 1})
-    scaled = [kind for kind in config["available_node_types"].values() if kind.get("max_workers")]
+    scaled = [kind for kind in config["available_node_types"].values() if kind["max_workers"]]
     assert ["GPU" in kind["resources"] for kind in scaled] == [False, True]
 
 
 def test_the_kuberay_clusters_run_this_ray_with_the_secret():
-    specs = [manifest("cluster"), manifest("job")["rayClusterSpec"]]
-    assert all(spec["authOptions"] == {"mode": "token"} for spec in specs)
-    for spec in (*specs, manifest("service")["rayClusterConfig"]):
+    job, service = manifest("job"), manifest("service")
+    for spec in (manifest("cluster"), job["rayClusterSpec"], service["rayClusterConfig"]):
+        assert spec["authOptions"] == {"mode": "token"}
         assert spec["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
         for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
             (container,) = group["template"]["spec"]["containers"]
@@ -62,7 +62,7 @@ def test_the_rayservices_config_builds_an_application(build, tmp_path):
     config = ServeDeploySchema(**yaml.safe_load(manifest("service")["serveConfigV2"]))
     (application,) = config.applications
     arguments = application.args | {"path": build().save_to_path(tmp_path)}
-    built = references.resolve(application.import_path)(arguments)
+    built = references.load(application.import_path)(arguments)
     assert isinstance(built, ray.serve.Application)
 
 

@@ -94,7 +94,12 @@ def test_a_stopped_job_leaves_a_checkpoint_and_resumes(here, project, out):
     def trial():
         return [*json.loads(here("inspect", out, "--json").out or "{}").get("trials", []), {}][0]
 
-    wait_until(lambda: time.sleep(1) or trial().get("checkpoint"))
+    def is_saved():
+        time.sleep(1)
+        assert "FAILED" not in here("jobs", "status", job_id).out, here("jobs", "logs", job_id).out
+        return trial().get("checkpoint")
+
+    wait_until(is_saved)
     assert "is still running" in here("jobs", "resume", job_id).err
     assert here("jobs", "stop", job_id).out == "STOPPED\n"
     stopped = trial()
@@ -127,7 +132,7 @@ def test_a_small_dataset_and_init_from_travel_with_the_job(here, project, tmp_pa
 
 @pytest.mark.slow
 def test_submit_exits_with_the_jobs_status(here, project):
-    done = here("submit", project / "sweep.yaml", "config.num_env_runners=64")
+    done = here("submit", project / "sweep.yaml", "config.num_env_runners=8")
     assert (done.status, "but the cluster has 4" in done.err) == (2, True), done.err
     faulty = [f"env={ROOT}/tests/tiny_envs.py:Faulty", "config.env_config={fault: raise, after: 9}"]
     done = here("submit", "cartpole", *faulty, "--out", "run")

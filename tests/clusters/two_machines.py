@@ -7,6 +7,7 @@ Prints each one's exit status and output as JSON. `s3://bucket` is the only comm
 import contextlib
 import json
 import os
+import secrets
 import shlex
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from moto.server import ThreadedMotoServer
 from servers import RAY_START, running, wait_until
 
 HEAD, WORKER = "10.77.0.1", "10.77.0.2"
+TOKEN = secrets.token_hex(32)
 
 
 def shell(script):
@@ -28,7 +30,8 @@ def shell(script):
 
 def live_nodes():
     with contextlib.suppress(requests.RequestException, KeyError):
-        listed = requests.get(f"http://{HEAD}:8265/api/v0/nodes", timeout=5).json()["data"]
+        url, headers = f"http://{HEAD}:8265/api/v0/nodes", {"Authorization": f"Bearer {TOKEN}"}
+        listed = requests.get(url, headers=headers, timeout=5).json()["data"]
         return {node["node_ip"] for node in listed["result"]["result"] if node["state"] == "ALIVE"}
 
 
@@ -38,9 +41,9 @@ def main(stack, commands):
         ip link set lo up; ip link add head type veth peer name worker
         ip address add {HEAD}/24 dev head; ip link set head up
     """)
-    for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN"):
-        os.environ.pop(name, None)
     os.environ |= {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": TOKEN,
         "TMPDIR": temp,
         "ROLLCAST_CACHE": f"{temp}/cache",
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",

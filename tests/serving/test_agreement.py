@@ -98,6 +98,7 @@ def test_export_overwrites_nothing_and_names_an_unwritable_place(trained, cli, t
     assert (tmp_path / "mine").read_text() == "kept"
 
 
+@pytest.mark.slow
 def test_ray_serve_on_an_embedded_ray(trained):
     own = trained("nested")
     with serving(own.path, "--replicas", 1) as url:

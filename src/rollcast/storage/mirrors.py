@@ -19,6 +19,7 @@ from rollcast.storage.caches import cache_folder
 Role = Literal["driver", "trial", "reader"]  # apart, so that none disturbs another's files
 _URL = re.compile(r"([a-z][a-z0-9]+):/+(.*)")  # `Path` turns "//" into "/"
 _MARKER, _ARRAYS = "checkpoint.json", ".safetensors"
+_CHECKPOINT = re.compile(r"/trials/\d+/(checkpoints/\d+|inherited)$")
 _LOCAL_ONLY = re.compile(r"(^|/)(\.|wandb/|upload\.json$)")
 _SETTLED_S = 5.0  # S3's times are in whole seconds, so a file this new may change unnoticed
 
@@ -87,18 +88,11 @@ def download(path: Path, with_arrays: bool = False) -> None:
     if not is_mirror(path):
         return
     listing = _listing(path)
-    unfinished = {_checkpoint_of(file) for file in listing} - {
-        f.parent for f in listing if f.name == _MARKER
-    }
-    wanted = {
-        f: info for f, info in listing.items() if _checkpoint_of(f) not in unfinished - {None}
-    }
+    wanted = {file: info for file, info in listing.items() if _is_complete(file, path, listing)}
     for file in sorted(wanted, key=lambda file: file.name == _MARKER):
         info = wanted[file]
-        if file.is_file() and (file.stat().st_size, file.stat().st_mtime_ns) == (
-            info.size,
-            info.mtime_ns,
-        ):
+        own = file.stat() if file.is_file() else None
+        if own and (own.st_size, own.st_mtime_ns) == (info.size, info.mtime_ns):
             continue
         if (file.suffix == _ARRAYS and not with_arrays) or not _copy(file):
             wanted.pop(file)
@@ -140,11 +134,13 @@ def _copy(file: Path) -> bool:
     return True
 
 
-def _checkpoint_of(file: Path) -> Path | None:
-    folders = (
-        p for p in file.parents[:2] if p.parent.name == "checkpoints" or p.name == "inherited"
+def _is_complete(file: Path, top: Path, listing: dict[Path, Any]) -> bool:
+    """False for the files of a checkpoint below `top` whose upload has not ended."""
+    return all(
+        folder / _MARKER in listing
+        for folder in file.parents[:2]
+        if folder.is_relative_to(top) and _CHECKPOINT.search(str(folder))
     )
-    return next((p for p in folders if p.name.isdecimal() or p.name == "inherited"), None)
 
 
 def _listing(path: Path) -> dict[Path, Any]:

@@ -191,6 +191,7 @@ class RunFolder:
 def find_checkpoint(path: Path, which: Literal["best", "latest"]) -> Path:
     """The checkpoint that a run, a trial or a checkpoint's own path stands for."""
     path = mirrors.opened(path)
+    name = mirrors.shown(path)
     if CHECKPOINT.is_in(path):
         return path
     if TRIAL.is_in(path):
@@ -200,15 +201,15 @@ def find_checkpoint(path: Path, which: Literal["best", "latest"]) -> Path:
         trials = RunFolder.open(path).ranked_trials()
     elif path.exists():
         raise InputError(
-            f"{path} is not a Rollcast run, trial or checkpoint: it has no {RUN.file}, "
+            f"{name} is not a Rollcast run, trial or checkpoint: it has no {RUN.file}, "
             f"{TRIAL.file} or {CHECKPOINT.file}."
         )
     else:
-        raise InputError(f"{path} does not exist.")
+        raise InputError(f"{name} does not exist.")
     for trial in trials:
         if found := trial.best_checkpoint() if which == "best" else trial.latest_checkpoint():
             return found
-    raise InputError(f"{path} has no checkpoint yet.")
+    raise InputError(f"{name} has no checkpoint yet.")
 
 
 def find_policy(path: Path) -> Path:

@@ -166,6 +166,8 @@ def _url_of(address: str | None) -> str:
 
 def _token() -> str | None:
     """From where Ray itself looks."""
+    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
+        return None  # such a cluster refuses a request that has one
     named = os.environ.get("RAY_AUTH_TOKEN_PATH")
     file = Path(named or "~/.ray/auth_token").expanduser()
     try:
