@@ -66,7 +66,8 @@ ray._raylet.GcsClient(sys.argv[1]).report_cluster_config(config)
 
 def test_a_trial_waits_for_an_autoscalers_nodes_and_says_so(tmp_path):
     """The test plays the autoscaler: it tells the head what it may add, and later adds it."""
-    file, told = write_experiment(tmp_path, {"num_env_runners": 3}), tmp_path / "stderr"
+    config = {"num_env_runners": 3, "env_config": {"pay": 1}}
+    file, told = write_experiment(tmp_path, config), tmp_path / "stderr"
     with local_cluster(workers=0, cpus=1) as (terminal, _), told.open("w") as stderr:
         head, terminal = terminal["RAY_HEAD"], terminal | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         python(ANNOUNCE_A_NODE_GROUP, head, env=terminal)
