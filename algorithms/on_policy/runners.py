@@ -35,7 +35,10 @@ class Runners:
             ((rollout, report),) = self.workers.call("sample", request)
             return [rollout], [report]
         self._position = (request.seed, request.iteration)
+        started, restarts = time.monotonic(), self.restarts
         answers = self._from_each("sample", request, returns=2)
+        if not request.at_random and restarts == self.restarts:  # a warm-up has another length
+            self._slowest_s = max(self._slowest_s or 0, time.monotonic() - started)
         return [references[0] for references, _ in answers], [report for _, report in answers]
 
     def snapshots(self) -> list[Any]:
@@ -63,9 +66,7 @@ class Runners:
                             calls[index] = (references, time.monotonic())
                             continue
                         answers[index] = (calls.pop(index)[0], value)
-                        if method == "sample":
-                            self._slowest_s = max(self._slowest_s or 0, waited)
-                    elif index not in starting and waited > self._patience_s():
+                    elif index not in starting and waited > self._patience_s(failures[index]):
                         raise WorkerLost(f"gave no answer in {waited:.0f} s (`sample_timeout_s`)")
                 except WorkerLost as loss:
                     failures[index] += 1
@@ -78,10 +79,11 @@ class Runners:
         references = call.remote(*arguments)
         return references if returns > 1 else [references], time.monotonic()
 
-    def _patience_s(self) -> float:
+    def _patience_s(self, failures: int) -> float:
+        """It doubles for a replacement, in case the env has only become slower."""
         if self._settings.sample_timeout_s or self._slowest_s is None:
             return self._settings.sample_timeout_s or _FIRST_PATIENCE_S
-        return max(_TIMES_THE_SLOWEST * self._slowest_s, _LEAST_PATIENCE_S)
+        return max(_TIMES_THE_SLOWEST * self._slowest_s, _LEAST_PATIENCE_S) * 2.0**failures
 
     def _replace(self, index: int, cause: str, times: int) -> Any:
         number, limit = self._numbers[index], self._settings.max_num_env_runner_restarts

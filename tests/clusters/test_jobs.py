@@ -13,8 +13,10 @@ import pytest
 import requests
 
 import recordings
+import wandb_doubles
 from helpers import ROOT, history, rollcast
 from rollcast import Policy
+from rollcast.experiment import resolving
 from rollcast.experiment.submitting import bundle
 from servers import local_cluster, over_http, play, serving, wait_until
 
@@ -64,7 +66,15 @@ def followed(cli, job_id):
 
 def test_submit_a_sweep_of_an_own_env_then_serve_its_winner(here, terminal, project, tmp_path):
     run, url = tmp_path / "a run's folder", terminal["RAY_API_SERVER_ADDRESS"]
-    flags = ["--address", url, "--out", run, "--no-wait"]
+    (project / "key").write_text(WANDB_KEY)
+    flags = [
+        "wandb={mode: offline, api_key_file: key}",
+        "--address",
+        url,
+        "--out",
+        run,
+        "--no-wait",
+    ]
     job_id = rollcast(
         "submit", "sweep.yaml", *flags, cwd=project, env=terminal | {"WANDB_API_KEY": WANDB_KEY}
     ).stdout.strip()
@@ -77,6 +87,8 @@ def test_submit_a_sweep_of_an_own_env_then_serve_its_winner(here, terminal, proj
     assert job_id in listed
     stored = "".join(file.read_text() for file in run.rglob("*.json"))
     assert not [secret for secret in (token, WANDB_KEY) if secret in listed + logs + stored]
+    assert len(wandb_doubles.offline_runs(run)) == 2
+    assert str(project / "key") not in (run / "experiment.yaml").read_text()
 
     assert json.loads(here("inspect", run, "--json").out)["trials"][0]["config"]["lr"] == 3e-3
     env = gym.wrappers.TimeLimit(runpy.run_path(ROOT / "examples/corridor.py")["Corridor"](), 50)
@@ -147,6 +159,7 @@ def test_bad_input_is_one_line_and_submits_nothing(here, project, monkeypatch):
 
     before, file = here("jobs", "list", "--json").out, project / "sweep.yaml"
     assert "`config.lrr`" in refusal("submit", file, "config.lrr=1")
+    assert "`wandb.api_key` is not" in refusal("jobs", "resume", "x", "wandb.api_key=secret")
     assert "There is no job `../x`" in refusal("jobs", "logs", "../x")
     assert "dashboard, like" in refusal("submit", file, "--address", "127.0.0.1:6379")
     assert "s3://no-such-bucket" in refusal("submit", file, "--out", "s3://no-such-bucket/run")
@@ -154,8 +167,8 @@ def test_bad_input_is_one_line_and_submits_nothing(here, project, monkeypatch):
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
         assert f"No Ray dashboard answers at {url}" in refusal("submit", file, "--address", url)
-    (project / "videos").mkdir()
-    with (project / "videos/long.mp4").open("wb") as big:
+    (project / "videos/first").mkdir(parents=True)
+    with (project / "videos/first/long.mp4").open("wb") as big:
         big.truncate(120 << 20)
     assert "videos (120 MB)" in refusal("submit", file)
     assert here("jobs", "list", "--json").out == before
@@ -165,14 +178,33 @@ def test_bad_input_is_one_line_and_submits_nothing(here, project, monkeypatch):
     assert ("refuses this token" in told, "not-the-one" in told) == (True, False)
 
 
-def test_what_is_shipped_and_what_is_left_out(project, tmp_path):
+def packed(cargo, project):
+    cargo.pack(folder := project.with_name("job"))
+    assert (folder / "rollcast/algorithms/ppo/__init__.py").is_file()
+    copy = Path(f"{folder}/_shipped{project}")
+    return {str(file.relative_to(copy)) for file in copy.rglob("*") if file.is_file()}
+
+
+def test_what_is_shipped_and_what_is_left_out(project, monkeypatch):
     left_out = [".git/HEAD", ".env", "env/pyvenv.cfg", "env/lib/x.py", "runs/a/b", "old/run.json"]
-    for name in ["maps/level.txt", "key.txt", *left_out]:
+    left_out += ["key[1].txt", "secrets.env", "token", "maps/own.log", "build/x"]
+    for name in ["maps/level.txt", *left_out]:
         (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).write_text("x")
     (project / "maps/loop").symlink_to(project)
-    bundle.assemble(folder := tmp_path / "job", [str(project)], str(project / "key.txt"))
-    copy = Path(f"{folder}/_shipped{project}")
-    shipped = {str(file.relative_to(copy)) for file in copy.rglob("*") if file.is_file()}
-    assert shipped == {"corridor.py", "sweep.yaml", "maps/level.txt"}
-    assert (folder / "rollcast/algorithms/ppo/__init__.py").is_file()
+    (project / ".gitignore").write_text("*.log\nbuild/\ncorridor.py")
+    monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(project / "token"))
+    cargo = bundle.Cargo.of(resolving.load(project / "sweep.yaml", {})[1], f"{project}/key[1].txt")
+    assert packed(cargo, project) == {"corridor.py", "sweep.yaml", "maps/level.txt"}
+
+
+def test_a_large_dataset_beside_the_code_stays_behind(project, monkeypatch, caplog):
+    monkeypatch.setattr(bundle, "SMALL_DATASET", 10)
+    (project / "logs").mkdir()
+    recordings.save_csv(project / "logs/a.csv", recordings.dial())
+    (project / "sweep.yaml").write_text(
+        "{run: DT, env: 'corridor.py:Corridor', data: logs, stop: {iterations: 1}}"
+    )
+    cargo = bundle.Cargo.of(resolving.load(project / "sweep.yaml", {})[1], None)
+    assert packed(cargo, project) == {"corridor.py", "sweep.yaml"}
+    assert "is not shipped" in caplog.text

@@ -3,6 +3,7 @@
 import json
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -92,6 +93,33 @@ def test_a_second_machine_cannot_train_a_live_run(new_machine, monkeypatch, tmp_
     assert not locks.is_held(first)
 
 
+def test_a_resume_reads_what_was_written_while_it_waited(new_machine, s3, monkeypatch):
+    run = RunFolder.create(url := Path("s3://bucket/late"), "first", {})
+    s3.put_object(Bucket="bucket", Key="late/.lease", Body=b"old")
+
+    def last_write(seconds):
+        s3.put_object(Bucket="bucket", Key=f"late/{run.experiment_file.name}", Body=b"second")
+
+    monkeypatch.setattr(locks, "time", SimpleNamespace(sleep=last_write, monotonic=lambda: 0))
+    new_machine()
+    with RunFolder.taken_over(url) as taken:
+        assert taken.experiment_file.read_text() == "second"
+
+
+def test_other_data_is_not_downloaded_and_a_deleted_runs_name_is_free(new_machine, s3, cli):
+    new_machine()
+    s3.put_object(Bucket="bucket", Key="theirs/large", Body=b"x")
+    assert "not an empty" in cli("train", "cartpole", "--out", "s3://bucket/theirs").err
+    assert "is not a Rollcast run" in cli("evaluate", "s3://bucket/theirs").err
+    assert not mirrors.local("s3://bucket/theirs", "reader").exists()
+
+    first = RunFolder.create(url := Path("s3://bucket/again"), "first", {})
+    first.trial("00000").path.mkdir()
+    (first.trial("00000").path / "upload.json").touch()
+    mirrors.delete(first.path)
+    assert RunFolder.create(url, "second", {}).trials() == []
+
+
 def test_storage_that_cannot_be_used_is_one_line(s3, cli, monkeypatch):
     def refusal(out):
         done = cli("train", "cartpole", "--out", out)
@@ -105,3 +133,5 @@ def test_storage_that_cannot_be_used_is_one_line(s3, cli, monkeypatch):
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         assert "Cannot use s3://bucket/run" in refusal("s3://bucket/run")
+        closed.listen()  # now it accepts, and never answers
+        assert "Timeout" in refusal("s3://bucket/run")

@@ -92,7 +92,8 @@ def test_a_graph_that_acts_otherwise_is_not_written(trained, cli, tmp_path, monk
 
 def test_export_overwrites_nothing_and_names_an_unwritable_place(trained, cli, tmp_path):
     (tmp_path / "mine").write_text("kept")
-    for out, message in {"mine": "exists already", "mine/policy.onnx": "Cannot write"}.items():
+    causes = {"mine": "exists already", "mine/p.onnx": "Cannot write", "s3://b/p.onnx": "a URL"}
+    for out, message in causes.items():
         done = cli("export", trained("mlp").path, "--out", out)
         assert (done.status, message in done.err) == (2, True), done.err
     assert (tmp_path / "mine").read_text() == "kept"

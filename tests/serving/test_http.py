@@ -61,6 +61,7 @@ def test_one_observation_a_batch_and_exploring(guarded, trained):
         ('{"observation": [NaN, 0, 0]}', 422, "NaN"),
         ('{"observation": [1e999, 0, 0]}', 422, "infinity"),
         ({}, 422, "observation"),
+        ({"observation": OBS, "\ud800": 1}, 422, "not a supported"),
         ({"observation": OBS, "explor": True}, 422, "Did you mean `explore`"),
         ({"observation": OBS, "state": "abc"}, 422, "no memory"),
         ({"observation": OBS, "target_return": 5}, 422, "target"),

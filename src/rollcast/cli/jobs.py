@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rollcast.cli.options import INTERRUPTED, AsJson, Experiment, Overrides
+from rollcast.errors import notices
 
 if TYPE_CHECKING:
     from rollcast.experiment.submitting.client import Jobs
@@ -42,7 +43,8 @@ def submit(
     jobs = _connect(address)
 
     from rollcast.cli import running
-    from rollcast.experiment.submitting import bundle
+    from rollcast.experiment.study import Study
+    from rollcast.experiment.submitting.bundle import Cargo
     from rollcast.storage import mirrors
 
     with contextlib.redirect_stdout(sys.stderr):
@@ -50,7 +52,10 @@ def submit(
         mirrors.check_writable(out)
         location = mirrors.shown(mirrors.local(out, "reader").absolute())
         secret = study.wandb.api_key_file if study.wandb else None
-        job_id = jobs.train(study.as_yaml(), location, bundle.needed_by(plans), secret)
+        if secret:
+            notices.warning("`wandb.api_key_file` stays here. The job uses the head node's key.")
+            study = Study(study.values | {"wandb": study.values["wandb"] | {"api_key_file": None}})
+        job_id = jobs.train(study.as_yaml(), location, Cargo.of(plans, secret))
     _hand_over(jobs, job_id, no_wait)
 
 
@@ -60,8 +65,10 @@ def resume(
 ) -> None:
     """Continue or extend a job's run, as a new job."""
     from rollcast.settings import overrides as overriding
+    from rollcast.settings.experiment import Experiment as Layout
 
-    overriding.parse(overrides or [])
+    for keys in overriding.parse(overrides or []):
+        Layout.check_has(keys)  # now, since every user of the cluster can read a job's command
     jobs = _connect(address)
     _hand_over(jobs, jobs.resume(job_id, overrides or []), no_wait)
 

@@ -74,8 +74,8 @@ def train(
 
 
 def resume(path: Path, overrides: list[str], address: str | None, cpus: int | None) -> int:
-    run, changes, status = RunFolder.open(path, "driver"), overriding.parse(overrides), 0
-    with contextlib.redirect_stdout(sys.stderr), locks.holding(run.path):
+    changes, status = overriding.parse(overrides), 0
+    with contextlib.redirect_stdout(sys.stderr), RunFolder.taken_over(path) as run:
         from rollcast.experiment import launching, resuming
         from rollcast.experiment.director import Director
 

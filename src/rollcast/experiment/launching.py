@@ -117,6 +117,9 @@ def launch(director: Director, run: RunFolder, observer: Observer) -> Outcome:
                     verbose=0,
                 ),
             ).fit()
+        except tune.TuneError as error:
+            # Tune wraps what the director raises, such as a full disk, in a traceback's text.
+            raise (error.__context__ or error) from None
         finally:
             director.finish()
     return Outcome(interruption.requested, relay.had_bad_input)

@@ -59,7 +59,7 @@ def serve(
     if address:
         cluster.connect(address)
         check_replicas_fit(replicas)
-        if ray_serve.status().proxies:
+        if (present := ray_serve.status()).proxies or present.applications:
             raise InputError(
                 "This cluster runs Ray Serve already, with its own host and port. Add "
                 "`rollcast.serving.on_ray:application` to its Serve config."
@@ -68,16 +68,18 @@ def serve(
         cluster.start_embedded(cpus=replicas)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    name = f"rollcast-{secrets.token_hex(4)}"
     try:
         _start_proxy(host, port)
-        ray_serve.run(
-            _application(document, guards, replicas), name=f"rollcast-{secrets.token_hex(4)}"
-        )
+        ray_serve.run(_application(document, guards, replicas), name=name)
         announce(in_process.url_of(host, port))
         while True:
             signal.pause()
     finally:
-        ray_serve.shutdown()
+        if ray_serve.status().applications.keys() - {name}:  # someone has deployed since
+            ray_serve.delete(name)
+        else:
+            ray_serve.shutdown()
         ray.shutdown()
 
 

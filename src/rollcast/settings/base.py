@@ -3,8 +3,8 @@
 import contextlib
 import numbers
 import reprlib
-from collections.abc import Mapping
-from typing import Annotated, Any, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 import pydantic
 from pydantic import BeforeValidator, Field, Strict
@@ -63,6 +63,16 @@ class Settings(pydantic.BaseModel):
         return [field.alias or name for name, field in cls.model_fields.items()]
 
     @classmethod
+    def check_has(cls, keys: Sequence[str], where: str = "") -> None:
+        """Refuse a dotted key that the schema lacks. Below a free-form mapping, any will do."""
+        if keys[0] not in cls.names():
+            raise InputError(UnknownSetting(keys[0], cls.names()).at(where))
+        annotation = list(cls.model_fields.values())[cls.names().index(keys[0])].annotation
+        for kind in (annotation, *get_args(annotation)) if keys[1:] else ():
+            if isinstance(kind, type) and issubclass(kind, Settings):
+                kind.check_has(keys[1:], _join(where, keys[0]))
+
+    @classmethod
     def defaults(cls) -> dict[str, Any]:
         return cls.model_construct().as_dict()
 
@@ -105,7 +115,8 @@ class UnknownSetting(InputError):
         hint = suggestion(self.key, self.known)
         if not hint and len(self.known) <= 8:
             hint = f" Choose from: {', '.join(self.known)}."
-        return f"`{_join(where, self.key)}` is not a supported setting.{hint}"
+        key = _join(where, self.key).encode(errors="backslashreplace").decode()
+        return f"`{key}` is not a supported setting.{hint}"
 
 
 def _join(*parts: object) -> str:

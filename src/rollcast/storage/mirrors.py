@@ -57,6 +57,10 @@ def is_mirror(path: Path) -> bool:
     return path.is_relative_to(cache_folder("runs"))
 
 
+def holds_anything(path: Path) -> bool:
+    return bool(_listing(path))
+
+
 def check_writable(location: Path) -> None:
     """To a listing, a bucket that is missing or read-only looks like an empty one."""
     if is_url(location):

@@ -1,14 +1,17 @@
 """The folders of a run and its trials. Nothing in them records where they are."""
 
+import contextlib
 import dataclasses
 import math
 import os
 import secrets
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from rollcast.errors import InputError
-from rollcast.storage import atomic, mirrors
+from rollcast.storage import atomic, locks, mirrors
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint, read_progress
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, SWEEP, TRIAL
 from rollcast.storage.history import History
@@ -100,23 +103,28 @@ class RunFolder:
     @staticmethod
     def check_free(path: Path) -> None:
         if mirrors.is_url(path):
-            path = mirrors.opened(path)
+            path = mirrors.local(path, "reader")
+            is_run, is_taken = mirrors.modified_at(path / RUN.file), mirrors.holds_anything(path)
+        else:
+            is_run = RUN.is_in(path)
+            is_taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
         nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
         if nearest != path and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise InputError(f"Cannot create {path}: {nearest} is not a writable folder.")
-        if RUN.is_in(path):
+        if is_run:
             raise InputError(
                 f"{path} already holds a run. Continue it with `rollcast resume`, or choose "
                 "another --out."
             )
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if is_taken:
             raise InputError(f"{path} exists and is not an empty folder. Choose another --out.")
 
     @classmethod
     def create(cls, path: Path, experiment_yaml: str, launch: dict[str, Any]) -> "RunFolder":
         cls.check_free(path)
         path = mirrors.local(path, "driver")
-        mirrors.download(path)  # clears away an earlier run of that name
+        if mirrors.is_mirror(path):
+            shutil.rmtree(path, ignore_errors=True)  # an earlier run of that name
         try:
             path.mkdir(parents=True, exist_ok=True)
             (path / "trials").mkdir()  # of two commands that race for one folder, one fails here
@@ -134,13 +142,22 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path, role: mirrors.Role = "reader") -> "RunFolder":
-        if mirrors.is_url(path):
-            mirrors.download(path := mirrors.local(path, role))
+        path = _opened(path, role)
         if not RUN.is_in(path):
             cause = f"it has no {RUN.file}" if path.exists() else "it does not exist"
             raise InputError(f"{path} is not a run: {cause}.")
         RUN.read(path)
         return cls(path.resolve())
+
+    @classmethod
+    @contextlib.contextmanager
+    def taken_over(cls, path: Path) -> Iterator["RunFolder"]:
+        """Locked first and read then, as its last driver may write until the lock is free."""
+        own = cls.open(path).path
+        if mirrors.is_url(path):
+            (own := mirrors.local(path, "driver")).mkdir(parents=True, exist_ok=True)
+        with locks.holding(own):
+            yield cls.open(path, "driver")
 
     @property
     def experiment_file(self) -> Path:
@@ -188,9 +205,22 @@ class RunFolder:
         return trial
 
 
+def _opened(path: Path, role: mirrors.Role = "reader") -> Path:
+    """As `mirrors.opened`, but what is not Rollcast's, such as a whole bucket, is not fetched."""
+    own = mirrors.local(path, role)
+    if mirrors.is_url(path):
+        if not any(mirrors.modified_at(own / k.file) for k in (RUN, TRIAL, CHECKPOINT, POLICY)):
+            name = mirrors.shown(own)
+            if mirrors.holds_anything(own):
+                raise InputError(f"{name} is not a Rollcast run, trial or checkpoint.")
+            raise InputError(f"{name} does not exist.")
+        mirrors.download(own)
+    return own
+
+
 def find_checkpoint(path: Path, which: Literal["best", "latest"]) -> Path:
     """The checkpoint that a run, a trial or a checkpoint's own path stands for."""
-    path = mirrors.opened(path)
+    path = _opened(path)
     name = mirrors.shown(path)
     if CHECKPOINT.is_in(path):
         return path
@@ -213,5 +243,5 @@ def find_checkpoint(path: Path, which: Literal["best", "latest"]) -> Path:
 
 
 def find_policy(path: Path) -> Path:
-    path = mirrors.opened(path)
+    path = _opened(path)
     return path if POLICY.is_in(path) else find_checkpoint(path, "best") / POLICY_FOLDER

@@ -15,10 +15,20 @@ def _filesystem(bucket: str, endpoint: str | None) -> Any:
     from pyarrow import fs
 
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    return fs.S3FileSystem(
-        endpoint_override=endpoint,
-        region=region or (None if endpoint else fs.resolve_s3_region(bucket)),
-        connect_timeout=3,
-        request_timeout=30,
-        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=3),
-    )
+    region = region or (None if endpoint else fs.resolve_s3_region(bucket))
+
+    def connect(timeout_s: float, attempts: int) -> Any:
+        return fs.S3FileSystem(
+            endpoint_override=endpoint,
+            region=region,
+            connect_timeout=3,
+            request_timeout=timeout_s,
+            retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=attempts),
+        )
+
+    try:
+        connect(timeout_s=4, attempts=2).get_file_info(bucket)
+    except OSError as error:
+        if "NETWORK_CONNECTION" in str(error):  # any answer will do, since rights may be narrow
+            raise
+    return connect(timeout_s=30, attempts=3)

@@ -19,7 +19,7 @@ from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
 from rollcast.errors import InputError
 from rollcast.experiment.interruption import SIGTERM_GRACE_S
-from rollcast.experiment.submitting import bundle
+from rollcast.experiment.submitting.bundle import Cargo
 
 _EXPERIMENT = "experiment.yaml"
 _POLL_S = 0.5
@@ -49,12 +49,8 @@ class Jobs:
                     stack.callback(os.environ.__setitem__, name, os.environ.pop(name))
             self._client = JobSubmissionClient(url, headers=headers)
 
-    def train(
-        self, experiment_yaml: str, out: str, paths: Sequence[str], secret: str | None
-    ) -> str:
-        return self._submit(
-            ["train", _EXPERIMENT, "--out", out], out, paths, secret, experiment_yaml
-        )
+    def train(self, experiment_yaml: str, out: str, cargo: Cargo) -> str:
+        return self._submit(["train", _EXPERIMENT, "--out", out], out, cargo, experiment_yaml)
 
     def resume(self, job_id: str, overrides: Sequence[str]) -> str:
         """Ship the same folders again, as they are now."""
@@ -63,15 +59,11 @@ class Jobs:
             raise InputError(f"The job {job_id} is still {job.status.value.lower()}.")
         own = job.metadata or {}
         command = ["resume", own["out"], *overrides]
-        return self._submit(
-            command, own["out"], json.loads(own["shipped"]), own["left_out"] or None
-        )
+        return self._submit(command, own["out"], Cargo(**json.loads(own["shipped"])))
 
-    def _submit(
-        self, command: list[str], out: str, paths: Sequence[str], secret: str | None, yaml: str = ""
-    ) -> str:
+    def _submit(self, command: list[str], out: str, cargo: Cargo, yaml: str = "") -> str:
         with tempfile.TemporaryDirectory() as folder:
-            bundle.assemble(Path(folder), paths, secret)
+            cargo.pack(Path(folder))
             Path(folder, _EXPERIMENT).write_text(yaml)
             words = ["exec", "python", "-m", "rollcast", *command, "--address", "auto"]
             with self._reaching():
@@ -79,7 +71,7 @@ class Jobs:
                     entrypoint=shlex.join(words),
                     submission_id=f"rollcast-{secrets.token_hex(4)}",
                     runtime_env={"working_dir": folder, "env_vars": _VARIABLES},
-                    metadata={"out": out, "shipped": json.dumps(paths), "left_out": secret or ""},
+                    metadata={"out": out, "shipped": json.dumps(vars(cargo))},
                 )
 
     def all(self) -> list[dict[str, Any]]:

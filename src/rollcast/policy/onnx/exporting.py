@@ -17,7 +17,7 @@ from rollcast.policy.onnx.graphs import FeedForwardGraph, Graph, TransformerGrap
 from rollcast.policy.onnx.probes import Probes
 from rollcast.policy.policy import Policy
 from rollcast.policy.transformer.policy import TransformerPolicy
-from rollcast.storage import atomic, trees
+from rollcast.storage import atomic, mirrors, trees
 
 FORMAT_VERSION = 1  # of the names and meanings of the inputs and outputs
 _TOLERANCE = 1e-5  # times the size of the actions, if that is over 1
@@ -31,6 +31,8 @@ def export(policy: Policy, out: Path) -> dict[str, Any]:
             raise InputError(
                 "Export needs the `onnx` extra. In Rollcast's folder: pip install '.[onnx]'"
             )
+    if mirrors.is_url(out):
+        raise InputError("--out is a URL, but the graph is written to a local or mounted folder.")
     if out.exists():
         raise InputError(f"{out} exists already. Choose another --out.")
     graph, target, steps = _graph_of(policy)
