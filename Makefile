@@ -1,5 +1,5 @@
 PYTHON ?= python3.11
-EXTRAS ?= dev,mujoco,onnx
+EXTRAS ?= dev,mujoco,onnx,atari,graph,video
 BIN := .venv/bin
 
 .PHONY: setup demo test test-slow lint format bench docs
@@ -17,7 +17,9 @@ demo: setup
 test: setup
 	$(BIN)/pytest
 
+# Only here, since with DeepMind Control installed, RLlib imports it in every process.
 test-slow: setup
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dmc]'
 	$(BIN)/pytest -m slow
 
 lint: setup

@@ -1,7 +1,12 @@
 """Rollcast's RLlib algorithms, and the base classes for your own."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING
+
+from rollcast.envs.families import choose_renderer
+
+if importlib.util.find_spec("dm_control"):
+    choose_renderer()  # RLlib is about to import it
 
 if TYPE_CHECKING:
     from rollcast.algorithms.dt import DT, DTConfig

@@ -5,7 +5,7 @@ import importlib
 
 BENCHMARKS = (
     *("training", "runners", "acting", "serving", "memory", "sweep", "long_sweep"),
-    *("transformer", "reading"),
+    *("variants", "transformer", "reading"),
 )
 
 if __name__ == "__main__":

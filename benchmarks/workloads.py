@@ -52,20 +52,20 @@ def sb3_model(workload):
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
-    return PPO(
-        "MlpPolicy",
-        make_vec_env(workload.env, workload.num_envs, seed=0),
-        n_steps=workload.steps_per_env,
-        batch_size=workload.minibatch,
-        n_epochs=workload.epochs,
-        seed=0,
-        device="cpu",
-    )
+    envs = make_vec_env(workload.env, workload.num_envs, seed=0)
+    return PPO("MlpPolicy", envs, **sb3_settings(workload))
+
+
+def sb3_settings(workload):
+    sizes = {"n_steps": workload.steps_per_env, "batch_size": workload.minibatch}
+    return {**sizes, "n_epochs": workload.epochs, "seed": 0, "device": "cpu"}
 
 
 def sb3(workload):
-    model = sb3_model(workload)
+    return sb3_iterations(sb3_model(workload), workload)
 
+
+def sb3_iterations(model, workload):
     def iterate():
         before = model.num_timesteps
         model.learn(workload.batch, reset_num_timesteps=False)

@@ -1,1 +1,5 @@
-"""Building envs from settings, stepping them together, and playing whole episodes."""
+"""Building envs and playing in them. Importing this registers the `rollcast/` envs."""
+
+from rollcast.envs import builtin
+
+__all__ = ["builtin"]

@@ -6,9 +6,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
+from rollcast.envs import atari
+from rollcast.envs.recipe import EnvRecipe
+from rollcast.envs.replayable import Ending
 from rollcast.envs.vector import Step, Streams, VectorEnv
-from rollcast.policy.observations import flattener
+from rollcast.policy.features import Features, picked
+from rollcast.policy.reading import Reader
 from rollcast.policy.spaces import Array
+from rollcast.policy.spec import PolicySpec
 from rollcast.seeding import draw_seed
 
 # The attributes that hold all of an env's state, beside its generator. The copies share that
@@ -21,22 +26,29 @@ _STATE_ATTRIBUTES: dict[type, tuple[str, ...]] = {
 class NativeEnvs(VectorEnv):
     """Such an env resets on the step after an episode ends, and ignores that step's action."""
 
-    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], name: str) -> None:
+    def __init__(
+        self, env: gym.vector.VectorEnv[Any, Any, Any], recipe: EnvRecipe, spec: PolicySpec
+    ) -> None:
         self.env, self.num_envs, self.kind = env, env.num_envs, f"native {type(env).__name__}"
-        self._flatten = flattener(env.single_observation_space, f"observation from `{name}`")
+        self._read, self._is_atari = (
+            Reader(spec, f" from `{recipe.name}`"),
+            recipe.settings.is_atari,
+        )
         self._attributes = _STATE_ATTRIBUTES.get(type(env))
 
-    def start(self, streams: Streams) -> Array:
-        raw, _ = self.env.reset(seed=draw_seed(streams(0)))
+    def start(self, streams: Streams) -> Features:
+        seed = draw_seed(streams(0))
+        raw, _ = self.env.reset(seed=seed % atari.SEEDS if self._is_atari else seed)
         self._ended = np.zeros(self.num_envs, bool)
-        self._observations = self._flatten(raw, (self.num_envs,))
+        self._observations = self._read(raw, batch=(self.num_envs,))
         return self._observations
 
     def step(self, actions: Array) -> Step:
         raw, rewards, terminated, truncated, _ = self.env.step(actions)
-        observations = self._observations = self._flatten(raw, (self.num_envs,))
+        observations = self._observations = self._read(raw, batch=(self.num_envs,))
         valid, self._ended = ~self._ended, np.logical_or(terminated, truncated)
-        return Step(observations, rewards, terminated, truncated, valid, observations[self._ended])
+        endings = [Ending(picked(observations, i), None, {}) for i in self._ended.nonzero()[0]]
+        return Step(observations, rewards, terminated, truncated, valid, endings)
 
     def snapshot(self) -> Any:
         if self._attributes is None:
@@ -48,7 +60,7 @@ class NativeEnvs(VectorEnv):
             "observations": self._observations,
         }
 
-    def restore(self, snapshot: Any) -> tuple[Array, Array]:
+    def restore(self, snapshot: Any) -> tuple[Features, Array]:
         for name in self._attributes or ():
             setattr(self.env, name, snapshot["attributes"][name].copy())
         self.env.np_random.bit_generator.state = snapshot["generator"]

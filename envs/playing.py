@@ -1,19 +1,22 @@
 """Greedy episodes, played as any caller of `Policy` would play them."""
 
 import contextlib
-import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollcast import seeding
+from rollcast.envs.outcomes import Episodes, Outcome
 from rollcast.envs.recipe import Env, EnvRecipe
-from rollcast.envs.steps import checked_reset, checked_step, observation_flattener
+from rollcast.envs.steps import EnvReader, checked_reset, checked_step, info_numbers
+from rollcast.envs.wrappers import begin_task
 from rollcast.errors import InputError, NonFiniteError, notices
+from rollcast.policy.actor_critic_policy import ActorCriticPolicy
+from rollcast.policy.features import VECTOR, Features
+from rollcast.policy.observations import Flattener, flattener
 from rollcast.policy.policy import Episode, Policy
-from rollcast.policy.spaces import Array
 from rollcast.policy.spec import PolicySpec, layout
 from rollcast.policy.transformer.actor import TransformerActor
 
@@ -22,24 +25,9 @@ STEP_LIMIT = 100_000
 _MOST_ENVS_AT_ONCE = 32
 
 
-@dataclasses.dataclass(frozen=True)
-class Episodes:
-    returns: Sequence[float]
-    lengths: Sequence[int]
-
-    def metrics(self) -> dict[str, float]:
-        """Under RLlib's names. All are NaN until an episode has ended."""
-        returns, lengths = (np.array(v or [math.nan], float) for v in (self.returns, self.lengths))
-        return {
-            "episode_return_mean": float(returns.mean()),
-            "episode_return_median": float(np.median(returns)),
-            "episode_return_min": float(returns.min()),
-            "episode_return_max": float(returns.max()),
-            "episode_len_mean": float(lengths.mean()),
-        }
-
-
-def check_fits(policy: Policy | PolicySpec, env: Env) -> None:
+def check_fits(policy: Policy | PolicySpec, env: Env, recipe: EnvRecipe) -> None:
+    for task in range(len(recipe.settings.tasks)):
+        begin_task(env, task)  # which refuses other spaces than the first task's
     for space in ("observation_space", "action_space"):
         expected, found = layout(getattr(policy, space)), layout(getattr(env, space))
         if expected != found:
@@ -48,35 +36,59 @@ def check_fits(policy: Policy | PolicySpec, env: Env) -> None:
             )
 
 
+def spec_of(policy: Policy) -> PolicySpec | None:
+    return policy.actor.spec if isinstance(policy, ActorCriticPolicy) else None
+
+
 class Playthrough:
     """One episode in an env, whose observations and rewards are checked as they come."""
 
-    def __init__(self, env: Env, recipe: EnvRecipe, seed: int | None) -> None:
-        self._env, self._name = env, recipe.name
-        self._flatten = observation_flattener(env, recipe.name)
+    def __init__(
+        self, env: Env, recipe: EnvRecipe, seed: int | None, spec: PolicySpec | None, index: int = 0
+    ) -> None:
+        """`spec` is an actor-critic's. Tasks take turns, by the episode's `index`."""
+        self._env, self.name, settings = env, recipe.name, recipe.settings
+        self._task, self._info_metrics = None, settings.info_metrics
+        if settings.tasks:
+            begin_task(env, number := index % len(settings.tasks))
+            self._task, settings = settings.task_names[number], settings.of_task(number)
+        self._read = spec and EnvReader(env, spec, self.name)
         own_limit = (env.spec and env.spec.max_episode_steps) or 0
-        self._limit = recipe.settings.max_episode_steps or max(STEP_LIMIT, own_limit)
-        self.observation = checked_reset(env, seed, recipe.name)
+        self._limit = settings.max_episode_steps or max(STEP_LIMIT, own_limit)
+        self.observation, self._info = checked_reset(env, seed, self.name)
         self.reward: float | None = None
         self.total, self.steps = 0.0, 0
         self.is_over = self.is_terminated = False
 
-    def flat_observation(self) -> Array:
-        flat = self._flatten(self.observation)
-        if not np.isfinite(flat).all():
+    @functools.cached_property
+    def _flatten(self) -> Flattener:
+        return flattener(self._env.observation_space, f"observation from `{self.name}`")
+
+    def features(self) -> Features:
+        if self._read:
+            features = self._read(self.observation, self._info, self.steps, self.is_over)
+        else:
+            features = {VECTOR: self._flatten(self.observation)}
+        if not np.isfinite(features[VECTOR]).all():
             raise self._not_finite("observation")
-        return flat
+        return features
 
     def ask(self, episode: Episode, **options: Any) -> Any:
+        mask = self._read and self._read.separate_mask(self._info, self.steps)
         try:
-            return episode.act(self.observation, self.reward, **options)
+            return episode.act(self.observation, self.reward, action_mask=mask, **options)
         except InputError:
-            self.flat_observation()  # if the env is at fault, this says so
+            self.features()  # if the env is at fault, this says so
             raise
 
+    def random_action(self, rng: np.random.Generator) -> Any:
+        if self._read:
+            return self._read.random_action(self.features(), rng)
+        return self._env.action_space.sample()
+
     def step(self, action: Any) -> None:
-        self.observation, reward, terminated, truncated = checked_step(
-            self._env, action, self._name
+        self.observation, reward, terminated, truncated, self._info = checked_step(
+            self._env, action, self.name
         )
         self.reward, self.total, self.steps = reward, self.total + reward, self.steps + 1
         if not math.isfinite(reward):
@@ -88,24 +100,35 @@ class Playthrough:
                 "An evaluation episode was cut at %d steps. Set `max_episode_steps`.", self._limit
             )
 
+    def outcome(self) -> Outcome:
+        numbers = info_numbers(self._info, self._info_metrics, self.name)
+        return Outcome(self.total, self.steps, self._task, numbers)
+
     def _not_finite(self, what: str) -> NonFiniteError:
         return NonFiniteError(
-            f"The env `{self._name}` gave a NaN or infinite {what} at step {self.steps} of an "
+            f"The env `{self.name}` gave a NaN or infinite {what} at step {self.steps} of an "
             "evaluation episode."
         )
 
 
+def seed_of(index: int, seed: int, recipe: EnvRecipe) -> int | None:
+    """Each task's first reset takes a seed, and its later episodes go on in that random stream."""
+    if 0 < index < len(recipe.settings.tasks):
+        return seeding.draw_seed(seeding.generator(seed, seeding.Stream.EVALUATION, index))
+    return None if index else seed
+
+
 def play(
-    start_episode: Callable[[], Episode], env: Env, recipe: EnvRecipe, episodes: int, seed: int
+    policy: Policy, env: Env, recipe: EnvRecipe, episodes: int, seed: int, target: Any = None
 ) -> Episodes:
-    """The first reset takes `seed`, and later episodes go on in that random stream."""
-    played = []
+    outcomes = []
     for index in range(episodes):
-        game, episode = Playthrough(env, recipe, None if index else seed), start_episode()
+        game = Playthrough(env, recipe, seed_of(index, seed, recipe), spec_of(policy), index)
+        episode = policy.start_episode(target)
         while not game.is_over:
             game.step(game.ask(episode))
-        played.append(game)
-    return Episodes([game.total for game in played], [game.steps for game in played])
+        outcomes.append(game.outcome())
+    return Episodes(outcomes, recipe.settings)
 
 
 def play_together(
@@ -121,14 +144,15 @@ def play_together(
             for index in range(min(episodes, _MOST_ENVS_AT_ONCE))
         ]
         while waiting := seeds[len(played) :]:
-            games = [Playthrough(env, recipe, own) for env, own in zip(envs, waiting, strict=False)]
+            turns = enumerate(zip(envs, waiting, strict=False), len(played))
+            games = [Playthrough(env, recipe, own, None, index) for index, (env, own) in turns]
             played += games
             context = actor.begin(len(games), target)
             while games:
-                observations = np.stack([game.flat_observation() for game in games])
+                observations = np.stack([game.features()[VECTOR] for game in games])
                 context = context.advanced(observations, np.array([g.reward or 0 for g in games]))
                 for game, action in zip(games, actor.choose(context)[0], strict=True):
                     game.step(action.item() if actor.coding.is_discrete else np.asarray(action))
                 context = context.of([not game.is_over for game in games])
                 games = [game for game in games if not game.is_over]
-    return Episodes([game.total for game in played], [game.steps for game in played])
+    return Episodes([game.outcome() for game in played], recipe.settings)

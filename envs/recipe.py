@@ -1,19 +1,22 @@
 """From the settings that describe an env to an instance of it, in any process."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, SupportsFloat, TypeAlias
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
+from rollcast.envs import atari, families
 from rollcast.envs.mujoco_warnings import quiet_model_compiler
-from rollcast.errors import InputError, suggestion
+from rollcast.envs.wrappers import Env, FrameSkip, NoopStarts, Rendered, TaskSwitch
+from rollcast.errors import InputError, missing_extra, suggestion
 from rollcast.settings import references
 from rollcast.settings.sections import EnvironmentSettings, Wrapper
 
-Env: TypeAlias = gym.Env[Any, Any]
+__all__ = ["Creator", "Env", "EnvRecipe"]
 _CONFIG_PARAMETERS = {"config", "env_config", "cfg", "ctx", "env_ctx", "context", "env_context"}
 
 
@@ -32,21 +35,6 @@ class Creator:
     create: Callable[[EnvContext], Env]
 
 
-class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Env, repeats: int) -> None:
-        super().__init__(env)
-        self._repeats = repeats
-
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        total: Any = 0.0
-        for _ in range(self._repeats):
-            observation, reward, terminated, truncated, info = self.env.step(action)
-            total += reward
-            if terminated or truncated:
-                break
-        return observation, total, terminated, truncated, info
-
-
 class EnvRecipe:
     def __init__(self, settings: EnvironmentSettings, creator: Creator | None = None) -> None:
         self.settings = settings
@@ -55,21 +43,36 @@ class EnvRecipe:
             raise _not_an_env(env)
         self.name = env if isinstance(env, str) else references.name_of(env)
         # A registration made in this process travels with the recipe: workers do not have it.
-        is_registered = isinstance(env, str) and env in gym.registry
+        is_registered = isinstance(env, str) and env in gym.registry and not families.is_known(env)
         self._source = creator or (registered(env) if is_registered else env)
 
-    def make(self, worker_index: int = 0, vector_index: int = 0, render: bool = False) -> Env:
-        """The env, then frame skip, the time limit and the wrappers."""
+    def make(
+        self, worker_index: int = 0, vector_index: int = 0, render_mode: str | None = None
+    ) -> Env:
+        """The env, then no-ops, frame skip, its picture, the time limit and the wrappers."""
         settings = self.settings
-        config = {**settings.env_config, **({"render_mode": "human"} if render else {})}
+        if settings.tasks:
+            return TaskSwitch(
+                lambda task: self._of_task(task).make(worker_index, vector_index, render_mode),
+                settings.task_names,
+            )
+        if settings.render_observations:
+            if render_mode == "human":
+                raise InputError("The policy observes this env's pictures, so use --video.")
+            render_mode = "rgb_array"
+        config = {**settings.env_config, **({"render_mode": render_mode} if render_mode else {})}
         env: Env = self._construct(self._resolve(), EnvContext(config, worker_index, vector_index))
         if not isinstance(env, gym.Env):
             raise InputError(f"`{self.name}` made a {type(env).__name__}, not a gymnasium.Env.")
         for space in ("observation_space", "action_space"):
             if not isinstance(getattr(env, space, None), gym.Space):
                 raise InputError(f"`{self.name}` has no Gymnasium `{space}`.")
-        if settings.frame_skip > 1:
-            env = FrameSkip(env, settings.frame_skip)
+        if settings.noop_max and not settings.is_atari:
+            env = NoopStarts(env, settings.noop_max)
+        if (repeats := settings.frame_skip or 1) > 1 and not settings.is_atari:
+            env = FrameSkip(env, repeats)
+        if settings.render_observations:
+            env = Rendered(env, self.name)
         if settings.max_episode_steps:
             env = gym.wrappers.TimeLimit(env, settings.max_episode_steps)
         for wrapper in settings.wrappers:
@@ -80,14 +83,26 @@ class EnvRecipe:
         source = self._resolve()
         if not isinstance(source, EnvSpec) or source.vector_entry_point is None:
             return f"`{self.name}` has no native vector env"
-        if self.settings.wrappers or self.settings.frame_skip > 1 or source.additional_wrappers:
-            return "wrappers and `frame_skip` cannot be put inside a native vector env"
-        return None
+        outside = ["wrappers", "render_observations", "tasks", "info_metrics"]
+        outside += ["max_episode_steps"] if self.settings.is_atari else ["noop_max"]
+        used = [name for name in outside if getattr(self.settings, name)]
+        used += ["frame_skip"] * (
+            (self.settings.frame_skip or 1) > 1 and not self.settings.is_atari
+        )
+        used += ["additional_wrappers"] * bool(source.additional_wrappers)
+        return f"`{used[0]}` cannot be put inside a native vector env" if used else None
 
     def make_native(self, num_envs: int) -> gym.vector.VectorEnv[Any, Any, Any]:
+        if self.settings.is_atari:
+            return atari.make_games(self._resolve(), self.settings, num_envs)  # type: ignore[no-any-return]
         limit = self.settings.max_episode_steps
         arguments = {**self.settings.env_config, **({"max_episode_steps": limit} if limit else {})}
         return gym.make_vec(self._resolve(), num_envs, "vector_entry_point", **arguments)
+
+    def _of_task(self, index: int) -> "EnvRecipe":
+        recipe = copy.copy(self)
+        recipe.settings = self.settings.of_task(index)
+        return recipe
 
     def _resolve(self) -> Any:
         source = self._source
@@ -98,6 +113,8 @@ class EnvRecipe:
         return source
 
     def _look_up(self, name: str) -> Any:
+        if families.is_known(name):
+            families.register(name)
         source, member = references.split(name)
         if not source or ("/" in name and ":" not in name):
             return registered(name)
@@ -109,7 +126,11 @@ class EnvRecipe:
         return references.attribute(module, member, source)
 
     def _construct(self, source: Any, config: EnvContext) -> Any:
+        if config.get("render_mode") == "rgb_array":
+            families.choose_renderer()
         try:
+            if self.settings.is_atari:
+                return atari.Game(source, self.settings, config.get("render_mode"))
             if isinstance(source, EnvSpec):
                 # -1 lifts the registered limit: ours is counted after the frame skip.
                 limit: dict[str, Any] = {"max_episode_steps": -1}
@@ -123,7 +144,7 @@ class EnvRecipe:
             _check_arguments(f"`{self.name}` cannot take this `env_config`", source, **config)
             return source(**config)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
-            raise InputError(_missing_dependency(self.name, error)) from None
+            raise _missing_dependency(self.name, error) from None
         except TypeError as error:
             for key in config:
                 if f"unexpected keyword argument {key!r}" in str(error):
@@ -173,10 +194,10 @@ def registered(env_id: str) -> EnvSpec:
     raise InputError(f"There is no env `{env_id}`. Did you mean `{newest}`?")
 
 
-def _missing_dependency(name: str, error: Exception) -> str:
+def _missing_dependency(name: str, error: Exception) -> InputError:
     if "mujoco" in str(error).lower():
-        return f"`{name}` needs the `mujoco` extra. In Rollcast's folder: pip install '.[mujoco]'"
-    return f"`{name}` needs a package that is not installed: {error}"
+        return missing_extra(f"`{name}`", "mujoco")
+    return InputError(f"`{name}` needs a package that is not installed: {error}")
 
 
 def _signature(call: Callable[..., Any]) -> inspect.Signature:

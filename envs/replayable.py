@@ -4,79 +4,111 @@ Simulators cannot be copied in general. So every episode starts from a seed of i
 episode is restored by playing its actions again and checking that it arrives at the same place.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollcast.envs.recipe import EnvRecipe
-from rollcast.envs.steps import checked_reset, checked_step, observation_flattener
-from rollcast.policy.spaces import Array
+from rollcast.envs.steps import EnvReader, checked_reset, checked_step, info_numbers
+from rollcast.envs.wrappers import begin_task
+from rollcast.policy.features import Features, digest
+from rollcast.policy.spec import PolicySpec
 from rollcast.seeding import draw_seed
 
 MAX_REPLAY_STEPS = 100_000  # bounds the memory and the restore time of an endless episode
 
-# The observation to act on, reward, terminated, truncated, and the last one of an ended episode.
-Transition = tuple[Array, float, bool, bool, Array | None]
+
+class Ending(NamedTuple):
+    observation: Features  # the episode's last
+    task: str | None
+    info: dict[str, float]
+
+
+# The observation to act on, reward, terminated, truncated, and how an episode ended.
+Transition = tuple[Features, float, bool, bool, Ending | None]
 
 
 class ReplayableEnv:
-    def __init__(self, recipe: EnvRecipe, worker_index: int, vector_index: int) -> None:
-        self._name = recipe.name
+    def __init__(
+        self, recipe: EnvRecipe, spec: PolicySpec, worker_index: int, vector_index: int
+    ) -> None:
+        self._name, self._info_metrics = recipe.name, recipe.settings.info_metrics
         self._env = recipe.make(worker_index, vector_index)
-        self._flatten = observation_flattener(self._env, self._name)
+        self._read = EnvReader(self._env, spec, self._name)
+        self._task_names = recipe.settings.task_names
+        self._shares: Sequence[float] | None = None
 
-    def start(self, seeds: np.random.Generator) -> Array:
+    def share_tasks(self, shares: Sequence[float]) -> None:
+        self._shares = shares
+
+    def start(self, seeds: np.random.Generator) -> Features:
         self._seeds = seeds
-        return self._begin_episode(draw_seed(seeds))
+        return self._begin_next_episode()
 
     def step(self, action: Any) -> Transition:
-        observation, reward, terminated, truncated = self._advance(action)
+        reward, terminated, truncated, info = self._advance(action)
         if terminated or truncated:
-            first = self._begin_episode(draw_seed(self._seeds))
-            return first, reward, terminated, truncated, observation
-        return observation, reward, False, False, None
+            numbers = info_numbers(info, self._info_metrics, self._name)
+            ending = Ending(self._observation, self._task, numbers)
+            return self._begin_next_episode(), reward, terminated, truncated, ending
+        return self._observation, reward, False, False, None
 
     def snapshot(self) -> dict[str, Any]:
         return {
             "seeds": self._seeds.bit_generator.state,
             "episode_seed": self._episode_seed,
+            "task": self._task,
             "actions": None if self._actions is None else np.array(self._actions),
-            "observation": self._observation,
+            "observation_sha256": digest(self._observation),
             "episode_return": self._return,
         }
 
-    def restore(self, snapshot: dict[str, Any]) -> tuple[Array, bool]:
+    def restore(self, snapshot: dict[str, Any]) -> tuple[Features, bool]:
         """Return the observation to act on, and whether it continues the saved episode."""
         self._seeds = np.random.default_rng()
         self._seeds.bit_generator.state = snapshot["seeds"]
-        if snapshot["actions"] is not None and self._replay(snapshot):
+        has_task = snapshot["task"] in self._task_names or not (
+            snapshot["task"] or self._task_names
+        )
+        if has_task and snapshot["actions"] is not None and self._replay(snapshot):
             return self._observation, True
-        return self._begin_episode(draw_seed(self._seeds)), False
+        return self._begin_next_episode(), False
 
     def close(self) -> None:
         self._env.close()
 
-    def _begin_episode(self, seed: int) -> Array:
-        self._episode_seed, self._return = seed, 0.0
+    def _begin_next_episode(self) -> Features:
+        names, seed = self._task_names, draw_seed(self._seeds)
+        task = names[self._seeds.choice(len(names), p=self._shares)] if names else None
+        return self._begin_episode(seed, task)
+
+    def _begin_episode(self, seed: int, task: str | None) -> Features:
+        self._episode_seed, self._task, self._return, self._steps = seed, task, 0.0, 0
         self._actions: list[Any] | None = []
-        self._observation = self._flatten(checked_reset(self._env, seed, self._name))
+        if task:
+            begin_task(self._env, self._task_names.index(task))
+        self._observation = self._read(*checked_reset(self._env, seed, self._name), step=0)
         return self._observation
 
-    def _advance(self, action: Any) -> tuple[Array, float, bool, bool]:
+    def _advance(self, action: Any) -> tuple[float, bool, bool, Any]:
         if self._actions is not None:
             self._actions.append(action.copy())  # an env may change its action in place
             if len(self._actions) > MAX_REPLAY_STEPS:
                 self._actions = None
-        raw, reward, terminated, truncated = checked_step(self._env, action, self._name)
-        self._observation = self._flatten(raw)
+        raw, reward, terminated, truncated, info = checked_step(self._env, action, self._name)
         self._return += reward
-        return self._observation, reward, terminated, truncated
+        self._steps += 1
+        self._observation = self._read(raw, info, self._steps, terminated or truncated)
+        return reward, terminated, truncated, info
 
     def _replay(self, snapshot: dict[str, Any]) -> bool:
-        self._begin_episode(snapshot["episode_seed"])
+        self._begin_episode(snapshot["episode_seed"], snapshot["task"])
         for action in snapshot["actions"].copy():
-            _, _, terminated, truncated = self._advance(action)
+            if not self._read.allows(self._observation, action):
+                return False
+            _, terminated, truncated, _ = self._advance(action)
             if terminated or truncated:
                 return False
-        same_place = np.array_equal(self._observation, snapshot["observation"])
-        return same_place and self._return == snapshot["episode_return"]
+        same_place = digest(self._observation) == snapshot["observation_sha256"]
+        return bool(same_place and self._return == snapshot["episode_return"])

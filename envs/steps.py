@@ -1,36 +1,98 @@
 """`reset` and `step`, with a clear error when an env does not follow Gymnasium's API."""
 
 import reprlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollcast.envs.recipe import Env
-from rollcast.errors import InputError
-from rollcast.policy.observations import Flattener, flattener
+from rollcast.errors import InputError, suggestion
+from rollcast.policy.features import MASK, Features
+from rollcast.policy.masks import MASK_KEY
+from rollcast.policy.reading import Reader
+from rollcast.policy.spec import PolicySpec
+
+MASK_METHOD = "action_masks"
 
 
-def observation_flattener(env: Env, name: str) -> Flattener:
-    return flattener(env.observation_space, f"observation from `{name}`")
-
-
-def checked_reset(env: Env, seed: int | None, name: str) -> Any:
+def checked_reset(env: Env, seed: int | None, name: str) -> tuple[Any, Any]:
     result = env.reset(seed=seed)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise InputError(
             f"`reset` of `{name}` should return (observation, info), not {reprlib.repr(result)}."
         )
-    return result[0]
+    return result
 
 
-def checked_step(env: Env, action: Any, name: str) -> tuple[Any, float, bool, bool]:
+def checked_step(env: Env, action: Any, name: str) -> tuple[Any, float, bool, bool, Any]:
     result = env.step(action)
     try:
-        observation, reward, terminated, truncated, _ = result
+        observation, reward, terminated, truncated, info = result
         number = float(reward.item() if isinstance(reward, np.ndarray) else reward)
-        return observation, number, bool(terminated), bool(truncated)
+        return observation, number, bool(terminated), bool(truncated), info
     except (TypeError, ValueError):
         raise InputError(
             f"`step` of `{name}` should return (observation, reward, terminated, truncated, info) "
             f"with one number as the reward, not {reprlib.repr(result)}."
         ) from None
+
+
+def info_numbers(info: Any, keys: Sequence[str], name: str) -> dict[str, float]:
+    """The `info_metrics` of an episode's last step."""
+    info, numbers = info if isinstance(info, Mapping) else {}, {}
+    for key in keys:
+        if key not in info:
+            raise InputError(
+                f"`info_metrics` names `{key}`, but an episode of `{name}` ended without it in "
+                f"`info`.{suggestion(key, map(str, info))}"
+            )
+        value = np.asarray(info[key] if np.isscalar(info[key]) or np.size(info[key]) == 1 else None)
+        if value.dtype.kind not in "biuf":
+            raise InputError(
+                f"`info[{key!r}]` of `{name}` should be a number, not {reprlib.repr(info[key])}."
+            )
+        numbers[key] = float(value.item())
+    return numbers
+
+
+class EnvReader:
+    """What a policy takes from one env: its observations, and its masks from wherever they are."""
+
+    def __init__(self, env: Env, spec: PolicySpec, name: str) -> None:
+        self._env, self._name, self._source = env, name, spec.action_mask_source
+        self._read = Reader(spec, f" from `{name}`")
+
+    def __call__(self, observation: Any, info: Any, step: int, is_last: bool = False) -> Features:
+        masks = self._read.masks
+        if not masks:
+            return self._read(observation)
+        # Nothing is chosen after the last step, so an env need not have a mask for it.
+        mask = np.ones(masks.size, bool) if is_last else self.separate_mask(info, step)
+        features = self._read(observation, mask)
+        if not is_last:
+            masks.require_a_legal_action(features[MASK], f" at step {step} of an episode")
+        return features
+
+    def allows(self, features: Features, action: Any) -> bool:
+        return not self._read.masks or self._read.masks.allows(features[MASK], action)
+
+    def random_action(self, features: Features, rng: np.random.Generator) -> Any:
+        masks = self._read.masks
+        return masks.draw(features[MASK], rng) if masks else self._env.action_space.sample()
+
+    def separate_mask(self, info: Any, step: int) -> Any:
+        """None unless the policy needs a mask that is not part of the observation."""
+        if self._source == "method":
+            if not self._env.has_wrapper_attr(MASK_METHOD):
+                raise InputError(
+                    f"`{self._name}` has no `{MASK_METHOD}()`, which the policy needs."
+                )
+            return self._env.get_wrapper_attr(MASK_METHOD)()
+        if self._source != "info":
+            return None
+        if not (isinstance(info, Mapping) and MASK_KEY in info):
+            raise InputError(
+                f"`{self._name}` gave no `info[{MASK_KEY!r}]` at step {step} of an episode."
+            )
+        return info[MASK_KEY]

@@ -21,10 +21,13 @@ from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.replayable import ReplayableEnv
 from rollcast.envs.vector import SeparateEnvs
 from rollcast.errors import InputError
+from rollcast.policy.spec import PolicySpec
 
 
 class SubprocessEnvs(SeparateEnvs):
-    def __init__(self, recipe: EnvRecipe, num_envs: int, worker_index: int) -> None:
+    def __init__(
+        self, recipe: EnvRecipe, spec: PolicySpec, num_envs: int, worker_index: int
+    ) -> None:
         super().__init__(num_envs)
         self._name = recipe.name
         self._workers: list[tuple[subprocess.Popen[bytes], Connection]] = []
@@ -37,7 +40,7 @@ class SubprocessEnvs(SeparateEnvs):
                     process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
                 self._workers.append((process, ours))
                 ours.send(sys.path)
-                ours.send_bytes(cloudpickle.dumps((recipe, worker_index, index)))
+                ours.send_bytes(cloudpickle.dumps((recipe, spec, worker_index, index)))
             self._answers()
         except BaseException:
             self.close()

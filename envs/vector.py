@@ -1,4 +1,4 @@
-"""Several envs stepped together, giving flattened observations."""
+"""Several envs stepped together, giving observations as a policy reads them."""
 
 import abc
 from collections.abc import Callable, Iterable, Sequence
@@ -6,29 +6,34 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollcast.envs.replayable import ReplayableEnv
+from rollcast.envs.replayable import Ending, ReplayableEnv
+from rollcast.policy.features import Features, stacked
 from rollcast.policy.spaces import Array
 
 Streams = Callable[[int], np.random.Generator]  # the random stream of the env at an index
 
 
 class Step(NamedTuple):
-    observations: Array
+    observations: Features
     rewards: Array
     terminated: Array
     truncated: Array
     valid: Array
     """False where a native env spent this step on a reset, which is no transition."""
-    final_observations: Sequence[Array] | Array
-    """The last observation of each episode that has just ended, in the order of the envs."""
+    endings: Sequence[Ending]
+    """One for each episode that has just ended, in the order of the envs."""
 
 
 class VectorEnv(abc.ABC):
     kind: str  # snapshots of one kind fit each other
     num_envs: int
 
+    def share_tasks(self, shares: Sequence[float]) -> None:
+        """Each task's chance to be that of an episode that starts from now on."""
+        raise NotImplementedError(f"A {self.kind} env has no tasks.")
+
     @abc.abstractmethod
-    def start(self, streams: Streams) -> Array: ...
+    def start(self, streams: Streams) -> Features: ...
 
     @abc.abstractmethod
     def step(self, actions: Array) -> Step: ...
@@ -38,7 +43,7 @@ class VectorEnv(abc.ABC):
         """Plain data and arrays, or None if the state is out of reach."""
 
     @abc.abstractmethod
-    def restore(self, snapshot: Any) -> tuple[Array, Array]:
+    def restore(self, snapshot: Any) -> tuple[Features, Array]:
         """Return the observations, and which envs continue their saved episode."""
 
     @abc.abstractmethod
@@ -58,21 +63,24 @@ class SeparateEnvs(VectorEnv):
     def _call(self, method: str, *arguments: Iterable[Any]) -> list[Any]:
         """Call a method of `ReplayableEnv` on every env, as `map` would."""
 
-    def start(self, streams: Streams) -> Array:
-        return np.array(self._call("start", map(streams, range(self.num_envs))))
+    def share_tasks(self, shares: Sequence[float]) -> None:
+        self._call("share_tasks", [shares] * self.num_envs)
+
+    def start(self, streams: Streams) -> Features:
+        return stacked(self._call("start", map(streams, range(self.num_envs))))
 
     def step(self, actions: Array) -> Step:
-        *columns, finals = zip(*self._call("step", actions), strict=True)
-        observations, rewards, terminated, truncated = map(np.array, columns)
-        ended = [final for final in finals if final is not None]
-        return Step(observations, rewards, terminated, truncated, self._all_valid, ended)
+        observations, *columns, endings = zip(*self._call("step", actions), strict=True)
+        rewards, terminated, truncated = map(np.array, columns)
+        ended = [ending for ending in endings if ending is not None]
+        return Step(stacked(observations), rewards, terminated, truncated, self._all_valid, ended)
 
     def snapshot(self) -> Any:
         return self._call("snapshot")
 
-    def restore(self, snapshot: Any) -> tuple[Array, Array]:
+    def restore(self, snapshot: Any) -> tuple[Features, Array]:
         observations, continued = zip(*self._call("restore", snapshot), strict=True)
-        return np.array(observations), np.array(continued)
+        return stacked(observations), np.array(continued)
 
 
 class InProcessEnvs(SeparateEnvs):

@@ -25,6 +25,16 @@ SMALL = {
     "minibatch_size": 64,
     "num_epochs": 2,
 }
+PREVIOUS = {"lstm_use_prev_action": True, "lstm_use_prev_reward": True}
+LSTM = {"use_lstm": True, "lstm_cell_size": 16, "max_seq_len": 5, **PREVIOUS}
+GRU = {"use_gru": True, "lstm_cell_size": 16, "max_seq_len": 5, **PREVIOUS}
+PIXELS = {
+    "grayscale": True,
+    "resize": [9, 11],
+    "frame_stack": 3,
+    "standardize_images": True,
+    "model": {"conv_filters": [[4, 3, 2]], "conv_features": 16, "head_fcnet_hiddens": [8]},
+}
 
 
 def settings(**changes):

@@ -86,20 +86,22 @@ def local_cluster(workers, cpus, head_cpus=None):
 
 
 def as_json(value):
+    if hasattr(value, "_asdict"):
+        return as_json(value._asdict())
     if isinstance(value, dict):
         return {key: as_json(part) for key, part in value.items()}
     return [*map(as_json, value)] if isinstance(value, tuple) else np.asarray(value).tolist()
 
 
-def over_http(url, **first):
+def over_http(url, client=requests, **first):
     """One episode's `act(observation, reward)`."""
     carried = first
 
-    def act(observation, reward):
+    def act(observation, reward, **mask):
         nonlocal carried
-        body = {"observation": as_json(observation), "reward": reward, **carried}
-        answer = requests.post(f"{url}/act", json=body, timeout=60)
-        assert answer.ok, answer.text
+        body = {"observation": as_json(observation), "reward": reward, **as_json(mask), **carried}
+        answer = client.post(f"{url}/act", json=body)
+        assert answer.status_code == 200, answer.text
         carried = {"state": answer.json()["state"]}
         return answer.json()["action"]
 
@@ -108,10 +110,11 @@ def over_http(url, **first):
 
 def play(env, act, seed=0):
     """Return an episode's actions and its return."""
-    (observation, _), reward, actions, total = env.reset(seed=seed), None, [], 0
+    (observation, info), reward, actions, total = env.reset(seed=seed), None, [], 0
     while True:
-        actions.append(np.asarray(act(observation, reward), env.action_space.dtype))
-        observation, reward, terminated, truncated, _ = env.step(actions[-1][()])
+        mask = {"action_mask": info["action_mask"]} if "action_mask" in info else {}
+        actions.append(np.asarray(act(observation, reward, **mask), env.action_space.dtype))
+        observation, reward, terminated, truncated, info = env.step(actions[-1][()])
         reward = float(reward)
         total += reward
         if terminated or truncated:

@@ -181,3 +181,78 @@ class Drift(gym.Env):
         self.place += self.np_random.normal(0, 2, 3) + 0.05 * np.append(action - 15, 0)
         reward = float(action[0] - action[1]) / 10
         return self.place.astype(np.float32), reward, False, self.steps == 30, {}
+
+
+class Camera(gym.Env):
+    """A picture and a reading in a Dict, with Box actions. Episodes have 30 steps."""
+
+    observation_space = spaces.Dict(
+        view=spaces.Box(0, 255, (20, 14, 3), np.uint8), reading=spaces.Box(-1, 1, (2,))
+    )
+    action_space = spaces.Box(10, 20, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.observe(), float(action[0] - action[1]), False, self.steps == 30, {}
+
+    def observe(self):
+        view = self.np_random.integers(256, size=(20, 14, 3), dtype=np.uint8)
+        return {"view": view, "reading": self.np_random.uniform(-1, 1, 2).astype(np.float32)}
+
+
+class Locks(gym.Env):
+    """Raises on an illegal action. `source` is where its mask is, and `fault` spoils the third."""
+
+    def __init__(self, source="info", sizes=(3, 4), fault=None):
+        self.source, self.sizes, self.fault = source, sizes, fault
+        is_single = len(sizes) == 1
+        self.action_space = spaces.Discrete(*sizes) if is_single else spaces.MultiDiscrete(sizes)
+        self.observation_space = spaces.Box(-1, 1, (2,))
+        if source == "observation":
+            masks = spaces.Tuple([spaces.MultiBinary(size) for size in sizes])
+            self.observation_space = spaces.Dict(x=self.observation_space, action_mask=masks)
+        if source == "method":
+            self.action_masks = lambda: np.concatenate(self.masks)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe()
+
+    def step(self, action):
+        if not all(mask[part] for mask, part in zip(self.masks, np.ravel(action), strict=True)):
+            raise RuntimeError(f"{action} is illegal")
+        self.steps += 1
+        observation, info = self.observe()
+        return observation, float(np.sum(action) % 2), self.steps == 7, False, info
+
+    def observe(self):
+        legal = 2 * (self.steps < 7)  # nothing is legal once the episode is over
+        self.masks = [np.int8(self.np_random.permutation(size) < legal) for size in self.sizes]
+        if self.fault and self.steps == 2:
+            self.masks[-1] = self.masks[-1][1:] if self.fault == "short" else self.masks[-1] * 0
+        x = self.np_random.uniform(-1, 1, 2).astype(np.float32)
+        if self.source == "observation":
+            return {"x": x, "action_mask": tuple(self.masks)}, {}
+        return x, {"action_mask": np.concatenate(self.masks)} if self.source == "info" else {}
+
+
+class Wage(gym.Env):
+    """Pays `pay` a step, and ends only at a time limit."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, pay=1, size=1):
+        self.pay, self.observation_space = pay, spaces.Box(0, 1, (size,))
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.low.copy(), {}
+
+    def step(self, action):
+        info = {"rich": self.pay > 1, "mood": "fine"}
+        return self.observation_space.low.copy(), self.pay, False, False, info

@@ -17,6 +17,7 @@ from rollcast.algorithms.common.config import RollcastConfig, SettingsT
 from rollcast.algorithms.common.placement import Placement
 from rollcast.algorithms.common.progress import Progress, score_basis
 from rollcast.algorithms.common.saving import Saving
+from rollcast.envs import video
 from rollcast.envs.recipe import Creator, EnvRecipe
 from rollcast.policy.policy import Policy
 from rollcast.settings import references, user_code
@@ -117,14 +118,24 @@ class RollcastAlgorithm(  # type: ignore[misc]
     def evaluate(self) -> dict[str, Any]:  # type: ignore[override]
         """Play greedy episodes. Every evaluation of a run starts from the same seed."""
         callbacks.fire(self, "on_evaluate_start", metrics_logger=self.metrics)
-        rng = seeding.generator(self._settings.run_seed, seeding.Stream.EVALUATION)
-        result = self._play(seeding.draw_seed(rng))
+        result = self._play(self._evaluation_seed())
         if self._settings.evaluates:
             self.progress.episode_return = result["env_runners"]["episode_return_mean"]
         callbacks.fire(
             self, "on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=result
         )
         return result
+
+    def record_video(self, file: str | Path) -> None:
+        """Write an evaluation's first episode to an .mp4 or a .gif file."""
+        recipe, policy = recipe_of(self._settings.evaluation_env()), self._policy
+        policy = policy.only(policy.policy_ids[0])
+        video.record(policy, recipe, self._evaluation_seed(), Path(file))
+
+    def _evaluation_seed(self) -> int:
+        return seeding.draw_seed(
+            seeding.generator(self._settings.run_seed, seeding.Stream.EVALUATION)
+        )
 
     def log_result(self, result: dict[str, Any]) -> None:
         callbacks.fire(self, "on_train_result", metrics_logger=self.metrics, result=result)

@@ -1,6 +1,5 @@
 """The driver: it prepares the data, has the learners train, and evaluates and saves the result."""
 
-import itertools
 import statistics
 import time
 from pathlib import Path
@@ -16,6 +15,7 @@ from rollcast.algorithms.common.workers import Workers, prepare_cluster
 from rollcast.algorithms.dt.learner import DTLearner, IterationRequest
 from rollcast.algorithms.dt.module import DTModule, module_specs
 from rollcast.envs import playing
+from rollcast.envs.outcomes import Episodes
 from rollcast.errors import InputError, notices
 from rollcast.learning import preparing
 from rollcast.policy.policy import read_policy
@@ -105,10 +105,8 @@ class DT(RollcastAlgorithm[DTSettings]):
                 own["targets"] = {
                     f"{t:.10g}": p.metrics() for t, p in zip(targets, played, strict=True)
                 }
-        pooled = playing.Episodes(
-            list(itertools.chain(*(episodes.returns for episodes in first_targets))),
-            list(itertools.chain(*(episodes.lengths for episodes in first_targets))),
-        )
+        outcomes = [outcome for episodes in first_targets for outcome in episodes.outcomes]
+        pooled = Episodes(outcomes, self._recipe.settings)
         return {"env_runners": {**pooled.metrics(), "num_episodes": len(pooled.returns)}, **result}
 
     def get_policy(self, policy_id: str = DEFAULT_MODULE_ID) -> TransformerPolicy:  # type: ignore[override]

@@ -11,10 +11,10 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from rollcast import seeding
 from rollcast.algorithms.common import ray_private
 from rollcast.algorithms.common.algorithm import RollcastAlgorithm, recipe_of
-from rollcast.algorithms.common.progress import RecentEpisodes
 from rollcast.algorithms.on_policy.config import OnPolicyConfig
 from rollcast.algorithms.on_policy.learner import UpdateRequest
 from rollcast.algorithms.on_policy.module import ActorCriticModule, module_spec
+from rollcast.algorithms.on_policy.recent import RecentEpisodes
 from rollcast.algorithms.on_policy.runner import SampleRequest
 from rollcast.algorithms.on_policy.team import Team
 from rollcast.envs import playing
@@ -23,7 +23,7 @@ from rollcast.envs.recipe import Env
 from rollcast.errors import InputError
 from rollcast.learning.objective import Objective
 from rollcast.policy.actor import Actor
-from rollcast.policy.feed_forward import FeedForwardPolicy
+from rollcast.policy.actor_critic_policy import ActorCriticPolicy
 from rollcast.policy.moments import Moments
 from rollcast.policy.policy import read_policy
 from rollcast.policy.spec import PolicySpec
@@ -38,7 +38,7 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
     objective_class: ClassVar[type[Objective[Any]]]
     settings_class: ClassVar[type[OnPolicySettings]] = OnPolicySettings
     config: OnPolicyConfig
-    _policy: FeedForwardPolicy
+    _policy: ActorCriticPolicy
 
     @classmethod
     def get_default_config(cls) -> OnPolicyConfig:
@@ -55,9 +55,9 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
         self._module: ActorCriticModule = spec.build()  # type: ignore[assignment]
         self._actor = Actor(self._module.spec, self._module.network)
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
-        self._policy = FeedForwardPolicy(self._actor, exploration)
+        self._policy = ActorCriticPolicy(self._actor, exploration)
         self._return_moments = Moments.empty()
-        self._recent = RecentEpisodes(settings.metrics_num_episodes_for_smoothing)
+        self._recent = RecentEpisodes(settings)
         self._evaluation_recipe = recipe_of(settings.evaluation_env())
         if settings.evaluation_interval:
             self._evaluation_env().close()  # a misfit is refused now, not after hours
@@ -86,7 +86,7 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
         metrics, weights = self._team.update(rollouts, request)
         write_weights(self._actor.network, weights)
         progress.updates += metrics["num_updates"]
-        episodes = self._recent.episodes().metrics()
+        episodes = self._recent.metrics()
         mean_return = episodes["episode_return_mean"]
         progress.training_return = None if math.isnan(mean_return) else mean_return
         return {
@@ -108,7 +108,9 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
     def _sample(self, steps: int, at_random: bool = False) -> list[Any]:
         actor, seed, progress = self._actor, self._settings.run_seed, self.progress
         weights = read_weights(actor.network)
-        request = SampleRequest(steps, seed, progress.iterations, weights, actor.moments, at_random)
+        request = SampleRequest(
+            steps, seed, progress.iterations, weights, actor.moments, at_random, self._recent.level
+        )
         rollouts, reports = self._team.runners.sample(request)
         if self._grouped != self._team.runners.workers.members:
             self._group_runners()
@@ -121,13 +123,13 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
     def _play(self, seed: int) -> dict[str, Any]:
         recipe, count = self._evaluation_recipe, self._settings.evaluation_duration
         with contextlib.closing(self._evaluation_env()) as env:
-            episodes = playing.play(self._policy.start_episode, env, recipe, count, seed)
+            episodes = playing.play(self._policy, env, recipe, count, seed)
         return {"env_runners": {**episodes.metrics(), "num_episodes": count}}
 
     def _evaluation_env(self) -> Env:
         # A new one each time, so that an evaluation depends on nothing but the weights.
         env = self._evaluation_recipe.make()
-        playing.check_fits(self._policy, env)
+        playing.check_fits(self._policy, env, self._evaluation_recipe)
         return env
 
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> ActorCriticModule | None:
@@ -166,7 +168,7 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
         self._load_policy(checkpoint.policy)
         self._recent.restore(checkpoint.state["recent_episodes"])
         weights, iteration = checkpoint.policy["weights"], checkpoint.progress["iterations"]
-        self._team.restore(checkpoint.state, weights, seed, iteration)
+        self._team.restore(checkpoint.state, weights, seed, iteration, self._recent.level)
 
     def _stop_workers(self) -> None:
         self._team.stop()

@@ -9,8 +9,8 @@ from ray.rllib.utils.from_config import NotProvided
 from rollcast.algorithms.common.config import RollcastConfig
 from rollcast.algorithms.on_policy.learner import OnPolicyLearner
 from rollcast.algorithms.on_policy.runner import ColumnEnvRunner
+from rollcast.settings.model import ModelSettings
 from rollcast.settings.on_policy import OnPolicySettings
-from rollcast.settings.sections import ModelSettings
 
 if TYPE_CHECKING:
     from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm

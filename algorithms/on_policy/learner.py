@@ -62,6 +62,8 @@ class OnPolicyLearner(RollcastLearner[OnPolicySettings]):
 
     def load(self, weights: Weights, snapshot: dict[str, Any] | None = None) -> None:
         write_weights(self._network, weights)
+        if target := self.updater.objective.target:
+            target.restart()
         if snapshot:
             self.updater.load_state(snapshot)
 

@@ -25,8 +25,9 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI):
         self.network = ActorCritic(self.spec, config["seed"])
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        outputs = self.network.actor_outputs(batch[Columns.OBS])
-        return {Columns.ACTION_DIST_INPUTS: self.network.head.distribution(outputs).inputs()}
+        outputs, state = self.network.act(batch[Columns.OBS])
+        result = {Columns.ACTION_DIST_INPUTS: self.network.head.distribution(outputs).inputs()}
+        return result if state is None else result | {Columns.STATE_OUT: state}
 
     def compute_values(self, batch: dict[str, Any], embeddings: Any = None) -> Tensor:
         return self.network.values(batch[Columns.OBS])

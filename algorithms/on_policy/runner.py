@@ -35,6 +35,7 @@ class SampleRequest:
     weights: Weights
     observation_moments: Moments
     at_random: bool = False
+    level: int = 0
 
 
 class ColumnEnvRunner(EnvRunner):
@@ -46,10 +47,10 @@ class ColumnEnvRunner(EnvRunner):
         self._recipe, self._module_spec = recipe, module_spec
         self.collector: Collector | None = None
 
-    def start(self, worker_index: int, position: tuple[int, int] | None = None) -> None:
+    def start(self, worker_index: int, position: tuple[int, int, int] | None = None) -> None:
         """Not part of `__init__`, where Ray would bury the env's error in an actor's death.
 
-        A replacement's `position` is the seed and the iteration that its envs draw from.
+        A replacement's `position` is the seed, the iteration and the level that its envs follow.
         """
         settings, self.worker_index = self._settings, worker_index
         # Some envs draw from the global generators.
@@ -69,6 +70,7 @@ class ColumnEnvRunner(EnvRunner):
         collector = self._started()
         write_weights(collector.actor.network, request.weights)
         collector.actor.set_moments(request.observation_moments)
+        collector.follow_level(request.level)
         position = (self.worker_index, request.iteration, request.at_random)
         rng = seeding.generator(request.seed, seeding.Stream.ACTIONS, *position)
         return collector.collect(request.steps, rng, request.at_random)
@@ -76,8 +78,8 @@ class ColumnEnvRunner(EnvRunner):
     def snapshot(self) -> dict[str, Any]:
         return self._started().snapshot()
 
-    def restore(self, snapshot: dict[str, Any] | None, seed: int, iteration: int) -> int:
-        return self._started().restore(snapshot, seed, iteration)
+    def restore(self, snapshot: dict[str, Any] | None, *position: int) -> int:
+        return self._started().restore(snapshot, *position)
 
     def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # RLlib's own logs an exception, sleeps for a minute and exits.

@@ -22,7 +22,7 @@ class Runners:
         self.workers, self._settings = workers, settings
         self.restarts = 0
         self._slowest_s: float | None = None
-        self._position = (settings.run_seed, 0)  # from which a replacement's envs draw
+        self._position = (settings.run_seed, 0, 0)  # from which a replacement's envs draw
         first = int(workers.remote)  # RLlib numbers remote runners from 1
         self._numbers = range(first, first + len(workers))
 
@@ -34,7 +34,7 @@ class Runners:
         if not self.workers.remote:
             ((rollout, report),) = self.workers.call("sample", request)
             return [rollout], [report]
-        self._position = (request.seed, request.iteration)
+        self._position = (request.seed, request.iteration, request.level)
         started, restarts = time.monotonic(), self.restarts
         answers = self._from_each("sample", request, returns=2)
         if not request.at_random and restarts == self.restarts:  # a warm-up has another length

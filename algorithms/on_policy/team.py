@@ -50,16 +50,15 @@ class Team:
             "runners": self.runners.snapshots(),
         }
 
-    def restore(self, state: dict[str, Any], weights: Weights, seed: int, iteration: int) -> None:
+    def restore(self, state: dict[str, Any], weights: Weights, *position: int) -> None:
+        """`position` is the seed, the iteration and the curriculum's level."""
         self.learners.call("load", weights, state["learner"])
         snapshots = state["runners"]
         cause = f"`{self._env_name}` could not be brought back to its saved state"
         saved_layout = (len(snapshots), state["envs_per_runner"])
         if saved_layout != (len(self.runners.workers), self._settings.num_envs_per_env_runner):
             snapshots, cause = [None] * len(self.runners.workers), "the number of envs has changed"
-        restarted = sum(
-            self.runners.workers.map("restore", [(s, seed, iteration) for s in snapshots])
-        )
+        restarted = sum(self.runners.workers.map("restore", [(s, *position) for s in snapshots]))
         if restarted:
             notices.warning(
                 "%d of %d episodes in flight were restarted: %s. Training goes on, but not bit "

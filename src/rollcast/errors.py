@@ -23,6 +23,12 @@ class GaveUp(RuntimeError):
     """The work cannot go on, and a traceback would add nothing to the message."""
 
 
+def missing_extra(what: str, extra: str) -> InputError:
+    return InputError(
+        f"{what} needs the `{extra}` extra. In Rollcast's folder: pip install '.[{extra}]'"
+    )
+
+
 def suggestion(word: object, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" with the nearest known word, or "" if none is near."""
     nearest = difflib.get_close_matches(str(word), list(known), n=1, cutoff=0.7)

@@ -13,6 +13,11 @@ from helpers import rollcast
         pytest.param("cartpole-asha", [], 475, marks=pytest.mark.slow),
         pytest.param("pendulum-pbt", [], -250, marks=pytest.mark.slow),
         pytest.param("acrobot", [], -100, marks=pytest.mark.slow),
+        pytest.param("cartpole-lstm", [], 475, marks=pytest.mark.slow),
+        pytest.param("cue-recall", [], 1, marks=pytest.mark.slow),
+        pytest.param("taxi", [], 0.01, marks=pytest.mark.slow),
+        pytest.param("catch", [], 0.9, marks=pytest.mark.slow),
+        pytest.param("editing", [], 0.9, marks=pytest.mark.slow),
         *(
             pytest.param(name, ["stop.env_steps=3e5"], 500, marks=pytest.mark.slow)
             for name in ("halfcheetah", "hopper", "walker2d")

@@ -113,7 +113,11 @@ def test_the_native_form_is_used_only_where_it_is_the_same_env(vector):
 
 def run(envs, steps):
     actions = np.random.default_rng(0).integers(2, size=(steps, 2))
-    return [[np.asarray(part).tolist() for part in envs.step(row)] for row in actions]
+    return [
+        [np.asarray(part).tolist() for part in (seen["vector"], *columns)]
+        + [ending.observation["vector"].tolist() for ending in endings]
+        for seen, *columns, endings in map(envs.step, actions)
+    ]
 
 
 def test_subprocesses_step_like_the_loop(vector):
@@ -134,7 +138,7 @@ def test_an_endless_episode_is_not_recorded_for_ever(vector, monkeypatch):
     envs = vector(env=tiny_envs.Counter)
     run(envs, 6)
     observations, continued = envs.restore(envs.snapshot())
-    assert (observations.tolist(), continued.tolist()) == ([[0], [0]], [False, False])
+    assert (observations["vector"].tolist(), continued.tolist()) == ([[0], [0]], [False, False])
 
 
 @pytest.mark.parametrize(

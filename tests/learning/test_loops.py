@@ -10,43 +10,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tiny_envs
 from helpers import network_for, settings
+from loops import Recording, collector, learning, rng
 from rollcast import InputError, NonFiniteError
-from rollcast.envs.building import make_vector_env, probe
-from rollcast.envs.recipe import EnvRecipe
-from rollcast.learning.collector import Collector
+from rollcast.learning.minibatches import minibatch_sizes
 from rollcast.learning.objective import Objective
 from rollcast.learning.peers import Peers
 from rollcast.learning.ppo import PPOObjective
 from rollcast.learning.rollout import Rollout, shards
-from rollcast.learning.updater import Updater, minibatch_sizes
-from rollcast.policy.actor import Actor
+from rollcast.learning.updater import Updater
 from rollcast.policy.networks import ActorCritic
-
-
-def rng():
-    return np.random.default_rng(0)
-
-
-def collector(**changes):
-    given = settings(**changes)
-    recipe = EnvRecipe(given.training_env())
-    spec = probe(recipe, given)
-    envs = make_vector_env(recipe, given, spec, 0)
-    result = Collector(envs, Actor(spec, ActorCritic(spec)), given, recipe.name, 0)
-    result.start(seed=0, iteration=0)
-    return result
-
-
-def learning(objective_class=PPOObjective, device="cpu", steps=32, **changes):
-    source = collector(**changes)
-    objective = objective_class(ActorCritic(source.actor.spec).to(device), settings(**changes))
-    return Updater(objective, Peers()), source.collect(steps, rng())[0]
-
-
-class Recording(PPOObjective):
-    def loss(self, batch):
-        self.batches = [*getattr(self, "batches", []), batch]
-        return super().loss(batch)
 
 
 def test_columns_and_episodes_across_two_rollouts():
@@ -54,18 +26,20 @@ def test_columns_and_episodes_across_two_rollouts():
     source.collect(2, rng())
     rollout, report = source.collect(5, rng())
     columns = {name: column[:, 0].ravel().tolist() for name, column in rollout.columns.items()}
-    assert columns["obs"] == [2, 0, 1, 2, 0]
+    assert rollout.obs["vector"][:, 0, 0].tolist() == [2, 0, 1, 2, 0]
     assert columns["terminateds"] == [True, False, False, True, False]
     assert columns["rewards"] == [10] * 5
-    assert [rollout.tail_obs[i].item() for i in columns["tail"] if i >= 0] == [3, 3, 1]
-    assert report.episodes == [(0, 3.0, 3)] * 4 + [(3, 3.0, 3)] * 4
+    assert [rollout.tail_obs["vector"][i].item() for i in columns["tail"] if i >= 0] == [3, 3, 1]
+    assert [(t, *outcome[:2]) for t, outcome in report.episodes] == [(0, 3.0, 3)] * 4 + [
+        (3, 3.0, 3)
+    ] * 4
 
 
 def test_a_native_envs_reset_rows_count_nowhere():
     changes = {"max_episode_steps": 3, "normalize_observations": True, "normalize_rewards": True}
     _, report = collector(**changes).collect(8, rng())
     assert report.env_steps == report.observations.count == report.returns.count == 4 * 6
-    assert {episode[1:] for episode in report.episodes} == {(3.0, 3)}
+    assert {outcome[:2] for _, outcome in report.episodes} == {(3.0, 3)}
 
     updater, rollout = learning(Recording, steps=8, max_episode_steps=3, num_epochs=1)
     updater.update(rollout, 0, rng())
@@ -77,7 +51,7 @@ def test_a_time_limit_bootstraps_from_the_episodes_last_observation(mode):
     changes = {"max_episode_steps": 1, "gym_env_vectorize_mode": mode, "lr": 0, "num_epochs": 1}
     updater, rollout = learning(Recording, steps=2, **changes)
     updater.update(rollout, 0, rng())
-    last = rollout.tail_obs[rollout.columns["tail"][rollout.columns["valid"]]]
+    last = rollout.tail_obs["vector"][rollout.columns["tail"][rollout.columns["valid"]]]
     assert np.abs(last[:, 3]).min() > 0.2  # one push has spun the pole, so it is no fresh state
     expected = 1 + 0.99 * updater.objective.network.values(torch.from_numpy(last)).detach()
     targets = torch.cat([batch["value_targets"] for batch in updater.objective.batches])
@@ -115,6 +89,8 @@ def test_ppos_terms_by_hand():
         {"recompute_advantages": True},
         {"normalize_advantages": False},
         {"clip_param": 1e-4},
+        {"dual_clip": 1.0001},
+        {"ewma_decay": 0.5, "use_kl_loss": True, "clip_param": None},
         {"entropy_coeff": 0.5},
         {"vf_loss_coeff": 0.01},
         {"value_loss": "huber"},
@@ -141,7 +117,7 @@ def test_each_epoch_sees_every_row_once_with_standardised_advantages():
     updater, rollout = learning(Recording, env="Pendulum-v1", minibatch_size=50)
     assert updater.update(rollout, 0, rng())["num_updates"] == 6
     batches = updater.objective.batches
-    assert [len(batch["obs"]) for batch in batches] == [43, 43, 42] * 2
+    assert [len(batch["obs"]["vector"]) for batch in batches] == [43, 43, 42] * 2
     first, second = (torch.cat([b["advantages"] for b in batches[i : i + 3]]) for i in (0, 3))
     assert torch.equal(first.sort().values, second.sort().values)
     assert not torch.equal(first, second)
@@ -197,6 +173,9 @@ ON_A_DEVICE = [
     {"env": "Pendulum-v1", "value_clip_range": 1, "model": {"squash_actions": True}},
     {"env": tiny_envs.Match, "env_config": {"kind": "multi_discrete"}, "vf_clip_param": 1},
     {"env": tiny_envs.Match, "env_config": {"kind": "multi_binary"}, "value_loss": "huber"},
+    {"env": "rollcast/CueRecall-v0", "model": {"use_gru": True}, "ewma_decay": 0.9},
+    {"env": "rollcast/Catch-v0", "standardize_images": True, "dual_clip": 3},
+    {"env": "rollcast/ExpressionEditing-v0", "model": {"graph_layers": 1}},
 ]
 
 
@@ -246,6 +225,6 @@ def test_splitting_and_joining_a_rollout_keeps_each_rows_next_observation():
     rollout, _ = collector().collect(60, rng())
     joined = Rollout.side_by_side([rollout.envs(0, 1), rollout.envs(1, 4)])
     has_tail = rollout.columns["tail"] >= 0
-    tails = [each.tail_obs[each.columns["tail"][has_tail]] for each in (rollout, joined)]
+    tails = [each.tail_obs["vector"][each.columns["tail"][has_tail]] for each in (rollout, joined)]
     assert np.array_equal(*tails)
-    assert np.array_equal(joined.columns["obs"], rollout.columns["obs"])
+    assert np.array_equal(joined.obs["vector"], rollout.obs["vector"])

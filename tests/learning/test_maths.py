@@ -101,3 +101,16 @@ def test_flat_adam_equals_torchs_adamw_with_clipping():
         torch.testing.assert_close(norm, torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.3))
         adamw.step()
     torch.testing.assert_close(own.state_dict(), theirs.state_dict())
+
+
+def test_dual_clip_and_no_clip_by_hand():
+    ratio, advantages = torch.tensor([5.0, 2, 5, 0.5]), torch.tensor([-1.0, -1, 1, -1])
+    clip, dual = torch.tensor(0.2), torch.tensor(3.0)
+    found = losses.clipped_objective(ratio, advantages, clip, dual)
+    assert found.tolist() == pytest.approx([-3, -2, 1.2, -0.8])
+    assert losses.clipped_objective(ratio, advantages, None).tolist() == [-5, -2, 5, -0.5]
+
+
+def test_ppo_ewmas_importance_by_hand():
+    proximal, behaviour, present = torch.tensor([[0.2, 0.2], [0.4, 1e-6], [0.3, 0.5]]).log()
+    assert losses.importance(proximal, behaviour, present).tolist() == pytest.approx([0.5, 40])

@@ -7,8 +7,9 @@ from torch import distributions as reference
 from helpers import network_for
 from rollcast import InputError
 from rollcast.policy import distributions
-from rollcast.policy.actor import Actor, numpy_forward, torch_forward
+from rollcast.policy.actor import Actor
 from rollcast.policy.moments import Moments
+from rollcast.policy.networks.twin import numpy_act, torch_act
 
 VECTOR = spaces.Box(-1, 1, (3,))
 
@@ -125,12 +126,12 @@ def test_bad_action_spaces(space, changes, message):
 def test_the_numpy_twin_equals_the_network_also_after_it_changes(activation, widths):
     model = {"fcnet_activation": activation, "fcnet_hiddens": widths}
     _, network = network_for(VECTOR, VECTOR, model=model)
-    twin = numpy_forward(network)
+    twin = numpy_act(network)
     torch.manual_seed(0)
     for parameter in network.parameters():
         torch.nn.init.normal_(parameter)
-    obs = np.random.default_rng(0).normal(size=(20, 3)).astype(np.float32)
-    np.testing.assert_allclose(twin(obs), torch_forward(network)(obs), rtol=1e-5, atol=1e-5)
+    obs = {"vector": np.random.default_rng(0).normal(size=(20, 3)).astype(np.float32)}
+    np.testing.assert_allclose(twin(obs)[0], torch_act(network)(obs)[0], rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize(("shared", "parameters"), [(False, 2 * 32 + 18 + 9), (True, 32 + 18 + 9)])
@@ -144,4 +145,4 @@ def test_normalisation_clips_boxes_and_leaves_categories():
     space = spaces.Tuple([spaces.Box(-99, 99, (2,)), spaces.Discrete(2)])
     actor = Actor(*network_for(space, VECTOR, normalize_observations=True, observation_clip=3))
     actor.set_moments(Moments(5, np.array([10, 0, 0.5, 0.5]), np.array([4, 1, 0.25, 0.25])))
-    assert actor.normalize(actor.flatten(([14, -50], 1))).tolist() == [2, -3, 0, 1]
+    assert actor.normalize(actor.read(([14, -50], 1)))["vector"].tolist() == [2, -3, 0, 1]

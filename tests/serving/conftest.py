@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import recordings
-import tiny_envs
-from helpers import ENVS, SMALL
+from helpers import ENVS, GRU, LSTM, PIXELS, SMALL
+from rollcast.envs.recipe import EnvRecipe
 
 
 @dataclasses.dataclass
@@ -20,7 +20,11 @@ class Trained:
 def _ppo(env, env_config=(), **changes):
     from rollcast.algorithms import PPOConfig
 
-    own = {"env": f"{ENVS}:{env}", "env_config": dict(env_config), "lr": 0.01}
+    own = {
+        "env": env if "-v" in env else f"{ENVS}:{env}",
+        "env_config": dict(env_config),
+        "lr": 0.01,
+    }
     return PPOConfig().update_from_dict(SMALL | own | changes)
 
 
@@ -51,6 +55,12 @@ def trained(tmp_path_factory):
             "nested": lambda: _ppo("Nested", normalize_observations=True),
             "multi_discrete": lambda: _ppo("Match", {"kind": "multi_discrete"}),
             "multi_binary": lambda: _ppo("Match", {"kind": "multi_binary"}),
+            "lstm": lambda: _ppo("Drift", normalize_observations=True, frame_stack=2, model=LSTM),
+            "pixels": lambda: _ppo("Camera", **PIXELS),
+            "masked_parts": lambda: _ppo("Locks", {"source": "observation"}),
+            "cue_recall": lambda: _ppo("rollcast/CueRecall-v0", model=GRU),
+            "taxi": lambda: _ppo("Taxi-v3", max_episode_steps=20),
+            "graph": lambda: _ppo("rollcast/ExpressionEditing-v0", model=GRU),
             "transformer": lambda: _dt(folder, "Drift"),
             "discrete_transformer": lambda: _dt(folder, "Dial", model={"max_seq_len": 1}),
             "cloning": lambda: _dt(folder, "Dial", return_conditioning=False),
@@ -58,7 +68,7 @@ def trained(tmp_path_factory):
         built.append(algorithm := config.build_algo())
         for _ in range(3):
             algorithm.train()
-        env = getattr(tiny_envs, config.env.rpartition(":")[2])(**config.env_config)
+        env = EnvRecipe(config.settings().training_env()).make()
         return Trained(algorithm, Path(algorithm.save_to_path(folder / "saved")), env)
 
     yield trained

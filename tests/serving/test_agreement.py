@@ -5,19 +5,22 @@ import json
 import numpy as np
 import onnxruntime
 import pytest
+from fastapi.testclient import TestClient
 
 from rollcast import Policy
 from rollcast.policy.onnx import graphs
+from rollcast.policy.policy import read_policy
+from rollcast.serving.app import Guards, build_app
 from servers import over_http, play, serving
 
 
 def through(policy):
     state = []
 
-    def act(observation, reward):
+    def act(observation, reward, **mask):
         nonlocal state
         action, state, _ = policy.compute_single_action(
-            observation, state, prev_reward=reward, full_fetch=True
+            observation, state, prev_reward=reward, full_fetch=True, **mask
         )
         return action
 
@@ -28,7 +31,7 @@ def in_onnxruntime(file):
     """Uses only what the manual says about the file."""
     session = onnxruntime.InferenceSession(file)
     about = json.loads(session.get_modelmeta().custom_metadata_map["rollcast"])
-    kinds = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
+    kinds = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(uint8)": np.uint8}
     feeds = {i.name: np.zeros([1, *i.shape[1:]], kinds[i.type]) for i in session.get_inputs()}
 
     def leaves(value, name):
@@ -37,8 +40,8 @@ def in_onnxruntime(file):
         parts = value.items() if isinstance(value, dict) else enumerate(value)
         return {k: v for key, part in parts for k, v in leaves(part, f"{name}.{key}").items()}
 
-    def act(observation, reward):
-        given = {"reward": reward or 0, "target_return": about["target_return"]}
+    def act(observation, reward, **mask):
+        given = {**mask, "reward": reward or 0, "target_return": about["target_return"]}
         for name, value in (given | leaves(observation, "observation")).items():
             if name in feeds:
                 feeds[name][0] = value
@@ -50,11 +53,23 @@ def in_onnxruntime(file):
     return act
 
 
+def in_app(path):
+    return over_http("", client=TestClient(build_app(read_policy(path), Guards.of(1, None))))
+
+
 def assert_same(actions, expected):
     np.testing.assert_allclose(actions, expected, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["mlp", "transformer"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "mlp",
+        "transformer",
+        pytest.param("lstm", marks=pytest.mark.slow),
+        pytest.param("pixels", marks=pytest.mark.slow),
+    ],
+)
 def test_every_way_of_acting_agrees_on_a_whole_episode(trained, cluster, cli, kind):
     own = trained(kind)
     expected, _ = play(own.env, through(own.algorithm))
@@ -82,9 +97,32 @@ def test_other_spaces_and_heads_export(trained, cli, kind):
         assert_same(play(own.env, in_onnxruntime("policy.onnx"), seed)[0], expected)
 
 
+@pytest.mark.parametrize("kind", ["lstm", "pixels", "cue_recall", "taxi", "masked_parts"])
+def test_variants_act_alike_when_loaded_served_and_exported(trained, cli, kind):
+    own = trained(kind)
+    assert cli("export", own.path, "--out", "policy.onnx").status == 0
+    policy = Policy.load(own.path)
+    for seed in range(2):
+        expected, _ = play(own.env, through(own.algorithm), seed)
+        assert len(np.unique(expected, axis=0)) > 1
+        for act in (policy.start_episode().act, in_app(own.path), in_onnxruntime("policy.onnx")):
+            assert_same(play(own.env, act, seed)[0], expected)
+
+
+def test_a_graph_policy_is_served_and_its_export_is_refused(trained, cli):
+    own = trained("graph")
+    expected, _ = play(own.env, through(own.algorithm))
+    for act in (Policy.load(own.path).start_episode().act, in_app(own.path)):
+        assert_same(play(own.env, act)[0], expected)
+    done = cli("export", own.path, "--out", "policy.onnx")
+    assert (done.status, "Graph observation cannot be exported" in done.err) == (2, True)
+
+
 def test_a_graph_that_acts_otherwise_is_not_written(trained, cli, tmp_path, monkeypatch):
-    act = graphs.FeedForwardGraph.act
-    monkeypatch.setattr(graphs.FeedForwardGraph, "act", lambda self, obs: act(self, obs + 1))
+    act = graphs.ActorCriticGraph.act
+    monkeypatch.setattr(
+        graphs.ActorCriticGraph, "act", lambda self, x, rest: act(self, x + 1, rest)
+    )
     done = cli("export", trained("mlp").path, "--out", "policy.onnx")
     assert (done.status, list(tmp_path.iterdir())) == (1, [])
     assert done.err.startswith("error: In onnxruntime the graph chose")

@@ -189,7 +189,7 @@ def test_overrides_take_either_spelling_and_can_mend_a_file(dry_run):
         ("cartpole-ppo-hyperband", 0, "num_samples: 3"),
         ("halfcheetah-ppo", 2, "`HalfCheetah-v2` is retired. Its successor is `HalfCheetah-v5`"),
         ("hopper-ppo", 2, "`Hopper-v1` is retired. Its successor is `Hopper-v5`"),
-        ("repeatafterme-ppo-lstm", 2, "use_lstm"),
+        ("repeatafterme-ppo-lstm", 2, "repeat_after_me_env"),
     ],
 )
 def test_rllibs_own_files(cli, tmp_path, name, status, text):

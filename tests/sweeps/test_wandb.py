@@ -48,6 +48,21 @@ def extended(run, steps):
     return resuming.plan_resume(RunFolder(run), {("stop", "env_steps"): steps})[0]
 
 
+def test_evaluation_videos_are_uploaded(study_of, cli, tmp_path):
+    section = {"mode": "offline", "log_videos": True}
+    study = study_of(
+        env="CartPole-v1", config={"evaluation_interval": 2}, stop={"iterations": 4}, wandb=section
+    )
+    direct(study, run := tmp_path / "run")
+    upload(run, **section)
+    (uploaded,) = offline_runs(run).values()
+    rows = [items(record.item) for record in uploaded["history"]]
+    assert ["evaluation/video/path" in row for row in rows] == [False, True] * 2
+    assert len(list(run.glob("wandb/*/files/media/videos/**/*.mp4"))) == 2
+    done = cli("train", tmp_path / "sweep.yaml", "config.evaluation_interval=null")
+    assert "`wandb.log_videos` needs" in done.err
+
+
 def test_an_offline_sweep_and_its_resume(cluster, tmp_path):
     section = {"mode": "offline", "project": "p", "tags": ["a"], "notes": "n", "log_policy": True}
     file = write_experiment(

@@ -78,6 +78,9 @@ def evaluate(
     target_return: TargetReturn = None,
     policy_id: PolicyId = None,
     render: Annotated[bool, typer.Option("--render", help="Show the env in a window.")] = False,
+    video: Annotated[
+        Path | None, typer.Option(help="Record the first episode, as an .mp4 or a .gif file.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Play greedy episodes with a saved policy."""
@@ -85,7 +88,8 @@ def evaluate(
     from rollcast.experiment.evaluating import Player
 
     with contextlib.redirect_stdout(sys.stderr):  # an env may print
-        result = Player.of(path, seed, target_return, policy_id, env).evaluate(episodes, render)
+        player = Player.of(path, seed, target_return, policy_id, env)
+        result = player.evaluate(episodes, render, video)
     (printing.as_json if as_json else printing.evaluation)(result)
 
 

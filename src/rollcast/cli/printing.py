@@ -45,8 +45,15 @@ def evaluation(result: dict[str, Any]) -> None:
             "target": None if result["target_return"] is None else number(result["target_return"]),
             "return": f"{number(result['return_mean'])} ± {number(result['return_std'])}",
             "range": f"{number(min(returns))} to {number(max(returns))}",
+            **{f"info {key}": number(mean) for key, mean in result["info"].items()},
         }
     )
+    if result["tasks"]:
+        rows = [
+            [name, *map(number, (own["episodes"], own["return_mean"], *own["info"].values()))]
+            for name, own in result["tasks"].items()
+        ]
+        table(["task", "episodes", "return", *result["info"]], rows)
 
 
 def exported(graph: dict[str, Any]) -> None:

@@ -39,6 +39,8 @@ def checked(
     from rollcast.experiment import preflight
 
     preflight.check_all(plans)
+    if study.logs_videos:
+        preflight.check_videos(plans[0].settings)
     return study, plans, out
 
 

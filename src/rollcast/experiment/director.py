@@ -267,6 +267,7 @@ class Director:
             experiment=plan.as_dict(),
             bundles=Placement.of(plan.settings).bundles,
             metric=trial.metric,
+            records_videos=self.study.logs_videos,
             milestones=self.study.milestones if trial.phase == "search" else [],
             pause_at=pbt.pause_at(self.study, trial) if is_member else None,
             inherit_at=trial.exploits[-1]["iteration"] if trial.exploits else None,

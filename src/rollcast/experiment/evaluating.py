@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,12 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rollcast import seeding
 from rollcast.data import writing
-from rollcast.envs import playing
+from rollcast.envs import playing, video
+from rollcast.envs.outcomes import Episodes, Outcome
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.errors import InputError
-from rollcast.policy.policy import Episode, Policy, policy_from, read_policy
+from rollcast.policy.policy import Policy, policy_from, read_policy
+from rollcast.policy.reading import Reader
 from rollcast.policy.transformer.policy import TransformerPolicy
 from rollcast.settings.sections import EnvironmentSettings, EvaluationSettings
 from rollcast.storage import mirrors, trees
@@ -64,14 +66,16 @@ class Player:
             target = policy.actor().spec.target_return
         return cls(folder, policy, recipe, own.evaluation_duration, seed, target)
 
-    def evaluate(self, episodes: int | None, render: bool) -> dict[str, Any]:
+    def evaluate(self, episodes: int | None, render: bool, film: Path | None) -> dict[str, Any]:
         policy, count = self.policy, episodes or self.usual_episodes
+        if film:
+            video.record(policy, self.recipe, self.seed, film, self.target_return)
         with self._env(render) as env:
+            arguments = (self.recipe, count, self.seed, self.target_return)
             if isinstance(policy, TransformerPolicy) and not render:
-                arguments = (self.recipe, count, self.seed, self.target_return)
                 played = playing.play_together(policy.actor(), *arguments)
             else:
-                played = playing.play(self._start_episode, env, self.recipe, count, self.seed)
+                played = playing.play(policy, env, *arguments)
         return {"policy": mirrors.shown(self.folder), **self._outcome(played)}
 
     def collect(self, out: Path, episodes: int, explore: bool, random: float) -> dict[str, Any]:
@@ -80,38 +84,45 @@ class Player:
             raise InputError(f"--random-actions should be from 0 to 1, not {random}.")
         acting = "sampling" if explore else "greedy"
         acting += f", {random:.0%} random actions" if random else ""
-        returns: list[float] = []
-        lengths: list[int] = []
+        outcomes: list[Outcome] = []
+        spec = playing.spec_of(self.policy)
+        if spec and Reader(spec).graphs:
+            raise InputError("A dataset cannot hold the Graph observations of this policy's env.")
 
         def recordings(env: Env) -> Iterator[writing.Recording]:
             rng = seeding.generator(self.seed, seeding.Stream.ACTIONS)
             env.action_space.seed(seeding.draw_seed(rng))
             for index in range(episodes):
-                game = playing.Playthrough(env, self.recipe, None if index else self.seed)
-                yield self._record(game, env, explore, lambda: rng.random() < random)
-                returns.append(game.total)
-                lengths.append(game.steps)
+                seed = playing.seed_of(index, self.seed, self.recipe)
+                game = playing.Playthrough(env, self.recipe, seed, spec, index)
+                yield self._record(game, env, explore, random, rng)
+                outcomes.append(game.outcome())
 
         with self._env(render=False) as env:
             origin = f"A Rollcast policy in {self.recipe.name}: {acting}, from seed {self.seed}."
             writing.write(out, recordings(env), env.observation_space, env.action_space, origin)
-        outcome = self._outcome(playing.Episodes(returns, lengths))
+        outcome = self._outcome(Episodes(outcomes, self.recipe.settings))
         return {"policy": mirrors.shown(self.folder), **outcome, "acting": acting}
 
     def _record(
-        self, game: playing.Playthrough, env: Env, explore: bool, is_random: Callable[[], bool]
+        self,
+        game: playing.Playthrough,
+        env: Env,
+        explore: bool,
+        random: float,
+        rng: np.random.Generator,
     ) -> writing.Recording:
-        episode, rewards = self._start_episode(), []
+        episode, rewards = self.policy.start_episode(self.target_return), []
         observations, actions = [copy.deepcopy(game.observation)], list[Any]()
         while not game.is_over:
             action = game.ask(
                 episode, explore=explore, prev_action=actions[-1] if actions else None
             )
-            actions.append(env.action_space.sample() if is_random() else action)
+            actions.append(game.random_action(rng) if rng.random() < random else action)
             game.step(copy.copy(actions[-1]))  # an env may write to it, and reuse its observation
             observations.append(copy.deepcopy(game.observation))
             rewards.append(game.reward)
-        game.flat_observation()
+        game.features()
         columns = (
             concatenate(space, items, create_empty_array(space, len(items)))
             for space, items in ((env.observation_space, observations), (env.action_space, actions))
@@ -119,16 +130,14 @@ class Player:
         stacked, taken = columns
         return writing.Recording(stacked, np.asarray(taken), np.array(rewards), game.is_terminated)
 
-    def _start_episode(self) -> Episode:
-        return self.policy.start_episode(self.target_return)
-
     @contextlib.contextmanager
     def _env(self, render: bool) -> Iterator[Env]:
-        with contextlib.closing(self.recipe.make(render=render)) as env:
-            playing.check_fits(self.policy, env)
+        with contextlib.closing(self.recipe.make(render_mode="human" if render else None)) as env:
+            playing.check_fits(self.policy, env, self.recipe)
             yield env
 
-    def _outcome(self, played: playing.Episodes) -> dict[str, Any]:
+    def _outcome(self, played: Episodes) -> dict[str, Any]:
+        tasks = {name: played.of_task(name) for name in self.recipe.settings.task_names}
         return {
             "env": self.recipe.name,
             "seed": self.seed,
@@ -138,4 +147,14 @@ class Player:
             "return_std": float(np.std(played.returns)),
             "returns": played.returns,
             "lengths": played.lengths,
+            "info": played.means().get("info", {}),
+            "tasks": {
+                name: {
+                    "episodes": len(own.returns),
+                    "return_mean": float(np.mean(own.returns)),
+                    "info": own.means().get("info", {}),
+                }
+                for name, own in tasks.items()
+                if own.returns
+            },
         }

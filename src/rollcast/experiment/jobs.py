@@ -20,6 +20,7 @@ class Job:
     experiment: dict[str, Any]
     bundles: list[dict[str, float]]
     metric: str
+    records_videos: bool = False
     milestones: list[int] = dataclasses.field(default_factory=list)
     """Where on the algorithm's clock to evaluate, save and report at once, for a scheduler."""
     pause_at: int | None = None

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from rollcast.errors import InputError, suggestion
 from rollcast.settings.offline import DTSettings
 from rollcast.settings.on_policy import PPOSettings
+from rollcast.settings.sections import EnvironmentSettings
 
 if TYPE_CHECKING:
     from rollcast.experiment.plan import Plan
@@ -31,19 +32,28 @@ _SHORT_NAMES = {
 }
 
 
+def _of_episodes(env: EnvironmentSettings) -> list[str]:
+    infos = [f"info/{key}" for key in env.info_metrics]
+    means = ["episode_return_mean", "episode_len_mean", *infos]
+    tasks = [f"tasks/{name}/{key}" for name in env.task_names for key in means]
+    return [*_EPISODES, *(f"env_runners/{key}" for key in infos + tasks)]
+
+
 def rankable(plan: "Plan") -> list[str]:
     """The metrics that a trial of this plan is known to report."""
     settings = plan.settings
-    own = [f"evaluation/{key}" for key in _EPISODES] if settings.evaluates else []
+    evaluated = _of_episodes(settings.evaluation_env()) if settings.evaluates else []
+    own = [f"evaluation/{key}" for key in evaluated]
     learner = ["total_loss", "gradients_default_optimizer_global_norm"]
     if isinstance(settings, DTSettings):
         own += [HELD_OUT_LOSS] if settings.held_out_fraction else []
         learner += ["actions_loss"] if settings.loss_coef_actions else []
     else:
-        own += _EPISODES
+        own += _of_episodes(settings)
         learner += ["vf_explained_var"]
     if isinstance(settings, PPOSettings):
-        learner += ["policy_loss", "vf_loss", "entropy", "mean_kl_loss", "clip_fraction"]
+        learner += ["policy_loss", "vf_loss", "entropy", "mean_kl_loss"]
+        learner += [] if settings.clip_param is None else ["clip_fraction"]
     return [*own, *CLOCKS.values(), ITERATION, TIME, *(LEARNER + key for key in learner)]
 
 

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollcast.envs import playing
+from rollcast.envs import playing, video
 from rollcast.envs.building import probe
 from rollcast.envs.recipe import EnvRecipe
-from rollcast.envs.steps import checked_reset, observation_flattener
+from rollcast.envs.steps import EnvReader, checked_reset
+from rollcast.envs.wrappers import begin_task
 from rollcast.errors import InputError
 from rollcast.experiment.plan import Plan
 from rollcast.learning import preparing
@@ -47,6 +48,12 @@ def check_all(plans: Sequence[Plan]) -> None:
         raise crashes[0]
 
 
+def check_videos(settings: AlgorithmSettings) -> None:
+    if not settings.evaluates:
+        raise InputError("`wandb.log_videos` needs an `env` and `config.evaluation_interval`.")
+    video.check(EnvRecipe(settings.evaluation_env()))
+
+
 def check(settings: AlgorithmSettings, weights_from: Path | None, resumes: bool = False) -> None:
     """With `resumes`, `weights_from` is the checkpoint that training is to go on from."""
     if isinstance(settings, OnPolicySettings):
@@ -72,8 +79,9 @@ def _check_on_policy(settings: OnPolicySettings, weights_from: Path | None) -> N
         recipes.append(EnvRecipe(settings.evaluation_env()))
     for recipe in recipes:
         with contextlib.closing(recipe.make()) as env:
-            playing.check_fits(spec, env)
-            flatten = observation_flattener(env, recipe.name)
-            flatten(checked_reset(env, None, recipe.name))
+            playing.check_fits(spec, env, recipe)
+            for task in range(max(len(recipe.settings.tasks), 1)):
+                begin_task(env, task)
+                EnvReader(env, spec, recipe.name)(*checked_reset(env, None, recipe.name), step=0)
     if weights_from:
         spec.check_fits(PolicySpec.saved_in(read_policy(weights_from)))

@@ -36,6 +36,8 @@ def plan_resume(run: RunFolder, overrides: Overrides) -> tuple[Study, list[Plan]
     saved = Study.of(run)
     study, plans = resolving.load(run.experiment_file, overrides)
     _refuse_another_search(saved, study)
+    if study.logs_videos:
+        preflight.check_videos(plans[0].settings)
     started = [trial for trial in run.trials() if trial.latest_checkpoint()]
     if not started:
         preflight.check_all(plans)

@@ -71,6 +71,10 @@ class Study:
         return self.experiment.wandb
 
     @property
+    def logs_videos(self) -> bool:
+        return bool(self.wandb and self.wandb.log_videos)
+
+    @property
     def seeds(self) -> list[int]:
         return self.experiment.seeds or [self.experiment.config["seed"]]
 

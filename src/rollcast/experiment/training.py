@@ -80,6 +80,11 @@ class Training:
         is_judged = bool(passed) or self._is_finished()
         if is_judged and self._evaluates and "evaluation" not in result:
             result["evaluation"] = self.algorithm.evaluate()
+        if self._job.records_videos and "evaluation" in result:
+            film = self._folder.video(self.algorithm.iteration)
+            film.unlink(missing_ok=True)  # of an iteration that is repeated after a kill
+            self.algorithm.record_video(film)
+            mirrors.upload(film)
 
         row = flatten({key: value for key, value in result.items() if key not in _NOT_METRICS})
         self._folder.history.append(row)

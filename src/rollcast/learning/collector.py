@@ -7,14 +7,21 @@ from typing import Any
 import numpy as np
 
 from rollcast import seeding
+from rollcast.envs.outcomes import Outcome
+from rollcast.envs.replayable import Ending
 from rollcast.envs.vector import VectorEnv
 from rollcast.errors import NonFiniteError
 from rollcast.learning import rewards as shaping
 from rollcast.learning.rollout import Rollout
 from rollcast.policy.actor import Actor
+from rollcast.policy.features import VECTOR, Features, joined, picked, stacked
+from rollcast.policy.masks import ILLEGAL
+from rollcast.policy.memory import forgetting
 from rollcast.policy.moments import Moments
 from rollcast.policy.spaces import Array
 from rollcast.settings.on_policy import OnPolicySettings
+
+_SO_FAR = ("return", "length", "discounted_return", "reward")  # of each env's episode in flight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +29,7 @@ class Report:
     """What the driver needs to know of a rollout. The rollout itself goes to a learner."""
 
     env_steps: int
-    episodes: list[tuple[int, float, int]]  # the step that ended it, its return, its length
+    episodes: list[tuple[int, Outcome]]  # each with the step that ended it
     observations: Moments
     returns: Moments
 
@@ -34,48 +41,64 @@ class Collector:
         self.envs, self.actor = envs, actor
         self._settings, self._name, self._index = settings, name, index
 
-    def start(self, seed: int, iteration: int) -> None:
+    def start(self, seed: int, iteration: int, level: int = 0) -> None:
         """Begin new episodes, on streams that no start at another iteration has used."""
-        stream = (seed, seeding.Stream.ENV, self._index, iteration)
+        stream, count = (seed, seeding.Stream.ENV, self._index, iteration), self.envs.num_envs
+        self.follow_level(level)
         self._observations = self.envs.start(functools.partial(seeding.generator, *stream))
-        self._so_far = {
-            name: np.zeros(self.envs.num_envs) for name in ("return", "length", "discounted_return")
-        }
+        self._state = self.actor.memory.blank(count)
+        self._so_far = {name: np.zeros(count) for name in _SO_FAR}
+
+    def follow_level(self, level: int) -> None:
+        if self._settings.tasks:
+            self.envs.share_tasks(self._settings.task_shares(level))
 
     def collect(
         self, steps: int, rng: np.random.Generator, at_random: bool = False
     ) -> tuple[Rollout, Report]:
-        actor, head, envs = self.actor, self.actor.head, self.envs
+        actor, head, memory, envs = self.actor, self.actor.head, self.actor.memory, self.envs
         shape = (steps, envs.num_envs)
         noise = head.noise(rng, shape)
-        indifferent = np.zeros((envs.num_envs, head.linear.out_features), np.float32)
-        raw = np.empty((*shape, actor.flatten.size), np.float32)
         rewards = np.empty(shape)
         terminated, truncated, valid = np.empty((3, *shape), bool)
+        seen: list[Features] = []
         actions: list[Array] = []
-        finals: list[Array] = []
+        endings: list[Ending] = []
+        finals: list[Features] = []
 
-        observations = self._observations
+        inputs = memory.recalled(self._observations, self._state, self._so_far["reward"])
         for t in range(steps):
-            self._require_finite("observation", observations)
-            raw[t] = observations
-            outputs = indifferent if at_random else actor.outputs(actor.normalize(observations))
+            self._require_finite("observation", inputs[VECTOR])
+            seen.append(inputs)
+            outputs, hidden = actor.act(actor.normalize(inputs))
+            if at_random:
+                outputs = np.where(outputs <= ILLEGAL, outputs, 0)
             actions.append(head.sample(outputs, noise[t]))
-            step = envs.step(head.to_env(actions[-1]))
-            observations, rewards[t], terminated[t], truncated[t], valid[t], ended_with = step
-            finals.extend(ended_with)
-        self._observations = observations
+            env_actions = head.to_env(actions[-1])
+            state = actor.state_after(inputs, hidden, env_actions)
+            step = envs.step(env_actions)
+            self._observations, rewards[t], terminated[t], truncated[t], valid[t], ended = step
+            if ended:
+                endings += ended
+                last = stacked([ending.observation for ending in ended])
+                over = terminated[t] | truncated[t]
+                finals.append(memory.recalled(last, picked(state, over), rewards[t, over]))
+            if state:
+                self._require_finite("reward", np.where(valid[t], rewards[t], 0))
+                self._state = forgetting(state, terminated[t] | truncated[t] | ~valid[t])
+            inputs = memory.recalled(self._observations, self._state, rewards[t])
 
-        ended = terminated | truncated
-        tail, tail_obs = _tails(ended, finals, observations)
-        self._require_finite("observation", np.where(tail >= 0, abs(tail_obs).max(1)[tail], 0).T)
+        is_over = terminated | truncated
+        tail, tail_obs = _tails(is_over, finals, inputs)
+        largest = abs(tail_obs[VECTOR]).max(1, initial=0)
+        self._require_finite("observation", np.where(tail >= 0, largest[tail], 0).T)
         rewards[~valid] = 0
         self._require_finite("reward", rewards.T)
+        self._so_far["reward"] = rewards[-1].copy()
 
-        settings = self._settings
-        shaped = shaping.scale_and_clip(rewards, settings.reward_scale, settings.clip_rewards)
+        settings, raw = self._settings, stacked(seen)
+        shaped = shaping.scale_and_clip(rewards, settings.reward_scale, settings.reward_clipping)
         columns = {
-            "obs": actor.normalize(raw),
             "actions": np.array(actions),
             "rewards": shaped.astype(np.float32),
             "terminateds": terminated,
@@ -85,23 +108,27 @@ class Collector:
         }
         report = Report(
             env_steps=int(valid.sum()),
-            episodes=self._finished_episodes(rewards, ended, valid),
-            observations=Moments.of(raw[valid] if settings.normalize_observations else raw[0, :0]),
-            returns=self._return_moments(shaped, ended, valid),
+            episodes=self._finished_episodes(rewards, is_over, valid, endings),
+            observations=Moments.of(raw[VECTOR][valid & settings.normalize_observations]),
+            returns=self._return_moments(shaped, is_over, valid),
         )
-        return Rollout(columns, actor.normalize(tail_obs)), report
+        return Rollout(actor.normalize(raw), columns, actor.normalize(tail_obs)), report
 
     def snapshot(self) -> dict[str, Any]:
         so_far = {name: values.copy() for name, values in self._so_far.items()}
-        return {"kind": self.envs.kind, "envs": self.envs.snapshot(), "so_far": so_far}
+        envs = self.envs.snapshot()
+        return {"kind": self.envs.kind, "envs": envs, "so_far": so_far, "state": self._state}
 
-    def restore(self, snapshot: dict[str, Any] | None, seed: int, iteration: int) -> int:
+    def restore(
+        self, snapshot: dict[str, Any] | None, seed: int, iteration: int, level: int = 0
+    ) -> int:
         """Go on with the saved episodes. Returns how many had to be restarted instead."""
-        self.start(seed, iteration)
+        self.start(seed, iteration, level)
         if snapshot is None or snapshot["kind"] != self.envs.kind or snapshot["envs"] is None:
             return self.envs.num_envs
         self._observations, continued = self.envs.restore(snapshot["envs"])
         self._so_far = {name: np.where(continued, v, 0.0) for name, v in snapshot["so_far"].items()}
+        self._state = forgetting(snapshot["state"], ~continued)
         return int((~continued).sum())
 
     def _require_finite(self, what: str, by_env: Array) -> None:
@@ -111,15 +138,16 @@ class Collector:
             raise NonFiniteError(f"The env `{self._name}` gave a NaN or infinite {what} ({where}).")
 
     def _finished_episodes(
-        self, rewards: Array, ended: Array, valid: Array
-    ) -> list[tuple[int, float, int]]:
+        self, rewards: Array, ended: Array, valid: Array, endings: list[Ending]
+    ) -> list[tuple[int, Outcome]]:
         returns, lengths = self._so_far["return"], self._so_far["length"]
         starts = [0] * self.envs.num_envs
         episodes = []
-        for t, env in np.argwhere(ended).tolist():
+        for (t, env), ending in zip(np.argwhere(ended).tolist(), endings, strict=True):
             rows = slice(starts[env], t + 1)
             length = int(lengths[env]) + np.count_nonzero(valid[rows, env])
-            episodes.append((t, float(returns[env] + rewards[rows, env].sum()), int(length)))
+            total = float(returns[env] + rewards[rows, env].sum())
+            episodes.append((t, Outcome(total, int(length), ending.task, ending.info)))
             returns[env], lengths[env], starts[env] = 0.0, 0.0, t + 1
         unfinished = np.arange(len(rewards))[:, None] >= starts
         returns += (rewards * unfinished).sum(0)
@@ -135,10 +163,10 @@ class Collector:
         return Moments.of(returns[valid])
 
 
-def _tails(ended: Array, finals: list[Array], last: Array) -> tuple[Array, Array]:
+def _tails(ended: Array, finals: list[Features], last: Features) -> tuple[Array, Features]:
     """See `Rollout.tail_obs`."""
     tail = np.full(ended.shape, -1)
-    tail[ended] = np.arange(len(finals))
+    tail[ended] = np.arange(ended.sum())
     running = ~ended[-1]
-    tail[-1, running] = len(finals) + np.arange(running.sum())
-    return tail, np.array([*finals, *last[running]])
+    tail[-1, running] = ended.sum() + np.arange(running.sum())
+    return tail, joined([*finals, picked(last, running)])

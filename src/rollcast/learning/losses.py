@@ -1,19 +1,39 @@
 """Loss formulas. Each gives one value per row."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+_LOG_LARGEST_RATIO = math.log(100)
 
-def clipped_objective(ratio: Tensor, advantages: Tensor, clip: Tensor) -> Tensor:
+
+def clipped_objective(
+    ratio: Tensor, advantages: Tensor, clip: Tensor | None, dual_clip: Tensor | None = None
+) -> Tensor:
     """PPO's objective, to be maximised (Schulman et al. 2017, arXiv:1707.06347, equation 7).
 
     L = min(r A, clip(r, 1 - ε, 1 + ε) A)
+
+    With `dual_clip` c, where A < 0: max(L, c A) (Ye et al. 2020, arXiv:1912.09729).
     """
-    # The clipped branch is the smaller only outside the range, where it has no gradient.
-    unclipped = ratio * advantages
-    clipped = ratio.detach().clamp(1 - clip, 1 + clip) * advantages
-    return torch.where(clipped < unclipped, clipped, unclipped)
+    gain = ratio * advantages
+    if clip is not None:
+        # The clipped branch is the smaller only outside the range, where it has no gradient.
+        clipped = ratio.detach().clamp(1 - clip, 1 + clip) * advantages
+        gain = torch.where(clipped < gain, clipped, gain)
+    if dual_clip is not None:
+        gain = torch.where((advantages < 0) & (ratio > dual_clip), dual_clip * advantages, gain)
+    return gain
+
+
+def importance(proximal: Tensor, behaviour: Tensor, present: Tensor) -> Tensor:
+    """PPO-EWMA's weight on the objective, from log-probabilities (arXiv:2110.00641).
+
+    π_proximal / π_behaviour, with π_behaviour taken as at least a hundredth of π.
+    """
+    return (proximal - torch.maximum(behaviour, present.detach() - _LOG_LARGEST_RATIO)).exp()
 
 
 def value_loss(

@@ -1,17 +1,18 @@
 """What makes one on-policy algorithm differ from another."""
 
 import abc
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from rollcast.learning.advantages import generalized_advantages
+from rollcast.learning.target import TargetNetwork
 from rollcast.policy.networks import ActorCritic
 from rollcast.settings.on_policy import OnPolicySettings
 from rollcast.settings.schedules import value_at
 
-Batch = dict[str, Tensor]
+Batch = dict[str, Any]  # tensors, but for `obs`
 SettingsT = TypeVar("SettingsT", bound=OnPolicySettings)
 
 
@@ -33,6 +34,13 @@ class Objective(abc.ABC, Generic[SettingsT]):
         }
         self.state: dict[str, Tensor] = {}
         self.logged: dict[str, Tensor] = {}
+        self.target: TargetNetwork | None = None
+
+    def add_target_network(self, decay: Tensor) -> ActorCritic:
+        """From `__init__`: a copy of the network that follows it softly, after every step."""
+        self.target = TargetNetwork(self.network, decay)
+        self.state |= self.target.state
+        return self.target.network
 
     @abc.abstractmethod
     def loss(self, batch: Batch) -> dict[str, Tensor]:
@@ -40,14 +48,16 @@ class Objective(abc.ABC, Generic[SettingsT]):
 
         Every row is a real transition. The columns are `obs`, `actions`, `rewards`,
         `terminateds`, `truncateds`, what `advantages` returned, and from before the update
-        `action_logp`, `action_dist_inputs` and `vf_preds`.
+        `action_logp`, `action_dist_inputs` and `vf_preds`. `obs` is a dict for the network, in
+        which `vector` holds whatever is no image, graph or mask.
         """
 
     def advantages(self, rollout: Batch) -> Batch:
         """Return `advantages`, `value_targets` and any other columns, each [time, env].
 
-        `rollout` has the columns of `loss` in that shape, with `vf_preds` and `next_vf_preds`
-        from the present critic. Rows where `valid` is false are dropped afterwards.
+        `rollout` has the columns of `loss` in that shape (in `obs`, the two axes are one), with
+        `vf_preds` and `next_vf_preds` from the present critic. Rows where `valid` is false are
+        dropped afterwards.
         """
         advantages = generalized_advantages(
             rollout["rewards"],

@@ -63,9 +63,9 @@ class FlatAdam:
         return [self.weights, self._mean, self._square, self._steps]
 
     @contextlib.contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
-        """If the block fails, the weights and the optimiser are left as they were."""
-        buffers = self.buffers()
+    def all_or_nothing(self, *others: Tensor) -> Iterator[None]:
+        """If the block fails, the weights, the optimiser and `others` are left as they were."""
+        buffers = [*self.buffers(), *others]
         before = [buffer.clone() for buffer in buffers]
         try:
             yield

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rollcast.policy.features import VECTOR, Features, joined, picked
 from rollcast.policy.spaces import Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Rollout:
+    obs: Features
+    """As the network saw them, [time, env, ...]."""
     columns: dict[str, Array]
-    """Each is [time, env, ...]: `obs` (as the policy saw them), `actions` (before `to_env`),
-    `rewards`, `terminateds`, `truncateds`, `valid`, `tail`, and whatever an algorithm adds."""
-    tail_obs: Array
+    """Each is [time, env, ...]: `actions` (before `to_env`), `rewards`, `terminateds`,
+    `truncateds`, `valid`, `tail`, and whatever an algorithm adds."""
+    tail_obs: Features
     """Observations that no next row holds: those after an episode's or the rollout's last step.
     The `tail` column has each row's index in here, or -1."""
 
@@ -24,12 +27,12 @@ class Rollout:
     def envs(self, start: int, stop: int) -> "Rollout":
         if (start, stop) == (0, self.num_envs):
             return self
-        columns = {name: column[:, start:stop] for name, column in self.columns.items()}
+        obs, columns = (picked(each, np.s_[:, start:stop]) for each in (self.obs, self.columns))
         tail = columns["tail"] = columns["tail"].copy()
         has_tail = tail >= 0
-        tail_obs = self.tail_obs[tail[has_tail]]
-        tail[has_tail] = np.arange(len(tail_obs))
-        return Rollout(columns, tail_obs)
+        tail_obs = picked(self.tail_obs, tail[has_tail])
+        tail[has_tail] = np.arange(has_tail.sum())
+        return Rollout(obs, columns, tail_obs)
 
     @classmethod
     def side_by_side(cls, parts: Sequence["Rollout"]) -> "Rollout":
@@ -38,9 +41,9 @@ class Rollout:
         for part in parts:
             tail = part.columns["tail"]
             tables.append({**part.columns, "tail": np.where(tail >= 0, tail + offset, -1)})
-            offset += len(part.tail_obs)
-        columns = {name: np.concatenate([t[name] for t in tables], axis=1) for name in tables[0]}
-        return cls(columns, np.concatenate([part.tail_obs for part in parts]))
+            offset += len(part.tail_obs[VECTOR])
+        obs = joined([part.obs for part in parts], axis=1)
+        return cls(obs, joined(tables, axis=1), joined([part.tail_obs for part in parts]))
 
 
 def shards(num_runners: int, envs_each: int, num_learners: int) -> list[list[tuple[int, int, int]]]:

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from rollcast.errors import InputError, NonFiniteError
+from rollcast.learning.minibatches import Rows, minibatch_sizes
 from rollcast.learning.objective import Batch, Objective
 from rollcast.learning.optimizer import GRADIENT_NORM, FlatAdam
 from rollcast.learning.peers import Peers
 from rollcast.learning.rollout import Rollout
+from rollcast.policy.inputs import Inputs, to_inputs, to_tensor
+from rollcast.policy.spaces import Array
 from rollcast.settings.schedules import value_at
 
 
@@ -34,7 +37,7 @@ class Updater:
             metrics[key] = value_at(schedule, env_steps)
             self.objective.current[name].fill_(metrics[key])
 
-        with self.optimizer.all_or_nothing():
+        with self.optimizer.all_or_nothing(*self.objective.state.values()):
             steps, explained_variance = self.train(rollout, rng)
             by_step = {name: values.tolist() for name, values in steps.items()}
             self._require_finite(by_step)
@@ -58,21 +61,21 @@ class Updater:
 
         The columns cross to the device once, and nothing here reads a value back from it.
         """
-        settings, peers = self._settings, self._peers
-        grid = {name: self._to_device(column) for name, column in rollout.columns.items()}
-        tail_obs = self._to_device(rollout.tail_obs)
-        valid_rows = self._to_device(np.flatnonzero(rollout.columns["valid"]))
-        counts = peers.gather(len(valid_rows), self._device)
+        settings, peers, model = self._settings, self._peers, self._settings.model
+        rows = Rows(rollout, model.max_seq_len if model.is_recurrent else None, self._device)
+        grid: Batch = {name: self._to_device(column) for name, column in rollout.columns.items()}
+        tail_obs, places = to_inputs(rollout.tail_obs, self._device), self._to_device(rows.places)
+        counts = peers.gather(len(rows), self._device)
         sizes = minibatch_sizes(counts, settings.num_minibatches)
+        batch = _rows({k: v for k, v in grid.items() if k not in ("valid", "tail")}, places)
+
+        def advantages(predicted: Batch) -> Batch:
+            whole = grid | {k: _spread(v, places, grid["valid"]) for k, v in predicted.items()}
+            return self._advantages(whole | {"obs": rows.grid}, tail_obs, places, sum(counts))
 
         with torch.no_grad():
-            distribution, values = self._network(grid["obs"].flatten(0, 1))
-            log_probs = distribution.log_prob(grid["actions"].flatten(0, 1))
-            grid["action_dist_inputs"] = distribution.inputs().unflatten(0, grid["rewards"].shape)
-            grid["action_logp"] = log_probs.view_as(grid["rewards"])
-            grid["vf_preds"] = values.view_as(grid["rewards"])
-            batch = _rows({k: v for k, v in grid.items() if k not in ("valid", "tail")}, valid_rows)
-            batch |= self._advantages(grid, tail_obs, valid_rows, sum(counts))
+            batch |= (before := self._predict(rows, batch["actions"]))
+            batch |= advantages(before)
             _, spread = peers.mean_and_variance(batch["value_targets"], sum(counts))
             errors = batch["value_targets"] - batch["vf_preds"]
             explained_variance = 1 - peers.mean_and_variance(errors, sum(counts))[1] / spread
@@ -81,18 +84,27 @@ class Updater:
         for epoch in range(settings.num_epochs):
             if epoch and settings.recompute_advantages:
                 with torch.no_grad():
-                    values = self._network.values(grid["obs"].flatten(0, 1))
-                    grid["vf_preds"] = values.view_as(grid["rewards"])
-                    batch |= self._advantages(grid, tail_obs, valid_rows, sum(counts))
-            order = self._to_device(rng.permutation(len(valid_rows)))
-            epochs.append(self._epoch(batch, order, sizes))
+                    values = self._predict(rows, batch["actions"])["vf_preds"]
+                    batch |= advantages(before | {"vf_preds": values})
+            epochs.append(self._epoch(batch, rows, rows.shuffled(rng), sizes))
             if self.objective.stop_after_epoch({k: v.mean() for k, v in epochs[-1].items()}):
                 break
         return {
             name: torch.cat([e[name] for e in epochs]) for name in epochs[0]
         }, explained_variance
 
-    def _advantages(self, grid: Batch, tail_obs: Tensor, rows: Tensor, total_rows: int) -> Batch:
+    def _predict(self, rows: Rows, actions: Tensor) -> Batch:
+        """In one pass, or where activations are large, in parts of a minibatch's size."""
+        is_large = self._network.trunk.images or self._network.trunk.graphs
+        (sizes,) = minibatch_sizes([len(rows)], self._settings.num_minibatches if is_large else 1)
+        parts, observations = [], rows.observations(np.arange(len(rows)), sizes.tolist())
+        for obs, taken in zip(observations, actions.split(sizes.tolist()), strict=True):
+            distribution, values = self._network(obs)
+            parts.append((distribution.inputs(), distribution.log_prob(taken), values))
+        columns = map(torch.cat, zip(*parts, strict=True))
+        return dict(zip(("action_dist_inputs", "action_logp", "vf_preds"), columns, strict=True))
+
+    def _advantages(self, grid: Batch, tail_obs: Inputs, rows: Tensor, total_rows: int) -> Batch:
         tail = grid["tail"]
         tail_values = self._network.values(tail_obs).take(tail)
         next_values = torch.where(tail >= 0, tail_values, grid["vf_preds"].roll(-1, 0))
@@ -102,15 +114,14 @@ class Updater:
             columns["advantages"] = (columns["advantages"] - mean) / (variance.sqrt() + 1e-8)
         return columns
 
-    def _epoch(self, batch: Batch, order: Tensor, sizes: np.ndarray[Any, Any]) -> Batch:
-        own_sizes = sizes[self._peers.rank]
+    def _epoch(self, batch: Batch, rows: Rows, order: Array, sizes: Array) -> Batch:
+        own_sizes, index = sizes[self._peers.rank].tolist(), self._to_device(order)
         shares = own_sizes / sizes.sum(0)  # this learner's part of each joint minibatch
-        parts = [
-            column.index_select(0, order).split(own_sizes.tolist()) for column in batch.values()
-        ]
+        parts = {name: each.index_select(0, index).split(own_sizes) for name, each in batch.items()}
+        parts["obs"] = rows.observations(order, own_sizes)
         steps = [
-            self._step(dict(zip(batch, columns, strict=True)), share)
-            for share, *columns in zip(shares.tolist(), *parts, strict=True)
+            self._step(dict(zip(parts, columns, strict=True)), share)
+            for share, *columns in zip(shares.tolist(), *parts.values(), strict=True)
         ]
         # Means are taken here, once an epoch, to keep them out of the step.
         means = torch.stack([_means([step[name] for step in steps]) for name in steps[0]])
@@ -126,6 +137,8 @@ class Updater:
             gradient = self._peers.sum(gradient * share)
         decay = current["weight_decay"] if self._settings.weight_decay else None
         norm = self.optimizer.step(gradient, current["lr"], current.get("grad_clip"), decay)
+        if objective.target:
+            objective.target.follow()
         return {**terms, "total_loss": total, GRADIENT_NORM: norm, **objective.logged}
 
     def _require_finite(self, by_step: dict[str, list[float]]) -> None:
@@ -142,15 +155,14 @@ class Updater:
         if not self.optimizer.weights.isfinite().all():
             raise NonFiniteError("The weights became NaN or infinite in this update. Lower `lr`.")
 
-    def _to_device(self, array: np.ndarray[Any, Any]) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+    def _to_device(self, array: Array) -> Tensor:
+        return to_tensor(array, self._device)
 
 
-def minibatch_sizes(rows_per_learner: list[int], wanted: int) -> np.ndarray[Any, Any]:
-    """[learner, minibatch]: all learners take equally many steps, each on a near-equal part."""
-    count = min(wanted, *rows_per_learner)
-    rows = np.array(rows_per_learner)[:, None]
-    return np.asarray(rows // count + (np.arange(count) < rows % count))
+def _spread(column: Tensor, places: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `_rows`, with zeros where there is no transition."""
+    whole = column.new_zeros(like.numel(), *column.shape[1:]).index_copy_(0, places, column)
+    return whole.view(*like.shape, *column.shape[1:])
 
 
 def _rows(grid: Batch, rows: Tensor) -> Batch:

@@ -5,6 +5,7 @@ turns them into actions in NumPy, on any device, and `to_env` puts those into th
 """
 
 import abc
+import warnings
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from rollcast.errors import InputError
 from rollcast.policy import distributions
 from rollcast.policy.spaces import Array, Space, is_real_bound
-from rollcast.settings.sections import ModelSettings
+from rollcast.settings.model import ModelSettings
 
 _LOG_STD_RANGE = (-20.0, 2.0)  # of a state-dependent scale, which a strange state could blow up
 
@@ -22,7 +23,8 @@ _LOG_STD_RANGE = (-20.0, 2.0)  # of a state-dependent scale, which a strange sta
 class ActionHead(nn.Module, abc.ABC):
     def __init__(self, features: int, outputs: int) -> None:
         super().__init__()
-        self.linear = nn.Linear(features, outputs)
+        with warnings.catch_warnings(action="ignore"):  # of no outputs, if all actions point
+            self.linear = nn.Linear(features, outputs)
         # Small outputs make the first policy nearly the same in every state.
         nn.init.orthogonal_(self.linear.weight, gain=0.01)
         nn.init.zeros_(self.linear.bias)
@@ -51,9 +53,10 @@ class ActionHead(nn.Module, abc.ABC):
 
 
 class DiscreteHead(ActionHead):
-    def __init__(self, features: int, space: "spaces.Discrete[np.int64]") -> None:
-        super().__init__(features, int(space.n))
-        self._start = int(space.start)
+    def __init__(self, features: int, space: "spaces.Discrete[np.int64]", pointers: int) -> None:
+        """The last `pointers` actions are scored by the network's pointer, not by `linear`."""
+        super().__init__(features, int(space.n) - pointers)
+        self._start, self.noise_size = int(space.start), int(space.n)
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         return distributions.Categorical(outputs)
@@ -170,12 +173,14 @@ class BoxHead(ActionHead):
         return torch.minimum(torch.maximum(scaled, low), high).reshape(-1, *self._space.shape)
 
 
-def action_head(features: int, space: Space, model: ModelSettings, normalize: bool) -> ActionHead:
+def action_head(
+    features: int, space: Space, model: ModelSettings, normalize: bool, pointers: int = 0
+) -> ActionHead:
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
         return BoxHead(features, space, model, normalize)
     head: ActionHead
     if isinstance(space, spaces.Discrete):
-        head = DiscreteHead(features, space)
+        head = DiscreteHead(features, space, pointers)
     elif isinstance(space, spaces.MultiDiscrete):
         head = MultiDiscreteHead(features, space)
     elif isinstance(space, spaces.MultiBinary):

@@ -1,8 +1,10 @@
 """Turn a raw observation into one float32 vector: Boxes as they are, categories one-hot."""
 
 import abc
+import functools
+import operator
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from gymnasium import spaces
 
 from rollcast.errors import InputError
 from rollcast.policy.spaces import Array, Space
+
+Place = tuple[Any, ...]  # the keys that lead to a part of an observation
 
 
 class Flattener(abc.ABC):
@@ -81,14 +85,25 @@ class _OneHot(Flattener):
         return flat.reshape(*batch, -1)
 
 
+class _Nothing(Flattener):
+    continuous = np.zeros(0, bool)
+
+    def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
+        return np.zeros((*batch, 0), np.float32)
+
+
 class _Parts(Flattener):
-    def __init__(self, space: spaces.Dict | spaces.Tuple, name: str) -> None:
+    def __init__(
+        self, space: spaces.Dict | spaces.Tuple, name: str, without: Collection[Place]
+    ) -> None:
         super().__init__(name)
         self._is_dict = isinstance(space, spaces.Dict)
-        parts = space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
-        if not parts:
+        if not (parts := _parts_of(space)):
             raise InputError(f"The {name} is an empty {type(space).__name__} space.")
-        self._parts = {key: flattener(part, f"{name}[{key!r}]") for key, part in parts.items()}
+        self._parts = {
+            key: flattener(part, f"{name}[{key!r}]", [p[1:] for p in without if p[0] == key])
+            for key, part in parts.items()
+        }
         self.continuous = np.concatenate([part.continuous for part in self._parts.values()])
 
     def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
@@ -106,7 +121,27 @@ class _Parts(Flattener):
         return np.concatenate(flat, axis=-1)
 
 
-def flattener(space: Space, name: str = "observation") -> Flattener:
+def _parts_of(space: spaces.Dict | spaces.Tuple) -> dict[Any, Space]:
+    return space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
+
+
+def leaves(space: Space) -> dict[Place, Space]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return {(): space}
+    parts = _parts_of(space).items()
+    return {(key, *place): leaf for key, part in parts for place, leaf in leaves(part).items()}
+
+
+def part_at(observation: Any, place: Place) -> Any:
+    return functools.reduce(operator.getitem, place, observation)
+
+
+def flattener(
+    space: Space, name: str = "observation", without: Collection[Place] = ()
+) -> Flattener:
+    """`without` are parts that something else reads."""
+    if () in without:
+        return _Nothing(name)
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return _Numbers(space, name)
     if isinstance(space, spaces.Discrete):
@@ -114,8 +149,21 @@ def flattener(space: Space, name: str = "observation") -> Flattener:
     if isinstance(space, spaces.MultiDiscrete):
         return _OneHot(space.nvec, space.start, name)
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return _Parts(space, name)
+        return _Parts(space, name, without)
     raise InputError(
         f"The {name} has an unsupported space, {space}. Observations can be Box, Discrete, "
-        "MultiDiscrete, MultiBinary, or a Dict or Tuple of those."
+        "MultiDiscrete, MultiBinary, for PPO also Graph, or a Dict or Tuple of those."
     )
+
+
+def checked_numbers(value: Any, shape: tuple[int, ...], name: str) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        array = np.asarray(None)
+    fits = array.shape == shape or (not shape and array.shape == (1,))
+    if array.dtype.kind not in "biuf" or not fits or not (np.abs(array) < 3e38).all():
+        wanted = f"finite numbers of shape {shape}" if shape else "a finite number"
+        found = f"shape {array.shape}" if array.size > 4 and not fits else repr(value)[:80]
+        raise InputError(f"{name} should be {wanted}, not {found}.")
+    return array.astype(np.float32).reshape(shape)

@@ -66,10 +66,12 @@ class Policy(abc.ABC):
         explore: bool | None = False,
         full_fetch: bool = False,
         policy_id: str | None = None,
+        action_mask: Any = None,
     ) -> Any:
         """Return the action, or `(action, state, extra)` if there is state or with `full_fetch`.
 
-        The action is greedy unless `explore=True`.
+        The action is greedy unless `explore=True`. A policy that was trained with masks from
+        `info` or from `action_masks()` needs the present one as `action_mask`.
         """
 
 
@@ -84,6 +86,7 @@ class Episode(abc.ABC):
         *,
         explore: bool = False,
         prev_action: Any = None,
+        action_mask: Any = None,
     ) -> Any:
         """`reward` is what the previous action earned. Give `prev_action` if you replaced it."""
 
@@ -93,10 +96,10 @@ def read_policy(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:
-    from rollcast.policy.feed_forward import FeedForwardPolicy
+    from rollcast.policy.actor_critic_policy import ActorCriticPolicy
     from rollcast.policy.transformer.policy import TransformerPolicy
 
-    kinds: dict[str, Any] = {"actor_critic": FeedForwardPolicy, "transformer": TransformerPolicy}
+    kinds: dict[str, Any] = {"actor_critic": ActorCriticPolicy, "transformer": TransformerPolicy}
     try:
         policy: Policy = kinds[document["spec"]["kind"]].from_document(document, rng)
     except (KeyError, TypeError, ValueError) as error:

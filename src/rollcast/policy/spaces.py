@@ -37,6 +37,9 @@ def describe(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
         # Pairs, because the order of the keys is the order of the network's inputs.
         return {"type": "Dict", "spaces": [[k, describe(v)] for k, v in space.spaces.items()]}
+    if isinstance(space, spaces.Graph):
+        edges = None if space.edge_space is None else describe(space.edge_space)
+        return {"type": "Graph", "nodes": describe(space.node_space), "edges": edges}
     raise InputError(f"The space {space} is not supported.")
 
 
@@ -55,6 +58,8 @@ def build(description: dict[str, Any]) -> Space:
             return spaces.Tuple([build(part) for part in parts])
         case {"type": "Dict", "spaces": pairs}:
             return spaces.Dict([(key, build(part)) for key, part in pairs])
+        case {"type": "Graph", "nodes": nodes, "edges": edges}:
+            return spaces.Graph(build(nodes), edges and build(edges))  # type: ignore[arg-type]
     raise InputError(f"Not the description of a space: {description}.")
 
 

@@ -6,11 +6,17 @@ from typing import Any
 from rollcast.errors import InputError
 from rollcast.policy import spaces
 from rollcast.policy.spaces import Space
+from rollcast.settings.model import ModelSettings
 from rollcast.settings.on_policy import OnPolicySettings
-from rollcast.settings.sections import ModelSettings
+from rollcast.settings.sections import MaskSource
 
 KIND = "actor_critic"
 DEFAULT_POLICY = "default_policy"  # RLlib's id for the only policy
+_PREPROCESSING = (
+    *("normalize_observations", "normalize_actions"),
+    *("grayscale", "resize", "frame_stack", "standardize_images"),
+)
+_FOR_LEARNING = ("log_std_init", "max_seq_len")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,17 +27,23 @@ class PolicySpec:
     normalize_observations: bool
     observation_clip: float | None
     normalize_actions: bool
+    grayscale: bool
+    resize: list[int] | None
+    frame_stack: int
+    standardize_images: bool
+    action_mask_source: MaskSource
 
     @classmethod
-    def of(cls, settings: OnPolicySettings, observations: Space, actions: Space) -> "PolicySpec":
-        return cls(
-            observations,
-            actions,
-            settings.model,
-            settings.normalize_observations,
-            settings.observation_clip,
-            settings.normalize_actions,
-        )
+    def of(
+        cls,
+        settings: OnPolicySettings,
+        observations: Space,
+        actions: Space,
+        mask_source: MaskSource = "none",
+    ) -> "PolicySpec":
+        named = {field.name: getattr(settings, field.name) for field in dataclasses.fields(cls)[2:]}
+        named["action_mask_source"] = mask_source
+        return cls(observations, actions, **named)
 
     @classmethod
     def saved_in(cls, document: dict[str, Any]) -> "PolicySpec":
@@ -63,9 +75,8 @@ class PolicySpec:
         return {
             "observation_space": layout(self.observation_space),
             "action_space": layout(self.action_space),
-            "normalize_observations": self.normalize_observations,
-            "normalize_actions": self.normalize_actions,
-            **{f"model.{name}": value for name, value in self.model if name != "log_std_init"},
+            **{name: getattr(self, name) for name in _PREPROCESSING},
+            **{f"model.{name}": value for name, value in self.model if name not in _FOR_LEARNING},
         }
 
 
@@ -89,6 +100,8 @@ def layout(space: Space) -> str:
                 return f"Tuple({', '.join(map(name, parts))})"
             case {"type": "Dict", "spaces": pairs}:
                 return f"Dict({', '.join(f'{key!r}: {name(part)}' for key, part in pairs)})"
+            case {"type": "Graph", "nodes": nodes, "edges": edges}:
+                return f"Graph({name(nodes)}, {edges and name(edges)})"
         return str(spaces.build(description))
 
     return name(spaces.describe(space))

@@ -17,22 +17,24 @@ from rollcast.settings.base import Number, Settings
 from rollcast.storage import trees
 
 LARGEST_BATCH = 1024
-_PER_STEP = ("state", "reward", "target_return", "prev_action")
+_PER_STEP = ("state", "reward", "target_return", "prev_action", "action_mask")
 
 
 class Step(Settings):
-    """One step. For a batch, `observation`, `state`, `reward` and `prev_action` are lists."""
+    """One step. For a batch, `observation` and whatever differs between its steps are lists."""
 
     observation: Any
     """Raw, as the env gave it."""
     state: str | None = None
     """From the last answer in this episode, or null to begin one."""
     reward: Number | None = None
-    """What the last action earned. A Decision Transformer needs it."""
+    """What the last action earned. A Decision Transformer needs it, and an LSTM may."""
     target_return: Number | None = None
     """For a Decision Transformer: the return to ask of this episode."""
     prev_action: Any = None
     """The last action, if the env was given another than the one in the last answer."""
+    action_mask: Any = None
+    """Which actions are legal, where the policy needs that and the observation does not say."""
     policy_id: str | None = None
     """Which policy, where there are several."""
     explore: bool = False
@@ -118,6 +120,7 @@ class Answerer:
                     prev_action=step.prev_action,
                     prev_reward=step.reward,
                     explore=step.explore,
+                    action_mask=step.action_mask,
                 )
         except NonFiniteError as error:
             raise InputError(str(error)) from None

@@ -4,6 +4,8 @@ import abc
 import secrets
 from typing import Any, ClassVar, Literal, Self
 
+from pydantic import model_validator
+
 from rollcast.settings import sections, spellings
 
 Clock = Literal["env_steps", "updates"]
@@ -34,6 +36,16 @@ class AlgorithmSettings(
     @abc.abstractmethod
     def iteration_length(self) -> int:
         """On the `clock`."""
+
+    @model_validator(mode="after")
+    def _evaluation_meets_every_task(self) -> Self:
+        count = len(self.evaluation_config.tasks or self.tasks)
+        if self.evaluation_duration < count:
+            raise ValueError(
+                f"`evaluation_duration` ({self.evaluation_duration}) is too short to play each of "
+                f"the {count} tasks."
+            )
+        return self
 
     @property
     def evaluates(self) -> bool:

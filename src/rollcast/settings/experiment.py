@@ -90,6 +90,8 @@ class Wandb(Settings):
     """A file that holds the key, in place of `WANDB_API_KEY` or `wandb login`."""
     log_policy: bool = False
     """Upload each finished trial's final policy as an artifact."""
+    log_videos: bool = False
+    """Record an episode at each evaluation, and upload it."""
 
     @field_validator("project")
     @classmethod

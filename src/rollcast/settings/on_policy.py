@@ -1,15 +1,18 @@
 """The settings of the on-policy loop, and those that PPO adds."""
 
 import math
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from rollcast.errors import InputError
 from rollcast.settings import sections, spellings
 from rollcast.settings.algorithm import AlgorithmSettings, Clock
-from rollcast.settings.base import Fraction, NonNegative, Positive, PositiveInt
-from rollcast.settings.schedules import SCHEDULED, Ramp, Schedule
+from rollcast.settings.base import Fraction, NonNegative, Number, Positive, PositiveInt
+from rollcast.settings.schedules import SCHEDULED, SCHEDULED_OR_OFF, Ramp, Schedule, ScheduleOrOff
+from rollcast.settings.tasks import TaskMixSettings
+
+_CURRICULUM_EVALUATION_INTERVAL = 10
 
 
 class OnPolicySettings(
@@ -18,6 +21,7 @@ class OnPolicySettings(
     sections.RunnerSettings,
     sections.NetworkSettings,
     sections.PreprocessingSettings,
+    TaskMixSettings,
     sections.EnvironmentSettings,
 ):
     """Subclass this to give an algorithm settings of its own."""
@@ -69,6 +73,19 @@ class OnPolicySettings(
             )
         return self
 
+    @model_validator(mode="after")
+    def _atari_is_preprocessed_once(self) -> Self:
+        own_keys = {"frame_stack": "stack_num", "resize": "img_height", "grayscale": "grayscale"}
+        for name, own in own_keys.items() if self.is_atari else ():
+            if not self.is_default(name):
+                raise ValueError(f"Atari does its own `{name}`: set `env_config.{own}`.")
+        return self
+
+    @property
+    def reward_clipping(self) -> bool | float:
+        clip: bool | float = self.is_atari if self.clip_rewards is None else self.clip_rewards
+        return clip
+
     @property
     def num_envs(self) -> int:
         return max(self.num_env_runners, 1) * self.num_envs_per_env_runner
@@ -89,14 +106,21 @@ class OnPolicySettings(
         return math.ceil(self.train_batch_size_per_learner / self.minibatch_size)
 
     def schedules(self) -> dict[str, Schedule]:
-        fields = type(self).model_fields
-        return {name: getattr(self, name) for name in fields if SCHEDULED in fields[name].metadata}
+        fields, marks = type(self).model_fields, (SCHEDULED, SCHEDULED_OR_OFF)
+        return {
+            name: value
+            for name, value in self
+            if value is not None and any(mark in fields[name].metadata for mark in marks)
+        }
 
     def resolved(self, run_length: int | None = None) -> Self:
         """Settle what depends on the run: the seed, and the length of each schedule."""
         if self.env is None:
             raise InputError("`env` is required.")
         changes: dict[str, Any] = {}
+        if self.curriculum and not self.evaluation_interval:
+            # The training return falls with each new task, so it cannot tell the best weights.
+            changes["evaluation_interval"] = _CURRICULUM_EVALUATION_INTERVAL
         for name, schedule in self.schedules().items():
             if isinstance(schedule, Ramp) and schedule.env_steps is None:
                 if run_length is None:
@@ -109,8 +133,12 @@ class OnPolicySettings(
 
 
 class PPOSettings(OnPolicySettings):
-    clip_param: Schedule = 0.2
-    """How far the probability ratio may move from 1 and still earn more. Takes a schedule."""
+    clip_param: ScheduleOrOff = 0.2
+    """How far the probability ratio may move from 1 and still earn more: a schedule, or null."""
+    dual_clip: Annotated[Number, Field(gt=1)] | None = None
+    """A row with a negative advantage counts with a ratio of at most this."""
+    ewma_decay: Annotated[Number, Field(gt=0, lt=1)] | None = None
+    """PPO-EWMA: stay near a moving mean of the weights, which decays so with each step."""
     entropy_coeff: Schedule = 0.0
     """The weight of the entropy bonus. Takes a schedule."""
     vf_loss_coeff: NonNegative = 0.5
@@ -136,6 +164,9 @@ class PPOSettings(OnPolicySettings):
     def _options_are_on(self) -> Self:
         if self.value_loss != "huber" and not self.is_default("huber_delta"):
             raise ValueError("`huber_delta` has no effect without `value_loss: huber`.")
+        is_held = self.clip_param is not None or self.use_kl_loss
+        if self.ewma_decay and not is_held:
+            raise ValueError("`ewma_decay` has no effect without `clip_param` or `use_kl_loss`.")
         for name in ("kl_coeff", "kl_target"):
             if not self.use_kl_loss and not self.is_default(name):
                 raise ValueError(f"`{name}` has no effect without `use_kl_loss`.")

@@ -9,10 +9,10 @@ from rollcast.settings import overrides as overriding
 from rollcast.settings import rllib_keys as keys
 from rollcast.settings import search, spellings
 from rollcast.settings.experiment import Experiment, Stop
+from rollcast.settings.model import ModelSettings
 from rollcast.settings.offline import DTSettings
 from rollcast.settings.on_policy import PPOSettings
 from rollcast.settings.overrides import Overrides
-from rollcast.settings.sections import ModelSettings
 
 _MOVED: dict[tuple[str, ...], tuple[str, ...]] = {
     ("num_samples",): ("sweep", "num_samples"),
@@ -279,7 +279,8 @@ class _Translation:
         model = keys.MODEL_DEFAULTS | written
         model["fcnet_activation"] = _replaced(model.get("fcnet_activation", "tanh"), None, "linear")
         for key in [key for key in model if key in keys.MEMORY_ONLY]:
-            self._drop(model, key)  # `use_lstm` itself is refused next
+            if not model.get("use_lstm"):
+                self._drop(model, key)
         self._keep_to(model, keys.MODEL_ONLY_VALUE, "config.model")
         self._refuse_unknown(model, ModelSettings.names(), "config.model")
         return model

@@ -118,7 +118,6 @@ ONLY_VALUE: dict[str, Any] = {
     "optimizer": {},
 }
 MODEL_ONLY_VALUE: dict[str, Any] = {
-    "use_lstm": False,
     "use_attention": False,
     "custom_model": None,
     "custom_model_config": {},
@@ -126,7 +125,6 @@ MODEL_ONLY_VALUE: dict[str, Any] = {
     "conv_filters": None,
     "no_final_linear": False,
     "post_fcnet_hiddens": [],
-    "head_fcnet_hiddens": [],
 }
 
 # Read only by a network with memory.

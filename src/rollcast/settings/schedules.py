@@ -46,6 +46,11 @@ def parse_points(value: Any, unit: str) -> Points:
 
 SCHEDULED = PlainValidator(_parse, json_schema_input_type=float | Ramp | Points)
 Schedule = Annotated[float | Ramp | Points, SCHEDULED]
+SCHEDULED_OR_OFF = PlainValidator(
+    lambda value: None if value is None else _parse(value),
+    json_schema_input_type=float | Ramp | Points | None,
+)
+ScheduleOrOff = Annotated[float | Ramp | Points | None, SCHEDULED_OR_OFF]
 
 
 def value_at(schedule: Schedule, env_steps: int) -> float:

@@ -18,6 +18,8 @@ from rollcast.settings.base import (
     Settings,
 )
 from rollcast.settings.data import DataSettings
+from rollcast.settings.model import ModelSettings
+from rollcast.settings.tasks import Name, TaskMixSettings, Tasks, names_of
 
 
 class Wrapper(Settings):
@@ -41,15 +43,53 @@ class EnvironmentSettings(Settings):
     """Arguments for the env."""
     python_path: Items[str] = Field(default_factory=list)
     """Folders to import your modules from. Filled in for those that the settings name."""
-    frame_skip: PositiveInt = 1
-    """Repeat each action this many times and sum the rewards."""
+    noop_max: Count | None = None
+    """Start each episode with up to this many idle frames. By default 0, and 30 for Atari."""
+    frame_skip: PositiveInt | None = None
+    """Repeat each action this many times and sum the rewards. By default 1, and 4 for Atari."""
+    render_observations: bool = False
+    """Observe the env's picture in place of its state."""
     max_episode_steps: PositiveInt | None = None
     """A time limit in place of the env's own, counted after `frame_skip`."""
     wrappers: Wrappers = Field(default_factory=list)
     """Gymnasium wrappers, innermost first: each a name, or `{name: ..., kwargs: {...}}`."""
+    tasks: Tasks = Field(default_factory=list)
+    """Variants of the env, each `{name: ..., env_config: {...}, max_episode_steps: ...}`."""
+    info_metrics: Items[Name] = Field(default_factory=list)
+    """Numbers in the `info` of an episode's last step, such as `success`, to report means of."""
+
+    @property
+    def is_atari(self) -> bool:
+        return isinstance(self.env, str) and self.env.removeprefix("ale_py:").startswith("ALE/")
+
+    @property
+    def task_names(self) -> list[str]:
+        return names_of(self.tasks)
+
+    def of_task(self, index: int) -> Self:
+        task = self.tasks[index]
+        changes: dict[str, Any] = {
+            "env_config": self.env_config | task.env_config,
+            "max_episode_steps": task.max_episode_steps or self.max_episode_steps,
+            "tasks": [],
+        }
+        return self.model_copy(update=changes)
+
+
+MaskSource = Literal["observation", "info", "method", "none"]
 
 
 class PreprocessingSettings(Settings):
+    action_mask_source: Literal["auto", MaskSource] = "auto"
+    """Its `action_mask` entry, that of `info`, or `env.action_masks()`. `auto`: the first found."""
+    grayscale: bool = False
+    """Turn colour images grey."""
+    resize: Annotated[Items[PositiveInt], Field(min_length=2, max_length=2)] | None = None
+    """Bring images to `[height, width]`, by the mean over each new pixel's area."""
+    frame_stack: PositiveInt = 1
+    """Show the network this many of the latest images and vectors."""
+    standardize_images: bool = False
+    """Give each stack of images mean 0 and deviation 1, in place of dividing by 255."""
     normalize_observations: bool = False
     """Standardise Box observations with running statistics."""
     observation_clip: Positive | None = 10.0
@@ -58,8 +98,8 @@ class PreprocessingSettings(Settings):
     """Have the network act in [-1, 1] and scale that to a Box's bounds."""
     reward_scale: Number = 1.0
     """Multiply rewards by this for learning. Reported returns stay the env's own."""
-    clip_rewards: Any = False
-    """After scaling: `true` keeps a reward's sign, and a number clips it to plus or minus that."""
+    clip_rewards: Any = None
+    """After scaling: `true`, Atari's default, keeps a reward's sign. A number bounds its size."""
     normalize_rewards: bool = False
     """After clipping, divide rewards by the running deviation of the discounted return."""
     normalizer_warmup_steps: Count = 0
@@ -67,9 +107,9 @@ class PreprocessingSettings(Settings):
 
     @field_validator("clip_rewards")
     @classmethod
-    def _switch_or_bound(cls, value: object) -> bool | float:
+    def _switch_or_bound(cls, value: object) -> bool | float | None:
         if value is None or isinstance(value, bool):
-            return bool(value)
+            return value
         if isinstance(value, int | float) and 0 < value < float("inf"):
             return float(value)
         raise ValueError(f"should be true, false or a positive number, not {value!r}.")
@@ -159,6 +199,8 @@ class EvaluationEnv(Settings):
     """A time limit of its own."""
     wrappers: Wrappers | None = None
     """Wrappers in place of the training ones."""
+    tasks: Tasks | None = None
+    """Tasks in place of the training ones. Evaluation plays them in turn."""
 
     @classmethod
     def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -170,6 +212,12 @@ class EvaluationEnv(Settings):
     def laid_over(self, training: EnvironmentSettings) -> EnvironmentSettings:
         changes = {name: value for name, value in self if value is not None}
         changes["env_config"] = {**training.env_config, **self.env_config}
+        if self.tasks is None:  # what is asked for here also holds against a task's own
+            own = {"max_episode_steps": None} if self.max_episode_steps else {}
+            changes["tasks"] = [
+                task.model_copy(update={"env_config": task.env_config | self.env_config, **own})
+                for task in training.tasks
+            ]
         return training.model_copy(update=changes)
 
 
@@ -190,21 +238,6 @@ class ReportingSettings(Settings):
 class DebuggingSettings(Settings):
     seed: Seed | None = None
     """Repeats a run. Without one, a seed is drawn and saved with the run."""
-
-
-class ModelSettings(Settings):
-    fcnet_hiddens: Items[PositiveInt] = Field(default_factory=lambda: [64, 64])
-    """The widths of the trunk's layers."""
-    fcnet_activation: Literal["tanh", "relu", "elu", "silu", "swish", "linear"] = "tanh"
-    """The activation after each of them. `swish` is another name for `silu`."""
-    vf_share_layers: bool = False
-    """One trunk for the actor and the critic, not one each."""
-    squash_actions: bool = False
-    """Box actions: squash the Gaussian into the bounds with tanh, in place of clipping."""
-    free_log_std: bool = True
-    """Box actions: the scale is a parameter of its own. With `false` it depends on the state."""
-    log_std_init: Number = 0.0
-    """Box actions: the logarithm of the scale at the start."""
 
 
 class NetworkSettings(Settings):
@@ -261,6 +294,7 @@ class TransformerSettings(Settings):
 
 _SECTIONS: list[tuple[str, type[Settings]]] = [
     ("environment", EnvironmentSettings),
+    ("curriculum", TaskMixSettings),
     ("offline_data", OfflineDataSettings),
     ("preprocessing", PreprocessingSettings),
     ("env_runners", RunnerSettings),

@@ -90,6 +90,9 @@ class TrialFolder:
             mirrors.delete(old)
             atomic.remove_folder(old)
 
+    def video(self, iteration: int) -> Path:
+        return self.path / "videos" / f"{iteration:06d}.mp4"
+
     def rewind(self, iteration: int) -> bool:
         """Clear away what a crash left after a checkpoint. Returns whether rows were dropped."""
         atomic.remove_unfinished(self.path / "checkpoints")

@@ -132,6 +132,9 @@ class TrialUpload:
             if row[metrics.ENV_STEPS] > self._sent_steps:
                 self._sent_steps = row[metrics.ENV_STEPS]
                 known = {key: value for key, value in row.items() if value is not None}
+                film = self._folder.video(row[metrics.ITERATION])
+                if self._service.settings.log_videos and film.exists():
+                    known["evaluation/video"] = wandb.Video(str(film), format="mp4")
                 run.log(known, step=self._sent_steps, commit=True)
 
     def _conclude(self, run: wandb.Run, trial: TrialRecord) -> None:

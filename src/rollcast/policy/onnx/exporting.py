@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollcast.errors import GaveUp, InputError
+from rollcast.errors import GaveUp, InputError, missing_extra
 from rollcast.policy import spaces
-from rollcast.policy.feed_forward import FeedForwardPolicy
-from rollcast.policy.onnx.graphs import FeedForwardGraph, Graph, TransformerGraph, parts_of
+from rollcast.policy.actor_critic_policy import ActorCriticPolicy
+from rollcast.policy.masks import MASK_KEY
+from rollcast.policy.observations import leaves, part_at
+from rollcast.policy.onnx.graphs import ActorCriticGraph, Graph, TransformerGraph, name_of
 from rollcast.policy.onnx.probes import Probes
 from rollcast.policy.policy import Policy
 from rollcast.policy.transformer.policy import TransformerPolicy
@@ -28,9 +30,7 @@ def export(policy: Policy, out: Path) -> dict[str, Any]:
     """Return the graph's inputs and outputs, and the largest difference that the check found."""
     for package in ("onnx", "onnxscript", "onnxruntime"):
         if not importlib.util.find_spec(package):
-            raise InputError(
-                "Export needs the `onnx` extra. In Rollcast's folder: pip install '.[onnx]'"
-            )
+            raise missing_extra("Export", "onnx")
     if mirrors.is_url(out):
         raise InputError("--out is a URL, but the graph is written to a local or mounted folder.")
     if out.exists():
@@ -60,8 +60,8 @@ def export(policy: Policy, out: Path) -> dict[str, Any]:
 
 def _graph_of(policy: Policy) -> tuple[Graph, float | None, int]:
     """Also returns the policy's own target, and how many steps a check needs."""
-    if isinstance(policy, FeedForwardPolicy):
-        return FeedForwardGraph(policy.actor), None, _STEPS_BEYOND_THE_CONTEXT
+    if isinstance(policy, ActorCriticPolicy):
+        return ActorCriticGraph(policy.actor), None, _STEPS_BEYOND_THE_CONTEXT
     if isinstance(policy, TransformerPolicy):
         spec = policy.actor().spec
         steps = spec.max_seq_len + _STEPS_BEYOND_THE_CONTEXT
@@ -102,17 +102,21 @@ def _check(
 
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     space, rng = policy.observation_space, np.random.default_rng(0)
-    probes = Probes(space, *graph.statistics)
+    probes = Probes(policy, graph)
     feeds, largest = _zeros(graph, count), 0.0
     episodes = [policy.start_episode() for _ in range(count)]
     actions: Any = [None] * count
     for step in range(steps):
         seen, rewards = [probes.draw() for _ in episodes], rng.uniform(-1, 1, count) * (step > 0)
         given: dict[str, Any] = {"reward": rewards, "target_return": np.full(count, target or 0)}
-        given |= {name: [parts_of(space, obs)[name] for obs in seen] for name in parts_of(space)}
+        given |= {name_of(place): [part_at(obs, place) for obs in seen] for place in leaves(space)}
+        masks = [np.concatenate(probes.masks()) if MASK_KEY in feeds else None for _ in episodes]
+        given[MASK_KEY] = masks
         feeds |= {k: np.array(v, feeds[k].dtype) for k, v in given.items() if k in feeds}
-        pairs = zip(episodes, seen, rewards, actions, strict=True)
-        expected = np.array([own.act(obs, r, prev_action=a) for own, obs, r, a in pairs])
+        pairs = zip(episodes, seen, rewards, actions, masks, strict=True)
+        expected = np.array(
+            [e.act(obs, r, prev_action=a, action_mask=m) for e, obs, r, a, m in pairs]
+        )
         actions, *state = session.run(None, feeds)
         feeds |= {k.removeprefix("next_"): v for k, v in zip(graph.outputs[1:], state, strict=True)}
         largest = max(largest, float(np.abs(actions - expected).max()))

@@ -1,6 +1,7 @@
 """Acting, restated in torch so that it can be traced. The export holds it to `Policy`."""
 
 import abc
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -8,25 +9,21 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rollcast.errors import InputError
 from rollcast.policy.actor import Actor
+from rollcast.policy.features import MASK, VECTOR
+from rollcast.policy.masks import MASK_KEY
+from rollcast.policy.memory import ACTION
+from rollcast.policy.observations import Place, leaves
 from rollcast.policy.spaces import Array, Space
 from rollcast.policy.transformer.actor import TransformerActor
 
 Signature = dict[str, tuple[tuple[int, ...], Any]]  # each input's shape after the batch, and type
 
 
-def parts_of(space: Space, value: Any = None, name: str = "observation") -> dict[str, Any]:
-    """The leaves of a space or, if given, those of its `value`, by the names of their inputs."""
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return {name: space if value is None else value}
-    parts = space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
-    return {
-        inner: leaf
-        for key, part in parts.items()
-        for inner, leaf in parts_of(
-            part, None if value is None else value[key], f"{name}.{key}"
-        ).items()
-    }
+def name_of(place: Place) -> str:
+    """Of the input that takes this part of the observation."""
+    return ".".join(map(str, ("observation", *place)))
 
 
 class Graph(nn.Module, abc.ABC):
@@ -34,21 +31,31 @@ class Graph(nn.Module, abc.ABC):
 
     statistics: tuple[Array, Array]  # the mean and deviation of the flat features in training
 
-    def __init__(self, observations: Space, others: Signature) -> None:
+    def __init__(
+        self, observations: Space, others: Signature, images: Collection[Place] = ()
+    ) -> None:
         super().__init__()
-        self._leaves = parts_of(observations)
-        self.inputs: Signature = {
-            name: (leaf.shape, np.float32 if isinstance(leaf, spaces.Box) else np.int64)
-            for name, leaf in self._leaves.items()
-        } | others
+        self._leaves = leaves(observations)
+        self.unflattened = set(images)
+        self.inputs: Signature = {}
+        for place, leaf in self._leaves.items():
+            kind: Any = np.float32 if isinstance(leaf, spaces.Box) else np.int64
+            self.inputs[name_of(place)] = (leaf.shape or (), np.uint8 if place in images else kind)
+        self.inputs |= others
         self.outputs = ["action", *(f"next_{name}" for name in others if name.startswith("state."))]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        flat = [_flattened(*pair) for pair in zip(tensors, self._leaves.values(), strict=False)]
-        return self.act(torch.cat(flat, 1), *tensors[len(flat) :])
+        given = dict(zip(self.inputs, tensors, strict=True))
+        flat = [
+            _flattened(given.pop(name_of(place)), leaf)
+            for place, leaf in self._leaves.items()
+            if place not in self.unflattened
+        ]
+        return self.act(torch.cat(flat, 1) if flat else None, given)
 
     @abc.abstractmethod
-    def act(self, obs: Tensor, *others: Tensor) -> tuple[Tensor, ...]: ...
+    def act(self, obs: Any, others: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        """`obs` is the flat part of the observation, if it has one."""
 
 
 def _flattened(raw: Tensor, space: Any) -> Tensor:
@@ -61,21 +68,54 @@ def _flattened(raw: Tensor, space: Any) -> Tensor:
     return (rows.index_select(1, torch.tensor(owners)) == torch.tensor(values)).float()
 
 
-def _floats(array: Array) -> Tensor:
+def _floats(array: Any) -> Tensor:
     return torch.tensor(array, dtype=torch.float32)
 
 
-class FeedForwardGraph(Graph):
+class ActorCriticGraph(Graph):
     def __init__(self, actor: Actor) -> None:
-        super().__init__(actor.spec.observation_space, {})
+        spec, read = actor.spec, actor.read
+        if read.graphs:
+            raise InputError("A policy with a Graph observation cannot be exported to ONNX.")
+        others: Signature = {
+            f"state.{key}": (shape, np.float32) for key, (shape, _) in actor.memory.layout.items()
+        }
+        if spec.model.lstm_use_prev_reward:
+            others["reward"] = ((), np.float32)
+        self._mask = name_of((MASK_KEY,)) if spec.action_mask_source == "observation" else MASK_KEY
+        if read.masks and self._mask == MASK_KEY:
+            others[MASK_KEY] = ((read.masks.size,), np.int64)
+        super().__init__(spec.observation_space, others, read.places.values())
+        if self._mask != MASK_KEY:
+            self.unflattened |= {place for place in self._leaves if place[0] == MASK_KEY}
         self.network, self._actor = actor.network, actor
-        self.statistics = (actor.normalizer[0], actor.normalizer[1])
+        newest = slice(len(actor.normalizer[0]) - read.flatten.size, None)
+        self.statistics = (actor.normalizer[0][newest], actor.normalizer[1][newest])
 
-    def act(self, obs: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        if self._actor.spec.normalize_observations:
-            mean, deviation, limit = map(_floats, self._actor.normalizer)
-            obs = torch.minimum(torch.maximum((obs - mean) / deviation, -limit), limit)
-        return (self.network.head.traced(self.network.actor_outputs(obs)),)
+    def act(self, obs: Any, others: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        actor, memory = self._actor, self._actor.memory
+        seen = {} if obs is None else {VECTOR: obs}
+        for key, image in actor.read.images.items():
+            frames = others[name_of(actor.read.places[key])].float()
+            seen[key] = image.shrunk(image.arranged(frames, torch), torch)
+        if actor.read.masks:
+            parts = [part for name, part in others.items() if name.startswith(self._mask)]
+            seen[MASK] = torch.cat(parts, 1) > 0
+        state = {key: others[f"state.{key}"] for key in memory.layout}
+        normalized = inputs = memory.recalled(seen, state, others.get("reward"), torch)
+        if actor.spec.normalize_observations:
+            mean, deviation, limit = map(_floats, actor.normalizer)
+            standardized = (inputs[VECTOR] - mean) / deviation
+            normalized = inputs | {
+                VECTOR: torch.minimum(torch.maximum(standardized, -limit), limit)
+            }
+        outputs, hidden = self.network.act(normalized)
+        action, coded = self.network.head.traced(outputs), None
+        if ACTION in state:
+            center, radius = map(_floats, memory.action_scaling)
+            coded = (_flattened(action, actor.spec.action_space) - center) / radius
+        started = torch.ones_like(outputs[:, :1])
+        return action, *memory.after(inputs, hidden, coded, started).values()
 
 
 class TransformerGraph(Graph):
@@ -96,8 +136,8 @@ class TransformerGraph(Graph):
         mean, deviation = actor.network.observation_mean, actor.network.observation_deviation
         self.statistics = (mean.numpy(), deviation.numpy())
 
-    def act(self, obs: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        earlier_obs, earlier_actions, steps, *conditioning = others
+    def act(self, obs: Any, others: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        earlier_obs, earlier_actions, steps, *conditioning = others.values()
         t = steps[:, None] + torch.arange(1 - self.network.spec.max_seq_len, 1)
         returns = []
         if conditioning:

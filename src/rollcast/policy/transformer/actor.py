@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollcast.errors import InputError, NonFiniteError
-from rollcast.policy.observations import flattener
+from rollcast.policy.observations import checked_numbers, flattener
 from rollcast.policy.spaces import Array
 from rollcast.policy.transformer.network import DecisionTransformer
 from rollcast.policy.transformer.twin import NumpyTransformer
@@ -92,16 +92,3 @@ class TransformerActor:
                 "have no effect."
             )
         return float(checked_numbers(given, (), "`target_return`"))
-
-
-def checked_numbers(value: Any, shape: tuple[int, ...], name: str) -> Array:
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        array = np.asarray(None)
-    fits = array.shape == shape or (not shape and array.shape == (1,))
-    if array.dtype.kind not in "biuf" or not fits or not (np.abs(array) < 3e38).all():
-        wanted = f"finite numbers of shape {shape}" if shape else "a finite number"
-        found = f"shape {array.shape}" if array.size > 4 and not fits else repr(value)[:80]
-        raise InputError(f"{name} should be {wanted}, not {found}.")
-    return array.astype(np.float32).reshape(shape)

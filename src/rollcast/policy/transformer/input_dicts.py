@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from rollcast.errors import InputError
+from rollcast.policy.observations import checked_numbers
 from rollcast.policy.spaces import Array
-from rollcast.policy.transformer.actor import Context, TransformerActor, checked_numbers
+from rollcast.policy.transformer.actor import Context, TransformerActor
 
 InputDict = dict[str, Any]
 _KEYS = ("obs", "actions", "returns_to_go", "rewards", "t")

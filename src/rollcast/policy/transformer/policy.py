@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from rollcast.errors import InputError, suggestion
+from rollcast.policy.masks import check_mask_argument
+from rollcast.policy.observations import checked_numbers
 from rollcast.policy.policy import Episode, Policy
 from rollcast.policy.spaces import Array, Space
 from rollcast.policy.spec import DEFAULT_POLICY
 from rollcast.policy.transformer import input_dicts
-from rollcast.policy.transformer.actor import Context, TransformerActor, checked_numbers
+from rollcast.policy.transformer.actor import Context, TransformerActor
 from rollcast.policy.transformer.input_dicts import InputDict
 from rollcast.policy.transformer.network import DecisionTransformer
 from rollcast.policy.transformer.spec import KIND, specs_in
@@ -100,6 +102,7 @@ class TransformerPolicy(Policy):
         explore: bool | None = False,
         full_fetch: bool = False,
         policy_id: str | None = None,
+        action_mask: Any = None,
         input_dict: InputDict | None = None,
         target_return: float | None = None,
     ) -> Any:
@@ -109,6 +112,7 @@ class TransformerPolicy(Policy):
         env was given another action than the one returned.
         """
         actor = self.actor(policy_id)
+        check_mask_argument(action_mask, "none")
         if input_dict is None:
             context = _restored(actor, state, target_return)
             context = _advanced(actor, context, observation, prev_action, prev_reward)
@@ -134,7 +138,9 @@ class _Episode(Episode):
         *,
         explore: bool = False,
         prev_action: Any = None,
+        action_mask: Any = None,
     ) -> Any:
+        check_mask_argument(action_mask, "none")
         context = _advanced(self._actor, self._context, observation, prev_action, reward)
         action, _ = _choose(self._actor, context, self._rng if explore else None)
         self._context = context  # only now, so that a refused step leaves the episode as it was

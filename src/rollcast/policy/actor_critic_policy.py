@@ -1,5 +1,6 @@
 """An actor-critic as a `Policy`."""
 
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,22 @@ import torch
 
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.policy.actor import Actor
+from rollcast.policy.features import MASK, VECTOR, Features
 from rollcast.policy.heads import DiscreteHead
+from rollcast.policy.inputs import to_inputs
+from rollcast.policy.masks import check_mask_argument
+from rollcast.policy.memory import ACTION, STARTED
 from rollcast.policy.moments import Moments
 from rollcast.policy.networks import ActorCritic
+from rollcast.policy.observations import checked_numbers
 from rollcast.policy.policy import Episode, Policy
+from rollcast.policy.runtime import CPU
 from rollcast.policy.spaces import Array, Space
 from rollcast.policy.spec import DEFAULT_POLICY, PolicySpec
 from rollcast.policy.weights import read_weights, write_weights
 
 
-class FeedForwardPolicy(Policy):
+class ActorCriticPolicy(Policy):
     def __init__(self, actor: Actor, rng: np.random.Generator) -> None:
         self.actor, self._rng = actor, rng
 
@@ -59,7 +66,7 @@ class FeedForwardPolicy(Policy):
         self, *, target_return: float | None = None, policy_id: str | None = None
     ) -> list[Array]:
         self.start_episode(target_return, policy_id=policy_id)  # which refuses them
-        return []
+        return [part[0] for part in self.actor.memory.blank(1).values()]
 
     def start_episode(
         self, target_return: float | None = None, *, policy_id: str | None = None
@@ -78,34 +85,71 @@ class FeedForwardPolicy(Policy):
         explore: bool | None = False,
         full_fetch: bool = False,
         policy_id: str | None = None,
+        action_mask: Any = None,
     ) -> Any:
         """`extra` holds `action_logp`, `action_prob`, `action_dist_inputs` and `vf_preds`.
 
-        This policy has no use for the previous action and reward. It takes them so that one loop
-        can drive any policy.
+        With no state, the observation is an episode's first. `prev_action` is only needed if the
+        env was given another action than the one returned. A policy that has no use for the
+        previous action and reward takes them so that one loop can drive any policy.
         """
         self.only(policy_id)
-        if state is not None and len(state):
-            raise InputError("This policy has no memory, so `state` should be empty or None.")
         actor, head = self.actor, self.actor.head
-        flat = actor.flatten(observation)
-        if not np.isfinite(flat).all():
-            raise InputError("The observation holds a NaN or an infinity.")
-        obs = actor.normalize(flat)[None]
-        outputs = actor.outputs(obs)
+        inputs = self._recalled(
+            self._read(observation, action_mask), state, prev_action, prev_reward
+        )
+        obs = actor.normalize(inputs)
+        outputs, hidden = actor.act(obs)
         if not np.isfinite(outputs).all():
             raise NonFiniteError("The network's output for this observation is not finite.")
         chosen = (
             head.sample(outputs, head.noise(self._rng, (1,))) if explore else head.mode(outputs)
         )
-        action = head.to_env(chosen)[0, ...]
-        if isinstance(head, DiscreteHead):
-            action = action.item()
-        return (action, [], self._extra(obs, chosen)) if full_fetch else action
+        actions = head.to_env(chosen)
+        action = actions.item() if isinstance(head, DiscreteHead) else actions[0, ...]
+        if not (actor.memory.layout or full_fetch):
+            return action
+        next_state = [part[0] for part in actor.state_after(inputs, hidden, actions).values()]
+        return action, next_state, self._extra(obs, chosen) if full_fetch else {}
 
-    def _extra(self, obs: Array, chosen: Array) -> dict[str, Any]:
+    def _read(self, observation: Any, mask: Any) -> Features:
+        read = self.actor.read
+        check_mask_argument(mask, self.actor.spec.action_mask_source)
+        seen = read(observation, mask)
+        if not np.isfinite(seen[VECTOR]).all():
+            raise InputError("The observation holds a NaN or an infinity.")
+        if read.masks:
+            read.masks.require_a_legal_action(seen[MASK])
+        return {key: np.asarray(part)[None] for key, part in seen.items()}
+
+    def _recalled(self, seen: Features, given: Any, action: Any, reward: Any) -> Features:
+        memory = self.actor.memory
+        is_first = given is None or (isinstance(given, Sized) and not len(given))
+        if not memory.layout:
+            if not is_first:
+                raise InputError("This policy has no memory, so `state` should be empty or None.")
+            return seen
+        state = memory.blank(1)
+        if not is_first and (not isinstance(given, list | tuple) or len(given) != len(state)):
+            raise InputError(
+                "`state` should be what the last call or `get_initial_state` returned."
+            )
+        for (key, part), own in zip(state.items(), () if is_first else given, strict=False):
+            part[0] = checked_numbers(own, part.shape[1:], f"The `{key}` in `state`")
+        if state[STARTED].item():
+            if reward is None and self.actor.spec.model.lstm_use_prev_reward:
+                raise InputError(
+                    "After an episode's first step, this policy needs the previous reward."
+                )
+            if action is not None and ACTION in state:
+                coded = memory.coded(action, ())
+                state[ACTION][0] = checked_numbers(coded, state[ACTION].shape[1:], "`prev_action`")
+        reward = checked_numbers(0 if reward is None else reward, (), "The reward")
+        return memory.recalled(seen, state, reward[None])
+
+    def _extra(self, obs: Features, chosen: Array) -> dict[str, Any]:
         with torch.no_grad():
-            distribution, values = self.actor.network(torch.from_numpy(obs))
+            distribution, values = self.actor.network(to_inputs(obs, CPU))
             log_prob = distribution.log_prob(torch.from_numpy(chosen))
             return {
                 "action_logp": log_prob.item(),
@@ -117,7 +161,7 @@ class FeedForwardPolicy(Policy):
 
 class _Episode(Episode):
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        self._policy, self._state = policy, None
 
     def act(
         self,
@@ -126,5 +170,15 @@ class _Episode(Episode):
         *,
         explore: bool = False,
         prev_action: Any = None,
+        action_mask: Any = None,
     ) -> Any:
-        return self._policy.compute_single_action(observation, explore=explore)
+        action = self._policy.compute_single_action(
+            *(observation, self._state),
+            prev_action=prev_action,
+            prev_reward=reward,
+            explore=explore,
+            action_mask=action_mask,
+        )
+        if isinstance(action, tuple):
+            action, self._state, _ = action
+        return action

@@ -1,0 +1,66 @@
+"""Atari through ale-py's vector env, which also does the standard preprocessing.
+
+A single game is a vector of one, so that evaluation sees the very frames that training saw.
+"""
+
+import inspect
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from rollcast.errors import InputError, suggestion
+from rollcast.settings.sections import EnvironmentSettings
+
+SEEDS = 2**30  # ALE takes 31 bits, and adds each env's index
+_WHOLE_GAMES = "reported returns are those of whole games"
+_NOT_THE_USERS = {
+    "frameskip": "use `frame_skip`",
+    "noop_max": "use `noop_max`, beside `env_config`",
+    "reward_clipping": "use `clip_rewards`, which leaves reported returns unclipped",
+    "episodic_life": _WHOLE_GAMES,
+    "life_loss_info": _WHOLE_GAMES,
+    **dict.fromkeys(("num_envs", "batch_size", "autoreset_mode"), "Rollcast sets it"),
+}
+
+
+def make_games(spec: EnvSpec, settings: EnvironmentSettings, count: int) -> Any:
+    from ale_py.vector_env import AtariVectorEnv
+
+    known = inspect.signature(AtariVectorEnv).parameters
+    for key in settings.env_config:
+        if key in _NOT_THE_USERS or key not in known:
+            hint = f": {_NOT_THE_USERS[key]}." if key in known else f".{suggestion(key, known)}"
+            raise InputError(f"`{spec.id}` takes no `env_config.{key}`{hint}")
+    own = {
+        "frameskip": settings.frame_skip or 4,
+        "noop_max": 30 if settings.noop_max is None else settings.noop_max,
+        "reward_clipping": False,
+    }
+    return AtariVectorEnv(num_envs=count, **{**spec.kwargs, **own, **settings.env_config})
+
+
+class Game(gym.Env[Any, Any]):
+    def __init__(self, spec: EnvSpec, settings: EnvironmentSettings, render_mode: Any) -> None:
+        if render_mode == "human":
+            raise InputError("Atari cannot be shown in a window. Record it with --video.")
+        self._games, self.render_mode = make_games(spec, settings, 1), render_mode
+        self.metadata = {"render_fps": 60 / (settings.frame_skip or 4)}
+        self.observation_space = self._games.single_observation_space
+        self.action_space = self._games.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        (self._frames,), info = self._games.reset(seed=int(self.np_random.integers(SEEDS)))
+        return self._frames, {key: values[0] for key, values in info.items()}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        *columns, info = self._games.step(np.array([action], self.action_space.dtype))
+        self._frames, reward, terminated, truncated = (column[0] for column in columns)
+        return self._frames, reward, terminated, truncated, {k: v[0] for k, v in info.items()}
+
+    def render(self) -> Any:
+        """The newest frame as the policy gets it: the vector env shows no other."""
+        frame = self._frames[-1]
+        return frame if frame.ndim == 3 else np.stack([frame] * 3, -1)

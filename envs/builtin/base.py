@@ -1,0 +1,24 @@
+"""What the built-in envs share."""
+
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+
+from rollcast.errors import InputError
+
+AnyEnv: TypeAlias = gym.Env[Any, Any]
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise InputError(
+            f"`env_config.{name}` should be a whole number from {least}, not {value!r}."
+        )
+    return value
+
+
+def one_of(name: str, value: Any, *choices: Any) -> Any:
+    if value not in choices:
+        listed = " or ".join(map(str, choices))
+        raise InputError(f"`env_config.{name}` should be {listed}, not {value!r}.")
+    return value

@@ -1,0 +1,63 @@
+"""How episodes ended, and the metrics that sum that up."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollcast.settings.sections import EnvironmentSettings
+
+
+class Outcome(NamedTuple):
+    total: float
+    length: int
+    task: str | None
+    info: dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Episodes:
+    outcomes: Sequence[Outcome]
+    settings: EnvironmentSettings
+
+    @property
+    def returns(self) -> list[float]:
+        return [outcome.total for outcome in self.outcomes]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [outcome.length for outcome in self.outcomes]
+
+    def metrics(self) -> dict[str, Any]:
+        """Under RLlib's names. All are NaN until an episode has ended."""
+        returns = np.array(self.returns or [math.nan])
+        result = {
+            **self.means(),
+            "episode_return_median": float(np.median(returns)),
+            "episode_return_min": float(returns.min()),
+            "episode_return_max": float(returns.max()),
+        }
+        if self.settings.tasks:
+            result["tasks"] = {
+                name: self.of_task(name).means() for name in self.settings.task_names
+            }
+        return result
+
+    def of_task(self, name: str) -> "Episodes":
+        return Episodes([each for each in self.outcomes if each.task == name], self.settings)
+
+    def means(self) -> dict[str, Any]:
+        result: dict[str, Any] = {
+            "episode_return_mean": _mean(self.returns),
+            "episode_len_mean": _mean(self.lengths),
+        }
+        for key in self.settings.info_metrics:
+            values = [each.info[key] for each in self.outcomes if key in each.info]
+            result.setdefault("info", {})[key] = _mean(values)
+        return result
+
+
+def _mean(values: Sequence[float]) -> float:
+    return float(np.mean(values)) if values else math.nan

@@ -1,0 +1,116 @@
+"""What settings put around an env."""
+
+from collections.abc import Callable
+from typing import Any, SupportsFloat, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+
+from rollcast.errors import InputError, missing_extra
+from rollcast.policy.spec import layout
+
+Env: TypeAlias = gym.Env[Any, Any]
+Stepped = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+_MOST_NOOP_STARTS = 100
+
+
+class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Env, repeats: int) -> None:
+        super().__init__(env)
+        self._repeats = repeats
+
+    def step(self, action: Any) -> Stepped:
+        total: Any = 0.0
+        for _ in range(self._repeats):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total += reward
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info
+
+
+class NoopStarts(gym.Wrapper[Any, Any, Any, Any]):
+    """Begin with up to `most` steps of the first action, or of zeros. Their rewards are lost."""
+
+    def __init__(self, env: Env, most: int) -> None:
+        super().__init__(env)
+        space, self._most = env.action_space, most
+        self._noop = np.zeros(space.shape or (), space.dtype) + getattr(space, "start", 0)
+        if isinstance(space, gym.spaces.Box):
+            self._noop = self._noop.clip(space.low, space.high)
+        self._rng = np.random.default_rng()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._rng = np.random.default_rng([seed, 1])  # not the env's own stream
+        for attempt in range(_MOST_NOOP_STARTS):
+            observation, info = self.env.reset(seed=None if attempt else seed, options=options)
+            for _ in range(self._rng.integers(self._most + 1)):
+                observation, _, terminated, truncated, info = self.env.step(self._noop.copy()[()])
+                if terminated or truncated:
+                    break
+            else:
+                return observation, info
+        raise InputError(f"`noop_max: {self._most}` is too long: episodes end during the no-ops.")
+
+
+class Rendered(gym.ObservationWrapper[Any, Any, Any]):
+    """The env's picture in place of its observation."""
+
+    def __init__(self, env: Env, name: str) -> None:
+        super().__init__(env)
+        self._name = name
+        env.reset(seed=0)  # nothing else tells the picture's size
+        self.observation_space = gym.spaces.Box(0, 255, self.observation(None).shape, np.uint8)
+
+    def observation(self, observation: Any) -> Any:
+        return picture_of(self.env, self._name)
+
+
+def picture_of(env: Env, name: str) -> Any:
+    try:
+        frame: Any = env.render()
+    except NotImplementedError:
+        frame = None
+    except gym.error.DependencyNotInstalled as error:
+        if "pygame" in str(error):
+            raise missing_extra(f"Drawing `{name}`", "video") from None
+        raise InputError(f"`{name}` cannot be drawn: {error}") from None
+    if not (isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.ndim == 3):
+        raise InputError(f"`render` of `{name}` should return a uint8 picture, [height, width, 3].")
+    return frame
+
+
+class TaskSwitch(gym.Wrapper[Any, Any, Any, Any]):
+    """One env for each task, built when it is first needed. Calls go to the present one."""
+
+    def __init__(self, build: Callable[[int], Env], names: list[str]) -> None:
+        super().__init__(build(0))
+        self._build, self._names, self._envs = build, names, {0: self.env}
+
+    def switch_to(self, task: int) -> None:
+        """Before a reset."""
+        if task not in self._envs:
+            first, new = self._envs[0], self._envs.setdefault(task, self._build(task))
+            for space in ("observation_space", "action_space"):
+                expected, found = (layout(getattr(env, space)) for env in (first, new))
+                if expected != found:
+                    raise InputError(
+                        f"The task `{self._names[task]}` has the `{space}` {found}, but "
+                        f"`{self._names[0]}` has {expected}."
+                    )
+        self.env = self._envs[task]
+
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        return self.env.spec
+
+    def close(self) -> None:
+        for env in self._envs.values():
+            env.close()
+
+
+def begin_task(env: Env, task: int) -> None:
+    """Before a reset. An env with no tasks has only number 0."""
+    if isinstance(env, TaskSwitch):
+        env.switch_to(task)
