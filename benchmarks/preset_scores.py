@@ -8,11 +8,17 @@ import time
 
 SEEDS = (0, 1, 2)
 TOP_LEVEL = "config.tasks=[{env_config: {depth: 4}, max_episode_steps: 7}]"
-# A row's name, its preset, and overrides.
+ALSO_DEEPER = [
+    "config.evaluation_duration=1000",
+    """config.evaluation_config.tasks=[
+        {name: depth-4, env_config: {depth: 4, held_out: true}, max_episode_steps: 7},
+        {name: depth-8, env_config: {depth: 8, held_out: true}, max_episode_steps: 11}]""",
+]
+# Overrides, by a name that starts with the preset's.
 ROWS = {
-    "cartpole-lstm": ["config.evaluation_interval=null", "config.evaluation_duration=100"],
+    "cartpole-lstm": ["config.evaluation_duration=100"],
     "cartpole-lstm, with an MLP": [
-        *("config.evaluation_interval=null", "config.evaluation_duration=100"),
+        "config.evaluation_duration=100",
         "config.model={}",
     ],
     "cue-recall": [],
@@ -20,9 +26,15 @@ ROWS = {
     "taxi": [],
     "taxi, without masks": ["config.action_mask_source=none"],
     "catch": [],
-    "editing": [],
-    "editing, top level only": [TOP_LEVEL, "config.task_weights=null", "config.curriculum=null"],
+    "editing": ALSO_DEEPER,
+    "editing, top level only": [
+        *ALSO_DEEPER,
+        TOP_LEVEL,
+        "config.task_weights=null",
+        "config.curriculum=null",
+    ],
     "editing, with an MLP": [
+        "config.evaluation_duration=500",
         "config.env_config={observation: flat}",
         "config.model={fcnet_hiddens: [256, 256], fcnet_activation: relu}",
     ],
@@ -35,25 +47,35 @@ def outcome(row, seed, changes):
     from rollcast.experiment import presets, resolving
     from rollcast.settings import overrides
 
-    given = overrides.parse([*ROWS[row], f"config.seed={seed}"]) | overrides.parse(changes)
+    common = [f"config.seed={seed}", "config.evaluation_interval=1e9"]  # only at the end
+    given = overrides.parse([*ROWS[row], *common]) | overrides.parse(changes)
     study, (plan,) = resolving.load(presets.path_of(row.partition(",")[0]), given)
     algorithm, started = PPO(plan.settings.as_dict()), time.perf_counter()
     while algorithm.progress.env_steps < study.stop.env_steps:
         algorithm.train()
     seconds, found = time.perf_counter() - started, algorithm.evaluate()["env_runners"]
     algorithm.stop()
-    return study.stop.env_steps, found["episode_return_mean"], seconds
+    returns = {
+        task: own["episode_return_mean"] for task, own in found.get("tasks", {"": found}).items()
+    }
+    return study.stop.env_steps, returns, seconds
 
 
 def report(rows, seeds, changes):
-    print("| Preset | Env steps | Return | By seed | Seconds |\n|---|---|---|---|---|")
+    print("| Preset | Task | Env steps | Return | By seed | Seconds |\n|---|---|---|---|---|---|")
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(mp_context=context) as pool:
         runs = {row: [pool.submit(outcome, row, seed, changes) for seed in seeds] for row in rows}
         for row, own in runs.items():
-            (steps, *_), returns, seconds = zip(*(run.result() for run in own), strict=True)
-            cells = f"{statistics.fmean(returns):.4g} | {', '.join(f'{r:.4g}' for r in returns)}"
-            print(f"| {row} | {steps:,} | {cells} | {statistics.median(seconds):.0f} |", flush=True)
+            (steps, *_), by_seed, seconds = zip(*(run.result() for run in own), strict=True)
+            for task in by_seed[0]:
+                returns = [each[task] for each in by_seed]
+                cells = [row, task, f"{steps:,}", f"{statistics.fmean(returns):.4g}"]
+                cells += [
+                    ", ".join(f"{r:.4g}" for r in returns),
+                    f"{statistics.median(seconds):.0f}",
+                ]
+                print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

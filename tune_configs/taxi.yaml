@@ -1,7 +1,7 @@
 # PPO drives Taxi, with the masks that it gives in `info`.
 env: Taxi-v3
 run: PPO
-stop: {env_steps: 400_000}
+stop: {env_steps: 200_000}
 config:
   action_mask_source: info
   num_epochs: 8
