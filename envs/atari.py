@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from rollcast.envs.options import one_of, whole_number
 from rollcast.errors import InputError, suggestion
 from rollcast.settings.sections import EnvironmentSettings
 
@@ -33,12 +34,23 @@ def make_games(spec: EnvSpec, settings: EnvironmentSettings, count: int) -> Any:
         if key in _NOT_THE_USERS or key not in known:
             hint = f": {_NOT_THE_USERS[key]}." if key in known else f".{suggestion(key, known)}"
             raise InputError(f"`{spec.id}` takes no `env_config.{key}`{hint}")
+        _check_value(key, settings.env_config[key], known[key].default)
     own = {
         "frameskip": settings.frame_skip or 4,
         "noop_max": 30 if settings.noop_max is None else settings.noop_max,
         "reward_clipping": False,
     }
     return AtariVectorEnv(num_envs=count, **{**spec.kwargs, **own, **settings.env_config})
+
+
+def _check_value(key: str, value: Any, default: Any) -> None:
+    """ALE would hang on some, such as a stack of 0."""
+    if isinstance(default, bool):
+        one_of(key, value, False, True)
+    elif isinstance(default, int):
+        whole_number(key, value, min(default, 1))
+    elif isinstance(default, float) and not (isinstance(value, int | float) and 0 <= value <= 1):
+        raise InputError(f"`env_config.{key}` should be from 0 to 1, not {value!r}.")
 
 
 class Game(gym.Env[Any, Any]):

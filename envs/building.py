@@ -24,11 +24,18 @@ from rollcast.settings.sections import MaskSource
 
 def probe(recipe: EnvRecipe, settings: OnPolicySettings) -> PolicySpec:
     """Build one env to learn its spaces and masks. Refuse a vector mode that it does not have."""
-    with contextlib.closing(recipe.make()) as env:
+    # With no no-ops, which could be illegal before anything is known of masks.
+    quiet = recipe.with_settings(recipe.settings.model_copy(update={"noop_max": 0}))
+    with contextlib.closing(quiet.make()) as env:
         source = _mask_source(env, recipe.name, settings.action_mask_source)
         spec = PolicySpec.of(settings, env.observation_space, env.action_space, source)
         for task in range(len(settings.tasks)):
             begin_task(env, task)  # which refuses other spaces
+    if Reader(spec).masks and (settings.noop_max or (settings.frame_skip or 1) > 1):
+        raise InputError(
+            f"`{'noop_max' if settings.noop_max else 'frame_skip'}` takes steps whose masks the "
+            f"policy never sees, so it would take illegal actions in `{recipe.name}`."
+        )
     if settings.gym_env_vectorize_mode == "vector_entry_point":
         reason = _why_not_native(recipe, spec)
         if reason:

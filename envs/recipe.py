@@ -61,7 +61,16 @@ class EnvRecipe:
                 raise InputError("The policy observes this env's pictures, so use --video.")
             render_mode = "rgb_array"
         config = {**settings.env_config, **({"render_mode": render_mode} if render_mode else {})}
-        env: Env = self._construct(self._resolve(), EnvContext(config, worker_index, vector_index))
+        try:
+            env: Env = self._construct(
+                self._resolve(), EnvContext(config, worker_index, vector_index)
+            )
+        except InputError as error:
+            if render_mode and "render_mode" in str(error):
+                raise InputError(
+                    f"`{self.name}` cannot be drawn: it takes no `render_mode` {render_mode}."
+                ) from None
+            raise
         if not isinstance(env, gym.Env):
             raise InputError(f"`{self.name}` made a {type(env).__name__}, not a gymnasium.Env.")
         for space in ("observation_space", "action_space"):
@@ -99,10 +108,14 @@ class EnvRecipe:
         arguments = {**self.settings.env_config, **({"max_episode_steps": limit} if limit else {})}
         return gym.make_vec(self._resolve(), num_envs, "vector_entry_point", **arguments)
 
-    def _of_task(self, index: int) -> "EnvRecipe":
+    def with_settings(self, settings: EnvironmentSettings) -> "EnvRecipe":
+        """Of the same env."""
         recipe = copy.copy(self)
-        recipe.settings = self.settings.of_task(index)
+        recipe.settings = settings
         return recipe
+
+    def _of_task(self, index: int) -> "EnvRecipe":
+        return self.with_settings(self.settings.of_task(index))
 
     def _resolve(self) -> Any:
         source = self._source

@@ -1,5 +1,6 @@
 """`reset` and `step`, with a clear error when an env does not follow Gymnasium's API."""
 
+import functools
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.envs.recipe import Env
-from rollcast.errors import InputError, suggestion
+from rollcast.errors import InputError, notices, suggestion
 from rollcast.policy.features import MASK, Features
 from rollcast.policy.masks import MASK_KEY
 from rollcast.policy.reading import Reader
@@ -43,10 +44,8 @@ def info_numbers(info: Any, keys: Sequence[str], name: str) -> dict[str, float]:
     info, numbers = info if isinstance(info, Mapping) else {}, {}
     for key in keys:
         if key not in info:
-            raise InputError(
-                f"`info_metrics` names `{key}`, but an episode of `{name}` ended without it in "
-                f"`info`.{suggestion(key, map(str, info))}"
-            )
+            _say_missing(key, name, suggestion(key, map(str, info)))
+            continue
         value = np.asarray(info[key] if np.isscalar(info[key]) or np.size(info[key]) == 1 else None)
         if value.dtype.kind not in "biuf":
             raise InputError(
@@ -54,6 +53,14 @@ def info_numbers(info: Any, keys: Sequence[str], name: str) -> dict[str, float]:
             )
         numbers[key] = float(value.item())
     return numbers
+
+
+@functools.cache
+def _say_missing(key: str, name: str, hint: str) -> None:
+    notices.warning(
+        "An episode of `%s` ended without `info[%r]`. Its mean leaves such episodes out.%s",
+        *(name, key, hint),
+    )
 
 
 class EnvReader:

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from rollcast.errors import InputError, missing_extra
+from rollcast.policy.masks import MASK_KEY
 from rollcast.policy.spec import layout
 
 Env: TypeAlias = gym.Env[Any, Any]
@@ -55,16 +56,21 @@ class NoopStarts(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class Rendered(gym.ObservationWrapper[Any, Any, Any]):
-    """The env's picture in place of its observation."""
+    """The env's picture in place of its observation. A mask in that stays, beside the picture."""
 
     def __init__(self, env: Env, name: str) -> None:
         super().__init__(env)
-        self._name = name
+        self._name, own = name, env.observation_space
+        self._has_mask = isinstance(own, gym.spaces.Dict) and MASK_KEY in own.spaces
         env.reset(seed=0)  # nothing else tells the picture's size
-        self.observation_space = gym.spaces.Box(0, 255, self.observation(None).shape, np.uint8)
+        self.observation_space = gym.spaces.Box(0, 255, picture_of(env, name).shape, np.uint8)
+        if isinstance(own, gym.spaces.Dict) and self._has_mask:
+            parts = {"pixels": self.observation_space, MASK_KEY: own[MASK_KEY]}
+            self.observation_space = gym.spaces.Dict(parts)
 
     def observation(self, observation: Any) -> Any:
-        return picture_of(self.env, self._name)
+        picture = picture_of(self.env, self._name)
+        return {"pixels": picture, MASK_KEY: observation[MASK_KEY]} if self._has_mask else picture
 
 
 def picture_of(env: Env, name: str) -> Any:
@@ -93,7 +99,9 @@ class TaskSwitch(gym.Wrapper[Any, Any, Any, Any]):
         if task not in self._envs:
             first, new = self._envs[0], self._envs.setdefault(task, self._build(task))
             for space in ("observation_space", "action_space"):
-                expected, found = (layout(getattr(env, space)) for env in (first, new))
+                expected, found = (getattr(env, space) for env in (first, new))
+                if space == "observation_space":  # only actions are scaled to their bounds
+                    expected, found = layout(expected), layout(found)
                 if expected != found:
                     raise InputError(
                         f"The task `{self._names[task]}` has the `{space}` {found}, but "

@@ -2,16 +2,17 @@
 
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from rollcast.envs.builtin.base import AnyEnv, one_of
+from rollcast.envs.options import one_of
 
 _CELLS, _CELL_PIXELS = 8, 6
 _BALL, _PADDLE = (255, 220, 60), (60, 140, 255)
 
 
-class Catch(AnyEnv):
+class Catch(gym.Env[Any, Any]):
     """Move a paddle left or right, or not, under a falling ball: 1 for a catch, -1 for a miss."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012

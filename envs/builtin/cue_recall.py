@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from rollcast.envs.builtin.base import AnyEnv, whole_number
+from rollcast.envs.options import whole_number
 
 
-class CueRecall(AnyEnv):
+class CueRecall(gym.Env[Any, Any]):
     """See one of `cues` signs, act for `delay` more steps with nothing to see, and then name it.
 
     At each step a random half of the actions is legal. The right answer earns 1, and a wrong one

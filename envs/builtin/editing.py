@@ -3,10 +3,10 @@
 import enum
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from rollcast.envs.builtin.base import AnyEnv, one_of, whole_number
 from rollcast.envs.builtin.expressions import (
     CASES,
     MOST_VARIABLES,
@@ -15,6 +15,7 @@ from rollcast.envs.builtin.expressions import (
     Node,
     draw_problem,
 )
+from rollcast.envs.options import one_of, whole_number
 from rollcast.errors import InputError
 
 _MOVES = ("up", "left", "right")
@@ -33,7 +34,7 @@ class Edge(enum.IntEnum):
     DECLARATION = 4
 
 
-class ExpressionEditing(AnyEnv):
+class ExpressionEditing(gym.Env[Any, Any]):
     """The actions are the moves, the constants and operators, `done` if `use_done`, and then one
     for each variable in scope. Passing the tests earns 1. An illegal action changes nothing."""
 
@@ -122,7 +123,9 @@ class ExpressionEditing(AnyEnv):
         body.demand(outputs)
         nodes = [*(Node(Kind.PARAMETER, value=value) for value in inputs), function, *body.walk()]
         self._nodes = number = {node: index for index, node in enumerate(nodes)}
-        edges = [(number[function], index, Edge.PARAMETER) for index in range(len(inputs))]
+        edges: list[tuple[int, int, int]] = [
+            (number[function], index, Edge.PARAMETER) for index in range(len(inputs))
+        ]
         edges.append((number[function], number[body], Edge.BODY))
         for node, index in number.items():
             edges += [(index, number[c], side) for side, c in enumerate(node.children)]

@@ -2,14 +2,13 @@
 
 from typing import Any
 
+import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleEnv
 from gymnasium.envs.classic_control.pendulum import PendulumEnv
 
-from rollcast.envs.builtin.base import AnyEnv
 
-
-class _PositionsOnly(AnyEnv):
+class _PositionsOnly(gym.Env[Any, Any]):
     _positions: slice
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:

@@ -71,6 +71,13 @@ def test_any_selection_from_a_batch_gives_each_graphs_own_scores(sizes):
     )
 
 
+def test_a_cursor_and_pointers_are_found_beside_a_nested_graph():
+    nested = policy_for(spaces.Dict(observations=POINTING))
+    assert np.array_equal(
+        scores(nested, {"observations": drawn(0)}), scores(policy_for(), drawn(0))
+    )
+
+
 def test_a_pointers_score_goes_with_its_node_and_an_empty_slot_is_illegal():
     policy, observation = policy_for(), drawn(0)
     first, swapped, empty = (

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 import tiny_envs
 from helpers import ENVS
@@ -26,6 +27,24 @@ def test_no_illegal_action_is_ever_taken(build, cli, tmp_path, source, sizes):
     done = cli(
         "collect", saved, "--episodes", 3, "--explore", "--random-actions", 0.5, "--out", "d"
     )
+    assert done.status == 0, done.err
+
+
+class Drawn(tiny_envs.Locks):
+    """With its mask as a table."""
+
+    def __init__(self, render_mode=None):
+        super().__init__("observation", (3, 3))
+        self.observation_space["action_mask"] = spaces.MultiBinary([2, 3])
+
+    def render(self):
+        return np.zeros((36, 36, 3), np.uint8)
+
+
+def test_a_mask_stays_beside_a_rendered_picture_and_is_exported(build, cli, tmp_path):
+    algorithm = build(env=Drawn, render_observations=True)
+    assert algorithm.train()["env_runners"]["episode_len_mean"] == 7
+    done = cli("export", algorithm.save_to_path(tmp_path / "saved"), "--out", "policy.onnx")
     assert done.status == 0, done.err
 
 
@@ -65,6 +84,8 @@ def test_a_caller_gives_a_mask_where_it_is_needed_and_nowhere_else(build, tmp_pa
     [
         ({"env_config": {"fault": "empty"}}, "Locks` leaves no legal action for part 1 .* step 2 "),
         ({"env_config": {"fault": "short"}}, r"Locks` has shape \(6,\), but there are 7 actions"),
+        ({"frame_skip": 2}, "`frame_skip` takes steps whose masks the policy never sees"),
+        ({"noop_max": 2}, "`noop_max` takes steps whose masks"),
         ({"action_mask_source": "method"}, "has no mask there, but has one in `info`"),
         ({"env": "Pendulum-v1", "action_mask_source": "info"}, "only Discrete and MultiDiscrete"),
     ],

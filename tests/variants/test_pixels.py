@@ -148,6 +148,12 @@ def test_an_atari_policy_trains_saves_and_evaluates(build, cli, tmp_path):
     [
         ({"env_config": {"episodic_life": True}}, "whole games"),
         ({"env_config": {"stack_nun": 2}}, "Did you mean `stack_num`"),
+        (
+            {"env_config": {"stack_num": 0}},
+            "`env_config.stack_num` should be a whole number from 1",
+        ),
+        ({"env_config": {"repeat_action_probability": 2}}, "should be from 0 to 1"),
+        ({"env": "rollcast/CueRecall-v0", "render_observations": True}, "cannot be drawn"),
         ({"frame_stack": 4}, "set `env_config.stack_num`"),
         ({"env": "ALE/Pnog-v5"}, "Did you mean `ALE/Pong-v5`"),
     ],

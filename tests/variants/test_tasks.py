@@ -2,7 +2,9 @@ import json
 import math
 
 import pytest
+from gymnasium import spaces
 
+import tiny_envs
 from helpers import ENVS, direct, history
 from loops import collector, rng
 from rollcast import InputError
@@ -14,6 +16,12 @@ def task(name, pay, steps):
 
 TASKS = [task("easy", 1, 2), task("fair", 2, 3), task("hard", 3, 1)]
 MIX = {"env": f"{ENVS}:Wage", "tasks": TASKS, "info_metrics": ["rich"]}
+
+
+class Bounded(tiny_envs.Wage):
+    def __init__(self, bound=1):
+        super().__init__()
+        self.action_space = spaces.Box(-bound, bound)
 
 
 def returns(metrics):
@@ -48,6 +56,12 @@ def test_a_curriculum_unlocks_in_order_and_stops_where_the_return_falls_short(bu
     algorithm.save_to_path(tmp_path)
     other_layout = build(tmp_path, num_envs_per_env_runner=2, curriculum={"threshold": 6})
     assert other_layout.train()["env_runners"]["curriculum_level"] == 2
+
+
+def test_an_info_entry_that_is_missing_gets_one_notice(build, caplog):
+    result = build(**MIX | {"info_metrics": ["rihc"]}).train()
+    assert math.isnan(result["env_runners"]["info"]["rihc"])
+    assert caplog.text.count("Did you mean `rich`") == 1
 
 
 def test_evaluation_plays_held_out_tasks(build, cli, tmp_path):
@@ -89,7 +103,7 @@ def test_a_sweep_ranks_on_an_info_metric_and_a_curriculum_is_scored_by_evaluatio
         ({"tasks": [{"name": "a/b"}]}, "`tasks.0.name`"),
         ({"evaluation_duration": 2}, "too short to play each of the 3 tasks"),
         ({"tasks": [{}, {"env_config": {"size": 2}}]}, "The task `1` has the `observation_space`"),
-        ({"info_metrics": ["rihc"]}, "ended without it in `info`. Did you mean `rich`"),
+        ({"env": Bounded, "tasks": [{}, {"env_config": {"bound": 2}}]}, "has the `action_space`"),
         ({"info_metrics": ["mood"]}, "should be a number, not 'fine'"),
     ],
 )

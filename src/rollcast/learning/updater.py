@@ -161,7 +161,7 @@ class Updater:
 
 def _spread(column: Tensor, places: Tensor, like: Tensor) -> Tensor:
     """The inverse of `_rows`, with zeros where there is no transition."""
-    whole = column.new_zeros(like.numel(), *column.shape[1:]).index_copy_(0, places, column)
+    whole: Tensor = column.new_zeros(like.numel(), *column.shape[1:]).index_copy_(0, places, column)
     return whole.view(*like.shape, *column.shape[1:])
 
 

@@ -33,7 +33,7 @@ class GraphReader:
                 raise InputError(f"`{key}` in the observation should hold {wanted}, not {part}.")
         self.has_cursor, self.pointers = CURSOR_KEY in marks, self._marks.get(POINTERS_KEY, 0)
 
-    def __call__(self, graph: Any, whole_observation: Any) -> Graph:
+    def __call__(self, graph: Any, beside: Any) -> Graph:
         if isinstance(graph, Mapping) and {"nodes"} <= graph.keys() <= set(_FIELDS):
             graph = [graph.get(name) for name in _FIELDS]
         if not (isinstance(graph, tuple | list) and len(graph) == len(_FIELDS)):
@@ -54,7 +54,7 @@ class GraphReader:
         marked = [np.zeros(0, np.int64)]
         for key, size in self._marks.items():
             lowest = -1 if key == POINTERS_KEY else 0
-            marked.append(self._indices(whole_observation[key], key, lowest, count).ravel())
+            marked.append(self._indices(beside[key], key, lowest, count).ravel())
             if len(marked[-1]) != size:
                 raise InputError(f"`{key}` has {len(marked[-1])} values, but should have {size}.")
         edges = _rows(self._edges, given_edges, len(links))

@@ -11,6 +11,7 @@ from rollcast.policy.graphs import CURSOR_KEY, POINTERS_KEY, GraphReader
 from rollcast.policy.images import ImageReader, is_image
 from rollcast.policy.masks import MASK_KEY, MaskReader
 from rollcast.policy.observations import Place, flattener, leaves, part_at
+from rollcast.policy.spaces import Space
 from rollcast.policy.spec import PolicySpec
 
 
@@ -19,10 +20,13 @@ class Reader:
         """`origin` goes into messages, like " from `CartPole-v1`"."""
         self._spec, space, name = spec, spec.observation_space, f"observation{origin}"
         parts = leaves(space)
-        entries = space.spaces if isinstance(space, spaces.Dict) else {}
         taken: list[Place] = [(MASK_KEY,)] if spec.action_mask_source == "observation" else []
         graphs = [place for place, part in parts.items() if isinstance(part, spaces.Graph)]
-        marks = {k: entries[k] for k in (CURSOR_KEY, POINTERS_KEY) if graphs and k in entries}
+        marks: dict[Any, Space] = {}
+        for graph in filter(None, graphs):
+            beside = [p for key in (CURSOR_KEY, POINTERS_KEY) if (p := (*graph[:-1], key)) in parts]
+            marks |= {place[-1]: parts[place] for place in beside}
+            taken += beside
         if marks and len(graphs) > 1:
             raise InputError(f"`{min(marks)}` needs one graph, and the {name} has {len(graphs)}.")
 
@@ -38,7 +42,7 @@ class Reader:
                 key = f"image_{len(self.images)}"
                 self.images[key] = ImageReader(part, own_name, spec.grayscale, spec.resize)
                 self.places[key] = place
-        self.flatten = flattener(space, name, {*taken, *self.places.values(), *zip(marks)})
+        self.flatten = flattener(space, name, {*taken, *self.places.values()})
         self.pointers = sum(graph.pointers for graph in self.graphs.values())
         self._check_pointers()
         self.masks = None
@@ -53,7 +57,7 @@ class Reader:
             if key in self.images:
                 features[key] = self.images[key](part, batch)
             else:
-                features[key] = self.graphs[key](part, observation)
+                features[key] = self.graphs[key](part, part_at(observation, place[:-1]))
         if self.masks:
             source = self._spec.action_mask_source
             mask = observation[MASK_KEY] if source == "observation" else mask

@@ -75,6 +75,7 @@ class PolicySpec:
         return {
             "observation_space": layout(self.observation_space),
             "action_space": layout(self.action_space),
+            "action_mask_source: observation": self.action_mask_source == "observation",
             **{name: getattr(self, name) for name in _PREPROCESSING},
             **{f"model.{name}": value for name, value in self.model if name not in _FOR_LEARNING},
         }

@@ -279,7 +279,7 @@ class _Translation:
         model = keys.MODEL_DEFAULTS | written
         model["fcnet_activation"] = _replaced(model.get("fcnet_activation", "tanh"), None, "linear")
         for key in [key for key in model if key in keys.MEMORY_ONLY]:
-            if not model.get("use_lstm"):
+            if not (model.get("use_lstm") or model.get("use_gru")):
                 self._drop(model, key)
         self._keep_to(model, keys.MODEL_ONLY_VALUE, "config.model")
         self._refuse_unknown(model, ModelSettings.names(), "config.model")

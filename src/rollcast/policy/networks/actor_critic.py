@@ -16,6 +16,8 @@ from rollcast.policy.reading import Reader
 from rollcast.policy.runtime import reproducible
 from rollcast.policy.spec import PolicySpec
 
+_IN_RLLIB_FILES = "An RLlib-style file always sets it, so use Rollcast's layout for these"
+
 
 class ActorCritic(nn.Module):
     """Takes preprocessed observations, one per row. A bare tensor stands for their `vector`."""
@@ -84,7 +86,7 @@ def _check_settings_apply(spec: PolicySpec, reader: Reader) -> None:
     changed += [name for name in switches if getattr(spec, name)]
     changed += ["frame_stack"] * (spec.frame_stack > 1)
     needs = {
-        ("model.fcnet_",): ("nothing but images and graphs", has_vector),
+        ("model.fcnet_",): (f"nothing but images and graphs. {_IN_RLLIB_FILES}", has_vector),
         ("model.conv_", "resize", "standardize_images"): ("no uint8 image", bool(images)),
         ("grayscale",): ("no colour image", any(image.is_greyed for image in images)),
         ("model.graph_",): ("no graph", bool(reader.graphs)),

@@ -99,7 +99,9 @@ class ActorCriticGraph(Graph):
             frames = others[name_of(actor.read.places[key])].float()
             seen[key] = image.shrunk(image.arranged(frames, torch), torch)
         if actor.read.masks:
-            parts = [part for name, part in others.items() if name.startswith(self._mask)]
+            parts = [
+                part.flatten(1) for name, part in others.items() if name.startswith(self._mask)
+            ]
             seen[MASK] = torch.cat(parts, 1) > 0
         state = {key: others[f"state.{key}"] for key in memory.layout}
         normalized = inputs = memory.recalled(seen, state, others.get("reward"), torch)

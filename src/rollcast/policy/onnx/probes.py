@@ -36,8 +36,9 @@ class Probes:
 
     def _part(self, space: Space, place: Place, features: Iterator[float], is_typical: bool) -> Any:
         if place == (MASK_KEY,) and any(p[:1] == place for p in self._graph.unflattened if p):
-            masks = self.masks()
-            return tuple(masks) if isinstance(space, gym_spaces.Tuple) else np.concatenate(masks)
+            if isinstance(space, gym_spaces.Tuple):
+                return tuple(self.masks())
+            return np.concatenate(self.masks()).reshape(space.shape or ())
         if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
             is_dict = isinstance(space, gym_spaces.Dict)
             keys: Any = space.spaces if is_dict else range(len(space))

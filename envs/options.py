@@ -1,12 +1,8 @@
-"""What the built-in envs share."""
+"""Checks of the values in an `env_config`."""
 
-from typing import Any, TypeAlias
-
-import gymnasium as gym
+from typing import Any
 
 from rollcast.errors import InputError
-
-AnyEnv: TypeAlias = gym.Env[Any, Any]
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
