@@ -183,4 +183,5 @@ def sum_of_terms(terms: Batch) -> Tensor:
         if not isinstance(term, Tensor) or term.ndim:
             found = f"shape {tuple(term.shape)}" if isinstance(term, Tensor) else repr(term)
             raise InputError(f"The loss term `{name}` should be a scalar tensor, not {found}.")
-    return functools.reduce(torch.add, terms.values())
+    total: Tensor = functools.reduce(torch.add, terms.values())
+    return total
