@@ -9,11 +9,13 @@ from ray.rllib.utils.from_config import NotProvided
 from rollcast.algorithms.common.config import RollcastConfig
 from rollcast.algorithms.on_policy.learner import OnPolicyLearner
 from rollcast.algorithms.on_policy.runner import ColumnEnvRunner
-from rollcast.settings.model import ModelSettings
 from rollcast.settings.on_policy import OnPolicySettings
 
 if TYPE_CHECKING:
     from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
+
+# Its other defaults stand for "none", or are Rollcast's too.
+_STOCK_VALUES_THAT_HOLD = ("fcnet_hiddens", "vf_share_layers", "free_log_std")
 
 
 class OnPolicyConfig(RollcastConfig[OnPolicySettings]):
@@ -27,7 +29,7 @@ class OnPolicyConfig(RollcastConfig[OnPolicySettings]):
             model_config = {
                 key: value
                 for key, value in dataclasses.asdict(model_config).items()
-                if value != stock[key] or key in ModelSettings.names()
+                if value != stock[key] or key in _STOCK_VALUES_THAT_HOLD
             }
         return super().rl_module(model_config=model_config, **others)
 

@@ -229,7 +229,7 @@ def test_batched_evaluation_plays_as_the_loaded_policy_does(dt, tmp_path):
     )
     recipe, policy = algorithm._recipe, Policy.load(algorithm.save_to_path(tmp_path / "saved"))
     together = playing.play_together(algorithm.get_policy().actor(), recipe, 40, 5, None)
-    alone = playing.play(policy.start_episode, recipe.make(), recipe, 1, 5)
+    alone = playing.play(policy, recipe.make(), recipe, 1, 5)
     assert (len(together.returns), together.returns[0]) == (40, alone.returns[0])
     assert len(set(together.lengths)) > 1
     assert max(together.lengths) > 9

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import numpy as np
@@ -33,7 +34,7 @@ from rollcast.settings import yaml_io
         ("train cartpole config.num_learners=9 config.num_gpus_per_learner=1", "needs 9 GPUs"),
         ("train cartpole --address 127.0.0.1:1", "No Ray cluster answers"),
         ("train cartpole --address auto --cpus 2", "no effect with --address"),
-        ("train cartpole --out s3://bucket/run", "local and mounted"),
+        ("train cartpole --out gs://bucket/run", "give a folder or s3://"),
         ("train cartpole --out /dev/null/run", "Cannot create"),
         (
             "train cartpole-asha config.lr.loguniform=[1,0.1]",
@@ -116,6 +117,8 @@ def test_a_dry_run_prints_an_experiment_that_resolves_to_itself(
     cli, tmp_path, tmp_path_factory, name
 ):
     changes = []
+    if name.startswith("dmc-") and not importlib.util.find_spec("dm_control"):
+        pytest.skip("needs the `dmc` extra")
     if name.endswith("-dt"):
         columns = table(features=11 if name == "hopper-dt" else 4)
         columns["action"] = np.zeros((8, 3)) if name == "hopper-dt" else columns["action"]
