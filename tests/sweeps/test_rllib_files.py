@@ -29,17 +29,16 @@ def test_what_a_file_leaves_out_is_as_in_the_installed_rllib(dry_run):
     config, stock = translated(dry_run())["config"], RLlibPPOConfig()
     shared = {key for key in config if key in stock} - {"seed", "model", "evaluation_config"}
     differing = {key for key in shared if config[key] != stock[key]}
-    # Resources that RLlib also works out by itself, and its other words for "off" and "a loop".
+    # Resources that RLlib also works out by itself, and its other word for "a loop".
     assert differing == {
         "num_cpus_per_learner",
         "num_cpus_for_main_process",
-        "clip_rewards",
         "gym_env_vectorize_mode",
     }
     assert rllib_keys.PPO_DEFAULTS.keys() - shared == {"train_batch_size", "adam_epsilon"}
-    assert all(
-        config["model"][key] == stock.model[key] for key in config["model"] if key in stock.model
-    )
+    model = {key: value for key, value in config["model"].items() if key in stock.model}
+    # RLlib chooses its filters by the image, which is why such files are refused.
+    assert {key for key, value in model.items() if value != stock.model[key]} == {"conv_filters"}
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,11 @@ PPO_DEFAULTS: dict[str, Any] = {
     "vf_loss_coeff": 1.0,
     "use_kl_loss": True,
 }
-MODEL_DEFAULTS: dict[str, Any] = {"fcnet_hiddens": [256, 256], "free_log_std": False}
+MODEL_DEFAULTS: dict[str, Any] = {
+    "fcnet_hiddens": [256, 256],
+    "free_log_std": False,
+    "vf_share_layers": False,
+}
 
 RENAMED = {
     "num_workers": "num_env_runners",
