@@ -29,11 +29,13 @@ def test_what_a_file_leaves_out_is_as_in_the_installed_rllib(dry_run):
     config, stock = translated(dry_run())["config"], RLlibPPOConfig()
     shared = {key for key in config if key in stock} - {"seed", "model", "evaluation_config"}
     differing = {key for key in shared if config[key] != stock[key]}
-    # Resources that RLlib also works out by itself, and its other word for "a loop".
+    # None changes what is learned: resources, the kind of vector env, and handling faults.
     assert differing == {
         "num_cpus_per_learner",
         "num_cpus_for_main_process",
         "gym_env_vectorize_mode",
+        "sample_timeout_s",
+        "max_num_env_runner_restarts",
     }
     assert rllib_keys.PPO_DEFAULTS.keys() - shared == {"train_batch_size", "adam_epsilon"}
     model = {key: value for key, value in config["model"].items() if key in stock.model}
