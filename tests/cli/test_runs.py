@@ -207,6 +207,7 @@ def test_a_failing_env_ends_the_run_and_keeps_the_last_checkpoint(
     assert Policy.load("run").compute_single_action([0]) in (0, 1)
 
 
+@pytest.mark.slow
 def test_init_from_and_the_final_evaluation(finished, cluster, tmp_path):
     file = write_experiment(tmp_path, iterations=3, lr=0, seed=9, evaluation_interval=2)
     run = tmp_path / "run"
@@ -216,12 +217,14 @@ def test_init_from_and_the_final_evaluation(finished, cluster, tmp_path):
     assert evaluated == [False, True, True]
 
 
+@pytest.mark.slow
 def test_the_example_env_on_two_runners_and_two_cpus(tmp_path, cli):
     rollcast("train", ROOT / "examples/corridor.yaml", "config.seed=0", "--cpus", 2, cwd=tmp_path)
     (run,) = (tmp_path / "runs").iterdir()
     assert json.loads(cli("evaluate", run, "--json").out)["return_mean"] == -10
 
 
+@pytest.mark.slow
 def test_the_example_algorithm_on_a_remote_learner(cluster, tmp_path):
     changes = ["config.seed=0", "config.num_learners=1", "--address", cluster]
     rollcast("train", ROOT / "examples/a2c.yaml", *changes, "--out", tmp_path)

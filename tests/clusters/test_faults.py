@@ -104,6 +104,7 @@ def test_a_learner_dies_and_the_trial_restarts_from_its_checkpoint(cluster, tmp_
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_fault_on_every_restart_ends_the_run(cluster, tmp_path, cli):
     config = {"env_config": {"fault": "exit", "after": 5}}
     file = write_experiment(tmp_path, config, env=f"{ENVS}:Faulty", max_failures=1)

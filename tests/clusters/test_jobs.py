@@ -64,6 +64,7 @@ def followed(cli, job_id):
     return json.loads(cli("jobs", "status", job_id, "--json").out), logs
 
 
+@pytest.mark.slow
 def test_submit_a_sweep_of_an_own_env_then_serve_its_winner(here, terminal, project, tmp_path):
     run, url = tmp_path / "a run's folder", terminal["RAY_API_SERVER_ADDRESS"]
     (project / "key").write_text(WANDB_KEY)

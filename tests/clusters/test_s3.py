@@ -65,6 +65,7 @@ def test_another_machine_resumes_exactly(study_of, new_machine, s3, tmp_path):
     assert sorted({key[:6] for key in keys(s3, "parts/trials/00000/checkpoints/")}) == kept
 
 
+@pytest.mark.slow
 def test_pbt_passes_checkpoints_through_s3(study_of, new_machine, tmp_path):
     sweep = {"scheduler": "pbt", "num_samples": 4, "seed": 0, "interval_steps": 32}
     sweep["mutations"] = {"lr": {"loguniform": [1e-4, 1e-1]}}

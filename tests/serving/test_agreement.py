@@ -65,7 +65,7 @@ def assert_same(actions, expected):
     "kind",
     [
         "mlp",
-        "transformer",
+        pytest.param("transformer", marks=pytest.mark.slow),
         pytest.param("lstm", marks=pytest.mark.slow),
         pytest.param("pixels", marks=pytest.mark.slow),
     ],

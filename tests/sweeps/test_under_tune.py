@@ -24,6 +24,7 @@ def trials_of(cli, run):
     return json.loads(cli("inspect", run, "--json").out)["trials"]
 
 
+@pytest.mark.slow
 def test_pbt_reuses_its_actors_and_gets_the_results_of_fresh_ones(cluster, tmp_path):
     (tmp_path / "own.py").write_text(PID_ENV)
     sweep = {"scheduler": "pbt", "num_samples": 4, "interval_steps": 32, "max_concurrent_trials": 2}
@@ -58,6 +59,7 @@ def test_a_failed_trial_is_listed_and_the_others_go_on(cluster, tmp_path, cli):
     assert "pay: 5" in cli("train", "run/best.yaml", "--dry-run").out
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_goes_on_where_it_was(cluster, tmp_path, cli):
     sweep = {"scheduler": "asha", "max_concurrent_trials": 1}
     file = write_experiment(tmp_path, pays(9, 10, 1, 2, 11), stop={"env_steps": 9000}, sweep=sweep)
@@ -81,6 +83,7 @@ def test_a_killed_sweep_goes_on_where_it_was(cluster, tmp_path, cli):
     assert ends == [(11, "stop"), (10, "stop"), (9, "stop"), (2, "scheduler"), (1, "scheduler")]
 
 
+@pytest.mark.slow
 def test_the_time_budget_ends_a_search_that_would_not(cluster, tmp_path, cli):
     sweep = {"time_budget_s": 15, "max_concurrent_trials": 1}
     file = write_experiment(tmp_path, pays(1, 2), stop={}, sweep=sweep)

@@ -133,6 +133,7 @@ def test_online_a_resume_goes_on_from_what_the_service_has(
     assert service.exit_codes == {run_id: 0}
 
 
+@pytest.mark.slow
 def test_a_stalled_service_holds_up_neither_training_nor_ctrl_c(service, cluster, tmp_path):
     (tmp_path / "key").write_text(f"{KEY}\n")
     section = {"api_key_file": "key"}
