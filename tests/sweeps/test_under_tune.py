@@ -5,6 +5,7 @@ import json
 import time
 
 import psutil
+import pytest
 
 from helpers import COMMAND, direct, history, pays, rollcast, same_weights, write_experiment
 from rollcast import Policy
