@@ -8,6 +8,7 @@ import numpy as np
 
 import turns
 import workloads
+from rollcast.envs.mujoco_warnings import quiet_model_compiler
 
 HALFCHEETAH = workloads.WORKLOADS["halfcheetah"]
 STEPS = 4096
@@ -27,7 +28,8 @@ def sampling(runners):
 
 @functools.cache
 def _own_env():
-    env = gym.make(HALFCHEETAH.env)
+    with quiet_model_compiler(gym.spec(HALFCHEETAH.env)):
+        env = gym.make(HALFCHEETAH.env)
     env.reset(seed=0)
     return env
 
@@ -52,7 +54,8 @@ def bare_envs(processes):
 def report(seconds):
     kinds = {"Runners": sampling, "The env alone": bare_envs}
     contenders = {(kind, n): (1, build, n) for kind, build in kinds.items() for n in (1, 2)}
-    rates = turns.rates(contenders, seconds)
+    # Many short turns: a shared core's speed changes by more than the effect within seconds.
+    rates = turns.rates(contenders, seconds / 4, rounds=21)
     print("| Env steps/s | One process | Two | Ratio |\n|---|---|---|---|")
     for kind in kinds:
         one, two = rates[kind, 1], rates[kind, 2]

@@ -40,12 +40,12 @@ def _contender(threads, build, *arguments):
         process.join()
 
 
-def rates(contenders, seconds):
+def rates(contenders, seconds, rounds=ROUNDS):
     """`contenders` maps a name to (threads, build, *arguments). Returns each one's median rate."""
     samples = {name: [] for name in contenders}
     with contextlib.ExitStack() as stack:
         pipes = {name: stack.enter_context(_contender(*how)) for name, how in contenders.items()}
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             for name, pipe in pipes.items():
                 pipe.send(seconds)
                 samples[name].append(pipe.recv())

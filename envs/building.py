@@ -13,7 +13,7 @@ from rollcast.envs.replayable import ReplayableEnv
 from rollcast.envs.steps import MASK_METHOD, checked_reset
 from rollcast.envs.subprocesses import SubprocessEnvs
 from rollcast.envs.vector import InProcessEnvs, VectorEnv
-from rollcast.envs.wrappers import begin_task
+from rollcast.envs.wrappers import check_tasks
 from rollcast.errors import InputError
 from rollcast.policy.masks import MASK_KEY, can_be_masked
 from rollcast.policy.reading import Reader
@@ -29,8 +29,7 @@ def probe(recipe: EnvRecipe, settings: OnPolicySettings) -> PolicySpec:
     with contextlib.closing(quiet.make()) as env:
         source = _mask_source(env, recipe.name, settings.action_mask_source)
         spec = PolicySpec.of(settings, env.observation_space, env.action_space, source)
-        for task in range(len(settings.tasks)):
-            begin_task(env, task)  # which refuses other spaces
+        check_tasks(env)
     if Reader(spec).masks and (settings.noop_max or (settings.frame_skip or 1) > 1):
         raise InputError(
             f"`{'noop_max' if settings.noop_max else 'frame_skip'}` takes steps whose masks the "

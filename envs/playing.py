@@ -11,7 +11,7 @@ from rollcast import seeding
 from rollcast.envs.outcomes import Episodes, Outcome
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.steps import EnvReader, checked_reset, checked_step, info_numbers
-from rollcast.envs.wrappers import begin_task
+from rollcast.envs.wrappers import begin_task, check_tasks
 from rollcast.errors import InputError, NonFiniteError, notices
 from rollcast.policy.actor_critic_policy import ActorCriticPolicy
 from rollcast.policy.features import VECTOR, Features
@@ -25,9 +25,8 @@ STEP_LIMIT = 100_000
 _MOST_ENVS_AT_ONCE = 32
 
 
-def check_fits(policy: Policy | PolicySpec, env: Env, recipe: EnvRecipe) -> None:
-    for task in range(len(recipe.settings.tasks)):
-        begin_task(env, task)  # which refuses other spaces than the first task's
+def check_fits(policy: Policy | PolicySpec, env: Env) -> None:
+    check_tasks(env)
     for space in ("observation_space", "action_space"):
         expected, found = layout(getattr(policy, space)), layout(getattr(env, space))
         if expected != found:

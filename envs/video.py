@@ -41,7 +41,7 @@ def record(policy: Policy, recipe: EnvRecipe, seed: int, file: Path, target: Any
         contextlib.closing(recipe.make(render_mode="rgb_array")) as env,
         tempfile.TemporaryDirectory() as scratch,  # the writer goes by a suffix, which drafts lack
     ):
-        check_fits(policy, env, recipe)
+        check_fits(policy, env)
         rate = env.metadata.get("render_fps") or 30
         rate /= 1 if recipe.settings.is_atari else recipe.settings.frame_skip or 1
         options: dict[str, Any] = {"duration": 1000 / rate, "loop": 0}

@@ -92,7 +92,7 @@ class TaskSwitch(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, build: Callable[[int], Env], names: list[str]) -> None:
         super().__init__(build(0))
-        self._build, self._names, self._envs = build, names, {0: self.env}
+        self._build, self.names, self._envs = build, names, {0: self.env}
 
     def switch_to(self, task: int) -> None:
         """Before a reset."""
@@ -104,8 +104,8 @@ class TaskSwitch(gym.Wrapper[Any, Any, Any, Any]):
                     expected, found = layout(expected), layout(found)
                 if expected != found:
                     raise InputError(
-                        f"The task `{self._names[task]}` has the `{space}` {found}, but "
-                        f"`{self._names[0]}` has {expected}."
+                        f"The task `{self.names[task]}` has the `{space}` {found}, but "
+                        f"`{self.names[0]}` has {expected}."
                     )
         self.env = self._envs[task]
 
@@ -116,6 +116,12 @@ class TaskSwitch(gym.Wrapper[Any, Any, Any, Any]):
     def close(self) -> None:
         for env in self._envs.values():
             env.close()
+
+
+def check_tasks(env: Env) -> None:
+    """Build every task's env, which refuses other spaces than the first one's."""
+    for task in range(len(env.names)) if isinstance(env, TaskSwitch) else ():
+        begin_task(env, task)
 
 
 def begin_task(env: Env, task: int) -> None:

@@ -129,7 +129,7 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
     def _evaluation_env(self) -> Env:
         # A new one each time, so that an evaluation depends on nothing but the weights.
         env = self._evaluation_recipe.make()
-        playing.check_fits(self._policy, env, self._evaluation_recipe)
+        playing.check_fits(self._policy, env)
         return env
 
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> ActorCriticModule | None:

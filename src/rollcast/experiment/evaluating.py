@@ -133,7 +133,7 @@ class Player:
     @contextlib.contextmanager
     def _env(self, render: bool) -> Iterator[Env]:
         with contextlib.closing(self.recipe.make(render_mode="human" if render else None)) as env:
-            playing.check_fits(self.policy, env, self.recipe)
+            playing.check_fits(self.policy, env)
             yield env
 
     def _outcome(self, played: Episodes) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def _check_on_policy(settings: OnPolicySettings, weights_from: Path | None) -> N
         recipes.append(EnvRecipe(settings.evaluation_env()))
     for recipe in recipes:
         with contextlib.closing(recipe.make()) as env:
-            playing.check_fits(spec, env, recipe)
+            playing.check_fits(spec, env)
             for task in range(max(len(recipe.settings.tasks), 1)):
                 begin_task(env, task)
                 EnvReader(env, spec, recipe.name)(*checked_reset(env, None, recipe.name), step=0)

@@ -16,7 +16,7 @@ from rollcast.learning.rollout import Rollout
 from rollcast.policy.actor import Actor
 from rollcast.policy.features import VECTOR, Features, joined, picked, stacked
 from rollcast.policy.masks import ILLEGAL
-from rollcast.policy.memory import forgetting
+from rollcast.policy.memory import State, forgetting
 from rollcast.policy.moments import Moments
 from rollcast.policy.spaces import Array
 from rollcast.settings.on_policy import OnPolicySettings
@@ -64,7 +64,7 @@ class Collector:
         seen: list[Features] = []
         actions: list[Array] = []
         endings: list[Ending] = []
-        finals: list[Features] = []
+        last_states: list[State] = []
 
         inputs = memory.recalled(self._observations, self._state, self._so_far["reward"])
         for t in range(steps):
@@ -78,17 +78,20 @@ class Collector:
             state = actor.state_after(inputs, hidden, env_actions)
             step = envs.step(env_actions)
             self._observations, rewards[t], terminated[t], truncated[t], valid[t], ended = step
-            if ended:
-                endings += ended
-                last = stacked([ending.observation for ending in ended])
-                over = terminated[t] | truncated[t]
-                finals.append(memory.recalled(last, picked(state, over), rewards[t, over]))
+            endings += ended
             if state:
+                if ended:
+                    last_states.append(picked(state, terminated[t] | truncated[t]))
                 self._require_finite("reward", np.where(valid[t], rewards[t], 0))
                 self._state = forgetting(state, terminated[t] | truncated[t] | ~valid[t])
             inputs = memory.recalled(self._observations, self._state, rewards[t])
 
         is_over = terminated | truncated
+        finals = []
+        if endings:
+            last = stacked([ending.observation for ending in endings])
+            state = joined(last_states) if last_states else {}
+            finals = [memory.recalled(last, state, rewards[is_over])]
         tail, tail_obs = _tails(is_over, finals, inputs)
         largest = abs(tail_obs[VECTOR]).max(1, initial=0)
         self._require_finite("observation", np.where(tail >= 0, largest[tail], 0).T)

@@ -15,6 +15,7 @@ from rollcast.learning.optimizer import GRADIENT_NORM, FlatAdam
 from rollcast.learning.peers import Peers
 from rollcast.learning.rollout import Rollout
 from rollcast.policy.inputs import Inputs, to_inputs, to_tensor
+from rollcast.policy.runtime import keep_freed_memory
 from rollcast.policy.spaces import Array
 from rollcast.settings.schedules import value_at
 
@@ -25,6 +26,8 @@ class Updater:
         self._settings, self._network = objective.settings, objective.network
         self.optimizer = FlatAdam(self._network, self._settings.adam_epsilon)
         self._device = self.optimizer.weights.device
+        if self._network.trunk.images:
+            keep_freed_memory()
 
     def update(self, rollout: Rollout, env_steps: int, rng: np.random.Generator) -> dict[str, Any]:
         """Learn from `rollout`, with schedules at `env_steps`. All learners get the same metrics.

@@ -1,6 +1,7 @@
-"""torch's process-wide state, set for one block so that the caller's own stays as it was."""
+"""The process-wide state that learning depends on. torch's is set for one block at a time."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ import torch
 from rollcast.errors import InputError
 
 CPU = torch.device("cpu")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(gpu_share: float, setting: str) -> torch.device:
@@ -55,6 +57,8 @@ def deterministic_kernels() -> Iterator[None]:
 def keep_freed_memory() -> None:
     """Stop glibc from handing a step's activations back to the system, to fault them in again.
 
-    It keeps up to twice the largest block that it has seen freed, if that was under 32 MB.
+    It holds for the whole process, and does not raise its peak.
     """
-    torch.empty(31 << 20, dtype=torch.uint8, device=CPU)
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
