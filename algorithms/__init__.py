@@ -10,6 +10,7 @@ if importlib.util.find_spec("dm_control"):
 
 if TYPE_CHECKING:
     from rollcast.algorithms.dt import DT, DTConfig
+    from rollcast.algorithms.dynamics import ForwardDynamics, ForwardDynamicsConfig
     from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
     from rollcast.algorithms.ppo import PPO, PPOConfig
     from rollcast.learning.objective import Objective
@@ -21,6 +22,8 @@ __all__ = [
     "DT",
     "PPO",
     "DTConfig",
+    "ForwardDynamics",
+    "ForwardDynamicsConfig",
     "MultiAgentSegmentationBuffer",
     "Objective",
     "OnPolicyAlgorithm",
@@ -33,6 +36,8 @@ __all__ = [
 _HOMES = {
     "DT": "rollcast.algorithms.dt",
     "DTConfig": "rollcast.algorithms.dt",
+    "ForwardDynamics": "rollcast.algorithms.dynamics",
+    "ForwardDynamicsConfig": "rollcast.algorithms.dynamics",
     "SegmentationBuffer": "rollcast.learning.segmentation",
     "MultiAgentSegmentationBuffer": "rollcast.learning.segmentation",
     "PPO": "rollcast.algorithms.ppo",

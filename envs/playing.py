@@ -25,14 +25,12 @@ STEP_LIMIT = 100_000
 _MOST_ENVS_AT_ONCE = 32
 
 
-def check_fits(policy: Policy | PolicySpec, env: Env) -> None:
+def check_fits(policy: Policy | PolicySpec, env: Env, which: str = "The evaluation env") -> None:
     check_tasks(env)
     for space in ("observation_space", "action_space"):
         expected, found = layout(getattr(policy, space)), layout(getattr(env, space))
         if expected != found:
-            raise InputError(
-                f"The evaluation env has the `{space}` {found}, but the policy has {expected}."
-            )
+            raise InputError(f"{which} has the `{space}` {found}, but the policy has {expected}.")
 
 
 def spec_of(policy: Policy) -> PolicySpec | None:

@@ -88,6 +88,15 @@ class EnvRecipe:
             env = self._wrap(env, wrapper)
         return env
 
+    def longest_episode(self) -> int | None:
+        """As far as a time limit tells."""
+        if self.settings.tasks:
+            limits = [self._of_task(i).longest_episode() for i in range(len(self.settings.tasks))]
+            return None if None in limits else max(filter(None, limits))
+        return self.settings.max_episode_steps or getattr(
+            self._resolve(), "max_episode_steps", None
+        )
+
     def why_not_native(self) -> str | None:
         source = self._resolve()
         if not isinstance(source, EnvSpec) or source.vector_entry_point is None:

@@ -3,12 +3,14 @@
 import copy
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
+import gymnasium as gym
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.utils import force_list
 from ray.rllib.utils.from_config import NotProvided
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
 from rollcast.algorithms.common import callbacks
+from rollcast.policy import spaces
 from rollcast.settings import spellings
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.base import UnknownSetting
@@ -27,6 +29,7 @@ _MERGED = (
     "optimizer",
     "replay_buffer_config",
     "input_config",
+    "curiosity",
 )
 _ADDED_BY_TUNE = (TRIAL_INFO, STDOUT_FILE, STDERR_FILE)
 SettingsT = TypeVar("SettingsT", bound=AlgorithmSettings)
@@ -151,3 +154,14 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Any:
         return state["algo_class"].get_default_config().update_from_dict(state)
+
+
+class DatasetConfig(RollcastConfig[SettingsT]):
+    """For algorithms that can read a dataset. It takes RLlib's `input_`, and spaces as objects."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_guarded" in self.__dict__ and name in spellings.INPUT_KEYS:
+            self._set(input_config=spellings.with_one_input({name: value}).get("input_config", {}))
+        else:
+            is_space = isinstance(value, gym.Space)  # described, so that a checkpoint can hold it
+            super().__setattr__(name, spaces.describe(value) if is_space else value)

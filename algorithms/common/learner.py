@@ -12,6 +12,7 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from rollcast.algorithms.common import rendezvous
 from rollcast.algorithms.common.config import RollcastConfig, SettingsT
 from rollcast.algorithms.common.workers import Workers
+from rollcast.errors import notices
 from rollcast.learning.peers import Peers
 from rollcast.policy import runtime
 
@@ -59,3 +60,13 @@ def start_together(learners: Workers, *arguments: Any) -> None:
         one_node = len(set(learners.call("node_id"))) == 1
         (address,) = learners.call("open_meeting", one_node, only_first=True)
     learners.map("start", [(Peers(rank, size), address, *arguments) for rank in range(size)])
+
+
+def load_memories(learners: Workers, memories: list[Any]) -> None:
+    """Give each learner its saved buffer of a dynamics model's steps."""
+    if len(memories) != len(learners):
+        memories = [None] * len(learners)
+    if not all(learners.map("load_memory", [(memory,) for memory in memories])):
+        notices.warning(
+            "The dynamics model's buffer starts empty, since the learners or the envs have changed."
+        )

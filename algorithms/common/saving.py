@@ -11,6 +11,7 @@ from typing import Any, Self
 from ray import tune
 
 from rollcast.errors import InputError
+from rollcast.policy import custom
 from rollcast.settings import overrides as overriding
 from rollcast.settings import user_code
 from rollcast.storage import trees
@@ -50,13 +51,26 @@ class Saving(abc.ABC):
         self._load(_read(path))
 
     @classmethod
-    def from_checkpoint(cls, path: Location, **overrides: Any) -> Self:
+    def from_checkpoint(
+        cls, path: Location, *, encoder: Any = None, allow_code: bool = False, **overrides: Any
+    ) -> Self:
         """Rebuild the algorithm from a checkpoint, or from the latest one of a run or a trial.
 
         `overrides` replace saved settings, as in `num_env_runners=0`. They also bring what a
-        checkpoint cannot hold: `callbacks`, or an `env` that cannot be imported by name.
+        checkpoint cannot hold: `callbacks`, or an `env` that cannot be imported by name. A custom
+        encoder needs `encoder` or `allow_code`, as in `Policy.load`.
         """
-        return cls._from(_read(path), overrides)
+        checkpoint = _read(path)
+        saved = checkpoint.settings["model"]
+        if saved.get("custom_encoder"):
+            supplied = overriding.get(overrides, ("model", "custom_encoder")) or encoder
+            encoder = supplied or getattr(cls, "encoder_class", None)
+            allowed = custom.with_code(checkpoint.policy, encoder, allow_code)["spec"]["model"]
+            own = {"custom_encoder": allowed["custom_encoder"]}
+            overrides["model"] = overrides.get("model", saved) | own
+        elif encoder is not None:
+            overrides["encoder"] = encoder  # a dynamics model's setting, and unknown to others
+        return cls._from(checkpoint, overrides)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         self.save_to_path(checkpoint_dir)
@@ -90,10 +104,10 @@ class Saving(abc.ABC):
                     f"`{key}` held a Python object, which a checkpoint does not store. Pass it "
                     f"again: `from_checkpoint(path, {key}=...)`."
                 )
-        for key in user_code.CODE_KEYS:
-            if "<" in str(values.get(key)) and key not in overrides:
+        for key, *inner in user_code.CODE_PLACES:
+            if "<" in str(named := overriding.get(values, (key, *inner))) and key not in overrides:
                 raise InputError(
-                    f"The {key} `{values[key]}` cannot be imported by name. Pass it again: "
+                    f"The {key} `{named}` cannot be imported by name. Pass it again: "
                     f"`from_checkpoint(path, {key}=...)`."
                 )
         algorithm = cls(values)

@@ -2,26 +2,23 @@
 
 from typing import TYPE_CHECKING, Any
 
-import gymnasium as gym
-
-from rollcast.algorithms.common.config import RollcastConfig
+from rollcast.algorithms.common.config import DatasetConfig
 from rollcast.algorithms.dt.learner import DTLearner
 from rollcast.errors import notices
-from rollcast.policy import spaces
-from rollcast.settings import rllib_keys, spellings
+from rollcast.settings import rllib_keys
 from rollcast.settings.offline import DTSettings
 
 if TYPE_CHECKING:
     from rollcast.algorithms.dt.algorithm import DT
 
 
-class DTConfig(RollcastConfig[DTSettings]):
+class DTConfig(DatasetConfig[DTSettings]):
     def __init__(self, algo_class: "type[DT] | None" = None) -> None:
         from rollcast.algorithms.dt.algorithm import DT
 
         super().__init__(algo_class or DT)
 
-    rollouts = experimental = exploration = RollcastConfig._set
+    rollouts = experimental = exploration = DatasetConfig._set
 
     def build(self, *args: Any, **kwargs: Any) -> Any:
         return self.build_algo(*args, **kwargs)
@@ -39,12 +36,8 @@ class DTConfig(RollcastConfig[DTSettings]):
         elif name in rllib_keys.DT_WORKERS | rllib_keys.EXECUTION_ONLY - {"framework"}:
             if value:
                 notices.warning("`%s` is left out, as it only steers RLlib's execution.", name)
-        elif name in spellings.INPUT_KEYS:
-            given = spellings.with_one_input({name: value}).get("input_config", {})
-            self._set(input_config=given)
         else:
-            is_space = isinstance(value, gym.Space)  # described, so that a checkpoint can hold it
-            super().__setattr__(name, spaces.describe(value) if is_space else value)
+            super().__setattr__(name, value)
 
     @property
     def total_train_batch_size(self) -> int:

@@ -12,10 +12,10 @@ from rollcast.algorithms.common import ray_private, rendezvous
 from rollcast.algorithms.common.learner import RollcastLearner
 from rollcast.data.dataset import Dataset
 from rollcast.data.training_set import training_sets
-from rollcast.errors import InputError
 from rollcast.learning.batch_hooks import BatchHook
 from rollcast.learning.feeding import Feed, held_out_segments
 from rollcast.learning.peers import Peers
+from rollcast.learning.preparing import check_learner_data
 from rollcast.learning.segmentation import MultiAgentSegmentationBuffer, Segments
 from rollcast.learning.transformer_updater import TransformerUpdater, learning_rate
 from rollcast.policy.weights import Weights, read_weights, write_weights
@@ -40,11 +40,7 @@ class DTLearner(RollcastLearner[DTSettings]):
     ) -> None:
         settings, device = self._settings, self._join(peers, address)
         dataset = Dataset.open(settings.input_config, quietly=True)
-        if dataset.sha256 != sha256:
-            raise InputError(
-                f"Learner {peers.rank} finds other data than the driver in {dataset.files[0]}. On "
-                "a cluster, the data must be in a shared folder or on S3."
-            )
+        check_learner_data(sha256, dataset.sha256, settings, peers.rank)
         specs = self._spec.rl_module_specs
         known = {name: (spec.observation_space, spec.action_space) for name, spec in specs.items()}
         self._data = training_sets(dataset, settings, known, quietly=True)

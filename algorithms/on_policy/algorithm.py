@@ -33,12 +33,20 @@ from rollcast.storage.checkpoints import Checkpoint
 
 
 class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
-    """Subclass this and name an `Objective`, and a settings class if it has settings of its own."""
+    """Subclass this and name an `Objective`, and if it has them, its settings and its encoder."""
 
     objective_class: ClassVar[type[Objective[Any]]]
     settings_class: ClassVar[type[OnPolicySettings]] = OnPolicySettings
+    encoder_class: ClassVar[type | None] = None
     config: OnPolicyConfig
     _policy: ActorCriticPolicy
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # The schema has to know, as an experiment is checked and resolved with that alone.
+        if (schema := cls.settings_class).encoder_class is not cls.encoder_class:
+            own = {"encoder_class": cls.encoder_class, "__module__": cls.__module__}
+            cls.settings_class = type(schema.__name__, (schema,), own)
 
     @classmethod
     def get_default_config(cls) -> OnPolicyConfig:
@@ -63,12 +71,8 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
             self._evaluation_env().close()  # a misfit is refused now, not after hours
 
         self._team = Team(self.config, recipe, spec, read_weights(self._actor.network))
-        self._group_runners()
+        self.env_runner_group = self._team.runners.group()
         self.learner_group = ray_private.learner_group(self.config, self._team.learners.members)
-
-    def _group_runners(self) -> None:
-        self._grouped = list(self._team.runners.workers.members)
-        self.env_runner_group = ray_private.env_runner_group(self.config, self._grouped)
 
     def training_step(self) -> dict[str, Any]:  # type: ignore[override]
         """Sample one batch and learn from it."""
@@ -85,7 +89,7 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
         request = UpdateRequest(seed, progress.iterations, steps_before, self._return_moments)
         metrics, weights = self._team.update(rollouts, request)
         write_weights(self._actor.network, weights)
-        progress.updates += metrics["num_updates"]
+        progress.updates += metrics[DEFAULT_MODULE_ID]["num_updates"]
         episodes = self._recent.metrics()
         mean_return = episodes["episode_return_mean"]
         progress.training_return = None if math.isnan(mean_return) else mean_return
@@ -97,7 +101,7 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
                 "num_env_steps_sampled": progress.env_steps - steps_before,
                 "num_env_steps_sampled_lifetime": progress.env_steps,
             },
-            "learners": {DEFAULT_MODULE_ID: metrics},
+            "learners": metrics,
             "fault_tolerance": {"num_remote_worker_restarts": self._team.runners.restarts},
             "timers": {
                 "env_runner_sampling_timer": sampled - started,
@@ -109,11 +113,12 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
         actor, seed, progress = self._actor, self._settings.run_seed, self.progress
         weights = read_weights(actor.network)
         request = SampleRequest(
-            steps, seed, progress.iterations, weights, actor.moments, at_random, self._recent.level
+            *(steps, seed, progress.iterations, weights, actor.moments, at_random),
+            level=self._recent.level,
+            for_dynamics=self._settings.curiosity is not None,
         )
         rollouts, reports = self._team.runners.sample(request)
-        if self._grouped != self._team.runners.workers.members:
-            self._group_runners()
+        self.env_runner_group = self._team.runners.group()
         actor.set_moments(sum((report.observations for report in reports), actor.moments))
         self._return_moments = sum((report.returns for report in reports), self._return_moments)
         progress.env_steps += sum(report.env_steps for report in reports)
@@ -150,7 +155,7 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
 
     def inherit(self, donor: Checkpoint) -> None:
         self._load_policy(donor.policy)
-        self._team.learners.call("load", donor.policy["weights"], donor.state["learner"])
+        self._team.load(donor.policy["weights"], donor.state)
         count = {"lifetime_count": self._recent.lifetime_count}
         self._recent.restore({**donor.state["recent_episodes"], **count})
 

@@ -5,15 +5,19 @@ from typing import Any, cast
 
 import ray
 import torch
+from ray.rllib.core import DEFAULT_MODULE_ID
 
 from rollcast import seeding
 from rollcast.algorithms.common import ray_private, rendezvous
 from rollcast.algorithms.common.learner import RollcastLearner
-from rollcast.learning import rewards
+from rollcast.learning import rewards as shaping
+from rollcast.learning.dynamics.curiosity import Curiosity
 from rollcast.learning.objective import Batch
 from rollcast.learning.peers import Peers
-from rollcast.learning.rollout import Rollout
+from rollcast.learning.rollout import Rollout, envs_of_learner
 from rollcast.learning.updater import Updater, sum_of_terms
+from rollcast.policy.dynamics.network import DynamicsNetwork
+from rollcast.policy.dynamics.spec import DynamicsSpec
 from rollcast.policy.moments import Moments
 from rollcast.policy.weights import Weights, read_weights, write_weights
 from rollcast.settings.on_policy import OnPolicySettings
@@ -30,35 +34,56 @@ class UpdateRequest:
 
 
 class OnPolicyLearner(RollcastLearner[OnPolicySettings]):
-    def start(self, peers: Peers, address: rendezvous.Address | None, weights: Weights) -> None:
+    def start(
+        self,
+        peers: Peers,
+        address: rendezvous.Address | None,
+        weights: Weights,
+        dynamics: tuple[DynamicsSpec, Weights] | None,
+    ) -> None:
         device, algorithm = self._join(peers, address), cast(Any, self.config).algorithm
         module: Any = self._spec.build()
         self._network = module.to(device).network
         ray_private.mark_built(self, module.as_multi_rl_module(), device)
         self.updater = Updater(algorithm.objective_class(self._network, self._settings), peers)
+        self.curiosity: Curiosity | None = None
+        if dynamics and self._settings.curiosity:
+            network = DynamicsNetwork(dynamics[0]).to(device)
+            write_weights(network, dynamics[1])
+            envs = envs_of_learner(self._settings.num_envs, peers)
+            self.curiosity = Curiosity(network, self._settings.curiosity, peers, envs)
         # The same seed can give other first weights on another kind of CPU.
         self.load(weights)
 
     def update(  # type: ignore[override]
         self, shard: Shard, request: UpdateRequest
     ) -> tuple[dict[str, Any], Weights | None]:
-        """Return the metrics and, from the first learner only, the new weights."""
-        settings, rank = self._settings, self._peers.rank
-        rollout = Rollout.side_by_side([_fetch(part).envs(*envs) for part, *envs in shard])
-        if settings.normalize_rewards:
-            columns = rollout.columns
-            columns["rewards"] = rewards.normalize(columns["rewards"], request.return_moments)
+        """Return each module's metrics and, from the first learner only, the new weights."""
+        rollout, rank, metrics = fetched(shard), self._peers.rank, {}
+        rewards = rollout.columns["rewards"]
+        if self._settings.normalize_rewards:
+            rewards = shaping.normalize(rewards, request.return_moments)
 
-        rng = seeding.generator(request.seed, seeding.Stream.LEARNER, rank, request.iteration)
+        position = (rank, request.iteration)
+        rng = seeding.generator(request.seed, seeding.Stream.LEARNER, *position)
         with self._learning(seeding.draw_seed(rng)):
-            metrics = self.updater.update(rollout, request.env_steps, rng)
+            if self.curiosity:
+                own = seeding.generator(request.seed, seeding.Stream.WINDOWS, *position)
+                rewards, metrics["curiosity"] = self.curiosity.update(
+                    rollout, rewards, request.env_steps, own
+                )
+            rollout = rollout.for_the_policy()
+            rollout.columns["rewards"] = rewards
+            metrics[DEFAULT_MODULE_ID] = self.updater.update(rollout, request.env_steps, rng)
         return metrics, None if rank else read_weights(self._network)
 
     def compute_loss_for_module(self, *, batch: Batch, **_: Any) -> torch.Tensor:
         return sum_of_terms(self.updater.objective.loss(batch))
 
     def snapshot(self) -> dict[str, Any]:
-        return self.updater.state()
+        return self.updater.state() | (
+            {"curiosity": self.curiosity.state()} if self.curiosity else {}
+        )
 
     def load(self, weights: Weights, snapshot: dict[str, Any] | None = None) -> None:
         write_weights(self._network, weights)
@@ -66,8 +91,16 @@ class OnPolicyLearner(RollcastLearner[OnPolicySettings]):
             target.restart()
         if snapshot:
             self.updater.load_state(snapshot)
+            if self.curiosity and "curiosity" in snapshot:
+                self.curiosity.load_state(snapshot["curiosity"])
+
+    def memory(self) -> dict[str, Any] | None:
+        return self.curiosity.trainer.memory() if self.curiosity else None
+
+    def load_memory(self, memory: dict[str, Any] | None) -> bool:
+        return self.curiosity is None or self.curiosity.trainer.load_memory(memory)
 
 
-def _fetch(part: Any) -> Rollout:
-    rollout: Rollout = ray.get(part) if isinstance(part, ray.ObjectRef) else part
-    return rollout
+def fetched(shard: Shard) -> Rollout:
+    parts = ((ray.get(p) if isinstance(p, ray.ObjectRef) else p, envs) for p, *envs in shard)
+    return Rollout.side_by_side([rollout.envs(*envs) for rollout, envs in parts])

@@ -3,7 +3,7 @@
 import dataclasses
 import random
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -12,6 +12,7 @@ from ray.rllib.env import INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
 
 from rollcast import seeding
+from rollcast.algorithms.common.config import RollcastConfig
 from rollcast.envs.building import make_vector_env
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.learning.collector import Collector, Report
@@ -20,9 +21,7 @@ from rollcast.policy.actor import Actor
 from rollcast.policy.moments import Moments
 from rollcast.policy.runtime import choose_device
 from rollcast.policy.weights import Weights, write_weights
-
-if TYPE_CHECKING:
-    from rollcast.algorithms.on_policy.config import OnPolicyConfig
+from rollcast.settings.on_policy import OnPolicySettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +35,20 @@ class SampleRequest:
     observation_moments: Moments
     at_random: bool = False
     level: int = 0
+    for_dynamics: bool = False
 
 
 class ColumnEnvRunner(EnvRunner):
     def __init__(
-        self, *, config: "OnPolicyConfig", recipe: EnvRecipe, module_spec: RLModuleSpec
+        self,
+        *,
+        config: RollcastConfig[Any],
+        settings: OnPolicySettings,
+        recipe: EnvRecipe,
+        module_spec: RLModuleSpec,
     ) -> None:
         super().__init__(config=config.unseeded())
-        self.config, self._settings = config, config.settings()
+        self.config, self._settings = config, settings
         self._recipe, self._module_spec = recipe, module_spec
         self.collector: Collector | None = None
 
@@ -73,7 +78,7 @@ class ColumnEnvRunner(EnvRunner):
         collector.follow_level(request.level)
         position = (self.worker_index, request.iteration, request.at_random)
         rng = seeding.generator(request.seed, seeding.Stream.ACTIONS, *position)
-        return collector.collect(request.steps, rng, request.at_random)
+        return collector.collect(request.steps, rng, request.at_random, request.for_dynamics)
 
     def snapshot(self) -> dict[str, Any]:
         return self._started().snapshot()

@@ -1,14 +1,22 @@
 """An algorithm's env runners, of which a remote one is replaced if it dies or hangs."""
 
 import time
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import ray
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
+from rollcast.algorithms.common import ray_private
+from rollcast.algorithms.common.config import RollcastConfig
+from rollcast.algorithms.common.placement import Resources
 from rollcast.algorithms.common.workers import Workers, result_of
-from rollcast.algorithms.on_policy.runner import SampleRequest
+from rollcast.algorithms.on_policy.learner import Shard
+from rollcast.algorithms.on_policy.runner import ColumnEnvRunner, SampleRequest
+from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import GaveUp, WorkerLost, notices
 from rollcast.learning.collector import Report
+from rollcast.learning.rollout import shards
 from rollcast.settings.on_policy import OnPolicySettings
 
 _LEAST_PATIENCE_S = 15.0
@@ -18,8 +26,19 @@ _POLL_S = 0.5
 
 
 class Runners:
-    def __init__(self, workers: Workers, settings: OnPolicySettings) -> None:
-        self.workers, self._settings = workers, settings
+    def __init__(
+        self,
+        config: RollcastConfig[Any],
+        settings: OnPolicySettings,
+        recipe: EnvRecipe,
+        spec: RLModuleSpec,
+        bundles: Sequence[Resources],
+        slots: Iterable[int],
+    ) -> None:
+        shared = {"config": config, "settings": settings, "recipe": recipe, "module_spec": spec}
+        self.workers = workers = Workers.launch(ColumnEnvRunner, bundles, slots, **shared)
+        self._config, self._settings, self._env_name = config, settings, recipe.name
+        self._group: tuple[list[Any], Any] = ([], None)
         self.restarts = 0
         self._slowest_s: float | None = None
         self._position = (settings.run_seed, 0, 0)  # from which a replacement's envs draw
@@ -41,10 +60,36 @@ class Runners:
             self._slowest_s = max(self._slowest_s or 0, time.monotonic() - started)
         return [references[0] for references, _ in answers], [report for _, report in answers]
 
-    def snapshots(self) -> list[Any]:
-        if not self.workers.remote:
-            return self.workers.call("snapshot")
-        return [snapshot for _, snapshot in self._from_each("snapshot")]
+    def deal(self, rollouts: list[Any], learners: int) -> list[Shard]:
+        plan = shards(len(rollouts), self._settings.num_envs_per_env_runner, learners)
+        return [[(rollouts[runner], start, stop) for runner, start, stop in own] for own in plan]
+
+    def group(self) -> Any:
+        """RLlib's `EnvRunnerGroup` of the present runners."""
+        if self._group[0] != (members := list(self.workers.members)):
+            self._group = (members, ray_private.env_runner_group(self._config, members))
+        return self._group[1]
+
+    def state(self) -> dict[str, Any]:
+        if self.workers.remote:
+            snapshots = [snapshot for _, snapshot in self._from_each("snapshot")]
+        else:
+            snapshots = self.workers.call("snapshot")
+        return {"envs_per_runner": self._settings.num_envs_per_env_runner, "runners": snapshots}
+
+    def restore(self, state: dict[str, Any], *position: int) -> None:
+        """`position` is the seed, the iteration and the curriculum's level."""
+        snapshots = state["runners"]
+        cause = f"`{self._env_name}` could not be brought back to its saved state"
+        saved_layout = (len(snapshots), state["envs_per_runner"])
+        if saved_layout != (len(self.workers), self._settings.num_envs_per_env_runner):
+            snapshots, cause = [None] * len(self.workers), "the number of envs has changed"
+        if restarted := sum(self.workers.map("restore", [(s, *position) for s in snapshots])):
+            notices.warning(
+                "%d of %d episodes in flight were restarted: %s. Training goes on, but not bit "
+                "for bit as an unbroken run would.",
+                *(restarted, self._settings.num_envs, cause),
+            )
 
     def _from_each(self, method: str, *arguments: Any, returns: int = 1) -> list[tuple[Any, Any]]:
         """Each runner's references and the value of its last. A replacement does the call anew."""

@@ -23,6 +23,7 @@ class Stream(enum.IntEnum):
     DATA_ORDER = 12
     HELD_OUT = 13
     SEGMENTS = 14
+    WINDOWS = 15
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

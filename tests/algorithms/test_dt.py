@@ -199,7 +199,7 @@ def test_a_failed_iteration_leaves_the_weights(dt):
         return batch | {"obs": batch["obs"] * (np.nan if len(calls) == 2 else 1)}
 
     algorithm = dt(before_learn_on_batch=spoil)
-    with pytest.raises(NonFiniteError, match="`actions_loss` became nan in update 2"):
+    with pytest.raises(NonFiniteError, match="`actions_loss` became nan in optimiser step 2"):
         algorithm.train()
     assert np.isfinite(algorithm.train()["held_out_loss"])
 

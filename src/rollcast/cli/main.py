@@ -14,6 +14,7 @@ from rollcast.cli.options import (
     BAD_INPUT,
     FAILED,
     Address,
+    AllowCode,
     AsJson,
     Cpus,
     Experiment,
@@ -70,6 +71,13 @@ def resume(
 @app.command()
 def evaluate(
     path: Saved,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="With --data: data.columns.reward=r."),
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(help="Measure a dynamics model on this dataset.")
+    ] = None,
     episodes: Annotated[
         int | None, typer.Option(min=1, help="By default, the run's evaluation_duration.")
     ] = None,
@@ -81,14 +89,28 @@ def evaluate(
     video: Annotated[
         Path | None, typer.Option(help="Record the first episode, as an .mp4 or a .gif file.")
     ] = None,
+    allow_code: AllowCode = False,
     as_json: AsJson = False,
 ) -> None:
-    """Play greedy episodes with a saved policy."""
+    """Play greedy episodes with a saved policy, or measure a dynamics model's errors."""
     from rollcast.cli import printing
+
+    if data is not None:
+        from rollcast.experiment.measuring import measure
+        from rollcast.settings import overrides as overriding
+
+        if episodes or seed or env or render or video or target_return is not None:
+            raise InputError("--data plays no episodes, so the options for playing have no effect.")
+        errors = measure(path, data, overriding.parse(overrides or []), policy_id, allow_code)
+        (printing.as_json if as_json else printing.model_errors)(errors)
+        return
+    if overrides:
+        raise InputError(f"`{overrides[0]}` says how to read a dataset, and there is no --data.")
+
     from rollcast.experiment.evaluating import Player
 
     with contextlib.redirect_stdout(sys.stderr):  # an env may print
-        player = Player.of(path, seed, target_return, policy_id, env)
+        player = Player.of(path, seed, target_return, policy_id, env, allow_code)
         result = player.evaluate(episodes, render, video)
     (printing.as_json if as_json else printing.evaluation)(result)
 
@@ -106,13 +128,14 @@ def collect(
     env: OtherEnv = None,
     target_return: TargetReturn = None,
     policy_id: PolicyId = None,
+    allow_code: AllowCode = False,
 ) -> None:
     """Record a saved policy's episodes as a dataset, and print its path."""
     from rollcast.cli import printing
     from rollcast.experiment.evaluating import Player
 
     with contextlib.redirect_stdout(sys.stderr):
-        player = Player.of(path, seed, target_return, policy_id, env)
+        player = Player.of(path, seed, target_return, policy_id, env, allow_code)
         printing.evaluation(player.collect(out, episodes, explore, random_actions))
     print(out)
 
@@ -153,6 +176,7 @@ def export(
     path: Saved,
     out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
     policy_id: PolicyId = None,
+    allow_code: AllowCode = False,
 ) -> None:
     """Write a policy as one ONNX graph, check it in onnxruntime, and print its path."""
     from rollcast.cli import printing
@@ -160,7 +184,8 @@ def export(
     from rollcast.policy.policy import Policy
 
     with contextlib.redirect_stdout(sys.stderr):
-        printing.exported(exporting.export(Policy.load(path).only(policy_id), out))
+        policy = Policy.load(path, allow_code=allow_code).only(policy_id)
+        printing.exported(exporting.export(policy, out))
     print(out)
 
 
@@ -179,13 +204,15 @@ def serve(
     max_body_mb: Annotated[
         float, typer.Option(min=0.001, max=1024, help="The largest request.")
     ] = 1.0,
+    allow_code: AllowCode = False,
 ) -> None:
     """Answer POST /act with a policy's actions. Prints the URL, and runs until Ctrl-C."""
-    from rollcast.policy.policy import read_policy
     from rollcast.serving import in_process
+    from rollcast.serving.answering import read_servable
     from rollcast.serving.app import Guards
 
-    document, guards = read_policy(path), Guards.of(max_body_mb, in_process.read_token(token_file))
+    document = read_servable(path, allow_code)
+    guards = Guards.of(max_body_mb, in_process.read_token(token_file))
     if guards.token_sha256 is None and host not in ("127.0.0.1", "localhost", "::1"):
         notices.warning("Whoever can reach %s can use the policy. --token-file limits that.", host)
     announce = functools.partial(print, file=sys.stdout, flush=True)

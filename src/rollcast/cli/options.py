@@ -25,4 +25,7 @@ TargetReturn = Annotated[
 ]
 OtherEnv = Annotated[str | None, typer.Option(help="An env in place of the run's own.")]
 PolicyId = Annotated[str | None, typer.Option(help="Which policy, where there are several.")]
+AllowCode = Annotated[
+    bool, typer.Option("--allow-code", help="Import the custom encoder that the policy names.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -56,6 +56,17 @@ def evaluation(result: dict[str, Any]) -> None:
         table(["task", "episodes", "return", *result["info"]], rows)
 
 
+def model_errors(result: dict[str, Any]) -> None:
+    lines = {name: result[name] for name in ("model", "data")}
+    pairs(lines | {"episodes": f"{result['episodes']:,}, with {result['steps']:,} steps"})
+    print()
+    rows = [
+        [ahead, number(result[name]), number(result[f"baseline_{name}"])]
+        for ahead, name in ((1, "one_step_mse"), (result["k"], "k_step_mse"))
+    ]
+    table(["steps ahead", "mean squared error", "if nothing changed"], rows)
+
+
 def exported(graph: dict[str, Any]) -> None:
     pairs(
         {f"input {name}": kind for name, kind in graph["inputs"].items()}
@@ -153,7 +164,8 @@ def _trial(trial: dict[str, Any]) -> None:
         {
             "trial": f"{trial['id']} {trial['status']}",
             "env steps": f"{trial['env_steps']:,} in {trial['time_s']:,.0f} s",
-            "return": number(trial["episode_return"]),
+            "return": None if "one_step_mse" in trial else number(trial["episode_return"]),
+            "one-step error": trial.get("one_step_mse") and number(trial["one_step_mse"]),
             "held-out loss": trial["held_out_loss"] and number(trial["held_out_loss"]),
             "latest": trial["checkpoint"],
             "best": best and f"{best} (return {number(trial['best_episode_return'])})",
@@ -175,10 +187,21 @@ def _policy(policy: dict[str, Any]) -> None:
         "return": number(policy["episode_return"]) if is_checkpoint else None,
         "parameters": f"{policy['parameters']:,}",
     }
+    if policy["network"] == "dynamics":
+        layers = "{fcnet_hiddens} around a GRU of {cell_size}".format(**policy["model"])
+        own = {
+            "return": None,
+            "layers": layers,
+            "encoder": "yes" if policy["has_encoder"] else "no",
+        }
+        pairs(lines | own | _spaces(policy["reading"] | policy))
+        return
     if "policies" not in policy:
         model = policy["model"]
         lines["normalised"] = "yes" if policy["normalize_observations"] else "no"
         lines["layers"] = f"{model['fcnet_hiddens']} {model['fcnet_activation']}"
+        if model["custom_encoder"]:
+            lines["layers"] = parameter(model["custom_encoder"])
         pairs(lines | _spaces(policy))
         return
     pairs(lines)

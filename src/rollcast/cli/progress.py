@@ -25,9 +25,13 @@ _SCORES = {
     TRAINING_RETURN: "return",
     EVALUATION_RETURN: "evaluation",
     HELD_OUT_LOSS: "held-out loss",
+    "one_step_mse": "one-step error",
+    "k_step_mse": "k-step error",
 }
 _GROUPS = {
     "learners/default_policy/": "",
+    "learners/curiosity/": "curiosity ",
+    "baseline_": "baseline ",
     "env_runners/episode_": "",
     "evaluation/env_runners/episode_": "evaluation ",
     "timers/": "",

@@ -14,7 +14,9 @@ from rollcast.policy import spaces
 from rollcast.policy.actions import ActionCoding
 from rollcast.policy.spaces import Array, Space
 from rollcast.policy.spec import layout
+from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
 from rollcast.settings.offline import DTSettings
+from rollcast.settings.sections import OfflineDataSettings
 
 Spaces = tuple[Space, Space]
 
@@ -23,18 +25,25 @@ class TrainingSet:
     """One policy's episodes."""
 
     def __init__(
-        self, episodes: Episodes, settings: DTSettings, spaces_: Spaces, tell: Callable[[str], None]
+        self,
+        episodes: Episodes,
+        settings: DTSettings | ForwardDynamicsSettings,
+        spaces_: Spaces,
+        tell: Callable[[str], None],
+        scales_actions: bool,
     ) -> None:
         self._episodes, summary = episodes, episodes.summary
         self.spaces, self.lengths = spaces_, summary.lengths
         self.return_scale = summary.largest_return_to_go or 1.0
         self.observations = ObservationFit(summary, spaces_[0], tell)
-        coding = ActionCoding(spaces_[1], settings.normalize_actions)
+        coding = ActionCoding(spaces_[1], scales_actions)
         are_normalized = settings.actions_in_input_normalized
         self._actions = ActionFit(summary, coding, are_normalized, settings.clip_actions, tell)
         box_only = ("actions_in_input_normalized", "clip_actions", "normalize_actions")
         for name in box_only if coding.is_discrete else ():
-            if not settings.is_default(name):  # no error, since RLlib's own files do this
+            if name in settings.names() and not settings.is_default(
+                name
+            ):  # no error, since RLlib's own files do this
                 tell(f"`{name}` has no effect on the action space {coding.space}.")
 
         fraction, total = settings.held_out_fraction, len(episodes)
@@ -73,13 +82,15 @@ def training_sets(
 ) -> dict[str, TrainingSet]:
     tell: Callable[[str], None] = (lambda _: None) if quietly else notices.warning
     return {
-        policy_id: TrainingSet(episodes, settings, known[policy_id], tell)
+        policy_id: TrainingSet(
+            episodes, settings, known[policy_id], tell, settings.normalize_actions
+        )
         for policy_id, episodes in dataset.policies.items()
     }
 
 
 def choose_spaces(
-    dataset: Dataset, settings: DTSettings, of_env: Spaces | None
+    dataset: Dataset, settings: OfflineDataSettings, of_env: Spaces | None
 ) -> dict[str, Spaces]:
     """For each policy: the env's, or else those in the settings, or else the data's own."""
     chosen = {}

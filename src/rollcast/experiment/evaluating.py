@@ -16,6 +16,7 @@ from rollcast.envs import playing, video
 from rollcast.envs.outcomes import Episodes, Outcome
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.errors import InputError
+from rollcast.policy.custom import with_code
 from rollcast.policy.policy import Policy, policy_from, read_policy
 from rollcast.policy.reading import Reader
 from rollcast.policy.transformer.policy import TransformerPolicy
@@ -41,9 +42,10 @@ class Player:
         target: float | None,
         policy_id: str | None,
         env_name: str | None,
+        allow_code: bool,
     ) -> "Player":
         folder = find_policy(path)
-        document = read_policy(folder)
+        document = with_code(read_policy(folder), None, allow_code)
         exploration = seeding.generator(seed, seeding.Stream.EXPLORATION)
         policy = policy_from(document, exploration).only(policy_id)
         policy.start_episode(target)  # refuses a target that it cannot take

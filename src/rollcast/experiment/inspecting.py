@@ -13,6 +13,8 @@ from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
 from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint
 
+_ERRORS = [prefix + name for name in metrics.MODEL_ERRORS for prefix in ("", "baseline_")]
+
 
 def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
     path, own_files = mirrors.local(given, "reader"), (RUN, TRIAL, CHECKPOINT, POLICY)
@@ -73,6 +75,7 @@ def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
         "env_steps": latest.get(metrics.ENV_STEPS, 0),
         "updates": latest.get(metrics.UPDATES, 0),
         "held_out_loss": latest.get(metrics.HELD_OUT_LOSS),
+        **{name: latest[name] for name in _ERRORS if name in latest},
         "time_s": latest.get(metrics.TIME, 0.0),
         "episode_return": latest.get(
             metrics.EVALUATION_RETURN, latest.get(metrics.TRAINING_RETURN)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from rollcast.errors import InputError, suggestion
+from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
 from rollcast.settings.offline import DTSettings
 from rollcast.settings.on_policy import PPOSettings
 from rollcast.settings.sections import EnvironmentSettings
@@ -14,6 +15,8 @@ ENV_STEPS = "num_env_steps_sampled_lifetime"
 UPDATES = "num_updates_lifetime"
 CLOCKS = {"env_steps": ENV_STEPS, "updates": UPDATES}
 HELD_OUT_LOSS = "held_out_loss"
+ONE_STEP_ERROR = "one_step_mse"
+MODEL_ERRORS = (ONE_STEP_ERROR, "k_step_mse")
 ITERATION = "training_iteration"
 TIME = "time_total_s"
 TRAINING_RETURN = "env_runners/episode_return_mean"
@@ -48,6 +51,9 @@ def rankable(plan: "Plan") -> list[str]:
     if isinstance(settings, DTSettings):
         own += [HELD_OUT_LOSS] if settings.held_out_fraction else []
         learner += ["actions_loss"] if settings.loss_coef_actions else []
+    elif isinstance(settings, ForwardDynamicsSettings):
+        own += MODEL_ERRORS
+        learner += ["obs_loss", "action_loss", "reward_loss"]
     else:
         own += _of_episodes(settings)
         learner += ["vf_explained_var"]
@@ -66,7 +72,7 @@ def key_of(metric: str, plan: "Plan") -> str:
         names["episode_return"] = names["episode_return_mean"]
     if metric in names:
         return names[metric]
-    if metric.startswith("learners/") and plan.experiment.run != "PPO":
+    if metric.startswith("learners/") and (plan.experiment.run != "PPO" or "/curiosity/" in metric):
         return metric  # what a user's loss logs, and a dataset's policy ids, show once it runs
     hint = suggestion(metric, names)
     if metric.removeprefix("evaluation/") in names:

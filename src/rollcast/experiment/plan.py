@@ -10,9 +10,10 @@ from rollcast.settings import overrides as overriding
 from rollcast.settings import references, shipped, user_code
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.data import DataSettings
+from rollcast.settings.dynamics import CuriositySettings, DynamicsModelSettings
 from rollcast.settings.experiment import Experiment, Stop
 from rollcast.settings.offline import DTSettings
-from rollcast.settings.sections import keys_that_can_change
+from rollcast.settings.sections import OfflineDataSettings, keys_that_can_change
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Plan:
         schema, algorithm_path = schema_of(experiment, folders)
         config = {**experiment.config, "env": experiment.env}
         if experiment.data is not None:
-            if not issubclass(schema, DTSettings):
+            if not issubclass(schema, OfflineDataSettings):
                 raise InputError(
                     f"`data` has no effect on {experiment.run}, which learns in an env."
                 )
@@ -42,6 +43,11 @@ class Plan:
 
             _check_offline_stop(experiment.stop, settings)
             settings = preparing.with_defaults_from_data(settings)
+        for name in (
+            ("episode_return", "training_return") if experiment.run == "ForwardDynamics" else ()
+        ):
+            if name in experiment.stop.limits():
+                raise InputError(f"`stop.{name}` would never be reached: a model earns no return.")
         phases = [(0, settings)]
 
         changes = []
@@ -53,6 +59,8 @@ class Plan:
                 check_can_change(key, schema, f"{where}.{key}")
             given: overriding.Overrides = {("config", k): v for k, v in change.config.items()}
             config = overriding.apply({"config": before.as_dict()}, given)["config"]
+            if "curiosity" in change.config and isinstance(before.as_dict()["curiosity"], dict):
+                _keep_the_rest_of_curiosity(config, before.as_dict()["curiosity"], where)
             phases.append((change.at, schema.parse(config, where).resolved(length)))
             after = phases[-1][1].as_dict()
             resolved = {own: after[own] for own in map(schema.own_spelling, change.config)}
@@ -89,6 +97,15 @@ def schema_of(
     given = [str(folder) for folder in given] if isinstance(given, list) else []
     found = references.import_folders([experiment.run], folders)
     return registry.settings_class(experiment.run, given + found), found
+
+
+def _keep_the_rest_of_curiosity(config: dict[str, Any], before: dict[str, Any], where: str) -> None:
+    if isinstance(config["curiosity"], dict):
+        config["curiosity"] = before | config["curiosity"]
+        after = CuriositySettings.parse(config["curiosity"], f"{where}.curiosity").as_dict()
+        for key in DynamicsModelSettings.names():
+            if after[key] != before[key]:
+                raise InputError(f"`{where}.curiosity.{key}` cannot change in the middle of a run.")
 
 
 def _check_offline_stop(stop: Stop, settings: DTSettings) -> None:

@@ -12,12 +12,16 @@ from rollcast.envs.wrappers import begin_task
 from rollcast.errors import InputError
 from rollcast.experiment.plan import Plan
 from rollcast.learning import preparing
+from rollcast.learning.dynamics import building
+from rollcast.learning.dynamics import preparing as dynamics
 from rollcast.policy.actor import Actor
+from rollcast.policy.dynamics.spec import DynamicsSpec
 from rollcast.policy.networks import ActorCritic
 from rollcast.policy.policy import read_policy
 from rollcast.policy.spec import PolicySpec
 from rollcast.policy.transformer import spec as transformer
 from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
 from rollcast.settings.offline import DTSettings
 from rollcast.settings.on_policy import OnPolicySettings
 from rollcast.settings.sections import keys_by_section
@@ -30,7 +34,8 @@ def check_all(plans: Sequence[Plan]) -> None:
     """Check each env and network that the plans hold, once."""
     distinct: dict[str, Plan] = {}
     for plan in plans:
-        training = set(keys_by_section(type(plan.settings))["training"]) - {"before_learn_on_batch"}
+        training = set(keys_by_section(type(plan.settings))["training"])
+        training -= {"before_learn_on_batch", "curiosity", "window_length"}
         others = {
             key: value for key, value in plan.settings.as_dict().items() if key not in training
         }
@@ -57,7 +62,9 @@ def check_videos(settings: AlgorithmSettings) -> None:
 def check(settings: AlgorithmSettings, weights_from: Path | None, resumes: bool = False) -> None:
     """With `resumes`, `weights_from` is the checkpoint that training is to go on from."""
     if isinstance(settings, OnPolicySettings):
-        _check_on_policy(settings, weights_from)
+        _check_on_policy(settings, weights_from, resumes)
+    if isinstance(settings, ForwardDynamicsSettings):
+        _check_dynamics(settings, weights_from, resumes)
     if isinstance(settings, DTSettings):
         recipe = EnvRecipe(settings.evaluation_env()) if settings.env else None
         prepared = preparing.prepare(settings, recipe)
@@ -70,10 +77,31 @@ def check(settings: AlgorithmSettings, weights_from: Path | None, resumes: bool 
             )
 
 
-def _check_on_policy(settings: OnPolicySettings, weights_from: Path | None) -> None:
+def _check_dynamics(
+    settings: ForwardDynamicsSettings, weights_from: Path | None, resumes: bool
+) -> None:
+    recipe = EnvRecipe(settings.training_env()) if settings.env else None
+    source = dynamics.prepare(settings, recipe)
+    if weights_from and resumes:
+        saved = CHECKPOINT.read(weights_from)["state"]["data_sha256"]
+        preparing.check_same_data(saved, getattr(source, "sha256", None), settings)
+    if weights_from:
+        source.network.spec.check_fits(DynamicsSpec.saved_in(read_policy(weights_from)))
+
+
+def _check_on_policy(settings: OnPolicySettings, weights_from: Path | None, resumes: bool) -> None:
     recipe = EnvRecipe(settings.training_env())
     spec = probe(recipe, settings)
     Actor(spec, ActorCritic(spec))
+    if settings.curiosity:
+        model = building.build_network(settings.curiosity, spec, settings.run_seed).spec
+        learned = (
+            CHECKPOINT.read(weights_from)["state"]["learner"] if weights_from and resumes else {}
+        )
+        if "curiosity" in learned:
+            model.check_fits(DynamicsSpec.from_dict(learned["curiosity"]["spec"]))
+        limit = recipe.longest_episode()
+        settings.curiosity.check_window(limit, f"`{recipe.name}` ends them after")
     recipes = [recipe]
     if settings.evaluation_env() != recipe.settings:
         recipes.append(EnvRecipe(settings.evaluation_env()))

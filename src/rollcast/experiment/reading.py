@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcast.errors import InputError, suggestion
-from rollcast.settings import data, references, rllib_files, search, spellings, yaml_io
+from rollcast.settings import data, references, rllib_files, search, spellings, user_code, yaml_io
 from rollcast.settings import overrides as overriding
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.experiment import InitFrom
@@ -74,15 +74,20 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     def code(text: str) -> str:
         return str(references.anchor(text, folder))
 
+    def encoder(text: str) -> str:
+        return text if text == "random" else path(text)
+
     changes: Overrides = {}
     for keys, anchor in (
         (("env",), code),
         (("run",), code),
         (("init_from",), path),
         (("data", "paths"), path),
-        (("config", "before_learn_on_batch"), code),
+        *((("config", *place), code) for place in user_code.CODE_PLACES),
+        (("config", "acting_policy"), path),
+        (("config", "encoder"), encoder),
+        (("config", "curiosity", "encoder"), encoder),
         (("wandb", "api_key_file"), path),
-        (("config", "env"), code),
         (("config", "python_path"), path),
         (("config", "wrappers"), code),
         (("config", "evaluation_config", "wrappers"), code),

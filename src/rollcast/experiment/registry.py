@@ -7,6 +7,7 @@ from rollcast import algorithms
 from rollcast.errors import InputError, suggestion
 from rollcast.settings import references
 from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
 from rollcast.settings.offline import DTSettings
 from rollcast.settings.on_policy import PPOSettings
 
@@ -14,7 +15,11 @@ if TYPE_CHECKING:
     from rollcast.algorithms.common.algorithm import RollcastAlgorithm
 
 # With their schemas, so that an experiment can be checked without waiting for RLlib's import.
-BUILT_IN: dict[str, type[AlgorithmSettings]] = {"PPO": PPOSettings, "DT": DTSettings}
+BUILT_IN: dict[str, type[AlgorithmSettings]] = {
+    "PPO": PPOSettings,
+    "DT": DTSettings,
+    "ForwardDynamics": ForwardDynamicsSettings,
+}
 
 
 def settings_class(run: str, python_path: Sequence[str]) -> type[AlgorithmSettings]:
@@ -29,7 +34,7 @@ def algorithm_class(run: str, python_path: Sequence[str]) -> type["RollcastAlgor
     else:
         raise InputError(
             f"`run: {run}` is not an algorithm. Give {', '.join(BUILT_IN)} or "
-            f"`my_algo.py:MyAlgo`.{suggestion(run.upper(), BUILT_IN)}"
+            f"`my_algo.py:MyAlgo`.{suggestion(run.upper(), BUILT_IN) or suggestion(run, BUILT_IN)}"
         )
     from rollcast.algorithms.common.algorithm import RollcastAlgorithm
 

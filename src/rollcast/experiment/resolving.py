@@ -82,13 +82,15 @@ def _with_mutated_keys(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_metric(values: dict[str, Any]) -> dict[str, Any]:
-    """With no env there is no return, and a sweep ranks by the held-out loss."""
+    """Where there is no return, a sweep ranks by an error on held-out episodes."""
     sweep = dict(values.get("sweep") or {})
     if not Study(values).is_sweep:
         return values
+    if Study(values).learns_dynamics:
+        sweep.setdefault("metric", metrics.ONE_STEP_ERROR)
     if values.get("env") is None and values.get("data"):
         sweep.setdefault("metric", metrics.HELD_OUT_LOSS)
-    if sweep.get("metric") == metrics.HELD_OUT_LOSS:
+    if sweep.get("metric") in (metrics.HELD_OUT_LOSS, *metrics.MODEL_ERRORS):
         sweep.setdefault("mode", "min")
     return {**values, "sweep": sweep}
 
@@ -138,7 +140,9 @@ def _template(draft: Study, plans: list[Plan]) -> dict[str, Any]:
             config[key] = _with_lengths(written, draft.stop.env_steps)
             group = getattr(plans[0].settings, key, None)
             if isinstance(group, Settings) and not search.is_space(written):
-                config[key] = group.as_dict() | written
+                config[key] = group.as_dict() | {
+                    name: _with_lengths(own, draft.stop.env_steps) for name, own in written.items()
+                }
     if draft.experiment.seeds:
         del config["seed"]
     whole_run = draft.experiment.as_dict()

@@ -93,7 +93,11 @@ class Study:
     @property
     def clock(self) -> Clock:
         """What schedulers and `changes` count."""
-        return "updates" if self.experiment.data else "env_steps"
+        return "updates" if self.experiment.data and not self.learns_dynamics else "env_steps"
+
+    @property
+    def learns_dynamics(self) -> bool:
+        return self.experiment.run == "ForwardDynamics"
 
     @functools.cached_property
     def budget(self) -> int | None:

@@ -12,9 +12,9 @@ from rollcast.envs.replayable import Ending
 from rollcast.envs.vector import VectorEnv
 from rollcast.errors import NonFiniteError
 from rollcast.learning import rewards as shaping
-from rollcast.learning.rollout import Rollout
+from rollcast.learning.rollout import UNDER_WAY, Rollout
 from rollcast.policy.actor import Actor
-from rollcast.policy.features import VECTOR, Features, joined, picked, stacked
+from rollcast.policy.features import RAW_VECTOR, VECTOR, Features, joined, picked, stacked
 from rollcast.policy.masks import ILLEGAL
 from rollcast.policy.memory import State, forgetting
 from rollcast.policy.moments import Moments
@@ -54,7 +54,11 @@ class Collector:
             self.envs.share_tasks(self._settings.task_shares(level))
 
     def collect(
-        self, steps: int, rng: np.random.Generator, at_random: bool = False
+        self,
+        steps: int,
+        rng: np.random.Generator,
+        at_random: bool = False,
+        for_dynamics: bool = False,
     ) -> tuple[Rollout, Report]:
         actor, head, memory, envs = self.actor, self.actor.head, self.actor.memory, self.envs
         shape = (steps, envs.num_envs)
@@ -109,6 +113,10 @@ class Collector:
             "valid": valid,
             "tail": tail,
         }
+        if for_dynamics:
+            columns["env_actions"] = np.array([head.to_env(each) for each in actions])
+            columns[UNDER_WAY] = np.tile(self._so_far["length"] > 0, (steps, 1))
+            raw[RAW_VECTOR], tail_obs[RAW_VECTOR] = raw[VECTOR], tail_obs[VECTOR]
         report = Report(
             env_steps=int(valid.sum()),
             episodes=self._finished_episodes(rewards, is_over, valid, endings),

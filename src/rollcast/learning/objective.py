@@ -10,7 +10,7 @@ from rollcast.learning.advantages import generalized_advantages
 from rollcast.learning.target import TargetNetwork
 from rollcast.policy.networks import ActorCritic
 from rollcast.settings.on_policy import OnPolicySettings
-from rollcast.settings.schedules import value_at
+from rollcast.settings.schedules import schedules_in, value_at
 
 Batch = dict[str, Any]  # tensors, but for `obs`
 SettingsT = TypeVar("SettingsT", bound=OnPolicySettings)
@@ -28,7 +28,7 @@ class Objective(abc.ABC, Generic[SettingsT]):
         self.network, self.settings = network, settings
         device = next(network.parameters()).device
         floats = {name: value for name, value in settings if isinstance(value, float)}
-        starts = {name: value_at(schedule, 0) for name, schedule in settings.schedules().items()}
+        starts = {name: value_at(schedule, 0) for name, schedule in schedules_in(settings).items()}
         self.current = {
             name: torch.tensor(value, device=device) for name, value in (floats | starts).items()
         }

@@ -2,8 +2,12 @@
 
 import dataclasses
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
+
+from rollcast.policy.moments import Moments
+from rollcast.policy.spaces import Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +29,17 @@ class Peers:
         numbers = torch.zeros(self.size, dtype=torch.int64, device=device)
         numbers[self.rank] = number
         return self.sum(numbers).tolist()
+
+    def moments(self, rows: Array, device: torch.device) -> Moments:
+        """Of all learners' rows together."""
+        own = Moments.of(rows)
+        if self.size == 1:
+            return own
+        table = np.zeros((self.size, 3, *own.mean.shape))
+        table[self.rank] = np.broadcast_arrays(own.count, own.mean, own.variance)
+        table = self.sum(torch.from_numpy(table).to(device)).numpy(force=True)
+        parts = (Moments(int(count.max()), mean, variance) for count, mean, variance in table)
+        return sum(parts, Moments.empty(own.mean.shape))
 
     def mean_and_variance(self, rows: Tensor, total_rows: int) -> tuple[Tensor, Tensor]:
         mean = self.sum(rows.sum()) / total_rows

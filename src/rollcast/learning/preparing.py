@@ -13,6 +13,7 @@ from rollcast.learning.batch_hooks import BatchHook
 from rollcast.policy.transformer.network import DecisionTransformer
 from rollcast.policy.transformer.spec import TransformerSpec
 from rollcast.settings.offline import DTSettings
+from rollcast.settings.sections import OfflineDataSettings
 
 _HELD_OUT_WITHOUT_ENV = 0.1
 
@@ -46,7 +47,17 @@ def prepare(settings: DTSettings, recipe: EnvRecipe | None) -> Prepared:
     return Prepared(training_sets(dataset, settings, spaces), specs, dataset.sha256)
 
 
-def check_same_data(saved: dict[str, str], found: dict[str, str], settings: DTSettings) -> None:
+def check_learner_data(
+    drivers: object, own: object, settings: OfflineDataSettings, rank: int
+) -> None:
+    if own != drivers:
+        raise InputError(
+            f"Learner {rank} finds other data than the driver in {settings.input_config.paths[0]}. "
+            "On a cluster, the data must be in a shared folder or on S3."
+        )
+
+
+def check_same_data(saved: object, found: object, settings: OfflineDataSettings) -> None:
     if saved != found:
         raise InputError(
             f"The data in {', '.join(settings.input_config.paths)} is not what the checkpoint was "

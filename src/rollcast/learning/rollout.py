@@ -5,8 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollcast.policy.features import VECTOR, Features, joined, picked
+from rollcast.learning.peers import Peers
+from rollcast.policy.features import RAW_VECTOR, VECTOR, Features, joined, picked
 from rollcast.policy.spaces import Array
+
+UNDER_WAY = "under_way"  # whether the env was in the middle of an episode when the rollout began
+_FOR_DYNAMICS = (RAW_VECTOR, UNDER_WAY, "env_actions")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +27,11 @@ class Rollout:
     @property
     def num_envs(self) -> int:
         return int(self.columns["valid"].shape[1])
+
+    def for_the_policy(self) -> "Rollout":
+        """Without what only a dynamics model needs."""
+        parts = (self.obs, self.columns, self.tail_obs)
+        return Rollout(*({k: v for k, v in p.items() if k not in _FOR_DYNAMICS} for p in parts))
 
     def envs(self, start: int, stop: int) -> "Rollout":
         if (start, stop) == (0, self.num_envs):
@@ -44,6 +53,11 @@ class Rollout:
             offset += len(part.tail_obs[VECTOR])
         obs = joined([part.obs for part in parts], axis=1)
         return cls(obs, joined(tables, axis=1), joined([part.tail_obs for part in parts]))
+
+
+def envs_of_learner(total: int, peers: Peers) -> int:
+    ((_, start, stop),) = shards(1, total, peers.size)[peers.rank]
+    return stop - start
 
 
 def shards(num_runners: int, envs_each: int, num_learners: int) -> list[list[tuple[int, int, int]]]:

@@ -17,6 +17,8 @@ class TargetNetwork:
     def __init__(self, source: ActorCritic, decay: Tensor) -> None:
         self._source, self._decay = source, decay
         self.network = copy.deepcopy(source).requires_grad_(False)
+        if source.trunk.custom:
+            self.network.eval()
         self._total = torch.ones_like(decay)
         self.state: dict[str, Tensor] = {
             f"target.{name}": p for name, p in self.network.named_parameters()
@@ -29,6 +31,8 @@ class TargetNetwork:
         share = self._total.reciprocal()
         for own, source in zip(self.network.parameters(), self._source.parameters(), strict=True):
             own.lerp_(source, share)
+        for buffer, present in zip(self.network.buffers(), self._source.buffers(), strict=True):
+            buffer.copy_(present)
 
     def restart(self) -> None:
         self.network.load_state_dict(self._source.state_dict())

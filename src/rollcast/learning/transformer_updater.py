@@ -1,13 +1,12 @@
 """A Decision Transformer's optimiser steps, and its loss on held-out segments."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rollcast.errors import NonFiniteError
+from rollcast.learning import guards
 from rollcast.learning.optimizer import GRADIENT_NORM, FlatAdam
 from rollcast.learning.peers import Peers
 from rollcast.learning.segmentation import Segments
@@ -55,11 +54,10 @@ class TransformerUpdater:
         steps, lr = [], 0.0
         for segments, lr in batches:
             steps.append(self.step(self._to_device(segments), lr))
-        by_step = torch.stack(steps).tolist()
-        self._require_finite(by_step)
-        means = (math.fsum(column) / len(steps) for column in zip(*by_step, strict=True))
-        metrics = dict(zip(self._names, means, strict=True))
-        return metrics | {"default_optimizer_learning_rate": lr, "num_updates": len(steps)}
+        by_step = dict(zip(self._names, torch.stack(steps).t().tolist(), strict=True))
+        where = "of this iteration. Lower `lr`, or set `grad_clip`."
+        guards.require_finite(by_step, self.optimizer.weights, where)
+        return guards.means(by_step) | {"default_optimizer_learning_rate": lr}
 
     def terms(self, batch: dict[str, Tensor]) -> list[Tensor]:
         """Each head's loss, and last their weighted sum."""
@@ -96,20 +94,6 @@ class TransformerUpdater:
             )
         total, steps = self._peers.sum(sums).tolist()
         return float(total / steps)
-
-    def _require_finite(self, by_step: list[list[float]]) -> None:
-        for step, values in enumerate(by_step, start=1):
-            for name, value in zip(self._names, values, strict=True):
-                if not math.isfinite(value):
-                    source = "The gradient" if name == GRADIENT_NORM else f"The loss `{name}`"
-                    raise NonFiniteError(
-                        f"{source} became {value} in update {step} of this iteration. Lower `lr`, "
-                        "or set `grad_clip`."
-                    )
-        if not self.optimizer.weights.isfinite().all():
-            raise NonFiniteError(
-                "The weights became NaN or infinite in this iteration. Lower `lr`."
-            )
 
     def _to_device(self, segments: Segments) -> dict[str, Tensor]:
         return {name: torch.from_numpy(v).to(self._device) for name, v in segments.items()}

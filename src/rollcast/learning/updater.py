@@ -1,14 +1,14 @@
 """One update: from a rollout to new weights, by epochs of minibatches."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.errors import InputError, NonFiniteError
+from rollcast.errors import InputError
+from rollcast.learning import guards
 from rollcast.learning.minibatches import Rows, minibatch_sizes
 from rollcast.learning.objective import Batch, Objective
 from rollcast.learning.optimizer import GRADIENT_NORM, FlatAdam
@@ -17,7 +17,7 @@ from rollcast.learning.rollout import Rollout
 from rollcast.policy.inputs import Inputs, to_inputs, to_tensor
 from rollcast.policy.runtime import keep_freed_memory
 from rollcast.policy.spaces import Array
-from rollcast.settings.schedules import value_at
+from rollcast.settings.schedules import schedules_in, value_at
 
 
 class Updater:
@@ -26,7 +26,7 @@ class Updater:
         self._settings, self._network = objective.settings, objective.network
         self.optimizer = FlatAdam(self._network, self._settings.adam_epsilon)
         self._device = self.optimizer.weights.device
-        if self._network.trunk.images:
+        if not self._network.trunk.is_plain:
             keep_freed_memory()
 
     def update(self, rollout: Rollout, env_steps: int, rng: np.random.Generator) -> dict[str, Any]:
@@ -35,18 +35,21 @@ class Updater:
         If anything fails, the weights and the optimiser are left as they were.
         """
         metrics: dict[str, Any] = {}
-        for name, schedule in self._settings.schedules().items():
+        for name, schedule in schedules_in(self._settings).items():
             key = "default_optimizer_learning_rate" if name == "lr" else f"curr_{name}"
             metrics[key] = value_at(schedule, env_steps)
             self.objective.current[name].fill_(metrics[key])
 
-        with self.optimizer.all_or_nothing(*self.objective.state.values()):
+        with self.optimizer.all_or_nothing(
+            *self.objective.state.values(), *self._network.buffers()
+        ):
             steps, explained_variance = self.train(rollout, rng)
             by_step = {name: values.tolist() for name, values in steps.items()}
-            self._require_finite(by_step)
-        metrics |= {name: math.fsum(values) / len(values) for name, values in by_step.items()}
+            checked = {k: v for k, v in by_step.items() if k not in self.objective.logged}
+            where = "of this update. Look for very large rewards or observations, or lower `lr`."
+            guards.require_finite(checked, self.optimizer.weights, where)
+        metrics |= guards.means(by_step)
         metrics["vf_explained_var"] = explained_variance.item()
-        metrics["num_updates"] = len(by_step[GRADIENT_NORM])
         self.objective.after_update(metrics)
         return metrics
 
@@ -98,8 +101,8 @@ class Updater:
 
     def _predict(self, rows: Rows, actions: Tensor) -> Batch:
         """In one pass, or where activations are large, in parts of a minibatch's size."""
-        is_large = self._network.trunk.images or self._network.trunk.graphs
-        (sizes,) = minibatch_sizes([len(rows)], self._settings.num_minibatches if is_large else 1)
+        count = 1 if self._network.eval().trunk.is_plain else self._settings.num_minibatches
+        (sizes,) = minibatch_sizes([len(rows)], count)
         parts, observations = [], rows.observations(np.arange(len(rows)), sizes.tolist())
         for obs, taken in zip(observations, actions.split(sizes.tolist()), strict=True):
             distribution, values = self._network(obs)
@@ -118,6 +121,7 @@ class Updater:
         return columns
 
     def _epoch(self, batch: Batch, rows: Rows, order: Array, sizes: Array) -> Batch:
+        self._network.train()  # for a custom encoder's dropout or batch norm
         own_sizes, index = sizes[self._peers.rank].tolist(), self._to_device(order)
         shares = own_sizes / sizes.sum(0)  # this learner's part of each joint minibatch
         parts = {name: each.index_select(0, index).split(own_sizes) for name, each in batch.items()}
@@ -143,20 +147,6 @@ class Updater:
         if objective.target:
             objective.target.follow()
         return {**terms, "total_loss": total, GRADIENT_NORM: norm, **objective.logged}
-
-    def _require_finite(self, by_step: dict[str, list[float]]) -> None:
-        # A NaN spreads to everything in the next step, so only the first one tells its source.
-        checked = {k: v for k, v in by_step.items() if k not in self.objective.logged}
-        for step, values in enumerate(zip(*checked.values(), strict=True), start=1):
-            for name, value in zip(checked, values, strict=True):
-                if not math.isfinite(value):
-                    source = "The gradient" if name == GRADIENT_NORM else f"The loss `{name}`"
-                    raise NonFiniteError(
-                        f"{source} became {value} in optimiser step {step} of this update. Look "
-                        "for very large rewards or observations, or lower `lr`."
-                    )
-        if not self.optimizer.weights.isfinite().all():
-            raise NonFiniteError("The weights became NaN or infinite in this update. Lower `lr`.")
 
     def _to_device(self, array: Array) -> Tensor:
         return to_tensor(array, self._device)

@@ -17,7 +17,7 @@ from rollcast.policy.spec import PolicySpec
 
 class Actor:
     def __init__(self, spec: PolicySpec, network: ActorCritic) -> None:
-        self.spec, self.network, self.head = spec, network, network.head
+        self.spec, self.network, self.head = spec, network.eval(), network.head
         self.read = Reader(spec)
         self.memory = Memory(spec, self.read, network.state_size)
         self.act = fastest_act(network)

@@ -94,6 +94,10 @@ class Gaussian(Distribution):
         self._mean, self._log_std = mean, log_std
         self._log_volume = log_std.sum(-1) + mean.shape[-1] * _HALF_LOG_2PI
 
+    @property
+    def mean(self) -> Tensor:
+        return self._mean
+
     def log_prob(self, actions: Tensor) -> Tensor:
         standardized = (actions - self._mean) / self._log_std.exp()
         return torch.add(-self._log_volume, (standardized * standardized).sum(-1), alpha=-0.5)

@@ -15,6 +15,7 @@ from rollcast.policy.spaces import Array
 
 Features = dict[str, Any]
 VECTOR, MASK = "vector", "mask"
+RAW_VECTOR = "raw_vector"  # before normalising, for a dynamics model
 PREVIOUS, STATE = "previous", "state"  # of a recurrent policy: the action and reward, and its own
 
 

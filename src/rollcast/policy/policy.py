@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.errors import InputError
+from rollcast.policy.custom import EncoderMisfit, with_code
 from rollcast.policy.spaces import Array, Space
 from rollcast.storage.formats import POLICY
 from rollcast.storage.runs import find_policy
@@ -18,14 +19,23 @@ class Policy(abc.ABC):
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, seed: int | None = None, policy_id: str | None = None
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        seed: int | None = None,
+        policy_id: str | None = None,
+        encoder: Any = None,
+        allow_code: bool = False,
     ) -> "Policy":
         """Open a run (its best trial's best checkpoint), a trial, a checkpoint or a policy folder.
 
         `seed` repeats the actions of `explore=True`. Where there are several policies,
-        `policy_id` picks one now, so that later calls need not.
+        `policy_id` picks one now, so that later calls need not. A policy with a custom encoder
+        needs its class as `encoder`, or `allow_code`, which imports the file that it names.
         """
-        policy = policy_from(read_policy(path), np.random.default_rng(seed))
+        policy = policy_from(
+            with_code(read_policy(path), encoder, allow_code), np.random.default_rng(seed)
+        )
         return policy if policy_id is None else policy.only(policy_id)
 
     @property
@@ -100,8 +110,17 @@ def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:
     from rollcast.policy.transformer.policy import TransformerPolicy
 
     kinds: dict[str, Any] = {"actor_critic": ActorCriticPolicy, "transformer": TransformerPolicy}
+    if document["spec"].get("kind") == "dynamics":
+        raise InputError(
+            "This is a dynamics model, which chooses no actions. Open it with "
+            "`rollcast.DynamicsModel.load`, or measure it with `rollcast evaluate --data`."
+        )
+    if isinstance(document["spec"].get("model", {}).get("custom_encoder"), str):
+        with_code(document, None, False)  # which says what is missing
     try:
         policy: Policy = kinds[document["spec"]["kind"]].from_document(document, rng)
+    except EncoderMisfit:
+        raise
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The saved policy is damaged: {error}") from None
     return policy

@@ -6,6 +6,7 @@ from typing import Any
 from rollcast.errors import InputError
 from rollcast.policy import spaces
 from rollcast.policy.spaces import Space
+from rollcast.settings import references
 from rollcast.settings.model import ModelSettings
 from rollcast.settings.on_policy import OnPolicySettings
 from rollcast.settings.sections import MaskSource
@@ -32,6 +33,8 @@ class PolicySpec:
     frame_stack: int
     standardize_images: bool
     action_mask_source: MaskSource
+    python_path: list[str]
+    """Where `model.custom_encoder` may be imported from."""
 
     @classmethod
     def of(
@@ -43,14 +46,19 @@ class PolicySpec:
     ) -> "PolicySpec":
         named = {field.name: getattr(settings, field.name) for field in dataclasses.fields(cls)[2:]}
         named["action_mask_source"] = mask_source
+        named["python_path"] = settings.python_path if settings.model.custom_encoder else []
         return cls(observations, actions, **named)
 
     @classmethod
     def saved_in(cls, document: dict[str, Any]) -> "PolicySpec":
-        values = dict(document["spec"])
-        if values.pop("kind", None) != KIND:
+        if document["spec"].get("kind") != KIND:
             algorithm = document["trained_with"]["algorithm"]
             raise InputError(f"The saved weights do not fit: {algorithm}'s are no actor-critic's.")
+        return cls.from_dict(document["spec"])
+
+    @classmethod
+    def from_dict(cls, given: dict[str, Any]) -> "PolicySpec":
+        values = {key: value for key, value in given.items() if key != "kind"}
         built = {
             "observation_space": spaces.build(values["observation_space"]),
             "action_space": spaces.build(values["action_space"]),
@@ -64,8 +72,13 @@ class PolicySpec:
             **vars(self),
             "observation_space": spaces.describe(self.observation_space),
             "action_space": spaces.describe(self.action_space),
-            "model": self.model.as_dict(),
+            "model": self.model.as_dict() | {"custom_encoder": self.encoder_name},
         }
+
+    @property
+    def encoder_name(self) -> str | None:
+        given = self.model.custom_encoder
+        return references.name_of(given) if isinstance(given, type) else given
 
     def check_fits(self, saved: "PolicySpec") -> None:
         """Refuse saved weights that would mean something else under this spec."""
@@ -78,6 +91,8 @@ class PolicySpec:
             "action_mask_source: observation": self.action_mask_source == "observation",
             **{name: getattr(self, name) for name in _PREPROCESSING},
             **{f"model.{name}": value for name, value in self.model if name not in _FOR_LEARNING},
+            # By its name alone, since its file may have moved.
+            "model.custom_encoder": self.encoder_name and references.split(self.encoder_name)[1],
         }
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from pydantic import BaseModel, Field
 
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.policy import spaces
-from rollcast.policy.policy import Policy, policy_from
+from rollcast.policy.custom import with_code
+from rollcast.policy.policy import Policy, policy_from, read_policy
 from rollcast.policy.spaces import Space
 from rollcast.serving.states import StateCodec
 from rollcast.settings.base import Number, Settings
@@ -46,6 +48,13 @@ class Answer(BaseModel):
 
     action: Any
     state: str | None = Field(description="To send with the next step. Null if there is no memory.")
+
+
+def read_servable(path: str | Path, allow_code: bool) -> dict[str, Any]:
+    """What is no policy is refused here, before a port is opened or a replica starts."""
+    document = with_code(read_policy(path), None, allow_code)
+    policy_from(document, np.random.default_rng())
+    return document
 
 
 class Answerer:

@@ -13,10 +13,12 @@ from ray import serve as ray_serve
 from rollcast.algorithms.common import cluster
 from rollcast.algorithms.common.placement import check_replicas_fit
 from rollcast.errors import InputError
-from rollcast.policy.policy import read_policy
 from rollcast.serving import in_process
+from rollcast.serving.answering import read_servable
 from rollcast.serving.app import Guards, build_app
+from rollcast.settings import references
 
+_ARGUMENTS = ("path", "replicas", "max_body_mb", "allow_code")
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
@@ -30,17 +32,20 @@ class _Replica:
 
 def _application(document: dict[str, Any], guards: Guards, replicas: int) -> Any:
     """The weights travel with it, so the nodes need no access to the run."""
+    for module in references.loaded_files():  # a custom encoder's
+        ray.cloudpickle.register_pickle_by_value(module)
     options: dict[str, Any] = {"num_replicas": replicas, "max_ongoing_requests": 128}
     ingress: Any = ray_serve.ingress()(type("policy", (_Replica,), {}))
     return ray_serve.deployment(ingress, logging_config=_QUIET, **options).bind(document, guards)
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """For a Serve config's `import_path`. Its `args` are `path`, `replicas` and `max_body_mb`."""
-    if unknown := arguments.keys() - {"path", "replicas", "max_body_mb"}:
-        raise InputError(f"`{min(unknown)}` is not one of `path`, `replicas` and `max_body_mb`.")
+    """For a Serve config's `import_path`. Its `args` are `_ARGUMENTS`."""
+    if unknown := arguments.keys() - set(_ARGUMENTS):
+        raise InputError(f"`{min(unknown)}` is not one of {', '.join(_ARGUMENTS)}.")
+    document = read_servable(arguments["path"], arguments.get("allow_code") is True)
     guards = Guards.of(float(arguments.get("max_body_mb", 1)), in_process.read_token(None))
-    return _application(read_policy(arguments["path"]), guards, int(arguments.get("replicas", 1)))
+    return _application(document, guards, int(arguments.get("replicas", 1)))
 
 
 def serve(

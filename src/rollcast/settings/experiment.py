@@ -107,7 +107,7 @@ class Experiment(Settings):
     env: str | None = None
     """A Gymnasium id, `package.module:factory` or `my_env.py:MyEnv`."""
     run: str = "PPO"
-    """The algorithm: `PPO`, `DT`, `package.module:Class` or `my_algo.py:Class`."""
+    """The algorithm: `PPO`, `DT`, `ForwardDynamics`, `module:Class` or `my_algo.py:Class`."""
     stop: Stop
     """When the run ends."""
     checkpoint: Checkpoints = Field(default_factory=Checkpoints)
@@ -117,7 +117,7 @@ class Experiment(Settings):
     init_from: Annotated[InitFrom | None, BeforeValidator(InitFrom.from_short_form)] = None
     """A path, or `{path: ..., carry: [...]}`."""
     data: dict[str, Any] | None = None
-    """For DT: the dataset, as a path, a list of them or `{paths: [...], ...}`."""
+    """The dataset, as a path, a list of them or `{paths: [...], ...}`."""
     config: dict[str, Any] = Field(default_factory=dict)
     """The algorithm's settings."""
     changes: Items[Change] = Field(default_factory=list)

@@ -1,14 +1,15 @@
 """The settings of the actor-critic network."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from rollcast.settings.base import Items, Number, PositiveInt, Settings
 
 Activation = Literal["tanh", "relu", "elu", "silu", "swish", "linear"]
+Filters = Items[Annotated[Items[PositiveInt], Field(min_length=3, max_length=3)]]
 NATURE_FILTERS = [[32, 8, 4], [64, 4, 2], [64, 3, 1]]
-_FOR_MEMORY = ("lstm_cell_size", "max_seq_len", "lstm_use_prev_action", "lstm_use_prev_reward")
+FOR_MEMORY = ("lstm_cell_size", "max_seq_len", "lstm_use_prev_action", "lstm_use_prev_reward")
 
 
 class ModelSettings(Settings):
@@ -29,14 +30,17 @@ class ModelSettings(Settings):
     log_std_init: Number = 0.0
     """Box actions: the logarithm of the scale at the start."""
 
-    conv_filters: Items[Annotated[Items[PositiveInt], Field(min_length=3, max_length=3)]] = Field(
-        default_factory=lambda: [list(layer) for layer in NATURE_FILTERS]
-    )
+    conv_filters: Filters = Field(default_factory=lambda: [list(layer) for layer in NATURE_FILTERS])
     """Images: `[channels, kernel, stride]` of each unpadded convolution."""
     conv_activation: Activation = "relu"
     """Images: the activation after each convolution, and after the dense layer."""
     conv_features: PositiveInt = 512
     """Images: the width of the dense layer after the convolutions."""
+
+    custom_encoder: Any = None
+    """Your torch module, as `my_encoder.py:MyEncoder`, in place of the layers and convolutions."""
+    custom_encoder_config: dict[str, Any] = Field(default_factory=dict)
+    """Its keyword arguments."""
 
     use_lstm: bool = False
     """End the trunk with an LSTM."""
@@ -66,11 +70,18 @@ class ModelSettings(Settings):
     def _options_fit(self) -> Self:
         if self.use_lstm and self.use_gru:
             raise ValueError("`use_lstm` and `use_gru` exclude each other.")
-        for name in () if self.is_recurrent else _FOR_MEMORY:
+        for name in () if self.is_recurrent else FOR_MEMORY:
             if not self.is_default(name):
                 raise ValueError(f"`{name}` has no effect without `use_lstm` or `use_gru`.")
         if not self.head_fcnet_hiddens and not self.is_default("head_fcnet_activation"):
             raise ValueError("`head_fcnet_activation` has no effect without `head_fcnet_hiddens`.")
+        if not (self.custom_encoder is None or isinstance(self.custom_encoder, str | type)):
+            raise ValueError("`custom_encoder` should be a class or `my_encoder.py:MyEncoder`.")
+        for name, _ in self if self.custom_encoder else ():
+            if name.startswith(("fcnet_", "conv_")) and not self.is_default(name):
+                raise ValueError(f"`{name}` has no effect beside `custom_encoder`.")
+        if self.custom_encoder_config and not self.custom_encoder:
+            raise ValueError("`custom_encoder_config` has no effect without `custom_encoder`.")
         if self.graph_features % self.graph_heads:
             raise ValueError(
                 f"`graph_heads` ({self.graph_heads}) does not divide `graph_features` "

@@ -9,7 +9,8 @@ from rollcast.errors import InputError
 from rollcast.settings import sections, spellings
 from rollcast.settings.algorithm import AlgorithmSettings, Clock
 from rollcast.settings.base import Fraction, NonNegative, Number, Positive, PositiveInt
-from rollcast.settings.schedules import SCHEDULED, SCHEDULED_OR_OFF, Ramp, Schedule, ScheduleOrOff
+from rollcast.settings.dynamics import CuriositySettings
+from rollcast.settings.schedules import Schedule, ScheduleOrOff, with_lengths
 from rollcast.settings.tasks import TaskMixSettings
 
 _CURRICULUM_EVALUATION_INTERVAL = 10
@@ -29,6 +30,8 @@ class OnPolicySettings(
     clock: ClassVar[Clock] = "env_steps"
     aliases: ClassVar[spellings.Aliases] = spellings.ON_POLICY_ALIASES
     fixed: ClassVar[dict[str, object]] = spellings.ON_POLICY_FIXED
+    encoder_class: ClassVar[type | None] = None
+    """The algorithm's default for `model.custom_encoder`."""
 
     train_batch_size_per_learner: PositiveInt = 2048
     """Env steps per learner and iteration, rounded up so that all envs take equally many."""
@@ -52,6 +55,15 @@ class OnPolicySettings(
     """Decoupled decay, as in AdamW, of weight matrices but not of biases or scales."""
     grad_clip: Positive | None = 0.5
     """The largest global gradient norm."""
+    curiosity: CuriositySettings | None = None
+    """Add a dynamics model's surprise to the reward. It also takes the model's own settings."""
+
+    @classmethod
+    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+        model = values.get("model", {})
+        if cls.encoder_class and isinstance(model, dict) and not model.get("custom_encoder"):
+            values = values | {"model": model | {"custom_encoder": cls.encoder_class}}
+        return super().respell(values)
 
     @model_validator(mode="after")
     def _batch_can_be_split(self) -> Self:
@@ -71,6 +83,8 @@ class OnPolicySettings(
                 f"{self.num_envs} envs fewer than 2 steps each. Raise it, or lower "
                 "`num_envs_per_env_runner`."
             )
+        if self.curiosity:
+            self.curiosity.check_buffer(self.num_envs, self.num_learners)
         return self
 
     @model_validator(mode="after")
@@ -105,30 +119,17 @@ class OnPolicySettings(
             return 4
         return math.ceil(self.train_batch_size_per_learner / self.minibatch_size)
 
-    def schedules(self) -> dict[str, Schedule]:
-        fields, marks = type(self).model_fields, (SCHEDULED, SCHEDULED_OR_OFF)
-        return {
-            name: value
-            for name, value in self
-            if value is not None and any(mark in fields[name].metadata for mark in marks)
-        }
-
     def resolved(self, run_length: int | None = None) -> Self:
         """Settle what depends on the run: the seed, and the length of each schedule."""
         if self.env is None:
             raise InputError("`env` is required.")
-        changes: dict[str, Any] = {}
+        changes = with_lengths(self, run_length)
         if self.curriculum and not self.evaluation_interval:
             # The training return falls with each new task, so it cannot tell the best weights.
             changes["evaluation_interval"] = _CURRICULUM_EVALUATION_INTERVAL
-        for name, schedule in self.schedules().items():
-            if isinstance(schedule, Ramp) and schedule.env_steps is None:
-                if run_length is None:
-                    raise InputError(
-                        f"The schedule of `{name}` has no length. Give it `env_steps`, or set "
-                        "`stop.env_steps` in the experiment."
-                    )
-                changes[name] = schedule.replace(env_steps=run_length)
+        if self.curiosity:
+            lengths = with_lengths(self.curiosity, run_length, "curiosity.")
+            changes["curiosity"] = self.curiosity.model_copy(update=lengths)
         return super().resolved().model_copy(update=changes)
 
 

@@ -39,6 +39,8 @@ def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
                 child = {"path": child}
             if path[:depth] == ("data",) and isinstance(child, str | list):
                 child = {"paths": child}
+            if part == "encoder" and isinstance(child, str):
+                child = {} if child == "random" else {"path": child}
             if child is not None and not isinstance(child, dict):
                 raise InputError(
                     f"Cannot set `{'.'.join(path)}`: `{'.'.join(path[:depth])}` is {child!r}, "

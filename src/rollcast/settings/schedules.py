@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import PlainValidator, TypeAdapter
 
+from rollcast.errors import InputError
 from rollcast.settings.base import Count, NonNegative, PositiveInt, Settings
 
 
@@ -51,6 +52,29 @@ SCHEDULED_OR_OFF = PlainValidator(
     json_schema_input_type=float | Ramp | Points | None,
 )
 ScheduleOrOff = Annotated[float | Ramp | Points | None, SCHEDULED_OR_OFF]
+
+
+def schedules_in(settings: Settings) -> dict[str, Schedule]:
+    fields, marks = type(settings).model_fields, (SCHEDULED, SCHEDULED_OR_OFF)
+    return {
+        name: value
+        for name, value in settings
+        if value is not None and any(mark in fields[name].metadata for mark in marks)
+    }
+
+
+def with_lengths(settings: Settings, run_length: int | None, prefix: str = "") -> dict[str, Any]:
+    """The schedules that have no length, now with the run's."""
+    changes = {}
+    for name, schedule in schedules_in(settings).items():
+        if isinstance(schedule, Ramp) and schedule.env_steps is None:
+            if run_length is None:
+                raise InputError(
+                    f"The schedule of `{prefix}{name}` has no length. Give it `env_steps`, or set "
+                    "`stop.env_steps` in the experiment."
+                )
+            changes[name] = schedule.replace(env_steps=run_length)
+    return changes
 
 
 def value_at(schedule: Schedule, env_steps: int) -> float:

@@ -18,6 +18,7 @@ from rollcast.settings.base import (
     Settings,
 )
 from rollcast.settings.data import DataSettings
+from rollcast.settings.dynamics import DynamicsModelSettings
 from rollcast.settings.model import ModelSettings
 from rollcast.settings.tasks import Name, TaskMixSettings, Tasks, names_of
 
@@ -79,13 +80,16 @@ class EnvironmentSettings(Settings):
 MaskSource = Literal["observation", "info", "method", "none"]
 
 
-class PreprocessingSettings(Settings):
+class ReadingSettings(Settings):
     action_mask_source: Literal["auto", MaskSource] = "auto"
     """Its `action_mask` entry, that of `info`, or `env.action_masks()`. `auto`: the first found."""
     grayscale: bool = False
     """Turn colour images grey."""
     resize: Annotated[Items[PositiveInt], Field(min_length=2, max_length=2)] | None = None
     """Bring images to `[height, width]`, by the mean over each new pixel's area."""
+
+
+class PreprocessingSettings(ReadingSettings):
     frame_stack: PositiveInt = 1
     """Show the network this many of the latest images and vectors."""
     standardize_images: bool = False
@@ -259,7 +263,18 @@ class OfflineDataSettings(Settings):
     top_fraction: Annotated[Number, Field(gt=0, le=1)] = 1.0
     """Learn only from this share of the episodes, those with the highest returns."""
     held_out_fraction: Annotated[Number, Field(ge=0, lt=1)] | None = None
-    """The share of episodes kept back for `held_out_loss`. By default, 0.1 with no env, else 0."""
+    """The share of episodes kept back to measure on. By default 0.1, but 0 for DT with an env."""
+
+
+class DynamicsSourceSettings(Settings):
+    acting_policy: str | None = None
+    """In an env: a saved actor-critic that samples the actions. By default, they are random."""
+    allow_code: bool = False
+    """Import the `custom_encoder` that it names."""
+    policy_id: str | None = None
+    """From a dataset of several policies: whose episodes to learn from."""
+    prediction_steps: PositiveInt = 10
+    """The k of `k_step_mse`."""
 
 
 class ContextSettings(Settings):
@@ -296,6 +311,8 @@ _SECTIONS: list[tuple[str, type[Settings]]] = [
     ("environment", EnvironmentSettings),
     ("curriculum", TaskMixSettings),
     ("offline_data", OfflineDataSettings),
+    ("source", DynamicsSourceSettings),
+    ("preprocessing", ReadingSettings),
     ("preprocessing", PreprocessingSettings),
     ("env_runners", RunnerSettings),
     ("learners", LearnerSettings),
@@ -305,6 +322,7 @@ _SECTIONS: list[tuple[str, type[Settings]]] = [
     ("debugging", DebuggingSettings),
     ("model", NetworkSettings),
     ("model", TransformerSettings),
+    ("model", DynamicsModelSettings),
 ]
 
 

@@ -32,9 +32,10 @@ class Sweep(Settings):
     scheduler: Literal["none", "asha", "median", "pbt"] = "none"
     """Who stops or redirects trials on the way."""
     metric: str = "episode_return"
-    """What to rank by: the last value of this metric. With no env, `held_out_loss` by default."""
+    """What to rank by: the last value of this metric. By default the return, DT's
+    `held_out_loss` with no env, or ForwardDynamics's `one_step_mse`."""
     mode: Literal["max", "min"] = "max"
-    """Which end of it is better. For `held_out_loss`, `min` by default."""
+    """Which end of it is better. For those errors, `min` by default."""
     seed: Seed | None = None
     """Repeats the sampled settings. Without one, a seed is drawn and saved with the run."""
     max_concurrent_trials: PositiveInt | None = None

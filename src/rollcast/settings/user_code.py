@@ -1,4 +1,4 @@
-"""Find the settings that name a user's code, to pin them down or to store them."""
+"""Find the settings that name a user's code or policies, to pin them down or to store them."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -6,8 +6,11 @@ from typing import Any, TypeVar
 
 from rollcast.settings import data, references
 from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.overrides import get
 
-CODE_KEYS = ("env", "before_learn_on_batch")
+Place = tuple[str, ...]
+CODE_PLACES = (("env",), ("before_learn_on_batch",), ("model", "custom_encoder"))
+POLICY_PLACES = (("acting_policy",), ("encoder", "path"), ("curiosity", "encoder", "path"))
 SettingsT = TypeVar("SettingsT", bound=AlgorithmSettings)
 
 
@@ -24,6 +27,8 @@ def anchored(settings: SettingsT, folders: Sequence[Path]) -> SettingsT:
     values["python_path"] = list(dict.fromkeys(given + references.import_folders(named, folders)))
     if paths := values.get("input_config", {}).get("paths"):
         values["input_config"]["paths"] = [data.anchor(path, folders[0]) for path in paths]
+    for place, path in _at(values, POLICY_PLACES).items():
+        get(values, place[:-1])[place[-1]] = data.anchor(path, folders[0])
     return settings.parse(values)
 
 
@@ -38,11 +43,19 @@ def named_in(settings: AlgorithmSettings) -> list[str]:
     return [reference for reference in named if isinstance(reference, str)]
 
 
+def policies_in(settings: AlgorithmSettings) -> list[str]:
+    """The paths of the saved policies that the settings build on."""
+    return list(_at(settings.as_dict(), POLICY_PLACES).values())
+
+
+def _at(values: dict[str, Any], places: Sequence[Place]) -> dict[Place, Any]:
+    return {place: found for place in places if (found := get(values, place)) is not None}
+
+
 def _map_references(settings: AlgorithmSettings, change: Callable[[Any], Any]) -> dict[str, Any]:
     values = settings.as_dict()
-    for key in CODE_KEYS:
-        if values.get(key) is not None:
-            values[key] = change(values[key])
+    for place, reference in _at(values, CODE_PLACES).items():
+        get(values, place[:-1])[place[-1]] = change(reference)
     for wrapper in (*values["wrappers"], *(values["evaluation_config"]["wrappers"] or ())):
         wrapper["name"] = change(wrapper["name"])
     return values

@@ -1,15 +1,19 @@
 """What the report shows of a run, read without running any of the user's code."""
 
+import contextlib
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
+from rollcast.errors import InputError
 from rollcast.experiment import metrics
 from rollcast.experiment.ranking import Ranking, Standing
 from rollcast.experiment.study import Study
 from rollcast.policy.spaces import Array
 from rollcast.storage import locks
+from rollcast.storage.formats import CHECKPOINT
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder
 
@@ -54,6 +58,14 @@ class RunContents:
     def searched(self) -> list[TrialRecord]:
         return [trial for trial in self.trials if trial.phase == "search"]
 
+    def example(self) -> dict[str, Any] | None:
+        """A held-out episode, beside what the best dynamics model predicts of it."""
+        for trial in self.run.ranked_trials() if self.study.learns_dynamics else ():
+            with contextlib.suppress(InputError):  # a live trial may be replacing it
+                if folder := trial.latest_checkpoint():
+                    return dict(CHECKPOINT.read(folder)["state"]["example"])
+        return None
+
     def curves_of(self, standing: Standing) -> list[Curve]:
         return [self.curves[trial.id] for trial in standing.trials if trial.id in self.curves]
 
@@ -61,6 +73,8 @@ class RunContents:
 def _curve_of(study: Study) -> tuple[str, str]:
     """What its learning curves show, and under which key."""
     config = study.experiment.config
+    if study.learns_dynamics:
+        return "one-step error", metrics.ONE_STEP_ERROR
     if not study.experiment.data:
         return "training return", metrics.TRAINING_RETURN
     if config.get("evaluation_interval"):

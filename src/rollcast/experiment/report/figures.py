@@ -24,6 +24,7 @@ from rollcast.settings.search import Space
 COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7b61c9", "#8c6d31")
 GREY = "#c3c8cf"
 _POINTS = 200
+_MOST_FEATURES = 8
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a `$` in a user's name is text
     "font.size": 9,
@@ -61,6 +62,10 @@ def learning_curves(groups: Sequence[Sequence[Curve]], runs: Sequence[RunContent
             if curves:
                 _band(axes, [(getattr(curve, field), curve.values) for curve in curves], index)
         axes.set(xlabel=label, ylabel=quantity)
+        if all(run.study.learns_dynamics for run in runs):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+            axes.yaxis.set_minor_formatter(ticker.NullFormatter())
     panels[0].xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     return _embedded(figure)
 
@@ -127,6 +132,22 @@ def pbt_schedule(contents: RunContents) -> str | None:
         _scale(axes, "y", space)
         axes.set_xlabel(unit(study.clock))
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    return _embedded(figure)
+
+
+def predictions(example: dict[str, Any] | None) -> str | None:
+    if example is None:
+        return None
+    shown = min(example["real"]["observations"].shape[1], _MOST_FEATURES)
+    figure, panels = _panels(shown + 1, per_row=3, height=2.2)
+    for (name, own), style in zip(example.items(), ("-", "--"), strict=True):
+        columns = [*own["observations"].T[:shown], own["rewards"]]
+        for axes, values in zip(panels, columns, strict=True):
+            shade = COLORS[name == "predicted"]
+            axes.plot(np.arange(len(values)) + 1, values, style, color=shade, label=name)
+    for index, axes in enumerate(panels):
+        axes.set(xlabel="steps ahead", ylabel=f"feature {index}" if index < shown else "reward")
+    panels[0].legend()
     return _embedded(figure)
 
 

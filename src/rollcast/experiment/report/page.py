@@ -100,6 +100,7 @@ def _section(run: RunContents) -> dict[str, Any]:
         "winner": ranking.winner and ranking.winner.as_dict(),
         "stages": [_stage(run, title, standings) for title, standings in stages],
         "scores_by_setting": figures.scores_by_setting(run),
+        "predictions": figures.predictions(run.example()),
         "pbt_schedule": figures.pbt_schedule(run),
         "changes": ranking.winner.trials[0].changes if ranking.winner else [],
         "failed": [trial for trial in run.trials if trial.error],

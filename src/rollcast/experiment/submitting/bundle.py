@@ -16,7 +16,7 @@ from rollcast.errors import InputError, notices
 from rollcast.experiment.plan import Plan
 from rollcast.settings import references, shipped, user_code
 from rollcast.settings.data import is_url
-from rollcast.settings.offline import DTSettings
+from rollcast.settings.sections import OfflineDataSettings
 from rollcast.storage import mirrors
 from rollcast.storage.formats import RUN, TRIAL
 from rollcast.storage.runs import find_policy
@@ -42,10 +42,11 @@ class Cargo:
                 if (source := references.split(name)[0]).endswith(".py"):
                     paths += [str(Path(source).parent), source]
             paths += plan.settings.python_path
-            if isinstance(plan.settings, DTSettings):
+            if isinstance(plan.settings, OfflineDataSettings):
                 local = [path for path in plan.settings.input_config.paths if not is_url(path)]
                 small = _small_data(local)
                 paths, left_out = paths + small, left_out + ([] if small else local)
+            paths += [path for path in user_code.policies_in(plan.settings) if not is_url(path)]
             if plan.initial_weights and not mirrors.is_url(plan.initial_weights):
                 paths.append(str(plan.initial_weights))
         return cls(list(dict.fromkeys(paths)), list(dict.fromkeys(left_out)))
@@ -60,7 +61,7 @@ class Cargo:
                 raise InputError(f"The job needs {path}, which is not on this machine.")
             root = path
             if RUN.is_in(path) or TRIAL.is_in(path):
-                root = find_policy(path)  # `init_from` takes no more than this
+                root = find_policy(path)  # no more than this is read
             for file in _files_in(root, left_out):
                 inner = file.relative_to(root)
                 copies[Path(shipped.FOLDER, *path.parts[1:], inner)] = file

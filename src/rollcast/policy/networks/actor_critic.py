@@ -81,6 +81,8 @@ def _check_settings_apply(spec: PolicySpec, reader: Reader) -> None:
     images, has_vector = reader.images.values(), reader.flatten.size > 0
     if not (has_vector or reader.places):
         raise InputError(f"The observation space {spec.observation_space} holds only a mask.")
+    if spec.standardize_images and spec.model.custom_encoder:
+        raise InputError("`standardize_images` has no effect beside `model.custom_encoder`.")
     changed = [f"model.{name}" for name, _ in spec.model if not spec.model.is_default(name)]
     switches = ("normalize_observations", "grayscale", "resize", "standardize_images")
     changed += [name for name in switches if getattr(spec, name)]
@@ -89,6 +91,7 @@ def _check_settings_apply(spec: PolicySpec, reader: Reader) -> None:
         ("model.fcnet_",): (f"nothing but images and graphs. {_IN_RLLIB_FILES}", has_vector),
         ("model.conv_", "resize", "standardize_images"): ("no uint8 image", bool(images)),
         ("grayscale",): ("no colour image", any(image.is_greyed for image in images)),
+        ("model.custom_",): ("nothing but graphs", has_vector or bool(images)),
         ("model.graph_",): ("no graph", bool(reader.graphs)),
         ("frame_stack",): ("nothing but graphs", has_vector or bool(images)),
         ("normalize_observations",): (

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rollcast.policy.custom import CustomEncoder
 from rollcast.policy.features import PREVIOUS, STATE, VECTOR
 from rollcast.policy.inputs import SEQUENCES, Inputs
 from rollcast.policy.networks.attention import GraphEncoder
@@ -27,16 +28,20 @@ class Trunk(nn.Module):
         super().__init__()
         model, stack = spec.model, spec.frame_stack
         self.vector: MLP | None = None
-        if size := reader.flatten.size * stack:
-            self.vector = MLP(size, model.fcnet_hiddens, model.fcnet_activation)
         self.images, self.graphs = nn.ModuleDict(), nn.ModuleDict()
-        for key, image in reader.images.items():
-            shape = (*image.shape[:2], image.shape[2] * stack)
-            self.images[key] = CNN(shape, model, spec.standardize_images, image.name)
+        shapes = {VECTOR: (reader.flatten.size,), **{k: i.shape for k, i in reader.images.items()}}
+        shapes = {key: (*rest, last * stack) for key, (*rest, last) in shapes.items() if last}
+        self.custom = CustomEncoder(spec, shapes) if model.custom_encoder else None
+        for key, shape in () if self.custom else shapes.items():
+            if key == VECTOR:
+                self.vector = MLP(shape[0], model.fcnet_hiddens, model.fcnet_activation)
+            else:
+                name = reader.images[key].name
+                self.images[key] = CNN(shape, model, spec.standardize_images, name)
         for key, graph in reader.graphs.items():
             self.graphs[key] = GraphEncoder(graph, model)
         self.features: int = (
-            (self.vector.features if self.vector else 0)
+            sum(encoder.features for encoder in (self.vector, self.custom) if encoder)
             + len(self.images) * model.conv_features
             + len(self.graphs) * model.graph_features
         )
@@ -46,14 +51,17 @@ class Trunk(nn.Module):
             self.memory = Recurrent(self.features + action + model.lstm_use_prev_reward, model)
             self.features, size = self.memory.features, self.memory.state_size
             self.own_state = slice(index * size, (index + 1) * size)
+        self.is_plain = not (reader.places or self.custom)
+        """Whether it has nothing but dense layers and its memory."""
         # Looking a submodule up costs as much as a small layer's arithmetic.
-        self._only_reads_a_vector = not (reader.places or model.is_recurrent)
+        self._only_reads_a_vector = self.is_plain and not model.is_recurrent
 
     def forward(self, inputs: Inputs) -> Encoded:
         vector = self.vector
         parts, nodes = [vector.forward(inputs[VECTOR])] if vector else [], None
         if self._only_reads_a_vector:
             return Encoded(parts[0], None, None)
+        parts += [self.custom(inputs)] if self.custom else []
         parts += [cnn(inputs[key]) for key, cnn in self.images.items()]
         for key, encoder in self.graphs.items():
             readout, nodes = encoder(inputs[key])

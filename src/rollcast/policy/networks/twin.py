@@ -28,9 +28,8 @@ _ACTIVATIONS["swish"] = _ACTIVATIONS["silu"]
 
 
 def fastest_act(network: ActorCritic) -> Act:
-    is_small = not (network.trunk.images or network.trunk.graphs)
     is_on_cpu = network.value_head.weight.device.type == "cpu"
-    return numpy_act(network) if is_small and is_on_cpu else torch_act(network)
+    return numpy_act(network) if network.trunk.is_plain and is_on_cpu else torch_act(network)
 
 
 def torch_act(network: ActorCritic) -> Act:

@@ -1,0 +1,183 @@
+"""One learner's part in training a dynamics model."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast.errors import InputError
+from rollcast.learning import guards
+from rollcast.learning.dynamics.buffer import WindowBuffer
+from rollcast.learning.minibatches import minibatch_sizes
+from rollcast.learning.optimizer import GRADIENT_NORM, FlatAdam
+from rollcast.learning.peers import Peers
+from rollcast.policy.dynamics.network import DynamicsNetwork
+from rollcast.policy.dynamics.steps import Steps, has_successor
+from rollcast.policy.features import joined
+from rollcast.policy.moments import Moments
+from rollcast.policy.spaces import Array
+from rollcast.settings.dynamics import DynamicsSettings
+from rollcast.settings.schedules import value_at
+
+_ADAM_EPSILON = 1e-8
+LOSSES = ("obs_loss", "action_loss", "reward_loss")
+_METRICS = (*LOSSES, "total_loss", GRADIENT_NORM)
+
+
+def losses(network: DynamicsNetwork, windows: dict[str, Tensor]) -> Tensor:
+    """The mean negative log-likelihoods of `LOSSES`.
+
+    Steps 0 to S-2 predict the observations and actions of 1 to S-1, and their own rewards.
+    """
+    predicted = network.forward(windows["obs"][:-1], windows["actions"][:-1], windows["hidden"])
+    obs, actions, observed, acted = (
+        windows[name][1:].flatten(0, 1) for name in ("obs", "actions", "observed", "acted")
+    )
+    log_likelihoods = (
+        _mean(predicted.observation.log_prob(obs), observed),
+        _mean(predicted.action.log_prob(network.actions.target(actions)), acted),
+        predicted.reward.log_prob(windows["rewards"][:-1].flatten()).mean(),
+    )
+    return -torch.stack(log_likelihoods)
+
+
+def _mean(values: Tensor, is_known: Tensor) -> Tensor:
+    return (values * is_known).sum() / is_known.sum().clamp(min=1)
+
+
+class DynamicsTrainer:
+    def __init__(
+        self, network: DynamicsNetwork, settings: DynamicsSettings, peers: Peers, lanes: int
+    ) -> None:
+        self.network, self._settings, self._peers, self._lanes = network, settings, peers, lanes
+        self.optimizer = FlatAdam(network, _ADAM_EPSILON)
+        self._device, number = self.optimizer.weights.device, self.optimizer.weights.new_tensor
+        self.coefficients = number([getattr(settings, f"{name}_coef") for name in LOSSES])
+        self._max_norm = number(settings.grad_clip) if settings.grad_clip else None
+        self._moments = {k: Moments.empty(scale.mean.shape) for k, scale in network.scales.items()}
+        self._new_steps = 0  # of all learners, since training last ran
+        self.load_memory(None)
+
+    def add(self, lanes: Sequence[Steps]) -> Tensor:
+        """Keep each env's new steps. Returns the hidden state before each row, lane by lane."""
+        network, steps = self.network, joined(lanes)
+        bounds = np.cumsum([0, *(len(lane["first"]) for lane in lanes)])
+        filled = np.flatnonzero(np.diff(bounds))
+        begins = steps["first"].copy()
+        begins[bounds[filled]] = True
+        self._follow(steps | {"first": begins})
+
+        sequence, initial = begins.cumsum() - 1, network.blank(int(begins.sum()))
+        going_on = filled[~steps["first"][bounds[filled]]]
+        initial[sequence[bounds[going_on]]] = network.tensor(self._hidden[going_on])
+        inputs = (network.tensor(steps["obs"]), network.tensor(steps["actions"]))
+        before, after = network.hidden_states(*inputs, np.flatnonzero(begins), initial)
+        self._hidden[filled] = after.numpy(force=True)[sequence[bounds[filled + 1] - 1]]
+        for lane, hidden in enumerate(np.split(before.numpy(force=True), bounds[1:-1])):
+            self.buffer.add(lane, lanes[lane] | {"hidden": hidden})
+        self._new_steps += sum(self._peers.gather(int(steps["acted"].sum()), self._device))
+        return before
+
+    def train(self, env_steps: int, rng: np.random.Generator) -> dict[str, Any]:
+        """Run the epochs, if enough steps have come. All learners get the same metrics."""
+        settings, peers = self._settings, self._peers
+        held, lr = (
+            sum(peers.gather(len(self.buffer), self._device)),
+            value_at(settings.lr, env_steps),
+        )
+        metrics = {"buffer_steps": held, "default_optimizer_learning_rate": lr, "num_updates": 0}
+        if (
+            held < settings.minimum_dataset_size
+            or self._new_steps < settings.minimum_new_data_count
+        ):
+            return metrics
+        starts = self.buffer.window_starts(settings.window_length)
+        counts = peers.gather(min(len(starts), settings.windows_per_epoch), self._device)
+        if not any(counts):
+            self._refuse_if_episodes_are_too_short()
+        if not all(counts):
+            return metrics
+
+        sizes = minibatch_sizes(counts, math.ceil(max(counts) / settings.windows_per_update))
+        with self.optimizer.all_or_nothing():
+            steps = [
+                self._epoch(rng.choice(starts, counts[peers.rank], replace=False), sizes, lr)
+                for _ in range(settings.max_epochs)
+            ]
+            by_step = dict(zip(_METRICS, torch.cat(steps).t().tolist(), strict=True))
+            where = "of the dynamics model. Lower its `lr`."
+            guards.require_finite(by_step, self.optimizer.weights, where)
+        self._new_steps = 0
+        return metrics | guards.means(by_step)
+
+    def _epoch(self, starts: Array, sizes: Array, lr: float) -> Tensor:
+        own, network = sizes[self._peers.rank], self.network
+        drawn = self.buffer.windows(starts, self._settings.window_length)
+        parts = [
+            network.tensor(v).split(own.tolist(), int(k != "hidden")) for k, v in drawn.items()
+        ]
+        rate, steps = self.coefficients.new_tensor(lr), []
+        for share, *columns in zip((own / sizes.sum(0)).tolist(), *parts, strict=True):
+            terms = losses(network, dict(zip(drawn, columns, strict=True)))
+            total = terms @ self.coefficients
+            joint = torch.cat(
+                [self.optimizer.gradient(total), terms.detach(), total.detach()[None]]
+            )
+            gradient, values = self._peers.sum(joint * share).tensor_split([-len(LOSSES) - 1])
+            norm = self.optimizer.step(gradient, rate, self._max_norm, None)
+            steps.append(torch.cat([values, norm[None]]))
+        return torch.stack(steps)
+
+    def _follow(self, steps: Steps) -> None:
+        """Bring the network's scales up to date."""
+        obs, acted = steps["obs"], steps["acted"]
+        rows = {
+            "obs": obs[steps["observed"]],
+            "change": np.diff(obs, axis=0)[has_successor(steps)[:-1]],
+            "actions": steps["actions"][acted],
+            "rewards": steps["rewards"][acted, None],
+        }
+        for name, scale in self.network.scales.items():
+            self._moments[name] += self._peers.moments(rows[name], self._device)
+            scale.follow(self._moments[name])
+
+    def _refuse_if_episodes_are_too_short(self) -> None:
+        length = self._settings.window_length
+        if min(self._peers.gather(int(self.buffer.sizes.min()), self._device)) >= length:
+            raise InputError(f"`window_length` ({length}) is longer than every episode so far.")
+
+    def state(self) -> dict[str, Any]:
+        """What all learners have in common, beside the weights."""
+        moments = {name: each.as_dict() for name, each in self._moments.items()}
+        return {
+            "optimizer": self.optimizer.state(),
+            "moments": moments,
+            "new_steps": self._new_steps,
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state(state["optimizer"])
+        self.load_moments(state["moments"])
+        self._new_steps = state["new_steps"]
+
+    def load_moments(self, moments: dict[str, Any]) -> None:
+        self._moments = {name: Moments(**each) for name, each in moments.items()}
+
+    def memory(self) -> dict[str, Any]:
+        """What is this learner's own."""
+        return {"buffer": self.buffer.contents(), "hidden": self._hidden.copy()}
+
+    def load_memory(self, memory: dict[str, Any] | None) -> bool:
+        """Returns whether it fits this learner's envs. Otherwise the buffer starts empty."""
+        self.buffer = WindowBuffer(self._lanes, self._settings.buffer_size // self._lanes)
+        self._hidden = np.zeros((self._lanes, self.network.spec.model.cell_size), np.float32)
+        if memory is None or len(memory["buffer"]) != self._lanes:
+            return False
+        self._hidden[:] = memory["hidden"]
+        for lane, steps in enumerate(memory["buffer"]):
+            if steps:
+                self.buffer.add(lane, steps)
+        return True
