@@ -222,11 +222,3 @@ def test_the_example_env_on_two_runners_and_two_cpus(tmp_path, cli):
     rollcast("train", ROOT / "examples/corridor.yaml", "config.seed=0", "--cpus", 2, cwd=tmp_path)
     (run,) = (tmp_path / "runs").iterdir()
     assert json.loads(cli("evaluate", run, "--json").out)["return_mean"] == -10
-
-
-@pytest.mark.slow
-def test_the_example_algorithm_on_a_remote_learner(cluster, tmp_path):
-    changes = ["config.seed=0", "config.num_learners=1", "--address", cluster]
-    rollcast("train", ROOT / "examples/a2c.yaml", *changes, "--out", tmp_path)
-    assert history(tmp_path)[-1]["env_runners/episode_return_mean"] >= 300
-    assert Policy.load(tmp_path).compute_single_action([0, 0, 0.1, 1]) == 1

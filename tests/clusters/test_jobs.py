@@ -144,6 +144,24 @@ def test_a_small_dataset_and_init_from_travel_with_the_job(here, project, tmp_pa
 
 
 @pytest.mark.slow
+def test_an_own_algorithm_and_encoder_travel_with_the_job(here, project, tmp_path):
+    for name in ("a2c.py", "a2c.yaml", "fourier.py"):
+        shutil.copy(ROOT / "examples" / name, project)
+    changes = [
+        f"config.model.custom_encoder={project}/fourier.py:FourierEncoder",
+        "stop.iterations=2",
+    ]
+    changes += ["config.num_env_runners=1", "config.num_learners=1", "--out", tmp_path / "run"]
+    job_id = here("submit", project / "a2c.yaml", *changes, "--no-wait").out.strip()
+    project.rename(away := tmp_path / "away")
+    status, logs = followed(here, job_id)
+    assert status["status"] == "SUCCEEDED", logs
+    away.rename(project)
+    with serving(tmp_path / "run", "--allow-code", "--replicas", 1) as server:
+        assert play(gym.make("CartPole-v1"), over_http(server))[1] > 0
+
+
+@pytest.mark.slow
 def test_submit_exits_with_the_jobs_status(here, project):
     done = here("submit", project / "sweep.yaml", "config.num_env_runners=8")
     assert (done.status, "but the cluster has 4" in done.err) == (2, True), done.err
