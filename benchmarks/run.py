@@ -5,7 +5,7 @@ import importlib
 
 BENCHMARKS = (
     *("training", "runners", "acting", "serving", "memory", "sweep", "long_sweep"),
-    *("variants", "transformer", "reading"),
+    *("against_rllib", "command", "variants", "curiosity", "transformer", "reading", "step"),
 )
 
 if __name__ == "__main__":

@@ -18,10 +18,13 @@ def _serve(pipe, threads, build, arguments):
     work()  # warm-up
     pipe.send("ready")
     while seconds := pipe.recv():
-        done, started = 0, time.perf_counter()
-        while time.perf_counter() - started < seconds:
-            done += work()
-        pipe.send(done / (time.perf_counter() - started))
+        done, spent = 0, 0.0
+        while spent < seconds:
+            started, result = time.perf_counter(), work()
+            # Work that has a cost around it times itself.
+            count, took = result if isinstance(result, tuple) else (result, None)
+            done, spent = done + count, spent + (took or time.perf_counter() - started)
+        pipe.send(done / spent)
 
 
 @contextlib.contextmanager

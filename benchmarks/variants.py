@@ -1,4 +1,4 @@
-"""Pong beside Stable-Baselines3 and RLlib, and recurrent PPO beside sb3-contrib's."""
+"""Recurrent PPO beside sb3-contrib's, and peak memory on Pong beside RLlib's."""
 
 import contextlib
 import multiprocessing
@@ -10,58 +10,16 @@ import psutil
 import turns
 import workloads
 
-PONG = workloads.Workload("ALE/Pong-v5", 8, 128, 4, 256)
+PONG = workloads.WORKLOADS["pong"]
 RECURRENT = workloads.WORKLOADS["cartpole"]
 CELL = 64
-
-
-def _training(config):
-    algorithm = config.build_algo()
-    return lambda: algorithm.train()["env_runners"]["num_env_steps_sampled"]
-
-
-def rollcast_pong(threads):
-    return _training(workloads.rollcast_config(PONG).learners(num_cpus_per_learner=threads))
-
-
-def sb3_pong():
-    import ale_py  # noqa: F401
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_atari_env
-    from stable_baselines3.common.vec_env import VecFrameStack
-
-    envs = make_atari_env(PONG.env, PONG.num_envs, seed=0, env_kwargs={"frameskip": 1})
-    model = PPO("CnnPolicy", VecFrameStack(envs, 4), **workloads.sb3_settings(PONG))
-    return workloads.sb3_iterations(model, PONG)
-
-
-def rllib_pong():
-    from ray import tune
-
-    from rollcast.algorithms.common.cluster import start_embedded
-
-    def make(_):
-        import gymnasium as gym
-        from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
-
-        game = gym.make(f"ale_py:{PONG.env}", frameskip=1)
-        return wrap_atari_for_new_api_stack(game, dim=84, framestack=4)
-
-    start_embedded()
-    tune.register_env("pong", make)
-    # The last filter covers all that is left, which makes it the dense layer.
-    filters = [[*layer, "valid"] for layer in ([32, 8, 4], [64, 4, 2], [64, 3, 1], [512, 7, 1])]
-    config = workloads.rllib_config(PONG).environment("pong", clip_rewards=True)
-    return _training(
-        config.rl_module(model_config={"conv_filters": filters, "vf_share_layers": True})
-    )
 
 
 def rollcast_recurrent(threads):
     model = {"fcnet_hiddens": [], "head_fcnet_hiddens": [64, 64], "head_fcnet_activation": "tanh"}
     model |= {"use_lstm": True, "lstm_cell_size": CELL, "max_seq_len": RECURRENT.steps_per_env}
     config = workloads.rollcast_config(RECURRENT).learners(num_cpus_per_learner=threads)
-    return _training(config.training(model=model))
+    return workloads.iterations(config.training(model=model))
 
 
 def sb3_recurrent():
@@ -103,17 +61,14 @@ def peak_megabytes(build, *arguments):
 
 
 def report(seconds):
-    print(
-        "| Workload | Library | Threads | Env steps/s | Against the peer |\n|---|---|---|---|---|"
-    )
-    for name, own, peer_name, peer in (
-        ("Pong", rollcast_pong, "Stable-Baselines3", sb3_pong),
-        ("CartPole with an LSTM", rollcast_recurrent, "sb3-contrib", sb3_recurrent),
-    ):
-        contenders = {f"Rollcast | {n}": (n, own, n) for n in sorted({1, os.cpu_count()})}
-        rates, baseline, threads = turns.at_best_thread_count(peer, [], contenders, seconds)
-        for who, rate in (rates | {f"{peer_name} | {threads}": baseline}).items():
-            print(f"| {name} | {who} | {rate:,.0f} | {rate / baseline:.2f}× |", flush=True)
+    print("| With an LSTM | Threads | Env steps/s | Against the peer |\n|---|---|---|---|")
+    own = {f"Rollcast | {n}": (n, rollcast_recurrent, n) for n in sorted({1, os.cpu_count()})}
+    rates, baseline, threads = turns.at_best_thread_count(sb3_recurrent, [], own, seconds)
+    for who, rate in (rates | {f"sb3-contrib | {threads}": baseline}).items():
+        print(f"| {who} | {rate:,.0f} | {rate / baseline:.2f}× |", flush=True)
     print("\n| Peak memory on Pong | Training process, MB | All processes, MB |\n|---|---|---|")
-    for name, *how in (("Rollcast", rollcast_pong, os.cpu_count()), ("RLlib", rllib_pong)):
+    for name, *how in (
+        ("Rollcast", workloads.rollcast, PONG, {"num_cpus_per_learner": os.cpu_count()}),
+        ("RLlib", workloads.rllib, PONG),
+    ):
         print("| {} | {:,.0f} | {:,.0f} |".format(name, *peak_megabytes(*how)), flush=True)

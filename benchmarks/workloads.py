@@ -1,7 +1,8 @@
 """The reference workloads, and each library set up to do the same work on them.
 
-All use separate 64×64 tanh networks for actor and critic, and the same batch, minibatch and
-epochs. Each function returns a callable that runs one iteration and returns its env steps.
+All use separate 64×64 tanh networks for actor and critic, or for Atari one Nature CNN, and the same
+batch, minibatch and epochs. Each library's function returns a callable that runs one iteration and
+returns its env steps.
 """
 
 import dataclasses
@@ -19,10 +20,15 @@ class Workload:
     def batch(self):
         return self.num_envs * self.steps_per_env
 
+    @property
+    def is_atari(self):
+        return self.env.startswith("ALE/")
+
 
 WORKLOADS = {
     "cartpole": Workload("CartPole-v1", 16, 128, 4, 512),
     "halfcheetah": Workload("HalfCheetah-v5", 8, 256, 10, 64),
+    "pong": Workload("ALE/Pong-v5", 8, 128, 4, 256),
 }
 
 
@@ -42,18 +48,27 @@ def rollcast_config(workload):
     )
 
 
-def rollcast(workload, vectorize="auto"):
-    config = rollcast_config(workload).env_runners(gym_env_vectorize_mode=vectorize)
+def iterations(config):
     algorithm = config.build_algo()
     return lambda: algorithm.train()["env_runners"]["num_env_steps_sampled"]
 
 
+def rollcast(workload, changes=()):
+    return iterations(rollcast_config(workload).update_from_dict(dict(changes)))
+
+
 def sb3_model(workload):
     from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack
 
-    envs = make_vec_env(workload.env, workload.num_envs, seed=0)
-    return PPO("MlpPolicy", envs, **sb3_settings(workload))
+    if not workload.is_atari:
+        envs = make_vec_env(workload.env, workload.num_envs, seed=0)
+        return PPO("MlpPolicy", envs, **sb3_settings(workload))
+    import ale_py  # noqa: F401
+
+    envs = make_atari_env(workload.env, workload.num_envs, seed=0, env_kwargs={"frameskip": 1})
+    return PPO("CnnPolicy", VecFrameStack(envs, 4), **sb3_settings(workload))
 
 
 def sb3_settings(workload):
@@ -100,5 +115,22 @@ def rllib(workload):
     from rollcast.algorithms.common.cluster import start_embedded
 
     start_embedded()  # RLlib would start a stock Ray, which contacts the outside
-    algorithm = rllib_config(workload).build_algo()
-    return lambda: algorithm.train()["env_runners"]["num_env_steps_sampled"]
+    config = rllib_config(workload)
+    return iterations(_on_atari(config, workload) if workload.is_atari else config)
+
+
+def _on_atari(config, workload):
+    from ray import tune
+
+    def make(_):
+        import gymnasium as gym
+        from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
+
+        game = gym.make(f"ale_py:{workload.env}", frameskip=1)
+        return wrap_atari_for_new_api_stack(game, dim=84, framestack=4)
+
+    tune.register_env("atari", make)
+    # The last filter covers all that is left, which makes it the dense layer.
+    filters = [[*layer, "valid"] for layer in ([32, 8, 4], [64, 4, 2], [64, 3, 1], [512, 7, 1])]
+    model = {"conv_filters": filters, "vf_share_layers": True}
+    return config.environment("atari", clip_rewards=True).rl_module(model_config=model)

@@ -2,9 +2,9 @@
 # PyPI's torch brings its own CUDA libraries, so one image serves CPU and GPU nodes.
 FROM python:3.11-slim
 
-# `ray up` needs rsync, and KubeRay's probes need wget.
+# `compile` needs g++, `ray up` rsync, and KubeRay's probes wget.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends git rsync wget \
+    && apt-get install -y --no-install-recommends g++ git rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/rollcast

@@ -7,8 +7,6 @@ config:
   train_batch_size_per_learner: 512
   minibatch_size: 256
   num_epochs: 8
-  gamma: 0.98
-  lambda: 0.9
   lr: {schedule: linear, start: 2e-3}
   normalize_observations: true
   normalize_rewards: true

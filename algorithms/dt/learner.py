@@ -17,6 +17,7 @@ from rollcast.learning.feeding import Feed, held_out_segments
 from rollcast.learning.peers import Peers
 from rollcast.learning.preparing import check_learner_data
 from rollcast.learning.segmentation import MultiAgentSegmentationBuffer, Segments
+from rollcast.learning.stepping import TOTAL_LOSS
 from rollcast.learning.transformer_updater import TransformerUpdater, learning_rate
 from rollcast.policy.weights import Weights, read_weights, write_weights
 from rollcast.settings.offline import DTSettings
@@ -82,7 +83,7 @@ class DTLearner(RollcastLearner[DTSettings]):
             yield self._hook(batch, name) if self._hook else batch, lr
 
     def compute_loss_for_module(self, *, module_id: str, batch: Any, **_: Any) -> torch.Tensor:
-        return self.updaters[module_id].terms(batch)[-1]
+        return self.updaters[module_id].terms(batch)[TOTAL_LOSS]
 
     def optimizer_states(self) -> ByPolicy:
         return {name: updater.optimizer.state() for name, updater in self.updaters.items()}

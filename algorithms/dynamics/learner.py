@@ -11,10 +11,11 @@ from rollcast.algorithms.common.learner import RollcastLearner
 from rollcast.algorithms.on_policy.learner import Shard, fetched
 from rollcast.learning.dynamics import datasets
 from rollcast.learning.dynamics.rollouts import transitions
-from rollcast.learning.dynamics.trainer import DynamicsTrainer, losses
+from rollcast.learning.dynamics.trainer import DynamicsTrainer
 from rollcast.learning.peers import Peers
 from rollcast.learning.preparing import check_learner_data
 from rollcast.learning.rollout import envs_of_learner
+from rollcast.learning.stepping import TOTAL_LOSS
 from rollcast.policy.weights import Weights, read_weights, write_weights
 from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
 
@@ -41,7 +42,7 @@ class DynamicsLearner(RollcastLearner[ForwardDynamicsSettings]):
             self._replay = datasets.Replay(data, network, peers)
         else:
             lanes = envs_of_learner(settings.sampling().num_envs, peers)
-        self.trainer = DynamicsTrainer(network, settings, peers, lanes)
+        self.trainer = DynamicsTrainer(network, settings, peers, lanes, settings.compile is True)
         self.load(weights)
 
     def update(  # type: ignore[override]
@@ -63,7 +64,7 @@ class DynamicsLearner(RollcastLearner[ForwardDynamicsSettings]):
         return metrics, None if rank else read_weights(trainer.network)
 
     def compute_loss_for_module(self, *, batch: Any, **_: Any) -> torch.Tensor:
-        return losses(self.trainer.network, batch) @ self.trainer.coefficients
+        return self.trainer.terms(batch)[TOTAL_LOSS]
 
     def snapshot(self) -> dict[str, Any]:
         return self.trainer.state()

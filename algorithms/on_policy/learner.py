@@ -51,7 +51,8 @@ class OnPolicyLearner(RollcastLearner[OnPolicySettings]):
             network = DynamicsNetwork(dynamics[0]).to(device)
             write_weights(network, dynamics[1])
             envs = envs_of_learner(self._settings.num_envs, peers)
-            self.curiosity = Curiosity(network, self._settings.curiosity, peers, envs)
+            accelerate = self._settings.compile is True
+            self.curiosity = Curiosity(network, self._settings.curiosity, peers, envs, accelerate)
         # The same seed can give other first weights on another kind of CPU.
         self.load(weights)
 

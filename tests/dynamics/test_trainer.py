@@ -63,7 +63,7 @@ def test_the_losses_by_hand_and_their_weights():
     weights = {"obs_loss_coef": 2, "action_loss_coef": 3, "reward_loss_coef": 5}
     own = trainer(model={"obs_scale": 1, "cell_size": 4}, **weights)
     steps = episode([1, 2, 5], [0, 1, 0], [1, 2, 3])
-    window = {name: torch.from_numpy(rows)[:, None] for name, rows in steps.items()}
+    window = {name: torch.from_numpy(rows)[None] for name, rows in steps.items()}
     found = losses(silenced(own.network), window | {"hidden": torch.zeros(1, 4)})
     log_scale = math.log(1 + math.e**3) - 3
     expected = [
@@ -105,7 +105,7 @@ def test_windows_are_all_the_runs_of_kept_steps_within_an_episode(capacity, leng
         assert len(starts) == len(expected)
         if expected:
             windows = each.windows(starts, length)
-            assert windows["obs"].T.tolist() == expected
+            assert windows["obs"].tolist() == expected
             assert (-windows["hidden"]).tolist() == [window[0] for window in expected]
 
 

@@ -31,7 +31,7 @@ def checked(
 ) -> tuple[Study, list[Plan], Path]:
     """Refuse whatever can be found wrong beforehand. A cluster's folder may not be one here."""
     file = presets.find_experiment(experiment)
-    study, plans = resolving.load(file, overriding.parse(overrides))
+    study, plans = resolving.load(file, overriding.parse(overrides), is_here)
     out = out or _unused_folder(file.stem)
     if is_here or mirrors.is_url(out) or out.exists():
         RunFolder.check_free(out)

@@ -35,7 +35,10 @@ class Plan:
                 )
             config["input_config"] = DataSettings.parse(experiment.data, "data")
         length = experiment.stop.env_steps
-        settings = schema.parse(config, "config").resolved(length)
+        settings = schema.parse(config, "config")
+        if experiment.run in registry.BUILT_IN:  # a user's loss may not be one that can be traced
+            settings = settings.with_compile_for(experiment.stop.limits())
+        settings = settings.resolved(length)
         settings = settings.replace(python_path=settings.python_path + algorithm_path)
         settings = user_code.anchored(settings, folders)
         if isinstance(settings, DTSettings):

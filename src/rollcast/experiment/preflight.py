@@ -21,6 +21,7 @@ from rollcast.policy.policy import read_policy
 from rollcast.policy.spec import PolicySpec
 from rollcast.policy.transformer import spec as transformer
 from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.compiler import require_compiler
 from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
 from rollcast.settings.offline import DTSettings
 from rollcast.settings.on_policy import OnPolicySettings
@@ -61,6 +62,8 @@ def check_videos(settings: AlgorithmSettings) -> None:
 
 def check(settings: AlgorithmSettings, weights_from: Path | None, resumes: bool = False) -> None:
     """With `resumes`, `weights_from` is the checkpoint that training is to go on from."""
+    if settings.compile is True and not settings.num_gpus_per_learner:
+        require_compiler()
     if isinstance(settings, OnPolicySettings):
         _check_on_policy(settings, weights_from, resumes)
     if isinstance(settings, ForwardDynamicsSettings):
@@ -92,7 +95,7 @@ def _check_dynamics(
 def _check_on_policy(settings: OnPolicySettings, weights_from: Path | None, resumes: bool) -> None:
     recipe = EnvRecipe(settings.training_env())
     spec = probe(recipe, settings)
-    Actor(spec, ActorCritic(spec))
+    Actor(spec, ActorCritic(spec)).network.use_bf16(settings.bf16)
     if settings.curiosity:
         model = building.build_network(settings.curiosity, spec, settings.run_seed).spec
         learned = (

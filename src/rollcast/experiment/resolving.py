@@ -21,8 +21,11 @@ _GRID_POINTS_CHECKED = 500
 _FROM_DATA = ("horizon", "target_return", "held_out_fraction")  # a search may change these
 
 
-def load(file: Path, overrides: Overrides) -> tuple[Study, list[Plan]]:
-    """Return the study, and plans that between them cover its search spaces."""
+def load(file: Path, overrides: Overrides, is_here: bool = True) -> tuple[Study, list[Plan]]:
+    """Return the study, and plans that between them cover its search spaces.
+
+    What depends on the machine stays open if the study is to run elsewhere.
+    """
     folders = [file.resolve().parent, Path.cwd()]
     values = reading.read(file, overrides)
     if values.get("stop") is None and values.keys() <= set(Experiment.names()):
@@ -38,6 +41,8 @@ def load(file: Path, overrides: Overrides) -> tuple[Study, list[Plan]]:
     plans = [draft.plan(params, folders) for params in points]
 
     study = Study(_template(draft, plans))
+    if not is_here and draft.experiment.config.get("compile", "auto") == "auto":
+        study = Study(overriding.apply(study.values, {("config", "compile"): "auto"}))
     sweep_checks.check_against_plans(study, plans)
     if study.sweep.scheduler != "none":
         sweep = study.sweep.with_steps(sweep_checks.budget_of(study))
@@ -124,6 +129,7 @@ def _template(draft: Study, plans: list[Plan]) -> dict[str, Any]:
     """The first plan with every default written out, and the search spaces put back."""
     values = plans[0].as_dict()
     config = values["config"]
+    config["compile"] = any(plan.settings.compile for plan in plans)
     config["python_path"] = list(dict.fromkeys(f for p in plans for f in p.settings.python_path))
     if search.is_space(draft.values.get("env")):
         values["env"] = draft.values["env"]

@@ -26,6 +26,7 @@ _PLACEMENT = (
     "num_env_runners",
     "gym_env_vectorize_mode",
     "python_path",
+    "compile",
     "sample_timeout_s",
     "max_num_env_runner_restarts",
 )

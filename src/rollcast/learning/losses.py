@@ -41,7 +41,7 @@ def value_loss(
     targets: Tensor,
     old_values: Tensor,
     *,
-    huber_delta: float | None = None,
+    huber_delta: Tensor | float | None = None,
     clip_range: Tensor | None = None,
     cap: Tensor | None = None,
 ) -> Tensor:
@@ -54,7 +54,9 @@ def value_loss(
     def distance(predictions: Tensor) -> Tensor:
         if huber_delta is None:
             return functional.mse_loss(predictions, targets, reduction="none")
-        return functional.huber_loss(predictions, targets, reduction="none", delta=huber_delta)
+        size = (predictions - targets).abs()
+        near = size.clamp(max=huber_delta)
+        return near * (size - near / 2)
 
     loss = distance(values)
     if clip_range is not None:

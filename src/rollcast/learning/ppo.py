@@ -37,7 +37,7 @@ class PPOObjective(Objective[PPOSettings]):
             values,
             batch["value_targets"],
             batch["vf_preds"],
-            huber_delta=settings.huber_delta if settings.value_loss == "huber" else None,
+            huber_delta=current["huber_delta"] if settings.value_loss == "huber" else None,
             clip_range=current.get("value_clip_range"),
             cap=current.get("vf_clip_param"),
         )

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from rollcast.learning import guards
-from rollcast.learning.optimizer import GRADIENT_NORM, FlatAdam
+from rollcast.learning.optimizer import FlatAdam
 from rollcast.learning.peers import Peers
 from rollcast.learning.segmentation import Segments
+from rollcast.learning.stepping import TOTAL_LOSS, OptimizerStep
 from rollcast.learning.transformer_losses import losses
+from rollcast.policy.inputs import to_tensor
 from rollcast.policy.runtime import keep_freed_memory
 from rollcast.policy.transformer.network import DecisionTransformer
 from rollcast.settings.offline import DTSettings
@@ -42,11 +44,10 @@ class TransformerUpdater:
         self._coefficients = {head: number(value) for head, value in coefficients.items() if value}
         self._lr, self._decay = number(0.0), number(settings.optimizer.weight_decay)
         self._max_norm = number(settings.grad_clip) if settings.grad_clip else None
-        self._names = [
-            *(f"{head}_loss" for head in self._coefficients),
-            "total_loss",
-            GRADIENT_NORM,
-        ]
+        network.uses_bf16 = settings.bf16
+        self._step = OptimizerStep(
+            self.terms, self._apply, self.optimizer, peers, settings.compile is True, is_small=False
+        )
 
     def update(self, batches: Iterable[tuple[Segments, float]]) -> dict[str, Any]:
         """Take a step on each batch, at its learning rate. All learners get the same metrics."""
@@ -54,31 +55,24 @@ class TransformerUpdater:
         steps, lr = [], 0.0
         for segments, lr in batches:
             steps.append(self.step(self._to_device(segments), lr))
-        by_step = dict(zip(self._names, torch.stack(steps).t().tolist(), strict=True))
+        by_step = {name: values.tolist() for name, values in self._step.by_name(steps).items()}
         where = "of this iteration. Lower `lr`, or set `grad_clip`."
         guards.require_finite(by_step, self.optimizer.weights, where)
         return guards.means(by_step) | {"default_optimizer_learning_rate": lr}
 
-    def terms(self, batch: dict[str, Tensor]) -> list[Tensor]:
-        """Each head's loss, and last their weighted sum."""
+    def terms(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Each head's loss, and their weighted sum."""
         terms = losses(self.network, batch, self._coefficients)
-        weighted = [terms[head] * weight for head, weight in self._coefficients.items()]
-        return [*terms.values(), torch.stack(weighted).sum()]
+        total = torch.stack([terms[head] * c for head, c in self._coefficients.items()]).sum()
+        return {f"{head}_loss": term for head, term in terms.items()} | {TOTAL_LOSS: total}
 
     def step(self, batch: dict[str, Tensor], lr: float) -> Tensor:
         """Return `terms` and the gradient's norm, without reading a value back from the device."""
-        terms = self.terms(batch)
-        gradient, values = self.optimizer.gradient(terms[-1]), torch.stack(terms).detach()
-        if self._peers.size > 1:
-            # Weighted by real steps, this is the step of one learner on the joined batch.
-            count = batch["attention_masks"].sum()
-            joint = self._peers.sum(torch.cat([gradient, values, count.new_ones(1)]) * count)
-            gradient, values = (joint[:-1] / joint[-1].clamp(min=1)).split(
-                [len(gradient), len(terms)]
-            )
         self._lr.fill_(lr)
-        norm = self.optimizer.step(gradient, self._lr, self._max_norm, self._decay)
-        return torch.cat([values, norm[None]])
+        return self._step(batch, batch["attention_masks"].sum())
+
+    def _apply(self, gradient: Tensor) -> Tensor:
+        return self.optimizer.step(gradient, self._lr, self._max_norm, self._decay)
 
     @torch.no_grad()
     def held_out_loss(self, segments: Segments | None) -> float:
@@ -96,4 +90,4 @@ class TransformerUpdater:
         return float(total / steps)
 
     def _to_device(self, segments: Segments) -> dict[str, Tensor]:
-        return {name: torch.from_numpy(v).to(self._device) for name, v in segments.items()}
+        return {name: to_tensor(v, self._device) for name, v in segments.items()}

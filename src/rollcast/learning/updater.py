@@ -11,9 +11,10 @@ from rollcast.errors import InputError
 from rollcast.learning import guards
 from rollcast.learning.minibatches import Rows, minibatch_sizes
 from rollcast.learning.objective import Batch, Objective
-from rollcast.learning.optimizer import GRADIENT_NORM, FlatAdam
+from rollcast.learning.optimizer import FlatAdam
 from rollcast.learning.peers import Peers
 from rollcast.learning.rollout import Rollout
+from rollcast.learning.stepping import TOTAL_LOSS, OptimizerStep
 from rollcast.policy.inputs import Inputs, to_inputs, to_tensor
 from rollcast.policy.runtime import keep_freed_memory
 from rollcast.policy.spaces import Array
@@ -28,6 +29,18 @@ class Updater:
         self._device = self.optimizer.weights.device
         if not self._network.trunk.is_plain:
             keep_freed_memory()
+        self._network.use_bf16(self._settings.bf16)
+        is_regular = not (self._settings.model.is_recurrent or self._network.trunk.graphs)
+        self._attributes = _plain_attributes(objective)
+        self.step = OptimizerStep(
+            self._loss,
+            self._apply,
+            self.optimizer,
+            peers,
+            self._settings.compile is True,
+            is_regular,
+            is_small=not self._network.trunk.images,
+        )
 
     def update(self, rollout: Rollout, env_steps: int, rng: np.random.Generator) -> dict[str, Any]:
         """Learn from `rollout`, with schedules at `env_steps`. All learners get the same metrics.
@@ -51,6 +64,7 @@ class Updater:
         metrics |= guards.means(by_step)
         metrics["vf_explained_var"] = explained_variance.item()
         self.objective.after_update(metrics)
+        self._refuse_changed_attributes()
         return metrics
 
     def state(self) -> dict[str, Any]:
@@ -86,18 +100,17 @@ class Updater:
             errors = batch["value_targets"] - batch["vf_preds"]
             explained_variance = 1 - peers.mean_and_variance(errors, sum(counts))[1] / spread
 
-        epochs: list[Batch] = []
+        steps: list[Tensor] = []
         for epoch in range(settings.num_epochs):
             if epoch and settings.recompute_advantages:
                 with torch.no_grad():
                     values = self._predict(rows, batch["actions"])["vf_preds"]
                     batch |= advantages(before | {"vf_preds": values})
-            epochs.append(self._epoch(batch, rows, rows.shuffled(rng), sizes))
-            if self.objective.stop_after_epoch({k: v.mean() for k, v in epochs[-1].items()}):
+            steps += (latest := self._epoch(batch, rows, rows.shuffled(rng), sizes))
+            means = {name: values.mean() for name, values in self.step.by_name(latest).items()}
+            if self.objective.stop_after_epoch(means):
                 break
-        return {
-            name: torch.cat([e[name] for e in epochs]) for name in epochs[0]
-        }, explained_variance
+        return self.step.by_name(steps), explained_variance
 
     def _predict(self, rows: Rows, actions: Tensor) -> Batch:
         """In one pass, or where activations are large, in parts of a minibatch's size."""
@@ -120,36 +133,51 @@ class Updater:
             columns["advantages"] = (columns["advantages"] - mean) / (variance.sqrt() + 1e-8)
         return columns
 
-    def _epoch(self, batch: Batch, rows: Rows, order: Array, sizes: Array) -> Batch:
+    def _epoch(self, batch: Batch, rows: Rows, order: Array, sizes: Array) -> list[Tensor]:
         self._network.train()  # for a custom encoder's dropout or batch norm
         own_sizes, index = sizes[self._peers.rank].tolist(), self._to_device(order)
-        shares = own_sizes / sizes.sum(0)  # this learner's part of each joint minibatch
         parts = {name: each.index_select(0, index).split(own_sizes) for name, each in batch.items()}
         parts["obs"] = rows.observations(order, own_sizes)
-        steps = [
-            self._step(dict(zip(parts, columns, strict=True)), share)
-            for share, *columns in zip(shares.tolist(), *parts.values(), strict=True)
+        return [
+            self.step(dict(zip(parts, columns, strict=True)), size)
+            for size, *columns in zip(own_sizes, *parts.values(), strict=True)
         ]
-        # Means are taken here, once an epoch, to keep them out of the step.
-        means = torch.stack([_means([step[name] for step in steps]) for name in steps[0]])
-        means = self._peers.sum(means * self._to_device(shares.astype(np.float32)))
-        return dict(zip(steps[0], means.unbind(), strict=True))
 
-    def _step(self, minibatch: Batch, share: float) -> Batch:
-        objective, current = self.objective, self.objective.current
-        terms = objective.loss(minibatch)
+    def _loss(self, minibatch: Batch) -> Batch:
+        self.objective.logged.clear()
+        terms = self.objective.loss(minibatch)
         total = sum_of_terms(terms)
-        gradient = self.optimizer.gradient(total)
-        if self._peers.size > 1:
-            gradient = self._peers.sum(gradient * share)
+        if repeated := self.objective.logged.keys() & {*terms, TOTAL_LOSS}:
+            raise InputError(f"`{min(repeated)}` is logged, and is also the name of a loss term.")
+        return {**terms, TOTAL_LOSS: total, **self.objective.logged}
+
+    def _apply(self, gradient: Tensor) -> Tensor:
+        current = self.objective.current
         decay = current["weight_decay"] if self._settings.weight_decay else None
         norm = self.optimizer.step(gradient, current["lr"], current.get("grad_clip"), decay)
-        if objective.target:
-            objective.target.follow()
-        return {**terms, "total_loss": total, GRADIENT_NORM: norm, **objective.logged}
+        if self.objective.target:
+            self.objective.target.follow()
+        return norm
+
+    def _refuse_changed_attributes(self) -> None:
+        now = _plain_attributes(self.objective) if self._settings.compile is True else {}
+        for name in (name for name, value in now.items() if self._attributes.get(name) != value):
+            raise InputError(
+                f"The objective has changed its `{name}`, which a compiled step would not notice. "
+                "Keep it in a tensor of `state` and change that in place, or set `compile: false`."
+            )
 
     def _to_device(self, array: Array) -> Tensor:
         return to_tensor(array, self._device)
+
+
+def _plain_attributes(objective: Objective[Any]) -> dict[str, object]:
+    """What a trace takes for constant: numbers, and which tensor a name stands for."""
+    named = vars(objective) | objective.current | objective.state
+    kinds = (Tensor, int, float, str)
+    return {
+        k: id(v) if isinstance(v, Tensor) else v for k, v in named.items() if isinstance(v, kinds)
+    }
 
 
 def _spread(column: Tensor, places: Tensor, like: Tensor) -> Tensor:
@@ -160,13 +188,6 @@ def _spread(column: Tensor, places: Tensor, like: Tensor) -> Tensor:
 
 def _rows(grid: Batch, rows: Tensor) -> Batch:
     return {name: column.flatten(0, 1).index_select(0, rows) for name, column in grid.items()}
-
-
-@torch.no_grad()
-def _means(values: list[Tensor]) -> Tensor:
-    if all(value.shape == values[0].shape for value in values):
-        return torch.stack(values).float().view(len(values), -1).mean(1)
-    return torch.stack([value.float().mean() for value in values])
 
 
 def sum_of_terms(terms: Batch) -> Tensor:

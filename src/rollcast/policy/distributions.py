@@ -103,7 +103,7 @@ class Gaussian(Distribution):
         return torch.add(-self._log_volume, (standardized * standardized).sum(-1), alpha=-0.5)
 
     def entropy(self) -> Tensor:
-        return (self._log_volume + 0.5 * self._mean.shape[-1]).expand(len(self._mean))
+        return (self._log_volume + 0.5 * self._mean.shape[-1]).expand(self._mean.shape[0])
 
     def inputs(self) -> Tensor:
         return torch.cat([self._mean, self._log_std.expand_as(self._mean)], -1)
@@ -120,17 +120,25 @@ class SquashedGaussian(Gaussian):
     Actions are given as u: recovering it from a tanh that has rounded to 1 is impossible.
     """
 
-    _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
+    def __init__(self, mean: Tensor, log_std: Tensor, quadrature: Tensor | None = None) -> None:
+        """A head keeps `quadrature` on its device, as a captured step cannot copy it there."""
+        super().__init__(mean, log_std)
+        self._quadrature = gauss_hermite() if quadrature is None else quadrature
 
     def log_prob(self, actions: Tensor) -> Tensor:
         return super().log_prob(actions) - _log_tanh_slope(actions).sum(-1)
 
     def entropy(self) -> Tensor:
         """H(u) + E[log tanh'(u)], by Gauss-Hermite quadrature, as there is no closed form."""
-        nodes = self._mean.new_tensor(self._NODES)
-        weights = self._mean.new_tensor(self._WEIGHTS / self._WEIGHTS.sum())
+        nodes, weights = self._quadrature.to(self._mean.dtype).unbind()
         points = self._mean.unsqueeze(-1) + self._log_std.exp().unsqueeze(-1) * nodes
         return super().entropy() + (_log_tanh_slope(points) @ weights).sum(-1)
+
+
+def gauss_hermite() -> Tensor:
+    """Nodes and weights, for a mean over a standard Gaussian."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(16)
+    return torch.tensor([nodes.tolist(), (weights / weights.sum()).tolist()])
 
 
 def _log_tanh_slope(u: Tensor) -> Tensor:

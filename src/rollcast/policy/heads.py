@@ -123,6 +123,8 @@ class BoxHead(ActionHead):
         super().__init__(features, size if model.free_log_std else 2 * size)
         self.noise_size = self._size = size
         self._space, self._squash = space, model.squash_actions
+        if self._squash:
+            self.register_buffer("quadrature", distributions.gauss_hermite(), persistent=False)
         self.log_std: nn.Parameter | None = None
         if model.free_log_std:
             self.log_std = nn.Parameter(torch.full((size,), model.log_std_init))
@@ -142,10 +144,13 @@ class BoxHead(ActionHead):
         self._center, self._radius = (high + low) / 2, (high - low) / 2
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
-        kind = distributions.SquashedGaussian if self._squash else distributions.Gaussian
-        if (log_std := self.log_std) is not None:
-            return kind(outputs, log_std)
-        return kind(outputs[:, : self._size], outputs[:, self._size :].clamp(*_LOG_STD_RANGE))
+        mean = outputs
+        log_std: Tensor | None = self.log_std
+        if log_std is None:
+            mean, log_std = mean[:, : self._size], mean[:, self._size :].clamp(*_LOG_STD_RANGE)
+        if self._squash:
+            return distributions.SquashedGaussian(mean, log_std, self.get_buffer("quadrature"))
+        return distributions.Gaussian(mean, log_std)
 
     def mode(self, outputs: Array) -> Array:
         return outputs[:, : self._size]

@@ -25,7 +25,7 @@ def to_inputs(features: Features, device: torch.device) -> Inputs:
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device)
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 @dataclasses.dataclass(frozen=True)

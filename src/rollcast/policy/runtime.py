@@ -54,6 +54,13 @@ def deterministic_kernels() -> Iterator[None]:
         torch.backends.cudnn.benchmark = before[1]
 
 
+def in_bf16(x: torch.Tensor, is_wanted: bool) -> contextlib.AbstractContextManager[object]:
+    """For matrix products on `x`'s device. The weights and their gradients stay float32."""
+    if not is_wanted:
+        return contextlib.nullcontext()
+    return torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False)
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from handing a step's activations back to the system, to fault them in again.
 

@@ -1,13 +1,16 @@
 """What every algorithm's settings have in common."""
 
 import abc
+import math
 import secrets
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
 from rollcast.settings import sections, spellings
+from rollcast.settings.compiler import what_is_missing
 
+_SECONDS_TO_REPAY_COMPILING = 60
 Clock = Literal["env_steps", "updates"]
 
 
@@ -52,9 +55,42 @@ class AlgorithmSettings(
         """Whether the score of the weights comes from evaluation."""
         return self.evaluation_interval is not None
 
+    @property
+    @abc.abstractmethod
+    def updates_per_iteration(self) -> int: ...
+
+    @property
+    def updates_to_repay_compiling(self) -> float:
+        """On a CPU. Infinite where a user's code is in the step, since it may not be traceable."""
+        return math.inf
+
+    def with_compile_for(self, limits: dict[str, float]) -> Self:
+        """Settle `compile: auto`, given the limits in an experiment's `stop`."""
+        if self.compile != "auto":
+            return self
+        per_unit = {
+            "updates": 1.0,
+            "iterations": self.updates_per_iteration,
+            "env_steps": self.updates_per_iteration / self.steps_per_iteration,
+            "time_s": self.updates_to_repay_compiling / _SECONDS_TO_REPAY_COMPILING,
+        }
+        # A limit on the return may be reached at any time, so it counts as no length.
+        updates = min(
+            (end * per_unit.get(name, 0) for name, end in limits.items()), default=math.inf
+        )
+        pays = math.isfinite(self.updates_to_repay_compiling)
+        if not self.num_gpus_per_learner:
+            pays = pays and updates >= self.updates_to_repay_compiling and not what_is_missing()
+        return self.model_copy(update={"compile": pays})
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.iteration_length
+
     def resolved(self, run_length: int | None = None) -> Self:
         """Settle what depends on the run. `run_length` is its `stop.env_steps`."""
-        return self.model_copy(update={"seed": secrets.randbits(31)} if self.seed is None else {})
+        seed = secrets.randbits(31) if self.seed is None else self.seed
+        return self.model_copy(update={"seed": seed, "compile": self.compile is True})
 
     @property
     def run_seed(self) -> int:

@@ -1,5 +1,6 @@
 """The settings of the algorithm that trains a dynamics model alone."""
 
+import math
 from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
@@ -47,7 +48,9 @@ class ForwardDynamicsSettings(
 
     @model_validator(mode="after")
     def _options_fit_the_source(self) -> Self:
-        unused = dict.fromkeys(("evaluation_interval", "info_metrics"), "on ForwardDynamics")
+        unused = dict.fromkeys(
+            ("evaluation_interval", "info_metrics", "bf16"), "on ForwardDynamics"
+        )
         if self.reads_data:
             names = [*sections.RunnerSettings.names(), *_ONLY_IN_AN_ENV]
             unused |= dict.fromkeys(names, "with a dataset")
@@ -85,6 +88,14 @@ class ForwardDynamicsSettings(
         if self.reads_data:
             return self.train_batch_size_per_learner * max(self.num_learners, 1)
         return self.sampling().iteration_length
+
+    @property
+    def updates_per_iteration(self) -> int:
+        return self.max_epochs * math.ceil(self.windows_per_epoch / self.windows_per_update)
+
+    @property
+    def updates_to_repay_compiling(self) -> float:
+        return 30_000
 
     def resolved(self, run_length: int | None = None) -> Self:
         if self.env is None and not self.reads_data:

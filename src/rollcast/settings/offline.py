@@ -157,6 +157,18 @@ class DTSettings(
         return max(math.ceil(self.min_train_timesteps_per_iteration / self.train_batch_size), 1)
 
     @property
+    def updates_per_iteration(self) -> int:
+        return self.iteration_length
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.iteration_length * self.train_batch_size
+
+    @property
+    def updates_to_repay_compiling(self) -> float:
+        return 200_000  # only clipping and Adam are compiled
+
+    @property
     def segments_per_update(self) -> int:
         return math.ceil(self.train_batch_size / self.model.max_seq_len)
 

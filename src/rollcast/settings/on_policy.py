@@ -119,6 +119,10 @@ class OnPolicySettings(
             return 4
         return math.ceil(self.train_batch_size_per_learner / self.minibatch_size)
 
+    @property
+    def updates_per_iteration(self) -> int:
+        return self.num_epochs * self.num_minibatches
+
     def resolved(self, run_length: int | None = None) -> Self:
         """Settle what depends on the run: the seed, and the length of each schedule."""
         if self.env is None:
@@ -160,6 +164,12 @@ class PPOSettings(OnPolicySettings):
     """The weight grows by half after an update with twice this KL, and halves below half of it."""
     target_kl: Positive | None = None
     """Skip the remaining epochs once an epoch's mean KL from the old policy exceeds this."""
+
+    @property
+    def updates_to_repay_compiling(self) -> float:
+        if self.model.custom_encoder:
+            return math.inf
+        return (200_000 if self.model.is_recurrent else 40_000) + (60_000 if self.curiosity else 0)
 
     @model_validator(mode="after")
     def _options_are_on(self) -> Self:

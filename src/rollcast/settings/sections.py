@@ -175,6 +175,10 @@ class LearnerSettings(Settings):
     """The share of a GPU on which each learner runs."""
     deterministic_cuda: bool = False
     """Use deterministic CUDA kernels only, so that a seed repeats a GPU run. It is slower."""
+    compile: bool | Literal["auto"] = "auto"
+    """Compile the optimiser step, or on a GPU capture it. `auto`: if the run is long enough."""
+    bf16: bool = False
+    """Learn with the CNN's or the transformer's products in bfloat16. Acting stays float32."""
 
     @model_validator(mode="after")
     def _gpus_are_usable(self) -> Self:

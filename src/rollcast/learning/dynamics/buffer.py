@@ -40,13 +40,13 @@ class WindowBuffer:
         return np.concatenate(found)
 
     def windows(self, starts: Array, length: int) -> Steps:
-        """[time, window, ...], but for `hidden`, which is that before each window."""
+        """[window, time, ...], but for `hidden`, which is that before each window."""
         lanes, places = starts.T
-        oldest = (self._added - self.sizes)[lanes]
-        slots = (oldest + places + np.arange(length)[:, None]) % self.capacity
+        first = (self._added - self.sizes)[lanes] + places
+        slots = (first[:, None] + np.arange(length)) % self.capacity
         return {
-            name: column[lanes, slots[0] if name == "hidden" else slots]
-            for name, column in self._columns.items()
+            name: column[lanes, slots[:, 0]] if name == "hidden" else column[lanes[:, None], slots]
+            for name, column in sorted(self._columns.items())
         }
 
     def contents(self) -> list[Steps]:

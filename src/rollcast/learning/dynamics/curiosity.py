@@ -20,9 +20,14 @@ from rollcast.settings.schedules import value_at
 
 class Curiosity:
     def __init__(
-        self, network: DynamicsNetwork, settings: CuriositySettings, peers: Peers, envs: int
+        self,
+        network: DynamicsNetwork,
+        settings: CuriositySettings,
+        peers: Peers,
+        envs: int,
+        accelerate: bool = False,
     ) -> None:
-        self.trainer = DynamicsTrainer(network, settings, peers, envs)
+        self.trainer = DynamicsTrainer(network, settings, peers, envs, accelerate)
         self._settings, self._peers = settings, peers
 
     def update(

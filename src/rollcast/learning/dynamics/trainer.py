@@ -12,8 +12,9 @@ from rollcast.errors import InputError
 from rollcast.learning import guards
 from rollcast.learning.dynamics.buffer import WindowBuffer
 from rollcast.learning.minibatches import minibatch_sizes
-from rollcast.learning.optimizer import GRADIENT_NORM, FlatAdam
+from rollcast.learning.optimizer import FlatAdam
 from rollcast.learning.peers import Peers
+from rollcast.learning.stepping import TOTAL_LOSS, OptimizerStep
 from rollcast.policy.dynamics.network import DynamicsNetwork
 from rollcast.policy.dynamics.steps import Steps, has_successor
 from rollcast.policy.features import joined
@@ -24,7 +25,6 @@ from rollcast.settings.schedules import value_at
 
 _ADAM_EPSILON = 1e-8
 LOSSES = ("obs_loss", "action_loss", "reward_loss")
-_METRICS = (*LOSSES, "total_loss", GRADIENT_NORM)
 
 
 def losses(network: DynamicsNetwork, windows: dict[str, Tensor]) -> Tensor:
@@ -32,7 +32,9 @@ def losses(network: DynamicsNetwork, windows: dict[str, Tensor]) -> Tensor:
 
     Steps 0 to S-2 predict the observations and actions of 1 to S-1, and their own rewards.
     """
-    predicted = network.forward(windows["obs"][:-1], windows["actions"][:-1], windows["hidden"])
+    hidden = windows["hidden"]
+    windows = {name: column.transpose(0, 1) for name, column in windows.items()}
+    predicted = network.forward(windows["obs"][:-1], windows["actions"][:-1], hidden)
     obs, actions, observed, acted = (
         windows[name][1:].flatten(0, 1) for name in ("obs", "actions", "observed", "acted")
     )
@@ -50,13 +52,20 @@ def _mean(values: Tensor, is_known: Tensor) -> Tensor:
 
 class DynamicsTrainer:
     def __init__(
-        self, network: DynamicsNetwork, settings: DynamicsSettings, peers: Peers, lanes: int
+        self,
+        network: DynamicsNetwork,
+        settings: DynamicsSettings,
+        peers: Peers,
+        lanes: int,
+        accelerate: bool = False,
     ) -> None:
         self.network, self._settings, self._peers, self._lanes = network, settings, peers, lanes
         self.optimizer = FlatAdam(network, _ADAM_EPSILON)
         self._device, number = self.optimizer.weights.device, self.optimizer.weights.new_tensor
-        self.coefficients = number([getattr(settings, f"{name}_coef") for name in LOSSES])
+        self._coefficients = number([getattr(settings, f"{name}_coef") for name in LOSSES])
         self._max_norm = number(settings.grad_clip) if settings.grad_clip else None
+        self._lr = number(0.0)
+        self._step = OptimizerStep(self.terms, self._apply, self.optimizer, peers, accelerate)
         self._moments = {k: Moments.empty(scale.mean.shape) for k, scale in network.scales.items()}
         self._new_steps = 0  # of all learners, since training last ran
         self.load_memory(None)
@@ -102,34 +111,32 @@ class DynamicsTrainer:
             return metrics
 
         sizes = minibatch_sizes(counts, math.ceil(max(counts) / settings.windows_per_update))
+        self._lr.fill_(lr)
         with self.optimizer.all_or_nothing():
-            steps = [
-                self._epoch(rng.choice(starts, counts[peers.rank], replace=False), sizes, lr)
-                for _ in range(settings.max_epochs)
-            ]
-            by_step = dict(zip(_METRICS, torch.cat(steps).t().tolist(), strict=True))
+            steps = []
+            for _ in range(settings.max_epochs):
+                drawn = rng.choice(starts, counts[peers.rank], replace=False)
+                steps += self._epoch(drawn, sizes[peers.rank].tolist())
+            by_step = {name: values.tolist() for name, values in self._step.by_name(steps).items()}
             where = "of the dynamics model. Lower its `lr`."
             guards.require_finite(by_step, self.optimizer.weights, where)
         self._new_steps = 0
         return metrics | guards.means(by_step)
 
-    def _epoch(self, starts: Array, sizes: Array, lr: float) -> Tensor:
-        own, network = sizes[self._peers.rank], self.network
+    def terms(self, windows: dict[str, Tensor]) -> dict[str, Tensor]:
+        terms = losses(self.network, windows)
+        return dict(zip(LOSSES, terms, strict=True)) | {TOTAL_LOSS: terms @ self._coefficients}
+
+    def _apply(self, gradient: Tensor) -> Tensor:
+        return self.optimizer.step(gradient, self._lr, self._max_norm, None)
+
+    def _epoch(self, starts: Array, sizes: list[int]) -> list[Tensor]:
         drawn = self.buffer.windows(starts, self._settings.window_length)
-        parts = [
-            network.tensor(v).split(own.tolist(), int(k != "hidden")) for k, v in drawn.items()
+        parts = [self.network.tensor(column).split(sizes) for column in drawn.values()]
+        return [
+            self._step(dict(zip(drawn, columns, strict=True)), size)
+            for size, *columns in zip(sizes, *parts, strict=True)
         ]
-        rate, steps = self.coefficients.new_tensor(lr), []
-        for share, *columns in zip((own / sizes.sum(0)).tolist(), *parts, strict=True):
-            terms = losses(network, dict(zip(drawn, columns, strict=True)))
-            total = terms @ self.coefficients
-            joint = torch.cat(
-                [self.optimizer.gradient(total), terms.detach(), total.detach()[None]]
-            )
-            gradient, values = self._peers.sum(joint * share).tensor_split([-len(LOSSES) - 1])
-            norm = self.optimizer.step(gradient, rate, self._max_norm, None)
-            steps.append(torch.cat([values, norm[None]]))
-        return torch.stack(steps)
 
     def _follow(self, steps: Steps) -> None:
         """Bring the network's scales up to date."""

@@ -10,7 +10,7 @@ from rollcast.policy.heads import action_head
 from rollcast.policy.inputs import Inputs
 from rollcast.policy.masks import ILLEGAL
 from rollcast.policy.networks.attention import Pointer
-from rollcast.policy.networks.layers import MLP, orthogonal
+from rollcast.policy.networks.layers import CNN, MLP, orthogonal
 from rollcast.policy.networks.trunk import Encoded, Trunk
 from rollcast.policy.reading import Reader
 from rollcast.policy.runtime import reproducible
@@ -59,6 +59,13 @@ class ActorCritic(nn.Module):
 
     def values(self, obs: Inputs | Tensor) -> Tensor:
         return self._values((self.critic_trunk or self.trunk)(_as_inputs(obs)))
+
+    def use_bf16(self, is_wanted: bool) -> None:
+        if is_wanted and not self.trunk.images:
+            raise InputError("`bf16` has no effect: it is for the CNN, and this policy has none.")
+        for module in self.modules():
+            if isinstance(module, CNN):
+                module.uses_bf16 = is_wanted
 
     def _outputs(self, encoded: Encoded, inputs: Inputs) -> Tensor:
         x = self.actor_layers(encoded.features) if self.actor_layers else encoded.features

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rollcast.errors import InputError
+from rollcast.policy.runtime import in_bf16
 from rollcast.settings.model import ModelSettings
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -66,7 +67,7 @@ class CNN(nn.Module):
             channels = outputs
         self.dense = orthogonal(nn.Linear(height * width * channels, model.conv_features))
         self._activation, self._standardize = model.conv_activation, standardize
-        self.features = model.conv_features
+        self.features, self.uses_bf16 = model.conv_features, False
 
     def forward(self, frames: Tensor) -> Tensor:
         x, activation = frames.to(torch.float32, copy=True), _ACTIVATIONS[self._activation]
@@ -76,9 +77,10 @@ class CNN(nn.Module):
         else:
             x /= 255
         x = x.permute(0, 3, 1, 2)  # a view: convolutions are fastest with channels last in memory
-        for convolution in self.convolutions:
-            x = activation(convolution(x))
-        return activation(self.dense(x.permute(0, 2, 3, 1).flatten(1)))
+        with in_bf16(x, self.uses_bf16):
+            for convolution in self.convolutions:
+                x = activation(convolution(x))
+            return activation(self.dense(x.permute(0, 2, 3, 1).flatten(1))).float()
 
 
 def _least_side(filters: list[list[int]]) -> int:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from rollcast.policy.actions import ActionCoding
 from rollcast.policy.observations import flattener
-from rollcast.policy.runtime import reproducible
+from rollcast.policy.runtime import in_bf16, reproducible
 from rollcast.policy.transformer.spec import TransformerSpec
 
 # Which of a step's three tokens each head reads. It predicts the token that comes next.
@@ -109,7 +109,7 @@ class DecisionTransformer(nn.Module):
         super().__init__()
         self.spec, self.coding = spec, ActionCoding(spec.action_space, spec.normalize_actions)
         features, width = flattener(spec.observation_space).size, spec.embed_dim
-        rates = rates or DropoutRates()
+        rates, self.uses_bf16 = rates or DropoutRates(), False
         self.register_buffer("observation_mean", torch.zeros(features))
         self.register_buffer("observation_deviation", torch.ones(features))
         self.register_buffer("return_scale", torch.ones(()))
@@ -169,12 +169,14 @@ class DecisionTransformer(nn.Module):
         bias = attention_bias(is_real.repeat_interleave(3, 1)[:, seen])
 
         *early, last = self.blocks
-        for block in early:
-            x = block(x, bias, slice(None))
         # With one head, the last layer is needed for a third of the tokens.
         places = {name: slice(HEAD_TOKENS[name], None, 3) for name in heads}
         read = next(iter(places.values())) if len(places) == 1 else slice(None)
-        x = self.final_norm(last(x, bias, read))
+        with in_bf16(x, self.uses_bf16):
+            for block in early:
+                x = block(x, bias, slice(None))
+            x = last(x, bias, read)
+        x = self.final_norm(x)
         outputs = {
             name: self.heads[name](x if len(places) == 1 else x[:, place])
             for name, place in places.items()

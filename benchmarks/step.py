@@ -1,0 +1,116 @@
+"""The optimiser step alone: as it is written, and compiled or on a GPU captured. Needs no Ray.
+
+Every variant starts from the same weights and takes the same steps as the plain one on the CPU.
+"""
+
+import time
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from rollcast.learning.peers import Peers
+from rollcast.learning.ppo import PPOObjective
+from rollcast.learning.transformer_updater import TransformerUpdater
+from rollcast.learning.updater import Updater
+from rollcast.policy.networks import ActorCritic
+from rollcast.policy.spec import PolicySpec
+from rollcast.policy.transformer.network import DecisionTransformer
+from rollcast.policy.transformer.spec import TransformerSpec
+from rollcast.settings.offline import DTSettings
+from rollcast.settings.on_policy import PPOSettings
+
+CHECKED_STEPS = 6  # more than a capture's warm-up, so that replays are among them
+LARGEST_DIFFERENCE = {False: 0.05, True: 0.3}  # by `bf16`; a GPU's convolutions round to TF32
+
+
+def ppo(observations, actions, rows, device, options):
+    settings = PPOSettings.parse({"env": "none", **options}).resolved()
+    network = ActorCritic(PolicySpec.of(settings, observations, actions))
+    rng, is_image = np.random.default_rng(0), observations.dtype == np.uint8
+    batches = []
+    for _ in range(CHECKED_STEPS):
+        seen = rng.uniform(0, 255 if is_image else 1, (rows, *observations.shape))
+        obs = {"image_0" if is_image else "vector": torch.tensor(seen.astype(observations.dtype))}
+        drawn = rng.integers(6, size=rows) if is_image else np.float32(rng.normal(size=(rows, 6)))
+        with torch.no_grad():
+            distribution, values = network(obs)
+            columns = {"actions": torch.tensor(drawn), "vf_preds": values}
+            columns["action_logp"] = distribution.log_prob(columns["actions"])
+        for name in ("advantages", "value_targets"):
+            columns[name] = torch.tensor(np.float32(rng.normal(size=rows)))
+        batches.append(_on(device, columns) | {"obs": _on(device, obs)})
+    updater = Updater(PPOObjective(network.to(device).train(), settings), Peers())
+    return updater.optimizer, lambda index: updater.step(batches[index], rows)
+
+
+def transformer(device, options):
+    sizes = {"model": {"max_seq_len": 20}, "num_layers": 3, "horizon": 100, "target_return": 1}
+    settings = DTSettings.parse(sizes | options).resolved()
+    spec = TransformerSpec.of(settings, "", spaces.Box(-1, 1, (11,)), spaces.Box(-1, 1, (3,)))
+    updater = TransformerUpdater(DecisionTransformer(spec).to(device), settings, Peers())
+    shapes = {"obs": (20, 11), "actions": (20, 3), "returns_to_go": (21, 1)}
+    rng, batches = np.random.default_rng(0), []
+    for _ in range(CHECKED_STEPS):
+        drawn = {k: torch.tensor(np.float32(rng.random((64, *v)))) for k, v in shapes.items()}
+        drawn |= {"t": torch.arange(20).repeat(64, 1), "attention_masks": torch.ones(64, 20)}
+        batches.append(_on(device, drawn))
+    return updater.optimizer, lambda index: updater.step(batches[index], settings.lr)
+
+
+def _on(device, tensors):
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+NETWORKS = {
+    "MLP": lambda *how: ppo(spaces.Box(-1, 1, (17,)), spaces.Box(-1, 1, (6,)), 64, *how),
+    "CNN": lambda *how: ppo(
+        spaces.Box(0, 255, (84, 84, 4), np.uint8), spaces.Discrete(6), 256, *how
+    ),
+    "Transformer": transformer,
+}
+
+
+def moved(name, device, **options):
+    """How the first steps change the weights, and the function that takes a step."""
+    optimizer, step = NETWORKS[name](device, options)
+    before = optimizer.weights.clone()
+    for index in range(CHECKED_STEPS):
+        step(index)
+    return (optimizer.weights - before).cpu(), step
+
+
+def difference(change, expected):
+    return float((change - expected).norm() / expected.norm())
+
+
+def _rate(step, seconds):
+    steps, started = 0, time.perf_counter()
+    while time.perf_counter() - started < seconds:
+        [step(index) for index in range(CHECKED_STEPS)][-1].tolist()  # which waits for the device
+        steps += CHECKED_STEPS
+    return steps / (time.perf_counter() - started)
+
+
+def report(seconds):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    fast = "captured" if device == "cuda" else "compiled"
+    variants = {
+        "plain": {},
+        fast: {"compile": True},
+        f"{fast}, bf16": {"compile": True, "bf16": True},
+    }
+    print(f"On {torch.cuda.get_device_name() if device == 'cuda' else 'one thread of the CPU'}.\n")
+    print(
+        "| Network | Step | Per second | Ratio | Difference from the CPU's |\n|---|---|---|---|---|"
+    )
+    torch.set_num_threads(1)
+    for name in NETWORKS:
+        expected, rates = moved(name, "cpu")[0], []
+        for label, options in list(variants.items())[: 2 if name == "MLP" else None]:
+            change, step = moved(name, device, **options)
+            if not (error := difference(change, expected)) <= LARGEST_DIFFERENCE["bf16" in options]:
+                raise RuntimeError(f"{name}, {label}: the weights' change differs by {error:.0%}.")
+            rates.append(_rate(step, seconds))
+            cells = f"{rates[-1]:,.1f} | {rates[-1] / rates[0]:.2f}× | {error:.1g}"
+            print(f"| {name} | {label} | {cells} |", flush=True)
