@@ -38,3 +38,4 @@ bench: setup
 
 docs: setup
 	$(BIN)/python docs/settings.py > docs/settings.md
+	$(BIN)/python docs/schema.py > docs/experiment.schema.json

@@ -14,14 +14,11 @@ ALSO_DEEPER = [
         {name: depth-4, env_config: {depth: 4, held_out: true}, max_episode_steps: 7},
         {name: depth-8, env_config: {depth: 8, held_out: true}, max_episode_steps: 11}]""",
 ]
-MANY, PLAIN = "config.evaluation_duration=100", "config.curiosity=null"
-SCALED = ["config.normalize_rewards=true", "config.curiosity.weight=0.05"]
-RAW, CONTINUOUS = "config.normalize_observations=false", "env=MountainCarContinuous-v0"
 # Overrides, by a name that starts with the preset's.
 ROWS = {
-    "cartpole-lstm": [MANY],
+    "cartpole-lstm": ["config.evaluation_duration=100"],
     "cartpole-lstm, with an MLP": [
-        MANY,
+        "config.evaluation_duration=100",
         "config.model={}",
     ],
     "cue-recall": [],
@@ -42,14 +39,6 @@ ROWS = {
         "config.model={fcnet_hiddens: [256, 256], fcnet_activation: relu}",
     ],
     "dmc-cartpole": [],
-    "mountaincar-curiosity": [MANY],
-    "mountaincar-curiosity, without it": [MANY, PLAIN],
-    "mountaincar-curiosity, with normalised rewards": [MANY, *SCALED],
-    "mountaincar-curiosity, with normalised rewards and without it": [MANY, SCALED[0], PLAIN],
-    "mountaincar-curiosity, with raw observations": [MANY, RAW],
-    "mountaincar-curiosity, with raw observations and without it": [MANY, RAW, PLAIN],
-    "mountaincar-curiosity, continuous": [MANY, CONTINUOUS, "config.curiosity.weight=0.1"],
-    "mountaincar-curiosity, continuous and without it": [MANY, CONTINUOUS, PLAIN],
 }
 
 
@@ -69,23 +58,21 @@ def outcome(row, seed, changes):
     returns = {
         task: own["episode_return_mean"] for task, own in found.get("tasks", {"": found}).items()
     }
-    return study.stop.env_steps, returns, seconds, found["episode_return_min"]
+    return study.stop.env_steps, returns, seconds
 
 
 def report(rows, seeds, changes):
-    print("| Preset | Task | Env steps | Return | By seed | Worst episodes | Seconds |")
-    print("|---" * 7 + "|")
+    print("| Preset | Task | Env steps | Return | By seed | Seconds |\n|---|---|---|---|---|---|")
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(mp_context=context) as pool:
         runs = {row: [pool.submit(outcome, row, seed, changes) for seed in seeds] for row in rows}
         for row, own in runs.items():
-            (steps, *_), by_seed, seconds, worst = zip(*(run.result() for run in own), strict=True)
+            (steps, *_), by_seed, seconds = zip(*(run.result() for run in own), strict=True)
             for task in by_seed[0]:
                 returns = [each[task] for each in by_seed]
                 cells = [row, task, f"{steps:,}", f"{statistics.fmean(returns):.4g}"]
                 cells += [
                     ", ".join(f"{r:.4g}" for r in returns),
-                    ", ".join(f"{r:.4g}" for r in worst),
                     f"{statistics.median(seconds):.0f}",
                 ]
                 print(f"| {' | '.join(cells)} |", flush=True)

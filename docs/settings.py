@@ -3,11 +3,11 @@
 import json
 import typing
 
+from rollcast.experiment.registry import BUILT_IN
 from rollcast.settings.base import Settings
 from rollcast.settings.data import DataSettings
+from rollcast.settings.dynamics import DynamicsSettings
 from rollcast.settings.experiment import Experiment
-from rollcast.settings.offline import DTSettings
-from rollcast.settings.on_policy import PPOSettings
 from rollcast.settings.sections import keys_by_section
 
 
@@ -29,7 +29,9 @@ def rows(schema, keys=None, prefix=""):
             text += f" {groups[0].__doc__}"
         yield f"| `{prefix}{key}` | {shown} | {text} |"
         if is_group:
-            yield from rows(groups[0], prefix=f"{prefix}{key}.")
+            is_model = issubclass(groups[0], DynamicsSettings)  # its keys are ForwardDynamics's
+            own = set(groups[0].names()) - set(DynamicsSettings.names() if is_model else ())
+            yield from rows(groups[0], own, prefix=f"{prefix}{key}.")
 
 
 def table(title, lines):
@@ -39,15 +41,30 @@ def table(title, lines):
 print(
     "# Settings\n\nGenerated from the schema by `make docs`. A key with no default is off or unset."
 )
+print(
+    "\nFor completion and checks in an editor, begin a file with the path of "
+    "[the JSON Schema](experiment.schema.json):\n"
+    "`# yaml-language-server: $schema=docs/experiment.schema.json`."
+)
 table("## The experiment file", rows(Experiment))
 table("## `data`", rows(DataSettings, prefix="data."))
 print("\nUnder `config`, the headings are the sections that `init_from.carry` can name.")
-sections = {"PPO": keys_by_section(PPOSettings), "DT": keys_by_section(DTSettings)}
+sections = {name: keys_by_section(schema) for name, schema in BUILT_IN.items()}
 print("\n## `config` for every algorithm")
-for section in [name for name, keys in sections["PPO"].items() if keys == sections["DT"].get(name)]:
-    table(f"### {section}", rows(PPOSettings, sections["PPO"].pop(section)))
-    del sections["DT"][section]
-for name, schema in (("PPO", PPOSettings), ("DT", DTSettings)):
+for section, keys in list(sections["PPO"].items()):
+    if all(own.get(section) == keys for own in sections.values()):
+        table(f"### {section}", rows(BUILT_IN["PPO"], keys))
+        sections = {
+            name: {k: v for k, v in own.items() if k != section} for name, own in sections.items()
+        }
+shown = {}
+for name, schema in BUILT_IN.items():
     print(f"\n## `config` for {name}")
     for section, keys in sections[name].items():
-        table(f"### {section}", rows(schema, set(keys) - {"input_config"}))
+        lines = list(rows(schema, set(keys) - {"input_config"}))
+        first = next((other for other in BUILT_IN if set(lines) <= shown.get(other, set())), None)
+        if first:
+            print(f"\n### {section}\n\nAs for {first}: {', '.join(f'`{key}`' for key in keys)}.")
+        else:
+            table(f"### {section}", lines)
+        shown.setdefault(name, set()).update(lines)

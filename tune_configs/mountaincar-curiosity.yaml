@@ -4,4 +4,6 @@ run: PPO
 stop: {env_steps: 150_000}
 config:
   normalize_observations: true
-  curiosity: {weight: 0.5, max_epochs: 2}
+  curiosity:
+    weight: {schedule: linear, start: 0.5}
+    max_epochs: 2

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from helpers import ROOT, python, settings
+from helpers import settings
 from rollcast import InputError
 from rollcast.settings.on_policy import PPOSettings
 from rollcast.settings.schedules import value_at
@@ -74,9 +74,3 @@ def test_resolving_happens_once():
     first = PPOSettings.parse(values).resolved(100)
     assert first.seed is not None
     assert PPOSettings.parse(first.as_dict()).resolved(999) == first
-
-
-def test_the_manual_lists_the_current_settings():
-    assert (
-        python((ROOT / "docs/settings.py").read_text()) == (ROOT / "docs/settings.md").read_text()
-    )

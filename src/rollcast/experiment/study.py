@@ -56,7 +56,8 @@ class Study:
 
     @property
     def sweep(self) -> Sweep:
-        return self.experiment.sweep or Sweep()
+        by_error = {"metric": "one_step_mse", "mode": "min"} if self.learns_dynamics else {}
+        return self.experiment.sweep or Sweep.parse(by_error)
 
     @property
     def sweep_seed(self) -> int:

@@ -56,7 +56,8 @@ class OnPolicySettings(
     grad_clip: Positive | None = 0.5
     """The largest global gradient norm."""
     curiosity: CuriositySettings | None = None
-    """Add a dynamics model's surprise to the reward. It also takes the model's own settings."""
+    """Add a dynamics model's surprise to the reward. It also takes ForwardDynamics's `model`,
+    `encoder` and `training` settings, but for its batch size."""
 
     @classmethod
     def respell(cls, values: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,77 @@
+"""Print docs/experiment.schema.json, for editors. `make docs` writes it."""
+
+import json
+
+from rollcast.experiment.registry import BUILT_IN
+from rollcast.settings import search
+from rollcast.settings.data import DataSettings
+from rollcast.settings.experiment import Experiment
+
+TEXT = {"type": "string"}
+GROUPED_DIGITS = {"type": "string", "pattern": r"^-?\d+(_\d+)+$"}  # to an editor, 10_000 is text
+SPACE = {
+    "type": "object",
+    "properties": {kind: {"type": "array"} for kind in search.KINDS},
+    "additionalProperties": False,
+    "minProperties": 1,
+    "maxProperties": 1,
+}
+SHORT_FORMS = {"Wrapper": TEXT, "InitFrom": TEXT, "FrozenEncoder": TEXT}
+NOT_SEARCHED = ("Experiment", "Stop", "Checkpoints", "Sweep", "Confirm", "Wandb", "InitFrom")
+OTHER_SPELLINGS = ("ColumnMap", "Buffer", "EvaluationEnv")  # groups that take RLlib's keys too
+BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+
+
+def reference(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def tidy(node):
+    if isinstance(node, list):
+        return [tidy(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    own = {BOUNDS.get(key, key): tidy(value) for key, value in node.items() if key != "title"}
+    if own.get("type") in ("integer", "number"):
+        about = {key: own.pop(key) for key in ("description", "default") if key in own}
+        return about | {"anyOf": [own, reference("GroupedDigits")]}
+    return own
+
+
+def searchable(field):
+    about = {key: field.pop(key) for key in ("description", "default") if key in field}
+    return about | {"anyOf": [field, reference("SearchSpace")]} if field else about
+
+
+def definitions():
+    found = {}
+    for schema in (Experiment, DataSettings, *BUILT_IN.values()):
+        own = tidy(schema.model_json_schema())
+        found |= own.pop("$defs", {}) | {schema.__name__: own}
+    found["DataSettings"]["properties"]["paths"] |= {"type": ["array", "string"]}
+    found["Curriculum"]["properties"]["threshold"] |= {"type": ["array", "number"]}
+    for name, group in found.items():
+        group["additionalProperties"] = name in OTHER_SPELLINGS
+        if name not in NOT_SEARCHED:
+            group["properties"] = {k: searchable(v) for k, v in group["properties"].items()}
+    for schema in BUILT_IN.values():
+        others = dict.fromkeys((*schema.aliases, *schema.fixed), True)
+        found[schema.__name__]["properties"] |= others
+    found |= {name: {"anyOf": [found[name], short]} for name, short in SHORT_FORMS.items()}
+    return found | {"SearchSpace": SPACE, "GroupedDigits": GROUPED_DIGITS}
+
+
+def config_of(run, schema):
+    named = {"properties": {"run": {"const": run}}, "required": [] if run == "PPO" else ["run"]}
+    return {"if": named, "then": {"properties": {"config": reference(schema.__name__)}}}
+
+
+known = definitions()
+top = known.pop("Experiment")
+top["properties"]["env"] = searchable(top["properties"]["env"])
+forms = [TEXT, {"type": "array"}, reference("DataSettings"), reference("SearchSpace")]
+top["properties"]["data"]["anyOf"] = forms
+top["allOf"] = [config_of(run, schema) for run, schema in BUILT_IN.items()]
+header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "Rollcast experiment"}
+lines = (f"{json.dumps(name)}: {json.dumps(group)}" for name, group in known.items())
+print(json.dumps(header | top)[:-1] + ', "$defs": {', ",\n".join(lines), "}}", sep="\n")
