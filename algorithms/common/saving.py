@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import os
 import tempfile
 from collections.abc import Iterator
@@ -61,6 +62,9 @@ class Saving(abc.ABC):
         encoder needs `encoder` or `allow_code`, as in `Policy.load`.
         """
         checkpoint = _read(path)
+        if not allow_code:
+            settings = user_code.without_consent(checkpoint.settings)
+            checkpoint = dataclasses.replace(checkpoint, settings=settings)
         saved = checkpoint.settings["model"]
         if saved.get("custom_encoder"):
             supplied = overriding.get(overrides, ("model", "custom_encoder")) or encoder
@@ -68,6 +72,8 @@ class Saving(abc.ABC):
             allowed = custom.with_code(checkpoint.policy, encoder, allow_code)["spec"]["model"]
             own = {"custom_encoder": allowed["custom_encoder"]}
             overrides["model"] = overrides.get("model", saved) | own
+        elif isinstance(encoder, type):
+            raise InputError("`encoder` has no effect: no policy here has a custom one of its own.")
         elif encoder is not None:
             overrides["encoder"] = encoder  # a dynamics model's setting, and unknown to others
         return cls._from(checkpoint, overrides)

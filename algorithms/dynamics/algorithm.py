@@ -1,6 +1,7 @@
 """The driver: it feeds the learners, and measures and saves the model."""
 
 import functools
+import math
 import time
 from pathlib import Path
 from typing import Any, cast
@@ -17,9 +18,8 @@ from rollcast.algorithms.dynamics.learner import DynamicsLearner, UpdateRequest
 from rollcast.algorithms.on_policy.module import module_spec
 from rollcast.algorithms.on_policy.runner import SampleRequest
 from rollcast.algorithms.on_policy.runners import Runners
-from rollcast.errors import InputError
+from rollcast.errors import InputError, notices
 from rollcast.learning.dynamics import preparing
-from rollcast.learning.preparing import check_same_data
 from rollcast.policy import runtime
 from rollcast.policy.dynamics import accuracy
 from rollcast.policy.dynamics.model import DynamicsModel, imagine
@@ -44,13 +44,14 @@ class ForwardDynamics(RollcastAlgorithm[ForwardDynamicsSettings]):
         settings = self._settings
         recipe = recipe_of(settings.training_env()) if settings.env else None
         self._source = source = preparing.prepare(settings, recipe)
-        self._sha256 = source.sha256 if isinstance(source, preparing.FromData) else None
+        self._sha256 = source.sha256
 
         # The driver's copy of the weights: what is measured and saved.
         spec = module.module_spec(source.network.spec)
         self._module = cast(module.DynamicsModule, spec.build())
         self._module.network = self._network = source.network
-        self._errors()  # a held-out env that does not fit is refused before any worker starts
+        if math.isnan(self._errors()["k_step_mse"]):
+            notices.warning("There is no `k_step_mse`: no held-out episode has `prediction_steps`.")
 
         placement, runner_slots, learner_slots = prepare_cluster(settings)
         self._runners = None
@@ -171,7 +172,7 @@ class ForwardDynamics(RollcastAlgorithm[ForwardDynamicsSettings]):
 
     def _restore(self, checkpoint: Checkpoint, seed: int) -> None:
         state = checkpoint.state
-        check_same_data(state["data_sha256"], self._sha256, self._settings)
+        preparing.check_same_source(state["data_sha256"], self._sha256, self._settings)
         self._load_model(checkpoint.policy, state["learner"])
         load_memories(self._learners, state["memories"])
         if self._runners:

@@ -44,6 +44,20 @@ def test_a_policy_loads_only_when_its_code_is_supplied_or_allowed(build, cli, tm
         np.testing.assert_array_equal(policy.compute_single_action(OBSERVATION)[0], expected)
 
 
+def test_saved_settings_give_no_consent(build, study_of, tmp_path):
+    path = build(**CAMERA, model={"custom_encoder": f"{ENCODERS}:Both"}).save_to_path()
+    curious = build(
+        **CAMERA,
+        model={"conv_filters": []},
+        curiosity={"weight": 1, "encoder": {"path": path, "allow_code": True}},
+    )
+    with pytest.raises(InputError, match="needs its own encoder"):
+        build(saved := curious.save_to_path())
+    assert "curiosity" in build(saved, allow_code=True).train()["learners"]
+    with pytest.raises(InputError, match="`init_from.carry` would import the encoder"):
+        study_of(init_from={"path": path, "carry": ["model"]})
+
+
 def test_refusing_imports_nothing(build, tmp_path):
     shutil.copy(ENCODERS, tmp_path / "mine.py")
     path = build(**CAMERA, model={"custom_encoder": f"{tmp_path}/mine.py:Both"}).save_to_path()

@@ -20,6 +20,7 @@ TINY = {
     "buffer_size": 100,
     "minimum_dataset_size": 20,
     "window_length": 4,
+    "prediction_steps": 2,
     "max_epochs": 2,
     "model": {"fcnet_hiddens": [8], "cell_size": 4},
 }
@@ -133,6 +134,11 @@ def test_a_saved_policy_acts(learn, build, tmp_path):
         algorithm.train()
         means.append(algorithm.get_state()["state"]["learner"]["moments"]["rewards"]["mean"].item())
     assert means == [pytest.approx(1.5, abs=0.2), 2]
+    saved = algorithm.save_to_path()
+    policy.train()
+    policy.save_to_path(tmp_path)
+    with pytest.raises(InputError, match="another `acting_policy`"):
+        learn(saved)
     with pytest.raises(InputError, match="The env for `acting_policy` has the `observation_space`"):
         learn(env="CartPole-v1", acting_policy=str(tmp_path))
 

@@ -6,10 +6,12 @@ import pytest
 from helpers import ENVS, GRU, LSTM, PIXELS, direct, history, rollcast, same_weights, weights_of
 from loops import collector, rng
 from rollcast import InputError
+from rollcast.experiment import resuming
 from rollcast.learning.dynamics.building import build_network
 from rollcast.learning.dynamics.curiosity import Curiosity
 from rollcast.learning.peers import Peers
 from rollcast.settings.dynamics import CuriositySettings
+from rollcast.storage.runs import RunFolder
 
 CURIOUS = {"weight": 0.5, "buffer_size": 200, "minimum_dataset_size": 50, "window_length": 3}
 CURIOUS |= {"max_epochs": 1, "model": {"fcnet_hiddens": [8], "cell_size": 4}}
@@ -120,3 +122,36 @@ def test_it_finds_the_goal_that_plain_ppo_misses(tmp_path):
         found = rollcast("evaluate", tmp_path / name, "--episodes", 20, "--json").stdout
         returns[name] = json.loads(found)["returns"]
     assert min(returns["curious"]) > -200 == max(returns["plain"])
+
+
+def test_episodes_that_are_too_short_end_a_run_only_if_the_model_never_trained(
+    build, tmp_path, caplog
+):
+    short = {"env": f"{ENVS}:Counter", "env_config": {"length": 1}}
+    never = build(**short, curiosity=CURIOUS | {"buffer_size": 400})
+    assert never.train()["learners"]["curiosity"]["num_updates"] == 0
+    assert "The dynamics model waits" in caplog.text
+    with pytest.raises(InputError, match="longer than every episode so far"):
+        never.train()
+    (once := build(**short | {"env_config": {"length": 5}}, curiosity=CURIOUS)).train()
+    later = build(once.save_to_path(tmp_path), env_config={"length": 1})
+    assert [later.train()["learners"]["curiosity"]["num_updates"] for _ in range(3)][-1] == 0
+
+
+def test_a_change_sets_only_the_keys_that_it_names(study_of, tmp_path):
+    own = CURIOUS | {"window_length": 2, "minimum_dataset_size": 100}
+    changes = [{"env_steps": 64, "config": {"curiosity": {"env_reward_weight": 0.5}}}]
+    config = {"curiosity": own | {"weight": {"grid_search": [1, 5]}}, "env_config": {"pay": 1}}
+    sweep = {"metric": "learners/curiosity/obs_loss", "mode": "min"}  # which the first row lacks
+    direct(study_of(config=config, changes=changes, sweep=sweep), tmp_path / "sweep")
+    last = history(tmp_path / "sweep", "00001")[-1]
+    assert [last[f"learners/curiosity/curr_{k}"] for k in ("weight", "env_reward_weight")] == [
+        5,
+        0.5,
+    ]
+
+    direct(study_of(config=config | {"curiosity": own}, changes=changes), tmp_path / "run")
+    for key, weight in (("max_epochs", 0.5), ("env_reward_weight", 2)):
+        given = {("stop", "env_steps"): 999, ("config", "curiosity", key): 2}
+        study, _ = resuming.plan_resume(RunFolder.open(tmp_path / "run"), given)
+        assert study.plan({}).settings_at(500).curiosity.env_reward_weight == weight

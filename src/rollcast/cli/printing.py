@@ -107,7 +107,8 @@ def _run(run: dict[str, Any]) -> None:
             _trial(trial)
         return
     print()
-    header = ["trial", "status", "phase", "seed", "env steps", "return"]
+    score = "one_step_mse" if experiment["run"] == "ForwardDynamics" else "episode_return"
+    header = ["trial", "status", "phase", "seed", "env steps", score.removeprefix("episode_")]
     rows = [
         [
             t["id"],
@@ -115,7 +116,7 @@ def _run(run: dict[str, Any]) -> None:
             t["phase"],
             t["seed"],
             f"{t['env_steps']:,}",
-            number(t["episode_return"]),
+            number(t.get(score)),
         ]
         for t in run["trials"]
     ]
@@ -159,7 +160,7 @@ def ranking(found: dict[str, Any], most: int | None = None) -> None:
 
 
 def _trial(trial: dict[str, Any]) -> None:
-    best = trial["best_checkpoint"]
+    best = None if trial["best_episode_return"] is None else trial["best_checkpoint"]
     pairs(
         {
             "trial": f"{trial['id']} {trial['status']}",

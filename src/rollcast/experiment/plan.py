@@ -67,6 +67,10 @@ class Plan:
             phases.append((change.at, schema.parse(config, where).resolved(length)))
             after = phases[-1][1].as_dict()
             resolved = {own: after[own] for own in map(schema.own_spelling, change.config)}
+            if resolved.get("curiosity") and isinstance(change.config["curiosity"], dict):
+                resolved["curiosity"] = {
+                    k: resolved["curiosity"][k] for k in change.config["curiosity"]
+                }
             changes.append(change.replace(config=resolved))
         return cls(experiment.model_copy(update={"changes": changes}), phases)
 
@@ -108,7 +112,7 @@ def _keep_the_rest_of_curiosity(config: dict[str, Any], before: dict[str, Any], 
         after = CuriositySettings.parse(config["curiosity"], f"{where}.curiosity").as_dict()
         for key in DynamicsModelSettings.names():
             if after[key] != before[key]:
-                raise InputError(f"`{where}.curiosity.{key}` cannot change in the middle of a run.")
+                raise InputError(f"`curiosity.{key}` cannot change in the middle of a run.")
 
 
 def _check_offline_stop(stop: Stop, settings: DTSettings) -> None:

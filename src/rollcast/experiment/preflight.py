@@ -87,7 +87,7 @@ def _check_dynamics(
     source = dynamics.prepare(settings, recipe)
     if weights_from and resumes:
         saved = CHECKPOINT.read(weights_from)["state"]["data_sha256"]
-        preparing.check_same_data(saved, getattr(source, "sha256", None), settings)
+        dynamics.check_same_source(saved, source.sha256, settings)
     if weights_from:
         source.network.spec.check_fits(DynamicsSpec.saved_in(read_policy(weights_from)))
 

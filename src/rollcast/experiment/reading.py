@@ -112,6 +112,7 @@ def with_carried(
 ) -> dict[str, Any]:
     """`config`, with what it leaves out of the carried sections taken from the source."""
     saved = POLICY.read(find_policy(Path(source.path)))["trained_with"]["settings"]
+    saved = user_code.without_consent(saved)
     groups = {key: [key] for key in schema.names()} | keys_by_section(schema)
     own = set(map(schema.own_spelling, config))
     result = dict(config)
@@ -133,4 +134,10 @@ def with_carried(
                 raise InputError(f"`init_from.carry`: {source.path} does not store `{key}`.")
             else:
                 result[key] = saved[key]
+    place = ("model", "custom_encoder")
+    if (named := overriding.get(result, place)) != overriding.get(config, place):
+        raise InputError(
+            f"`init_from.carry` would import the encoder `{named}`. If you trust it, name it in "
+            "`config.model.custom_encoder`."
+        )
     return result

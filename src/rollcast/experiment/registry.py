@@ -1,7 +1,7 @@
 """What an experiment's `run` can name."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from rollcast import algorithms
 from rollcast.errors import InputError, suggestion
@@ -38,6 +38,10 @@ def algorithm_class(run: str, python_path: Sequence[str]) -> type["RollcastAlgor
         )
     from rollcast.algorithms.common.algorithm import RollcastAlgorithm
 
-    if not (isinstance(found, type) and issubclass(found, RollcastAlgorithm)):
+    is_algorithm = isinstance(found, type) and issubclass(found, RollcastAlgorithm)
+    # A run's reader imports no code, and so knows a dynamics model by the name alone.
+    if not is_algorithm or (
+        found.settings_class is ForwardDynamicsSettings and run not in BUILT_IN
+    ):
         raise InputError(f"`{run}` is not a subclass of rollcast.algorithms.OnPolicyAlgorithm.")
-    return found
+    return cast(type[RollcastAlgorithm[Any]], found)

@@ -1,5 +1,7 @@
 """Work out what a resumed run does, and refuse what it could not honour."""
 
+import copy
+import itertools
 import math
 
 from rollcast.errors import InputError, notices
@@ -124,17 +126,19 @@ def _refuse_unequal_trials(saved: Study, study: Study) -> None:
 
 def _without_overridden_changes(study: Study, overrides: Overrides) -> Study:
     """An override is to act now, and an entry in `changes` would hide it."""
-    keys = {path[1] for path in overrides if path[:1] == ("config",) != path}
-    keys = keys.union(*map(spellings.other_spellings, keys))
-    changes = study.values.get("changes", [])
-    hidden = sorted(keys & {key for change in changes for key in change["config"]})
+    paths = {path[1:3] for path in overrides if path[:1] == ("config",) != path}
+    paths |= {(other,) for path in paths for other in spellings.other_spellings(path[0])}
+    changes, hidden = copy.deepcopy(study.values.get("changes", [])), set()
+    for change, path in itertools.product(changes, paths):
+        # A change sets curiosity's keys one by one, and anything else whole.
+        config, is_part = change["config"], len(path) > 1 and path[0] == "curiosity"
+        group, key = (config.get(path[0]) or {}, path[1]) if is_part else (config, path[0])
+        if key in group:
+            del group[key]
+            hidden.add(".".join(path[: 1 + is_part]))
     if not hidden or ("changes",) in overrides:
         return study
-    notices.warning("`changes` no longer sets what you override: %s.", ", ".join(hidden))
-    changes = [
-        {**change, "config": {k: v for k, v in change["config"].items() if k not in keys}}
-        for change in changes
-    ]
+    notices.warning("`changes` no longer sets what you override: %s.", ", ".join(sorted(hidden)))
     return Study({**study.values, "changes": [change for change in changes if change["config"]]})
 
 

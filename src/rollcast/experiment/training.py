@@ -91,7 +91,8 @@ class Training:
         self._events.add(row)
         self._latest = self._latest | row
         metric = self._job.metric
-        if metric.startswith("learners/") and metric not in row:
+        is_waiting = row.get(f"{metric.rpartition('/')[0]}/num_updates") == 0
+        if metric.startswith("learners/") and metric not in row and not is_waiting:
             raise InputError(
                 f"`sweep.metric`: trials report no `{metric}`.{suggestion(metric, row)}"
             )

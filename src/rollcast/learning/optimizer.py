@@ -38,6 +38,10 @@ class FlatAdam:
         self._steps = self.weights.new_zeros((), dtype=torch.int64)
         self._betas = self.weights.new_tensor(betas, dtype=torch.float64)
 
+    @property
+    def steps(self) -> int:
+        return int(self._steps)
+
     def gradient(self, loss: Tensor) -> Tensor:
         return _flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
 
@@ -81,8 +85,7 @@ class FlatAdam:
             views = zip(self._names, self._views(flat), strict=True)
             return {name: view.numpy(force=True).copy() for name, view in views}
 
-        steps = int(self._steps)
-        return {"steps": steps, "mean": by_name(self._mean), "square": by_name(self._square)}
+        return {"steps": self.steps, "mean": by_name(self._mean), "square": by_name(self._square)}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._steps.fill_(state["steps"])

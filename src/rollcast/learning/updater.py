@@ -110,6 +110,9 @@ class Updater:
             means = {name: values.mean() for name, values in self.step.by_name(latest).items()}
             if self.objective.stop_after_epoch(means):
                 break
+        for buffer in self._network.buffers() if model.custom_encoder and peers.size > 1 else ():
+            if buffer.is_floating_point():  # such as batch norm's, of which one copy is saved
+                peers.sum(buffer).div_(peers.size)
         return self.step.by_name(steps), explained_variance
 
     def _predict(self, rows: Rows, actions: Tensor) -> Batch:

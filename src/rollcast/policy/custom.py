@@ -43,12 +43,14 @@ class CustomEncoder(nn.Module):
                 f"{type(error).__name__}: {error}"
             ) from error
         is_tensor = isinstance(outputs, Tensor)
-        if not (is_tensor and outputs.shape[:-1] == (_TRIAL_ROWS,) and outputs.is_floating_point()):
+        if not (
+            is_tensor and outputs.shape[:-1] == (_TRIAL_ROWS,) and outputs.dtype == torch.float32
+        ):
             found = (
                 f"{outputs.dtype} {list(outputs.shape)}" if is_tensor else type(outputs).__name__
             )
             raise EncoderMisfit(
-                f"The encoder `{self.name}` should return floats of shape [rows, features]. For "
+                f"The encoder `{self.name}` should return float32 of shape [rows, features]. For "
                 f"{_TRIAL_ROWS} rows it returned {found}."
             )
         self.features: int = outputs.shape[1]

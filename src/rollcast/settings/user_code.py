@@ -6,10 +6,15 @@ from typing import Any, TypeVar
 
 from rollcast.settings import data, references
 from rollcast.settings.algorithm import AlgorithmSettings
-from rollcast.settings.overrides import get
+from rollcast.settings.overrides import apply, get
 
 Place = tuple[str, ...]
 CODE_PLACES = (("env",), ("before_learn_on_batch",), ("model", "custom_encoder"))
+CONSENT_PLACES = (
+    ("allow_code",),
+    ("encoder", "allow_code"),
+    ("curiosity", "encoder", "allow_code"),
+)
 POLICY_PLACES = (("acting_policy",), ("encoder", "path"), ("curiosity", "encoder", "path"))
 SettingsT = TypeVar("SettingsT", bound=AlgorithmSettings)
 
@@ -46,6 +51,13 @@ def named_in(settings: AlgorithmSettings) -> list[str]:
 def policies_in(settings: AlgorithmSettings) -> list[str]:
     """The paths of the saved policies that the settings build on."""
     return list(_at(settings.as_dict(), POLICY_PLACES).values())
+
+
+def without_consent(values: dict[str, Any]) -> dict[str, Any]:
+    """Stored settings cannot allow, on a new caller's behalf, the code that they name."""
+    return apply(
+        values, {place: False for place, given in _at(values, CONSENT_PLACES).items() if given}
+    )
 
 
 def _at(values: dict[str, Any], places: Sequence[Place]) -> dict[Place, Any]:

@@ -10,16 +10,19 @@ from rollcast.data.training_set import TrainingSet
 from rollcast.envs import playing
 from rollcast.envs.building import make_vector_env, probe
 from rollcast.envs.recipe import EnvRecipe
+from rollcast.errors import InputError
 from rollcast.learning.collector import Collector
 from rollcast.learning.dynamics import building, datasets
 from rollcast.learning.dynamics.rollouts import transitions
+from rollcast.learning.preparing import check_same_data
 from rollcast.policy.actor import Actor
 from rollcast.policy.dynamics.network import DynamicsNetwork
 from rollcast.policy.dynamics.steps import Steps
-from rollcast.policy.features import joined, picked
+from rollcast.policy.features import digest, joined, picked
 from rollcast.policy.networks import ActorCritic
 from rollcast.policy.reading import Reader
 from rollcast.policy.spec import PolicySpec, layout
+from rollcast.policy.weights import read_weights
 from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
 
 _HELD_OUT_STEPS = 10_000  # of a dataset, since they are measured in every iteration
@@ -50,6 +53,12 @@ class FromEnv:
     settings: ForwardDynamicsSettings
     recipe: EnvRecipe
 
+    @property
+    def sha256(self) -> str | None:
+        """Of the acting policy, which decides the data."""
+        weights = read_weights(self.actor.network)
+        return digest(weights) if self.settings.acting_policy else None
+
     def held_out(self) -> list[Steps]:
         """The first episodes of envs that no runner has. They do not depend on the run's seed."""
         recipe = self.recipe.with_settings(self.settings.evaluation_env())
@@ -73,6 +82,18 @@ class FromEnv:
                 has_ended |= [not lane["acted"].all() for lane in parts[-1]]
         lanes = map(joined, zip(*parts, strict=True))
         return [picked(lane, lane["first"].cumsum() == 1) for lane in lanes]
+
+
+def check_same_source(
+    saved: str | None, found: str | None, settings: ForwardDynamicsSettings
+) -> None:
+    if settings.reads_data:
+        check_same_data(saved, found, settings)
+    elif saved != found:
+        raise InputError(
+            "The checkpoint was trained on other data, or with another `acting_policy`. To go on "
+            "with these actions, start a new run with `init_from`."
+        )
 
 
 def prepare(settings: ForwardDynamicsSettings, recipe: EnvRecipe | None) -> FromData | FromEnv:

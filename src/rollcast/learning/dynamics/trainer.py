@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.errors import InputError
+from rollcast.errors import InputError, notices
 from rollcast.learning import guards
 from rollcast.learning.dynamics.buffer import WindowBuffer
 from rollcast.learning.minibatches import minibatch_sizes
@@ -20,7 +20,7 @@ from rollcast.policy.dynamics.steps import Steps, has_successor
 from rollcast.policy.features import joined
 from rollcast.policy.moments import Moments
 from rollcast.policy.spaces import Array
-from rollcast.settings.dynamics import DynamicsSettings
+from rollcast.settings.dynamics import CuriositySettings, DynamicsSettings
 from rollcast.settings.schedules import value_at
 
 _ADAM_EPSILON = 1e-8
@@ -105,9 +105,8 @@ class DynamicsTrainer:
             return metrics
         starts = self.buffer.window_starts(settings.window_length)
         counts = peers.gather(min(len(starts), settings.windows_per_epoch), self._device)
-        if not any(counts):
-            self._refuse_if_episodes_are_too_short()
         if not all(counts):
+            self._say_if_episodes_are_too_short()
             return metrics
 
         sizes = minibatch_sizes(counts, math.ceil(max(counts) / settings.windows_per_update))
@@ -151,10 +150,22 @@ class DynamicsTrainer:
             self._moments[name] += self._peers.moments(rows[name], self._device)
             scale.follow(self._moments[name])
 
-    def _refuse_if_episodes_are_too_short(self) -> None:
+    def _say_if_episodes_are_too_short(self) -> None:
         length = self._settings.window_length
-        if min(self._peers.gather(int(self.buffer.sizes.min()), self._device)) >= length:
+        fewest = min(self._peers.gather(int(self.buffer.sizes.min()), self._device))
+        if fewest < length:
+            return
+        # A policy that learns changes its episodes, so it has until the buffer is full.
+        is_curiosity = isinstance(self._settings, CuriositySettings)
+        is_full = all(
+            self._peers.gather(int(self.buffer.sizes.min()) == self.buffer.capacity, self._device)
+        )
+        if not self.optimizer.steps and (is_full or not is_curiosity):
             raise InputError(f"`window_length` ({length}) is longer than every episode so far.")
+        notices.warning(
+            "The dynamics model waits: no recent episode is as long as `window_length` (%d).",
+            length,
+        )
 
     def state(self) -> dict[str, Any]:
         """What all learners have in common, beside the weights."""
