@@ -21,7 +21,7 @@ from rollcast.settings.offline import DTSettings
 from rollcast.settings.on_policy import PPOSettings
 
 CHECKED_STEPS = 6  # more than a capture's warm-up, so that replays are among them
-LARGEST_DIFFERENCE = {False: 0.05, True: 0.3}  # by `bf16`; a GPU's convolutions round to TF32
+LARGEST_DIFFERENCE = {False: 0.05, True: 0.3}  # by `bf16`, as a share of the weights' change
 
 
 def ppo(observations, actions, rows, device, options):
@@ -75,8 +75,10 @@ def moved(name, device, **options):
     """How the first steps change the weights, and the function that takes a step."""
     optimizer, step = NETWORKS[name](device, options)
     before = optimizer.weights.clone()
-    for index in range(CHECKED_STEPS):
-        step(index)
+    # TF32 alone would make a difference of about 0.05. A capture keeps this choice of kernels.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for index in range(CHECKED_STEPS):
+            step(index)
     return (optimizer.weights - before).cpu(), step
 
 
@@ -85,6 +87,7 @@ def difference(change, expected):
 
 
 def _rate(step, seconds):
+    [step(index) for index in range(CHECKED_STEPS)][-1].tolist()
     steps, started = 0, time.perf_counter()
     while time.perf_counter() - started < seconds:
         [step(index) for index in range(CHECKED_STEPS)][-1].tolist()  # which waits for the device
@@ -108,9 +111,9 @@ def report(seconds):
     for name in NETWORKS:
         expected, rates = moved(name, "cpu")[0], []
         for label, options in list(variants.items())[: 2 if name == "MLP" else None]:
-            change, step = moved(name, device, **options)
+            change = moved(name, device, **options)[0]
             if not (error := difference(change, expected)) <= LARGEST_DIFFERENCE["bf16" in options]:
                 raise RuntimeError(f"{name}, {label}: the weights' change differs by {error:.0%}.")
-            rates.append(_rate(step, seconds))
+            rates.append(_rate(NETWORKS[name](device, options)[1], seconds))
             cells = f"{rates[-1]:,.1f} | {rates[-1] / rates[0]:.2f}× | {error:.1g}"
             print(f"| {name} | {label} | {cells} |", flush=True)

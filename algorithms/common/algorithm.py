@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Generic
 import ray
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rollcast import seeding
@@ -20,6 +22,7 @@ from rollcast.algorithms.common.saving import Saving
 from rollcast.envs import video
 from rollcast.envs.recipe import Creator, EnvRecipe
 from rollcast.policy.policy import Policy
+from rollcast.policy.weights import read_weights, write_weights
 from rollcast.settings import references, user_code
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.sections import EnvironmentSettings
@@ -168,6 +171,26 @@ class RollcastAlgorithm(  # type: ignore[misc]
     def cleanup(self) -> None:
         self._stop_workers()
         self.remove_temporary_logdir()
+
+
+class OneModuleAlgorithm(RollcastAlgorithm[SettingsT]):
+    _module: TorchRLModule
+
+    @abc.abstractmethod
+    def _share_weights(self) -> None:
+        """Send the driver's to the learners."""
+
+    def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> Any:
+        """The current weights, on the CPU. To change what is trained, use `set_weights`."""
+        return self._module if module_id == DEFAULT_MODULE_ID else None
+
+    def get_weights(self, policies: list[str] | None = None) -> dict[str, Any]:
+        wanted = policies is None or DEFAULT_MODULE_ID in policies
+        return {DEFAULT_MODULE_ID: read_weights(self._module)} if wanted else {}
+
+    def set_weights(self, weights: dict[str, Any]) -> None:
+        write_weights(self._module, weights[DEFAULT_MODULE_ID])
+        self._share_weights()
 
 
 def recipe_of(settings: EnvironmentSettings) -> EnvRecipe:

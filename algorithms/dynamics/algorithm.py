@@ -9,7 +9,7 @@ from typing import Any, cast
 from ray.rllib.core import DEFAULT_MODULE_ID
 
 from rollcast.algorithms.common import ray_private
-from rollcast.algorithms.common.algorithm import RollcastAlgorithm, recipe_of
+from rollcast.algorithms.common.algorithm import OneModuleAlgorithm, recipe_of
 from rollcast.algorithms.common.config import DatasetConfig
 from rollcast.algorithms.common.learner import load_memories, start_together
 from rollcast.algorithms.common.workers import Workers, prepare_cluster
@@ -33,7 +33,7 @@ from rollcast.storage.checkpoints import Checkpoint
 _EXAMPLE_STEPS = 50
 
 
-class ForwardDynamics(RollcastAlgorithm[ForwardDynamicsSettings]):
+class ForwardDynamics(OneModuleAlgorithm[ForwardDynamicsSettings]):
     settings_class = ForwardDynamicsSettings
 
     @classmethod
@@ -48,8 +48,8 @@ class ForwardDynamics(RollcastAlgorithm[ForwardDynamicsSettings]):
 
         # The driver's copy of the weights: what is measured and saved.
         spec = module.module_spec(source.network.spec)
-        self._module = cast(module.DynamicsModule, spec.build())
-        self._module.network = self._network = source.network
+        self._module = own = cast(module.DynamicsModule, spec.build())
+        own.network = self._network = source.network
         if math.isnan(self._errors()["k_step_mse"]):
             notices.warning("There is no `k_step_mse`: no held-out episode has `prediction_steps`.")
 
@@ -116,18 +116,6 @@ class ForwardDynamics(RollcastAlgorithm[ForwardDynamicsSettings]):
 
     def compute_single_action(self, *args: Any, **kwargs: Any) -> Any:
         raise InputError("A dynamics model chooses no actions. Use `get_model().predict`.")
-
-    def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> Any:
-        """The current weights, on the CPU. To change what is trained, use `set_weights`."""
-        return self._module if module_id == DEFAULT_MODULE_ID else None
-
-    def get_weights(self, policies: list[str] | None = None) -> dict[str, Any]:
-        wanted = policies is None or DEFAULT_MODULE_ID in policies
-        return {DEFAULT_MODULE_ID: read_weights(self._module)} if wanted else {}
-
-    def set_weights(self, weights: dict[str, Any]) -> None:
-        write_weights(self._module, weights[DEFAULT_MODULE_ID])
-        self._share_weights()
 
     def init_from(self, path: str | Path) -> None:
         self._load_model(read_policy(path))

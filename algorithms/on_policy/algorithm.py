@@ -10,7 +10,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 
 from rollcast import seeding
 from rollcast.algorithms.common import ray_private
-from rollcast.algorithms.common.algorithm import RollcastAlgorithm, recipe_of
+from rollcast.algorithms.common.algorithm import OneModuleAlgorithm, recipe_of
 from rollcast.algorithms.on_policy.config import OnPolicyConfig
 from rollcast.algorithms.on_policy.learner import UpdateRequest
 from rollcast.algorithms.on_policy.module import ActorCriticModule, module_spec
@@ -32,13 +32,13 @@ from rollcast.settings.on_policy import OnPolicySettings
 from rollcast.storage.checkpoints import Checkpoint
 
 
-class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
+class OnPolicyAlgorithm(OneModuleAlgorithm[OnPolicySettings]):
     """Subclass this and name an `Objective`, and if it has them, its settings and its encoder."""
 
     objective_class: ClassVar[type[Objective[Any]]]
     settings_class: ClassVar[type[OnPolicySettings]] = OnPolicySettings
     encoder_class: ClassVar[type | None] = None
-    config: OnPolicyConfig
+    config: OnPolicyConfig  # type: ignore[assignment]
     _policy: ActorCriticPolicy
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -137,21 +137,12 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
         playing.check_fits(self._policy, env)
         return env
 
-    def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> ActorCriticModule | None:
-        """The current weights, on the CPU. To change what is trained, use `set_weights`."""
-        return self._module if module_id == DEFAULT_MODULE_ID else None
-
-    def get_weights(self, policies: list[str] | None = None) -> dict[str, Any]:
-        wanted = policies is None or DEFAULT_MODULE_ID in policies
-        return {DEFAULT_MODULE_ID: read_weights(self._module)} if wanted else {}
-
-    def set_weights(self, weights: dict[str, Any]) -> None:
-        write_weights(self._module, weights[DEFAULT_MODULE_ID])
+    def _share_weights(self) -> None:
         self._team.learners.call("load", read_weights(self._actor.network))
 
     def init_from(self, path: str | Path) -> None:
         self._load_policy(read_policy(Path(path)))
-        self._team.learners.call("load", read_weights(self._actor.network))
+        self._share_weights()
 
     def inherit(self, donor: Checkpoint) -> None:
         self._load_policy(donor.policy)

@@ -22,8 +22,7 @@ class Stream(enum.IntEnum):
     SWEEP = 11
     DATA_ORDER = 12
     HELD_OUT = 13
-    SEGMENTS = 14
-    WINDOWS = 15
+    WINDOWS = 14
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

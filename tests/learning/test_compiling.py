@@ -83,7 +83,9 @@ def test_schedules_new_settings_and_uneven_minibatches_compile_nothing_and_resum
     }
     assert len(rows) > 1
     assert same_weights(weights_of(resumed), weights_of(unbroken))
-    mutated = build(tmp_path, lr=0, minibatch_size=30, vf_loss_coeff=2, grad_clip=9)
+    mutated = build(
+        tmp_path, lr=0, minibatch_size=30, vf_loss_coeff=2, grad_clip=9, adam_epsilon=1e-3
+    )
     before = weights_of(mutated)
     mutated.train()
     assert same_weights(weights_of(mutated), before)
@@ -106,26 +108,43 @@ def test_the_split_step_and_the_dynamics_model_compile(build, changes):
         assert metrics == pytest.approx(expected[module], rel=1e-3, abs=1e-6)
 
 
-class Branching(PPOObjective):
-    def loss(self, batch):
-        return super().loss(batch) if self.current["lr"] * 2 > 0 else {}
+def scaled_by(factor):
+    class Scaled(PPOObjective):
+        def loss(self, batch):
+            return {"loss": self.network(batch["obs"])[1].sum() * factor(self, batch["actions"])}
 
-
-class Counting(PPOObjective):
-    strength = 1.0
-
-    def after_update(self, metrics):
-        self.strength *= 2
+    return Scaled
 
 
 @needs_compiler
 @pytest.mark.parametrize(
-    ("objective", "message"),
-    [(Branching, "cannot be compiled"), (Counting, "changed its `strength`")],
+    ("factor", "message"),
+    [
+        (lambda self, _: 1 if self.current["lr"] * 2 > 0 else 2, "no `if` on a tensor"),
+        (lambda self, _: self.current["lr"].tolist(), "`tolist` reads"),
+        (lambda self, _: np.random.rand(), "draws random numbers"),
+        (lambda self, rows: 1 / len(rows), "number of rows"),
+        (lambda self, rows: 1 if rows.shape[0] > 9 else 2, "number of rows"),
+    ],
 )
-def test_a_loss_that_a_trace_would_freeze_is_refused(objective, message):
-    updater, rollout = learning(objective, compile=True)
+def test_a_loss_that_a_trace_would_freeze_is_refused(factor, message):
+    updater, rollout = learning(scaled_by(factor), compile=True)
     with pytest.raises(InputError, match=message):
+        updater.update(rollout, 0, rng())
+
+
+@needs_compiler
+def test_an_objective_that_changes_a_python_value_is_refused():
+    class Adapting(PPOObjective):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.own = {"strength": np.float32(1)}
+
+        def after_update(self, metrics):
+            self.own["strength"] *= 2
+
+    updater, rollout = learning(Adapting, compile=True)
+    with pytest.raises(InputError, match="changed its `own`"):
         updater.update(rollout, 0, rng())
 
 

@@ -129,7 +129,7 @@ def _template(draft: Study, plans: list[Plan]) -> dict[str, Any]:
     """The first plan with every default written out, and the search spaces put back."""
     values = plans[0].as_dict()
     config = values["config"]
-    config["compile"] = any(plan.settings.compile for plan in plans)
+    config["compile"] = all(plan.settings.compile for plan in plans)
     config["python_path"] = list(dict.fromkeys(f for p in plans for f in p.settings.python_path))
     if search.is_space(draft.values.get("env")):
         values["env"] = draft.values["env"]

@@ -1,6 +1,7 @@
 """Replay a function's GPU kernels as one CUDA graph, with no Python between them."""
 
 import collections
+import gc
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from rollcast.errors import InputError
 from rollcast.learning.compiling import Function
+from rollcast.learning.constants import tensors_only
 
 _WARM_UP_CALLS = 2  # cuDNN and cuBLAS choose their kernels and take their memory in these
 
@@ -52,11 +54,18 @@ class Captured:
     def _record(self, arguments: Sequence[Tensor]) -> _Recording:
         """Nothing runs while it is recorded."""
         graph, inputs = torch.cuda.CUDAGraph(), [argument.clone() for argument in arguments]
+        gc.collect()  # an earlier algorithm's graphs must not be destroyed during a capture
         try:
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            with (
+                torch.cuda.stream(self._stream),  # a failed capture would leave it current
+                torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
+                tensors_only(),
+            ):
                 return _Recording(graph, inputs, self._function(*inputs))
         except RuntimeError as error:
+            if isinstance(cause := error.__context__ or error, torch.OutOfMemoryError):
+                raise cause from None
             raise InputError(
                 "The step cannot be captured as a CUDA graph. A loss must not wait for the GPU, as "
-                f"`.item()` does. Set `compile: false`. {error}".splitlines()[0]
+                f"`.item()` does. Set `compile: false`. {cause}".splitlines()[0]
             ) from error

@@ -5,6 +5,7 @@ through an attribute. Such a graph holds no setting's value and no weight, so on
 serves every schedule, and every algorithm of the same shape that this process builds later.
 """
 
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from rollcast.errors import InputError
+from rollcast.learning.constants import tensors_only
 
 Function = Callable[..., Tensor]
 _OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
@@ -47,8 +49,9 @@ class Compiled:
             raise
         except Exception as error:
             raise InputError(
-                "The loss cannot be compiled. It must not read a tensor's value, as `.item()` or "
-                f"`if` do. Set `compile: false`. {type(error).__name__}: {error}".splitlines()[0]
+                "The loss cannot be compiled. It may use tensor operations only, with no `.item()` "
+                "and no `if` on a tensor. Set `compile: false`. "
+                + f"{type(error).__name__}: {error}".splitlines()[0]
             ) from error
         self._reached = _lift_attributes(graph, held)
         shapes = [(a.shape[self._rows_vary :], a.dtype) for a in arguments]
@@ -81,12 +84,18 @@ def _traced(
         return mode.from_tensor(tensor.clone(), static_shapes=False, symbolic_context=context)
 
     def call(*given: Tensor) -> Tensor:
-        with stand_ins:
+        with stand_ins, tensors_only():
             return function(*given)
 
     fakes, stand_ins = [fake(argument) for argument in arguments], _StandIns()
     with mode:
         module: fx.GraphModule = proxy_tensor.make_fx(call)(*fakes)
+    for guard, rows in itertools.product(shapes.guards, (2, 3, 1_000_003)):
+        if not guard.expr.subs(dict.fromkeys(guard.expr.free_symbols, rows)):
+            raise InputError(
+                "The loss cannot be compiled: it depends on the number of rows as a Python number. "
+                "Write `x.shape[0]` for `len(x)` and do not branch on it, or set `compile: false`."
+            )
     reals = {id(stand_in): real for real, stand_in in stand_ins.pairs.values()}
     held = {node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
     return module, {node: reals.get(id(tensor), tensor) for node, tensor in held.items()}

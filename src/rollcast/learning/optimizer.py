@@ -1,6 +1,7 @@
 """AdamW over one flat buffer."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,16 +28,19 @@ class FlatAdam:
         """Weight decay acts on `decayed`: by default, on every matrix."""
         named = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self._names, self.parameters = list(named), list(named.values())
-        self._epsilon, self._rates = epsilon, [1 - beta for beta in betas]
         self.weights = _flatten([p.detach() for p in self.parameters])
         for parameter, view in zip(self.parameters, self._views(self.weights), strict=True):
             parameter.data = view
+        # cuDNN then copies an RNN's weights for each call. Its advice would undo the views.
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
         chosen = {id(p) for p in decayed or (p for p in self.parameters if p.ndim > 1)}
         self._decays = _flatten([torch.full_like(p, id(p) in chosen) for p in self.parameters])
         self._mean = torch.zeros_like(self.weights)
         self._square = torch.zeros_like(self.weights)
         self._steps = self.weights.new_zeros((), dtype=torch.int64)
         self._betas = self.weights.new_tensor(betas, dtype=torch.float64)
+        self._epsilon = self.weights.new_tensor(epsilon)
+        self._rates = [self.weights.new_tensor(1 - beta) for beta in betas]
 
     @property
     def steps(self) -> int:

@@ -41,6 +41,8 @@ class OptimizerStep:
         self._first: Function = self._gradient_and_metrics
         self._second: Function = self._applied
         self._is_split = peers.size > 1 or (accelerate and not is_whole)
+        self.freezes_loss = accelerate and is_whole
+        """Whether the Python in `loss` runs only at first."""
         self.names: list[str] = []
         """Of what the latest call returned."""
         if accelerate:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rollcast.errors import InputError
 from rollcast.learning import guards
+from rollcast.learning.constants import Attributes
 from rollcast.learning.minibatches import Rows, minibatch_sizes
 from rollcast.learning.objective import Batch, Objective
 from rollcast.learning.optimizer import FlatAdam
@@ -31,7 +32,7 @@ class Updater:
             keep_freed_memory()
         self._network.use_bf16(self._settings.bf16)
         is_regular = not (self._settings.model.is_recurrent or self._network.trunk.graphs)
-        self._attributes = _plain_attributes(objective)
+        self._attributes = Attributes(objective)
         self.step = OptimizerStep(
             self._loss,
             self._apply,
@@ -64,7 +65,8 @@ class Updater:
         metrics |= guards.means(by_step)
         metrics["vf_explained_var"] = explained_variance.item()
         self.objective.after_update(metrics)
-        self._refuse_changed_attributes()
+        if self.step.freezes_loss:
+            self._attributes.require_unchanged()
         return metrics
 
     def state(self) -> dict[str, Any]:
@@ -162,25 +164,8 @@ class Updater:
             self.objective.target.follow()
         return norm
 
-    def _refuse_changed_attributes(self) -> None:
-        now = _plain_attributes(self.objective) if self._settings.compile is True else {}
-        for name in (name for name, value in now.items() if self._attributes.get(name) != value):
-            raise InputError(
-                f"The objective has changed its `{name}`, which a compiled step would not notice. "
-                "Keep it in a tensor of `state` and change that in place, or set `compile: false`."
-            )
-
     def _to_device(self, array: Array) -> Tensor:
         return to_tensor(array, self._device)
-
-
-def _plain_attributes(objective: Objective[Any]) -> dict[str, object]:
-    """What a trace takes for constant: numbers, and which tensor a name stands for."""
-    named = vars(objective) | objective.current | objective.state
-    kinds = (Tensor, int, float, str)
-    return {
-        k: id(v) if isinstance(v, Tensor) else v for k, v in named.items() if isinstance(v, kinds)
-    }
 
 
 def _spread(column: Tensor, places: Tensor, like: Tensor) -> Tensor:
