@@ -9,6 +9,7 @@ EPISODES = 100
 # Changes to the preset `mountaincar-curiosity`, and curiosity's weight under them.
 TASKS = {
     "MountainCar-v0": ([], None),
+    "with 100,000 steps": (["stop.env_steps=1e5"], None),
     "with normalised rewards": (["config.normalize_rewards=true"], 0.05),
     "with raw observations": (["config.normalize_observations=false"], None),
     "MountainCarContinuous-v0": (["env=MountainCarContinuous-v0"], 0.1),
@@ -47,7 +48,7 @@ def report(tasks, seeds, changes):
     with concurrent.futures.ProcessPoolExecutor(mp_context=context) as pool:
         for task in tasks:
             own, weight = TASKS[task]
-            curious = [f"config.curiosity.weight.start={weight}"] if weight else []
+            curious = [f"config.curiosity.weight={weight}"] if weight else []
             for label, last in (("yes", curious), ("no", ["config.curiosity=null"])):
                 runs = pool.map(outcome, [[*own, *changes, *last]] * len(seeds), seeds)
                 goals, returns = zip(*runs, strict=True)
@@ -58,6 +59,6 @@ def report(tasks, seeds, changes):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS), help=f"of: {'; '.join(TASKS)}")
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(5, 10))
     parser.add_argument("--set", nargs="+", default=[], dest="changes", help="more overrides")
     report(**vars(parser.parse_args()))

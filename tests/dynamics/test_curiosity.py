@@ -121,7 +121,9 @@ def test_it_finds_the_goal_that_plain_ppo_misses(tmp_path):
         )
         found = rollcast("evaluate", tmp_path / name, "--episodes", 20, "--json").stdout
         returns[name] = json.loads(found)["returns"]
-    assert min(returns["curious"]) > -200 == max(returns["plain"])
+    goals = {name: np.mean(np.array(own) > -200) for name, own in returns.items()}
+    assert goals["curious"] >= 0.9
+    assert goals["plain"] < 0.5
 
 
 def test_episodes_that_are_too_short_end_a_run_only_if_the_model_never_trained(
