@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
     from rollcast.algorithms.ppo import PPO, PPOConfig
     from rollcast.learning.objective import Objective
-    from rollcast.learning.segmentation import MultiAgentSegmentationBuffer, SegmentationBuffer
+    from rollcast.learning.transformer.segmentation import (
+        MultiAgentSegmentationBuffer,
+        SegmentationBuffer,
+    )
     from rollcast.settings.on_policy import OnPolicySettings
     from rollcast.settings.schedules import Schedule
 
@@ -38,8 +41,8 @@ _HOMES = {
     "DTConfig": "rollcast.algorithms.dt",
     "ForwardDynamics": "rollcast.algorithms.dynamics",
     "ForwardDynamicsConfig": "rollcast.algorithms.dynamics",
-    "SegmentationBuffer": "rollcast.learning.segmentation",
-    "MultiAgentSegmentationBuffer": "rollcast.learning.segmentation",
+    "SegmentationBuffer": "rollcast.learning.transformer.segmentation",
+    "MultiAgentSegmentationBuffer": "rollcast.learning.transformer.segmentation",
     "PPO": "rollcast.algorithms.ppo",
     "PPOConfig": "rollcast.algorithms.ppo",
     "OnPolicyAlgorithm": "rollcast.algorithms.on_policy.algorithm",

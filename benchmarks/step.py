@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from rollcast.learning.peers import Peers
 from rollcast.learning.ppo import PPOObjective
-from rollcast.learning.transformer_updater import TransformerUpdater
+from rollcast.learning.transformer.updater import TransformerUpdater
 from rollcast.learning.updater import Updater
 from rollcast.policy.networks import ActorCritic
 from rollcast.policy.spec import PolicySpec

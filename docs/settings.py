@@ -8,7 +8,7 @@ from rollcast.settings.base import Settings
 from rollcast.settings.data import DataSettings
 from rollcast.settings.dynamics import DynamicsSettings
 from rollcast.settings.experiment import Experiment
-from rollcast.settings.sections import keys_by_section
+from rollcast.settings.grouping import keys_by_section
 
 
 def rows(schema, keys=None, prefix=""):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rollcast.learning.segmentation import SegmentationBuffer
+from rollcast.learning.transformer.segmentation import SegmentationBuffer
 from rollcast.policy.transformer.network import DecisionTransformer
 from rollcast.policy.transformer.spec import TransformerSpec
 from rollcast.settings.offline import DTSettings

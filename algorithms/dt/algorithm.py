@@ -14,10 +14,11 @@ from rollcast.algorithms.common.learner import start_together
 from rollcast.algorithms.common.workers import Workers, prepare_cluster
 from rollcast.algorithms.dt.learner import DTLearner, IterationRequest
 from rollcast.algorithms.dt.module import DTModule, module_specs
+from rollcast.data.dataset import check_same_data
 from rollcast.envs import playing
 from rollcast.envs.outcomes import Episodes
 from rollcast.errors import InputError, notices
-from rollcast.learning import preparing
+from rollcast.learning.transformer import preparing
 from rollcast.policy.policy import read_policy
 from rollcast.policy.transformer.actor import TransformerActor
 from rollcast.policy.transformer.policy import TransformerPolicy
@@ -172,7 +173,7 @@ class DT(RollcastAlgorithm[DTSettings]):
 
     def _restore(self, checkpoint: Checkpoint, seed: int) -> None:
         state = checkpoint.state
-        preparing.check_same_data(state["data_sha256"], self._sha256, self._settings)
+        check_same_data(state["data_sha256"], self._sha256, self._settings)
         self._load_policy(checkpoint.policy, state["optimizers"])
         self._segments, feeds = state["segments"], state["feeds"]
         if len(feeds) != len(self._learners):

@@ -10,15 +10,14 @@ import torch
 from rollcast import seeding
 from rollcast.algorithms.common import ray_private, rendezvous
 from rollcast.algorithms.common.learner import RollcastLearner
-from rollcast.data.dataset import Dataset
+from rollcast.data.dataset import Dataset, check_learner_data
 from rollcast.data.training_set import training_sets
-from rollcast.learning.batch_hooks import BatchHook
-from rollcast.learning.feeding import Feed, held_out_segments
 from rollcast.learning.peers import Peers
-from rollcast.learning.preparing import check_learner_data
-from rollcast.learning.segmentation import MultiAgentSegmentationBuffer, Segments
 from rollcast.learning.stepping import TOTAL_LOSS
-from rollcast.learning.transformer_updater import TransformerUpdater, learning_rate
+from rollcast.learning.transformer.batch_hooks import BatchHook
+from rollcast.learning.transformer.feeding import Feed, held_out_segments
+from rollcast.learning.transformer.segmentation import MultiAgentSegmentationBuffer, Segments
+from rollcast.learning.transformer.updater import TransformerUpdater, learning_rate
 from rollcast.policy.weights import Weights, read_weights, write_weights
 from rollcast.settings.offline import DTSettings
 

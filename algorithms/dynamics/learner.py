@@ -9,11 +9,11 @@ from rollcast import seeding
 from rollcast.algorithms.common import ray_private, rendezvous
 from rollcast.algorithms.common.learner import RollcastLearner
 from rollcast.algorithms.on_policy.learner import Shard, fetched
+from rollcast.data.dataset import check_learner_data
 from rollcast.learning.dynamics import datasets
 from rollcast.learning.dynamics.rollouts import transitions
 from rollcast.learning.dynamics.trainer import DynamicsTrainer
 from rollcast.learning.peers import Peers
-from rollcast.learning.preparing import check_learner_data
 from rollcast.learning.rollout import envs_of_learner
 from rollcast.learning.stepping import TOTAL_LOSS
 from rollcast.policy.weights import Weights, read_weights, write_weights

@@ -5,8 +5,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from rollcast.learning.peers import Peers
-from rollcast.learning.transformer_losses import cross_entropy, losses, squared_error
-from rollcast.learning.transformer_updater import TransformerUpdater, learning_rate
+from rollcast.learning.transformer.losses import cross_entropy, losses, squared_error
+from rollcast.learning.transformer.updater import TransformerUpdater, learning_rate
 from rollcast.policy.transformer.network import DecisionTransformer, Dropout, DropoutRates
 from small_transformers import BOX, DISCRETE, dt_settings, segments, transformer
 

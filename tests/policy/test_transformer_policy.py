@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import tiny_envs
 from rollcast import InputError
-from rollcast.learning.segmentation import gather, returns_to_go
+from rollcast.learning.transformer.segmentation import gather, returns_to_go
 from rollcast.policy.transformer.actor import Context, TransformerActor
 from rollcast.policy.transformer.policy import TransformerPolicy
 from small_transformers import BOX, DISCRETE, OBSERVATIONS, transformer

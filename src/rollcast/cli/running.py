@@ -143,7 +143,7 @@ def _conclude(director: "Director", run: RunFolder, as_given: Path, status: int)
             print(f"The winner is in {folder}/best.yaml. For curves: rollcast report {folder}")
         elif study.is_sweep:
             print(f"No trial has a value of {study.sweep.metric}, so there is no winner.")
-        elif not status and study.experiment.env:
+        elif not status and study.experiment.env and not study.learns_dynamics:
             print(f"Finished. To try the policy: rollcast evaluate {folder}")
         elif not status:
             print(f"Finished. For curves: rollcast report {folder}")

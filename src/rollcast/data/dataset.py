@@ -16,6 +16,7 @@ from rollcast.data.episodes import ColumnFiles, Episodes, Summary
 from rollcast.data.sources import Source
 from rollcast.errors import InputError, notices
 from rollcast.settings.data import DataSettings
+from rollcast.settings.sections import OfflineDataSettings
 from rollcast.storage import atomic, locks
 from rollcast.storage.caches import cache_folder
 from rollcast.storage.formats import DATA_CACHE
@@ -59,6 +60,24 @@ class Dataset:
     def sha256(self) -> dict[str, str]:
         """Of each policy's steps, so it holds when files are moved or change their format."""
         return {name: episodes.summary.sha256 for name, episodes in self.policies.items()}
+
+
+def check_learner_data(
+    drivers: object, own: object, settings: OfflineDataSettings, rank: int
+) -> None:
+    if own != drivers:
+        raise InputError(
+            f"Learner {rank} finds other data than the driver in {settings.input_config.paths[0]}. "
+            "On a cluster, the data must be in a shared folder or on S3."
+        )
+
+
+def check_same_data(saved: object, found: object, settings: OfflineDataSettings) -> None:
+    if saved != found:
+        raise InputError(
+            f"The data in {', '.join(settings.input_config.paths)} is not what the checkpoint was "
+            "trained on. To go on with other data, start a new run with `init_from`."
+        )
 
 
 def _digest(values: object) -> str:

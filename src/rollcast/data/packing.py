@@ -1,7 +1,6 @@
 """RLlib's two ways to pack arrays, decoded without running or importing anything they name."""
 
 import base64
-import binascii
 import io
 import math
 import pickle
@@ -38,7 +37,7 @@ def unpack(text: str | bytes, limit: int) -> Any:
         return _built(_InertUnpickler(io.BytesIO(pickled)).load(), [len(pickled)])
     except PackingError:
         raise
-    except (binascii.Error, Exception) as error:  # a damaged pickle can raise anything
+    except Exception as error:  # a damaged pickle can raise anything
         raise PackingError(f"is packed, but damaged ({error})") from None
 
 

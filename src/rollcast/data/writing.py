@@ -13,7 +13,7 @@ from rollcast.data.chunks import CHUNK_BYTES
 from rollcast.errors import InputError
 from rollcast.policy import spaces
 from rollcast.policy.spaces import Array, Space
-from rollcast.storage import atomic
+from rollcast.storage import atomic, mirrors
 
 
 class Recording(NamedTuple):
@@ -33,7 +33,7 @@ def write(
     out: Path, episodes: Iterable[Recording], observations: Space, actions: Space, origin: str
 ) -> None:
     """Parquet if the name ends in .parquet. `origin` says in words who played where."""
-    if out.parts and out.parts[0].endswith(":"):
+    if mirrors.is_url(out):
         raise InputError("--out is a URL, but a dataset is written to a local or mounted folder.")
     is_parquet = out.suffix.lower() == ".parquet"
     if out.suffix.lower() in (".csv", ".json", ".h5", ".hdf5", ".npz", ".zip"):

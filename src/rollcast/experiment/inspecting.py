@@ -11,15 +11,14 @@ from rollcast.settings.overrides import Overrides
 from rollcast.storage import locks, mirrors
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
-from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint
+from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint, is_saved_at
 
 _ERRORS = [prefix + name for name in metrics.MODEL_ERRORS for prefix in ("", "baseline_")]
 
 
 def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
     path, own_files = mirrors.local(given, "reader"), (RUN, TRIAL, CHECKPOINT, POLICY)
-    is_remote = mirrors.is_url(given)
-    is_remote_data = is_remote and not any(mirrors.modified_at(path / k.file) for k in own_files)
+    is_remote_data = mirrors.is_url(given) and not is_saved_at(path)
     if not is_remote_data:
         path = mirrors.opened(given)
     if any(path.name == kind.file and kind.is_in(path.parent) for kind in own_files):

@@ -12,8 +12,10 @@ from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.data import DataSettings
 from rollcast.settings.dynamics import CuriositySettings, DynamicsModelSettings
 from rollcast.settings.experiment import Experiment, Stop
+from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
+from rollcast.settings.grouping import keys_that_can_change
 from rollcast.settings.offline import DTSettings
-from rollcast.settings.sections import OfflineDataSettings, keys_that_can_change
+from rollcast.settings.sections import OfflineDataSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +44,12 @@ class Plan:
         settings = settings.replace(python_path=settings.python_path + algorithm_path)
         settings = user_code.anchored(settings, folders)
         if isinstance(settings, DTSettings):
-            from rollcast.learning import preparing
+            from rollcast.learning.transformer import preparing
 
             _check_offline_stop(experiment.stop, settings)
             settings = preparing.with_defaults_from_data(settings)
-        for name in (
-            ("episode_return", "training_return") if experiment.run == "ForwardDynamics" else ()
-        ):
-            if name in experiment.stop.limits():
+        if isinstance(settings, ForwardDynamicsSettings):
+            for name in experiment.stop.limits().keys() & {"episode_return", "training_return"}:
                 raise InputError(f"`stop.{name}` would never be reached: a model earns no return.")
         phases = [(0, settings)]
 

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from rollcast.data.dataset import check_same_data
 from rollcast.envs import playing, video
 from rollcast.envs.building import probe
 from rollcast.envs.recipe import EnvRecipe
@@ -11,9 +12,9 @@ from rollcast.envs.steps import EnvReader, checked_reset
 from rollcast.envs.wrappers import begin_task
 from rollcast.errors import InputError
 from rollcast.experiment.plan import Plan
-from rollcast.learning import preparing
 from rollcast.learning.dynamics import building
 from rollcast.learning.dynamics import preparing as dynamics
+from rollcast.learning.transformer import preparing
 from rollcast.policy.actor import Actor
 from rollcast.policy.dynamics.spec import DynamicsSpec
 from rollcast.policy.networks import ActorCritic
@@ -23,9 +24,9 @@ from rollcast.policy.transformer import spec as transformer
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.compiler import require_compiler
 from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
+from rollcast.settings.grouping import keys_by_section
 from rollcast.settings.offline import DTSettings
 from rollcast.settings.on_policy import OnPolicySettings
-from rollcast.settings.sections import keys_by_section
 from rollcast.storage.formats import CHECKPOINT
 
 _MOST_ENVS_BUILT = 32
@@ -73,7 +74,7 @@ def check(settings: AlgorithmSettings, weights_from: Path | None, resumes: bool 
         prepared = preparing.prepare(settings, recipe)
         if weights_from and resumes:
             saved = CHECKPOINT.read(weights_from)["state"]["data_sha256"]
-            preparing.check_same_data(saved, prepared.sha256, settings)
+            check_same_data(saved, prepared.sha256, settings)
         if weights_from:
             transformer.check_fits(
                 prepared.specs, read_policy(weights_from), any_horizon=not resumes

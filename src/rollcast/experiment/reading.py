@@ -9,8 +9,8 @@ from rollcast.settings import data, references, rllib_files, search, spellings, 
 from rollcast.settings import overrides as overriding
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.experiment import InitFrom
+from rollcast.settings.grouping import keys_by_section
 from rollcast.settings.overrides import Overrides
-from rollcast.settings.sections import keys_by_section
 from rollcast.storage import trees
 from rollcast.storage.formats import POLICY
 from rollcast.storage.runs import find_policy

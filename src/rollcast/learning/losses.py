@@ -1,4 +1,4 @@
-"""Loss formulas. Each gives one value per row."""
+"""Loss formulas. But for `masked_mean`, each gives one value per row."""
 
 import math
 
@@ -68,6 +68,11 @@ def value_loss(
 def approximate_kl(log_ratio: Tensor) -> Tensor:
     """(r - 1) - log r: unbiased for KL(old ‖ new) over the old policy's actions, and never < 0."""
     return log_ratio.expm1() - log_ratio
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """sum(m x) / sum(m), so that padding neither adds to a loss nor dilutes it."""
+    return (values * mask).sum() / mask.sum().clamp(min=1)
 
 
 def kl_coeff_change(kl: float, target: float) -> float:

@@ -8,7 +8,7 @@ from pydantic import model_validator
 from rollcast.errors import InputError
 from rollcast.settings import schedules, sections, spellings
 from rollcast.settings.algorithm import AlgorithmSettings, Clock
-from rollcast.settings.base import PositiveInt
+from rollcast.settings.base import PositiveInt, Settings
 from rollcast.settings.dynamics import DynamicsSettings
 from rollcast.settings.on_policy import OnPolicySettings
 
@@ -21,10 +21,21 @@ _ONLY_IN_AN_ENV = (
 )
 
 
+class DynamicsSourceSettings(Settings):
+    acting_policy: str | None = None
+    """In an env: a saved actor-critic that samples the actions. By default, they are random."""
+    allow_code: bool = False
+    """Import the `custom_encoder` that it names."""
+    policy_id: str | None = None
+    """From a dataset of several policies: whose episodes to learn from."""
+    prediction_steps: PositiveInt = 10
+    """The k of `k_step_mse`."""
+
+
 class ForwardDynamicsSettings(
     AlgorithmSettings,
     DynamicsSettings,
-    sections.DynamicsSourceSettings,
+    DynamicsSourceSettings,
     sections.RunnerSettings,
     sections.ReadingSettings,
     sections.OfflineDataSettings,

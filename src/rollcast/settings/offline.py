@@ -49,9 +49,39 @@ class Buffer(Settings):
         return values
 
 
+class ContextSettings(Settings):
+    max_seq_len: PositiveInt = 5
+    """The steps that the transformer sees at once."""
+
+
+class TransformerSettings(Settings):
+    model: ContextSettings = Field(default_factory=ContextSettings)
+    """The context."""
+    embed_dim: PositiveInt = 128
+    """The width of a token."""
+    num_layers: PositiveInt = 2
+    """Transformer blocks."""
+    num_heads: PositiveInt = 1
+    """Attention heads in each."""
+    horizon: Annotated[PositiveInt, Field(ge=2)] | None = None
+    """Timesteps with an embedding each. Later ones share the last. By default, the data's most."""
+    normalize_actions: bool = True
+    """Have the network act in [-1, 1], through tanh, and scale that to a Box's bounds."""
+    return_conditioning: bool = True
+    """With `false`, the model sees no returns and clones the data's behaviour."""
+
+    @model_validator(mode="after")
+    def _heads_share_the_width(self) -> Self:
+        if self.embed_dim % self.num_heads:
+            raise ValueError(
+                f"`num_heads` ({self.num_heads}) does not divide `embed_dim` ({self.embed_dim})."
+            )
+        return self
+
+
 class DTSettings(
     AlgorithmSettings,
-    sections.TransformerSettings,
+    TransformerSettings,
     sections.OfflineDataSettings,
     sections.EnvironmentSettings,
 ):

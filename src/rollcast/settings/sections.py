@@ -18,9 +18,8 @@ from rollcast.settings.base import (
     Settings,
 )
 from rollcast.settings.data import DataSettings
-from rollcast.settings.dynamics import DynamicsModelSettings
 from rollcast.settings.model import ModelSettings
-from rollcast.settings.tasks import Name, TaskMixSettings, Tasks, names_of
+from rollcast.settings.tasks import Name, Tasks, names_of
 
 
 class Wrapper(Settings):
@@ -268,77 +267,3 @@ class OfflineDataSettings(Settings):
     """Learn only from this share of the episodes, those with the highest returns."""
     held_out_fraction: Annotated[Number, Field(ge=0, lt=1)] | None = None
     """The share of episodes kept back to measure on. By default 0.1, but 0 for DT with an env."""
-
-
-class DynamicsSourceSettings(Settings):
-    acting_policy: str | None = None
-    """In an env: a saved actor-critic that samples the actions. By default, they are random."""
-    allow_code: bool = False
-    """Import the `custom_encoder` that it names."""
-    policy_id: str | None = None
-    """From a dataset of several policies: whose episodes to learn from."""
-    prediction_steps: PositiveInt = 10
-    """The k of `k_step_mse`."""
-
-
-class ContextSettings(Settings):
-    max_seq_len: PositiveInt = 5
-    """The steps that the transformer sees at once."""
-
-
-class TransformerSettings(Settings):
-    model: ContextSettings = Field(default_factory=ContextSettings)
-    """The context."""
-    embed_dim: PositiveInt = 128
-    """The width of a token."""
-    num_layers: PositiveInt = 2
-    """Transformer blocks."""
-    num_heads: PositiveInt = 1
-    """Attention heads in each."""
-    horizon: Annotated[PositiveInt, Field(ge=2)] | None = None
-    """Timesteps with an embedding each. Later ones share the last. By default, the data's most."""
-    normalize_actions: bool = True
-    """Have the network act in [-1, 1], through tanh, and scale that to a Box's bounds."""
-    return_conditioning: bool = True
-    """With `false`, the model sees no returns and clones the data's behaviour."""
-
-    @model_validator(mode="after")
-    def _heads_share_the_width(self) -> Self:
-        if self.embed_dim % self.num_heads:
-            raise ValueError(
-                f"`num_heads` ({self.num_heads}) does not divide `embed_dim` ({self.embed_dim})."
-            )
-        return self
-
-
-_SECTIONS: list[tuple[str, type[Settings]]] = [
-    ("environment", EnvironmentSettings),
-    ("curriculum", TaskMixSettings),
-    ("offline_data", OfflineDataSettings),
-    ("source", DynamicsSourceSettings),
-    ("preprocessing", ReadingSettings),
-    ("preprocessing", PreprocessingSettings),
-    ("env_runners", RunnerSettings),
-    ("learners", LearnerSettings),
-    ("resources", ResourceSettings),
-    ("evaluation", EvaluationSettings),
-    ("reporting", ReportingSettings),
-    ("debugging", DebuggingSettings),
-    ("model", NetworkSettings),
-    ("model", TransformerSettings),
-    ("model", DynamicsModelSettings),
-]
-
-
-def keys_by_section(schema: type[Settings]) -> dict[str, list[str]]:
-    """Group an algorithm's keys. What no shared section holds belongs to `training`."""
-    shared = {name: group.names() for name, group in _SECTIONS if issubclass(schema, group)}
-    if "target_return" in schema.names():
-        shared["evaluation"].append("target_return")
-    taken = {key for keys in shared.values() for key in keys}
-    return {**shared, "training": [key for key in schema.names() if key not in taken]}
-
-
-def keys_that_can_change(schema: type[Settings]) -> list[str]:
-    """Those that leave the weights, the envs, the data and the workers as they are."""
-    return [*keys_by_section(schema)["training"], "reward_scale", "clip_rewards"]

@@ -208,11 +208,16 @@ class RunFolder:
         return trial
 
 
+def is_saved_at(mirror: Path) -> bool:
+    """Whether S3 holds a run or a part of one there."""
+    return any(mirrors.modified_at(mirror / kind.file) for kind in (RUN, TRIAL, CHECKPOINT, POLICY))
+
+
 def _opened(path: Path, role: mirrors.Role = "reader") -> Path:
     """As `mirrors.opened`, but what is not Rollcast's, such as a whole bucket, is not fetched."""
     own = mirrors.local(path, role)
     if mirrors.is_url(path):
-        if not any(mirrors.modified_at(own / k.file) for k in (RUN, TRIAL, CHECKPOINT, POLICY)):
+        if not is_saved_at(own):
             name = mirrors.shown(own)
             if mirrors.holds_anything(own):
                 raise InputError(f"{name} is not a Rollcast run, trial or checkpoint.")

@@ -6,6 +6,7 @@ import dataclasses
 import numpy as np
 
 from rollcast import seeding
+from rollcast.data.dataset import check_same_data
 from rollcast.data.training_set import TrainingSet
 from rollcast.envs import playing
 from rollcast.envs.building import make_vector_env, probe
@@ -14,7 +15,6 @@ from rollcast.errors import InputError
 from rollcast.learning.collector import Collector
 from rollcast.learning.dynamics import building, datasets
 from rollcast.learning.dynamics.rollouts import transitions
-from rollcast.learning.preparing import check_same_data
 from rollcast.policy.actor import Actor
 from rollcast.policy.dynamics.network import DynamicsNetwork
 from rollcast.policy.dynamics.steps import Steps

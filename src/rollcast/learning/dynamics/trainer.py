@@ -11,6 +11,7 @@ from torch import Tensor
 from rollcast.errors import InputError, notices
 from rollcast.learning import guards
 from rollcast.learning.dynamics.buffer import WindowBuffer
+from rollcast.learning.losses import masked_mean
 from rollcast.learning.minibatches import minibatch_sizes
 from rollcast.learning.optimizer import FlatAdam
 from rollcast.learning.peers import Peers
@@ -39,15 +40,11 @@ def losses(network: DynamicsNetwork, windows: dict[str, Tensor]) -> Tensor:
         windows[name][1:].flatten(0, 1) for name in ("obs", "actions", "observed", "acted")
     )
     log_likelihoods = (
-        _mean(predicted.observation.log_prob(obs), observed),
-        _mean(predicted.action.log_prob(network.actions.target(actions)), acted),
+        masked_mean(predicted.observation.log_prob(obs), observed),
+        masked_mean(predicted.action.log_prob(network.actions.target(actions)), acted),
         predicted.reward.log_prob(windows["rewards"][:-1].flatten()).mean(),
     )
     return -torch.stack(log_likelihoods)
-
-
-def _mean(values: Tensor, is_known: Tensor) -> Tensor:
-    return (values * is_known).sum() / is_known.sum().clamp(min=1)
 
 
 class DynamicsTrainer:

@@ -7,9 +7,9 @@ import numpy as np
 
 from rollcast import seeding
 from rollcast.data.training_set import TrainingSet
-from rollcast.learning import segmentation
 from rollcast.learning.peers import Peers
-from rollcast.learning.segmentation import SegmentationBuffer, Segments
+from rollcast.learning.transformer import segmentation
+from rollcast.learning.transformer.segmentation import SegmentationBuffer, Segments
 from rollcast.policy.spaces import Array
 
 HELD_OUT_SEGMENTS = 1024

@@ -5,12 +5,8 @@ from collections.abc import Collection
 from torch import Tensor
 from torch.nn import functional
 
+from rollcast.learning.losses import masked_mean
 from rollcast.policy.transformer.network import DecisionTransformer
-
-
-def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """sum(m x) / sum(m), so that padding neither adds to a loss nor dilutes it."""
-    return (values * mask).sum() / mask.sum().clamp(min=1)
 
 
 def squared_error(predicted: Tensor, actual: Tensor, mask: Tensor) -> Tensor:

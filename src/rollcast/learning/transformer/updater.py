@@ -9,9 +9,9 @@ from torch import Tensor
 from rollcast.learning import guards
 from rollcast.learning.optimizer import FlatAdam
 from rollcast.learning.peers import Peers
-from rollcast.learning.segmentation import Segments
 from rollcast.learning.stepping import TOTAL_LOSS, OptimizerStep
-from rollcast.learning.transformer_losses import losses
+from rollcast.learning.transformer.losses import losses
+from rollcast.learning.transformer.segmentation import Segments
 from rollcast.policy.inputs import to_tensor
 from rollcast.policy.runtime import keep_freed_memory
 from rollcast.policy.transformer.network import DecisionTransformer

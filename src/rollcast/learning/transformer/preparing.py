@@ -9,11 +9,10 @@ from rollcast.data.dataset import Dataset
 from rollcast.data.training_set import TrainingSet, choose_spaces, training_sets
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError, notices
-from rollcast.learning.batch_hooks import BatchHook
+from rollcast.learning.transformer.batch_hooks import BatchHook
 from rollcast.policy.transformer.network import DecisionTransformer
 from rollcast.policy.transformer.spec import TransformerSpec
 from rollcast.settings.offline import DTSettings
-from rollcast.settings.sections import OfflineDataSettings
 
 _HELD_OUT_WITHOUT_ENV = 0.1
 
@@ -45,24 +44,6 @@ def prepare(settings: DTSettings, recipe: EnvRecipe | None) -> Prepared:
     spaces = choose_spaces(dataset, settings, of_env)
     specs = {name: TransformerSpec.of(settings, name, *pair) for name, pair in spaces.items()}
     return Prepared(training_sets(dataset, settings, spaces), specs, dataset.sha256)
-
-
-def check_learner_data(
-    drivers: object, own: object, settings: OfflineDataSettings, rank: int
-) -> None:
-    if own != drivers:
-        raise InputError(
-            f"Learner {rank} finds other data than the driver in {settings.input_config.paths[0]}. "
-            "On a cluster, the data must be in a shared folder or on S3."
-        )
-
-
-def check_same_data(saved: object, found: object, settings: OfflineDataSettings) -> None:
-    if saved != found:
-        raise InputError(
-            f"The data in {', '.join(settings.input_config.paths)} is not what the checkpoint was "
-            "trained on. To go on with other data, start a new run with `init_from`."
-        )
 
 
 def with_defaults_from_data(settings: DTSettings) -> DTSettings:

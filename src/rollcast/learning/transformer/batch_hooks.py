@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.errors import InputError
-from rollcast.learning.segmentation import Segments
+from rollcast.learning.transformer.segmentation import Segments
 from rollcast.settings import references
 from rollcast.settings.offline import DTSettings
 

@@ -1,0 +1,1 @@
+"""Training a Decision Transformer: its buffer, what feeds that, its losses and its updates."""
