@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import logging.handlers
 import os
+import sys
 import time
 from typing import Any
 
@@ -24,6 +25,12 @@ REPORT_INTERVAL_S = 0.25
 _IDLE_S = 0.05
 
 
+def _unless_exiting(unraisable: Any) -> None:
+    """Ray ends an actor with a SystemExit from a signal, which may land in any finaliser."""
+    if not isinstance(unraisable.exc_value, SystemExit):
+        sys.__unraisablehook__(unraisable)
+
+
 class HostedTrial(tune.Trainable):
     """`config["job"]` says what to train. After that it idles, until Tune reuses or ends it."""
 
@@ -37,6 +44,7 @@ class HostedTrial(tune.Trainable):
         self._is_over = False
         self._notices = logging.handlers.BufferingHandler(capacity=1000)
         notices.handlers, notices.propagate = [self._notices], False
+        sys.unraisablehook = _unless_exiting
         # Tune moves a trial into a scratch folder, which would break an env's relative paths.
         with contextlib.suppress(OSError):
             os.chdir(self._job.working_folder)
