@@ -161,6 +161,9 @@ def test_auto_is_settled_by_the_runs_length_and_the_machine(study_of, monkeypatc
     ]
     assert settled(env_steps=1e7, episode_return=3) is False
     assert settled({"compile": False}, env_steps=1e7) is False
+    assert settled({"num_epochs": {"grid_search": [1, 900]}}, env_steps=10_000) is True
+    encoders = {"custom_encoder": {"grid_search": [None, "mine.py:Encoder"]}}
+    assert settled({"model": encoders}, env_steps=1e7) is False
     assert build().config.compile is False
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert settled(env_steps=1e7) is False

@@ -1,6 +1,7 @@
 """Settle everything that an experiment leaves open, once, into the study that is saved."""
 
 import itertools
+import math
 import secrets
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from rollcast.experiment.plan import Plan, schema_of
 from rollcast.experiment.study import Study
 from rollcast.settings import overrides as overriding
 from rollcast.settings import search, spellings
+from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.base import Settings
 from rollcast.settings.experiment import Experiment
 from rollcast.settings.overrides import Overrides
@@ -129,7 +131,7 @@ def _template(draft: Study, plans: list[Plan]) -> dict[str, Any]:
     """The first plan with every default written out, and the search spaces put back."""
     values = plans[0].as_dict()
     config = values["config"]
-    config["compile"] = all(plan.settings.compile for plan in plans)
+    config["compile"] = _compile_for_all([plan.settings for plan in plans])
     config["python_path"] = list(dict.fromkeys(f for p in plans for f in p.settings.python_path))
     if search.is_space(draft.values.get("env")):
         values["env"] = draft.values["env"]
@@ -153,6 +155,12 @@ def _template(draft: Study, plans: list[Plan]) -> dict[str, Any]:
         del config["seed"]
     whole_run = draft.experiment.as_dict()
     return values | {key: whole_run[key] for key in ("seeds", "sweep", "wandb") if whole_run[key]}
+
+
+def _compile_for_all(each: list[AlgorithmSettings]) -> bool:
+    """If it pays for some trials, unless that would trace a user's code unasked."""
+    may = all(own.compile or math.isfinite(own.updates_to_repay_compiling) for own in each)
+    return may and any(own.compile for own in each)
 
 
 def _with_lengths(value: Any, env_steps: int | None) -> Any:
