@@ -5,7 +5,7 @@ stop: {env_steps: 1_000_000}
 config:
   num_envs_per_env_runner: 8
   train_batch_size_per_learner: 2048
-  minibatch_size: 64
+  minibatch_size: 256
   num_epochs: 10
   lr: {schedule: linear, start: 3e-4}
   vf_loss_coeff: 0.25
