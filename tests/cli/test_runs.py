@@ -21,7 +21,7 @@ from rollcast.settings import yaml_io
 from rollcast.storage.runs import find_checkpoint
 
 ITERATIONS = 150
-CONFIG = {key: value for key, value in SMALL.items() if key != "env"}
+CONFIG = {key: value for key, value in SMALL.items() if key != "env"} | {"compile": False}
 
 
 def write_experiment(folder, env="Pendulum-v1", iterations=ITERATIONS, **changes):

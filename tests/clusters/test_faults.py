@@ -32,7 +32,7 @@ def actors(name, parent=None):
 
 
 def pendulum(folder, iterations=ITERATIONS, **config):
-    config = {"seed": 0, "normalize_observations": True, **config}
+    config = {"seed": 0, "compile": False, "normalize_observations": True, **config}
     return write_experiment(folder, config, env="Pendulum-v1", stop={"iterations": iterations})
 
 

@@ -101,7 +101,7 @@ def test_submit_a_sweep_of_an_own_env_then_serve_its_winner(here, terminal, proj
 @pytest.mark.parametrize("out", ["run", "s3://bucket/stopped"])
 def test_a_stopped_job_leaves_a_checkpoint_and_resumes(here, project, out):
     changes = ["config.lr=3e-4", "config.num_env_runners=0", "config.num_learners=0"]
-    changes += ["stop.env_steps=1e9", "checkpoint.interval=7"]
+    changes += ["stop.env_steps=1e9", "checkpoint.interval=7", "config.compile=false"]
     job_id = here("submit", project / "sweep.yaml", *changes, "--out", out, "--no-wait").out.strip()
 
     def trial():

@@ -38,7 +38,9 @@ def test_a_transition_that_breaks_the_rule_earns_most():
     assert metrics["intrinsic_reward_std"] > 0
 
 
-@pytest.mark.parametrize("name", COMBINATIONS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "remote")) for n in COMBINATIONS]
+)
 def test_a_resumed_run_equals_an_unbroken_one(build, tmp_path, caplog, name):
     algorithm = build(**COMBINATIONS[name], curiosity=CURIOUS)
     algorithm.train(), algorithm.train()

@@ -154,11 +154,8 @@ def test_auto_is_settled_by_the_runs_length_and_the_machine(study_of, monkeypatc
         return study_of(stop=stop, config=config).values["config"]["compile"]
 
     assert [settled(env_steps=n) for n in (10_000, 10_000_000)] == [False, True]
-    assert [settled(), settled(time_s=5), settled(updates=1e6, iterations=9)] == [
-        True,
-        False,
-        False,
-    ]
+    assert [settled(time_s=seconds) for seconds in (5, 600)] == [False, True]
+    assert settled() is settled(updates=1e6, iterations=9) is False
     assert settled(env_steps=1e7, episode_return=3) is False
     assert settled({"compile": False}, env_steps=1e7) is False
     assert settled({"num_epochs": {"grid_search": [1, 900]}}, env_steps=10_000) is True

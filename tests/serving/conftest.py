@@ -57,6 +57,7 @@ def trained(tmp_path_factory):
             "multi_binary": lambda: _ppo("Match", {"kind": "multi_binary"}),
             "lstm": lambda: _ppo("Drift", normalize_observations=True, frame_stack=2, model=LSTM),
             "pixels": lambda: _ppo("Camera", **PIXELS),
+            "curious": lambda: _ppo("Drift", curiosity={"weight": 1}),
             "masked_parts": lambda: _ppo("Locks", {"source": "observation"}),
             "cue_recall": lambda: _ppo("rollcast/CueRecall-v0", model=GRU),
             "taxi": lambda: _ppo("Taxi-v3", max_episode_steps=20),

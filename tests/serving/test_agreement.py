@@ -97,7 +97,9 @@ def test_other_spaces_and_heads_export(trained, cli, kind):
         assert_same(play(own.env, in_onnxruntime("policy.onnx"), seed)[0], expected)
 
 
-@pytest.mark.parametrize("kind", ["lstm", "pixels", "cue_recall", "taxi", "masked_parts"])
+@pytest.mark.parametrize(
+    "kind", ["lstm", "pixels", "curious", "cue_recall", "taxi", "masked_parts"]
+)
 def test_variants_act_alike_when_loaded_served_and_exported(trained, cli, kind):
     own = trained(kind)
     assert cli("export", own.path, "--out", "policy.onnx").status == 0

@@ -75,9 +75,7 @@ class AlgorithmSettings(
             "time_s": self.updates_to_repay_compiling / _SECONDS_TO_REPAY_COMPILING,
         }
         # A limit on the return may be reached at any time, so it counts as no length.
-        updates = min(
-            (end * per_unit.get(name, 0) for name, end in limits.items()), default=math.inf
-        )
+        updates = min((end * per_unit.get(name, 0) for name, end in limits.items()), default=0)
         pays = math.isfinite(self.updates_to_repay_compiling)
         if not self.num_gpus_per_learner:
             pays = pays and updates >= self.updates_to_repay_compiling and not what_is_missing()
