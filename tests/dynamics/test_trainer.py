@@ -237,3 +237,18 @@ def test_a_native_envs_reset_steps_stay_out():
     np.testing.assert_allclose(
         moved[~lane["first"][1:]], lane["obs"][1:][~lane["first"][1:], 0], atol=1e-6
     )
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(2), spaces.Box(-1, 1, (1,))])
+def test_the_traced_step_equals_the_plain_one_on_uneven_minibatches(monkeypatch, space):
+    monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)  # the slow tests compile it
+    monkeypatch.setattr("rollcast.learning.compiling._kernels", {})
+    monkeypatch.setattr("rollcast.learning.stepping.require_compiler", lambda: None)
+    results = []
+    for accelerate in (False, True):
+        plain = trainer(space, windows_per_update=8)
+        own = DynamicsTrainer(plain.network, plain._settings, Peers(), 1, accelerate)
+        own.add([episode(rng().normal(size=24), np.arange(24) % 2)])
+        results.append(own.train(0, rng()))
+    assert results[0]["num_updates"] == 3  # of 8, 8 and 7 windows
+    assert results[1] == pytest.approx(results[0], rel=1e-4)

@@ -1,6 +1,6 @@
 """The recurrent network that predicts an episode's next step."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -61,14 +61,14 @@ class DynamicsNetwork(nn.Module):
     def forward(self, obs: Tensor, actions: Tensor, hidden: Tensor) -> Prediction:
         """`obs` and `actions` are [time, sequence, ...], and `hidden` is from before the first."""
         x = self._inputs(obs, actions)
-        states, last = self.rnn(x, hidden[None])
+        states = self._recur(x, hidden)
         outputs = self.heads(self.after(torch.cat([x, states], -1))).flatten(0, 1)
         of_obs, of_action, of_reward = outputs.split(self._splits, -1)
         logits, means, log_scales = of_reward.chunk(3, -1)
         center, unit = self.reward.mean, self.reward.deviation
         reward = GaussianMixture(logits, center + unit * means, unit.log() + bounded(log_scales))
         observation = self._observation(obs.flatten(0, 1), of_obs)
-        return Prediction(observation, self.actions.distribution(of_action), reward, last[0])
+        return Prediction(observation, self.actions.distribution(of_action), reward, states[-1])
 
     def step(self, obs: Tensor, actions: Tensor, hidden: Tensor) -> Prediction:
         """One step from each row."""
@@ -100,6 +100,15 @@ class DynamicsNetwork(nn.Module):
 
     def tensor(self, array: Array) -> Tensor:
         return to_tensor(array, self.heads.weight.device)
+
+    def _recur(self, x: Tensor, hidden: Tensor) -> Tensor:
+        if isinstance(x.shape[1], int):
+            return cast(Tensor, self.rnn(x, hidden[None])[0])
+        # While being compiled: torch's GRU would fix the number of sequences.
+        states, weights = [hidden], list(self.rnn.parameters())
+        for step in x.unbind():
+            states.append(gru_cell(step, states[-1], weights, torch))
+        return torch.stack(states[1:])
 
     def _inputs(self, obs: Tensor, actions: Tensor) -> Tensor:
         return self.before.forward(torch.cat([self.obs(obs), self.actions(actions)], -1))
