@@ -31,6 +31,9 @@ class TargetNetwork:
         share = self._total.reciprocal()
         for own, source in zip(self.network.parameters(), self._source.parameters(), strict=True):
             own.lerp_(source, share)
+        self.take_buffers()
+
+    def take_buffers(self) -> None:
         for buffer, present in zip(self.network.buffers(), self._source.buffers(), strict=True):
             buffer.copy_(present)
 

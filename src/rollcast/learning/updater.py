@@ -112,10 +112,17 @@ class Updater:
             means = {name: values.mean() for name, values in self.step.by_name(latest).items()}
             if self.objective.stop_after_epoch(means):
                 break
-        for buffer in self._network.buffers() if model.custom_encoder and peers.size > 1 else ():
-            if buffer.is_floating_point():  # such as batch norm's, of which one copy is saved
-                peers.sum(buffer).div_(peers.size)
+        if model.custom_encoder and peers.size > 1:
+            self._agree_on_buffers()
         return self.step.by_name(steps), explained_variance
+
+    def _agree_on_buffers(self) -> None:
+        """Each learner has moved its own batch norm's statistics, and only one copy is saved."""
+        for buffer in self._network.buffers():
+            if buffer.is_floating_point():
+                self._peers.sum(buffer).div_(self._peers.size)
+        if self.objective.target:
+            self.objective.target.take_buffers()
 
     def _predict(self, rows: Rows, actions: Tensor) -> Batch:
         """In one pass, or where activations are large, in parts of a minibatch's size."""
