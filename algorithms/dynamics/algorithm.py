@@ -44,7 +44,6 @@ class ForwardDynamics(OneModuleAlgorithm[ForwardDynamicsSettings]):
         settings = self._settings
         recipe = recipe_of(settings.training_env()) if settings.env else None
         self._source = source = preparing.prepare(settings, recipe)
-        self._sha256 = source.sha256
 
         # The driver's copy of the weights: what is measured and saved.
         spec = module.module_spec(source.network.spec)
@@ -65,7 +64,7 @@ class ForwardDynamics(OneModuleAlgorithm[ForwardDynamicsSettings]):
             if self._runners:
                 self._runners.start()
                 self.env_runner_group = self._runners.group()
-            start_together(self._learners, read_weights(self._network), self._sha256)
+            start_together(self._learners, read_weights(self._network), source.sha256)
         except BaseException:
             self._stop_workers()
             raise
@@ -139,7 +138,7 @@ class ForwardDynamics(OneModuleAlgorithm[ForwardDynamicsSettings]):
         state = {
             "learner": self._learners.call("snapshot", only_first=True)[0],
             "memories": self._learners.call("memory"),
-            "data_sha256": self._sha256,
+            "data_sha256": self._source.sha256,
             "example": self._example(),
             **(self._runners.state() if self._runners else {}),
         }
@@ -160,7 +159,7 @@ class ForwardDynamics(OneModuleAlgorithm[ForwardDynamicsSettings]):
 
     def _restore(self, checkpoint: Checkpoint, seed: int) -> None:
         state = checkpoint.state
-        preparing.check_same_source(state["data_sha256"], self._sha256, self._settings)
+        preparing.check_same_source(state["data_sha256"], self._source.sha256, self._settings)
         self._load_model(checkpoint.policy, state["learner"])
         load_memories(self._learners, state["memories"])
         if self._runners:

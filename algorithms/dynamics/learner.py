@@ -49,11 +49,8 @@ class DynamicsLearner(RollcastLearner[ForwardDynamicsSettings]):
         self, shard: Shard, request: UpdateRequest
     ) -> tuple[dict[str, Any], Weights | None]:
         """Return the metrics and, from the first learner only, the new weights."""
-        trainer, rank, count = (
-            self.trainer,
-            self._peers.rank,
-            self._settings.train_batch_size_per_learner,
-        )
+        trainer, rank = self.trainer, self._peers.rank
+        count = self._settings.train_batch_size_per_learner
         rng = seeding.generator(request.seed, seeding.Stream.LEARNER, rank, request.iteration)
         with self._learning(seeding.draw_seed(rng)):
             if self._replay:

@@ -13,7 +13,12 @@ from rich.table import Table
 from rich.text import Text
 
 from rollcast.experiment.jobs import News
-from rollcast.experiment.metrics import EVALUATION_RETURN, HELD_OUT_LOSS, TRAINING_RETURN
+from rollcast.experiment.metrics import (
+    EVALUATION_RETURN,
+    HELD_OUT_LOSS,
+    ONE_STEP_ERROR,
+    TRAINING_RETURN,
+)
 from rollcast.experiment.study import Study
 from rollcast.experiment.wording import number
 from rollcast.storage.history import Row
@@ -25,7 +30,7 @@ _SCORES = {
     TRAINING_RETURN: "return",
     EVALUATION_RETURN: "evaluation",
     HELD_OUT_LOSS: "held-out loss",
-    "one_step_mse": "one-step error",
+    ONE_STEP_ERROR: "one-step error",
     "k_step_mse": "k-step error",
 }
 _GROUPS = {

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rollcast.experiment.metrics import ONE_STEP_ERROR
 from rollcast.experiment.plan import Plan
 from rollcast.settings import search, yaml_io
 from rollcast.settings.algorithm import Clock
@@ -56,7 +57,7 @@ class Study:
 
     @property
     def sweep(self) -> Sweep:
-        by_error = {"metric": "one_step_mse", "mode": "min"} if self.learns_dynamics else {}
+        by_error = {"metric": ONE_STEP_ERROR, "mode": "min"} if self.learns_dynamics else {}
         return self.experiment.sweep or Sweep.parse(by_error)
 
     @property

@@ -9,11 +9,11 @@ from torch import Tensor
 from rollcast.errors import InputError
 from rollcast.learning.capturing import Captured
 from rollcast.learning.compiling import Compiled, Function
+from rollcast.learning.objective import Batch
 from rollcast.learning.optimizer import GRADIENT_NORM, FlatAdam
 from rollcast.learning.peers import Peers
 from rollcast.settings.compiler import require_compiler
 
-Batch = dict[str, Any]
 TOTAL_LOSS = "total_loss"
 
 

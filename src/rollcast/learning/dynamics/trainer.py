@@ -90,10 +90,8 @@ class DynamicsTrainer:
     def train(self, env_steps: int, rng: np.random.Generator) -> dict[str, Any]:
         """Run the epochs, if enough steps have come. All learners get the same metrics."""
         settings, peers = self._settings, self._peers
-        held, lr = (
-            sum(peers.gather(len(self.buffer), self._device)),
-            value_at(settings.lr, env_steps),
-        )
+        held = sum(peers.gather(len(self.buffer), self._device))
+        lr = value_at(settings.lr, env_steps)
         metrics = {"buffer_steps": held, "default_optimizer_learning_rate": lr, "num_updates": 0}
         if (
             held < settings.minimum_dataset_size
@@ -149,14 +147,12 @@ class DynamicsTrainer:
 
     def _say_if_episodes_are_too_short(self) -> None:
         length = self._settings.window_length
-        fewest = min(self._peers.gather(int(self.buffer.sizes.min()), self._device))
-        if fewest < length:
+        fewest = int(self.buffer.sizes.min())
+        if min(self._peers.gather(fewest, self._device)) < length:
             return
         # A policy that learns changes its episodes, so it has until the buffer is full.
         is_curiosity = isinstance(self._settings, CuriositySettings)
-        is_full = all(
-            self._peers.gather(int(self.buffer.sizes.min()) == self.buffer.capacity, self._device)
-        )
+        is_full = all(self._peers.gather(fewest == self.buffer.capacity, self._device))
         if not self.optimizer.steps and (is_full or not is_curiosity):
             raise InputError(f"`window_length` ({length}) is longer than every episode so far.")
         notices.warning(
