@@ -4,7 +4,6 @@ import json
 import typing
 
 from rollcast.experiment.registry import BUILT_IN
-from rollcast.settings.base import Settings
 from rollcast.settings.data import DataSettings
 from rollcast.settings.dynamics import DynamicsSettings
 from rollcast.settings.experiment import Experiment
@@ -16,22 +15,20 @@ def rows(schema, keys=None, prefix=""):
         key = field.alias or name
         if keys is not None and key not in keys:
             continue
-        kinds = typing.get_args(field.annotation) or [field.annotation]
-        groups = [k for k in kinds if isinstance(k, type) and issubclass(k, Settings)]
-        is_list = typing.get_origin(field.annotation) is list
-        is_group = bool(groups) and float not in kinds and not is_list
+        group = schema.group_at(key)
         default = None if field.is_required() else field.get_default(call_default_factory=True)
-        shown = "" if is_group or default is None else f"`{json.dumps(default)}`"
+        shown = "" if group or default is None else f"`{json.dumps(default)}`"
         text = " ".join(field.description.split())
         if typing.get_origin(field.annotation) is typing.Literal:
-            text += f" One of {', '.join(f'`{kind}`' for kind in kinds)}."
-        if is_group and groups[0].__doc__:
-            text += f" {groups[0].__doc__}"
+            choices = typing.get_args(field.annotation)
+            text += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
+        if group and group.__doc__:
+            text += f" {group.__doc__}"
         yield f"| `{prefix}{key}` | {shown} | {text} |"
-        if is_group:
-            is_model = issubclass(groups[0], DynamicsSettings)  # its keys are ForwardDynamics's
-            own = set(groups[0].names()) - set(DynamicsSettings.names() if is_model else ())
-            yield from rows(groups[0], own, prefix=f"{prefix}{key}.")
+        if group:
+            is_model = issubclass(group, DynamicsSettings)  # its keys are ForwardDynamics's
+            own = set(group.names()) - set(DynamicsSettings.names() if is_model else ())
+            yield from rows(group, own, prefix=f"{prefix}{key}.")
 
 
 def table(title, lines):

@@ -61,16 +61,7 @@ class EnvRecipe:
                 raise InputError("The policy observes this env's pictures, so use --video.")
             render_mode = "rgb_array"
         config = {**settings.env_config, **({"render_mode": render_mode} if render_mode else {})}
-        try:
-            env: Env = self._construct(
-                self._resolve(), EnvContext(config, worker_index, vector_index)
-            )
-        except InputError as error:
-            if render_mode and "render_mode" in str(error):
-                raise InputError(
-                    f"`{self.name}` cannot be drawn: it takes no `render_mode` {render_mode}."
-                ) from None
-            raise
+        env: Env = self._construct(self._resolve(), EnvContext(config, worker_index, vector_index))
         if not isinstance(env, gym.Env):
             raise InputError(f"`{self.name}` made a {type(env).__name__}, not a gymnasium.Env.")
         for space in ("observation_space", "action_space"):
@@ -163,6 +154,8 @@ class EnvRecipe:
                 return source.create(config)
             if _takes_whole_config(source, config):
                 return source(config)
+            if "render_mode" in config and not _takes(source, "render_mode"):
+                raise self._refusal_of("render_mode")
             _check_arguments(f"`{self.name}` cannot take this `env_config`", source, **config)
             return source(**config)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
@@ -170,8 +163,13 @@ class EnvRecipe:
         except TypeError as error:
             for key in config:
                 if f"unexpected keyword argument {key!r}" in str(error):
-                    raise InputError(f"`{self.name}` takes no `env_config.{key}`.") from None
+                    raise self._refusal_of(key) from None
             raise
+
+    def _refusal_of(self, key: str) -> InputError:
+        if key == "render_mode":
+            return InputError(f"`{self.name}` cannot be drawn: it takes no `render_mode`.")
+        return InputError(f"`{self.name}` takes no `env_config.{key}`.")
 
     def _wrap(self, env: Env, wrapper: Wrapper) -> Env:
         name = wrapper_class = wrapper.name
@@ -227,6 +225,11 @@ def _signature(call: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(call)
     except ValueError:  # compiled code may not tell
         return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _takes(call: Callable[..., Any], keyword: str) -> bool:
+    parameters = _signature(call).parameters.values()
+    return any(each.name == keyword or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _takes_whole_config(factory: Callable[..., Any], config: EnvContext) -> bool:

@@ -9,7 +9,7 @@ from rollcast.algorithms.common.workers import Workers, prepare_cluster
 from rollcast.algorithms.on_policy.learner import OnPolicyLearner, UpdateRequest
 from rollcast.algorithms.on_policy.runners import Runners
 from rollcast.envs.recipe import EnvRecipe
-from rollcast.learning.dynamics.building import build_network
+from rollcast.learning.dynamics.building import build_for_env
 from rollcast.policy.dynamics.spec import DynamicsSpec
 from rollcast.policy.weights import Weights, read_weights
 
@@ -24,7 +24,7 @@ class Team:
         settings, self._curious_about, start = config.settings(), None, None
         if settings.curiosity:
             policy = cast(dict[str, Any], spec.model_config)["spec"]
-            network = build_network(settings.curiosity, policy, settings.run_seed)
+            network = build_for_env(settings.curiosity, policy, settings.run_seed, recipe)
             self._curious_about, start = network.spec, (network.spec, read_weights(network))
         placement, runner_slots, learner_slots = prepare_cluster(settings)
         self.runners = Runners(config, settings, recipe, spec, placement.runners, runner_slots)

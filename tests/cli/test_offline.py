@@ -96,6 +96,14 @@ def test_bad_experiments_are_refused_before_anything_starts(cli, file, changes, 
     assert (done.status, message in done.err) == (2, True), done.err
 
 
+def test_a_change_to_one_key_of_a_group_keeps_the_others(file):
+    changes = "changes=[{updates: 4, config: {optimizer: {weight_decay: 0.5}}}]"
+    study, _ = resolving.load(file, overrides.parse([changes, "config.optimizer.betas=[0.1,0.2]"]))
+    optimizer = study.plan({}).settings_at(4).optimizer
+    assert (optimizer.weight_decay, optimizer.betas) == (0.5, [0.1, 0.2])
+    assert study.values["changes"][0]["config"] == {"optimizer": {"weight_decay": 0.5}}
+
+
 def test_resuming_with_moved_data_changes_and_an_env(cli, file, tmp_path):
     changes = [
         "changes=[{updates: 4, config: {lr: 0.5}}]",

@@ -114,6 +114,11 @@ def test_bad_settings_are_refused(build, own, message):
         build(curiosity=own)
 
 
+def test_a_window_longer_than_the_time_limit_is_refused_at_once(build):
+    with pytest.raises(InputError, match="longer than every episode: .* ends them after 2 steps"):
+        build(max_episode_steps=2, curiosity=CURIOUS | {"window_length": 4})
+
+
 @pytest.mark.slow
 def test_it_finds_the_goal_that_plain_ppo_misses(tmp_path):
     returns = {}

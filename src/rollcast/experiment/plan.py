@@ -5,15 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from rollcast.errors import InputError
+from rollcast.experiment import changes as changing
 from rollcast.experiment import registry
-from rollcast.settings import overrides as overriding
 from rollcast.settings import references, shipped, user_code
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.data import DataSettings
-from rollcast.settings.dynamics import CuriositySettings, DynamicsModelSettings
 from rollcast.settings.experiment import Experiment, Stop
 from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
-from rollcast.settings.grouping import keys_that_can_change
 from rollcast.settings.offline import DTSettings
 from rollcast.settings.sections import OfflineDataSettings
 
@@ -58,20 +56,9 @@ class Plan:
             where, before = f"changes.{index}.config", phases[-1][1]
             if change.as_dict().keys() != {schema.clock, "config"}:
                 raise InputError(f"`changes.{index}` should have `{schema.clock}` and `config`.")
-            for key in change.config:
-                check_can_change(key, schema, f"{where}.{key}")
-            given: overriding.Overrides = {("config", k): v for k, v in change.config.items()}
-            config = overriding.apply({"config": before.as_dict()}, given)["config"]
-            if "curiosity" in change.config and isinstance(before.as_dict()["curiosity"], dict):
-                _keep_the_rest_of_curiosity(config, before.as_dict()["curiosity"], where)
-            phases.append((change.at, schema.parse(config, where).resolved(length)))
-            after = phases[-1][1].as_dict()
-            resolved = {own: after[own] for own in map(schema.own_spelling, change.config)}
-            if resolved.get("curiosity") and isinstance(change.config["curiosity"], dict):
-                resolved["curiosity"] = {
-                    k: resolved["curiosity"][k] for k in change.config["curiosity"]
-                }
-            changes.append(change.replace(config=resolved))
+            after = changing.applied(before, change.config, where).resolved(length)
+            phases.append((change.at, after))
+            changes.append(change.replace(config=changing.as_resolved(change.config, after)))
         return cls(experiment.model_copy(update={"changes": changes}), phases)
 
     @property
@@ -106,15 +93,6 @@ def schema_of(
     return registry.settings_class(experiment.run, given + found), found
 
 
-def _keep_the_rest_of_curiosity(config: dict[str, Any], before: dict[str, Any], where: str) -> None:
-    if isinstance(config["curiosity"], dict):
-        config["curiosity"] = before | config["curiosity"]
-        after = CuriositySettings.parse(config["curiosity"], f"{where}.curiosity").as_dict()
-        for key in DynamicsModelSettings.names():
-            if after[key] != before[key]:
-                raise InputError(f"`curiosity.{key}` cannot change in the middle of a run.")
-
-
 def _check_offline_stop(stop: Stop, settings: DTSettings) -> None:
     if stop.training_return is not None:
         raise InputError(
@@ -122,12 +100,3 @@ def _check_offline_stop(stop: Stop, settings: DTSettings) -> None:
         )
     if stop.episode_return is not None and not settings.evaluation_interval:
         raise InputError("`stop.episode_return` needs an `env` and `config.evaluation_interval`.")
-
-
-def check_can_change(key: str, schema: type[AlgorithmSettings], name: str) -> None:
-    key = schema.own_spelling(key)
-    if key in schema.names() and key not in keys_that_can_change(schema):
-        raise InputError(
-            f"`{name}` cannot change in the middle of a run. Only the `training` settings, "
-            "and PPO's `reward_scale` and `clip_rewards`, can."
-        )

@@ -98,14 +98,12 @@ def _check_on_policy(settings: OnPolicySettings, weights_from: Path | None, resu
     spec = probe(recipe, settings)
     Actor(spec, ActorCritic(spec)).network.use_bf16(settings.bf16)
     if settings.curiosity:
-        model = building.build_network(settings.curiosity, spec, settings.run_seed).spec
+        model = building.build_for_env(settings.curiosity, spec, settings.run_seed, recipe).spec
         learned = (
             CHECKPOINT.read(weights_from)["state"]["learner"] if weights_from and resumes else {}
         )
         if "curiosity" in learned:
             model.check_fits(DynamicsSpec.from_dict(learned["curiosity"]["spec"]))
-        limit = recipe.longest_episode()
-        settings.curiosity.check_window(limit, f"`{recipe.name}` ends them after")
     recipes = [recipe]
     if settings.evaluation_env() != recipe.settings:
         recipes.append(EnvRecipe(settings.evaluation_env()))

@@ -55,7 +55,7 @@ def plan_resume(run: RunFolder, overrides: Overrides) -> tuple[Study, list[Plan]
     if study.is_sweep:
         _refuse_unequal_trials(saved, study)
     else:
-        study = _without_overridden_changes(study, overrides)
+        study = _without_overridden_changes(study, overrides, plans[0])
     for trial in started:
         _check_readable(trial)
     progress = started[0].progress()
@@ -124,14 +124,13 @@ def _refuse_unequal_trials(saved: Study, study: Study) -> None:
             )
 
 
-def _without_overridden_changes(study: Study, overrides: Overrides) -> Study:
+def _without_overridden_changes(study: Study, overrides: Overrides, plan: Plan) -> Study:
     """An override is to act now, and an entry in `changes` would hide it."""
     paths = {path[1:3] for path in overrides if path[:1] == ("config",) != path}
     paths |= {(other,) for path in paths for other in spellings.other_spellings(path[0])}
     changes, hidden = copy.deepcopy(study.values.get("changes", [])), set()
     for change, path in itertools.product(changes, paths):
-        # A change sets curiosity's keys one by one, and anything else whole.
-        config, is_part = change["config"], len(path) > 1 and path[0] == "curiosity"
+        config, is_part = change["config"], len(path) > 1 and bool(plan.settings.group_at(path[0]))
         group, key = (config.get(path[0]) or {}, path[1]) if is_part else (config, path[0])
         if key in group:
             del group[key]

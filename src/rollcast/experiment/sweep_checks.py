@@ -5,7 +5,8 @@ from typing import Any
 
 from rollcast.errors import InputError
 from rollcast.experiment import metrics
-from rollcast.experiment.plan import Plan, check_can_change
+from rollcast.experiment.changes import check_can_change
+from rollcast.experiment.plan import Plan
 from rollcast.experiment.study import Study
 from rollcast.experiment.wording import unit
 from rollcast.settings import overrides as overriding

@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self, TypeVar, get_args
+from typing import Annotated, Any, Self, TypeVar, get_args, get_origin
 
 import pydantic
 from pydantic import BeforeValidator, Field, Strict
@@ -63,14 +63,22 @@ class Settings(pydantic.BaseModel):
         return [field.alias or name for name, field in cls.model_fields.items()]
 
     @classmethod
+    def group_at(cls, key: str) -> type["Settings"] | None:
+        """The class of the group of settings under `key`. A list or a schedule is one value."""
+        field = dict(zip(cls.names(), cls.model_fields.values(), strict=True)).get(key)
+        if field is None or get_origin(field.annotation) is list:
+            return None
+        kinds = get_args(field.annotation) or (field.annotation,)
+        groups = (kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Settings))
+        return None if float in kinds else next(groups, None)
+
+    @classmethod
     def check_has(cls, keys: Sequence[str], where: str = "") -> None:
         """Refuse a dotted key that the schema lacks. Below a free-form mapping, any will do."""
         if keys[0] not in cls.names():
             raise InputError(UnknownSetting(keys[0], cls.names()).at(where))
-        annotation = list(cls.model_fields.values())[cls.names().index(keys[0])].annotation
-        for kind in (annotation, *get_args(annotation)) if keys[1:] else ():
-            if isinstance(kind, type) and issubclass(kind, Settings):
-                kind.check_has(keys[1:], _join(where, keys[0]))
+        if keys[1:] and (group := cls.group_at(keys[0])):
+            group.check_has(keys[1:], _join(where, keys[0]))
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:

@@ -198,7 +198,7 @@ class ResourceSettings(Settings):
 
 
 class EvaluationEnv(Settings):
-    """What evaluation changes about the env. Whatever is left out stays as in training."""
+    """Whatever is left out stays as in training."""
 
     env_config: dict[str, Any] = Field(default_factory=dict)
     """Laid over the training `env_config`, key by key."""

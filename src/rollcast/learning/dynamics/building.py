@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from rollcast import seeding
+from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
 from rollcast.policy import custom
 from rollcast.policy.actor import Actor
@@ -40,6 +41,13 @@ def build_network(settings: DynamicsSettings, source: PolicySpec, run_seed: int)
         trunk.load_state_dict({name: weights[name] for name in trunk.state_dict()})
         network.embedding.normalizer.copy_(torch.from_numpy(np.array(saved.normalizer)))
     return network
+
+
+def build_for_env(
+    settings: DynamicsSettings, source: PolicySpec, run_seed: int, recipe: EnvRecipe
+) -> DynamicsNetwork:
+    settings.check_window(recipe.longest_episode(), f"`{recipe.name}` ends them after")
+    return build_network(settings, source, run_seed)
 
 
 def encoder_actor(settings: DynamicsSettings) -> Actor | None:

@@ -27,7 +27,9 @@ class Curiosity:
         envs: int,
         accelerate: bool = False,
     ) -> None:
-        self.trainer = DynamicsTrainer(network, settings, peers, envs, accelerate)
+        self.trainer = DynamicsTrainer(
+            network, settings, peers, envs, accelerate, policy_learns=True
+        )
         self._settings, self._peers = settings, peers
 
     def update(

@@ -101,14 +101,13 @@ def prepare(settings: ForwardDynamicsSettings, recipe: EnvRecipe | None) -> From
         return _from_data(settings, recipe)
     assert recipe, "settings are resolved before they are used"
     spec = probe(recipe, settings.sampling())
-    settings.check_window(recipe.longest_episode(), f"`{recipe.name}` ends them after")
     if settings.acting_policy:
         actor = building.saved_actor("acting_policy", settings.acting_policy, settings.allow_code)
         with contextlib.closing(recipe.make()) as env:
             playing.check_fits(spec := actor.spec, env, "The env for `acting_policy`")
     else:
         actor = _idle_actor(spec := _read_like_the_encoder(settings, spec))
-    network = building.build_network(settings, spec, settings.run_seed)
+    network = building.build_for_env(settings, spec, settings.run_seed, recipe)
     return FromEnv(network, actor, settings, recipe)
 
 

@@ -21,7 +21,7 @@ from rollcast.policy.dynamics.steps import Steps, has_successor
 from rollcast.policy.features import joined
 from rollcast.policy.moments import Moments
 from rollcast.policy.spaces import Array
-from rollcast.settings.dynamics import CuriositySettings, DynamicsSettings
+from rollcast.settings.dynamics import DynamicsSettings
 from rollcast.settings.schedules import value_at
 
 _ADAM_EPSILON = 1e-8
@@ -55,8 +55,10 @@ class DynamicsTrainer:
         peers: Peers,
         lanes: int,
         accelerate: bool = False,
+        policy_learns: bool = False,
     ) -> None:
         self.network, self._settings, self._peers, self._lanes = network, settings, peers, lanes
+        self._policy_learns = policy_learns
         self.optimizer = FlatAdam(network, _ADAM_EPSILON)
         self._device, number = self.optimizer.weights.device, self.optimizer.weights.new_tensor
         self._coefficients = number([getattr(settings, f"{name}_coef") for name in LOSSES])
@@ -151,9 +153,8 @@ class DynamicsTrainer:
         if min(self._peers.gather(fewest, self._device)) < length:
             return
         # A policy that learns changes its episodes, so it has until the buffer is full.
-        is_curiosity = isinstance(self._settings, CuriositySettings)
         is_full = all(self._peers.gather(fewest == self.buffer.capacity, self._device))
-        if not self.optimizer.steps and (is_full or not is_curiosity):
+        if not self.optimizer.steps and (is_full or not self._policy_learns):
             raise InputError(f"`window_length` ({length}) is longer than every episode so far.")
         notices.warning(
             "The dynamics model waits: no recent episode is as long as `window_length` (%d).",

@@ -1,0 +1,44 @@
+"""Settings that change mid-run. A group, such as `curiosity` or `optimizer`, does so key by key."""
+
+from typing import Any
+
+from rollcast.errors import InputError
+from rollcast.settings import overrides as overriding
+from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.grouping import keys_that_can_change
+
+
+def check_can_change(key: str, schema: type[AlgorithmSettings], name: str) -> None:
+    key = schema.own_spelling(key)
+    if key in schema.names() and key not in keys_that_can_change(schema):
+        raise InputError(
+            f"`{name}` cannot change in the middle of a run. Only the `training` settings, "
+            "and PPO's `reward_scale` and `clip_rewards`, can."
+        )
+
+
+def applied(before: AlgorithmSettings, change: dict[str, Any], where: str) -> AlgorithmSettings:
+    schema, old = type(before), before.as_dict()
+    for key in change:
+        check_can_change(key, schema, f"{where}.{key}")
+    groups = {key: group for key in change if (group := schema.group_at(key)) and old[key]}
+    given: overriding.Overrides = {
+        ("config", key): old[key] | value if key in groups and isinstance(value, dict) else value
+        for key, value in change.items()
+    }
+    after = schema.parse(overriding.apply({"config": old}, given)["config"], where)
+    for name, group in groups.items():
+        for key, value in (after.as_dict()[name] or {}).items():
+            if value != old[name][key] and key not in keys_that_can_change(group):
+                raise InputError(f"`{name}.{key}` cannot change in the middle of a run.")
+    return after
+
+
+def as_resolved(change: dict[str, Any], after: AlgorithmSettings) -> dict[str, Any]:
+    """The keys that `change` names, with the values that they came to have."""
+    values = after.as_dict()
+    resolved = {own: values[own] for own in map(after.own_spelling, change)}
+    for name, given in change.items():
+        if after.group_at(name) and isinstance(given, dict):
+            resolved[name] = {key: value for key, value in values[name].items() if key in given}
+    return resolved
