@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from rollcast.experiment import metrics
 from rollcast.storage.runs import RunFolder
 
-SEEDS = dict.fromkeys(("cartpole", "pendulum", "acrobot"), range(1, 6))
+SEEDS = {"cartpole": range(1, 6), "pendulum": range(6, 11), "acrobot": range(1, 6)}
 SEEDS |= dict.fromkeys(("halfcheetah", "hopper", "walker2d"), range(1, 4))
 
 

@@ -4,11 +4,12 @@ run: PPO
 stop: {env_steps: 100_000}
 config:
   num_envs_per_env_runner: 8
-  train_batch_size_per_learner: 1024
-  minibatch_size: 128
+  # Batches with less than a whole episode from each env let some seeds collapse.
+  train_batch_size_per_learner: 2048
+  minibatch_size: 256
   num_epochs: 10
   gamma: 0.95
-  lr: {schedule: linear, start: 2e-3}
+  lambda: 0.9
+  lr: {schedule: linear, start: 1.7e-3}
   normalize_observations: true
   normalize_rewards: true
-  model: {log_std_init: -0.5}
