@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from rollcast.algorithms import PPO
+from rollcast.algorithms import PPO, OnPolicyAlgorithm
 
 
 class Both(nn.Module):
@@ -28,3 +28,7 @@ class Flat(nn.Module):
 
 class WithEncoder(PPO):
     encoder_class = Both
+
+
+class Aimless(OnPolicyAlgorithm):
+    """Names no objective."""

@@ -53,8 +53,7 @@ class OnPolicyAlgorithm(OneModuleAlgorithm[OnPolicySettings]):
         return OnPolicyConfig(cls)
 
     def _start(self) -> None:
-        if not hasattr(self, "objective_class"):
-            raise InputError(f"{type(self).__name__} needs an `objective_class`.")
+        require_objective(type(self))
         settings = self._settings
         recipe = recipe_of(settings.training_env())
         spec = module_spec(probe(recipe, settings), settings.run_seed)
@@ -168,3 +167,8 @@ class OnPolicyAlgorithm(OneModuleAlgorithm[OnPolicySettings]):
 
     def _stop_workers(self) -> None:
         self._team.stop()
+
+
+def require_objective(algorithm: type) -> None:
+    if issubclass(algorithm, OnPolicyAlgorithm) and not hasattr(algorithm, "objective_class"):
+        raise InputError(f"{algorithm.__name__} needs an `objective_class`.")

@@ -109,6 +109,16 @@ def test_an_encoder_that_does_not_fit_is_refused(build, model, message):
         build(model=model)
 
 
+def test_an_experiment_saves_its_algorithms_encoder_by_name(study_of, tmp_path):
+    study = study_of(run=f"{ENCODERS}:WithEncoder", env=CAMERA["env"], config={"model": {}})
+    direct(study, tmp_path / "run")
+    again, _ = resolving.load(tmp_path / "run/experiment.yaml", {})
+    assert again.values == study.values
+    assert study.values["config"]["model"]["custom_encoder"] == f"{ENCODERS}:Both"
+    policy = Policy.load(tmp_path / "run", allow_code=True)
+    assert policy.compute_single_action(OBSERVATION) in policy.action_space
+
+
 def test_the_example_encoder_learns(tmp_path):
     study, _ = resolving.load(ROOT / "examples/fourier.yaml", {("config", "seed"): 0})
     direct(study, tmp_path)

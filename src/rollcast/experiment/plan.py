@@ -40,6 +40,7 @@ class Plan:
             settings = settings.with_compile_for(experiment.stop.limits())
         settings = settings.resolved(length)
         settings = settings.replace(python_path=settings.python_path + algorithm_path)
+        settings = schema.parse(user_code.storable(settings))  # an `encoder_class` by its name
         settings = user_code.anchored(settings, folders)
         if isinstance(settings, DTSettings):
             from rollcast.learning.transformer import preparing

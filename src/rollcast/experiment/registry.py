@@ -37,6 +37,7 @@ def algorithm_class(run: str, python_path: Sequence[str]) -> type["RollcastAlgor
             f"`my_algo.py:MyAlgo`.{suggestion(run.upper(), BUILT_IN) or suggestion(run, BUILT_IN)}"
         )
     from rollcast.algorithms.common.algorithm import RollcastAlgorithm
+    from rollcast.algorithms.on_policy.algorithm import require_objective
 
     is_algorithm = isinstance(found, type) and issubclass(found, RollcastAlgorithm)
     # A run's reader imports no code, and so knows a dynamics model by the name alone.
@@ -44,4 +45,5 @@ def algorithm_class(run: str, python_path: Sequence[str]) -> type["RollcastAlgor
         found.settings_class is ForwardDynamicsSettings and run not in BUILT_IN
     ):
         raise InputError(f"`{run}` is not a subclass of rollcast.algorithms.OnPolicyAlgorithm.")
+    require_objective(found)
     return cast(type[RollcastAlgorithm[Any]], found)

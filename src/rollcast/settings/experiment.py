@@ -12,7 +12,8 @@ FORMAT_VERSION = 1
 
 
 class Stop(Settings):
-    """A trial ends at the first of these that it reaches. With `{}`, it runs until interrupted."""
+    """A trial ends with the iteration that reaches one of these, and so can pass it. With `{}`, it
+    runs until interrupted."""
 
     env_steps: PositiveInt | None = None
     """Steps taken in all training envs together. From a dataset, steps trained on."""
