@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -60,6 +61,8 @@ class EnvRecipe:
             if render_mode == "human":
                 raise InputError("The policy observes this env's pictures, so use --video.")
             render_mode = "rgb_array"
+        if render_mode == "rgb_array":
+            _draw_without_devices()
         config = {**settings.env_config, **({"render_mode": render_mode} if render_mode else {})}
         env: Env = self._construct(self._resolve(), EnvContext(config, worker_index, vector_index))
         if not isinstance(env, gym.Env):
@@ -249,3 +252,10 @@ def _check_arguments(problem: str, call: Callable[..., Any], /, *args: Any, **kw
         unknown = next((key for key in kwargs if key not in signature.parameters), "")
         hint = suggestion(unknown, signature.parameters)
         raise InputError(f"{problem}: {error}.{hint}") from None
+
+
+def _draw_without_devices() -> None:
+    """pygame would look for a screen and a sound card, and print an error for each it misses."""
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")

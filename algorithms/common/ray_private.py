@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants, utils
+from ray._private import node, ray_constants, utils, worker
 from ray._private import state as cluster_state
 from ray.tune import registry
 from ray.tune.result import TRIAL_INFO
@@ -33,6 +33,15 @@ def loopback_only() -> Iterator[None]:
 def no_api_server() -> Iterator[None]:
     """A head's API server asks cloud metadata addresses, even with usage statistics off."""
     with mock.patch.object(node.Node, "start_api_server"):
+        yield
+
+
+@contextlib.contextmanager
+def without_cluster_output() -> Iterator[None]:
+    """Serve's controller warns of its own deprecated call as it starts, and ends by killing itself,
+    which is reported as a failure. `log_to_driver` would hide the replicas' errors too.
+    """
+    with mock.patch.object(worker, "print_worker_logs"):
         yield
 
 

@@ -140,9 +140,10 @@ def test_export_overwrites_nothing_and_names_an_unwritable_place(trained, cli, t
 
 
 @pytest.mark.slow
-def test_ray_serve_on_an_embedded_ray(trained):
-    own = trained("nested")
-    with serving(own.path, "--replicas", 1) as url:
+def test_ray_serve_on_an_embedded_ray(trained, tmp_path):
+    own, log = trained("nested"), tmp_path / "stderr"
+    with log.open("w") as stderr, serving(own.path, "--replicas", 1, stderr=stderr) as url:
         for seed in range(4):
             expected, _ = play(own.env, through(own.algorithm), seed)
             assert_same(play(own.env, over_http(url), seed)[0], expected)
+    assert "ServeController" not in log.read_text()

@@ -6,8 +6,9 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from helpers import COMMAND
 from rollcast import Policy
-from servers import over_http, play, serving
+from servers import over_http, play, running, serving
 
 OBS = [100.0, 95.0, 104.0]
 TOKEN = {"Authorization": "Bearer s3cret"}
@@ -61,7 +62,7 @@ def test_one_observation_a_batch_and_exploring(guarded, trained):
         ('{"observation": [NaN, 0, 0]}', 422, "NaN"),
         ('{"observation": [1e999, 0, 0]}', 422, "infinity"),
         ({}, 422, "observation"),
-        ({"observation": OBS, "\ud800": 1}, 422, "not a supported"),
+        ({"observation": OBS, "\ud800": 1}, 422, "not a field of a request"),
         ({"observation": OBS, "explor": True}, 422, "Did you mean `explore`"),
         ({"observation": OBS, "state": "abc"}, 422, "no memory"),
         ({"observation": OBS, "target_return": 5}, 422, "target"),
@@ -145,6 +146,13 @@ def test_a_port_in_use_is_one_line(trained, cli, flags):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = cli("serve", trained("mlp").path, "--port", taken.getsockname()[1], *flags)
     assert (done.status, done.err.count("\n"), "already in use" in done.err) == (2, 1, True)
+
+
+def test_sigterm_is_a_normal_end(trained):
+    with running(*COMMAND, "serve", trained("mlp").path, "--port", 0) as process:
+        assert requests.get(f"{process.stdout.readline().strip()}/healthz").ok
+        process.terminate()
+        assert process.wait(60) == 0
 
 
 def test_an_empty_token_does_not_leave_the_server_open(trained, cli, monkeypatch):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny_envs
-from helpers import network_for, rollcast, settings
+from helpers import ENVS, network_for, python, rollcast, settings
 from loops import collector, rng
 from rollcast import InputError, Policy
 from rollcast.envs.recipe import EnvRecipe
@@ -106,6 +106,18 @@ def test_a_state_env_is_rendered_and_its_policy_takes_raw_frames(build, tmp_path
     frame, _ = make(render_observations=True).reset(seed=0)
     assert frame.shape == (400, 600, 3)
     assert Policy.load(algorithm.save_to_path(tmp_path)).start_episode().act(frame) in (0, 1)
+
+
+def test_drawing_with_pygame_needs_no_screen_and_prints_no_errors():
+    code = """
+from helpers import settings
+from rollcast.envs import recipe, video
+import os
+os.dup2(1, 2)
+video.check(recipe.EnvRecipe(settings().evaluation_env()))
+"""
+    bare = {k: v for k, v in os.environ.items() if not k.startswith(("SDL_", "DISPLAY", "WAYLAND"))}
+    assert python(code, env=bare, cwd=ENVS.parent) == ""
 
 
 @pytest.mark.parametrize("file", ["film.mp4", "film.gif"])

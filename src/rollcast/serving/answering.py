@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 from pydantic import BaseModel, Field
 
-from rollcast.errors import InputError, NonFiniteError
+from rollcast.errors import InputError, NonFiniteError, suggestion
 from rollcast.policy import spaces
 from rollcast.policy.custom import with_code
 from rollcast.policy.policy import Policy, policy_from, read_policy
@@ -41,6 +41,9 @@ class Step(Settings):
     """Which policy, where there are several."""
     explore: bool = False
     """Sample the action."""
+
+
+_FIELDS = Step.names()
 
 
 class Answer(BaseModel):
@@ -118,6 +121,9 @@ class Answerer:
                 raise InputError(f"At index {index} of the batch: {error}") from None
 
     def answer(self, body: dict[str, Any]) -> dict[str, Any]:
+        if unknown := body.keys() - _FIELDS:
+            hint = suggestion(min(unknown), _FIELDS) or f" Choose from: {', '.join(_FIELDS)}."
+            raise InputError(f"{min(unknown)!r} is not a field of a request.{hint}")
         step = Step.parse(body)
         policy = self._policy.only(step.policy_id)
         codec = self._codecs.get(policy.policy_ids[0])

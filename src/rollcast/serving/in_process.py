@@ -1,7 +1,9 @@
 """Serve from this process, with no Ray."""
 
 import os
+import signal
 import socket
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -40,10 +42,15 @@ def url_of(host: str, port: int) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
+def exit_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+
 def serve(
     document: dict[str, Any], guards: Guards, host: str, port: int, announce: Callable[[str], None]
 ) -> None:
     """Until Ctrl-C or SIGTERM. `announce` gets the URL once requests can be sent."""
+    exit_on_sigterm()
     with listen(host, port) as listener:
         config = uvicorn.Config(build_app(document, guards), log_level="warning", access_log=False)
         announce(url_of(host, listener.getsockname()[1]))

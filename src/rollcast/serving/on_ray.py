@@ -3,14 +3,13 @@
 import logging
 import secrets
 import signal
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import ray
 from ray import serve as ray_serve
 
-from rollcast.algorithms.common import cluster
+from rollcast.algorithms.common import cluster, ray_private
 from rollcast.algorithms.common.placement import check_replicas_fit
 from rollcast.errors import InputError
 from rollcast.serving import in_process
@@ -71,21 +70,23 @@ def serve(
             )
     else:
         cluster.start_embedded(cpus=replicas)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    in_process.exit_on_sigterm()
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     name = f"rollcast-{secrets.token_hex(4)}"
     try:
-        _start_proxy(host, port)
-        ray_serve.run(_application(document, guards, replicas), name=name)
+        with ray_private.without_cluster_output():
+            _start_proxy(host, port)
+            ray_serve.run(_application(document, guards, replicas), name=name)
         announce(in_process.url_of(host, port))
         while True:
             signal.pause()
     finally:
-        if ray_serve.status().applications.keys() - {name}:  # someone has deployed since
-            ray_serve.delete(name)
-        else:
-            ray_serve.shutdown()
-        ray.shutdown()
+        with ray_private.without_cluster_output():
+            if ray_serve.status().applications.keys() - {name}:  # someone has deployed since
+                ray_serve.delete(name)
+            else:
+                ray_serve.shutdown()
+            ray.shutdown()
 
 
 def _start_proxy(host: str, port: int) -> None:
