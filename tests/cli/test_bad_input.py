@@ -4,7 +4,7 @@ import os
 import numpy as np
 import pytest
 
-from helpers import ENVS, files_of, python
+from helpers import ENVS, ROOT, files_of, python
 from recordings import save_npz, table
 from rollcast.experiment import presets
 from rollcast.settings import yaml_io
@@ -71,6 +71,10 @@ from rollcast.settings import yaml_io
         ("train pendulum-pbt sweep.mutations.gamma=0.9", "should be a search space"),
         ("train cartpole wandb.api_key=secret", "`wandb.api_key` is not a supported setting"),
         ("train cartpole wandb.api_key_file=gone", "Cannot read `wandb.api_key_file`"),
+        ("train cartpole wandb.api_key_file=gone --dry-run", "Cannot read `wandb.api_key_file`"),
+        ("train cartpole config.num_sgd_iter=3", "Did you mean `num_epochs`"),
+        (f"train cartpole run={ENVS.parent}/own_encoders.py:Aimless", "needs an `objective_class`"),
+        (f"inspect {ROOT}/examples/a2c.yaml", "--dry-run"),
         ("train cartpole wandb.project=a/b", "`wandb.project`"),
         ("report .", "is not a run"),
         ("resume .", "is not a run"),

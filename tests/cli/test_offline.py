@@ -1,4 +1,5 @@
 import json
+import re
 
 import gymnasium as gym
 import minari
@@ -215,12 +216,27 @@ def test_collect_with_sampling_and_random_actions(cli, build, tmp_path):
     for number, (options, share) in enumerate(
         [([], 1), (["--explore"], 0.8), (["--random-actions", 0.8], 0.6)]
     ):
-        cli("collect", saved, "--episodes", 4, "--out", f"{number}.parquet", *options)
+        cli("collect", saved, "--episodes", 4, "--seed", 0, "--out", f"{number}.parquet", *options)
         actions = pq.read_table(tmp_path / f"{number}.parquet")["action"].to_numpy()
         assert actions.mean() == pytest.approx(share, abs=0.04)
     for options in (["--random-actions", 2], ["--target-return", 1], ["--policy-id", "other"]):
         assert cli("collect", saved, "--episodes", 1, "--out", "refused", *options).status == 2
     assert not (tmp_path / "refused").exists()
+
+
+def test_each_recording_is_new_and_prints_the_seed_that_repeats_it(cli, build, tmp_path):
+    saved = build(env="Pendulum-v1").save_to_path(tmp_path / "saved")
+
+    def record(out, *options):
+        printed = cli("collect", saved, "--episodes", 1, "--out", out, *options).err
+        return json.loads(cli("inspect", out, "--json").out)["sha256"], printed
+
+    first, printed = record("first.parquet")
+    assert record("second.parquet")[0] != first
+    assert record("third.parquet", "--seed", re.search(r"seed (\d+)", printed)[1])[0] == first
+    # An untrained policy's torques are small, but the recording states their units.
+    done = cli("train", "cartpole-dt", "env=Pendulum-v1", "data.paths=first.parquet", "--dry-run")
+    assert (done.status, "All actions are in" in done.err) == (0, False)
 
 
 def test_a_recording_that_fails_leaves_nothing(cli, build, tmp_path, monkeypatch):

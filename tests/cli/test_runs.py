@@ -16,9 +16,10 @@ from tensorboardX.proto.event_pb2 import Event
 
 from helpers import COMMAND, ENVS, ROOT, SMALL, files_of, history, rollcast, same_weights
 from rollcast import Policy
+from rollcast.experiment.resuming import plan_resume
 from rollcast.policy.policy import read_policy
 from rollcast.settings import yaml_io
-from rollcast.storage.runs import find_checkpoint
+from rollcast.storage.runs import RunFolder, find_checkpoint
 
 ITERATIONS = 150
 CONFIG = {key: value for key, value in SMALL.items() if key != "env"} | {"compile": False}
@@ -119,6 +120,11 @@ def test_a_moved_run_can_be_inspected_and_evaluated(moved, cli):
     assert not set(first["returns"]) & set(other["returns"])
 
 
+def test_inspecting_the_folder_above_a_run_names_the_run(moved, cli):
+    done = cli("inspect", moved.parent)
+    assert (done.status, f"Name one, such as {moved}." in done.err) == (2, True)
+
+
 def test_extending_a_moved_run_with_an_override(moved):
     before, rows = latest_weights(moved), history(moved)
     done = rollcast("resume", moved, "stop.env_steps=2e4", "config.lr=0")
@@ -129,6 +135,21 @@ def test_extending_a_moved_run_with_an_override(moved):
     assert yaml_io.load(moved / "experiment.yaml")["config"]["lr"] == 0
     first, _ = json.loads((moved / "run.json").read_text())["launches"]
     assert "lr: 0.0003" in first["experiment"]
+
+
+@pytest.mark.parametrize(
+    ("rate", "is_spent"),
+    [
+        ({"schedule": "linear", "start": 0.1, "env_steps": 19_200}, True),
+        ([[0, 0.1], [19_200, 0]], True),
+        ([[0, 0.1], [19_200, 0.01]], False),
+        ([[0, 0.1], [20_000, 0]], False),
+    ],
+)
+def test_extending_past_a_learning_rate_of_zero_is_told(moved, caplog, rate, is_spent):
+    changes = {("stop", "env_steps"): 20_000, ("config", "lr"): rate}
+    plan_resume(RunFolder.open(moved), changes)
+    assert ("`lr` is 0 from 19,200 env steps on" in caplog.text) == is_spent
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import secrets
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +23,6 @@ from rollcast.cli.options import (
     Overrides,
     PolicyId,
     Saved,
-    Seed,
     TargetReturn,
 )
 from rollcast.errors import InputError, notices
@@ -81,7 +81,7 @@ def evaluate(
     episodes: Annotated[
         int | None, typer.Option(min=1, help="By default, the run's evaluation_duration.")
     ] = None,
-    seed: Seed = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The seed of the first reset.")] = 0,
     env: OtherEnv = None,
     target_return: TargetReturn = None,
     policy_id: PolicyId = None,
@@ -124,7 +124,9 @@ def collect(
     random_actions: Annotated[
         float, typer.Option(help="The chance that a step takes a random action.")
     ] = 0.0,
-    seed: Seed = 0,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="Repeat a recording. By default, a new one is drawn.")
+    ] = None,
     env: OtherEnv = None,
     target_return: TargetReturn = None,
     policy_id: PolicyId = None,
@@ -134,6 +136,7 @@ def collect(
     from rollcast.cli import printing
     from rollcast.experiment.evaluating import Player
 
+    seed = secrets.randbits(31) if seed is None else seed
     with contextlib.redirect_stdout(sys.stderr):
         player = Player.of(path, seed, target_return, policy_id, env, allow_code)
         printing.evaluation(player.collect(out, episodes, explore, random_actions))

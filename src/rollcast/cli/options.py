@@ -19,7 +19,6 @@ Address = Annotated[
 Cpus = Annotated[
     int | None, typer.Option(min=1, help="CPUs of the embedded Ray. May exceed the machine's.")
 ]
-Seed = Annotated[int, typer.Option(min=0, help="The seed of the first reset.")]
 TargetReturn = Annotated[
     float | None, typer.Option(help="DT: the return to ask for. By default, the run's own.")
 ]

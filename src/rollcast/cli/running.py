@@ -13,7 +13,7 @@ from rollcast.errors import InputError, notices
 from rollcast.experiment import inspecting, presets, resolving
 from rollcast.experiment.plan import Plan
 from rollcast.experiment.study import Study
-from rollcast.experiment.tracking.client import Tracker
+from rollcast.experiment.tracking.client import Tracker, uploader_environment
 from rollcast.experiment.wording import parameters
 from rollcast.settings import overrides as overriding
 from rollcast.storage import locks, mirrors
@@ -55,6 +55,8 @@ def train(
     with contextlib.redirect_stdout(sys.stderr):  # the user's code and Ray may print
         study, plans, out = checked(experiment, overrides, out)
     if dry_run:
+        if study.wandb:
+            uploader_environment(study.wandb)  # refuses a bad key file
         print(study.as_yaml(), end="")
         return 0
     mirrors.check_writable(out)

@@ -167,7 +167,8 @@ class ActionFit:
             )
         is_within_unit = seen.low.min() >= -1 and seen.high.max() <= 1
         is_scaled = np.abs(coding.from_unit(np.array([[-1], [1]]))).max() > 1
-        if is_within_unit and is_scaled and not are_normalized:
+        is_stated = summary.spaces and spaces.build(summary.spaces[1]) == space
+        if is_within_unit and is_scaled and not (are_normalized or is_stated):
             tell(
                 f"All actions are in [-1, 1], and the action space is {space}. If they were stored "
                 "scaled to that range, set `actions_in_input_normalized`."

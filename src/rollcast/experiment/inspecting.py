@@ -26,6 +26,7 @@ def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
     if is_remote_data or not any(kind.is_in(path) for kind in own_files):
         from rollcast.experiment import describing_data
 
+        _refuse_what_is_no_dataset(path)
         return describing_data.describe(given, overrides)
     if overrides:
         raise InputError(f"Overrides say how to read a dataset, and {given} is none.")
@@ -38,6 +39,15 @@ def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
     checkpoint = Checkpoint.read(find_checkpoint(path, "latest"))
     policy = _policy(path / POLICY_FOLDER, checkpoint.policy)
     return {"kind": "checkpoint", **checkpoint.progress, **policy}
+
+
+def _refuse_what_is_no_dataset(path: Path) -> None:
+    if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
+        raise InputError(f"To see an experiment's settings: rollcast train {path} --dry-run")
+    for kind in (RUN, TRIAL, CHECKPOINT):
+        for inner in sorted(file.parent for file in path.glob(f"*/{kind.file}")):
+            if kind.is_in(inner):
+                raise InputError(f"{path} holds what Rollcast saved. Name one, such as {inner}.")
 
 
 def inspect_run(run: RunFolder) -> dict[str, Any]:

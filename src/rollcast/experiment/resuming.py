@@ -9,7 +9,7 @@ from rollcast.experiment import preflight, resolving
 from rollcast.experiment.plan import Plan
 from rollcast.experiment.study import Study
 from rollcast.settings import overrides as overriding
-from rollcast.settings import spellings
+from rollcast.settings import schedules, spellings
 from rollcast.settings.experiment import Stop
 from rollcast.settings.overrides import Overrides
 from rollcast.storage.checkpoints import Checkpoint
@@ -64,7 +64,20 @@ def plan_resume(run: RunFolder, overrides: Overrides) -> tuple[Study, list[Plan]
     if overrides or started[0].record().status != "TERMINATED":
         settings = study.plan_of(started[0].record()).settings
         preflight.check(settings, started[0].latest_checkpoint(), resumes=True)
+    if study.stop != saved.stop:
+        _warn_of_a_spent_learning_rate(plans[0], study.stop)
     return study, plans
+
+
+def _warn_of_a_spent_learning_rate(plan: Plan, stop: Stop) -> None:
+    rate = schedules.schedules_in(plan.phases[-1][1]).get("lr", 0.0)
+    end = schedules.end_of(rate)
+    if 0 < end < (stop.env_steps or math.inf) and not schedules.value_at(rate, end):
+        notices.warning(
+            "`lr` is 0 from %s env steps on, so the steps after that teach nothing. A single run "
+            "can be given a new one, such as `config.lr=1e-4`.",
+            f"{end:,}",
+        )
 
 
 def _check_readable(trial: TrialFolder) -> None:

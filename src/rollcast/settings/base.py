@@ -10,6 +10,7 @@ import pydantic
 from pydantic import BeforeValidator, Field, Strict
 
 from rollcast.errors import InputError, suggestion
+from rollcast.settings.rllib_keys import RENAMED
 
 
 def _as_int(value: object) -> object:
@@ -120,7 +121,7 @@ class UnknownSetting(InputError):
         return self.at("")
 
     def at(self, where: str) -> str:
-        hint = suggestion(self.key, self.known)
+        hint = suggestion(RENAMED.get(str(self.key), self.key), self.known)
         if not hint and len(self.known) <= 8:
             hint = f" Choose from: {', '.join(self.known)}."
         key = _join(where, self.key).encode(errors="backslashreplace").decode()

@@ -77,6 +77,13 @@ def with_lengths(settings: Settings, run_length: int | None, prefix: str = "") -
     return changes
 
 
+def end_of(schedule: Schedule) -> int:
+    """The env step from which the value stays as it is."""
+    if isinstance(schedule, list):
+        return int(schedule[-1][0])
+    return (schedule.env_steps or 0) if isinstance(schedule, Ramp) else 0
+
+
 def value_at(schedule: Schedule, env_steps: int) -> float:
     if isinstance(schedule, list):
         steps, values = zip(*schedule, strict=True)

@@ -34,7 +34,7 @@ class Tracker:
             [sys.executable, "-P", "-m", f"{__package__}.uploader"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=_environment(self._settings),
+            env=uploader_environment(self._settings),
             text=True,
             start_new_session=True,  # Ctrl-C is for the training; this finishes when that has
         )
@@ -85,7 +85,7 @@ def kill_with_children(pid: int) -> None:
                 process.kill()
 
 
-def _environment(settings: Wandb) -> dict[str, str]:
+def uploader_environment(settings: Wandb) -> dict[str, str]:
     # Left on, wandb reports its own errors to a third party, even offline.
     environment = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true", **os.environ}
     if settings.mode:
