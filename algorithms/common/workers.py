@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -36,6 +37,7 @@ class Workers:
         group = ray.util.get_current_placement_group()
         actor_class: Any = ray.remote(worker_class)
         places = list(zip(bundles, indices, strict=False))
+        sent = {name: _after_import_folders(value) for name, value in kwargs.items()}
 
         def spawn(number: int) -> Any:
             bundle, index = places[number]
@@ -43,7 +45,7 @@ class Workers:
                 num_cpus=bundle["CPU"],
                 num_gpus=bundle["GPU"],
                 scheduling_strategy=group and PlacementGroupSchedulingStrategy(group, index),
-            ).remote(**kwargs)
+            ).remote(**sent)
 
         return cls([spawn(number) for number in range(len(places))], spawn)
 
@@ -78,6 +80,22 @@ class Workers:
             for member in self.members:
                 ray.kill(member)
         self.members = []
+
+
+class _Call:
+    """Unpickles as what the function returns."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = (function, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def _after_import_folders(value: Any) -> _Call:
+    """Unpickling a user's class imports their modules, which a cluster's worker could not find."""
+    allow = _Call(references.allow_imports_from, *references.allowed_folders())
+    return _Call(operator.getitem, (allow, value), 1)
 
 
 def prepare_cluster(settings: AlgorithmSettings) -> tuple[Placement, Iterable[int], Iterable[int]]:

@@ -117,6 +117,9 @@ def test_an_experiment_saves_its_algorithms_encoder_by_name(study_of, tmp_path):
     assert study.values["config"]["model"]["custom_encoder"] == f"{ENCODERS}:Both"
     policy = Policy.load(tmp_path / "run", allow_code=True)
     assert policy.compute_single_action(OBSERVATION) in policy.action_space
+    carried = {"path": str(tmp_path / "run"), "carry": ["model"]}
+    next_one = study_of(run=study.values["run"], init_from=carried, config={"model": {}})
+    assert next_one.values["config"]["model"] == study.values["config"]["model"]
 
 
 def test_the_example_encoder_learns(tmp_path):

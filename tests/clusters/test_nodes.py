@@ -16,8 +16,14 @@ pytestmark = pytest.mark.slow
 # Three learners do not fit on one node, so at least one is away from the driver and its peers.
 EXPERIMENT = """
 env: corridor.py:Corridor
+run: mine.py:Mine
 stop: {iterations: 4}
 config: {seed: 0, num_env_runners: 1, num_learners: 3, normalize_observations: true}
+"""
+# Workers meet `a2c` first in a pickle, and each node has its copy in another place.
+MINE = """
+from a2c import A2C
+class Mine(A2C): ...
 """
 WEIGHTS = """python -c '
 import sys
@@ -29,7 +35,9 @@ print([weight.tolist() for weight in policy["weights"].values()])'
 
 
 def test_nothing_relies_on_one_machine(s3, tmp_path):
-    shutil.copy(ROOT / "examples/corridor.py", tmp_path)
+    for name in ("corridor.py", "a2c.py"):
+        shutil.copy(ROOT / "examples" / name, tmp_path)
+    (tmp_path / "mine.py").write_text(MINE)
     (tmp_path / "own.yaml").write_text(EXPERIMENT)
     commands = [
         "rollcast submit own.yaml --out unshared",

@@ -135,7 +135,9 @@ def with_carried(
             else:
                 result[key] = saved[key]
     place = ("model", "custom_encoder")
-    if (named := overriding.get(result, place)) != overriding.get(config, place):
+    own_class = getattr(schema, "encoder_class", None)
+    trusted = (overriding.get(config, place), own_class and references.name_of(own_class))
+    if (named := overriding.get(result, place)) and named not in trusted:
         raise InputError(
             f"`init_from.carry` would import the encoder `{named}`. If you trust it, name it in "
             "`config.model.custom_encoder`."

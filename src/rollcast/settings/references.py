@@ -70,8 +70,7 @@ def import_source(source: str, python_path: Sequence[str] = ()) -> ModuleType:
         return _import_file(_find_file(source))
     if not all(part.isidentifier() for part in source.split(".")):
         raise InputError(f"`{source}` is neither a module's name nor a .py file.")
-    for folder in (*python_path, str(working_folder())):
-        _allow_imports_from(folder)
+    allow_imports_from(*python_path, str(working_folder()))
     try:
         return importlib.import_module(source)
     except ModuleNotFoundError as error:
@@ -79,6 +78,7 @@ def import_source(source: str, python_path: Sequence[str] = ()) -> ModuleType:
 
 
 _FILE_PREFIX = "_rollcast_file_"
+_allowed: dict[str, None] = {}
 
 
 def loaded_files() -> list[ModuleType]:
@@ -86,10 +86,17 @@ def loaded_files() -> list[ModuleType]:
     return [module for name, module in list(sys.modules.items()) if name.startswith(_FILE_PREFIX)]
 
 
-def _allow_imports_from(folder: str) -> None:
-    # Last in line, so that a user's `random.py` cannot replace a module that Ray needs.
-    if (folder := shipped.located(folder)) not in sys.path:
-        sys.path.append(folder)
+def allowed_folders() -> list[str]:
+    """Those that this process has added to its import path, as their user knows them."""
+    return list(_allowed)
+
+
+def allow_imports_from(*folders: str) -> None:
+    for folder in folders:
+        _allowed[shipped.original(folder)] = None
+        # Last in line, so that a user's `random.py` cannot replace a module that Ray needs.
+        if (here := shipped.located(folder)) not in sys.path:
+            sys.path.append(here)
 
 
 def _find_file(source: str) -> Path:
@@ -112,7 +119,7 @@ def _import_file(path: Path) -> ModuleType:
     name = _module_name(path)
     if name in sys.modules:
         return sys.modules[name]
-    _allow_imports_from(str(path.parent))
+    allow_imports_from(str(path.parent))
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None

@@ -15,3 +15,11 @@ def located(path: str) -> str:
         return path
     copy = f"{_ROOT}{path}"
     return copy if Path(copy).exists() or any(_ROOT.glob(path.lstrip("/"))) else path
+
+
+def original(path: str) -> str:
+    """The reverse of `located`. Nodes keep their copies in different places."""
+    for root in (_ROOT, _ROOT.resolve()):
+        if Path(path).is_relative_to(root):
+            return str("/" / Path(path).relative_to(root))
+    return path
