@@ -16,8 +16,15 @@ from matplotlib.figure import Figure
 from rollcast.experiment import metrics
 from rollcast.storage.runs import RunFolder
 
-SEEDS = {"cartpole": range(1, 6), "pendulum": range(6, 11), "acrobot": range(1, 6)}
-SEEDS |= dict.fromkeys(("halfcheetah", "hopper", "walker2d"), range(1, 4))
+# `pendulum` and `hopper` were tuned again after their first seeds were seen, so they have new ones.
+SEEDS = {
+    "cartpole": range(1, 6),
+    "pendulum": range(6, 11),
+    "acrobot": range(1, 6),
+    "halfcheetah": range(1, 4),
+    "hopper": range(4, 7),
+    "walker2d": range(1, 4),
+}
 
 
 def rollcast(*arguments):
