@@ -12,6 +12,7 @@ from rollcast.settings.schedules import value_at
     [
         ({"num_epoch": 3}, "`num_epoch` is not a supported setting. Did you mean `num_epochs`"),
         ({"model": {"fcnet_hidden": [8]}}, "`model.fcnet_hidden`.*Did you mean `fcnet_hiddens`"),
+        ({"gama": 1, "num_epoch": 3}, "`gama`.*mean `gamma`.*\n`num_epoch`.*mean `num_epochs`"),
         ({"num_epochs": 1.5}, "`num_epochs` should be a valid integer, not 1.5"),
         ({"num_epochs": True}, "`num_epochs` should be a valid integer"),
         ({"gamma": 1.1}, "`gamma` should be less than or equal to 1"),

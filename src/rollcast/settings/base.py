@@ -12,6 +12,8 @@ from pydantic import BeforeValidator, Field, Strict
 from rollcast.errors import InputError, suggestion
 from rollcast.settings.rllib_keys import RENAMED
 
+_PROBLEMS_SHOWN = 5
+
 
 def _as_int(value: object) -> object:
     """Let `1e6` and NumPy's integers count as whole numbers, but not `1.5` or `true`."""
@@ -56,7 +58,7 @@ class Settings(pydantic.BaseModel):
             return cls.model_validate(dict(values))
         except pydantic.ValidationError as error:
             problems = [_describe(problem, where) for problem in error.errors()]
-            raise InputError("\n".join(problems[:5])) from None
+            raise InputError("\n".join(problems[:_PROBLEMS_SHOWN])) from None
 
     @classmethod
     def names(cls) -> list[str]:
@@ -77,7 +79,7 @@ class Settings(pydantic.BaseModel):
     def check_has(cls, keys: Sequence[str], where: str = "") -> None:
         """Refuse a dotted key that the schema lacks. Below a free-form mapping, any will do."""
         if keys[0] not in cls.names():
-            raise InputError(UnknownSetting(keys[0], cls.names()).at(where))
+            raise InputError(UnknownSettings(keys[:1], cls.names()).at(where))
         if keys[1:] and (group := cls.group_at(keys[0])):
             group.check_has(keys[1:], _join(where, keys[0]))
 
@@ -106,26 +108,29 @@ class Settings(pydantic.BaseModel):
         if not isinstance(values, dict):
             return values
         values = cls.respell(dict(values))
-        for key in values:
-            if key not in cls.names():
-                raise UnknownSetting(key, cls.names())
+        known = cls.names()
+        if unknown := [key for key in values if key not in known]:
+            raise UnknownSettings(unknown, known)
         return values
 
 
-class UnknownSetting(InputError):
-    def __init__(self, key: object, known: list[str]) -> None:
-        super().__init__(key, known)
-        self.key, self.known = key, known
+class UnknownSettings(InputError):
+    def __init__(self, keys: Sequence[object], known: list[str]) -> None:
+        super().__init__(keys, known)
+        self.keys, self.known = keys, known
 
     def __str__(self) -> str:
         return self.at("")
 
     def at(self, where: str) -> str:
-        hint = suggestion(RENAMED.get(str(self.key), self.key), self.known)
+        return "\n".join(self._line(key, where) for key in self.keys[:_PROBLEMS_SHOWN])
+
+    def _line(self, key: object, where: str) -> str:
+        hint = suggestion(RENAMED.get(str(key), key), self.known)
         if not hint and len(self.known) <= 8:
             hint = f" Choose from: {', '.join(self.known)}."
-        key = _join(where, self.key).encode(errors="backslashreplace").decode()
-        return f"`{key}` is not a supported setting.{hint}"
+        name = _join(where, key).encode(errors="backslashreplace").decode()
+        return f"`{name}` is not a supported setting.{hint}"
 
 
 def _join(*parts: object) -> str:
@@ -135,7 +140,7 @@ def _join(*parts: object) -> str:
 def _describe(problem: Mapping[str, Any], where: str) -> str:
     key = _join(where, *problem["loc"])
     cause = problem.get("ctx", {}).get("error")
-    if isinstance(cause, UnknownSetting):
+    if isinstance(cause, UnknownSettings):
         return cause.at(key)
     if isinstance(cause, Exception):
         return f"`{key}`: {cause}" if key else str(cause)
