@@ -13,7 +13,7 @@ from rollcast.algorithms.common import callbacks
 from rollcast.policy import spaces
 from rollcast.settings import spellings
 from rollcast.settings.algorithm import AlgorithmSettings
-from rollcast.settings.base import UnknownSetting
+from rollcast.settings.base import UnknownSettings
 
 if TYPE_CHECKING:
     from rollcast.algorithms.common.algorithm import RollcastAlgorithm
@@ -84,7 +84,7 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         if "_guarded" in self.__dict__ and not self._is_allowed(name, value):
             if name.startswith("callbacks_on_"):
                 raise callbacks.refuse(name.removeprefix("callbacks_"))
-            raise UnknownSetting(name.lstrip("_"), self.algorithm.settings_class.names())
+            raise UnknownSettings([name.lstrip("_")], self.algorithm.settings_class.names())
         super().__setattr__(name, value)
         for alias in self._aliases if "_guarded" in self.__dict__ else ():
             if self.algorithm.settings_class.own_spelling(alias) == name:  # the later one holds

@@ -171,3 +171,21 @@ app(["train", "--help"], standalone_mode=False)
 print(sorted({"torch", "ray", "gymnasium", "numpy"} & sys.modules.keys()))
 """
     assert python(code).endswith("[]\n")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "is_told"),
+    [
+        (["config.gamma=0.9"], True),
+        (["config.gamma.uniform=[0.9,1]", "sweep.num_samples=2"], True),
+        (["config.num_epochs=2"], False),
+        (["config.gamma=0.9", "changes=[]"], False),
+    ],
+)
+def test_a_choice_that_a_change_will_replace_is_pointed_out(cli, tmp_path, overrides, is_told):
+    changes = [{"env_steps": 5000, "config": {"gamma": 0.5}}]
+    values = {"env": "CartPole-v1", "run": "PPO", "stop": {"env_steps": 9000}, "changes": changes}
+    (tmp_path / "a.yaml").write_text(yaml_io.dumps(values))
+    done = cli("train", "a.yaml", *overrides, "--dry-run")
+    assert done.status == 0, done.err
+    assert done.err.count("`changes` replaces `config.gamma` at 5,000 env steps") == is_told

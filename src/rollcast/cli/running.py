@@ -30,8 +30,9 @@ def checked(
     experiment: str, overrides: list[str], out: Path | None, is_here: bool = True
 ) -> tuple[Study, list[Plan], Path]:
     """Refuse whatever can be found wrong beforehand. A cluster's folder may not be one here."""
-    file = presets.find_experiment(experiment)
-    study, plans = resolving.load(file, overriding.parse(overrides), is_here)
+    file, given = presets.find_experiment(experiment), overriding.parse(overrides)
+    study, plans = resolving.load(file, given, is_here)
+    resolving.warn_of_replaced_choices(study, given, plans[0])
     out = out or _unused_folder(file.stem)
     if is_here or mirrors.is_url(out) or out.exists():
         RunFolder.check_free(out)

@@ -1,9 +1,12 @@
 """Settings that change mid-run. A group, such as `curiosity` or `optimizer`, does so key by key."""
 
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rollcast.errors import InputError
 from rollcast.settings import overrides as overriding
+from rollcast.settings import spellings
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.grouping import keys_that_can_change
 
@@ -42,3 +45,15 @@ def as_resolved(change: dict[str, Any], after: AlgorithmSettings) -> dict[str, A
         if after.group_at(name) and isinstance(given, dict):
             resolved[name] = {key: value for key, value in values[name].items() if key in given}
     return resolved
+
+
+def that_set(
+    changes: list[dict[str, Any]], paths: Iterable[tuple[str, ...]], schema: type[AlgorithmSettings]
+) -> Iterator[tuple[dict[str, Any], tuple[str, ...]]]:
+    """Each change that sets one of an experiment's `paths`, and where in its `config` it does."""
+    inner = [path[1:] for path in paths if path[:1] == ("config",) != path]
+    places = {path[: 2 if schema.group_at(path[0]) else 1] for path in inner}
+    places |= {(other,) for path in inner for other in spellings.other_spellings(path[0])}
+    for change, place in itertools.product(changes, sorted(places)):
+        if place[-1] in (overriding.get(change["config"], place[:-1]) or {}):
+            yield change, place

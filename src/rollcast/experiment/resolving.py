@@ -8,6 +8,7 @@ from typing import Any
 
 from rollcast import seeding
 from rollcast.errors import InputError, notices
+from rollcast.experiment import changes as changing
 from rollcast.experiment import metrics, reading, sweep_checks
 from rollcast.experiment.plan import Plan, schema_of
 from rollcast.experiment.study import Study
@@ -53,6 +54,21 @@ def load(file: Path, overrides: Overrides, is_here: bool = True) -> tuple[Study,
     if not study.stop.limits():
         notices.warning("`stop` has no limit, so a trial runs until it is interrupted.")
     return study, plans
+
+
+def warn_of_replaced_choices(study: Study, overrides: Overrides, plan: Plan) -> None:
+    """Whoever overrides or searches a preset's key may not know that `changes` sets it too."""
+    if ("changes",) in overrides:
+        return
+    chosen = [*overrides, *(space.path for space in study.spaces)]
+    changes = study.values.get("changes", [])
+    for change, place in changing.that_set(changes, chosen, type(plan.settings)):
+        notices.warning(
+            "`changes` replaces `config.%s` at %s %s. To drop every change, add `changes=[]`.",
+            ".".join(place),
+            f"{change[study.clock]:,}",
+            study.clock.replace("_", " "),
+        )
 
 
 def _with_carried(values: dict[str, Any], folders: list[Path]) -> dict[str, Any]:

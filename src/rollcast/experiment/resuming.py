@@ -1,15 +1,15 @@
 """Work out what a resumed run does, and refuse what it could not honour."""
 
 import copy
-import itertools
 import math
 
 from rollcast.errors import InputError, notices
+from rollcast.experiment import changes as changing
 from rollcast.experiment import preflight, resolving
 from rollcast.experiment.plan import Plan
 from rollcast.experiment.study import Study
 from rollcast.settings import overrides as overriding
-from rollcast.settings import schedules, spellings
+from rollcast.settings import schedules
 from rollcast.settings.experiment import Stop
 from rollcast.settings.overrides import Overrides
 from rollcast.storage.checkpoints import Checkpoint
@@ -139,15 +139,10 @@ def _refuse_unequal_trials(saved: Study, study: Study) -> None:
 
 def _without_overridden_changes(study: Study, overrides: Overrides, plan: Plan) -> Study:
     """An override is to act now, and an entry in `changes` would hide it."""
-    paths = {path[1:3] for path in overrides if path[:1] == ("config",) != path}
-    paths |= {(other,) for path in paths for other in spellings.other_spellings(path[0])}
     changes, hidden = copy.deepcopy(study.values.get("changes", [])), set()
-    for change, path in itertools.product(changes, paths):
-        config, is_part = change["config"], len(path) > 1 and bool(plan.settings.group_at(path[0]))
-        group, key = (config.get(path[0]) or {}, path[1]) if is_part else (config, path[0])
-        if key in group:
-            del group[key]
-            hidden.add(".".join(path[: 1 + is_part]))
+    for change, place in changing.that_set(changes, overrides, type(plan.settings)):
+        del overriding.get(change["config"], place[:-1])[place[-1]]
+        hidden.add(".".join(place))
     if not hidden or ("changes",) in overrides:
         return study
     notices.warning("`changes` no longer sets what you override: %s.", ", ".join(sorted(hidden)))
