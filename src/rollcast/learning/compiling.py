@@ -5,13 +5,17 @@ through an attribute. Such a graph holds no setting's value and no weight, so on
 serves every schedule, and every algorithm of the same shape that this process builds later.
 """
 
+import hashlib
 import itertools
+import os
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,9 +23,11 @@ from torch.utils._pytree import tree_map_only
 
 from rollcast.errors import InputError
 from rollcast.learning.constants import tensors_only
+from rollcast.settings.compiler import native_target
 
 Function = Callable[..., Tensor]
 _OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
+_CACHE_PREFIX = "rollcast-cpu-"
 _kernels: dict[object, Function] = {}
 
 
@@ -58,6 +64,7 @@ class Compiled:
         shapes += [(tensor.shape, tensor.dtype) for tensor in self._reached]
         key = (graph.code, *shapes, torch.get_num_threads())
         if key not in _kernels:
+            use_cache_of_this_cpu()
             _kernels[key] = torch.compile(
                 graph.forward, fullgraph=True, dynamic=False, options=_OPTIONS
             )
@@ -68,6 +75,15 @@ class Compiled:
             result = _kernels[key](*marked, *self._reached)
         self._kernel = _kernels[key]
         return result
+
+
+def use_cache_of_this_cpu() -> None:
+    """torch's cache keys leave out the CPU, and another's kernels crash or give wrong numbers."""
+    shared = Path(cache_dir())
+    if shared.name.startswith(_CACHE_PREFIX):  # set here before, or by a parent process
+        shared = shared.parent
+    cpu = hashlib.sha256(native_target() + torch.backends.cpu.get_cpu_capability().encode())
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(shared / (_CACHE_PREFIX + cpu.hexdigest()[:12]))
 
 
 def _traced(

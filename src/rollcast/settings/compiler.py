@@ -1,7 +1,8 @@
-"""Whether this machine can compile the optimiser step."""
+"""Whether this machine can compile the optimiser step, and for which CPU."""
 
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -9,8 +10,19 @@ from pathlib import Path
 from rollcast.errors import InputError
 
 
+def _compiler() -> str:
+    return os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+
+
+def native_target() -> bytes:
+    """The compiler's macros for this CPU, which name every instruction set that it may use."""
+    command = [_compiler(), "-march=native", "-E", "-dM", "-x", "c++", os.devnull]
+    macros = subprocess.run(command, capture_output=True, check=False).stdout
+    return b"\n".join(sorted(macros.splitlines()))
+
+
 def what_is_missing() -> str | None:
-    compiler = os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+    compiler = _compiler()
     if not shutil.which(compiler):
         return f"a C++ compiler, and `{compiler}` is not on the PATH"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
