@@ -48,10 +48,13 @@ def stored(folder):
             {"env": "HalfCheetah-v5"},
             {"env": "Hopper-v5"},
         ],
-        [
-            {"env": "CartPole-v1", "num_env_runners": 2, "num_learners": 2},
-            {"env": "Hopper-v5", "num_env_runners": 2},
-        ],
+        pytest.param(
+            [
+                {"env": "CartPole-v1", "num_env_runners": 2, "num_learners": 2},
+                {"env": "Hopper-v5", "num_env_runners": 2},
+            ],
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["local", "remote"],
 )

@@ -176,10 +176,18 @@ def test_a_damaged_checkpoint_stops_a_resume(moved, cli):
     assert "state.safetensors is truncated" in done.err
 
 
-def test_ctrl_c_sigterm_and_kill_9_leave_no_trace_in_the_result(finished, tmp_path, cli):
+@pytest.mark.parametrize(
+    "signals",
+    [
+        [signal.SIGINT],
+        pytest.param([signal.SIGINT, signal.SIGTERM, signal.SIGKILL], marks=pytest.mark.slow),
+    ],
+    ids=["ctrl_c", "ctrl_c_sigterm_and_kill_9"],
+)
+def test_signals_leave_no_trace_in_the_result(finished, tmp_path, cli, signals):
     run = tmp_path / "run"
     arguments = ["train", write_experiment(tmp_path, iterations=10**6), "--out", run]
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+    for number in signals:
         wanted = len(history(run)) + 13
         process = psutil.Popen([*COMMAND, *arguments], start_new_session=True)
         try:
@@ -210,7 +218,12 @@ def test_ctrl_c_sigterm_and_kill_9_leave_no_trace_in_the_result(finished, tmp_pa
     ("fault", "runners", "pattern"),
     [
         ("nan", 0, "error: The env `.*Faulty` gave a NaN"),
-        ("raise", 1, r"(?s)tiny_envs.py.*in step.*KeyError: 'the simulator broke'"),
+        pytest.param(
+            "raise",
+            1,
+            r"(?s)tiny_envs.py.*in step.*KeyError: 'the simulator broke'",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_failing_env_ends_the_run_and_keeps_the_last_checkpoint(

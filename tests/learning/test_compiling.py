@@ -27,7 +27,7 @@ CASES = {
     "memory": {"model": LSTM},
     "pixels": {"env": f"{ENVS}:Camera", **PIXELS},
 }
-SLOW = ("masks", "memory", "pixels")
+SLOW = ("everything", "masks", "memory", "pixels")
 
 
 def learned(device="cpu", **changes):
