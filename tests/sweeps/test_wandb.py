@@ -63,6 +63,7 @@ def test_evaluation_videos_are_uploaded(study_of, cli, tmp_path):
     assert "`wandb.log_videos` needs" in done.err
 
 
+@pytest.mark.slow
 def test_an_offline_sweep_and_its_resume(cluster, tmp_path):
     section = {"mode": "offline", "project": "p", "tags": ["a"], "notes": "n", "log_policy": True}
     file = write_experiment(
