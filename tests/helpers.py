@@ -5,14 +5,16 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from rollcast.policy.networks import ActorCritic
 from rollcast.policy.spec import PolicySpec
-from rollcast.settings import yaml_io
+from rollcast.settings import compiler, yaml_io
 from rollcast.settings.on_policy import PPOSettings
 from rollcast.storage import mirrors
 from rollcast.storage.provenance import describe_launch
 
+needs_compiler = pytest.mark.skipif(bool(compiler.what_is_missing()), reason="needs a compiler")
 ROOT = Path(__file__).parent.parent
 PUBLIC = ROOT.parent / "shared/data"
 ENVS = Path(__file__).with_name("tiny_envs.py")

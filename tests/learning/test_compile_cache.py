@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from helpers import needs_compiler
 from rollcast.learning import compiling
-from rollcast.settings import compiler
 
-pytestmark = pytest.mark.skipif(bool(compiler.what_is_missing()), reason="needs a compiler")
+pytestmark = needs_compiler
 SUM_OF_SQUARES = """
 import torch
 from rollcast.learning.compiling import Compiled

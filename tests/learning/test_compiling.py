@@ -7,13 +7,11 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from helpers import ENVS, LSTM, PIXELS, ROOT, same_weights, weights_of
+from helpers import ENVS, LSTM, PIXELS, ROOT, needs_compiler, same_weights, weights_of
 from loops import learning, rng
 from rollcast import InputError
 from rollcast.learning.ppo import PPOObjective
-from rollcast.settings import compiler
 
-needs_compiler = pytest.mark.skipif(bool(compiler.what_is_missing()), reason="needs a compiler")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 EVERYTHING = {
     **{"env": "Pendulum-v1", "model": {"squash_actions": True, "free_log_std": False}},

@@ -78,7 +78,7 @@ class Compiled:
 
 
 def use_cache_of_this_cpu() -> None:
-    """torch's cache keys leave out the CPU, and another's kernels crash or give wrong numbers."""
+    """torch's cache keys leave out the CPU, and a kernel made for another one can crash."""
     shared = Path(cache_dir())
     if shared.name.startswith(_CACHE_PREFIX):  # set here before, or by a parent process
         shared = shared.parent
