@@ -9,16 +9,17 @@ if importlib.util.find_spec("dm_control"):
     choose_renderer()  # RLlib is about to import it
 
 if TYPE_CHECKING:
-    from rollcast.algorithms.dt import DT, DTConfig
-    from rollcast.algorithms.dynamics import ForwardDynamics, ForwardDynamicsConfig
-    from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
-    from rollcast.algorithms.ppo import PPO, PPOConfig
-    from rollcast.learning.objective import Objective
-    from rollcast.learning.transformer.segmentation import (
+    from rollcast.algorithms.dt.algorithm import DT
+    from rollcast.algorithms.dt.config import DTConfig
+    from rollcast.algorithms.dt.segmentation_buffer import (
         MultiAgentSegmentationBuffer,
         SegmentationBuffer,
     )
-    from rollcast.settings.on_policy import OnPolicySettings
+    from rollcast.algorithms.dynamics.algorithm import ForwardDynamics, ForwardDynamicsConfig
+    from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
+    from rollcast.algorithms.on_policy.objective import Objective
+    from rollcast.algorithms.on_policy.settings import OnPolicySettings
+    from rollcast.algorithms.ppo.algorithm import PPO, PPOConfig
     from rollcast.settings.schedules import Schedule
 
 __all__ = [
@@ -41,13 +42,13 @@ _HOMES = {
     "DTConfig": "rollcast.algorithms.dt",
     "ForwardDynamics": "rollcast.algorithms.dynamics",
     "ForwardDynamicsConfig": "rollcast.algorithms.dynamics",
-    "SegmentationBuffer": "rollcast.learning.transformer.segmentation",
-    "MultiAgentSegmentationBuffer": "rollcast.learning.transformer.segmentation",
+    "SegmentationBuffer": "rollcast.algorithms.dt.segmentation_buffer",
+    "MultiAgentSegmentationBuffer": "rollcast.algorithms.dt.segmentation_buffer",
     "PPO": "rollcast.algorithms.ppo",
     "PPOConfig": "rollcast.algorithms.ppo",
     "OnPolicyAlgorithm": "rollcast.algorithms.on_policy.algorithm",
-    "Objective": "rollcast.learning.objective",
-    "OnPolicySettings": "rollcast.settings.on_policy",
+    "Objective": "rollcast.algorithms.on_policy.objective",
+    "OnPolicySettings": "rollcast.algorithms.on_policy.settings",
     "Schedule": "rollcast.settings.schedules",
 }
 

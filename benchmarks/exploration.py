@@ -20,13 +20,13 @@ def outcome(changes, seed):
     import gymnasium as gym
 
     from rollcast.algorithms import PPO
-    from rollcast.experiment import presets, resolving
+    from rollcast.experiment import presets, resolve
     from rollcast.settings import overrides
 
     given = overrides.parse([f"config.seed={seed}"])
     for change in changes:
         given |= overrides.parse([change])
-    study, (plan,) = resolving.load(presets.path_of("mountaincar-curiosity"), given)
+    study, (plan,) = resolve.load(presets.path_of("mountaincar-curiosity"), given)
     algorithm = PPO(plan.settings.as_dict())
     while algorithm.progress.env_steps < study.stop.env_steps:
         algorithm.train()

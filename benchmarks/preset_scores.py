@@ -44,12 +44,12 @@ ROWS = {
 
 def outcome(row, seed, changes):
     from rollcast.algorithms import PPO
-    from rollcast.experiment import presets, resolving
+    from rollcast.experiment import presets, resolve
     from rollcast.settings import overrides
 
     common = [f"config.seed={seed}", "config.evaluation_interval=1e9"]  # only at the end
     given = overrides.parse([*ROWS[row], *common]) | overrides.parse(changes)
-    study, (plan,) = resolving.load(presets.path_of(row.partition(",")[0]), given)
+    study, (plan,) = resolve.load(presets.path_of(row.partition(",")[0]), given)
     algorithm, started = PPO(plan.settings.as_dict()), time.perf_counter()
     while algorithm.progress.env_steps < study.stop.env_steps:
         algorithm.train()

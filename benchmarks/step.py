@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rollcast.learning.peers import Peers
-from rollcast.learning.ppo import PPOObjective
-from rollcast.learning.transformer.updater import TransformerUpdater
-from rollcast.learning.updater import Updater
-from rollcast.policy.networks import ActorCritic
-from rollcast.policy.spec import PolicySpec
-from rollcast.policy.transformer.network import DecisionTransformer
-from rollcast.policy.transformer.spec import TransformerSpec
-from rollcast.settings.offline import DTSettings
-from rollcast.settings.on_policy import PPOSettings
+from rollcast.algorithms.dt.network import DecisionTransformer
+from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.dt.spec import DTSpec
+from rollcast.algorithms.dt.trainer import DTTrainer
+from rollcast.algorithms.on_policy.settings import PPOSettings
+from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer
+from rollcast.algorithms.ppo.objective import PPOObjective
+from rollcast.nn.actor_critic import ActorCritic
+from rollcast.preprocessing.spec import PolicySpec
+from rollcast.training.collectives import Collectives
 
 CHECKED_STEPS = 6  # more than a capture's warm-up, so that replays are among them
 LARGEST_DIFFERENCE = {False: 0.05, True: 0.3}  # by `bf16`, as a share of the weights' change
@@ -40,15 +40,15 @@ def ppo(observations, actions, rows, device, options):
         for name in ("advantages", "value_targets"):
             columns[name] = torch.tensor(np.float32(rng.normal(size=rows)))
         batches.append(_on(device, columns) | {"obs": _on(device, obs)})
-    updater = Updater(PPOObjective(network.to(device).train(), settings), Peers())
+    updater = OnPolicyTrainer(PPOObjective(network.to(device).train(), settings), Collectives())
     return updater.optimizer, lambda index: updater.step(batches[index], rows)
 
 
 def transformer(device, options):
     sizes = {"model": {"max_seq_len": 20}, "num_layers": 3, "horizon": 100, "target_return": 1}
     settings = DTSettings.parse(sizes | options).resolved()
-    spec = TransformerSpec.of(settings, "", spaces.Box(-1, 1, (11,)), spaces.Box(-1, 1, (3,)))
-    updater = TransformerUpdater(DecisionTransformer(spec).to(device), settings, Peers())
+    spec = DTSpec.of(settings, "", spaces.Box(-1, 1, (11,)), spaces.Box(-1, 1, (3,)))
+    updater = DTTrainer(DecisionTransformer(spec).to(device), settings, Collectives())
     shapes = {"obs": (20, 11), "actions": (20, 3), "returns_to_go": (21, 1)}
     rng, batches = np.random.default_rng(0), []
     for _ in range(CHECKED_STEPS):

@@ -112,7 +112,7 @@ def rllib_config(workload):
 
 
 def rllib(workload):
-    from rollcast.algorithms.common.cluster import start_embedded
+    from rollcast.algorithms.base.cluster import start_embedded
 
     start_embedded()  # RLlib would start a stock Ray, which contacts the outside
     config = rllib_config(workload)

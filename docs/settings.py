@@ -3,11 +3,11 @@
 import json
 import typing
 
+from rollcast.algorithms.dynamics.model_settings import DynamicsSettings
 from rollcast.experiment.registry import BUILT_IN
 from rollcast.settings.data import DataSettings
-from rollcast.settings.dynamics import DynamicsSettings
 from rollcast.settings.experiment import Experiment
-from rollcast.settings.grouping import keys_by_section
+from rollcast.settings.section_keys import keys_by_section
 
 
 def rows(schema, keys=None, prefix=""):

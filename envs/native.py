@@ -10,10 +10,10 @@ from rollcast.envs import atari
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.replayable import Ending
 from rollcast.envs.vector import Step, Streams, VectorEnv
-from rollcast.policy.features import Features, picked
-from rollcast.policy.reading import Reader
-from rollcast.policy.spaces import Array
-from rollcast.policy.spec import PolicySpec
+from rollcast.preprocessing.features import Features, picked
+from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.preprocessing.spaces import Array
+from rollcast.preprocessing.spec import PolicySpec
 from rollcast.seeding import draw_seed
 
 # The attributes that hold all of an env's state, beside its generator. The copies share that
@@ -31,7 +31,7 @@ class NativeEnvs(VectorEnv):
     ) -> None:
         self.env, self.num_envs, self.kind = env, env.num_envs, f"native {type(env).__name__}"
         self._read, self._is_atari = (
-            Reader(spec, f" from `{recipe.name}`"),
+            ObservationReader(spec, f" from `{recipe.name}`"),
             recipe.settings.is_atari,
         )
         self._attributes = _STATE_ATTRIBUTES.get(type(env))

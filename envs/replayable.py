@@ -12,8 +12,8 @@ import numpy as np
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.steps import EnvReader, checked_reset, checked_step, info_numbers
 from rollcast.envs.wrappers import begin_task
-from rollcast.policy.features import Features, digest
-from rollcast.policy.spec import PolicySpec
+from rollcast.preprocessing.features import Features, digest
+from rollcast.preprocessing.spec import PolicySpec
 from rollcast.seeding import draw_seed
 
 MAX_REPLAY_STEPS = 100_000  # bounds the memory and the restore time of an endless episode

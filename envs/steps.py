@@ -9,10 +9,10 @@ import numpy as np
 
 from rollcast.envs.recipe import Env
 from rollcast.errors import InputError, notices, suggestion
-from rollcast.policy.features import MASK, Features
-from rollcast.policy.masks import MASK_KEY
-from rollcast.policy.reading import Reader
-from rollcast.policy.spec import PolicySpec
+from rollcast.preprocessing.features import MASK, Features
+from rollcast.preprocessing.masks import MASK_KEY
+from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.preprocessing.spec import PolicySpec
 
 MASK_METHOD = "action_masks"
 
@@ -68,7 +68,7 @@ class EnvReader:
 
     def __init__(self, env: Env, spec: PolicySpec, name: str) -> None:
         self._env, self._name, self._source = env, name, spec.action_mask_source
-        self._read = Reader(spec, f" from `{name}`")
+        self._read = ObservationReader(spec, f" from `{name}`")
 
     def __call__(self, observation: Any, info: Any, step: int, is_last: bool = False) -> Features:
         masks = self._read.masks

@@ -21,7 +21,7 @@ from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.replayable import ReplayableEnv
 from rollcast.envs.vector import SeparateEnvs
 from rollcast.errors import InputError
-from rollcast.policy.spec import PolicySpec
+from rollcast.preprocessing.spec import PolicySpec
 
 
 class SubprocessEnvs(SeparateEnvs):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollcast.envs.replayable import Ending, ReplayableEnv
-from rollcast.policy.features import Features, stacked
-from rollcast.policy.spaces import Array
+from rollcast.preprocessing.features import Features, stacked
+from rollcast.preprocessing.spaces import Array
 
 Streams = Callable[[int], np.random.Generator]  # the random stream of the env at an index
 

@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 
 from rollcast.errors import InputError, missing_extra
-from rollcast.policy.masks import MASK_KEY
-from rollcast.policy.spec import layout
+from rollcast.preprocessing.masks import MASK_KEY
+from rollcast.preprocessing.spec import layout
 
 Env: TypeAlias = gym.Env[Any, Any]
 Stepped = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]

@@ -53,7 +53,7 @@ def cluster(_own_cache, s3):
     """One Ray for all tests, with more CPUs than the machine and GPUs that are only logical."""
     import ray
 
-    from rollcast.algorithms.common.cluster import start_embedded
+    from rollcast.algorithms.base.cluster import start_embedded
 
     start_embedded(cpus=8, gpus=2)
     yield ray.get_runtime_context().gcs_address
@@ -88,7 +88,7 @@ class Finished:
 @pytest.fixture
 def cli(monkeypatch, capsys, tmp_path):
     """Run the command in this process and in an empty folder. Starting Ray fails the test."""
-    from rollcast.algorithms.common import cluster
+    from rollcast.algorithms.base import cluster
     from rollcast.cli.main import main
 
     monkeypatch.chdir(tmp_path)
@@ -109,9 +109,9 @@ def cli(monkeypatch, capsys, tmp_path):
 @pytest.fixture
 def study_of(tmp_path):
     """Resolve an experiment of tiny trials, changed by the given top-level keys."""
-    from rollcast.experiment import resolving
+    from rollcast.experiment import resolve
 
     def study_of(**changes):
-        return resolving.load(write_experiment(tmp_path, **changes), {})[0]
+        return resolve.load(write_experiment(tmp_path, **changes), {})[0]
 
     return study_of

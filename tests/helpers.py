@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rollcast.policy.networks import ActorCritic
-from rollcast.policy.spec import PolicySpec
+from rollcast.algorithms.on_policy.settings import PPOSettings
+from rollcast.nn.actor_critic import ActorCritic
+from rollcast.preprocessing.spec import PolicySpec
 from rollcast.settings import compiler, yaml_io
-from rollcast.settings.on_policy import PPOSettings
 from rollcast.storage import mirrors
 from rollcast.storage.provenance import describe_launch
 
@@ -96,31 +96,31 @@ def pays(*values, kind="grid_search"):
     return {"env_config": {"pay": {kind: list(values)}}}
 
 
-def direct(study, run, until=lambda director: False):
+def direct(study, run, until=lambda controller: False):
     """Run a sweep as `launch` does, but in this process and one trial at a time.
 
     When `until` says so, it returns as abruptly as a `kill -9` would end it.
     """
-    from rollcast.experiment.director import Director
-    from rollcast.experiment.training import Training
+    from rollcast.experiment.trial import Trial
     from rollcast.storage.runs import RunFolder
+    from rollcast.sweep.controller import SweepController
 
     exists = (mirrors.opened(run) / "run.json").exists()
     launch = describe_launch(["rollcast", "train", "sweep.yaml"], ROOT)
     if not exists:
         RunFolder.create(run, study.as_yaml(), launch)
     folder = RunFolder.open(run, "driver")
-    director = Director(study, folder)
-    director.start()
-    while job := director.next_job():
-        director.on_start(job.trial_id)
-        with contextlib.closing(Training(job)) as training:
-            while job.trial_id in director.live:
+    controller = SweepController(study, folder)
+    controller.start()
+    while job := controller.next_request():
+        controller.on_start(job.trial_id)
+        with contextlib.closing(Trial(job)) as training:
+            while job.trial_id in controller.live:
                 try:
-                    director.on_news(job.trial_id, training.run_for(1))
+                    controller.on_result(job.trial_id, training.run_for(1))
                 except ValueError as error:
-                    director.on_failure(job.trial_id, repr(error))
-                if until(director):
-                    return director
-    director.finish()
-    return director
+                    controller.on_failure(job.trial_id, repr(error))
+                if until(controller):
+                    return controller
+    controller.finish()
+    return controller

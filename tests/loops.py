@@ -3,14 +3,14 @@
 import numpy as np
 
 from helpers import settings
-from rollcast.envs.building import make_vector_env, probe
+from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer
+from rollcast.algorithms.ppo.objective import PPOObjective
+from rollcast.envs.factory import make_vector_env, probe
 from rollcast.envs.recipe import EnvRecipe
-from rollcast.learning.collector import Collector
-from rollcast.learning.peers import Peers
-from rollcast.learning.ppo import PPOObjective
-from rollcast.learning.updater import Updater
+from rollcast.nn.actor_critic import ActorCritic
 from rollcast.policy.actor import Actor
-from rollcast.policy.networks import ActorCritic
+from rollcast.training.collectives import Collectives
+from rollcast.training.collector import Collector
 
 
 def rng():
@@ -30,7 +30,7 @@ def collector(**changes):
 def learning(objective_class=PPOObjective, device="cpu", steps=32, **changes):
     source = collector(**changes)
     objective = objective_class(ActorCritic(source.actor.spec).to(device), settings(**changes))
-    return Updater(objective, Peers()), source.collect(steps, rng())[0]
+    return OnPolicyTrainer(objective, Collectives()), source.collect(steps, rng())[0]
 
 
 class Recording(PPOObjective):

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rollcast.learning.transformer.segmentation import SegmentationBuffer
-from rollcast.policy.transformer.network import DecisionTransformer
-from rollcast.policy.transformer.spec import TransformerSpec
-from rollcast.settings.offline import DTSettings
+from rollcast.algorithms.dt.network import DecisionTransformer
+from rollcast.algorithms.dt.segmentation_buffer import SegmentationBuffer
+from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.dt.spec import DTSpec
 
 OBSERVATIONS, BOX, DISCRETE = (
     spaces.Box(-9, 9, (3,)),
@@ -23,7 +23,7 @@ def dt_settings(context=3, **changes):
 
 def transformer(actions=BOX, observations=OBSERVATIONS, rates=None, **changes):
     """With weights and scales large enough that every input matters."""
-    spec = TransformerSpec.of(dt_settings(**changes), "default_policy", observations, actions)
+    spec = DTSpec.of(dt_settings(**changes), "default_policy", observations, actions)
     network, rng = DecisionTransformer(spec, 0, rates), torch.Generator().manual_seed(0)
     with torch.no_grad():
         for value in network.state_dict().values():

@@ -1,6 +1,5 @@
-"""The Decision Transformer as an RLlib algorithm. Its network, buffer and loss need no Ray."""
+"""The Decision Transformer (Chen et al. 2021, arXiv:2106.01345), which learns from a dataset."""
 
-from rollcast.algorithms.dt.algorithm import DT
-from rollcast.algorithms.dt.config import DTConfig
+from rollcast import lazy
 
-__all__ = ["DT", "DTConfig"]
+__getattr__ = lazy.exports(__name__, dict.fromkeys(["DT", "DTConfig"], f"{__name__}.algorithm"))

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any
 from ray.rllib.core import DEFAULT_MODULE_ID
 
 from rollcast import seeding
-from rollcast.algorithms.common import ray_private
-from rollcast.algorithms.common.algorithm import RollcastAlgorithm, recipe_of
-from rollcast.algorithms.common.learner import start_together
-from rollcast.algorithms.common.workers import Workers, prepare_cluster
+from rollcast.algorithms.base import ray_private
+from rollcast.algorithms.base.algorithm import RollcastAlgorithm, recipe_of
+from rollcast.algorithms.base.learner import start_together
+from rollcast.algorithms.base.workers import WorkerGroup, prepare_cluster
+from rollcast.algorithms.dt.actor import DTActor
 from rollcast.algorithms.dt.learner import DTLearner, IterationRequest
+from rollcast.algorithms.dt.model import prepare, with_defaults_from_data
 from rollcast.algorithms.dt.module import DTModule, module_specs
+from rollcast.algorithms.dt.policy import DTPolicy
+from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.dt.spec import check_fits
 from rollcast.data.dataset import check_same_data
-from rollcast.envs import playing
 from rollcast.envs.outcomes import Episodes
 from rollcast.errors import InputError, notices
-from rollcast.learning.transformer import preparing
+from rollcast.evaluation.episodes import play_together
+from rollcast.nn.weights import read_weights, write_weights
 from rollcast.policy.policy import read_policy
-from rollcast.policy.transformer.actor import TransformerActor
-from rollcast.policy.transformer.policy import TransformerPolicy
-from rollcast.policy.transformer.spec import check_fits
-from rollcast.policy.weights import read_weights, write_weights
-from rollcast.settings.offline import DTSettings
 from rollcast.storage.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 class DT(RollcastAlgorithm[DTSettings]):
     settings_class = DTSettings
-    _policy: TransformerPolicy
+    _policy: DTPolicy
 
     @classmethod
     def get_default_config(cls) -> "DTConfig":
@@ -42,10 +42,10 @@ class DT(RollcastAlgorithm[DTSettings]):
         return DTConfig(cls)
 
     def _start(self) -> None:
-        self._use_settings(preparing.with_defaults_from_data(self._settings))
+        self._use_settings(with_defaults_from_data(self._settings))
         settings = self._settings
         self._recipe = recipe_of(settings.evaluation_env()) if settings.env else None
-        prepared = preparing.prepare(settings, self._recipe)
+        prepared = prepare(settings, self._recipe)
         self._specs, self._sha256, self._segments = prepared.specs, prepared.sha256, 0
 
         # The driver's copy of the weights: what is evaluated and saved.
@@ -54,12 +54,12 @@ class DT(RollcastAlgorithm[DTSettings]):
         self._modules: dict[str, DTModule] = {name: built[name].eval() for name in prepared.specs}
         for name, module in self._modules.items():
             prepared.set_scales(name, module.network)
-        actors = {name: TransformerActor(module.network) for name, module in self._modules.items()}
+        actors = {name: DTActor(module.network) for name, module in self._modules.items()}
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
-        self._policy = TransformerPolicy(actors, exploration)
+        self._policy = DTPolicy(actors, exploration)
 
         placement, _, slots = prepare_cluster(settings)
-        self._learners = Workers.launch(
+        self._learners = WorkerGroup.launch(
             DTLearner, placement.learners, slots, config=self.config, module_spec=spec
         )
         try:
@@ -97,7 +97,7 @@ class DT(RollcastAlgorithm[DTSettings]):
         for name in self._specs:
             targets: list[Any] = self._settings.targets_of(name) or [None]
             actor = self._policy.actor(name)
-            played = [playing.play_together(actor, self._recipe, count, seed, t) for t in targets]
+            played = [play_together(actor, self._recipe, count, seed, t) for t in targets]
             first_targets.append(played[0])
             own = result
             if len(self._specs) > 1:
@@ -110,7 +110,7 @@ class DT(RollcastAlgorithm[DTSettings]):
         pooled = Episodes(outcomes, self._recipe.settings)
         return {"env_runners": {**pooled.metrics(), "num_episodes": len(pooled.returns)}, **result}
 
-    def get_policy(self, policy_id: str = DEFAULT_MODULE_ID) -> TransformerPolicy:  # type: ignore[override]
+    def get_policy(self, policy_id: str = DEFAULT_MODULE_ID) -> DTPolicy:  # type: ignore[override]
         """It acts with the current weights."""
         return self._policy.only(policy_id)
 
@@ -186,3 +186,11 @@ class DT(RollcastAlgorithm[DTSettings]):
 
     def _stop_workers(self) -> None:
         self._learners.stop("shutdown")
+
+
+def __getattr__(name: str) -> object:
+    from rollcast.algorithms.dt.config import DTConfig
+
+    if name != "DTConfig":
+        raise AttributeError(name)
+    return DTConfig

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rollcast.algorithms.common.config import DatasetConfig
+from rollcast.algorithms.base.config import DatasetConfig
 from rollcast.algorithms.dt.learner import DTLearner
+from rollcast.algorithms.dt.settings import DTSettings
 from rollcast.errors import notices
 from rollcast.settings import rllib_keys
-from rollcast.settings.offline import DTSettings
 
 if TYPE_CHECKING:
     from rollcast.algorithms.dt.algorithm import DT

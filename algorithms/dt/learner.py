@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from rollcast import seeding
-from rollcast.algorithms.common import ray_private, rendezvous
-from rollcast.algorithms.common.learner import RollcastLearner
+from rollcast.algorithms.base import ray_private, rendezvous
+from rollcast.algorithms.base.learner import RollcastLearner
+from rollcast.algorithms.dt.batch_hook import BatchHook
+from rollcast.algorithms.dt.episode_loader import EpisodeLoader, held_out_segments
+from rollcast.algorithms.dt.segmentation_buffer import MultiAgentSegmentationBuffer, Segments
+from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.dt.trainer import DTTrainer, learning_rate
 from rollcast.data.dataset import Dataset, check_learner_data
 from rollcast.data.training_set import training_sets
-from rollcast.learning.peers import Peers
-from rollcast.learning.stepping import TOTAL_LOSS
-from rollcast.learning.transformer.batch_hooks import BatchHook
-from rollcast.learning.transformer.feeding import Feed, held_out_segments
-from rollcast.learning.transformer.segmentation import MultiAgentSegmentationBuffer, Segments
-from rollcast.learning.transformer.updater import TransformerUpdater, learning_rate
-from rollcast.policy.weights import Weights, read_weights, write_weights
-from rollcast.settings.offline import DTSettings
+from rollcast.nn.weights import Weights, read_weights, write_weights
+from rollcast.training.collectives import Collectives
+from rollcast.training.optimizer_step import TOTAL_LOSS
 
 ByPolicy = dict[str, Any]
 
@@ -36,22 +36,26 @@ class IterationRequest:
 
 class DTLearner(RollcastLearner[DTSettings]):
     def start(
-        self, peers: Peers, address: rendezvous.Address | None, weights: ByPolicy, sha256: ByPolicy
+        self,
+        collectives: Collectives,
+        address: rendezvous.Address | None,
+        weights: ByPolicy,
+        sha256: ByPolicy,
     ) -> None:
-        settings, device = self._settings, self._join(peers, address)
+        settings, device = self._settings, self._join(collectives, address)
         dataset = Dataset.open(settings.input_config, quietly=True)
-        check_learner_data(sha256, dataset.sha256, settings, peers.rank)
+        check_learner_data(sha256, dataset.sha256, settings, collectives.rank)
         specs = self._spec.rl_module_specs
         known = {name: (spec.observation_space, spec.action_space) for name, spec in specs.items()}
         self._data = training_sets(dataset, settings, known, quietly=True)
         self._held_out = {
-            name: held_out_segments(data, settings.model.max_seq_len, peers)
+            name: held_out_segments(data, settings.model.max_seq_len, collectives)
             for name, data in self._data.items()
         }
         modules = self._spec.build()
         ray_private.mark_built(self, modules, device)
         self.updaters = {
-            name: TransformerUpdater(modules[name].to(device).network, settings, peers)
+            name: DTTrainer(modules[name].to(device).network, settings, collectives)
             for name in self._data
         }
         self._hook = BatchHook(settings, self.config) if settings.before_learn_on_batch else None
@@ -60,7 +64,7 @@ class DTLearner(RollcastLearner[DTSettings]):
 
     def update(self, request: IterationRequest) -> tuple[ByPolicy, ByPolicy | None]:  # type: ignore[override]
         """Return the metrics and, from the first learner only, the new weights."""
-        rank, metrics = self._peers.rank, {}
+        rank, metrics = self._collectives.rank, {}
         rng = seeding.generator(request.seed, seeding.Stream.LEARNER, rank, request.iteration)
         with self._learning(seeding.draw_seed(rng)), contextlib.ExitStack() as undoing:
             for name, updater in self.updaters.items():
@@ -74,7 +78,10 @@ class DTLearner(RollcastLearner[DTSettings]):
 
     def _batches(self, name: str, request: IterationRequest) -> Iterator[tuple[Segments, float]]:
         settings, total = self._settings, self._settings.segments_per_update
-        steps = len(range(self._peers.rank, total, self._peers.size)) * settings.model.max_seq_len
+        steps = (
+            len(range(self._collectives.rank, total, self._collectives.size))
+            * settings.model.max_seq_len
+        )
         for done in range(settings.iteration_length):
             self._feeds[name].supply(steps, request.seed)
             batch = self.buffer.buffer_of(name).sample(steps)
@@ -104,7 +111,7 @@ class DTLearner(RollcastLearner[DTSettings]):
             options.capacity, settings.model.max_seq_len, settings.horizon, options.sampling
         )
         self._feeds = {
-            name: Feed(data, self.buffer.buffer_of(name), self._peers)
+            name: EpisodeLoader(data, self.buffer.buffer_of(name), self._collectives)
             for name, data in self._data.items()
         }
         went_on = [feed.restore((states or {}).get(name)) for name, feed in self._feeds.items()]

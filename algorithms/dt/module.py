@@ -8,10 +8,10 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from rollcast import seeding
-from rollcast.algorithms.common import ray_private
-from rollcast.policy.transformer.network import DecisionTransformer, DropoutRates
-from rollcast.policy.transformer.spec import TransformerSpec
-from rollcast.settings.offline import DTSettings
+from rollcast.algorithms.base import ray_private
+from rollcast.algorithms.dt.network import DecisionTransformer, DropoutRates
+from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.dt.spec import DTSpec
 
 ray_private.skip_module_config_warning()
 
@@ -26,7 +26,7 @@ class DTModule(TorchRLModule):
         return {Columns.ACTION_DIST_INPUTS: self.network(batch)["actions"]}
 
 
-def module_specs(specs: dict[str, TransformerSpec], settings: DTSettings) -> MultiRLModuleSpec:
+def module_specs(specs: dict[str, DTSpec], settings: DTSettings) -> MultiRLModuleSpec:
     rates = DropoutRates(settings.embed_pdrop, settings.resid_pdrop, settings.attn_pdrop)
     rng = seeding.generator(settings.run_seed, seeding.Stream.WEIGHTS)
     modules = {

@@ -1,5 +1,7 @@
-"""The dynamics model as an RLlib algorithm. Its network and its trainer need no Ray."""
+"""A forward-dynamics model, trained alone or as a policy's curiosity."""
 
-from rollcast.algorithms.dynamics.algorithm import ForwardDynamics, ForwardDynamicsConfig
+from rollcast import lazy
 
-__all__ = ["ForwardDynamics", "ForwardDynamicsConfig"]
+__getattr__ = lazy.exports(
+    __name__, dict.fromkeys(["ForwardDynamics", "ForwardDynamicsConfig"], f"{__name__}.algorithm")
+)

@@ -8,26 +8,25 @@ from typing import Any, cast
 
 from ray.rllib.core import DEFAULT_MODULE_ID
 
-from rollcast.algorithms.common import ray_private
-from rollcast.algorithms.common.algorithm import OneModuleAlgorithm, recipe_of
-from rollcast.algorithms.common.config import DatasetConfig
-from rollcast.algorithms.common.learner import load_memories, start_together
-from rollcast.algorithms.common.workers import Workers, prepare_cluster
-from rollcast.algorithms.dynamics import module
+from rollcast.algorithms.base import ray_private
+from rollcast.algorithms.base.algorithm import OneModuleAlgorithm, recipe_of
+from rollcast.algorithms.base.config import DatasetConfig
+from rollcast.algorithms.base.env_runner import SampleRequest
+from rollcast.algorithms.base.env_runner_group import EnvRunners
+from rollcast.algorithms.base.learner import load_memories, start_together
+from rollcast.algorithms.base.workers import WorkerGroup, prepare_cluster
+from rollcast.algorithms.dynamics import accuracy, module
 from rollcast.algorithms.dynamics.learner import DynamicsLearner, UpdateRequest
+from rollcast.algorithms.dynamics.model import FromEnv, check_same_source, prepare
+from rollcast.algorithms.dynamics.prediction import DynamicsModel, imagine
+from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
+from rollcast.algorithms.dynamics.spec import DynamicsSpec
+from rollcast.algorithms.dynamics.steps import Steps
 from rollcast.algorithms.on_policy.module import module_spec
-from rollcast.algorithms.on_policy.runner import SampleRequest
-from rollcast.algorithms.on_policy.runners import Runners
 from rollcast.errors import InputError, notices
-from rollcast.learning.dynamics import preparing
-from rollcast.policy import runtime
-from rollcast.policy.dynamics import accuracy
-from rollcast.policy.dynamics.model import DynamicsModel, imagine
-from rollcast.policy.dynamics.spec import DynamicsSpec
-from rollcast.policy.dynamics.steps import Steps
+from rollcast.nn import runtime
+from rollcast.nn.weights import read_weights, write_weights
 from rollcast.policy.policy import read_policy
-from rollcast.policy.weights import read_weights, write_weights
-from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
 from rollcast.storage.checkpoints import Checkpoint
 
 _EXAMPLE_STEPS = 50
@@ -43,7 +42,7 @@ class ForwardDynamics(OneModuleAlgorithm[ForwardDynamicsSettings]):
     def _start(self) -> None:
         settings = self._settings
         recipe = recipe_of(settings.training_env()) if settings.env else None
-        self._source = source = preparing.prepare(settings, recipe)
+        self._source = source = prepare(settings, recipe)
 
         # The driver's copy of the weights: what is measured and saved.
         spec = module.module_spec(source.network.spec)
@@ -54,10 +53,10 @@ class ForwardDynamics(OneModuleAlgorithm[ForwardDynamicsSettings]):
 
         placement, runner_slots, learner_slots = prepare_cluster(settings)
         self._runners = None
-        if isinstance(source, preparing.FromEnv):
+        if isinstance(source, FromEnv):
             acting = (settings.sampling(), source.recipe, module_spec(source.actor.spec, 0))
-            self._runners = Runners(self.config, *acting, placement.runners, runner_slots)
-        self._learners = Workers.launch(
+            self._runners = EnvRunners(self.config, *acting, placement.runners, runner_slots)
+        self._learners = WorkerGroup.launch(
             DynamicsLearner, placement.learners, learner_slots, config=self.config, module_spec=spec
         )
         try:
@@ -86,7 +85,7 @@ class ForwardDynamics(OneModuleAlgorithm[ForwardDynamicsSettings]):
 
     def _sample(self) -> tuple[list[Any], int]:
         settings, source, runners = self._settings, self._source, self._runners
-        if not (runners and isinstance(source, preparing.FromEnv)):
+        if not (runners and isinstance(source, FromEnv)):
             return [[]] * len(self._learners), settings.iteration_length
         request = SampleRequest(
             *(settings.sampling().steps_per_env, settings.run_seed, self.progress.iterations),
@@ -159,7 +158,7 @@ class ForwardDynamics(OneModuleAlgorithm[ForwardDynamicsSettings]):
 
     def _restore(self, checkpoint: Checkpoint, seed: int) -> None:
         state = checkpoint.state
-        preparing.check_same_source(state["data_sha256"], self._source.sha256, self._settings)
+        check_same_source(state["data_sha256"], self._source.sha256, self._settings)
         self._load_model(checkpoint.policy, state["learner"])
         load_memories(self._learners, state["memories"])
         if self._runners:

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 
 from rollcast import seeding
-from rollcast.algorithms.common import ray_private, rendezvous
-from rollcast.algorithms.common.learner import RollcastLearner
+from rollcast.algorithms.base import ray_private, rendezvous
+from rollcast.algorithms.base.learner import RollcastLearner
+from rollcast.algorithms.dynamics import datasets
+from rollcast.algorithms.dynamics.rollouts import transitions
+from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
+from rollcast.algorithms.dynamics.trainer import DynamicsTrainer
 from rollcast.algorithms.on_policy.learner import Shard, fetched
 from rollcast.data.dataset import check_learner_data
-from rollcast.learning.dynamics import datasets
-from rollcast.learning.dynamics.rollouts import transitions
-from rollcast.learning.dynamics.trainer import DynamicsTrainer
-from rollcast.learning.peers import Peers
-from rollcast.learning.rollout import envs_of_learner
-from rollcast.learning.stepping import TOTAL_LOSS
-from rollcast.policy.weights import Weights, read_weights, write_weights
-from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
+from rollcast.nn.weights import Weights, read_weights, write_weights
+from rollcast.training.collectives import Collectives
+from rollcast.training.optimizer_step import TOTAL_LOSS
+from rollcast.training.rollout import envs_of_learner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,27 +29,33 @@ class UpdateRequest:
 
 class DynamicsLearner(RollcastLearner[ForwardDynamicsSettings]):
     def start(
-        self, peers: Peers, address: rendezvous.Address | None, weights: Weights, sha256: str | None
+        self,
+        collectives: Collectives,
+        address: rendezvous.Address | None,
+        weights: Weights,
+        sha256: str | None,
     ) -> None:
-        settings, device = self._settings, self._join(peers, address)
+        settings, device = self._settings, self._join(collectives, address)
         module: Any = self._spec.build()
         network, self._replay, lanes = module.to(device).network, None, 1
         ray_private.mark_built(self, module.as_multi_rl_module(), device)
         if settings.reads_data:
             known = (self._spec.observation_space, self._spec.action_space)
             data, found = datasets.open_data(settings, known, quietly=True)
-            check_learner_data(sha256, found, settings, peers.rank)
-            self._replay = datasets.Replay(data, network, peers)
+            check_learner_data(sha256, found, settings, collectives.rank)
+            self._replay = datasets.Replay(data, network, collectives)
         else:
-            lanes = envs_of_learner(settings.sampling().num_envs, peers)
-        self.trainer = DynamicsTrainer(network, settings, peers, lanes, settings.compile is True)
+            lanes = envs_of_learner(settings.sampling().num_envs, collectives)
+        self.trainer = DynamicsTrainer(
+            network, settings, collectives, lanes, settings.compile is True
+        )
         self.load(weights)
 
     def update(  # type: ignore[override]
         self, shard: Shard, request: UpdateRequest
     ) -> tuple[dict[str, Any], Weights | None]:
         """Return the metrics and, from the first learner only, the new weights."""
-        trainer, rank = self.trainer, self._peers.rank
+        trainer, rank = self.trainer, self._collectives.rank
         count = self._settings.train_batch_size_per_learner
         rng = seeding.generator(request.seed, seeding.Stream.LEARNER, rank, request.iteration)
         with self._learning(seeding.draw_seed(rng)):

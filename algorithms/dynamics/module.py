@@ -6,9 +6,9 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
-from rollcast.algorithms.common import ray_private
-from rollcast.policy.dynamics.network import DynamicsNetwork
-from rollcast.policy.dynamics.spec import DynamicsSpec
+from rollcast.algorithms.base import ray_private
+from rollcast.algorithms.dynamics.network import DynamicsNetwork
+from rollcast.algorithms.dynamics.spec import DynamicsSpec
 
 ray_private.skip_module_config_warning()
 

@@ -9,27 +9,27 @@ from typing import Any, ClassVar
 from ray.rllib.core import DEFAULT_MODULE_ID
 
 from rollcast import seeding
-from rollcast.algorithms.common import ray_private
-from rollcast.algorithms.common.algorithm import OneModuleAlgorithm, recipe_of
+from rollcast.algorithms.base import ray_private
+from rollcast.algorithms.base.algorithm import OneModuleAlgorithm, recipe_of
+from rollcast.algorithms.base.env_runner import SampleRequest
 from rollcast.algorithms.on_policy.config import OnPolicyConfig
 from rollcast.algorithms.on_policy.learner import UpdateRequest
 from rollcast.algorithms.on_policy.module import ActorCriticModule, module_spec
-from rollcast.algorithms.on_policy.recent import RecentEpisodes
-from rollcast.algorithms.on_policy.runner import SampleRequest
+from rollcast.algorithms.on_policy.objective import Objective
+from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.algorithms.on_policy.team import Team
-from rollcast.envs import playing
-from rollcast.envs.building import probe
+from rollcast.envs.factory import probe
 from rollcast.envs.recipe import Env
 from rollcast.errors import InputError
-from rollcast.learning.objective import Objective
+from rollcast.evaluation.episodes import check_fits, play
+from rollcast.nn.weights import read_weights, write_weights
 from rollcast.policy.actor import Actor
 from rollcast.policy.actor_critic_policy import ActorCriticPolicy
-from rollcast.policy.moments import Moments
 from rollcast.policy.policy import read_policy
-from rollcast.policy.spec import PolicySpec
-from rollcast.policy.weights import read_weights, write_weights
-from rollcast.settings.on_policy import OnPolicySettings
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
+from rollcast.preprocessing.spec import PolicySpec
 from rollcast.storage.checkpoints import Checkpoint
+from rollcast.training.recent_episodes import RecentEpisodes
 
 
 class OnPolicyAlgorithm(OneModuleAlgorithm[OnPolicySettings]):
@@ -63,7 +63,7 @@ class OnPolicyAlgorithm(OneModuleAlgorithm[OnPolicySettings]):
         self._actor = Actor(self._module.spec, self._module.network)
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
         self._policy = ActorCriticPolicy(self._actor, exploration)
-        self._return_moments = Moments.empty()
+        self._return_stats = RunningMeanStd.empty()
         self._recent = RecentEpisodes(settings)
         self._evaluation_recipe = recipe_of(settings.evaluation_env())
         if settings.evaluation_interval:
@@ -78,14 +78,14 @@ class OnPolicyAlgorithm(OneModuleAlgorithm[OnPolicySettings]):
         settings, progress = self._settings, self.progress
         steps_before, episodes_before = progress.env_steps, self._recent.lifetime_count
         started = time.perf_counter()
-        has_statistics = self._actor.moments.count or self._return_moments.count
+        has_statistics = self._actor.moments.count or self._return_stats.count
         if settings.normalizer_warmup_steps and not has_statistics:
             self._sample(math.ceil(settings.normalizer_warmup_steps / settings.num_envs), True)
         rollouts = self._sample(settings.steps_per_env)
         sampled = time.perf_counter()
 
         seed = settings.run_seed
-        request = UpdateRequest(seed, progress.iterations, steps_before, self._return_moments)
+        request = UpdateRequest(seed, progress.iterations, steps_before, self._return_stats)
         metrics, weights = self._team.update(rollouts, request)
         write_weights(self._actor.network, weights)
         progress.updates += metrics[DEFAULT_MODULE_ID]["num_updates"]
@@ -118,8 +118,8 @@ class OnPolicyAlgorithm(OneModuleAlgorithm[OnPolicySettings]):
         )
         rollouts, reports = self._team.runners.sample(request)
         self.env_runner_group = self._team.runners.group()
-        actor.set_moments(sum((report.observations for report in reports), actor.moments))
-        self._return_moments = sum((report.returns for report in reports), self._return_moments)
+        actor.set_observation_stats(sum((report.observations for report in reports), actor.moments))
+        self._return_stats = sum((report.returns for report in reports), self._return_stats)
         progress.env_steps += sum(report.env_steps for report in reports)
         self._recent.add(reports)
         return rollouts
@@ -127,13 +127,13 @@ class OnPolicyAlgorithm(OneModuleAlgorithm[OnPolicySettings]):
     def _play(self, seed: int) -> dict[str, Any]:
         recipe, count = self._evaluation_recipe, self._settings.evaluation_duration
         with contextlib.closing(self._evaluation_env()) as env:
-            episodes = playing.play(self._policy, env, recipe, count, seed)
+            episodes = play(self._policy, env, recipe, count, seed)
         return {"env_runners": {**episodes.metrics(), "num_episodes": count}}
 
     def _evaluation_env(self) -> Env:
         # A new one each time, so that an evaluation depends on nothing but the weights.
         env = self._evaluation_recipe.make()
-        playing.check_fits(self._policy, env)
+        check_fits(self._policy, env)
         return env
 
     def _share_weights(self) -> None:
@@ -152,12 +152,12 @@ class OnPolicyAlgorithm(OneModuleAlgorithm[OnPolicySettings]):
     def _load_policy(self, document: dict[str, Any]) -> None:
         self._actor.spec.check_fits(PolicySpec.saved_in(document))
         write_weights(self._actor.network, document["weights"])
-        self._actor.set_moments(Moments(**document["normalizers"]["observations"]))
-        self._return_moments = Moments(**document["normalizers"]["returns"])
+        self._actor.set_observation_stats(RunningMeanStd(**document["normalizers"]["observations"]))
+        self._return_stats = RunningMeanStd(**document["normalizers"]["returns"])
 
     def _state_and_policy(self, trained_with: dict[str, Any]) -> tuple[dict[str, Any], ...]:
         state = {**self._team.state(), "recent_episodes": self._recent.state()}
-        return state, self._policy.document(self._return_moments, trained_with)
+        return state, self._policy.document(self._return_stats, trained_with)
 
     def _restore(self, checkpoint: Checkpoint, seed: int) -> None:
         self._load_policy(checkpoint.policy)

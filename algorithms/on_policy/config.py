@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Self
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.utils.from_config import NotProvided
 
-from rollcast.algorithms.common.config import RollcastConfig
+from rollcast.algorithms.base.config import RollcastConfig
+from rollcast.algorithms.base.env_runner import ColumnEnvRunner
 from rollcast.algorithms.on_policy.learner import OnPolicyLearner
-from rollcast.algorithms.on_policy.runner import ColumnEnvRunner
-from rollcast.settings.on_policy import OnPolicySettings
+from rollcast.algorithms.on_policy.settings import OnPolicySettings
 
 if TYPE_CHECKING:
     from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm

@@ -1,4 +1,4 @@
-"""The learner. It fetches its own shard of the batch and runs the `Updater` on it."""
+"""The learner. It fetches its own shard of the batch and runs the `OnPolicyTrainer` on it."""
 
 import dataclasses
 from typing import Any, cast
@@ -8,19 +8,19 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 
 from rollcast import seeding
-from rollcast.algorithms.common import ray_private, rendezvous
-from rollcast.algorithms.common.learner import RollcastLearner
-from rollcast.learning import rewards as shaping
-from rollcast.learning.dynamics.curiosity import Curiosity
-from rollcast.learning.objective import Batch
-from rollcast.learning.peers import Peers
-from rollcast.learning.rollout import Rollout, envs_of_learner
-from rollcast.learning.updater import Updater, sum_of_terms
-from rollcast.policy.dynamics.network import DynamicsNetwork
-from rollcast.policy.dynamics.spec import DynamicsSpec
-from rollcast.policy.moments import Moments
-from rollcast.policy.weights import Weights, read_weights, write_weights
-from rollcast.settings.on_policy import OnPolicySettings
+from rollcast.algorithms.base import ray_private, rendezvous
+from rollcast.algorithms.base.learner import RollcastLearner
+from rollcast.algorithms.dynamics.curiosity import Curiosity
+from rollcast.algorithms.dynamics.network import DynamicsNetwork
+from rollcast.algorithms.dynamics.spec import DynamicsSpec
+from rollcast.algorithms.on_policy.objective import Batch
+from rollcast.algorithms.on_policy.settings import OnPolicySettings
+from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer, sum_of_terms
+from rollcast.nn.weights import Weights, read_weights, write_weights
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
+from rollcast.training import rewards as shaping
+from rollcast.training.collectives import Collectives
+from rollcast.training.rollout import Rollout, envs_of_learner
 
 Shard = list[tuple[Any, int, int]]  # a rollout or a reference to one, and a range of its envs
 
@@ -30,29 +30,33 @@ class UpdateRequest:
     seed: int
     iteration: int
     env_steps: int
-    return_moments: Moments
+    return_stats: RunningMeanStd
 
 
 class OnPolicyLearner(RollcastLearner[OnPolicySettings]):
     def start(
         self,
-        peers: Peers,
+        collectives: Collectives,
         address: rendezvous.Address | None,
         weights: Weights,
         dynamics: tuple[DynamicsSpec, Weights] | None,
     ) -> None:
-        device, algorithm = self._join(peers, address), cast(Any, self.config).algorithm
+        device, algorithm = self._join(collectives, address), cast(Any, self.config).algorithm
         module: Any = self._spec.build()
         self._network = module.to(device).network
         ray_private.mark_built(self, module.as_multi_rl_module(), device)
-        self.updater = Updater(algorithm.objective_class(self._network, self._settings), peers)
+        self.updater = OnPolicyTrainer(
+            algorithm.objective_class(self._network, self._settings), collectives
+        )
         self.curiosity: Curiosity | None = None
         if dynamics and self._settings.curiosity:
             network = DynamicsNetwork(dynamics[0]).to(device)
             write_weights(network, dynamics[1])
-            envs = envs_of_learner(self._settings.num_envs, peers)
+            envs = envs_of_learner(self._settings.num_envs, collectives)
             accelerate = self._settings.compile is True
-            self.curiosity = Curiosity(network, self._settings.curiosity, peers, envs, accelerate)
+            self.curiosity = Curiosity(
+                network, self._settings.curiosity, collectives, envs, accelerate
+            )
         # The same seed can give other first weights on another kind of CPU.
         self.load(weights)
 
@@ -60,10 +64,10 @@ class OnPolicyLearner(RollcastLearner[OnPolicySettings]):
         self, shard: Shard, request: UpdateRequest
     ) -> tuple[dict[str, Any], Weights | None]:
         """Return each module's metrics and, from the first learner only, the new weights."""
-        rollout, rank, metrics = fetched(shard), self._peers.rank, {}
+        rollout, rank, metrics = fetched(shard), self._collectives.rank, {}
         rewards = rollout.columns["rewards"]
         if self._settings.normalize_rewards:
-            rewards = shaping.normalize(rewards, request.return_moments)
+            rewards = shaping.normalize(rewards, request.return_stats)
 
         position = (rank, request.iteration)
         rng = seeding.generator(request.seed, seeding.Stream.LEARNER, *position)

@@ -9,9 +9,9 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor
 
 from rollcast import seeding
-from rollcast.algorithms.common import ray_private
-from rollcast.policy.networks import ActorCritic
-from rollcast.policy.spec import PolicySpec
+from rollcast.algorithms.base import ray_private
+from rollcast.nn.actor_critic import ActorCritic
+from rollcast.preprocessing.spec import PolicySpec
 
 ray_private.skip_module_config_warning()
 

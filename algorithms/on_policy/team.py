@@ -4,14 +4,14 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from rollcast.algorithms.common.learner import load_memories, start_together
-from rollcast.algorithms.common.workers import Workers, prepare_cluster
+from rollcast.algorithms.base.env_runner_group import EnvRunners
+from rollcast.algorithms.base.learner import load_memories, start_together
+from rollcast.algorithms.base.workers import WorkerGroup, prepare_cluster
+from rollcast.algorithms.dynamics.builders import build_for_env
+from rollcast.algorithms.dynamics.spec import DynamicsSpec
 from rollcast.algorithms.on_policy.learner import OnPolicyLearner, UpdateRequest
-from rollcast.algorithms.on_policy.runners import Runners
 from rollcast.envs.recipe import EnvRecipe
-from rollcast.learning.dynamics.building import build_for_env
-from rollcast.policy.dynamics.spec import DynamicsSpec
-from rollcast.policy.weights import Weights, read_weights
+from rollcast.nn.weights import Weights, read_weights
 
 if TYPE_CHECKING:
     from rollcast.algorithms.on_policy.config import OnPolicyConfig
@@ -27,8 +27,8 @@ class Team:
             network = build_for_env(settings.curiosity, policy, settings.run_seed, recipe)
             self._curious_about, start = network.spec, (network.spec, read_weights(network))
         placement, runner_slots, learner_slots = prepare_cluster(settings)
-        self.runners = Runners(config, settings, recipe, spec, placement.runners, runner_slots)
-        self.learners = Workers.launch(
+        self.runners = EnvRunners(config, settings, recipe, spec, placement.runners, runner_slots)
+        self.learners = WorkerGroup.launch(
             OnPolicyLearner, placement.learners, learner_slots, config=config, module_spec=spec
         )
         try:

@@ -1,20 +1,5 @@
-"""PPO as an RLlib algorithm. Its loss is in `rollcast.learning.ppo`, which needs no Ray."""
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347)."""
 
-from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
-from rollcast.algorithms.on_policy.config import OnPolicyConfig
-from rollcast.learning.ppo import PPOObjective
-from rollcast.settings.on_policy import PPOSettings
+from rollcast import lazy
 
-
-class PPO(OnPolicyAlgorithm):
-    objective_class = PPOObjective
-    settings_class = PPOSettings
-
-    @classmethod
-    def get_default_config(cls) -> "PPOConfig":
-        return PPOConfig(cls)
-
-
-class PPOConfig(OnPolicyConfig):
-    def __init__(self, algo_class: type[OnPolicyAlgorithm] = PPO) -> None:
-        super().__init__(algo_class)
+__getattr__ = lazy.exports(__name__, dict.fromkeys(["PPO", "PPOConfig"], f"{__name__}.algorithm"))

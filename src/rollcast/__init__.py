@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING
 from rollcast.errors import InputError, NonFiniteError
 
 if TYPE_CHECKING:
-    from rollcast.policy.dynamics.model import DynamicsModel
+    from rollcast.algorithms.dynamics.prediction import DynamicsModel
     from rollcast.policy.policy import Policy
 
 __all__ = ["DynamicsModel", "InputError", "NonFiniteError", "Policy"]
-_HOMES = {"Policy": "rollcast.policy.policy", "DynamicsModel": "rollcast.policy.dynamics.model"}
+_HOMES = {
+    "Policy": "rollcast.policy.policy",
+    "DynamicsModel": "rollcast.algorithms.dynamics.prediction",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -9,11 +9,11 @@ import tiny_envs
 from helpers import ENVS, SMALL, same_weights, settings, weights_of
 from rollcast import InputError, Policy
 from rollcast.algorithms import PPO, PPOConfig
-from rollcast.algorithms.common import ray_private, rendezvous
-from rollcast.algorithms.common.placement import Placement
-from rollcast.algorithms.common.workers import Workers, bundle_indices
+from rollcast.algorithms.base import ray_private, rendezvous
+from rollcast.algorithms.base.placement import Placement
+from rollcast.algorithms.base.workers import WorkerGroup, bundle_indices
 from rollcast.algorithms.on_policy.learner import OnPolicyLearner
-from rollcast.policy import runtime
+from rollcast.nn import runtime
 
 
 def learner_weights(algorithm):
@@ -24,9 +24,9 @@ def learner_weights(algorithm):
 @pytest.mark.parametrize("over_tcp", [False, True])
 def test_two_learners_take_the_step_of_one_on_the_joined_batch(build, monkeypatch, over_tcp):
     if over_tcp:  # as if they were on two nodes
-        call = Workers.call
+        call = WorkerGroup.call
         monkeypatch.setattr(
-            Workers,
+            WorkerGroup,
             "call",
             lambda self, name, *a, **k: [1, 2] if name == "node_id" else call(self, name, *a, **k),
         )
@@ -160,7 +160,7 @@ def test_workers_get_their_own_bundles_and_learners_their_own_gpus(cluster):
     def trial():
         slots = bundle_indices(placement)
         kinds = zip((placement.runners, placement.learners), slots, strict=True)
-        teams = [Workers.launch(Reporter, *kind) for kind in kinds]
+        teams = [WorkerGroup.launch(Reporter, *kind) for kind in kinds]
         return [next(iter(s)) for s in bundle_indices(placement)], [t.call("where") for t in teams]
 
     first_slots, (runners, learners) = ray.get(trial.remote(), timeout=120)

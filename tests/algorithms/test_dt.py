@@ -12,7 +12,7 @@ from helpers import ENVS, python, same_weights, weights_of
 from recordings import pick, save_csv, save_npz, save_parquet, table
 from rollcast import InputError, NonFiniteError, Policy
 from rollcast.algorithms import DT, PPO, DTConfig, MultiAgentSegmentationBuffer
-from rollcast.envs import playing
+from rollcast.evaluation.episodes import play, play_together
 
 SMALL = {
     "seed": 0,
@@ -228,8 +228,8 @@ def test_batched_evaluation_plays_as_the_loaded_policy_does(dt, tmp_path):
         table(LENGTHS, features=4) | {"obs": np.zeros((51, 4))}, env="CartPole-v1", horizon=9
     )
     recipe, policy = algorithm._recipe, Policy.load(algorithm.save_to_path(tmp_path / "saved"))
-    together = playing.play_together(algorithm.get_policy().actor(), recipe, 40, 5, None)
-    alone = playing.play(policy, recipe.make(), recipe, 1, 5)
+    together = play_together(algorithm.get_policy().actor(), recipe, 40, 5, None)
+    alone = play(policy, recipe.make(), recipe, 1, 5)
     assert (len(together.returns), together.returns[0]) == (40, alone.returns[0])
     assert len(set(together.lengths)) > 1
     assert max(together.lengths) > 9

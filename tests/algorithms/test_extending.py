@@ -8,7 +8,7 @@ import pytest
 
 from helpers import ENVS, LSTM, ROOT, SMALL, direct, history, rollcast, same_weights, weights_of
 from rollcast import InputError, Policy
-from rollcast.experiment import resolving
+from rollcast.experiment import resolve
 from rollcast.settings import references
 from tiny_envs import Camera
 
@@ -112,7 +112,7 @@ def test_an_encoder_that_does_not_fit_is_refused(build, model, message):
 def test_an_experiment_saves_its_algorithms_encoder_by_name(study_of, tmp_path):
     study = study_of(run=f"{ENCODERS}:WithEncoder", env=CAMERA["env"], config={"model": {}})
     direct(study, tmp_path / "run")
-    again, _ = resolving.load(tmp_path / "run/experiment.yaml", {})
+    again, _ = resolve.load(tmp_path / "run/experiment.yaml", {})
     assert again.values == study.values
     assert study.values["config"]["model"]["custom_encoder"] == f"{ENCODERS}:Both"
     policy = Policy.load(tmp_path / "run", allow_code=True)
@@ -123,7 +123,7 @@ def test_an_experiment_saves_its_algorithms_encoder_by_name(study_of, tmp_path):
 
 
 def test_the_example_encoder_learns(tmp_path):
-    study, _ = resolving.load(ROOT / "examples/fourier.yaml", {("config", "seed"): 0})
+    study, _ = resolve.load(ROOT / "examples/fourier.yaml", {("config", "seed"): 0})
     direct(study, tmp_path)
     assert history(tmp_path)[-1]["env_runners/episode_return_mean"] >= 300
     assert Policy.load(tmp_path, allow_code=True).compute_single_action([0, 0, 0.1, 1]) == 1

@@ -1,4 +1,4 @@
-"""If an upgrade of Ray breaks one of these, look at `algorithms/common/ray_private.py`."""
+"""If an upgrade of Ray breaks one of these, look at `algorithms/base/ray_private.py`."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ from ray.tune.result import TRIAL_INFO
 
 from helpers import SMALL
 from rollcast.algorithms import PPO
-from rollcast.algorithms.common import ray_private
+from rollcast.algorithms.base import ray_private
 
 
 def test_the_embedded_ray_is_on_loopback_without_an_api_server(cluster):

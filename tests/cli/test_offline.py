@@ -13,7 +13,7 @@ import tiny_envs
 from helpers import ENVS, direct, history, rollcast, same_weights
 from recordings import save_csv, table
 from rollcast import Policy
-from rollcast.experiment import resolving, resuming
+from rollcast.experiment import resolve, resume
 from rollcast.policy.policy import read_policy
 from rollcast.settings import overrides
 from rollcast.storage.runs import RunFolder, find_checkpoint
@@ -41,7 +41,7 @@ def file(tmp_path):
 
 
 def train(file, run, *changes):
-    return direct(resolving.load(file, overrides.parse(changes))[0], run)
+    return direct(resolve.load(file, overrides.parse(changes))[0], run)
 
 
 def latest_weights(run):
@@ -99,7 +99,7 @@ def test_bad_experiments_are_refused_before_anything_starts(cli, file, changes, 
 
 def test_a_change_to_one_key_of_a_group_keeps_the_others(file):
     changes = "changes=[{updates: 4, config: {optimizer: {weight_decay: 0.5}}}]"
-    study, _ = resolving.load(file, overrides.parse([changes, "config.optimizer.betas=[0.1,0.2]"]))
+    study, _ = resolve.load(file, overrides.parse([changes, "config.optimizer.betas=[0.1,0.2]"]))
     optimizer = study.plan({}).settings_at(4).optimizer
     assert (optimizer.weight_decay, optimizer.betas) == (0.5, [0.1, 0.2])
     assert study.values["changes"][0]["config"] == {"optimizer": {"weight_decay": 0.5}}
@@ -123,7 +123,7 @@ def test_resuming_with_moved_data_changes_and_an_env(cli, file, tmp_path):
 
     run = RunFolder.open(tmp_path / "parts")
     given = overrides.parse(["stop.updates=8", f"data.paths={moved}", DIAL])
-    direct(resuming.plan_resume(run, given)[0], run.path)
+    direct(resume.plan_resume(run, given)[0], run.path)
     assert same_weights(latest_weights(run.path), latest_weights(tmp_path / "whole"))
     rates = [
         row["learners/default_policy/default_optimizer_learning_rate"] for row in history(run.path)
@@ -137,10 +137,10 @@ def test_resuming_with_moved_data_changes_and_an_env(cli, file, tmp_path):
 def test_a_sweep_with_no_env_ranks_by_the_held_out_loss(cli, file, tmp_path):
     other = save_csv(tmp_path / "longer.csv", table([6] * 4, features=1))
     data = f"data.paths.grid_search=[{file.with_name('logs.csv')}, {other}]"
-    director = train(
+    controller = train(
         file, tmp_path / "run", "config.lr.grid_search=[0, 0.03]", data, "stop.updates=60"
     )
-    ranked = [standing.trials[0] for standing in director.ranking().final]
+    ranked = [standing.trials[0] for standing in controller.ranking().final]
     assert [trial.score for trial in ranked] == sorted(trial.score for trial in ranked)
     assert (ranked[0].params["config.lr"], ranked[0].config["horizon"]) == (0.03, 4)
     assert {trial.config["horizon"] for trial in ranked} == {4, 6}

@@ -16,7 +16,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from helpers import COMMAND, ENVS, ROOT, SMALL, files_of, history, rollcast, same_weights
 from rollcast import Policy
-from rollcast.experiment.resuming import plan_resume
+from rollcast.experiment.resume import plan_resume
 from rollcast.policy.policy import read_policy
 from rollcast.settings import yaml_io
 from rollcast.storage.runs import RunFolder, find_checkpoint

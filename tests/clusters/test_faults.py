@@ -13,7 +13,7 @@ import pytest
 
 from helpers import COMMAND, ENVS, history, rollcast, same_weights, weights_of, write_experiment
 from rollcast import Policy
-from rollcast.algorithms.on_policy import runners
+from rollcast.algorithms.base import env_runner_group
 from rollcast.errors import GaveUp
 from rollcast.policy.policy import read_policy
 from rollcast.storage.runs import find_checkpoint
@@ -74,7 +74,7 @@ def test_a_runner_that_dies_or_hangs_is_replaced(build, caplog, number):
 
 @pytest.mark.slow
 def test_a_short_warm_up_does_not_make_a_batch_look_hung(build, monkeypatch):
-    monkeypatch.setattr(runners, "_LEAST_PATIENCE_S", 0.01)
+    monkeypatch.setattr(env_runner_group, "_LEAST_PATIENCE_S", 0.01)
     warm_up = {"normalize_observations": True, "normalizer_warmup_steps": 4}
     long = {"train_batch_size_per_learner": 40_000, "minibatch_size": None}
     result = build(env="Pendulum-v1", num_env_runners=1, **warm_up, **long).train()

@@ -15,8 +15,8 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
 from helpers import ROOT, history
-from rollcast.algorithms.common.placement import Placement
-from rollcast.experiment import presets, resolving
+from rollcast.algorithms.base.placement import Placement
+from rollcast.experiment import presets, resolve
 from rollcast.settings import overrides, references
 from servers import RAY_START
 
@@ -50,7 +50,7 @@ def test_the_rayjobs_experiment_resolves_and_fits_its_nodes():
     job = manifest("job")
     _, _, preset, *words = shlex.split(job["entrypoint"])
     changes = overrides.parse([word for word in words if "=" in word])
-    _, (plan,) = resolving.load(presets.find_experiment(preset), changes)
+    _, (plan,) = resolve.load(presets.find_experiment(preset), changes)
     nodes = []
     for group in job["rayClusterSpec"]["workerGroupSpecs"]:
         limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]

@@ -16,8 +16,8 @@ import recordings
 import wandb_doubles
 from helpers import ROOT, history, rollcast
 from rollcast import Policy
-from rollcast.experiment import resolving
-from rollcast.experiment.submitting import bundle
+from rollcast.experiment import resolve
+from rollcast.jobs import bundle
 from servers import local_cluster, over_http, play, serving, wait_until
 
 WANDB_KEY = "0123456789abcdef" * 2 + "01234567"
@@ -197,8 +197,8 @@ def test_bad_input_is_one_line_and_submits_nothing(here, project, monkeypatch):
     assert ("refuses this token" in told, "not-the-one" in told) == (True, False)
 
 
-def packed(cargo, project):
-    cargo.pack(folder := project.with_name("job"))
+def packed(shipped, project):
+    bundle.pack(folder := project.with_name("job"))
     assert (folder / "rollcast/algorithms/ppo/__init__.py").is_file()
     copy = Path(f"{folder}/_shipped{project}")
     return {str(file.relative_to(copy)) for file in copy.rglob("*") if file.is_file()}
@@ -213,8 +213,10 @@ def test_what_is_shipped_and_what_is_left_out(project, monkeypatch):
     (project / "maps/loop").symlink_to(project)
     (project / ".gitignore").write_text("*.log\nbuild/\ncorridor.py")
     monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(project / "token"))
-    cargo = bundle.Cargo.of(resolving.load(project / "sweep.yaml", {})[1], f"{project}/key[1].txt")
-    assert packed(cargo, project) == {"corridor.py", "sweep.yaml", "maps/level.txt"}
+    shipped = bundle.JobBundle.of(
+        resolve.load(project / "sweep.yaml", {})[1], f"{project}/key[1].txt"
+    )
+    assert packed(shipped, project) == {"corridor.py", "sweep.yaml", "maps/level.txt"}
 
 
 def test_a_large_dataset_beside_the_code_stays_behind(project, monkeypatch, caplog):
@@ -224,6 +226,6 @@ def test_a_large_dataset_beside_the_code_stays_behind(project, monkeypatch, capl
     (project / "sweep.yaml").write_text(
         "{run: DT, env: 'corridor.py:Corridor', data: logs, stop: {iterations: 1}}"
     )
-    cargo = bundle.Cargo.of(resolving.load(project / "sweep.yaml", {})[1], None)
-    assert packed(cargo, project) == {"corridor.py", "sweep.yaml"}
+    shipped = bundle.JobBundle.of(resolve.load(project / "sweep.yaml", {})[1], None)
+    assert packed(shipped, project) == {"corridor.py", "sweep.yaml"}
     assert "is not shipped" in caplog.text

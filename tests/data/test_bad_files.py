@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from recordings import episodes_of, pick, read, save_csv, save_npz, save_parquet, table
 from rollcast import InputError
-from rollcast.data import packing
+from rollcast.data import rllib_arrays
 
 COLUMNS = table()
 
@@ -148,7 +148,7 @@ def test_no_file_runs_code(tmp_path):
 @pytest.mark.parametrize("protocol", [3, 4, 5])
 def test_packed_arrays_of_every_protocol(protocol):
     array = np.asfortranarray(np.arange(6, dtype=">f4").reshape(2, 3))
-    found = packing.unpack(packed({"a": array, "b": (np.int64(3), 1.5)}, protocol), 10**6)
+    found = rllib_arrays.unpack(packed({"a": array, "b": (np.int64(3), 1.5)}, protocol), 10**6)
     np.testing.assert_equal(found, {"a": array, "b": (3, 1.5)})
 
 
@@ -177,5 +177,5 @@ def test_a_pickle_that_repeats_itself():
     nested = [0.0]
     for _ in range(60):
         nested = [nested, nested]
-    with pytest.raises(packing.PackingError, match="repeats itself"):
-        packing.unpack(packed(nested), 10**6)
+    with pytest.raises(rllib_arrays.PackingError, match="repeats itself"):
+        rllib_arrays.unpack(packed(nested), 10**6)

@@ -4,7 +4,7 @@ import pytest
 
 from recordings import episodes_of, opened, read, save_csv, save_npz, save_parquet, table
 from rollcast import InputError
-from rollcast.data import indexing
+from rollcast.data import cache_builder
 
 PARTS = [table(seed=seed) for seed in range(3)]
 FIRST, SECOND, THIRD = map(episodes_of, PARTS)
@@ -59,9 +59,9 @@ def test_s3(folder, s3):
 
 
 def test_the_cache_is_reused_until_it_or_the_data_changes(tmp_path, monkeypatch):
-    cache, passes, index = tmp_path / "cache", [], indexing.index
+    cache, passes, index = tmp_path / "cache", [], cache_builder.index
     monkeypatch.setenv("ROLLCAST_CACHE", str(cache))
-    monkeypatch.setattr(indexing, "index", lambda *args: passes.append(1) or index(*args))
+    monkeypatch.setattr(cache_builder, "index", lambda *args: passes.append(1) or index(*args))
     path = save_csv(tmp_path / "a.csv", PARTS[0])
     assert (read(path), read(path), len(passes)) == (FIRST, FIRST, 1)
     next(cache.rglob("rewards")).write_bytes(b"cut")

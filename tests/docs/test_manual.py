@@ -14,8 +14,8 @@ import typer.main
 from helpers import COMMAND, ROOT, direct, python, rollcast
 from rollcast import Policy
 from rollcast.cli.main import app
-from rollcast.experiment import presets, resolving
-from rollcast.experiment.evaluating import Player
+from rollcast.evaluation.saved_policy import PolicyEvaluator
+from rollcast.experiment import presets, resolve
 from rollcast.settings import overrides, yaml_io
 from servers import running
 
@@ -40,7 +40,7 @@ def project(tmp_path_factory):
 
     def train(name, preset, *changes):
         given = overrides.parse(["config.seed=0", "stop.iterations=1", *changes])
-        direct(resolving.load(presets.path_of(preset), given)[0], folder / "runs" / name)
+        direct(resolve.load(presets.path_of(preset), given)[0], folder / "runs" / name)
 
     for name, preset in (
         ("first", "pendulum"),
@@ -51,7 +51,7 @@ def project(tmp_path_factory):
     shutil.copytree(folder / "runs/sweep", folder / "runs/search")
     for run, out in (("first", "logs/pendulum.parquet"), ("sweep", "cartpole.parquet")):
         (folder / "logs").mkdir(exist_ok=True)
-        Player.of(folder / "runs" / run, 0, None, None, None, False).collect(
+        PolicyEvaluator.of(folder / "runs" / run, 0, None, None, None, False).collect(
             folder / out, 4, False, 0
         )
     train(
@@ -91,7 +91,7 @@ def test_experiment_samples_resolve(project, name):
             values = {"stop": {"env_steps": 100_000}, **values}
             values |= {} if "data" in values or "env" in values else {"env": "Pendulum-v1"}
         (file := project / "sample.yaml").write_text(yaml_io.dumps(values))
-        study, _ = resolving.load(file, {})
+        study, _ = resolve.load(file, {})
         jsonschema.validate(study.values, json.loads(SCHEMA.read_text()))
 
 

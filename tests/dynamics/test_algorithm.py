@@ -10,7 +10,7 @@ import recordings
 from helpers import ENVS, LSTM, PIXELS, direct, python, same_weights, weights_of
 from rollcast import DynamicsModel, InputError, Policy
 from rollcast.algorithms import ForwardDynamics, ForwardDynamicsConfig
-from rollcast.experiment import resolving
+from rollcast.experiment import resolve
 from rollcast.settings import yaml_io
 from tiny_envs import Camera
 
@@ -223,7 +223,7 @@ def test_a_sweep_ranks_by_the_error_and_the_report_plots_a_prediction(cli, tmp_p
     config = TINY | IN_AN_ENV | {"lr": {"grid_search": [0, 0.01]}, "max_epochs": 10}
     values = {"env": "Pendulum-v1", "run": "ForwardDynamics", "stop": {"iterations": 4}}
     (file := tmp_path / "sweep.yaml").write_text(yaml_io.dumps(values | {"config": config}))
-    direct(resolving.load(file, {})[0], tmp_path / "run")
+    direct(resolve.load(file, {})[0], tmp_path / "run")
     best, worst = json.loads(cli("inspect", "run", "--json").out)["trials"]
     assert best["config"]["lr"] == 0.01
     assert best["score"] == best["one_step_mse"] < worst["one_step_mse"]

@@ -6,12 +6,12 @@ import pytest
 from helpers import ENVS, GRU, LSTM, PIXELS, direct, history, rollcast, same_weights, weights_of
 from loops import collector, rng
 from rollcast import InputError
-from rollcast.experiment import resuming
-from rollcast.learning.dynamics.building import build_network
-from rollcast.learning.dynamics.curiosity import Curiosity
-from rollcast.learning.peers import Peers
-from rollcast.settings.dynamics import CuriositySettings
+from rollcast.algorithms.dynamics.builders import build_network
+from rollcast.algorithms.dynamics.curiosity import Curiosity
+from rollcast.algorithms.dynamics.model_settings import CuriositySettings
+from rollcast.experiment import resume
 from rollcast.storage.runs import RunFolder
+from rollcast.training.collectives import Collectives
 
 CURIOUS = {"weight": 0.5, "buffer_size": 200, "minimum_dataset_size": 50, "window_length": 3}
 CURIOUS |= {"max_epochs": 1, "model": {"fcnet_hiddens": [8], "cell_size": 4}}
@@ -27,7 +27,7 @@ COMBINATIONS = {
 def test_a_transition_that_breaks_the_rule_earns_most():
     source = collector(env="Pendulum-v1")
     settings = CuriositySettings.parse({"weight": 2, "env_reward_weight": 0.5})
-    curiosity = Curiosity(build_network(settings, source.actor.spec, 0), settings, Peers(), 4)
+    curiosity = Curiosity(build_network(settings, source.actor.spec, 0), settings, Collectives(), 4)
     for batch in range(4):
         rollout, _ = source.collect(64, np.random.default_rng(batch), for_dynamics=True)
         rollout.tail_obs["raw_vector"][rollout.columns["tail"][-1, 2], 2] += 3 * (batch == 3)
@@ -162,5 +162,5 @@ def test_a_change_sets_only_the_keys_that_it_names(study_of, tmp_path):
     direct(study_of(config=config | {"curiosity": own}, changes=changes), tmp_path / "run")
     for key, weight in (("max_epochs", 0.5), ("env_reward_weight", 2)):
         given = {("stop", "env_steps"): 999, ("config", "curiosity", key): 2}
-        study, _ = resuming.plan_resume(RunFolder.open(tmp_path / "run"), given)
+        study, _ = resume.plan_resume(RunFolder.open(tmp_path / "run"), given)
         assert study.plan({}).settings_at(500).curiosity.env_reward_weight == weight

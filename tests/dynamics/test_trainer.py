@@ -13,17 +13,17 @@ from hypothesis import strategies as st
 from helpers import ENVS, settings
 from loops import collector, rng
 from rollcast import InputError, NonFiniteError
-from rollcast.learning.dynamics.buffer import WindowBuffer
-from rollcast.learning.dynamics.building import build_network
-from rollcast.learning.dynamics.rollouts import transitions
-from rollcast.learning.dynamics.trainer import DynamicsTrainer, losses
-from rollcast.learning.peers import Peers
-from rollcast.policy.dynamics import accuracy
-from rollcast.policy.dynamics.heads import GaussianMixture
-from rollcast.policy.dynamics.steps import of_episode
-from rollcast.policy.features import joined, picked
-from rollcast.policy.spec import PolicySpec
-from rollcast.settings.dynamics import DynamicsSettings
+from rollcast.algorithms.dynamics import accuracy
+from rollcast.algorithms.dynamics.buffer import WindowBuffer
+from rollcast.algorithms.dynamics.builders import build_network
+from rollcast.algorithms.dynamics.heads import GaussianMixture
+from rollcast.algorithms.dynamics.model_settings import DynamicsSettings
+from rollcast.algorithms.dynamics.rollouts import transitions
+from rollcast.algorithms.dynamics.steps import of_episode
+from rollcast.algorithms.dynamics.trainer import DynamicsTrainer, losses
+from rollcast.preprocessing.features import joined, picked
+from rollcast.preprocessing.spec import PolicySpec
+from rollcast.training.collectives import Collectives
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 TINY = {"model": {"fcnet_hiddens": [8], "cell_size": 4}, "window_length": 3, "max_epochs": 1}
@@ -33,7 +33,7 @@ def trainer(action_space=None, features=1, lanes=1, **changes):
     own = DynamicsSettings.parse(TINY | {"minimum_dataset_size": 2} | changes)
     observations = spaces.Box(-np.inf, np.inf, (features,))
     spec = PolicySpec.of(settings(), observations, action_space or spaces.Discrete(2))
-    return DynamicsTrainer(build_network(own, spec, 0), own, Peers(), lanes)
+    return DynamicsTrainer(build_network(own, spec, 0), own, Collectives(), lanes)
 
 
 def episode(obs, actions=None, rewards=None):
@@ -219,7 +219,9 @@ def test_a_rollout_gives_raw_steps_and_each_episodes_last_observation():
     source = collector(**env, normalize_observations=True, frame_stack=2)
     network = build_network(DynamicsSettings(), source.actor.spec, 0)
     _, report = source.collect(1, rng())
-    source.actor.set_moments(report.observations + source.collect(1, rng())[1].observations)
+    source.actor.set_observation_stats(
+        report.observations + source.collect(1, rng())[1].observations
+    )
     (lane,), next_obs = transitions(source.collect(3, rng(), for_dynamics=True)[0], network)
     assert lane["obs"].ravel().tolist() == [2, 3, 0, 1]
     assert lane["first"].tolist() == [False, False, True, False]
@@ -242,12 +244,12 @@ def test_a_native_envs_reset_steps_stay_out():
 @pytest.mark.parametrize("space", [spaces.Discrete(2), spaces.Box(-1, 1, (1,))])
 def test_the_traced_step_equals_the_plain_one_on_uneven_minibatches(monkeypatch, space):
     monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)  # the slow tests compile it
-    monkeypatch.setattr("rollcast.learning.compiling._kernels", {})
-    monkeypatch.setattr("rollcast.learning.stepping.require_compiler", lambda: None)
+    monkeypatch.setattr("rollcast.training.compiled_step._kernels", {})
+    monkeypatch.setattr("rollcast.training.optimizer_step.require_compiler", lambda: None)
     results = []
     for accelerate in (False, True):
         plain = trainer(space, windows_per_update=8)
-        own = DynamicsTrainer(plain.network, plain._settings, Peers(), 1, accelerate)
+        own = DynamicsTrainer(plain.network, plain._settings, Collectives(), 1, accelerate)
         own.add([episode(rng().normal(size=24), np.arange(24) % 2)])
         results.append(own.train(0, rng()))
     assert results[0]["num_updates"] == 3  # of 8, 8 and 7 windows

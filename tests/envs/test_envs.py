@@ -8,9 +8,10 @@ import pytest
 import tiny_envs
 from helpers import ENVS, settings
 from rollcast import InputError, seeding
-from rollcast.envs import playing, replayable
-from rollcast.envs.building import make_vector_env, probe
+from rollcast.envs import replayable
+from rollcast.envs.factory import make_vector_env, probe
 from rollcast.envs.recipe import EnvRecipe
+from rollcast.evaluation import episodes
 
 
 def make(**changes):
@@ -157,7 +158,7 @@ def test_faults_reach_the_caller(vector, mode, fault, error, message):
 
 
 def test_an_endless_evaluation_episode_is_cut_with_a_notice(build, monkeypatch, caplog):
-    monkeypatch.setattr(playing, "STEP_LIMIT", 7)
+    monkeypatch.setattr(episodes, "STEP_LIMIT", 7)
     with contextlib.closing(tiny_envs.Counter()) as env:
         result = build(env=lambda: env, evaluation_duration=1).evaluate()
     assert result["env_runners"]["episode_len_mean"] == 7

@@ -6,10 +6,10 @@ from torch import distributions as reference
 
 from helpers import network_for
 from rollcast import InputError
-from rollcast.policy import distributions
+from rollcast.nn import distributions
+from rollcast.nn.numpy_forward import numpy_act, torch_act
 from rollcast.policy.actor import Actor
-from rollcast.policy.moments import Moments
-from rollcast.policy.networks.twin import numpy_act, torch_act
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
 
 VECTOR = spaces.Box(-1, 1, (3,))
 
@@ -144,5 +144,7 @@ def test_trunks_are_shared_or_separate(shared, parameters):
 def test_normalisation_clips_boxes_and_leaves_categories():
     space = spaces.Tuple([spaces.Box(-99, 99, (2,)), spaces.Discrete(2)])
     actor = Actor(*network_for(space, VECTOR, normalize_observations=True, observation_clip=3))
-    actor.set_moments(Moments(5, np.array([10, 0, 0.5, 0.5]), np.array([4, 1, 0.25, 0.25])))
+    actor.set_observation_stats(
+        RunningMeanStd(5, np.array([10, 0, 0.5, 0.5]), np.array([4, 1, 0.25, 0.25]))
+    )
     assert actor.normalize(actor.read(([14, -50], 1)))["vector"].tolist() == [2, -3, 0, 1]

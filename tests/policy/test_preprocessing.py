@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollcast import InputError
-from rollcast.policy import spaces as stored_spaces
-from rollcast.policy.moments import Moments
-from rollcast.policy.observations import flattener
+from rollcast.preprocessing import spaces as stored_spaces
+from rollcast.preprocessing.observations import flattener
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.storage import trees
 
 shapes = st.lists(st.integers(1, 3), max_size=2).map(tuple)
@@ -76,6 +76,9 @@ def test_a_wrong_observation_is_named(space, observation, message):
 def test_merged_moments_equal_those_of_all_rows(sizes, seed):
     rng = np.random.default_rng(seed)
     parts = [rng.normal(1000 * index, 3, (size, 2)) for index, size in enumerate(sizes)]
-    merged, rows = sum(map(Moments.of, parts), Moments.empty((2,))), np.concatenate(parts)
+    merged, rows = (
+        sum(map(RunningMeanStd.of, parts), RunningMeanStd.empty((2,))),
+        np.concatenate(parts),
+    )
     assert merged.count == len(rows)
     np.testing.assert_allclose([merged.mean, merged.variance], [rows.mean(0), rows.var(0)])

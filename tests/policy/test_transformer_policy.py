@@ -8,9 +8,9 @@ from gymnasium import spaces
 
 import tiny_envs
 from rollcast import InputError
-from rollcast.learning.transformer.segmentation import gather, returns_to_go
-from rollcast.policy.transformer.actor import Context, TransformerActor
-from rollcast.policy.transformer.policy import TransformerPolicy
+from rollcast.algorithms.dt.actor import Context, DTActor
+from rollcast.algorithms.dt.policy import DTPolicy
+from rollcast.algorithms.dt.segmentation_buffer import gather, returns_to_go
 from small_transformers import BOX, DISCRETE, OBSERVATIONS, transformer
 
 REWARDS = [2.0, 0.0, 5.0, -1.0, 0.5, 3.0, -2.5, 0.0]  # 7 in all, and longer than the horizon
@@ -18,8 +18,8 @@ HALF_OPEN = spaces.Box(np.float32([1, -np.inf]), np.float32([5, np.inf]))
 
 
 def policy_of(*arguments, **changes):
-    actor = TransformerActor(transformer(*arguments, **changes))
-    return TransformerPolicy({"default_policy": actor}, np.random.default_rng(0))
+    actor = DTActor(transformer(*arguments, **changes))
+    return DTPolicy({"default_policy": actor}, np.random.default_rng(0))
 
 
 def observations_for(policy):

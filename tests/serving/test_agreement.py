@@ -10,7 +10,7 @@ from fastapi.testclient import TestClient
 from rollcast import Policy
 from rollcast.policy.onnx import graphs
 from rollcast.policy.policy import read_policy
-from rollcast.serving.app import Guards, build_app
+from rollcast.serving.app import RequestLimits, build_app
 from servers import over_http, play, serving
 
 
@@ -54,7 +54,7 @@ def in_onnxruntime(file):
 
 
 def in_app(path):
-    return over_http("", client=TestClient(build_app(read_policy(path), Guards.of(1, None))))
+    return over_http("", client=TestClient(build_app(read_policy(path), RequestLimits.of(1, None))))
 
 
 def assert_same(actions, expected):

@@ -7,7 +7,7 @@ import pytest
 
 from fixtures.freeze import outputs
 from helpers import ROOT, direct, history
-from rollcast.experiment import resuming
+from rollcast.experiment import resume
 from rollcast.settings import overrides
 from rollcast.storage.runs import RunFolder
 
@@ -32,7 +32,7 @@ def test_a_frozen_run_loads_acts_and_resumes(cli, tmp_path, caplog, folder, kind
 
     before = history(run)
     changes = ["stop.iterations=3", *["data.paths=episodes.parquet"] * (kind == "transformer")]
-    study, _ = resuming.plan_resume(RunFolder.open(run), overrides.parse(changes))
+    study, _ = resume.plan_resume(RunFolder.open(run), overrides.parse(changes))
     direct(study, run)
     *kept, new = history(run)
     assert (kept, new["training_iteration"]) == (before, 3)

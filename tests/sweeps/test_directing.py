@@ -7,12 +7,12 @@ import pytest
 
 from helpers import direct, history, pays, same_weights
 from rollcast import InputError
-from rollcast.experiment import resolving, resuming
-from rollcast.experiment.director import Director
-from rollcast.learning.ppo import PPOObjective
+from rollcast.algorithms.ppo.objective import PPOObjective
+from rollcast.experiment import resolve, resume
 from rollcast.policy.policy import read_policy
 from rollcast.settings import overrides
 from rollcast.storage.runs import RunFolder, find_checkpoint
+from rollcast.sweep.controller import SweepController
 
 PAY = "config.env_config.pay"
 
@@ -23,11 +23,11 @@ def run(tmp_path):
 
 
 def resumed(run, *changes):
-    return resuming.plan_resume(RunFolder.open(run), overrides.parse(changes))[0]
+    return resume.plan_resume(RunFolder.open(run), overrides.parse(changes))[0]
 
 
-def outcomes(director):
-    return {trial.params[PAY]: trial.ended_by for trial in director.trials.values()}
+def outcomes(controller):
+    return {trial.params[PAY]: trial.ended_by for trial in controller.trials.values()}
 
 
 def final_weights(path):
@@ -35,18 +35,18 @@ def final_weights(path):
 
 
 def test_every_setting_runs_on_every_seed_and_seeds_can_be_added(study_of, run):
-    director = direct(study_of(config=pays(1, 3), seeds=[7, 8]), run)
-    ran = [(trial.params[PAY], trial.config["seed"]) for trial in director.trials.values()]
+    controller = direct(study_of(config=pays(1, 3), seeds=[7, 8]), run)
+    ran = [(trial.params[PAY], trial.config["seed"]) for trial in controller.trials.values()]
     assert ran == [(1, 7), (1, 8), (3, 7), (3, 8)]
-    assert [standing.scores for standing in director.ranking().final] == [[3, 3], [1, 1]]
-    assert not Director(resumed(run), RunFolder(run)).would_train()
-    assert Director(resumed(run, "seeds=[7,8,9]"), RunFolder(run)).would_train()
+    assert [standing.scores for standing in controller.ranking().final] == [[3, 3], [1, 1]]
+    assert not SweepController(resumed(run), RunFolder(run)).would_train()
+    assert SweepController(resumed(run, "seeds=[7,8,9]"), RunFolder(run)).would_train()
     assert direct(resumed(run, "seeds=[7,8,9]"), run).ranking().winner.scores == [3, 3, 3]
 
 
 def test_a_repeated_grid_gets_new_seeds(study_of, run):
-    director = direct(study_of(config=pays(1, 3), sweep={"num_samples": 2}), run)
-    assert [len({t.seed for t in standing.trials}) for standing in director.ranking().final] == [
+    controller = direct(study_of(config=pays(1, 3), sweep={"num_samples": 2}), run)
+    assert [len({t.seed for t in standing.trials}) for standing in controller.ranking().final] == [
         2,
         2,
     ]
@@ -54,10 +54,10 @@ def test_a_repeated_grid_gets_new_seeds(study_of, run):
 
 def test_another_metric_and_mode(study_of, run):
     config = {"env_config": {"pay": 1, "length": {"grid_search": [4, 2, 8]}}}
-    director = direct(
+    controller = direct(
         study_of(config=config, sweep={"metric": "episode_len_mean", "mode": "min"}), run
     )
-    assert [standing.score for standing in director.ranking().final] == [2, 4, 8]
+    assert [standing.score for standing in controller.ranking().final] == [2, 4, 8]
 
 
 @pytest.mark.parametrize("scheduler", ["none", "asha", "median"])
@@ -65,8 +65,8 @@ def test_a_trial_with_no_finished_episode_neither_wins_nor_breaks_the_sweep(
     study_of, run, scheduler
 ):
     config = {"env_config": {"pay": 5, "length": {"grid_search": [9999, 1]}}}
-    director = direct(study_of(config=config, sweep={"scheduler": scheduler}), run)
-    assert [standing.score for standing in director.ranking().final] == [5, None]
+    controller = direct(study_of(config=config, sweep={"scheduler": scheduler}), run)
+    assert [standing.score for standing in controller.ranking().final] == [5, None]
     assert find_checkpoint(run, "best").parent.parent.name == "00001"
 
 
@@ -78,8 +78,8 @@ def test_schedulers_remember_what_came_before_a_kill(study_of, run, scheduler, s
     if killed:
         direct(study, run, until=lambda d: len(d.trials) == 3 and not d.live)
         study, before = resumed(run), history(run, "00000")
-    director = direct(study, run)
-    assert outcomes(director) == {
+    controller = direct(study, run)
+    assert outcomes(controller) == {
         pay: "scheduler" if pay in stopped else "stop" for pay in (9, 1, 6, 2, 10, 5.5)
     }
     assert len(history(run, "00003")) == 1
@@ -88,13 +88,13 @@ def test_schedulers_remember_what_came_before_a_kill(study_of, run, scheduler, s
 
 def test_confirmation_ranks_on_fresh_seeds_alone(study_of, run):
     study = study_of(config=pays(1, 2, 3), sweep={"confirm": {"top": 2, "seeds": 3}})
-    director = direct(study, run, until=lambda d: len(d.trials) == 3 and not d.live)
-    lucky = director.trials["00001"]
+    controller = direct(study, run, until=lambda d: len(d.trials) == 3 and not d.live)
+    lucky = controller.trials["00001"]
     lucky.score = 1000.0
     RunFolder(run).trial(lucky.id).write(lucky)
 
-    director = direct(resumed(run), run)
-    ranking = director.ranking()
+    controller = direct(resumed(run), run)
+    ranking = controller.ranking()
     assert ranking.search[0].score == 1000
     assert [standing.scores for standing in ranking.final] == [[3, 3, 3], [2, 2, 2]]
     first, second = ({trial.seed for trial in standing.trials} for standing in ranking.final)
@@ -107,11 +107,11 @@ def test_a_sweep_can_be_extended_in_trials_and_in_steps(study_of, run):
     sweep = {"searcher": "optuna", "num_samples": 3, "confirm": {"top": 1, "seeds": 2}}
     direct(study_of(config=pays(1, 9, kind="uniform"), sweep=sweep), run)
     before = history(run)
-    director = direct(resumed(run, "sweep.num_samples=6", "stop.env_steps=192"), run)
+    controller = direct(resumed(run, "sweep.num_samples=6", "stop.env_steps=192"), run)
     assert history(run)[:4] == before
-    searched = [trial for trial in director.trials.values() if trial.phase == "search"]
+    searched = [trial for trial in controller.trials.values() if trial.phase == "search"]
     assert len({trial.params[PAY] for trial in searched}) == 6
-    winner = director.ranking().winner
+    winner = controller.ranking().winner
     assert winner.scores == pytest.approx([max(trial.score for trial in searched)] * 2)
     assert {len(history(run, trial.id)) for trial in searched + winner.trials} == {6}
 
@@ -135,13 +135,13 @@ def test_a_resume_cannot_change_the_search(study_of, run, change):
 
 def test_missing_seeds_are_noticed_and_repeated_draws_are_not_missed(study_of, run, tmp_path):
     study = study_of(config=pays(1, 2), seeds=[0, 1, 2])
-    director = direct(study, run, until=lambda d: len(d.trials) == 4 and not d.live)
-    assert director.ranking().winner.scores == [1, 1, 1]
-    assert Director(study, RunFolder(run)).would_train()
+    controller = direct(study, run, until=lambda d: len(d.trials) == 4 and not d.live)
+    assert controller.ranking().winner.scores == [1, 1, 1]
+    assert SweepController(study, RunFolder(run)).would_train()
 
     study = study_of(config=pays(1, 2, kind="choice"), seeds=[0], sweep={"num_samples": 9})
     assert len(direct(study, tmp_path / "other").trials) == 2
-    assert not Director(study, RunFolder(tmp_path / "other")).would_train()
+    assert not SweepController(study, RunFolder(tmp_path / "other")).would_train()
 
 
 def test_an_override_wins_over_changes_and_a_new_env_over_old_scores(study_of, run):
@@ -155,8 +155,8 @@ def test_an_override_wins_over_changes_and_a_new_env_over_old_scores(study_of, r
 
 def test_the_limit_on_concurrency(study_of, run):
     study = study_of(config=pays(1, 2, 3), sweep={"max_concurrent_trials": 2})
-    director = Director(study, RunFolder.create(run, study.as_yaml(), {}))
-    assert [bool(director.next_job()) for _ in range(3)] == [True, True, False]
+    controller = SweepController(study, RunFolder.create(run, study.as_yaml(), {}))
+    assert [bool(controller.next_request()) for _ in range(3)] == [True, True, False]
 
 
 def test_settings_that_do_not_fit_together_fail_their_own_trial_only(study_of, run):
@@ -200,7 +200,7 @@ PBT = {
 
 
 def test_mutations_act_from_the_first_update_after_an_exploit(study_of, run, monkeypatch):
-    from rollcast.learning.optimizer import FlatAdam
+    from rollcast.training.optimizer import FlatAdam
 
     seen, loss, step = [], PPOObjective.loss, FlatAdam.step
 
@@ -219,10 +219,12 @@ def test_mutations_act_from_the_first_update_after_an_exploit(study_of, run, mon
     study = study_of(**PBT)
     monkeypatch.setattr(PPOObjective, "loss", spy_on_loss)
     monkeypatch.setattr(FlatAdam, "step", spy_on_step)
-    director = direct(study, run, until=lambda _: len(seen) == 4 * 4 * 2)
-    first_updates = dict(zip(director.trials, seen[16::4], strict=True))  # of the second generation
+    controller = direct(study, run, until=lambda _: len(seen) == 4 * 4 * 2)
+    first_updates = dict(
+        zip(controller.trials, seen[16::4], strict=True)
+    )  # of the second generation
 
-    (member,) = (trial for trial in director.trials.values() if trial.exploits)
+    (member,) = (trial for trial in controller.trials.values() if trial.exploits)
     (exploit,) = member.exploits
     own, donors = first_updates[member.id], first_updates[exploit["donor"]]
     for name, value in exploit["params"].items():
@@ -238,10 +240,10 @@ def test_pbt_survives_a_kill_at_any_point_and_best_yaml_replays_its_schedule(stu
     study = study_of(**PBT)
     for _ in range(12):  # there are 20 reports in all
         reports = itertools.count(1)
-        director = direct(study, broken, until=lambda _, reports=reports: next(reports) == 3)
+        controller = direct(study, broken, until=lambda _, reports=reports: next(reports) == 3)
         study = resumed(broken)
-    assert director.trials == unbroken.trials
-    for trial in director.trials:
+    assert controller.trials == unbroken.trials
+    for trial in controller.trials:
         assert same_weights(*(final_weights(run / "trials" / trial) for run in (whole, broken)))
 
     confirmed = [trial for trial in unbroken.trials.values() if trial.phase == "confirm"]
@@ -252,7 +254,7 @@ def test_pbt_survives_a_kill_at_any_point_and_best_yaml_replays_its_schedule(stu
         expected = [steps[max(s for s in steps if s <= 32 * n)]["config.lr"] for n in range(4)]
         assert [row[key] for row in history(whole, trial.id)] == expected
 
-    direct(resolving.load(whole / "best.yaml", {})[0], again)
+    direct(resolve.load(whole / "best.yaml", {})[0], again)
     assert same_weights(final_weights(again), final_weights(whole))
     winner = unbroken.ranking().winner.trials[0]
     assert history(again)[-1][key] == history(whole, winner.id)[-1][key]

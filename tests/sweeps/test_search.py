@@ -5,10 +5,11 @@ from hypothesis import strategies as st
 
 from helpers import pays
 from rollcast import InputError
-from rollcast.experiment import early_stopping, metrics, pbt, ranking, searchers
+from rollcast.experiment import metrics
 from rollcast.settings.search import Space
 from rollcast.settings.sweep import Sweep
 from rollcast.storage.records import TrialRecord
+from rollcast.sweep import early_stopping, pbt, ranking, searchers
 
 RANGES = [
     Space(("x",), "uniform", [-1, 2]),

@@ -9,7 +9,7 @@ import pytest
 
 from helpers import COMMAND, direct, history, pays, rollcast, same_weights, write_experiment
 from rollcast import Policy
-from rollcast.experiment.study import Study
+from rollcast.experiment.spec import ExperimentSpec
 from rollcast.policy.policy import read_policy
 from rollcast.storage.runs import RunFolder
 
@@ -38,7 +38,7 @@ def test_pbt_reuses_its_actors_and_gets_the_results_of_fresh_ones(cluster, tmp_p
     assert done.stdout.endswith(f"\n{run}\n")
     assert len(list(tmp_path.glob("pid-*"))) <= 1 + 3  # the command's own, for 20 jobs
 
-    alone = direct(Study.of(RunFolder(run)), tmp_path / "alone")
+    alone = direct(ExperimentSpec.of(RunFolder(run)), tmp_path / "alone")
     assert len(alone.trials) == 8
     for trial in alone.trials:
         paths = (tmp_path / name / "trials" / trial for name in ("run", "alone"))

@@ -11,10 +11,10 @@ import pytest
 import wandb_doubles
 from helpers import COMMAND, direct, history, pays, rollcast, write_experiment
 from rollcast import InputError
-from rollcast.experiment import resuming
-from rollcast.experiment.tracking.client import Tracker
+from rollcast.experiment import resume
 from rollcast.settings.experiment import Wandb
 from rollcast.storage.runs import RunFolder
+from rollcast.tracking.client import WandbLogger
 from wandb_doubles import items, offline_runs
 
 KEY = "0123456789abcdef" * 2 + "f00dfeed"
@@ -40,12 +40,12 @@ def service(monkeypatch):
 
 
 def upload(run, **settings):
-    with Tracker(Wandb.parse(settings)) as tracker:
+    with WandbLogger(Wandb.parse(settings)) as tracker:
         tracker.follow(RunFolder(run))
 
 
 def extended(run, steps):
-    return resuming.plan_resume(RunFolder(run), {("stop", "env_steps"): steps})[0]
+    return resume.plan_resume(RunFolder(run), {("stop", "env_steps"): steps})[0]
 
 
 def test_evaluation_videos_are_uploaded(study_of, cli, tmp_path):
@@ -174,16 +174,16 @@ def test_a_missing_key_is_reported_before_anything_starts(cli, tmp_path):
 def test_the_key_from_netrc_and_a_malformed_one(tmp_path, monkeypatch):
     (tmp_path / ".netrc").write_text(f"machine 127.0.0.1:1 login user password {KEY}\n")
     (tmp_path / ".netrc").chmod(0o600)
-    with Tracker(Wandb()):
+    with WandbLogger(Wandb()):
         monkeypatch.setenv("WANDB_API_KEY", "my secret")
     with pytest.raises(InputError, match="does not have the form of one") as caught:
-        Tracker(Wandb()).__enter__()
+        WandbLogger(Wandb()).__enter__()
     assert "secret" not in str(caught.value)
 
 
 def test_without_a_section_nothing_starts(tmp_path):
     before = psutil.Process().children()
-    with Tracker(None) as tracker:
+    with WandbLogger(None) as tracker:
         tracker.follow(RunFolder(tmp_path))
         assert psutil.Process().children() == before
     assert not list(tmp_path.iterdir())

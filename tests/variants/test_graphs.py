@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from helpers import network_for
 from loops import rng
 from rollcast import InputError
+from rollcast.nn.inputs import to_inputs
 from rollcast.policy.actor import Actor
 from rollcast.policy.actor_critic_policy import ActorCriticPolicy
-from rollcast.policy.features import stacked
-from rollcast.policy.inputs import to_inputs
+from rollcast.preprocessing.features import stacked
 
 GRAPH = spaces.Graph(spaces.Discrete(3), spaces.Box(-1, 1, (2,)))
 INDEX = {"low": -1, "high": 2**31, "dtype": np.int64}

@@ -15,7 +15,7 @@ from helpers import ENVS, network_for, python, rollcast, settings
 from loops import collector, rng
 from rollcast import InputError, Policy
 from rollcast.envs.recipe import EnvRecipe
-from rollcast.policy.images import ImageReader
+from rollcast.preprocessing.images import ImageReader
 
 
 def image(*shape):

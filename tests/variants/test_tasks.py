@@ -87,8 +87,8 @@ def test_a_sweep_ranks_on_an_info_metric_and_a_curriculum_is_scored_by_evaluatio
     config = {"tasks": TASKS, "info_metrics": ["rich"], "curriculum": {"threshold": 99}}
     config |= {"evaluation_duration": 3, "model": {"use_gru": {"grid_search": [False, True]}}}
     study = study_of(env=MIX["env"], config=config, sweep={"metric": "rich"})
-    director = direct(study, tmp_path / "run")
-    assert [trial.score for trial in director.trials.values()] == [2 / 3] * 2
+    controller = direct(study, tmp_path / "run")
+    assert [trial.score for trial in controller.trials.values()] == [2 / 3] * 2
     assert history(tmp_path / "run")[-1]["env_runners/info/rich"] == 0
 
 

@@ -7,9 +7,9 @@ import torch
 
 from helpers import ENVS, GRU, LSTM, PIXELS, same_weights, settings, weights_of
 from loops import Recording, collector, rng
-from rollcast.learning.peers import Peers
-from rollcast.learning.updater import Updater
+from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer
 from rollcast.policy.actor_critic_policy import ActorCriticPolicy
+from rollcast.training.collectives import Collectives
 
 EDITING = "rollcast/ExpressionEditing-v0"
 SMALL_GRAPH = {"graph_layers": 1, "graph_features": 8, "graph_heads": 2}
@@ -104,7 +104,7 @@ def test_the_learners_log_probabilities_are_those_of_a_policy_acting_step_by_ste
     for rollout in rollouts:
         objective = Recording(source.actor.network, given)
         rollout.columns["step"] = np.arange(17 * 4).reshape(4, 17).T.copy()
-        Updater(objective, Peers()).update(rollout, 0, rng())
+        OnPolicyTrainer(objective, Collectives()).update(rollout, 0, rng())
         by_step = {}
         for batch in objective.batches:
             log_probs = source.actor.network(batch["obs"])[0].log_prob(batch["actions"])

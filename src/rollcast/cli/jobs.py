@@ -12,7 +12,7 @@ from rollcast.cli.options import INTERRUPTED, AsJson, Experiment, Overrides
 from rollcast.errors import notices
 
 if TYPE_CHECKING:
-    from rollcast.experiment.submitting.client import Jobs
+    from rollcast.jobs.client import JobClient
 
 app = typer.Typer(help="Manage submitted jobs.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -24,10 +24,10 @@ JobId = Annotated[str, typer.Argument(metavar="ID", help="As `submit` printed it
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Print the job's id and return.")]
 
 
-def _connect(address: str | None) -> "Jobs":
-    from rollcast.experiment.submitting.client import Jobs
+def _connect(address: str | None) -> "JobClient":
+    from rollcast.jobs.client import JobClient
 
-    return Jobs(address)
+    return JobClient(address)
 
 
 def submit(
@@ -43,8 +43,8 @@ def submit(
     jobs = _connect(address)
 
     from rollcast.cli import running
-    from rollcast.experiment.study import Study
-    from rollcast.experiment.submitting.bundle import Cargo
+    from rollcast.experiment.spec import ExperimentSpec
+    from rollcast.jobs.bundle import JobBundle
     from rollcast.storage import mirrors
 
     with contextlib.redirect_stdout(sys.stderr):
@@ -54,8 +54,10 @@ def submit(
         secret = study.wandb.api_key_file if study.wandb else None
         if secret:
             notices.warning("`wandb.api_key_file` stays here. The job uses the head node's key.")
-            study = Study(study.values | {"wandb": study.values["wandb"] | {"api_key_file": None}})
-        job_id = jobs.train(study.as_yaml(), location, Cargo.of(plans, secret))
+            study = ExperimentSpec(
+                study.values | {"wandb": study.values["wandb"] | {"api_key_file": None}}
+            )
+        job_id = jobs.train(study.as_yaml(), location, JobBundle.of(plans, secret))
     _hand_over(jobs, job_id, no_wait)
 
 
@@ -73,7 +75,7 @@ def resume(
     _hand_over(jobs, jobs.resume(job_id, overrides or []), no_wait)
 
 
-def _hand_over(jobs: "Jobs", job_id: str, no_wait: bool) -> None:
+def _hand_over(jobs: "JobClient", job_id: str, no_wait: bool) -> None:
     print(job_id, flush=True)
     if no_wait:
         return

@@ -96,7 +96,7 @@ def evaluate(
     from rollcast.cli import printing
 
     if data is not None:
-        from rollcast.experiment.measuring import measure
+        from rollcast.algorithms.dynamics.evaluation import measure
         from rollcast.settings import overrides as overriding
 
         if episodes or seed or env or render or video or target_return is not None:
@@ -107,10 +107,10 @@ def evaluate(
     if overrides:
         raise InputError(f"`{overrides[0]}` says how to read a dataset, and there is no --data.")
 
-    from rollcast.experiment.evaluating import Player
+    from rollcast.evaluation.saved_policy import PolicyEvaluator
 
     with contextlib.redirect_stdout(sys.stderr):  # an env may print
-        player = Player.of(path, seed, target_return, policy_id, env, allow_code)
+        player = PolicyEvaluator.of(path, seed, target_return, policy_id, env, allow_code)
         result = player.evaluate(episodes, render, video)
     (printing.as_json if as_json else printing.evaluation)(result)
 
@@ -134,11 +134,11 @@ def collect(
 ) -> None:
     """Record a saved policy's episodes as a dataset, and print its path."""
     from rollcast.cli import printing
-    from rollcast.experiment.evaluating import Player
+    from rollcast.evaluation.saved_policy import PolicyEvaluator
 
     seed = secrets.randbits(31) if seed is None else seed
     with contextlib.redirect_stdout(sys.stderr):
-        player = Player.of(path, seed, target_return, policy_id, env, allow_code)
+        player = PolicyEvaluator.of(path, seed, target_return, policy_id, env, allow_code)
         printing.evaluation(player.collect(out, episodes, explore, random_actions))
     print(out)
 
@@ -154,10 +154,10 @@ def inspect(
 ) -> None:
     """Show what a run, a policy or a dataset holds."""
     from rollcast.cli import printing
-    from rollcast.experiment import inspecting
+    from rollcast.report import summary
     from rollcast.settings import overrides as overriding
 
-    found = inspecting.inspect(path, overriding.parse(overrides or []))
+    found = summary.inspect(path, overriding.parse(overrides or []))
     (printing.as_json if as_json else printing.inspection)(found)
 
 
@@ -169,7 +169,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page of curves and rankings, and print its path."""
-    from rollcast.experiment.report import page
+    from rollcast.report import page
 
     print(page.write(runs, out))
 
@@ -183,7 +183,7 @@ def export(
 ) -> None:
     """Write a policy as one ONNX graph, check it in onnxruntime, and print its path."""
     from rollcast.cli import printing
-    from rollcast.policy.onnx import exporting
+    from rollcast.policy.onnx import export as exporting
     from rollcast.policy.policy import Policy
 
     with contextlib.redirect_stdout(sys.stderr):
@@ -211,11 +211,11 @@ def serve(
 ) -> None:
     """Answer POST /act with a policy's actions. Prints the URL, and runs until Ctrl-C."""
     from rollcast.serving import in_process
-    from rollcast.serving.answering import read_servable
-    from rollcast.serving.app import Guards
+    from rollcast.serving.app import RequestLimits
+    from rollcast.serving.handlers import read_servable
 
     document = read_servable(path, allow_code)
-    guards = Guards.of(max_body_mb, in_process.read_token(token_file))
+    guards = RequestLimits.of(max_body_mb, in_process.read_token(token_file))
     if guards.token_sha256 is None and host not in ("127.0.0.1", "localhost", "::1"):
         notices.warning("Whoever can reach %s can use the policy. --token-file limits that.", host)
     announce = functools.partial(print, file=sys.stdout, flush=True)

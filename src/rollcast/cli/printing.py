@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from rollcast.experiment.wording import interval, number, parameter, short_name
+from rollcast.formatting import interval, number, parameter, short_name
 
 _BAR_WIDTH = 40
 
@@ -216,7 +216,7 @@ def _policy(policy: dict[str, Any]) -> None:
 
 
 def _spaces(described: dict[str, Any]) -> dict[str, object]:
-    from rollcast.policy import spaces
+    from rollcast.preprocessing import spaces
 
     names = {"observations": "observation_space", "actions": "action_space"}
     return {

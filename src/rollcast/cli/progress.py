@@ -12,15 +12,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from rollcast.experiment.jobs import News
+from rollcast.experiment.messages import TrialResult
 from rollcast.experiment.metrics import (
     EVALUATION_RETURN,
     HELD_OUT_LOSS,
     ONE_STEP_ERROR,
     TRAINING_RETURN,
 )
-from rollcast.experiment.study import Study
-from rollcast.experiment.wording import number
+from rollcast.experiment.spec import ExperimentSpec
+from rollcast.formatting import number
 from rollcast.storage.history import Row
 from rollcast.storage.records import TrialRecord
 
@@ -44,7 +44,7 @@ _GROUPS = {
 
 
 class ProgressDisplay:
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: ExperimentSpec) -> None:
         stop, self._clock = study.stop, study.clock
         self._limits = {k: v for k, v in stop.limits().items() if not k.endswith("_return")}
         self._console = Console(file=sys.stderr, highlight=False)
@@ -68,7 +68,7 @@ class ProgressDisplay:
     def on_failure(self, trial: TrialRecord) -> None:
         """The command prints the cause once the display has closed."""
 
-    def on_news(self, trial: TrialRecord, news: News) -> None:
+    def on_result(self, trial: TrialRecord, news: TrialResult) -> None:
         now, progress, self._latest = time.monotonic(), news.progress, news.latest
         self._reports.append((now, progress))
         if not self._latest:

@@ -8,18 +8,18 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from rollcast.experiment.director import Director
-from rollcast.experiment.jobs import News
-from rollcast.experiment.wording import number, parameters
+from rollcast.experiment.messages import TrialResult
+from rollcast.formatting import number, parameters
 from rollcast.storage.records import TrialRecord
+from rollcast.sweep.controller import SweepController
 
 _LINE_INTERVAL_S = 10.0
 _MOST_SHOWN = 12
 
 
 class SweepDisplay:
-    def __init__(self, director: Director) -> None:
-        self._director = director
+    def __init__(self, controller: SweepController) -> None:
+        self._controller = controller
         self._console = Console(file=sys.stderr, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._running: dict[str, str] = {}
@@ -34,8 +34,8 @@ class SweepDisplay:
         if self._console.is_terminal:
             self._live.stop()
 
-    def on_news(self, trial: TrialRecord, news: News) -> None:
-        metric, clock = self._director.study.sweep.metric, self._director.study.clock
+    def on_result(self, trial: TrialRecord, news: TrialResult) -> None:
+        metric, clock = self._controller.study.sweep.metric, self._controller.study.clock
         position = f"{news.progress[clock]:,} {clock.removeprefix('env_')}"
         standing = f"{position}  {metric} {number(news.score)}"
         self._running[trial.id] = self._line(trial, standing)
@@ -60,9 +60,9 @@ class SweepDisplay:
         return f"{name} {trial.id} {what}  {parameters(trial.latest_params)}".rstrip()
 
     def _count(self) -> str:
-        trials = self._director.trials.values()
+        trials = self._controller.trials.values()
         ended = sum(trial.status in ("TERMINATED", "ERROR") for trial in trials)
-        return f"{ended}/{self._director.expected_trials}"
+        return f"{ended}/{self._controller.expected_trials}"
 
     def _print(self, line: str) -> None:
         self._printed_at = time.monotonic()

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollcast.data.chunks import Chunk
 from rollcast.errors import InputError
-from rollcast.policy.spaces import Array
+from rollcast.preprocessing.spaces import Array
 
 Key = tuple[Any, ...]  # the episode id or None, then the env and agent ids
 _SETTING = "`data.episodes_span_files`"

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.data import packing
+from rollcast.data import rllib_arrays
 from rollcast.data.chunks import Leaves, Locate, leaves_of
 from rollcast.errors import InputError
-from rollcast.policy.spaces import Array
+from rollcast.preprocessing.spaces import Array
 
 _LARGEST = float(np.finfo(np.float32).max)
 _WORDS = {
@@ -95,15 +95,17 @@ class Column:
     def _unpacked(self) -> Any:
         cells, row = self.cells, 0
         try:
-            if packing.is_packed(cells):
-                return packing.unpack(cells, self.limit)
-            if isinstance(cells, list) and cells and packing.is_packed(cells[0]):
+            if rllib_arrays.is_packed(cells):
+                return rllib_arrays.unpack(cells, self.limit)
+            if isinstance(cells, list) and cells and rllib_arrays.is_packed(cells[0]):
                 cells = list(cells)
                 for row, cell in enumerate(cells):
                     cells[row] = (
-                        packing.unpack(cell, self.limit) if packing.is_packed(cell) else cell
+                        rllib_arrays.unpack(cell, self.limit)
+                        if rllib_arrays.is_packed(cell)
+                        else cell
                     )
-        except packing.PackingError as error:
+        except rllib_arrays.PackingError as error:
             raise self.refuse(row, str(error)) from None
         return cells
 

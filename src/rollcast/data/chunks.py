@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rollcast.policy.spaces import Array, Space
-from rollcast.policy.spec import DEFAULT_POLICY
+from rollcast.preprocessing.spaces import Array, Space
+from rollcast.preprocessing.spec import DEFAULT_POLICY
 
 Locate = Callable[[int], str]  # a row's index in its chunk -> its file and row, for a message
 Leaves = dict[tuple[str, ...], Array]  # the parts of nested observations, by their keys

@@ -11,7 +11,7 @@ from rollcast.data.cells import Column
 from rollcast.data.chunks import Chunk, Leaves, Locate
 from rollcast.data.files import File
 from rollcast.errors import InputError, suggestion
-from rollcast.policy.spaces import Array
+from rollcast.preprocessing.spaces import Array
 from rollcast.settings.data import ColumnMap
 
 # For each role, groups of names. An earlier group wins; two names of one group are ambiguous.

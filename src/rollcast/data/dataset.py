@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollcast.data import indexing, sources
+from rollcast.data import cache_builder, sources
 from rollcast.data.episodes import ColumnFiles, Episodes, Summary
 from rollcast.data.sources import Source
 from rollcast.errors import InputError, notices
@@ -108,7 +108,7 @@ def _build(entry: Path, found: Sequence[Source], settings: DataSettings) -> None
                 with locks.acquire(other, patience_s=0):
                     _remove_content(other)
     with atomic.new_folder(entry, DATA_CACHE.file) as draft:
-        DATA_CACHE.write(draft, indexing.index(found, settings, draft))
+        DATA_CACHE.write(draft, cache_builder.index(found, settings, draft))
 
 
 def _remove_content(folder: Path) -> None:

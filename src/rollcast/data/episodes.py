@@ -11,8 +11,8 @@ import numpy as np
 
 from rollcast.data.chunks import CHUNK_BYTES
 from rollcast.data.extremes import Extremes
-from rollcast.policy.moments import Moments
-from rollcast.policy.spaces import Array
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
+from rollcast.preprocessing.spaces import Array
 
 
 class Steps(NamedTuple):
@@ -58,7 +58,7 @@ class Summary:
     terminated: Array
     returns: Array
     largest_return_to_go: float
-    moments: Moments
+    moments: RunningMeanStd
     sha256: str
 
     def as_dict(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from rollcast.data.chunks import Locate
-from rollcast.policy.spaces import Array
+from rollcast.preprocessing.spaces import Array
 
 
 @dataclasses.dataclass

@@ -6,16 +6,16 @@ from collections.abc import Callable
 import numpy as np
 
 from rollcast import seeding
+from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
 from rollcast.data.dataset import Dataset
 from rollcast.data.episodes import Episodes, Steps
-from rollcast.data.fitting import ActionFit, ObservationFit, spaces_of
+from rollcast.data.space_fit import ActionFit, ObservationFit, spaces_of
 from rollcast.errors import InputError, notices
-from rollcast.policy import spaces
-from rollcast.policy.actions import ActionCoding
-from rollcast.policy.spaces import Array, Space
-from rollcast.policy.spec import layout
-from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
-from rollcast.settings.offline import DTSettings
+from rollcast.preprocessing import spaces
+from rollcast.preprocessing.actions import ActionCoding
+from rollcast.preprocessing.spaces import Array, Space
+from rollcast.preprocessing.spec import layout
 from rollcast.settings.sections import OfflineDataSettings
 
 Spaces = tuple[Space, Space]

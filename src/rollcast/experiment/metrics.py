@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
+from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
+from rollcast.algorithms.on_policy.settings import PPOSettings
 from rollcast.errors import InputError, suggestion
-from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
-from rollcast.settings.offline import DTSettings
-from rollcast.settings.on_policy import PPOSettings
 from rollcast.settings.sections import EnvironmentSettings
 
 if TYPE_CHECKING:
-    from rollcast.experiment.plan import Plan
+    from rollcast.experiment.trial_spec import TrialSpec
 
 ENV_STEPS = "num_env_steps_sampled_lifetime"
 UPDATES = "num_updates_lifetime"
@@ -42,7 +42,7 @@ def _of_episodes(env: EnvironmentSettings) -> list[str]:
     return [*_EPISODES, *(f"env_runners/{key}" for key in infos + tasks)]
 
 
-def rankable(plan: "Plan") -> list[str]:
+def rankable(plan: "TrialSpec") -> list[str]:
     """The metrics that a trial of this plan is known to report."""
     settings = plan.settings
     evaluated = _of_episodes(settings.evaluation_env()) if settings.evaluates else []
@@ -63,7 +63,7 @@ def rankable(plan: "Plan") -> list[str]:
     return [*own, *CLOCKS.values(), ITERATION, TIME, *(LEARNER + key for key in learner)]
 
 
-def key_of(metric: str, plan: "Plan") -> str:
+def key_of(metric: str, plan: "TrialSpec") -> str:
     """The history's key for `metric`. A key's last part will do, and evaluation comes first."""
     keys = rankable(plan)
     names = {key.rpartition("/")[2]: key for key in reversed(keys)} | {key: key for key in keys}

@@ -4,37 +4,39 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from rollcast.algorithms.dt import spec as transformer
+from rollcast.algorithms.dt.model import prepare
+from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.dynamics import builders
+from rollcast.algorithms.dynamics.model import check_same_source
+from rollcast.algorithms.dynamics.model import prepare as prepare_dynamics
+from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
+from rollcast.algorithms.dynamics.spec import DynamicsSpec
+from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.data.dataset import check_same_data
-from rollcast.envs import playing, video
-from rollcast.envs.building import probe
+from rollcast.envs.factory import probe
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.steps import EnvReader, checked_reset
 from rollcast.envs.wrappers import begin_task
 from rollcast.errors import InputError
-from rollcast.experiment.plan import Plan
-from rollcast.learning.dynamics import building
-from rollcast.learning.dynamics import preparing as dynamics
-from rollcast.learning.transformer import preparing
+from rollcast.evaluation import video
+from rollcast.evaluation.episodes import check_fits
+from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.nn.actor_critic import ActorCritic
 from rollcast.policy.actor import Actor
-from rollcast.policy.dynamics.spec import DynamicsSpec
-from rollcast.policy.networks import ActorCritic
 from rollcast.policy.policy import read_policy
-from rollcast.policy.spec import PolicySpec
-from rollcast.policy.transformer import spec as transformer
+from rollcast.preprocessing.spec import PolicySpec
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.compiler import require_compiler
-from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
-from rollcast.settings.grouping import keys_by_section
-from rollcast.settings.offline import DTSettings
-from rollcast.settings.on_policy import OnPolicySettings
+from rollcast.settings.section_keys import keys_by_section
 from rollcast.storage.formats import CHECKPOINT
 
 _MOST_ENVS_BUILT = 32
 
 
-def check_all(plans: Sequence[Plan]) -> None:
+def check_all(plans: Sequence[TrialSpec]) -> None:
     """Check each env and network that the plans hold, once."""
-    distinct: dict[str, Plan] = {}
+    distinct: dict[str, TrialSpec] = {}
     for plan in plans:
         training = set(keys_by_section(type(plan.settings))["training"])
         training -= {"before_learn_on_batch", "curiosity", "window_length"}
@@ -71,7 +73,7 @@ def check(settings: AlgorithmSettings, weights_from: Path | None, resumes: bool 
         _check_dynamics(settings, weights_from, resumes)
     if isinstance(settings, DTSettings):
         recipe = EnvRecipe(settings.evaluation_env()) if settings.env else None
-        prepared = preparing.prepare(settings, recipe)
+        prepared = prepare(settings, recipe)
         if weights_from and resumes:
             saved = CHECKPOINT.read(weights_from)["state"]["data_sha256"]
             check_same_data(saved, prepared.sha256, settings)
@@ -85,10 +87,10 @@ def _check_dynamics(
     settings: ForwardDynamicsSettings, weights_from: Path | None, resumes: bool
 ) -> None:
     recipe = EnvRecipe(settings.training_env()) if settings.env else None
-    source = dynamics.prepare(settings, recipe)
+    source = prepare_dynamics(settings, recipe)
     if weights_from and resumes:
         saved = CHECKPOINT.read(weights_from)["state"]["data_sha256"]
-        dynamics.check_same_source(saved, source.sha256, settings)
+        check_same_source(saved, source.sha256, settings)
     if weights_from:
         source.network.spec.check_fits(DynamicsSpec.saved_in(read_policy(weights_from)))
 
@@ -98,7 +100,7 @@ def _check_on_policy(settings: OnPolicySettings, weights_from: Path | None, resu
     spec = probe(recipe, settings)
     Actor(spec, ActorCritic(spec)).network.use_bf16(settings.bf16)
     if settings.curiosity:
-        model = building.build_for_env(settings.curiosity, spec, settings.run_seed, recipe).spec
+        model = builders.build_for_env(settings.curiosity, spec, settings.run_seed, recipe).spec
         learned = (
             CHECKPOINT.read(weights_from)["state"]["learner"] if weights_from and resumes else {}
         )
@@ -109,7 +111,7 @@ def _check_on_policy(settings: OnPolicySettings, weights_from: Path | None, resu
         recipes.append(EnvRecipe(settings.evaluation_env()))
     for recipe in recipes:
         with contextlib.closing(recipe.make()) as env:
-            playing.check_fits(spec, env)
+            check_fits(spec, env)
             for task in range(max(len(recipe.settings.tasks), 1)):
                 begin_task(env, task)
                 EnvReader(env, spec, recipe.name)(*checked_reset(env, None, recipe.name), step=0)

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from rollcast import algorithms
+from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
+from rollcast.algorithms.on_policy.settings import PPOSettings
 from rollcast.errors import InputError, suggestion
 from rollcast.settings import references
 from rollcast.settings.algorithm import AlgorithmSettings
-from rollcast.settings.forward_dynamics import ForwardDynamicsSettings
-from rollcast.settings.offline import DTSettings
-from rollcast.settings.on_policy import PPOSettings
 
 if TYPE_CHECKING:
-    from rollcast.algorithms.common.algorithm import RollcastAlgorithm
+    from rollcast.algorithms.base.algorithm import RollcastAlgorithm
 
 # With their schemas, so that an experiment can be checked without waiting for RLlib's import.
 BUILT_IN: dict[str, type[AlgorithmSettings]] = {
@@ -36,7 +36,7 @@ def algorithm_class(run: str, python_path: Sequence[str]) -> type["RollcastAlgor
             f"`run: {run}` is not an algorithm. Give {', '.join(BUILT_IN)} or "
             f"`my_algo.py:MyAlgo`.{suggestion(run.upper(), BUILT_IN) or suggestion(run, BUILT_IN)}"
         )
-    from rollcast.algorithms.common.algorithm import RollcastAlgorithm
+    from rollcast.algorithms.base.algorithm import RollcastAlgorithm
     from rollcast.algorithms.on_policy.algorithm import require_objective
 
     is_algorithm = isinstance(found, type) and issubclass(found, RollcastAlgorithm)

@@ -6,9 +6,9 @@ from typing import Any
 from rollcast.errors import InputError
 from rollcast.experiment import metrics
 from rollcast.experiment.changes import check_can_change
-from rollcast.experiment.plan import Plan
-from rollcast.experiment.study import Study
-from rollcast.experiment.wording import unit
+from rollcast.experiment.spec import ExperimentSpec
+from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.formatting import unit
 from rollcast.settings import overrides as overriding
 from rollcast.settings import search
 from rollcast.settings.sweep import MAX_TRIALS
@@ -27,7 +27,7 @@ def check_places(values: dict[str, Any]) -> None:
             )
 
 
-def check_search(study: Study) -> None:
+def check_search(study: ExperimentSpec) -> None:
     sweep, seeds = study.sweep, study.experiment.seeds or []
     trials = study.num_proposals * max(len(seeds), 1)
     trials += sweep.confirm.top * sweep.confirm.seeds if sweep.confirm else 0
@@ -58,14 +58,14 @@ def check_search(study: Study) -> None:
         )
 
 
-def check_against_plans(study: Study, plans: list[Plan]) -> None:
+def check_against_plans(study: ExperimentSpec, plans: list[TrialSpec]) -> None:
     for plan in plans if study.is_sweep else ():
         metrics.key_of(study.sweep.metric, plan)
     if study.sweep.scheduler == "pbt":
         _check_pbt(study, plans[0])
 
 
-def _check_pbt(study: Study, plan: Plan) -> None:
+def _check_pbt(study: ExperimentSpec, plan: TrialSpec) -> None:
     if not study.mutations:
         raise InputError("PBT has nothing to mutate. Add search spaces, or `sweep.mutations`.")
     if study.experiment.changes:
@@ -81,10 +81,10 @@ def _check_pbt(study: Study, plan: Plan) -> None:
             raise InputError(f"`{space.name}` is {start!r}, which `{space.kind}` cannot mutate.")
         for value in space.extremes():
             changes = [{study.clock: 1, "params": {space.name: value}}]
-            Plan.resolve(study.trial_values(first, changes=changes), [Path.cwd()])
+            TrialSpec.resolve(study.trial_values(first, changes=changes), [Path.cwd()])
 
 
-def budget_of(study: Study) -> int:
+def budget_of(study: ExperimentSpec) -> int:
     if study.budget is None:
         raise InputError(
             f"`sweep.scheduler` counts in {unit(study.clock)}, so it needs `stop.{study.clock}`."
@@ -92,7 +92,7 @@ def budget_of(study: Study) -> int:
     return study.budget
 
 
-def check_milestones(study: Study) -> None:
+def check_milestones(study: ExperimentSpec) -> None:
     sweep, budget = study.sweep, budget_of(study)
     if budget / (sweep.interval_steps or budget) > _MAX_MILESTONES:
         raise InputError(

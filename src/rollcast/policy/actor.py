@@ -5,26 +5,26 @@ Runners, evaluation and `Policy` all go read -> recall -> normalize -> act -> he
 
 import numpy as np
 
-from rollcast.policy.features import VECTOR, Features
-from rollcast.policy.memory import Memory, State
-from rollcast.policy.moments import Moments
-from rollcast.policy.networks import ActorCritic
-from rollcast.policy.networks.twin import fastest_act
-from rollcast.policy.reading import Reader
-from rollcast.policy.spaces import Array
-from rollcast.policy.spec import PolicySpec
+from rollcast.nn.actor_critic import ActorCritic
+from rollcast.nn.numpy_forward import fastest_act
+from rollcast.preprocessing.features import VECTOR, Features
+from rollcast.preprocessing.memory import Memory, State
+from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
+from rollcast.preprocessing.spaces import Array
+from rollcast.preprocessing.spec import PolicySpec
 
 
 class Actor:
     def __init__(self, spec: PolicySpec, network: ActorCritic) -> None:
         self.spec, self.network, self.head = spec, network.eval(), network.head
-        self.read = Reader(spec)
+        self.read = ObservationReader(spec)
         self.memory = Memory(spec, self.read, network.state_size)
         self.act = fastest_act(network)
         self._continuous = np.tile(self.read.flatten.continuous, spec.frame_stack)
-        self.set_moments(Moments.empty(self._continuous.shape))
+        self.set_observation_stats(RunningMeanStd.empty(self._continuous.shape))
 
-    def set_moments(self, moments: Moments) -> None:
+    def set_observation_stats(self, moments: RunningMeanStd) -> None:
         """Set the statistics of `normalize`. Acting never changes them."""
         continuous, self.moments = self._continuous, moments
         mean = np.where(continuous, moments.mean, 0)
@@ -51,7 +51,7 @@ class Actor:
         return _rebuild, (self.spec, self.network, self.moments)
 
 
-def _rebuild(spec: PolicySpec, network: ActorCritic, moments: Moments) -> Actor:
+def _rebuild(spec: PolicySpec, network: ActorCritic, moments: RunningMeanStd) -> Actor:
     actor = Actor(spec, network)
-    actor.set_moments(moments)
+    actor.set_observation_stats(moments)
     return actor

@@ -7,20 +7,20 @@ import numpy as np
 import torch
 
 from rollcast.errors import InputError, NonFiniteError
+from rollcast.nn.actor_critic import ActorCritic
+from rollcast.nn.heads import DiscreteHead
+from rollcast.nn.inputs import to_inputs
+from rollcast.nn.runtime import CPU
+from rollcast.nn.weights import read_weights, write_weights
 from rollcast.policy.actor import Actor
-from rollcast.policy.features import MASK, VECTOR, Features
-from rollcast.policy.heads import DiscreteHead
-from rollcast.policy.inputs import to_inputs
-from rollcast.policy.masks import check_mask_argument
-from rollcast.policy.memory import ACTION, STARTED
-from rollcast.policy.moments import Moments
-from rollcast.policy.networks import ActorCritic
-from rollcast.policy.observations import checked_numbers
 from rollcast.policy.policy import Episode, Policy
-from rollcast.policy.runtime import CPU
-from rollcast.policy.spaces import Array, Space
-from rollcast.policy.spec import DEFAULT_POLICY, PolicySpec
-from rollcast.policy.weights import read_weights, write_weights
+from rollcast.preprocessing.features import MASK, VECTOR, Features
+from rollcast.preprocessing.masks import check_mask_argument
+from rollcast.preprocessing.memory import ACTION, STARTED
+from rollcast.preprocessing.observations import checked_numbers
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
+from rollcast.preprocessing.spaces import Array, Space
+from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
 
 
 class ActorCriticPolicy(Policy):
@@ -31,11 +31,11 @@ class ActorCriticPolicy(Policy):
     def from_document(cls, document: dict[str, Any], rng: np.random.Generator) -> Policy:
         spec = PolicySpec.saved_in(document)
         actor = Actor(spec, ActorCritic(spec))
-        actor.set_moments(Moments(**document["normalizers"]["observations"]))
+        actor.set_observation_stats(RunningMeanStd(**document["normalizers"]["observations"]))
         write_weights(actor.network, document["weights"])
         return cls(actor, rng)
 
-    def document(self, returns: Moments, trained_with: dict[str, Any]) -> dict[str, Any]:
+    def document(self, returns: RunningMeanStd, trained_with: dict[str, Any]) -> dict[str, Any]:
         """What a policy folder holds. The return statistics and settings are for `init_from`."""
         actor = self.actor
         return {

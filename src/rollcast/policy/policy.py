@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rollcast.errors import InputError
-from rollcast.policy.custom import EncoderMisfit, with_code
-from rollcast.policy.spaces import Array, Space
+from rollcast.nn.custom_encoder import EncoderMisfit, with_code
+from rollcast.preprocessing.spaces import Array, Space
 from rollcast.storage.formats import POLICY
 from rollcast.storage.runs import find_policy
 
@@ -106,10 +106,10 @@ def read_policy(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:
+    from rollcast.algorithms.dt.policy import DTPolicy
     from rollcast.policy.actor_critic_policy import ActorCriticPolicy
-    from rollcast.policy.transformer.policy import TransformerPolicy
 
-    kinds: dict[str, Any] = {"actor_critic": ActorCriticPolicy, "transformer": TransformerPolicy}
+    kinds: dict[str, Any] = {"actor_critic": ActorCriticPolicy, "transformer": DTPolicy}
     if document["spec"].get("kind") == "dynamics":
         raise InputError(
             "This is a dynamics model, which chooses no actions. Open it with "

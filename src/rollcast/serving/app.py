@@ -14,7 +14,7 @@ import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
 
 from rollcast.errors import InputError
-from rollcast.serving.answering import Answer, Answerer, Step
+from rollcast.serving.handlers import ActHandler, Answer, Step
 
 _BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
 _ERRORS: dict[int | str, dict[str, Any]] = {
@@ -26,13 +26,13 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Guards:
+class RequestLimits:
     max_body_bytes: int
     token_sha256: bytes | None = None
     """The digest, so that the token itself is not sent to a cluster."""
 
     @classmethod
-    def of(cls, max_body_mb: float, token: str | None) -> "Guards":
+    def of(cls, max_body_mb: float, token: str | None) -> "RequestLimits":
         digest = hashlib.sha256(token.encode()).digest() if token else None
         return cls(int(max_body_mb * 2**20), digest)
 
@@ -66,8 +66,8 @@ class _Refusal(Exception):
             self.response.headers["WWW-Authenticate"] = "Bearer"
 
 
-def build_app(document: dict[str, Any], guards: Guards) -> FastAPI:
-    answerer, registry = Answerer(document), prometheus.CollectorRegistry()
+def build_app(document: dict[str, Any], guards: RequestLimits) -> FastAPI:
+    answerer, registry = ActHandler(document), prometheus.CollectorRegistry()
     # Each replica counts for itself, and a scrape reaches any one of them.
     process = f"{os.uname().nodename}:{os.getpid()}"
     shared: dict[str, Any] = {"namespace": "rollcast", "registry": registry}

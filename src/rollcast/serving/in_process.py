@@ -11,7 +11,7 @@ from typing import Any
 import uvicorn
 
 from rollcast.errors import InputError
-from rollcast.serving.app import Guards, build_app
+from rollcast.serving.app import RequestLimits, build_app
 
 TOKEN_VARIABLE = "ROLLCAST_SERVE_TOKEN"
 
@@ -47,7 +47,11 @@ def exit_on_sigterm() -> None:
 
 
 def serve(
-    document: dict[str, Any], guards: Guards, host: str, port: int, announce: Callable[[str], None]
+    document: dict[str, Any],
+    guards: RequestLimits,
+    host: str,
+    port: int,
+    announce: Callable[[str], None],
 ) -> None:
     """Until Ctrl-C or SIGTERM. `announce` gets the URL once requests can be sent."""
     exit_on_sigterm()

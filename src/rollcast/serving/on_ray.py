@@ -9,12 +9,12 @@ from typing import Any
 import ray
 from ray import serve as ray_serve
 
-from rollcast.algorithms.common import cluster, ray_private
-from rollcast.algorithms.common.placement import check_replicas_fit
+from rollcast.algorithms.base import cluster, ray_private
+from rollcast.algorithms.base.placement import check_replicas_fit
 from rollcast.errors import InputError
 from rollcast.serving import in_process
-from rollcast.serving.answering import read_servable
-from rollcast.serving.app import Guards, build_app
+from rollcast.serving.app import RequestLimits, build_app
+from rollcast.serving.handlers import read_servable
 from rollcast.settings import references
 
 _ARGUMENTS = ("path", "replicas", "max_body_mb", "allow_code")
@@ -22,14 +22,14 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class _Replica:
-    def __init__(self, document: dict[str, Any], guards: Guards) -> None:
+    def __init__(self, document: dict[str, Any], guards: RequestLimits) -> None:
         self._document, self._guards = document, guards
 
     def __serve_build_asgi_app__(self) -> Any:
         return build_app(self._document, self._guards)
 
 
-def _application(document: dict[str, Any], guards: Guards, replicas: int) -> Any:
+def _application(document: dict[str, Any], guards: RequestLimits, replicas: int) -> Any:
     """The weights travel with it, so the nodes need no access to the run."""
     for module in references.loaded_files():  # a custom encoder's
         ray.cloudpickle.register_pickle_by_value(module)
@@ -43,13 +43,13 @@ def application(arguments: dict[str, Any]) -> Any:
     if unknown := arguments.keys() - set(_ARGUMENTS):
         raise InputError(f"`{min(unknown)}` is not one of {', '.join(_ARGUMENTS)}.")
     document = read_servable(arguments["path"], arguments.get("allow_code") is True)
-    guards = Guards.of(float(arguments.get("max_body_mb", 1)), in_process.read_token(None))
+    guards = RequestLimits.of(float(arguments.get("max_body_mb", 1)), in_process.read_token(None))
     return _application(document, guards, int(arguments.get("replicas", 1)))
 
 
 def serve(
     document: dict[str, Any],
-    guards: Guards,
+    guards: RequestLimits,
     where: tuple[str, int],
     announce: Callable[[str], None],
     address: str | None,

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from rollcast.errors import InputError
-from rollcast.policy.spaces import Array
+from rollcast.preprocessing.spaces import Array
 
 _CHECK_BYTES = 12
 

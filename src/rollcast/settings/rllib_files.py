@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.on_policy.settings import PPOSettings
 from rollcast.errors import InputError, notices, suggestion
 from rollcast.settings import overrides as overriding
 from rollcast.settings import rllib_keys as keys
 from rollcast.settings import search, spellings
 from rollcast.settings.experiment import Experiment, Stop
 from rollcast.settings.model import ModelSettings
-from rollcast.settings.offline import DTSettings
-from rollcast.settings.on_policy import PPOSettings
 from rollcast.settings.overrides import Overrides
 
 _MOVED: dict[tuple[str, ...], tuple[str, ...]] = {

@@ -79,7 +79,7 @@ class EnvironmentSettings(Settings):
 MaskSource = Literal["observation", "info", "method", "none"]
 
 
-class ReadingSettings(Settings):
+class ObservationSettings(Settings):
     action_mask_source: Literal["auto", MaskSource] = "auto"
     """Its `action_mask` entry, that of `info`, or `env.action_masks()`. `auto`: the first found."""
     grayscale: bool = False
@@ -88,7 +88,7 @@ class ReadingSettings(Settings):
     """Bring images to `[height, width]`, by the mean over each new pixel's area."""
 
 
-class PreprocessingSettings(ReadingSettings):
+class PreprocessingSettings(ObservationSettings):
     frame_stack: PositiveInt = 1
     """Show the network this many of the latest images and vectors."""
     standardize_images: bool = False

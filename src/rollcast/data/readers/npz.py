@@ -15,7 +15,7 @@ from rollcast.data.columns import Roles
 from rollcast.data.files import File
 from rollcast.data.readers.arrays import chunks_of
 from rollcast.errors import InputError
-from rollcast.policy.spaces import Array
+from rollcast.preprocessing.spaces import Array
 
 
 class _StreamedArray:

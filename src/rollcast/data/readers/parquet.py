@@ -15,8 +15,8 @@ from rollcast.data.columns import Roles
 from rollcast.data.files import File
 from rollcast.data.readers import rllib_episodes
 from rollcast.errors import InputError
-from rollcast.policy import spaces
-from rollcast.policy.spaces import Space
+from rollcast.preprocessing import spaces
+from rollcast.preprocessing.spaces import Space
 
 METADATA_KEY, FORMAT_VERSION = b"rollcast", 1  # of the files that `rollcast collect` writes
 

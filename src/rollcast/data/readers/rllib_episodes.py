@@ -4,22 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.data import packing
+from rollcast.data import rllib_arrays
 from rollcast.data.cells import Column
 from rollcast.data.chunks import Chunk, rows_from
 from rollcast.data.files import File
 from rollcast.errors import InputError
-from rollcast.policy.spec import DEFAULT_POLICY
+from rollcast.preprocessing.spec import DEFAULT_POLICY
 
 COLUMN = "item"
 
 
 def chunk_of(packed: bytes, place: str, file: File) -> Chunk:
     try:
-        return _chunk(packing.unpack_record(packed), place, file)
+        return _chunk(rllib_arrays.unpack_record(packed), place, file)
     except InputError:
         raise
-    except packing.PackingError as error:
+    except rllib_arrays.PackingError as error:
         raise InputError(f"{place} {error}.") from None
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{place} is not an episode as Ray records them ({error!r}).") from None

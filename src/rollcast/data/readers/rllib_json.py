@@ -11,7 +11,7 @@ from rollcast.data.chunks import Chunk
 from rollcast.data.columns import Roles
 from rollcast.data.files import File
 from rollcast.errors import InputError
-from rollcast.policy.spec import DEFAULT_POLICY
+from rollcast.preprocessing.spec import DEFAULT_POLICY
 
 _STEPS_PER_CHUNK = 4096
 

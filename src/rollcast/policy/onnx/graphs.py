@@ -9,14 +9,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rollcast.algorithms.dt.actor import DTActor
 from rollcast.errors import InputError
 from rollcast.policy.actor import Actor
-from rollcast.policy.features import MASK, VECTOR
-from rollcast.policy.masks import MASK_KEY
-from rollcast.policy.memory import ACTION
-from rollcast.policy.observations import Place, leaves
-from rollcast.policy.spaces import Array, Space
-from rollcast.policy.transformer.actor import TransformerActor
+from rollcast.preprocessing.features import MASK, VECTOR
+from rollcast.preprocessing.masks import MASK_KEY
+from rollcast.preprocessing.memory import ACTION
+from rollcast.preprocessing.observations import Place, leaves
+from rollcast.preprocessing.spaces import Array, Space
 
 Signature = dict[str, tuple[tuple[int, ...], Any]]  # each input's shape after the batch, and type
 
@@ -123,7 +123,7 @@ class ActorCriticGraph(Graph):
 class TransformerGraph(Graph):
     """The state is the last steps and their count, and is all zeros before the first."""
 
-    def __init__(self, actor: TransformerActor) -> None:
+    def __init__(self, actor: DTActor) -> None:
         spec, length = actor.spec, actor.spec.max_seq_len
         others: Signature = {
             "state.obs": ((length, actor.flatten.size), np.float32),

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollcast.policy import spaces
-from rollcast.policy.masks import MASK_KEY
-from rollcast.policy.observations import Place
 from rollcast.policy.onnx.graphs import Graph
 from rollcast.policy.policy import Policy
-from rollcast.policy.spaces import Array, Space
+from rollcast.preprocessing import spaces
+from rollcast.preprocessing.masks import MASK_KEY
+from rollcast.preprocessing.observations import Place
+from rollcast.preprocessing.spaces import Array, Space
 
 
 class Probes:

@@ -1,0 +1,144 @@
+"""RLlib's and Tune's ways to save and restore, all routed to Rollcast's checkpoint format."""
+
+import abc
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from ray import tune
+
+from rollcast.errors import InputError
+from rollcast.nn.custom_encoder import with_code
+from rollcast.settings import overrides as overriding
+from rollcast.settings import user_code
+from rollcast.storage import trees
+from rollcast.storage.checkpoints import Checkpoint
+from rollcast.storage.runs import find_checkpoint
+
+Location = str | os.PathLike[str] | tune.Checkpoint
+
+
+class Checkpointing(abc.ABC):
+    """A mixin for `Algorithm`."""
+
+    @abc.abstractmethod
+    def __init__(self, config: Any) -> None: ...
+
+    @abc.abstractmethod
+    def _checkpoint(self) -> Checkpoint: ...
+
+    @abc.abstractmethod
+    def _load(self, checkpoint: Checkpoint) -> None: ...
+
+    @abc.abstractmethod
+    def stop(self) -> None: ...
+
+    def save_to_path(self, path: str | os.PathLike[str] | None = None) -> str:
+        """Write a checkpoint to a new or empty folder, or over an earlier checkpoint."""
+        if "://" in str(path):
+            raise InputError(
+                f"Cannot save to {path}: only local and mounted folders are supported."
+            )
+        folder = Path(path or tempfile.mkdtemp(prefix="rollcast-")).expanduser().resolve()
+        self._checkpoint().write(folder)
+        return str(folder)
+
+    def restore_from_path(self, path: Location) -> None:
+        """Go on from a checkpoint, with the settings that this algorithm was built with."""
+        self._load(_read(path))
+
+    @classmethod
+    def from_checkpoint(
+        cls, path: Location, *, encoder: Any = None, allow_code: bool = False, **overrides: Any
+    ) -> Self:
+        """Rebuild the algorithm from a checkpoint, or from the latest one of a run or a trial.
+
+        `overrides` replace saved settings, as in `num_env_runners=0`. They also bring what a
+        checkpoint cannot hold: `callbacks`, or an `env` that cannot be imported by name. A custom
+        encoder needs `encoder` or `allow_code`, as in `Policy.load`.
+        """
+        checkpoint = _read(path)
+        if not allow_code:
+            settings = user_code.without_consent(checkpoint.settings)
+            checkpoint = dataclasses.replace(checkpoint, settings=settings)
+        saved = checkpoint.settings["model"]
+        if saved.get("custom_encoder"):
+            supplied = overriding.get(overrides, ("model", "custom_encoder")) or encoder
+            encoder = supplied or getattr(cls, "encoder_class", None)
+            allowed = with_code(checkpoint.policy, encoder, allow_code)["spec"]["model"]
+            own = {"custom_encoder": allowed["custom_encoder"]}
+            overrides["model"] = overrides.get("model", saved) | own
+        elif isinstance(encoder, type):
+            raise InputError("`encoder` has no effect: no policy here has a custom one of its own.")
+        elif encoder is not None:
+            overrides["encoder"] = encoder  # a dynamics model's setting, and unknown to others
+        return cls._from(checkpoint, overrides)
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        self.save_to_path(checkpoint_dir)
+
+    def load_checkpoint(self, checkpoint_dir: str) -> None:
+        self.restore_from_path(checkpoint_dir)
+
+    def get_state(self) -> dict[str, Any]:
+        """The content of a checkpoint, as plain data and NumPy arrays."""
+        return dict(vars(self._checkpoint()))
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._load(Checkpoint(**state))
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls._from(Checkpoint(**state), {})
+
+    @classmethod
+    def _from(cls, checkpoint: Checkpoint, overrides: dict[str, Any]) -> Self:
+        cls._check_algorithm(checkpoint)
+        changes: overriding.Overrides = {("config", k): v for k, v in overrides.items()}
+        values = overriding.apply({"config": checkpoint.settings}, changes)["config"]
+        if "input_config" in overrides:  # say new paths, for the same columns
+            values["input_config"] = (
+                checkpoint.settings.get("input_config", {}) | overrides["input_config"]
+            )
+        for key, value in values.items():
+            if trees.holds_unsaved(value):
+                raise InputError(
+                    f"`{key}` held a Python object, which a checkpoint does not store. Pass it "
+                    f"again: `from_checkpoint(path, {key}=...)`."
+                )
+        for key, *inner in user_code.CODE_PLACES:
+            if "<" in str(named := overriding.get(values, (key, *inner))) and key not in overrides:
+                raise InputError(
+                    f"The {key} `{named}` cannot be imported by name. Pass it again: "
+                    f"`from_checkpoint(path, {key}=...)`."
+                )
+        algorithm = cls(values)
+        try:
+            algorithm._load(checkpoint)
+        except BaseException:
+            algorithm.stop()
+            raise
+        return algorithm
+
+    @classmethod
+    def _check_algorithm(cls, checkpoint: Checkpoint) -> None:
+        if checkpoint.algorithm not in (base.__name__ for base in cls.__mro__):
+            raise InputError(f"The checkpoint is of {checkpoint.algorithm}, not {cls.__name__}.")
+
+
+def _read(location: Location) -> Checkpoint:
+    with _as_folder(location) as folder:
+        return Checkpoint.read(find_checkpoint(folder, "latest"))
+
+
+@contextlib.contextmanager
+def _as_folder(location: Location) -> Iterator[Path]:
+    if isinstance(location, tune.Checkpoint):
+        with location.as_directory() as folder:
+            yield Path(folder)
+    else:
+        yield Path(location).expanduser()

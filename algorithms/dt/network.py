@@ -1,0 +1,194 @@
+"""A GPT over (return-to-go, observation, action) tokens."""
+
+import dataclasses
+import math
+from collections.abc import Collection
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollcast.algorithms.dt.spec import DTSpec
+from rollcast.nn.runtime import in_bf16, reproducible
+from rollcast.preprocessing.actions import ActionCoding
+from rollcast.preprocessing.observations import flattener
+
+# Which of a step's three tokens each head reads. It predicts the token that comes next.
+HEAD_TOKENS = {"obs": 0, "actions": 1, "returns_to_go": 2}
+
+
+@dataclasses.dataclass(frozen=True)
+class DropoutRates:
+    embedding: float = 0.0
+    residual: float = 0.0
+    attention: float = 0.0
+
+
+class Dropout(nn.Module):
+    """On a CPU, torch's own masks take longer than the matrix products that they follow."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        """With `onto`, add the result to that."""
+        if not (self.training and self.rate) or x.device.type != "cpu":
+            x = functional.dropout(x, self.rate, self.training)
+            return x if onto is None else onto + x
+        # Seeded from torch's stream, so that this one stream decides a run.
+        bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(x.numel() // 4 + 1)
+        threshold = min(round(self.rate * 2**16), 2**16 - 1)
+        is_kept = bits.view(np.uint16)[: x.numel()] >= threshold
+        mask = torch.from_numpy(is_kept.view(np.uint8)).view(x.shape).float()
+        mask *= 1 / (1 - threshold / 2**16)
+        return x * mask if onto is None else torch.addcmul(onto, x, mask)
+
+
+class Projections(NamedTuple):
+    """Attention's matrices. Without `key` and `value`, the tokens themselves take those parts."""
+
+    query: Tensor
+    query_bias: Tensor
+    key: Tensor | None
+    value: Tensor | None
+    out: Tensor
+
+
+class Block(nn.Module):
+    """Pre-norm attention, then a pre-norm MLP, each added to its input."""
+
+    def __init__(self, width: int, heads: int, rates: DropoutRates) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.query, self.attention_out = nn.Linear(width, width), nn.Linear(width, width)
+        # Softmax would cancel a key's bias, and a value's would repeat that of the output.
+        self.key, self.value = (nn.Linear(width, width, bias=False) for _ in range(2))
+        self.mlp_in, self.mlp_out = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.drop_attention, self.drop_residual = Dropout(rates.attention), Dropout(rates.residual)
+
+    def projections(self) -> Projections:
+        """With one head, (x Q)(x K)' = x (Q K') x' and (P x V) O = (P x)(V O): half the work."""
+        scale = (self.query.in_features // self.heads) ** -0.5
+        query, bias = self.query.weight * scale, self.query.bias * scale
+        key, value, out = self.key.weight, self.value.weight, self.attention_out.weight
+        if self.heads > 1:
+            return Projections(query, bias, key, value, out)
+        return Projections(key.T @ query, bias @ key, None, None, out @ value)
+
+    def forward(self, x: Tensor, bias: Tensor, read: slice) -> Tensor:
+        """Return the tokens in `read`. `bias` [batch, token, token] is -inf where one is hidden."""
+        normed, own = self.attention_norm(x), self.projections()
+        queries = self._by_head(normed[:, read], own.query, own.query_bias)
+        scores = queries @ self._by_head(normed, own.key).mT + bias[:, None, read]
+        attended = self.drop_attention(scores.softmax(-1)) @ self._by_head(normed, own.value)
+        added = functional.linear(
+            attended.transpose(1, 2).flatten(2), own.out, self.attention_out.bias
+        )
+        x = self.drop_residual(added, x[:, read])
+        hidden = self.mlp_in(self.mlp_norm(x).flatten(0, 1)).relu_()
+        return cast(Tensor, self.drop_residual(self.mlp_out(hidden).view(x.shape), x))
+
+    def _by_head(self, x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+        x = x if weight is None else functional.linear(x, weight, bias)
+        return x.view(*x.shape[:2], self.heads, -1).transpose(1, 2)
+
+
+class DecisionTransformer(nn.Module):
+    """Takes flattened observations and returns-to-go as they are: their scales are its buffers."""
+
+    observation_mean: Tensor
+    observation_deviation: Tensor
+    return_scale: Tensor
+    squashed: Tensor
+
+    def __init__(self, spec: DTSpec, seed: int = 0, rates: DropoutRates | None = None):
+        super().__init__()
+        self.spec, self.coding = spec, ActionCoding(spec.action_space, spec.normalize_actions)
+        features, width = flattener(spec.observation_space).size, spec.embed_dim
+        rates, self.uses_bf16 = rates or DropoutRates(), False
+        self.register_buffer("observation_mean", torch.zeros(features))
+        self.register_buffer("observation_deviation", torch.ones(features))
+        self.register_buffer("return_scale", torch.ones(()))
+        self.register_buffer("squashed", torch.tensor(self.coding.squashed), persistent=False)
+        with reproducible(seed):
+            self.embed_time = nn.Embedding(spec.horizon, width)
+            self.embed_return, self.embed_obs = nn.Linear(1, width), nn.Linear(features, width)
+            self.embed_action = (nn.Embedding if self.coding.is_discrete else nn.Linear)(
+                self.coding.size, width
+            )
+            self.embed_norm, self.drop_embedding = nn.LayerNorm(width), Dropout(rates.embedding)
+            blocks = (Block(width, spec.num_heads, rates) for _ in range(spec.num_layers))
+            self.blocks, self.final_norm = nn.ModuleList(blocks), nn.LayerNorm(width)
+            sizes = {"obs": features, "actions": self.coding.size, "returns_to_go": 1}
+            self.heads = nn.ModuleDict({name: nn.Linear(width, n) for name, n in sizes.items()})
+            self._initialise()
+
+    def _initialise(self) -> None:
+        for name, layer in self.named_modules():
+            if isinstance(layer, nn.Linear | nn.Embedding):
+                is_residual = name.endswith("_out")  # GPT-2 scales these down with the depth
+                depth = 2 * self.spec.num_layers if is_residual else 1
+                nn.init.normal_(layer.weight, std=0.02 / math.sqrt(depth))
+            if isinstance(layer, nn.Linear) and layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+        # A step that no episode reached then adds nothing, in place of noise.
+        nn.init.zeros_(self.embed_time.weight)
+        # Without a bias, the norm that follows would leave only the sign of a lone number.
+        for layer in (self.embed_return, self.embed_obs, self.embed_action):
+            if isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.bias, std=0.02)
+
+    def linear_weights(self) -> list[Tensor]:
+        return [layer.weight for layer in self.modules() if isinstance(layer, nn.Linear)]
+
+    def standardize(self, obs: Tensor) -> Tensor:
+        return (obs - self.observation_mean) / self.observation_deviation
+
+    def forward(
+        self, batch: dict[str, Tensor], heads: Collection[str] = ("actions",)
+    ) -> dict[str, Tensor]:
+        """Return each head's prediction at each step of a batch from `SegmentationBuffer`.
+
+        Those of actions are logits, or actions in the network's terms.
+        """
+        is_real = batch["attention_masks"] > 0
+        returns = batch["returns_to_go"][:, : is_real.shape[1]] / self.return_scale
+        tokens = [
+            self.embed_return(returns if self.spec.return_conditioning else returns * 0),
+            self.embed_obs(self.standardize(batch["obs"])),
+            self.embed_action(batch["actions"]),
+        ]
+        time = self.embed_time(batch["t"].clamp(0, self.spec.horizon - 1))
+        x = self.embed_norm((torch.stack(tokens, 2) + time[:, :, None]).flatten(1, 2))
+        seen = slice(None if "returns_to_go" in heads else -1)  # no other reads the last action
+        x = self.drop_embedding(x[:, seen])
+        bias = attention_bias(is_real.repeat_interleave(3, 1)[:, seen])
+
+        *early, last = self.blocks
+        # With one head, the last layer is needed for a third of the tokens.
+        places = {name: slice(HEAD_TOKENS[name], None, 3) for name in heads}
+        read = next(iter(places.values())) if len(places) == 1 else slice(None)
+        with in_bf16(x, self.uses_bf16):
+            for block in early:
+                x = block(x, bias, slice(None))
+            x = last(x, bias, read)
+        x = self.final_norm(x)
+        outputs = {
+            name: self.heads[name](x if len(places) == 1 else x[:, place])
+            for name, place in places.items()
+        }
+        if "actions" in outputs and self.coding.squashed.any():
+            actions = outputs["actions"]
+            outputs["actions"] = torch.where(self.squashed, actions.tanh(), actions)
+        return outputs
+
+
+def attention_bias(is_real: Tensor) -> Tensor:
+    """A token sees the real ones before it, and itself, which keeps padding's softmax finite."""
+    order = torch.arange(is_real.shape[1], device=is_real.device)
+    sees = (is_real[:, None] & (order[:, None] > order)) | (order[:, None] == order)
+    return torch.where(sees, 0.0, -math.inf)

@@ -1,0 +1,100 @@
+"""A Decision Transformer's optimiser steps, and its loss on held-out segments."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollcast.algorithms.dt.losses import losses
+from rollcast.algorithms.dt.network import DecisionTransformer
+from rollcast.algorithms.dt.segmentation_buffer import Segments
+from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.nn.inputs import to_tensor
+from rollcast.nn.runtime import keep_freed_memory
+from rollcast.settings.schedules import value_at
+from rollcast.training import step_metrics
+from rollcast.training.collectives import Collectives
+from rollcast.training.optimizer import FlatAdam
+from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep
+
+_ADAM_EPSILON = 1e-8
+_HELD_OUT_AT_ONCE = 128  # segments
+
+
+def learning_rate(settings: DTSettings, updates: int, segments: int) -> float:
+    """Of the update that follows this many updates and segments."""
+    warmed_up = min((updates + 1) / max(settings.warmup_updates, 1), 1.0)
+    return warmed_up * value_at(settings.lr_schedule or settings.lr, segments)
+
+
+class DTTrainer:
+    def __init__(
+        self, network: DecisionTransformer, settings: DTSettings, collectives: Collectives
+    ) -> None:
+        self.network, self._collectives = network, collectives
+        keep_freed_memory()
+        betas, decayed = settings.optimizer.betas, network.linear_weights()
+        self.optimizer = FlatAdam(network, _ADAM_EPSILON, (betas[0], betas[1]), decayed)
+        self._device = self.optimizer.weights.device
+        number = self.optimizer.weights.new_tensor
+        coefficients = {
+            "actions": settings.loss_coef_actions,
+            "obs": settings.loss_coef_obs,
+            "returns_to_go": settings.loss_coef_returns_to_go,
+        }
+        self._coefficients = {head: number(value) for head, value in coefficients.items() if value}
+        self._lr, self._decay = number(0.0), number(settings.optimizer.weight_decay)
+        self._max_norm = number(settings.grad_clip) if settings.grad_clip else None
+        network.uses_bf16 = settings.bf16
+        self._step = OptimizerStep(
+            self.terms,
+            self._apply,
+            self.optimizer,
+            collectives,
+            settings.compile is True,
+            is_small=False,
+        )
+
+    def update(self, batches: Iterable[tuple[Segments, float]]) -> dict[str, Any]:
+        """Take a step on each batch, at its learning rate. All learners get the same metrics."""
+        self.network.train()
+        steps, lr = [], 0.0
+        for segments, lr in batches:
+            steps.append(self.step(self._to_device(segments), lr))
+        by_step = {name: values.tolist() for name, values in self._step.by_name(steps).items()}
+        where = "of this iteration. Lower `lr`, or set `grad_clip`."
+        step_metrics.require_finite(by_step, self.optimizer.weights, where)
+        return step_metrics.means(by_step) | {"default_optimizer_learning_rate": lr}
+
+    def terms(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Each head's loss, and their weighted sum."""
+        terms = losses(self.network, batch, self._coefficients)
+        total = torch.stack([terms[head] * c for head, c in self._coefficients.items()]).sum()
+        return {f"{head}_loss": term for head, term in terms.items()} | {TOTAL_LOSS: total}
+
+    def step(self, batch: dict[str, Tensor], lr: float) -> Tensor:
+        """Return `terms` and the gradient's norm, without reading a value back from the device."""
+        self._lr.fill_(lr)
+        return self._step(batch, batch["attention_masks"].sum())
+
+    def _apply(self, gradient: Tensor) -> Tensor:
+        return self.optimizer.step(gradient, self._lr, self._max_norm, self._decay)
+
+    @torch.no_grad()
+    def held_out_loss(self, segments: Segments | None) -> float:
+        """The action loss without dropout, over every learner's segments."""
+        self.network.eval()
+        sums = self.optimizer.weights.new_zeros(2)
+        for start in range(0, len(segments["t"]) if segments else 0, _HELD_OUT_AT_ONCE):
+            part = slice(start, start + _HELD_OUT_AT_ONCE)
+            batch = self._to_device({name: v[part] for name, v in (segments or {}).items()})
+            count = batch["attention_masks"].sum()
+            sums += torch.stack(
+                [losses(self.network, batch, ["actions"])["actions"] * count, count]
+            )
+        total, steps = self._collectives.sum(sums).tolist()
+        return float(total / steps)
+
+    def _to_device(self, segments: Segments) -> dict[str, Tensor]:
+        return {name: to_tensor(v, self._device) for name, v in segments.items()}

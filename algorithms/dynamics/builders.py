@@ -1,0 +1,110 @@
+"""Build a dynamics model, with its frozen encoder, for observations that a policy reads."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from rollcast import seeding
+from rollcast.algorithms.dynamics.model_settings import DynamicsSettings, FrozenEncoder
+from rollcast.algorithms.dynamics.network import DynamicsNetwork
+from rollcast.algorithms.dynamics.spec import DynamicsSpec
+from rollcast.envs.recipe import EnvRecipe
+from rollcast.errors import InputError
+from rollcast.nn.custom_encoder import with_code
+from rollcast.policy.actor import Actor
+from rollcast.policy.actor_critic_policy import ActorCriticPolicy
+from rollcast.policy.policy import policy_from, read_policy
+from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.preprocessing.spec import KIND, PolicySpec, layout
+from rollcast.settings import shipped
+from rollcast.settings.model import FOR_MEMORY, ModelSettings
+
+
+def build_network(settings: DynamicsSettings, source: PolicySpec, run_seed: int) -> DynamicsNetwork:
+    encoder, reader = settings.encoder, ObservationReader(source)
+    if encoder is None and reader.places:
+        encoder = FrozenEncoder()
+    saved = encoder_actor(settings)
+    reading = _saved_trunk(saved.spec, source) if saved else _random_trunk(encoder, source, reader)
+    if reading.action_mask_source != "observation":  # then no part of an observation is a mask
+        reading = dataclasses.replace(reading, action_mask_source="none")
+    spec = DynamicsSpec(reading, encoder is not None, source.action_space, settings.model)
+    seed = seeding.draw_seed(seeding.generator(run_seed, seeding.Stream.WEIGHTS, 1))
+    try:
+        network = DynamicsNetwork(spec, seed)
+    except InputError as error:
+        cause = str(error).replace("model.conv_filters", "encoder.conv_filters")
+        raise InputError(f"The dynamics model's encoder does not fit. {cause}") from None
+    if saved and (trunk := network.embedding.trunk):
+        weights = saved.network.trunk.state_dict()
+        trunk.load_state_dict({name: weights[name] for name in trunk.state_dict()})
+        network.embedding.normalizer.copy_(torch.from_numpy(np.array(saved.normalizer)))
+    return network
+
+
+def build_for_env(
+    settings: DynamicsSettings, source: PolicySpec, run_seed: int, recipe: EnvRecipe
+) -> DynamicsNetwork:
+    settings.check_window(recipe.longest_episode(), f"`{recipe.name}` ends them after")
+    return build_network(settings, source, run_seed)
+
+
+def encoder_actor(settings: DynamicsSettings) -> Actor | None:
+    if not (settings.encoder and settings.encoder.path):
+        return None
+    return saved_actor("encoder", settings.encoder.path, settings.encoder.allow_code)
+
+
+def saved_actor(setting: str, path: str, allow_code: bool) -> Actor:
+    try:
+        document = read_policy(shipped.located(path))
+        if document["spec"].get("kind") != KIND:
+            raise InputError(f"{path} holds no actor-critic, such as PPO trains.")
+        policy = policy_from(with_code(document, None, allow_code), np.random.default_rng(0))
+    except InputError as error:
+        raise InputError(f"`{setting}`: {error}") from None
+    assert isinstance(policy, ActorCriticPolicy)
+    return policy.actor
+
+
+def _random_trunk(
+    encoder: FrozenEncoder | None, source: PolicySpec, reader: ObservationReader
+) -> PolicySpec:
+    model = ModelSettings()
+    if encoder:
+        if encoder.conv_filters is not None and not reader.images:
+            raise InputError("`encoder.conv_filters` has no effect: the observation has no image.")
+        filters = (
+            source.model.conv_filters if encoder.conv_filters is None else encoder.conv_filters
+        )
+        model = model.replace(
+            fcnet_hiddens=[encoder.features],
+            fcnet_activation="relu",  # the inputs are not normalised, and tanh would saturate
+            conv_filters=filters,
+            conv_features=encoder.features,
+            graph_features=encoder.features,
+            graph_heads=1,
+        )
+    plain = {"frame_stack": 1, "normalize_observations": False, "standardize_images": False}
+    return dataclasses.replace(source, model=model, **plain)  # type: ignore[arg-type]
+
+
+def _saved_trunk(saved: PolicySpec, source: PolicySpec) -> PolicySpec:
+    def reading(spec: PolicySpec) -> dict[str, object]:
+        return {
+            "observation_space": layout(spec.observation_space),
+            "action_mask_source: observation": spec.action_mask_source == "observation",
+            "grayscale": spec.grayscale,
+            "resize": spec.resize,
+            "frame_stack": min(spec.frame_stack, saved.frame_stack),  # older frames can be left out
+        }
+
+    for (name, needed), found in zip(reading(saved).items(), reading(source).values(), strict=True):
+        if needed != found:
+            raise InputError(
+                f"The `encoder` does not fit the observations: it was trained with `{name}` "
+                f"{needed}, and here it is {found}."
+            )
+    model = {k: v for k, v in saved.model if k not in (*FOR_MEMORY, "use_lstm", "use_gru")}
+    return dataclasses.replace(saved, model=ModelSettings.parse(model))

@@ -1,0 +1,103 @@
+"""A trained dynamics model, usable without Ray."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from rollcast.algorithms.dynamics.network import DynamicsNetwork
+from rollcast.algorithms.dynamics.spec import DynamicsSpec
+from rollcast.errors import InputError
+from rollcast.nn.custom_encoder import with_code
+from rollcast.nn.weights import write_weights
+from rollcast.policy.policy import read_policy
+from rollcast.preprocessing.observations import flattener
+from rollcast.preprocessing.spaces import Array, Space
+
+
+class Trajectory(NamedTuple):
+    """One entry for each action: the observation and the reward that are expected to follow it."""
+
+    observations: Array
+    rewards: Array
+
+
+class DynamicsModel:
+    """Predicts what follows from actions. Get one with `load`."""
+
+    def __init__(self, network: DynamicsNetwork) -> None:
+        self._network = network
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, encoder: Any = None, allow_code: bool = False
+    ) -> "DynamicsModel":
+        """Open a run of ForwardDynamics, a trial or a checkpoint. Options are `Policy.load`'s."""
+        return cls(network_from(with_code(read_policy(path), encoder, allow_code)))
+
+    @property
+    def observation_space(self) -> Space:
+        return self._network.spec.reading.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self._network.spec.action_space
+
+    def embed(self, observation: Any) -> Array:
+        """An episode's first observation, in the terms of `predict`'s results.
+
+        A Box stays as it is. Anything else becomes one vector: the encoder's features, or the
+        observation's parts side by side, with categories one-hot.
+        """
+        return np.asarray(self._shaped(self._embedded(observation))[0])
+
+    def predict(self, observation: Any, actions: Sequence[Any]) -> Trajectory:
+        """From an episode's first observation, take `actions` and follow the predicted means."""
+        predicted = imagine(self._network, self._embedded(observation)[0], self._coded(actions))
+        return Trajectory(self._shaped(predicted.observations), predicted.rewards)
+
+    def _embedded(self, observation: Any) -> Array:
+        embedded = self._network.embedding.of_raw([observation])
+        if not np.isfinite(embedded).all():
+            raise InputError("The observation holds a NaN or an infinity.")
+        return embedded
+
+    def _coded(self, actions: Any) -> Array:
+        space = self.action_space
+        if not (isinstance(actions, Sequence) or np.ndim(actions)) or not len(actions):
+            raise InputError("`actions` should be a list of at least one action.")
+        for index, action in enumerate(actions):
+            if not np.isfinite(flattener(space, f"action at index {index}")(action)).all():
+                raise InputError(f"The action at index {index} holds a NaN or an infinity.")
+        taken = np.array(actions)
+        if isinstance(space, spaces.Box):  # as in training, where the env got nothing else
+            taken = taken.clip(space.low, space.high)
+        return self._network.actions.coded(taken)
+
+    def _shaped(self, rows: Array) -> Array:
+        space = self.observation_space
+        is_plain = isinstance(space, spaces.Box) and not self._network.spec.has_encoder
+        return rows.reshape(-1, *space.shape or ()) if is_plain else rows
+
+
+@torch.no_grad()
+def imagine(network: DynamicsNetwork, start: Array, actions: Array) -> Trajectory:
+    """`predict`, from an embedded observation and coded actions."""
+    obs, hidden, steps = network.tensor(start)[None], network.blank(1), []
+    for action in network.tensor(actions):
+        prediction = network.step(obs, action[None], hidden)
+        obs, hidden = prediction.observation.mean, prediction.hidden
+        steps.append((obs, prediction.reward.mean))
+    return Trajectory(*(torch.cat(column).numpy() for column in zip(*steps, strict=True)))
+
+
+def network_from(document: dict[str, Any]) -> DynamicsNetwork:
+    try:
+        network = DynamicsNetwork(DynamicsSpec.saved_in(document))
+    except (KeyError, TypeError) as error:
+        raise InputError(f"The saved model is damaged: {error}") from None
+    write_weights(network, document["weights"])
+    return network

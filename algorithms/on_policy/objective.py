@@ -1,0 +1,83 @@
+"""What makes one on-policy algorithm differ from another."""
+
+import abc
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from rollcast.algorithms.on_policy.settings import OnPolicySettings
+from rollcast.nn.actor_critic import ActorCritic
+from rollcast.settings.schedules import schedules_in, value_at
+from rollcast.training.advantages import generalized_advantages
+from rollcast.training.target_network import TargetNetwork
+
+Batch = dict[str, Any]  # tensors, but for `obs`
+SettingsT = TypeVar("SettingsT", bound=OnPolicySettings)
+
+
+class Objective(abc.ABC, Generic[SettingsT]):
+    """Subclass this and write `loss`. One instance lives on each learner.
+
+    `network` is the actor-critic, and `settings` the algorithm's settings. `current` holds the
+    present value of every schedule and float setting, as tensors on the network's device. Tensors
+    that a subclass puts into `state` are saved in checkpoints.
+    """
+
+    def __init__(self, network: ActorCritic, settings: SettingsT) -> None:
+        self.network, self.settings = network, settings
+        device = next(network.parameters()).device
+        floats = {name: value for name, value in settings if isinstance(value, float)}
+        starts = {name: value_at(schedule, 0) for name, schedule in schedules_in(settings).items()}
+        self.current = {
+            name: torch.tensor(value, device=device) for name, value in (floats | starts).items()
+        }
+        self.state: dict[str, Tensor] = {}
+        self.logged: dict[str, Tensor] = {}
+        self.target: TargetNetwork | None = None
+
+    def add_target_network(self, decay: Tensor) -> ActorCritic:
+        """From `__init__`: a copy of the network that follows it softly, after every step."""
+        self.target = TargetNetwork(self.network, decay)
+        self.state |= self.target.state
+        return self.target.network
+
+    @abc.abstractmethod
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        """Return named scalar terms for a minibatch. They are summed, minimised and logged.
+
+        Every row is a real transition. The columns are `obs`, `actions`, `rewards`,
+        `terminateds`, `truncateds`, what `advantages` returned, and from before the update
+        `action_logp`, `action_dist_inputs` and `vf_preds`. `obs` is a dict for the network, in
+        which `vector` holds whatever is no image, graph or mask.
+        """
+
+    def advantages(self, rollout: Batch) -> Batch:
+        """Return `advantages`, `value_targets` and any other columns, each [time, env].
+
+        `rollout` has the columns of `loss` in that shape (in `obs`, the two axes are one), with
+        `vf_preds` and `next_vf_preds` from the present critic. Rows where `valid` is false are
+        dropped afterwards.
+        """
+        advantages = generalized_advantages(
+            rollout["rewards"],
+            rollout["vf_preds"],
+            rollout["next_vf_preds"],
+            rollout["terminateds"],
+            rollout["truncateds"],
+            self.current["gamma"],
+            self.current["lambda_"],
+        )
+        return {"advantages": advantages, "value_targets": advantages + rollout["vf_preds"]}
+
+    def stop_after_epoch(self, metrics: dict[str, Tensor]) -> bool:
+        """Whether to skip the remaining epochs, given this one's means over all learners."""
+        return False
+
+    def after_update(self, metrics: dict[str, float]) -> None:
+        """Adapt `state`, given the update's means over all learners."""
+
+    def log(self, **values: Tensor) -> None:
+        """From `loss`: report each tensor's mean without adding it to the loss."""
+        for name, value in values.items():
+            self.logged[name] = value.detach()

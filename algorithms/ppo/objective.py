@@ -1,0 +1,75 @@
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347)."""
+
+import torch
+from torch import Tensor
+
+from rollcast.algorithms.on_policy.objective import Batch, Objective
+from rollcast.algorithms.on_policy.settings import PPOSettings
+from rollcast.nn.actor_critic import ActorCritic
+from rollcast.training import losses
+
+
+class PPOObjective(Objective[PPOSettings]):
+    def __init__(self, network: ActorCritic, settings: PPOSettings) -> None:
+        super().__init__(network, settings)
+        # A factor on `kl_coeff`, so that a new `kl_coeff` still acts after a resume.
+        self.state["kl_factor"] = torch.ones_like(self.current["kl_coeff"])
+        decay = self.current.get("ewma_decay")
+        self._proximal = None if decay is None else self.add_target_network(decay)
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        settings, current = self.settings, self.current
+        distribution, values = self.network(batch["obs"])
+
+        log_probs, near, weights = distribution.log_prob(batch["actions"]), batch, None
+        if self._proximal:  # the policy to stay near is then not the one that acted
+            proximal, _ = self._proximal(batch["obs"])
+            near = {
+                "action_logp": proximal.log_prob(batch["actions"]),
+                "action_dist_inputs": proximal.inputs(),
+            }
+            weights = losses.importance(near["action_logp"], batch["action_logp"], log_probs)
+        log_ratio = log_probs - near["action_logp"]
+        ratio, clip = log_ratio.exp(), current.get("clip_param")
+        gain = losses.clipped_objective(ratio, batch["advantages"], clip, current.get("dual_clip"))
+        gain = gain if weights is None else weights * gain
+        value_loss = losses.value_loss(
+            values,
+            batch["value_targets"],
+            batch["vf_preds"],
+            huber_delta=current["huber_delta"] if settings.value_loss == "huber" else None,
+            clip_range=current.get("value_clip_range"),
+            cap=current.get("vf_clip_param"),
+        )
+        terms = {
+            "policy_loss": -gain.mean(),
+            "weighted_vf_loss": current["vf_loss_coeff"] * value_loss.mean(),
+        }
+
+        has_bonus = settings.entropy_coeff != 0
+        with torch.set_grad_enabled(has_bonus):
+            entropy = distribution.entropy()
+        if has_bonus:
+            terms["entropy_loss"] = -current["entropy_coeff"] * entropy.mean()
+
+        if settings.use_kl_loss:
+            kl = distribution.kl_from(near["action_dist_inputs"])
+            kl_coeff = current["kl_coeff"] * self.state["kl_factor"]
+            terms["kl_penalty"] = kl_coeff * kl.mean()
+            self.log(curr_kl_coeff=kl_coeff)
+        else:
+            kl = losses.approximate_kl(log_ratio.detach())
+
+        self.log(vf_loss=value_loss, entropy=entropy, mean_kl_loss=kl)
+        if clip is not None:
+            self.log(clip_fraction=(ratio.detach() - 1).abs() > clip)
+        return terms
+
+    def stop_after_epoch(self, metrics: dict[str, Tensor]) -> bool:
+        target = self.current.get("target_kl")
+        return target is not None and bool(metrics["mean_kl_loss"] > target)
+
+    def after_update(self, metrics: dict[str, float]) -> None:
+        if self.settings.use_kl_loss:
+            kl, target = metrics["mean_kl_loss"], self.settings.kl_target
+            self.state["kl_factor"] *= losses.kl_coeff_change(kl, target)

@@ -1,0 +1,86 @@
+"""Choose and build the vector env that the settings ask for."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Literal
+
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+
+from rollcast.algorithms.on_policy.settings import OnPolicySettings
+from rollcast.envs.native import NativeEnvs
+from rollcast.envs.recipe import Env, EnvRecipe
+from rollcast.envs.replayable import ReplayableEnv
+from rollcast.envs.steps import MASK_METHOD, checked_reset
+from rollcast.envs.subprocesses import SubprocessEnvs
+from rollcast.envs.vector import InProcessEnvs, VectorEnv
+from rollcast.envs.wrappers import check_tasks
+from rollcast.errors import InputError
+from rollcast.preprocessing.masks import MASK_KEY, can_be_masked
+from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.preprocessing.spec import PolicySpec, layout
+from rollcast.settings.sections import MaskSource
+
+
+def probe(recipe: EnvRecipe, settings: OnPolicySettings) -> PolicySpec:
+    """Build one env to learn its spaces and masks. Refuse a vector mode that it does not have."""
+    # With no no-ops, which could be illegal before anything is known of masks.
+    quiet = recipe.with_settings(recipe.settings.model_copy(update={"noop_max": 0}))
+    with contextlib.closing(quiet.make()) as env:
+        source = _mask_source(env, recipe.name, settings.action_mask_source)
+        spec = PolicySpec.of(settings, env.observation_space, env.action_space, source)
+        check_tasks(env)
+    if ObservationReader(spec).masks and (settings.noop_max or (settings.frame_skip or 1) > 1):
+        raise InputError(
+            f"`{'noop_max' if settings.noop_max else 'frame_skip'}` takes steps whose masks the "
+            f"policy never sees, so it would take illegal actions in `{recipe.name}`."
+        )
+    if settings.gym_env_vectorize_mode == "vector_entry_point":
+        reason = _why_not_native(recipe, spec)
+        if reason:
+            raise InputError(f"`gym_env_vectorize_mode` cannot be vector_entry_point: {reason}.")
+    return spec
+
+
+def make_vector_env(
+    recipe: EnvRecipe, settings: OnPolicySettings, spec: PolicySpec, worker_index: int
+) -> VectorEnv:
+    mode, num_envs = settings.gym_env_vectorize_mode, settings.num_envs_per_env_runner
+    if mode not in ("sync", "async") and not _why_not_native(recipe, spec):
+        return NativeEnvs(recipe.make_native(num_envs), recipe, spec)
+    if mode == "async":
+        return SubprocessEnvs(recipe, spec, num_envs, worker_index)
+    return InProcessEnvs([ReplayableEnv(recipe, spec, worker_index, i) for i in range(num_envs)])
+
+
+def _mask_source(env: Env, name: str, asked: Literal["auto", MaskSource]) -> MaskSource:
+    found: list[MaskSource] = []
+    if asked != "none" and can_be_masked(env.action_space):
+        info = checked_reset(env, 0, name)[1]
+        entries = env.observation_space if isinstance(env.observation_space, spaces.Dict) else {}
+        found += ["observation"] if MASK_KEY in entries.keys() else []  # noqa: SIM118
+        found += ["info"] if isinstance(info, Mapping) and MASK_KEY in info else []
+        found += ["method"] if env.has_wrapper_attr(MASK_METHOD) else []
+    if asked == "auto":
+        return found[0] if found else "none"
+    if asked not in (*found, "none"):
+        cause = f"`{name}` has no mask there" + "".join(
+            f", but has one in `{f}`" for f in found[:1]
+        )
+        if not can_be_masked(env.action_space):
+            cause = f"only Discrete and MultiDiscrete actions have masks, not {env.action_space}"
+        raise InputError(f"`action_mask_source` cannot be {asked}: {cause}.")
+    return asked
+
+
+def _why_not_native(recipe: EnvRecipe, spec: PolicySpec) -> str | None:
+    if reason := recipe.why_not_native():
+        return reason
+    if (reader := ObservationReader(spec)).masks or reader.graphs:
+        return "masks and graphs are read from each env by itself"
+    with contextlib.closing(recipe.make_native(1)) as env:
+        if env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP) != AutoresetMode.NEXT_STEP:
+            return "its native vector env does not reset on the step after an episode ends"
+        if layout(env.single_observation_space) != layout(spec.observation_space):
+            return "its native vector env gives other observations than the env itself"
+    return None

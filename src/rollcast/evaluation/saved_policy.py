@@ -1,0 +1,170 @@
+"""Play a saved policy in the env that it was evaluated in during training."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from rollcast import seeding
+from rollcast.algorithms.dt.policy import DTPolicy
+from rollcast.data import writers
+from rollcast.envs.outcomes import Episodes, Outcome
+from rollcast.envs.recipe import Env, EnvRecipe
+from rollcast.errors import InputError
+from rollcast.evaluation import video
+from rollcast.evaluation.episodes import (
+    EnvEpisode,
+    check_fits,
+    play,
+    play_together,
+    seed_of,
+    spec_of,
+)
+from rollcast.nn.custom_encoder import with_code
+from rollcast.policy.policy import Policy, policy_from, read_policy
+from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.settings.sections import EnvironmentSettings, EvaluationSettings
+from rollcast.storage import mirrors, trees
+from rollcast.storage.runs import find_policy
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyEvaluator:
+    folder: Path
+    policy: Policy
+    recipe: EnvRecipe
+    usual_episodes: int
+    seed: int
+    target_return: float | None
+
+    @classmethod
+    def of(
+        cls,
+        path: Path,
+        seed: int,
+        target: float | None,
+        policy_id: str | None,
+        env_name: str | None,
+        allow_code: bool,
+    ) -> "PolicyEvaluator":
+        folder = find_policy(path)
+        document = with_code(read_policy(folder), None, allow_code)
+        exploration = seeding.generator(seed, seeding.Stream.EXPLORATION)
+        policy = policy_from(document, exploration).only(policy_id)
+        policy.start_episode(target)  # refuses a target that it cannot take
+        saved = document["trained_with"]["settings"]
+        env, evaluation = (
+            {key: saved[key] for key in section.names()}
+            for section in (EnvironmentSettings, EvaluationSettings)
+        )
+        env["env"] = env_name or env["env"]
+        if env["env"] is None:
+            raise InputError("This policy was trained with no `env`. Name one with --env.")
+        if trees.holds_unsaved([env, evaluation]):
+            raise InputError(
+                "This policy's env was configured with a Python object, which is not stored. "
+                "Evaluate it from Python, with `Policy.load`."
+            )
+        own = EvaluationSettings.parse(evaluation)
+        recipe = EnvRecipe(own.evaluation_config.laid_over(EnvironmentSettings.parse(env)))
+        if target is None and isinstance(policy, DTPolicy):
+            target = policy.actor().spec.target_return
+        return cls(folder, policy, recipe, own.evaluation_duration, seed, target)
+
+    def evaluate(self, episodes: int | None, render: bool, film: Path | None) -> dict[str, Any]:
+        policy, count = self.policy, episodes or self.usual_episodes
+        if film:
+            video.record(policy, self.recipe, self.seed, film, self.target_return)
+        with self._env(render) as env:
+            arguments = (self.recipe, count, self.seed, self.target_return)
+            if isinstance(policy, DTPolicy) and not render:
+                played = play_together(policy.actor(), *arguments)
+            else:
+                played = play(policy, env, *arguments)
+        return {"policy": mirrors.shown(self.folder), **self._outcome(played)}
+
+    def collect(self, out: Path, episodes: int, explore: bool, random: float) -> dict[str, Any]:
+        """`random` is the chance that a step takes a random action in place of the policy's."""
+        if not 0 <= random <= 1:
+            raise InputError(f"--random-actions should be from 0 to 1, not {random}.")
+        acting = "sampling" if explore else "greedy"
+        acting += f", {random:.0%} random actions" if random else ""
+        outcomes: list[Outcome] = []
+        spec = spec_of(self.policy)
+        if spec and ObservationReader(spec).graphs:
+            raise InputError("A dataset cannot hold the Graph observations of this policy's env.")
+
+        def recordings(env: Env) -> Iterator[writers.Recording]:
+            rng = seeding.generator(self.seed, seeding.Stream.ACTIONS)
+            env.action_space.seed(seeding.draw_seed(rng))
+            for index in range(episodes):
+                seed = seed_of(index, self.seed, self.recipe)
+                game = EnvEpisode(env, self.recipe, seed, spec, index)
+                yield self._record(game, env, explore, random, rng)
+                outcomes.append(game.outcome())
+
+        with self._env(render=False) as env:
+            origin = f"A Rollcast policy in {self.recipe.name}: {acting}, from seed {self.seed}."
+            writers.write(out, recordings(env), env.observation_space, env.action_space, origin)
+        outcome = self._outcome(Episodes(outcomes, self.recipe.settings))
+        return {"policy": mirrors.shown(self.folder), **outcome, "acting": acting}
+
+    def _record(
+        self,
+        game: EnvEpisode,
+        env: Env,
+        explore: bool,
+        random: float,
+        rng: np.random.Generator,
+    ) -> writers.Recording:
+        episode, rewards = self.policy.start_episode(self.target_return), []
+        observations, actions = [copy.deepcopy(game.observation)], list[Any]()
+        while not game.is_over:
+            action = game.ask(
+                episode, explore=explore, prev_action=actions[-1] if actions else None
+            )
+            actions.append(game.random_action(rng) if rng.random() < random else action)
+            game.step(copy.copy(actions[-1]))  # an env may write to it, and reuse its observation
+            observations.append(copy.deepcopy(game.observation))
+            rewards.append(game.reward)
+        game.features()
+        columns = (
+            concatenate(space, items, create_empty_array(space, len(items)))
+            for space, items in ((env.observation_space, observations), (env.action_space, actions))
+        )
+        stacked, taken = columns
+        return writers.Recording(stacked, np.asarray(taken), np.array(rewards), game.is_terminated)
+
+    @contextlib.contextmanager
+    def _env(self, render: bool) -> Iterator[Env]:
+        with contextlib.closing(self.recipe.make(render_mode="human" if render else None)) as env:
+            check_fits(self.policy, env)
+            yield env
+
+    def _outcome(self, played: Episodes) -> dict[str, Any]:
+        tasks = {name: played.of_task(name) for name in self.recipe.settings.task_names}
+        return {
+            "env": self.recipe.name,
+            "seed": self.seed,
+            "target_return": self.target_return,
+            "episodes": len(played.returns),
+            "return_mean": float(np.mean(played.returns)),
+            "return_std": float(np.std(played.returns)),
+            "returns": played.returns,
+            "lengths": played.lengths,
+            "info": played.means().get("info", {}),
+            "tasks": {
+                name: {
+                    "episodes": len(own.returns),
+                    "return_mean": float(np.mean(own.returns)),
+                    "info": own.means().get("info", {}),
+                }
+                for name, own in tasks.items()
+                if own.returns
+            },
+        }

@@ -1,0 +1,145 @@
+"""From an experiment file and overrides to plain values that hold in any folder."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rollcast.errors import InputError, suggestion
+from rollcast.settings import data, references, rllib_files, search, spellings, user_code, yaml_io
+from rollcast.settings import overrides as overriding
+from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.experiment import InitFrom
+from rollcast.settings.overrides import Overrides
+from rollcast.settings.section_keys import keys_by_section
+from rollcast.storage import trees
+from rollcast.storage.formats import POLICY
+from rollcast.storage.runs import find_policy
+
+
+def read(file: Path, overrides: Overrides) -> dict[str, Any]:
+    """Paths in the file start from its folder, and paths in overrides from the working one."""
+    values, folder = yaml_io.load(file), file.resolve().parent
+    overrides = {_data_path(path, value): value for path, value in overrides.items()}
+    overrides.pop(("config", "input"), None)
+    if (entry := rllib_files.entry_of(values)) is not None:
+        try:
+            values = rllib_files.translate(_anchored(_with_data(entry), folder), overrides)
+        except InputError as error:
+            env = overrides.get(("env",), entry.get("env"))
+            raise InputError("\n".join([*_problems_of_id(env), str(error)])) from None
+    else:
+        values = overriding.apply(_anchored(_with_data(values), folder), overrides)
+    return _anchored(_with_data(values), Path.cwd())
+
+
+def _data_path(path: tuple[str, ...], value: object) -> tuple[str, ...]:
+    """An override's path, with RLlib's names for the dataset turned into `data`."""
+    if path[:2] == ("config", "input_config"):
+        return ("data", *path[2:])
+    if len(path) == 2 and path[0] == "config" and path[1] in spellings.INPUT_KEYS:
+        return ("config", "input") if value in ("dataset", "sampler") else ("data", "paths")
+    return path
+
+
+def _with_data(values: dict[str, Any]) -> dict[str, Any]:
+    """Bring the dataset to `data`, in its long form, from wherever it is named."""
+    values, config = dict(values), values.get("config")
+    if isinstance(config, dict) and config.get("input") != "sampler":
+        config = values["config"] = spellings.with_one_input(config)
+        if (named := config.pop("input_config", None)) is not None:
+            if values.get("data") is not None:
+                raise InputError("Give the dataset in `data` or in `config`, not in both.")
+            values["data"] = named
+    if isinstance(values.get("data"), str | list) or search.is_space(values.get("data")):
+        values["data"] = {"paths": values["data"]}
+    return values
+
+
+def _problems_of_id(env: object) -> list[str]:
+    """An old file's env is often retired too, and one round of mending should be enough."""
+    from rollcast.envs.recipe import registered
+
+    try:
+        if isinstance(env, str) and not references.split(env)[0]:
+            registered(env)
+    except InputError as error:
+        return [str(error)]
+    return []
+
+
+def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    def path(text: str) -> str:
+        return data.anchor(text, folder)
+
+    def code(text: str) -> str:
+        return str(references.anchor(text, folder))
+
+    def encoder(text: str) -> str:
+        return text if text == "random" else path(text)
+
+    changes: Overrides = {}
+    for keys, anchor in (
+        (("env",), code),
+        (("run",), code),
+        (("init_from",), path),
+        (("data", "paths"), path),
+        *((("config", *place), code) for place in user_code.CODE_PLACES),
+        (("config", "acting_policy"), path),
+        (("config", "encoder"), encoder),
+        (("config", "curiosity", "encoder"), encoder),
+        (("wandb", "api_key_file"), path),
+        (("config", "python_path"), path),
+        (("config", "wrappers"), code),
+        (("config", "evaluation_config", "wrappers"), code),
+    ):
+        if (found := overriding.get(values, keys)) is not None:
+            changes[keys] = _each_name(found, anchor)
+    return overriding.apply(values, changes)
+
+
+def _each_name(value: Any, anchor: Callable[[str], str]) -> Any:
+    """What has the wrong type passes, for validation to report."""
+    if isinstance(value, list):
+        return [_each_name(item, anchor) for item in value]
+    if isinstance(value, dict):
+        named = ("name", "path", *search.LISTED)
+        return {k: _each_name(v, anchor) if k in named else v for k, v in value.items()}
+    return anchor(value) if isinstance(value, str) else value
+
+
+def with_carried(
+    config: dict[str, Any], source: InitFrom, schema: type[AlgorithmSettings]
+) -> dict[str, Any]:
+    """`config`, with what it leaves out of the carried sections taken from the source."""
+    saved = POLICY.read(find_policy(Path(source.path)))["trained_with"]["settings"]
+    saved = user_code.without_consent(saved)
+    groups = {key: [key] for key in schema.names()} | keys_by_section(schema)
+    own = set(map(schema.own_spelling, config))
+    result = dict(config)
+    for name in source.carry:
+        if name not in groups:
+            sections = ", ".join(keys_by_section(schema))
+            raise InputError(
+                f"`init_from.carry`: `{name}` is neither a setting nor a section ({sections})."
+                f"{suggestion(name, groups)}"
+            )
+        for key in groups[name]:
+            if key == "model" and key in own and isinstance(config[key], dict):
+                result[key] = (
+                    config[key] if search.is_space(config[key]) else saved[key] | config[key]
+                )
+            elif key in own or (key not in saved and key != name):
+                continue
+            elif key not in saved or trees.holds_unsaved(saved[key]):
+                raise InputError(f"`init_from.carry`: {source.path} does not store `{key}`.")
+            else:
+                result[key] = saved[key]
+    place = ("model", "custom_encoder")
+    own_class = getattr(schema, "encoder_class", None)
+    trusted = (overriding.get(config, place), own_class and references.name_of(own_class))
+    if (named := overriding.get(result, place)) and named not in trusted:
+        raise InputError(
+            f"`init_from.carry` would import the encoder `{named}`. If you trust it, name it in "
+            "`config.model.custom_encoder`."
+        )
+    return result

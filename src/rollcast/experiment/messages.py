@@ -1,0 +1,52 @@
+"""What the driver and a trial tell each other."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Literal
+
+from rollcast.storage import mirrors
+from rollcast.storage.history import Row
+from rollcast.storage.runs import RunFolder, TrialFolder
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class TrialRequest:
+    """Train one trial from its latest checkpoint on."""
+
+    location: str
+    """The run's path or URL."""
+    trial_id: str
+    working_folder: Path
+    experiment: dict[str, Any]
+    bundles: list[dict[str, float]]
+    metric: str
+    records_videos: bool = False
+    milestones: list[int] = dataclasses.field(default_factory=list)
+    """Where on the algorithm's clock to evaluate, save and report at once, for a scheduler."""
+    pause_at: int | None = None
+    inherit_at: int | None = None
+    """If the trial stands at this iteration, it first takes over its folder's inheritance."""
+
+    @property
+    def run(self) -> RunFolder:
+        """As the trial's own node sees it."""
+        return RunFolder(mirrors.local(self.location, "trial"))
+
+    @property
+    def folder(self) -> TrialFolder:
+        return self.run.trial(self.trial_id)
+
+    def __repr__(self) -> str:
+        return self.trial_id  # Tune builds names from this
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialResult:
+    state: Literal["training", "paused", "finished"]
+    progress: dict[str, Any]
+    latest: Row
+    """The last value of every metric."""
+    score: float | None
+    milestones: list[int]
+    """Those that the last iteration passed."""
+    notices: list[str] = dataclasses.field(default_factory=list)

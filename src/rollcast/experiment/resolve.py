@@ -1,0 +1,190 @@
+"""Settle everything that an experiment leaves open, once, into the study that is saved."""
+
+import itertools
+import math
+import secrets
+from pathlib import Path
+from typing import Any
+
+from rollcast import seeding
+from rollcast.errors import InputError, notices
+from rollcast.experiment import changes as changing
+from rollcast.experiment import metrics, sweep_checks
+from rollcast.experiment.files import read, with_carried
+from rollcast.experiment.spec import ExperimentSpec
+from rollcast.experiment.trial_spec import TrialSpec, schema_of
+from rollcast.settings import overrides as overriding
+from rollcast.settings import search, spellings
+from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.base import Settings
+from rollcast.settings.experiment import Experiment
+from rollcast.settings.overrides import Overrides
+from rollcast.settings.sections import DebuggingSettings
+
+_GRID_POINTS_CHECKED = 500
+_FROM_DATA = ("horizon", "target_return", "held_out_fraction")  # a search may change these
+
+
+def load(
+    file: Path, overrides: Overrides, is_here: bool = True
+) -> tuple[ExperimentSpec, list[TrialSpec]]:
+    """Return the study, and plans that between them cover its search spaces.
+
+    What depends on the machine stays open if the study is to run elsewhere.
+    """
+    folders = [file.resolve().parent, Path.cwd()]
+    values = read(file, overrides)
+    if values.get("stop") is None and values.keys() <= set(Experiment.names()):
+        raise InputError("`stop` is required, such as `stop: {env_steps: 100_000}`.")
+    sweep_checks.check_places(values)
+    values = _with_seeds(_with_metric(_with_carried(_with_mutated_keys(values), folders)))
+    draft = ExperimentSpec(values)
+    sweep_checks.check_search(draft)
+
+    first = next(draft.extremes())
+    grid = (first | point for point in itertools.islice(draft.grid_points(), _GRID_POINTS_CHECKED))
+    points = [*draft.extremes(), *(grid if len(draft.grid) > 1 else ())]
+    plans = [draft.plan(params, folders) for params in points]
+
+    study = ExperimentSpec(_template(draft, plans))
+    if not is_here and draft.experiment.config.get("compile", "auto") == "auto":
+        study = ExperimentSpec(overriding.apply(study.values, {("config", "compile"): "auto"}))
+    sweep_checks.check_against_plans(study, plans)
+    if study.sweep.scheduler != "none":
+        sweep = study.sweep.with_steps(sweep_checks.budget_of(study))
+        study = ExperimentSpec({**study.values, "sweep": sweep.as_dict()})
+        sweep_checks.check_milestones(study)
+    if not study.stop.limits():
+        notices.warning("`stop` has no limit, so a trial runs until it is interrupted.")
+    return study, plans
+
+
+def warn_of_replaced_choices(study: ExperimentSpec, overrides: Overrides, plan: TrialSpec) -> None:
+    """Whoever overrides or searches a preset's key may not know that `changes` sets it too."""
+    if ("changes",) in overrides:
+        return
+    chosen = [*overrides, *(space.path for space in study.spaces)]
+    changes = study.values.get("changes", [])
+    for change, place in changing.that_set(changes, chosen, type(plan.settings)):
+        notices.warning(
+            "`changes` replaces `config.%s` at %s %s. To drop every change, add `changes=[]`.",
+            ".".join(place),
+            f"{change[study.clock]:,}",
+            study.clock.replace("_", " "),
+        )
+
+
+def _with_carried(values: dict[str, Any], folders: list[Path]) -> dict[str, Any]:
+    experiment = ExperimentSpec(values).experiment
+    if "env" in experiment.config:
+        raise InputError("`env` belongs at the top of the experiment, not under `config`.")
+    config, source = dict(experiment.config), experiment.init_from
+    if source and source.carry:
+        config |= {"env": values["env"]} if values.get("env") else {}
+        config = with_carried(config, source, schema_of(experiment, folders)[0])
+        values = {**values, "env": config.pop("env", None), "init_from": source.path}
+        if carried := config.pop("input_config", None):
+            values["data"] = carried | (experiment.data or {})
+    return {**values, "config": config}
+
+
+def _with_mutated_keys(values: dict[str, Any]) -> dict[str, Any]:
+    """A mutated key that `config` leaves out starts from a draw of its space, as in Tune."""
+    mutations = ExperimentSpec(values).sweep.mutations
+    if mutations is None:
+        return values
+    written = overriding.apply({}, {tuple(key.split(".")): v for key, v in mutations.items()})
+    config = values.get("config") or {}
+    for key, value in written.items():
+        if not search.has_space(value):
+            raise InputError(f"`sweep.mutations.{key}` should be a search space.")
+    missing: Overrides = {
+        space.path: {space.kind: space.arguments}
+        for space in search.find({"config": written})
+        if overriding.get(values, space.path) is None
+        and (len(space.path) > 2 or not spellings.other_spellings(space.path[1]) & config.keys())
+    }
+    return overriding.apply(values, {**missing, ("sweep", "mutations"): written})
+
+
+def _with_metric(values: dict[str, Any]) -> dict[str, Any]:
+    """Where there is no return, a sweep ranks by an error on held-out episodes."""
+    sweep = dict(values.get("sweep") or {})
+    if not ExperimentSpec(values).is_sweep:
+        return values
+    if ExperimentSpec(values).learns_dynamics:
+        sweep.setdefault("metric", metrics.ONE_STEP_ERROR)
+    if values.get("env") is None and values.get("data"):
+        sweep.setdefault("metric", metrics.HELD_OUT_LOSS)
+    if sweep.get("metric") in (metrics.HELD_OUT_LOSS, *metrics.MODEL_ERRORS):
+        sweep.setdefault("mode", "min")
+    return {**values, "sweep": sweep}
+
+
+def _with_seeds(values: dict[str, Any]) -> dict[str, Any]:
+    """Whichever seed is given decides the others, so one number repeats the whole sweep."""
+    config = dict(values["config"])
+    seed: Any = config.pop("seed", None)
+    seeds = values.get("seeds")
+    if seed is not None and seeds is not None:
+        raise InputError("Give `seeds` or `config.seed`, not both.")
+    if search.is_space(seed):
+        if "grid_search" not in seed:
+            raise InputError("`config.seed` cannot be searched. List the seeds in `seeds`.")
+        seed, seeds = None, seed["grid_search"]
+    seed = DebuggingSettings.parse({"seed": seed}, "config").seed
+    study = ExperimentSpec({**values, "config": config, "seeds": seeds})
+    sweep_seed = study.sweep.seed
+    if seeds is None and seed is None:
+        seed = secrets.randbits(31)
+        if sweep_seed is not None:
+            seed = seeding.draw_seed(seeding.generator(sweep_seed, seeding.Stream.SWEEP))
+    values = {**study.values, "config": config if seeds else {**config, "seed": seed}}
+    if study.is_sweep:
+        sweep_seed = ExperimentSpec(values).seeds[0] if sweep_seed is None else sweep_seed
+        values["sweep"] = study.sweep.replace(seed=sweep_seed).as_dict()
+    return values
+
+
+def _template(draft: ExperimentSpec, plans: list[TrialSpec]) -> dict[str, Any]:
+    """The first plan with every default written out, and the search spaces put back."""
+    values = plans[0].as_dict()
+    config = values["config"]
+    config["compile"] = _compile_for_all([plan.settings for plan in plans])
+    config["python_path"] = list(dict.fromkeys(f for p in plans for f in p.settings.python_path))
+    if search.is_space(draft.values.get("env")):
+        values["env"] = draft.values["env"]
+    if search.has_space(draft.values.get("data")):
+        values["data"] |= draft.values["data"]
+    for key in _FROM_DATA:
+        if len({repr(getattr(plan.settings, key, None)) for plan in plans}) > 1:
+            config[key] = draft.values["config"].get(key)
+    for key, written in draft.values["config"].items():
+        # An alias such as `train_batch_size` may depend on a searched key.
+        if search.has_space(written) or (draft.is_sweep and key in plans[0].settings.aliases):
+            for spelling in spellings.other_spellings(key):
+                config.pop(spelling, None)
+            config[key] = _with_lengths(written, draft.stop.env_steps)
+            group = getattr(plans[0].settings, key, None)
+            if isinstance(group, Settings) and not search.is_space(written):
+                config[key] = group.as_dict() | {
+                    name: _with_lengths(own, draft.stop.env_steps) for name, own in written.items()
+                }
+    if draft.experiment.seeds:
+        del config["seed"]
+    whole_run = draft.experiment.as_dict()
+    return values | {key: whole_run[key] for key in ("seeds", "sweep", "wandb") if whole_run[key]}
+
+
+def _compile_for_all(each: list[AlgorithmSettings]) -> bool:
+    """If it pays for some trials, unless that would trace a user's code unasked."""
+    may = all(own.compile or math.isfinite(own.updates_to_repay_compiling) for own in each)
+    return may and any(own.compile for own in each)
+
+
+def _with_lengths(value: Any, env_steps: int | None) -> Any:
+    """Give searched schedules their length now, so that extending the sweep leaves them alone."""
+    if search.is_space(value) and value.keys() <= set(search.LISTED):
+        return {kind: [_with_lengths(v, env_steps) for v in items] for kind, items in value.items()}
+    is_ramp = isinstance(value, dict) and {"schedule", "start"} <= value.keys()
+    return {**value, "env_steps": value.get("env_steps") or env_steps} if is_ramp else value

@@ -1,0 +1,169 @@
+"""Work out what a resumed run does, and refuse what it could not honour."""
+
+import copy
+import math
+
+from rollcast.errors import InputError, notices
+from rollcast.experiment import changes as changing
+from rollcast.experiment import preflight, resolve
+from rollcast.experiment.spec import ExperimentSpec
+from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.settings import overrides as overriding
+from rollcast.settings import schedules
+from rollcast.settings.experiment import Stop
+from rollcast.settings.overrides import Overrides
+from rollcast.storage.checkpoints import Checkpoint
+from rollcast.storage.runs import RunFolder, TrialFolder
+
+_ONLY_AT_THE_START = (
+    ("run",),
+    ("init_from",),
+    ("config", "seed"),
+    ("config", "normalizer_warmup_steps"),
+    ("config", "model", "log_std_init"),
+)
+_PLACEMENT = (
+    "num_cpus_",
+    "num_gpus_",
+    "num_env_runners",
+    "gym_env_vectorize_mode",
+    "python_path",
+    "compile",
+    "sample_timeout_s",
+    "max_num_env_runner_restarts",
+)
+_SWEEP_KEYS_THAT_CAN_CHANGE = ("num_samples", "max_concurrent_trials", "time_budget_s", "confirm")
+
+
+def plan_resume(run: RunFolder, overrides: Overrides) -> tuple[ExperimentSpec, list[TrialSpec]]:
+    saved = ExperimentSpec.of(run)
+    study, plans = resolve.load(run.experiment_file, overrides)
+    _refuse_another_search(saved, study)
+    if study.logs_videos:
+        preflight.check_videos(plans[0].settings)
+    started = [trial for trial in run.trials() if trial.latest_checkpoint()]
+    if not started:
+        preflight.check_all(plans)
+        return study, plans
+
+    for keys in _ONLY_AT_THE_START:
+        if overriding.get(saved.values, keys) != overriding.get(study.values, keys):
+            raise InputError(
+                f"`{'.'.join(keys)}` only acts when a run starts, so a resume cannot change it. "
+                "Start a new run with `init_from`."
+            )
+    if study.is_sweep:
+        _refuse_unequal_trials(saved, study)
+    else:
+        study = _without_overridden_changes(study, overrides, plans[0])
+    for trial in started:
+        _check_readable(trial)
+    progress = started[0].progress()
+    if not study.is_sweep and overrides and progress and (reached := study.stop.reached(progress)):
+        study = ExperimentSpec({**study.values, "stop": _extended(study.stop, reached, overrides)})
+    if overrides or started[0].record().status != "TERMINATED":
+        settings = study.trial_spec_of(started[0].record()).settings
+        preflight.check(settings, started[0].latest_checkpoint(), resumes=True)
+    if study.stop != saved.stop:
+        _warn_of_a_spent_learning_rate(plans[0], study.stop)
+    return study, plans
+
+
+def _warn_of_a_spent_learning_rate(plan: TrialSpec, stop: Stop) -> None:
+    rate = schedules.schedules_in(plan.phases[-1][1]).get("lr", 0.0)
+    end = schedules.end_of(rate)
+    if 0 < end < (stop.env_steps or math.inf) and not schedules.value_at(rate, end):
+        notices.warning(
+            "`lr` is 0 from %s env steps on, so the steps after that teach nothing. A single run "
+            "can be given a new one, such as `config.lr=1e-4`.",
+            f"{end:,}",
+        )
+
+
+def _check_readable(trial: TrialFolder) -> None:
+    *earlier, latest = trial.checkpoints()
+    try:
+        Checkpoint.read(latest)
+    except InputError as error:
+        hint = f" To resume from an earlier one, move {latest} away." if earlier else ""
+        raise InputError(f"{error}{hint}") from None
+
+
+def _refuse_another_search(saved: ExperimentSpec, study: ExperimentSpec) -> None:
+    changed = [
+        s.name
+        for s in saved.spaces + study.spaces
+        if s not in saved.spaces or s not in study.spaces
+    ]
+    changed += [
+        f"sweep.{name}"
+        for name, value in study.sweep
+        if value != getattr(saved.sweep, name) and name not in _SWEEP_KEYS_THAT_CAN_CHANGE
+    ]
+    before, after = saved.experiment.seeds or [], study.experiment.seeds or []
+    if bool(before) != bool(after) or not set(before) <= set(after):
+        changed.append("seeds")
+    if study.is_sweep != saved.is_sweep:
+        changed.append("sweep")
+    fewer = study.sweep.num_samples < saved.sweep.num_samples
+    if fewer or (study.sweep.scheduler == "pbt" and study.num_proposals != saved.num_proposals):
+        changed.append("sweep.num_samples")
+    if changed:
+        raise InputError(
+            f"A resume cannot change `{changed[0]}` like that: the trials so far belong to the "
+            "search as it was. Start a new run."
+        )
+
+
+def _refuse_unequal_trials(saved: ExperimentSpec, study: ExperimentSpec) -> None:
+    """Old and new trials are ranked together, so only where they run may differ."""
+    before, after = saved.values["config"], study.values["config"]
+    changed = [key for key in ("env", "changes") if saved.values.get(key) != study.values.get(key)]
+    changed += [
+        f"config.{key}"
+        for key in {**before, **after}
+        if before.get(key) != after.get(key) and not key.startswith(_PLACEMENT)
+    ]
+    if changed:
+        raise InputError(
+            f"A resume cannot change `{changed[0]}` in a sweep: its trials would no longer be "
+            "comparable. Start a new run."
+        )
+    for name, limit in study.stop.limits().items():
+        if limit < saved.stop.limits().get(name, math.inf):
+            raise InputError(
+                f"A resume cannot change `stop.{name}` to end a sweep's trials sooner: they would "
+                "no longer be comparable."
+            )
+
+
+def _without_overridden_changes(
+    study: ExperimentSpec, overrides: Overrides, plan: TrialSpec
+) -> ExperimentSpec:
+    """An override is to act now, and an entry in `changes` would hide it."""
+    changes, hidden = copy.deepcopy(study.values.get("changes", [])), set()
+    for change, place in changing.that_set(changes, overrides, type(plan.settings)):
+        del overriding.get(change["config"], place[:-1])[place[-1]]
+        hidden.add(".".join(place))
+    if not hidden or ("changes",) in overrides:
+        return study
+    notices.warning("`changes` no longer sets what you override: %s.", ", ".join(sorted(hidden)))
+    return ExperimentSpec(
+        {**study.values, "changes": [change for change in changes if change["config"]]}
+    )
+
+
+def _extended(stop: Stop, reached: list[str], overrides: Overrides) -> dict[str, float]:
+    """Raising one limit asks for more training, so the others that are already met give way."""
+    if all(path[0] == "wandb" for path in overrides):
+        return stop.limits()
+    raised = [name for name in stop.limits() if {("stop", name), ("stop",)} & overrides.keys()]
+    if not raised or set(raised) & set(reached):
+        name = next((name for name in reached if name in raised), reached[0])
+        raise InputError(
+            f"The run has already reached `stop.{name}` ({stop.limits()[name]:g}). Raise it to "
+            "train on."
+        )
+    for name in reached:
+        notices.warning("`stop.%s` has been reached, and no longer applies.", name)
+    return {name: limit for name, limit in stop.limits().items() if name not in reached}

@@ -1,0 +1,151 @@
+"""A whole experiment: a template with search spaces, from which each trial's plan is made.
+
+A single run is a study with no spaces and one trial.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rollcast.experiment.metrics import ONE_STEP_ERROR
+from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.settings import search, yaml_io
+from rollcast.settings.algorithm import Clock
+from rollcast.settings.experiment import Experiment, Stop, Wandb
+from rollcast.settings.search import Space
+from rollcast.settings.sweep import Sweep
+from rollcast.storage.records import TrialRecord
+from rollcast.storage.runs import RunFolder
+
+Params = dict[str, Any]
+_WHOLE_RUN = ("seeds", "sweep", "wandb")
+
+
+@dataclasses.dataclass(frozen=True)
+class ExperimentSpec:
+    values: dict[str, Any]
+    """In the layout of an experiment file."""
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "ExperimentSpec":
+        """As it was saved. Reading it imports none of the user's code."""
+        return cls(yaml_io.load(run.experiment_file))
+
+    @functools.cached_property
+    def experiment(self) -> Experiment:
+        env = self.values.get("env")
+        return Experiment.parse({**self.values, "env": None if search.is_space(env) else env})
+
+    @functools.cached_property
+    def spaces(self) -> list[Space]:
+        return list(search.find({key: self.values.get(key) for key in ("env", "data", "config")}))
+
+    @functools.cached_property
+    def mutations(self) -> list[Space]:
+        if self.sweep.scheduler != "pbt":
+            return []
+        given = self.sweep.mutations
+        return self.spaces if given is None else list(search.find({"config": given}))
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.spaces or self.experiment.seeds or self.experiment.sweep)
+
+    @property
+    def sweep(self) -> Sweep:
+        by_error = {"metric": ONE_STEP_ERROR, "mode": "min"} if self.learns_dynamics else {}
+        return self.experiment.sweep or Sweep.parse(by_error)
+
+    @property
+    def sweep_seed(self) -> int:
+        return self.sweep.seed or 0
+
+    @property
+    def stop(self) -> Stop:
+        return self.experiment.stop
+
+    @property
+    def wandb(self) -> Wandb | None:
+        return self.experiment.wandb
+
+    @property
+    def logs_videos(self) -> bool:
+        return bool(self.wandb and self.wandb.log_videos)
+
+    @property
+    def seeds(self) -> list[int]:
+        return self.experiment.seeds or [self.experiment.config["seed"]]
+
+    @property
+    def grid(self) -> list[Space]:
+        return [space for space in self.spaces if space.kind == "grid_search"]
+
+    @property
+    def grid_size(self) -> int:
+        return math.prod(len(space.arguments) for space in self.grid)
+
+    @property
+    def num_proposals(self) -> int:
+        return self.grid_size * self.sweep.num_samples
+
+    @property
+    def clock(self) -> Clock:
+        """What schedulers and `changes` count."""
+        return "updates" if self.experiment.data and not self.learns_dynamics else "env_steps"
+
+    @property
+    def learns_dynamics(self) -> bool:
+        return self.experiment.run == "ForwardDynamics"
+
+    @functools.cached_property
+    def budget(self) -> int | None:
+        """A trial's length on the clock, as far as `stop` tells."""
+        stated: int | None = getattr(self.stop, self.clock)
+        if stated or not self.stop.iterations:
+            return stated
+        return self.stop.iterations * self.plan(next(self.extremes())).settings.iteration_length
+
+    @functools.cached_property
+    def milestones(self) -> list[int]:
+        return [] if self.sweep.scheduler == "none" else self.sweep.milestones(self.budget or 0)
+
+    def extremes(self) -> Iterator[Params]:
+        """Settings that between them try every listed value and both ends of every range."""
+        first = {space.name: space.extremes()[0] for space in self.spaces}
+        yield first
+        for space in self.spaces:
+            yield from ({**first, space.name: value} for value in space.extremes()[1:])
+
+    def grid_points(self) -> Iterator[Params]:
+        for values in itertools.product(*(space.arguments for space in self.grid)):
+            yield {space.name: value for space, value in zip(self.grid, values, strict=True)}
+
+    def trial_values(
+        self, params: Params, seed: int | None = None, changes: list[dict[str, Any]] | None = None
+    ) -> dict[str, Any]:
+        spaces = self.spaces + self.mutations
+        values = search.fill(self.values, spaces, params)
+        values = {key: value for key, value in values.items() if key not in _WHOLE_RUN}
+        values["config"] = {**values["config"], "seed": self.seeds[0] if seed is None else seed}
+        if changes:
+            keys = dict.fromkeys(space.path[1] for space in self.mutations)
+            values["changes"] = []
+            for change in changes:
+                config = search.fill(self.values, spaces, params | change["params"])["config"]
+                changed = {key: config[key] for key in keys}
+                values["changes"].append({self.clock: change[self.clock], "config": changed})
+        return values
+
+    def plan(self, params: Params, folders: list[Path] | None = None) -> TrialSpec:
+        return TrialSpec.resolve(self.trial_values(params), folders or [Path.cwd()])
+
+    def trial_spec_of(self, trial: TrialRecord) -> TrialSpec:
+        values = self.trial_values(trial.params, trial.seed, trial.changes)
+        return TrialSpec.resolve(values, [Path.cwd()])
+
+    def as_yaml(self) -> str:
+        return yaml_io.dumps(self.values)

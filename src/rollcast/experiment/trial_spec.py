@@ -1,0 +1,103 @@
+"""One trial's experiment, with nothing left open."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
+from rollcast.errors import InputError
+from rollcast.experiment import changes as changing
+from rollcast.experiment import registry
+from rollcast.settings import references, shipped, user_code
+from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.data import DataSettings
+from rollcast.settings.experiment import Experiment, Stop
+from rollcast.settings.sections import OfflineDataSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialSpec:
+    experiment: Experiment
+    phases: list[tuple[int, AlgorithmSettings]]
+    """The settings from each point of the algorithm's clock on. `changes` add to the first."""
+
+    @classmethod
+    def resolve(cls, values: dict[str, Any], folders: list[Path]) -> "TrialSpec":
+        """Validate, and fill in what is left to the run. `folders` may hold the user's code."""
+        experiment = Experiment.parse(values)
+        schema, algorithm_path = schema_of(experiment, folders)
+        config = {**experiment.config, "env": experiment.env}
+        if experiment.data is not None:
+            if not issubclass(schema, OfflineDataSettings):
+                raise InputError(
+                    f"`data` has no effect on {experiment.run}, which learns in an env."
+                )
+            config["input_config"] = DataSettings.parse(experiment.data, "data")
+        length = experiment.stop.env_steps
+        settings = schema.parse(config, "config")
+        if experiment.run in registry.BUILT_IN:  # a user's loss may not be one that can be traced
+            settings = settings.with_compile_for(experiment.stop.limits())
+        settings = settings.resolved(length)
+        settings = settings.replace(python_path=settings.python_path + algorithm_path)
+        settings = schema.parse(user_code.storable(settings))  # an `encoder_class` by its name
+        settings = user_code.anchored(settings, folders)
+        if isinstance(settings, DTSettings):
+            from rollcast.algorithms.dt.model import with_defaults_from_data
+
+            _check_offline_stop(experiment.stop, settings)
+            settings = with_defaults_from_data(settings)
+        if isinstance(settings, ForwardDynamicsSettings):
+            for name in experiment.stop.limits().keys() & {"episode_return", "training_return"}:
+                raise InputError(f"`stop.{name}` would never be reached: a model earns no return.")
+        phases = [(0, settings)]
+
+        changes = []
+        for index, change in enumerate(experiment.changes):
+            where, before = f"changes.{index}.config", phases[-1][1]
+            if change.as_dict().keys() != {schema.clock, "config"}:
+                raise InputError(f"`changes.{index}` should have `{schema.clock}` and `config`.")
+            after = changing.applied(before, change.config, where).resolved(length)
+            phases.append((change.at, after))
+            changes.append(change.replace(config=changing.as_resolved(change.config, after)))
+        return cls(experiment.model_copy(update={"changes": changes}), phases)
+
+    @property
+    def settings(self) -> AlgorithmSettings:
+        return self.phases[0][1]
+
+    def settings_at(self, position: int) -> AlgorithmSettings:
+        return next(settings for start, settings in reversed(self.phases) if start <= position)
+
+    @property
+    def initial_weights(self) -> Path | None:
+        source = self.experiment.init_from
+        return Path(shipped.located(source.path)) if source else None
+
+    def as_dict(self) -> dict[str, Any]:
+        """In the layout of an experiment file."""
+        config = self.settings.as_dict()
+        values = {**self.experiment.as_dict(), "env": config.pop("env"), "config": config}
+        values["data"] = config.pop("input_config", None)
+        values["changes"] = [change.as_dict() for change in self.experiment.changes]
+        values = {key: value for key, value in values.items() if value not in (None, [])}
+        return {**values, "stop": self.experiment.stop.limits()}
+
+
+def schema_of(
+    experiment: Experiment, folders: list[Path]
+) -> tuple[type[AlgorithmSettings], list[str]]:
+    """The settings class of the experiment's algorithm, and the folders its module needs."""
+    given = experiment.config.get("python_path")
+    given = [str(folder) for folder in given] if isinstance(given, list) else []
+    found = references.import_folders([experiment.run], folders)
+    return registry.settings_class(experiment.run, given + found), found
+
+
+def _check_offline_stop(stop: Stop, settings: DTSettings) -> None:
+    if stop.training_return is not None:
+        raise InputError(
+            "`stop.training_return` would never be reached: DT plays no episodes to learn."
+        )
+    if stop.episode_return is not None and not settings.evaluation_interval:
+        raise InputError("`stop.episode_return` needs an `env` and `config.evaluation_interval`.")

@@ -1,0 +1,134 @@
+"""What a job takes along: Rollcast itself, the user's code, and small datasets."""
+
+import collections
+import dataclasses
+import glob
+import os
+import shutil
+from collections.abc import Container, Iterator, Sequence
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+import rollcast
+from rollcast.data import sources
+from rollcast.errors import InputError, notices
+from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.settings import references, shipped, user_code
+from rollcast.settings.data import is_url
+from rollcast.settings.sections import OfflineDataSettings
+from rollcast.storage import mirrors
+from rollcast.storage.formats import RUN, TRIAL
+from rollcast.storage.runs import find_policy
+
+UPLOAD_LIMIT = 100 << 20  # that of Ray's dashboard
+SMALL_DATASET = 50 << 20
+_NEVER = ("__pycache__", "node_modules", "wandb", "runs")
+_SECRET_FILES = ("RAY_AUTH_TOKEN_PATH", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "NETRC")
+
+
+@dataclasses.dataclass(frozen=True)
+class JobBundle:
+    paths: list[str]
+    left_out: list[str]
+    """Files, folders and globs to leave behind, also where they lie in one of `paths`."""
+
+    @classmethod
+    def of(cls, plans: Sequence[TrialSpec], secret: str | None) -> "JobBundle":
+        """The local folders and files that trials of these plans would read."""
+        paths, left_out = list[str](), [glob.escape(secret)] if secret else []
+        for plan in plans:
+            for name in (plan.experiment.run, *user_code.named_in(plan.settings)):
+                if (source := references.split(name)[0]).endswith(".py"):
+                    paths += [str(Path(source).parent), source]
+            paths += plan.settings.python_path
+            if isinstance(plan.settings, OfflineDataSettings):
+                local = [path for path in plan.settings.input_config.paths if not is_url(path)]
+                small = _small_data(local)
+                paths, left_out = paths + small, left_out + ([] if small else local)
+            paths += [path for path in user_code.policies_in(plan.settings) if not is_url(path)]
+            if plan.initial_weights and not mirrors.is_url(plan.initial_weights):
+                paths.append(str(plan.initial_weights))
+        return cls(list(dict.fromkeys(paths)), list(dict.fromkeys(left_out)))
+
+    def pack(self, folder: Path) -> None:
+        """Fill `folder`, to be a job's working directory."""
+        package, left_out = Path(rollcast.__file__).parent, self._files_left_out()
+        copies = {Path("rollcast", f.relative_to(package)): f for f in _files_in(package, ())}
+        groups: dict[Path, Path] = {}
+        for path in map(Path, self.paths):
+            if not path.exists():
+                raise InputError(f"The job needs {path}, which is not on this machine.")
+            root = path
+            if RUN.is_in(path) or TRIAL.is_in(path):
+                root = find_policy(path)  # no more than this is read
+            for file in _files_in(root, left_out):
+                inner = file.relative_to(root)
+                copies[Path(shipped.FOLDER, *path.parts[1:], inner)] = file
+                groups.setdefault(file, path.joinpath(*inner.parent.parts[:1]))
+        _check_size({file: groups.get(file, package) for file in copies.values()})
+        for target, file in copies.items():
+            (folder / target).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                shutil.copy(file, folder / target)
+            except OSError as error:
+                raise InputError(f"Cannot ship {file}: {error.strerror}.") from None
+
+    def _files_left_out(self) -> set[Path]:
+        named = [os.environ[name] for name in _SECRET_FILES if os.environ.get(name)]
+        for pattern in self.left_out:
+            named += [pattern, *glob.glob(pattern, recursive=True)]  # noqa: PTH207
+        return {Path(name).expanduser().resolve() for name in named}
+
+
+def _small_data(local: list[str]) -> list[str]:
+    found = sources.find(local, lambda _: None) if local else []
+    if sum(source.size for source in found) <= SMALL_DATASET:
+        return [source.name for source in found]
+    notices.warning(
+        "The dataset is over %d MB and is not shipped. Every node must see it at %s.",
+        *(SMALL_DATASET >> 20, local[0]),
+    )
+    return []
+
+
+def _files_in(top: Path, left_out: Container[Path]) -> Iterator[Path]:
+    """Without what is hidden or in a .gitignore, and without virtual envs and runs."""
+    if top.is_file():
+        yield top
+    seen, rules = set(), dict[Path, GitIgnoreSpec]()
+
+    def is_wanted(path: Path, end: str) -> bool:
+        is_ignored = any(
+            rules[parent].match_file(f"{path.relative_to(parent)}{end}")
+            for parent in path.parents
+            if parent in rules
+        )
+        return not (is_ignored or path.name.startswith(".") or path.resolve() in left_out)
+
+    for parent, folders, names in os.walk(top, followlinks=True):
+        here = Path(parent)
+        is_env = "pyvenv.cfg" in names or "conda-meta" in folders
+        if here.resolve() in seen or (here != top and (is_env or RUN.is_in(here))):
+            folders.clear()
+            continue
+        seen.add(here.resolve())
+        if (ignored := here / ".gitignore").is_file():
+            rules[here] = GitIgnoreSpec.from_lines(ignored.read_text(errors="replace").splitlines())
+        folders[:] = [f for f in folders if f not in _NEVER and is_wanted(here / f, "/")]
+        files = (here / name for name in names if not name.endswith(".env"))
+        yield from (file for file in files if file.is_file() and is_wanted(file, ""))
+
+
+def _check_size(folder_of: dict[Path, Path]) -> None:
+    sizes = collections.Counter[Path]()
+    for file, folder in folder_of.items():
+        sizes[folder] += file.stat().st_size
+    if sizes.total() > UPLOAD_LIMIT:
+        biggest = ", ".join(
+            f"{path} ({size / 2**20:.0f} MB)" for path, size in sizes.most_common(3)
+        )
+        raise InputError(
+            f"The upload is {sizes.total() / 2**20:.0f} MB, and Ray's limit is "
+            f"{UPLOAD_LIMIT >> 20} MB. The biggest folders are {biggest}."
+        )

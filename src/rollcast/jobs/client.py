@@ -1,0 +1,173 @@
+"""Submit, follow and manage Rollcast's jobs."""
+
+import contextlib
+import datetime
+import json
+import logging
+import os
+import secrets
+import shlex
+import tempfile
+import time
+import urllib.parse
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import requests
+from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
+
+from rollcast.errors import InputError
+from rollcast.jobs.bundle import JobBundle
+from rollcast.sweep.interruption import SIGTERM_GRACE_S
+
+_EXPERIMENT = "experiment.yaml"
+_POLL_S = 0.5
+_STOPPED = 130
+# Ray would kill a stopped job after 3 s, before it has saved.
+_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": f"{SIGTERM_GRACE_S + 15:.0f}", "PYTHONUNBUFFERED": "1"}
+
+
+class JobClient:
+    def __init__(self, address: str | None) -> None:
+        self.url = url = _url_of(address or os.environ.get("RAY_API_SERVER_ADDRESS"))
+        token = _token()
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        with self._reaching():  # Ray's client would wait without a limit
+            answer = requests.get(f"{url}/api/version", headers=headers, timeout=5)
+        if answer.status_code in (401, 403):
+            raise InputError(
+                f"The cluster at {url} {'refuses this' if token else 'needs a'} token. Put its own "
+                "in RAY_AUTH_TOKEN, or in the file that RAY_AUTH_TOKEN_PATH names."
+            )
+        if not answer.ok or "ray_version" not in answer.text:
+            raise InputError(f"{url} is not a Ray dashboard: it answers {answer.status_code}.")
+        logging.getLogger("ray.dashboard").setLevel(logging.ERROR)
+        with self._reaching(), contextlib.ExitStack() as stack:
+            for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # these would override `url`
+                if name in os.environ:
+                    stack.callback(os.environ.__setitem__, name, os.environ.pop(name))
+            self._client = JobSubmissionClient(url, headers=headers)
+
+    def train(self, experiment_yaml: str, out: str, bundle: JobBundle) -> str:
+        return self._submit(["train", _EXPERIMENT, "--out", out], out, bundle, experiment_yaml)
+
+    def resume(self, job_id: str, overrides: Sequence[str]) -> str:
+        """Ship the same folders again, as they are now."""
+        job = self._details(job_id)
+        if not job.status.is_terminal():
+            raise InputError(f"The job {job_id} is still {job.status.value.lower()}.")
+        own = job.metadata or {}
+        command = ["resume", own["out"], *overrides]
+        return self._submit(command, own["out"], JobBundle(**json.loads(own["shipped"])))
+
+    def _submit(self, command: list[str], out: str, bundle: JobBundle, yaml: str = "") -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            bundle.pack(Path(folder))
+            Path(folder, _EXPERIMENT).write_text(yaml)
+            words = ["exec", "python", "-m", "rollcast", *command, "--address", "auto"]
+            with self._reaching():
+                return self._client.submit_job(
+                    entrypoint=shlex.join(words),
+                    submission_id=f"rollcast-{secrets.token_hex(4)}",
+                    runtime_env={"working_dir": folder, "env_vars": _VARIABLES},
+                    metadata={"out": out, "shipped": json.dumps(vars(bundle))},
+                )
+
+    def all(self) -> list[dict[str, Any]]:
+        with self._reaching():
+            jobs = [job for job in self._client.list_jobs() if "shipped" in (job.metadata or {})]
+        return [_described(job) for job in sorted(jobs, key=lambda job: job.start_time or 0)]
+
+    def status(self, job_id: str) -> dict[str, Any]:
+        return _described(self._details(job_id))
+
+    def logs(self, job_id: str, follow: bool) -> Iterator[str]:
+        """What the job has printed, and with `follow` what it goes on to print."""
+        shown = 0
+        while True:
+            is_over = self._details(job_id).status.is_terminal()
+            with self._reaching():
+                text = self._client.get_job_logs(job_id)
+            yield text[shown:]
+            shown = len(text)
+            if is_over or not follow:
+                return
+            time.sleep(_POLL_S + shown / 1e6)  # each call brings the whole log
+
+    def stop(self, job_id: str) -> None:
+        """Returns once the job has saved and ended."""
+        self._details(job_id)
+        with self._reaching():
+            self._client.stop_job(job_id)
+        while not self._details(job_id).status.is_terminal():
+            time.sleep(_POLL_S)
+
+    def _details(self, job_id: str) -> JobDetails:
+        with self._reaching():
+            try:
+                job = self._client.get_job_info(urllib.parse.quote(job_id, safe=""))
+            except RuntimeError as error:
+                if "404" not in str(error):
+                    raise
+                job = None
+        if job is None or "shipped" not in (job.metadata or {}):
+            raise InputError(f"There is no job `{job_id}`. `rollcast jobs list` shows them.")
+        return job
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (requests.RequestException, ConnectionError):
+            raise InputError(f"No Ray dashboard answers at {self.url}.") from None
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise InputError(f"The cluster at {self.url} refused the request: {cause}") from None
+
+
+def _described(job: JobDetails) -> dict[str, Any]:
+    ends = {JobStatus.SUCCEEDED: 0, JobStatus.STOPPED: _STOPPED, JobStatus.FAILED: 1}
+    own_code = job.status == JobStatus.FAILED and job.driver_exit_code in (2, _STOPPED)
+    started = datetime.datetime.fromtimestamp((job.start_time or 0) / 1000).astimezone()
+    return {
+        "id": job.submission_id,
+        "status": job.status.value,
+        "started": started.isoformat(timespec="seconds"),
+        "out": (job.metadata or {})["out"],
+        "exit_status": job.driver_exit_code if own_code else ends.get(job.status),
+        "message": (job.message or "").partition(", last available logs")[0].partition("\n")[0],
+    }
+
+
+def _url_of(address: str | None) -> str:
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(address or "")
+        if (
+            parts.scheme in ("http", "https")
+            and parts.hostname
+            and parts.port != 0
+            and not parts.username
+        ):
+            return parts.geturl().rstrip("/")
+    raise InputError(
+        "Give the URL of the cluster's dashboard, like http://127.0.0.1:8265, with no password in "
+        "it, as --address or RAY_API_SERVER_ADDRESS."
+    )
+
+
+def _token() -> str | None:
+    """From where Ray itself looks."""
+    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
+        return None  # such a cluster refuses a request that has one
+    named = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    file = Path(named or "~/.ray/auth_token").expanduser()
+    try:
+        token = os.environ.get("RAY_AUTH_TOKEN") or (
+            file.read_text() if named or file.exists() else ""
+        )
+    except (OSError, ValueError):
+        raise InputError(f"Cannot read Ray's token from {file}.") from None
+    if not (token.strip().isascii() and token.strip().isprintable()):
+        raise InputError("Ray's token should be one line of ASCII.")
+    return token.strip() or None

@@ -1,1 +1,0 @@
-"""Training a dynamics model: from a dataset, from rollouts, or beside a policy as its curiosity."""

@@ -1,1 +1,0 @@
-"""Training a Decision Transformer: its buffer, what feeds that, its losses and its updates."""

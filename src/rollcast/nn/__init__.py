@@ -1,0 +1,1 @@
+"""Network building blocks: layers, encoders, action heads, distributions and the actor-critic."""

@@ -1,0 +1,115 @@
+"""The actor-critic network."""
+
+import torch
+from torch import Tensor, nn
+
+from rollcast.errors import InputError
+from rollcast.nn.distributions import Distribution
+from rollcast.nn.graph_attention import Pointer
+from rollcast.nn.heads import action_head
+from rollcast.nn.inputs import Inputs
+from rollcast.nn.layers import CNN, MLP, orthogonal
+from rollcast.nn.runtime import reproducible
+from rollcast.nn.trunk import Encoded, Trunk
+from rollcast.preprocessing.features import MASK, VECTOR
+from rollcast.preprocessing.masks import ILLEGAL
+from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.preprocessing.spec import PolicySpec
+
+_IN_RLLIB_FILES = "An RLlib-style file always sets it, so use Rollcast's layout for these"
+
+
+class ActorCritic(nn.Module):
+    """Takes preprocessed observations, one per row. A bare tensor stands for their `vector`."""
+
+    def __init__(self, spec: PolicySpec, seed: int = 0) -> None:
+        super().__init__()
+        reader, model = ObservationReader(spec), spec.model
+        _check_settings_apply(spec, reader)
+        is_shared = bool(reader.places) if model.vf_share_layers is None else model.vf_share_layers
+        with reproducible(seed):
+            self.trunk = Trunk(spec, reader, 0)
+            self.critic_trunk = None if is_shared else Trunk(spec, reader, 1)
+            head = (self.trunk.features, model.head_fcnet_hiddens, model.head_fcnet_activation)
+            self.actor_layers = MLP(*head) if model.head_fcnet_hiddens else None
+            self.critic_layers = MLP(*head) if model.head_fcnet_hiddens else None
+            features = [self.trunk.features, *model.head_fcnet_hiddens][-1]
+            self.head = action_head(
+                features, spec.action_space, model, spec.normalize_actions, reader.pointers
+            )
+            self.pointer = Pointer(features, model.graph_features) if reader.pointers else None
+            self.value_head = orthogonal(nn.Linear(features, 1), gain=1.0)
+        self.state_size = self.trunk.memory.state_size * (2 - is_shared) if self.trunk.memory else 0
+
+    def forward(self, obs: Inputs | Tensor) -> tuple[Distribution, Tensor]:
+        """The action distribution and the value of each row."""
+        inputs, critic_trunk = _as_inputs(obs), self.critic_trunk
+        encoded = self.trunk(inputs)
+        values = self._values(critic_trunk(inputs) if critic_trunk else encoded)
+        return self.head.distribution(self._outputs(encoded, inputs)), values
+
+    def act(self, obs: Inputs | Tensor) -> tuple[Tensor, Tensor | None]:
+        """The head's outputs for single steps, and a recurrent network's next state."""
+        inputs = _as_inputs(obs)
+        encoded = self.trunk(inputs)
+        state = encoded.next_state
+        if self.state_size and self.critic_trunk:
+            state = torch.cat([state, self.critic_trunk(inputs).next_state], 1)
+        return self._outputs(encoded, inputs), state
+
+    def values(self, obs: Inputs | Tensor) -> Tensor:
+        return self._values((self.critic_trunk or self.trunk)(_as_inputs(obs)))
+
+    def use_bf16(self, is_wanted: bool) -> None:
+        if is_wanted and not self.trunk.images:
+            raise InputError("`bf16` has no effect: it is for the CNN, and this policy has none.")
+        for module in self.modules():
+            if isinstance(module, CNN):
+                module.uses_bf16 = is_wanted
+
+    def _outputs(self, encoded: Encoded, inputs: Inputs) -> Tensor:
+        x = self.actor_layers(encoded.features) if self.actor_layers else encoded.features
+        outputs: Tensor = self.head.linear(x)
+        if self.pointer:
+            outputs = torch.cat([outputs, self.pointer(x, encoded.nodes)], 1)
+        return torch.where(inputs[MASK], outputs, ILLEGAL) if MASK in inputs else outputs
+
+    def _values(self, encoded: Encoded) -> Tensor:
+        x = self.critic_layers(encoded.features) if self.critic_layers else encoded.features
+        values: Tensor = self.value_head(x)
+        return values.squeeze(-1)
+
+
+def _as_inputs(obs: Inputs | Tensor) -> Inputs:
+    return obs if isinstance(obs, dict) else {VECTOR: obs}
+
+
+def _check_settings_apply(spec: PolicySpec, reader: ObservationReader) -> None:
+    images, has_vector = reader.images.values(), reader.flatten.size > 0
+    if not (has_vector or reader.places):
+        raise InputError(f"The observation space {spec.observation_space} holds only a mask.")
+    if spec.standardize_images and spec.model.custom_encoder:
+        raise InputError("`standardize_images` has no effect beside `model.custom_encoder`.")
+    changed = [f"model.{name}" for name, _ in spec.model if not spec.model.is_default(name)]
+    switches = ("normalize_observations", "grayscale", "resize", "standardize_images")
+    changed += [name for name in switches if getattr(spec, name)]
+    changed += ["frame_stack"] * (spec.frame_stack > 1)
+    needs = {
+        ("model.fcnet_",): (f"nothing but images and graphs. {_IN_RLLIB_FILES}", has_vector),
+        ("model.conv_", "resize", "standardize_images"): ("no uint8 image", bool(images)),
+        ("grayscale",): ("no colour image", any(image.is_greyed for image in images)),
+        ("model.custom_",): ("nothing but graphs", has_vector or bool(images)),
+        ("model.graph_",): ("no graph", bool(reader.graphs)),
+        ("frame_stack",): ("nothing but graphs", has_vector or bool(images)),
+        ("normalize_observations",): (
+            "no Box, other than images and graphs" if reader.places else "no Box",
+            reader.flatten.continuous.any(),
+        ),
+    }
+    for prefixes, (lack, is_met) in needs.items():
+        for name in changed:
+            if name.startswith(prefixes) and not is_met:
+                raise InputError(
+                    f"`{name}` has no effect on the observation space {spec.observation_space}: "
+                    f"it holds {lack}."
+                )

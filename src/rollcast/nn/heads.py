@@ -1,0 +1,203 @@
+"""One head for each kind of action space.
+
+A head's linear layer gives its outputs. Learning turns them into a torch distribution. Acting
+turns them into actions in NumPy, on any device, and `to_env` puts those into the env's terms.
+"""
+
+import abc
+import warnings
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rollcast.errors import InputError
+from rollcast.nn import distributions
+from rollcast.preprocessing.spaces import Array, Space, is_real_bound
+from rollcast.settings.model import ModelSettings
+
+_LOG_STD_RANGE = (-20.0, 2.0)  # of a state-dependent scale, which a strange state could blow up
+
+
+class ActionHead(nn.Module, abc.ABC):
+    def __init__(self, features: int, outputs: int) -> None:
+        super().__init__()
+        with warnings.catch_warnings(action="ignore"):  # of no outputs, if all actions point
+            self.linear = nn.Linear(features, outputs)
+        # Small outputs make the first policy nearly the same in every state.
+        nn.init.orthogonal_(self.linear.weight, gain=0.01)
+        nn.init.zeros_(self.linear.bias)
+        self.noise_size = outputs
+
+    @abc.abstractmethod
+    def distribution(self, outputs: Tensor) -> distributions.Distribution: ...
+
+    @abc.abstractmethod
+    def mode(self, outputs: Array) -> Array:
+        """The greedy action for each row."""
+
+    def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
+        """Randomness for `sample`, which a runner draws for a whole rollout at once."""
+        return rng.gumbel(size=(*batch, self.noise_size))
+
+    def sample(self, outputs: Array, noise: Array) -> Array:
+        return self.mode(outputs + noise)
+
+    @abc.abstractmethod
+    def to_env(self, actions: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def traced(self, outputs: Tensor) -> Tensor:
+        """`to_env` of `mode`, in torch, for export."""
+
+
+class DiscreteHead(ActionHead):
+    def __init__(self, features: int, space: "spaces.Discrete[np.int64]", pointers: int) -> None:
+        """The last `pointers` actions are scored by the network's pointer, not by `linear`."""
+        super().__init__(features, int(space.n) - pointers)
+        self._start, self.noise_size = int(space.start), int(space.n)
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        return distributions.Categorical(outputs)
+
+    def mode(self, outputs: Array) -> Array:
+        return np.asarray(outputs.argmax(-1))
+
+    def to_env(self, actions: Array) -> Array:
+        return actions + self._start if self._start else actions.copy()
+
+    def traced(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1) + self._start
+
+
+class MultiDiscreteHead(ActionHead):
+    def __init__(self, features: int, space: spaces.MultiDiscrete) -> None:
+        sizes: list[int] = space.nvec.ravel().tolist()
+        super().__init__(features, sum(sizes))
+        self._space, self._sizes, self._splits = space, sizes, np.cumsum(sizes)[:-1]
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        return distributions.MultiCategorical(outputs, self._sizes)
+
+    def mode(self, outputs: Array) -> Array:
+        return np.stack([part.argmax(-1) for part in np.split(outputs, self._splits, -1)], -1)
+
+    def to_env(self, actions: Array) -> Array:
+        space = self._space
+        return np.asarray(actions.reshape(-1, *space.shape) + space.start, space.dtype)
+
+    def traced(self, outputs: Tensor) -> Tensor:
+        chosen = torch.stack([part.argmax(1) for part in outputs.split(self._sizes, 1)], 1)
+        return chosen.reshape(-1, *self._space.shape) + torch.tensor(self._space.start).long()
+
+
+class MultiBinaryHead(ActionHead):
+    def __init__(self, features: int, space: spaces.MultiBinary) -> None:
+        super().__init__(features, int(np.prod(space.shape)))
+        self._shape = space.shape
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        return distributions.Bernoulli(outputs)
+
+    def mode(self, outputs: Array) -> Array:
+        return (outputs > 0).astype(np.float32)
+
+    def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
+        return rng.logistic(size=(*batch, self.noise_size))
+
+    def to_env(self, actions: Array) -> Array:
+        return actions.reshape(-1, *self._shape).astype(np.int8)
+
+    def traced(self, outputs: Tensor) -> Tensor:
+        return (outputs > 0).reshape(-1, *self._shape).long()
+
+
+class BoxHead(ActionHead):
+    """Outputs are the means, followed by the log-scales if those depend on the state."""
+
+    def __init__(
+        self, features: int, space: spaces.Box, model: ModelSettings, normalize: bool
+    ) -> None:
+        size = int(np.prod(space.shape))
+        super().__init__(features, size if model.free_log_std else 2 * size)
+        self.noise_size = self._size = size
+        self._space, self._squash = space, model.squash_actions
+        if self._squash:
+            self.register_buffer("quadrature", distributions.gauss_hermite(), persistent=False)
+        self.log_std: nn.Parameter | None = None
+        if model.free_log_std:
+            self.log_std = nn.Parameter(torch.full((size,), model.log_std_init))
+        else:
+            nn.init.constant_(self.linear.bias[size:], model.log_std_init)
+
+        self._low, self._high = space.low.ravel(), space.high.ravel()
+        bounded = is_real_bound(self._low) & is_real_bound(self._high)
+        if self._squash and not (bounded.all() and normalize):
+            raise InputError(
+                "`model.squash_actions` needs `normalize_actions` and an action space with "
+                f"finite bounds, and this one is {space}."
+            )
+        scaled = bounded & normalize
+        low = np.where(scaled, self._low, -1).astype(np.float64)
+        high = np.where(scaled, self._high, 1).astype(np.float64)
+        self._center, self._radius = (high + low) / 2, (high - low) / 2
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        mean = outputs
+        log_std: Tensor | None = self.log_std
+        if log_std is None:
+            mean, log_std = mean[:, : self._size], mean[:, self._size :].clamp(*_LOG_STD_RANGE)
+        if self._squash:
+            return distributions.SquashedGaussian(mean, log_std, self.get_buffer("quadrature"))
+        return distributions.Gaussian(mean, log_std)
+
+    def mode(self, outputs: Array) -> Array:
+        return outputs[:, : self._size]
+
+    def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
+        return rng.standard_normal((*batch, self.noise_size), np.float32)
+
+    def sample(self, outputs: Array, noise: Array) -> Array:
+        if (free := self.log_std) is not None:
+            log_std = free.numpy(force=True)
+        else:
+            log_std = outputs[:, self._size :].clip(*_LOG_STD_RANGE)
+        return np.asarray(self.mode(outputs) + np.exp(log_std) * noise)
+
+    def to_env(self, actions: Array) -> Array:
+        scaled = self._center + self._radius * (np.tanh(actions) if self._squash else actions)
+        clipped: Array = np.minimum(np.maximum(scaled, self._low), self._high)
+        return clipped.astype(self._space.dtype).reshape(-1, *self._space.shape)
+
+    def traced(self, outputs: Tensor) -> Tensor:
+        constants = (self._center, self._radius, self._low, self._high)
+        center, radius, low, high = (torch.tensor(c, dtype=torch.float32) for c in constants)
+        means = outputs[:, : self._size]
+        scaled = center + radius * (means.tanh() if self._squash else means)
+        return torch.minimum(torch.maximum(scaled, low), high).reshape(-1, *self._space.shape)
+
+
+def action_head(
+    features: int, space: Space, model: ModelSettings, normalize: bool, pointers: int = 0
+) -> ActionHead:
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        return BoxHead(features, space, model, normalize)
+    head: ActionHead
+    if isinstance(space, spaces.Discrete):
+        head = DiscreteHead(features, space, pointers)
+    elif isinstance(space, spaces.MultiDiscrete):
+        head = MultiDiscreteHead(features, space)
+    elif isinstance(space, spaces.MultiBinary):
+        head = MultiBinaryHead(features, space)
+    else:
+        raise InputError(
+            f"The action space {space} is unsupported. Actions can be Discrete, MultiDiscrete, "
+            "MultiBinary or a Box of floats."
+        )
+    box_only = ("squash_actions", "log_std_init")
+    unused = [f"model.{name}" for name in box_only if not model.is_default(name)]
+    if unused or not normalize:
+        setting = unused[0] if unused else "normalize_actions"
+        raise InputError(f"`{setting}` has no effect on the action space {space}: it is no Box.")
+    return head

@@ -1,0 +1,107 @@
+"""`Features` as tensors, one row for each step, and any selection of those rows.
+
+Whatever decides a shape is worked out in NumPy, so that nothing is read back from a GPU.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast.preprocessing.features import Features
+from rollcast.preprocessing.spaces import Array
+
+Inputs = dict[str, Any]  # the keys of `Features`, and for whole sequences `SEQUENCES`
+SEQUENCES = "sequences"
+
+
+def to_inputs(features: Features, device: torch.device) -> Inputs:
+    return {
+        key: Graphs.of(array, device) if array.dtype == object else to_tensor(array, device)
+        for key, array in features.items()
+    }
+
+
+def to_tensor(array: Array, device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Graphs:
+    """Several graphs as one that is not connected."""
+
+    nodes: Tensor
+    edges: Tensor
+    own_links: Tensor  # these two count from each graph's own first node
+    own_marked: Tensor
+    node_counts: Array
+    edge_counts: Array
+
+    @classmethod
+    def of(cls, graphs: Array, device: torch.device) -> "Graphs":
+        arrays = (
+            np.concatenate([graph.nodes for graph in graphs]),
+            np.concatenate([graph.edges for graph in graphs]),
+            np.concatenate([graph.links for graph in graphs]),
+            np.array([graph.marked for graph in graphs]).clip(0),  # an empty slot is masked
+        )
+        nodes, edges, links, marked = (to_tensor(array, device) for array in arrays)
+        counts = np.array([(len(graph.nodes), len(graph.links)) for graph in graphs])
+        return cls(nodes, edges, links, marked, counts[:, 0], counts[:, 1])
+
+    def select(self, rows: Array) -> "Graphs":
+        nodes, edges = (self._tensor(_spans(c, rows)) for c in (self.node_counts, self.edge_counts))
+        return Graphs(
+            self.nodes.index_select(0, nodes),
+            self.edges.index_select(0, edges),
+            self.own_links.index_select(0, edges),
+            self.own_marked.index_select(0, self._tensor(rows)),
+            self.node_counts[rows],
+            self.edge_counts[rows],
+        )
+
+    def links(self) -> Tensor:
+        """[2, edges], as indices into `nodes`."""
+        offsets = np.repeat(_starts(self.node_counts), self.edge_counts)
+        return self.own_links.t() + self._tensor(offsets)
+
+    def marked(self) -> Tensor:
+        return self.own_marked + self._tensor(_starts(self.node_counts)[:, None])
+
+    def owners(self) -> Tensor:
+        """Each node's graph."""
+        return self._tensor(np.repeat(np.arange(len(self.node_counts)), self.node_counts))
+
+    def _tensor(self, array: Array) -> Tensor:
+        return to_tensor(array, self.nodes.device)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequences:
+    """Says which rows follow each other. Without it, each row starts from its own stored state."""
+
+    firsts: Tensor  # each sequence's first row
+    slots: Tensor  # each row's place in a flattened [length, sequence] grid
+    length: int
+
+    @classmethod
+    def of(cls, labels: Array, device: torch.device) -> "Sequences":
+        """Neighbouring rows with the same label are one sequence."""
+        begins = np.r_[True, labels[1:] != labels[:-1]]
+        firsts, sequence = np.flatnonzero(begins), np.cumsum(begins) - 1
+        step = np.arange(len(labels)) - firsts[sequence]
+        slots = step * len(firsts) + sequence
+        return cls(to_tensor(firsts, device), to_tensor(slots, device), int(step.max()) + 1)
+
+
+def _starts(counts: Array) -> Array:
+    return np.asarray(np.cumsum(counts) - counts)
+
+
+def _spans(counts: Array, rows: Array) -> Array:
+    """The indices of the chosen rows' items, where row i has counts[i] of them."""
+    chosen = counts[rows]
+    shifts = np.repeat(_starts(counts)[rows] - _starts(chosen), chosen)
+    return np.asarray(np.arange(len(shifts)) + shifts)

@@ -1,0 +1,99 @@
+"""`ActorCritic.act` on NumPy arrays."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import nn
+
+from rollcast.nn.actor_critic import ActorCritic
+from rollcast.nn.inputs import to_inputs
+from rollcast.nn.layers import MLP
+from rollcast.nn.trunk import Trunk
+from rollcast.preprocessing.features import MASK, PREVIOUS, STATE, VECTOR, Features
+from rollcast.preprocessing.masks import ILLEGAL
+from rollcast.preprocessing.spaces import Array
+
+Act = Callable[[Features], tuple[Array, Array | None]]
+_Layers = Callable[[Array], Array]
+
+_ACTIVATIONS: dict[str, _Layers] = {
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    "silu": lambda x: 0.5 * x * (1 + np.tanh(0.5 * x)),  # x * sigmoid(x), which cannot overflow
+    "linear": lambda x: x,
+}
+_ACTIVATIONS["swish"] = _ACTIVATIONS["silu"]
+
+
+def fastest_act(network: ActorCritic) -> Act:
+    is_on_cpu = network.value_head.weight.device.type == "cpu"
+    return numpy_act(network) if network.trunk.is_plain and is_on_cpu else torch_act(network)
+
+
+def torch_act(network: ActorCritic) -> Act:
+    device = network.value_head.weight.device
+
+    def act(features: Features) -> tuple[Array, Array | None]:
+        with torch.no_grad():
+            outputs, state = network.act(to_inputs(features, device))
+        return outputs.cpu().numpy(), None if state is None else state.cpu().numpy()
+
+    return act
+
+
+def numpy_act(network: ActorCritic) -> Act:
+    """`torch_act` without torch's cost per call. It reads the live weights through views."""
+    trunks = [trunk for trunk in (network.trunk, network.critic_trunk) if trunk]
+    recurrent = [_recurrent(trunk) for trunk in trunks if trunk.memory]
+    before = _layers(network.actor_layers, None if recurrent else network.trunk.vector)
+    weight, bias = _views(network.head.linear)
+    width = network.trunk.features
+
+    def act(features: Features) -> tuple[Array, Array | None]:
+        x, state = features[VECTOR], None
+        if recurrent:
+            state = np.concatenate([step(features) for step in recurrent], axis=1)
+            x = state[:, :width]
+        outputs = before(x).dot(weight.T)
+        outputs += bias
+        return np.where(features[MASK], outputs, ILLEGAL) if MASK in features else outputs, state
+
+    return act
+
+
+def _recurrent(trunk: Trunk) -> Callable[[Features], Array]:
+    assert trunk.memory
+    encode, cell, weights = _layers(trunk.vector), trunk.memory.cell, _views(trunk.memory.rnn)
+
+    def step(features: Features) -> Array:
+        x = encode(features[VECTOR])
+        if PREVIOUS in features:
+            x = np.concatenate([x, features[PREVIOUS]], axis=1)
+        state: Array = cell(x, features[STATE][:, trunk.own_state], weights, np)
+        return state
+
+    return step
+
+
+def _layers(outer: MLP | None, inner: MLP | None = None) -> _Layers:
+    layers = [
+        (weight.T, bias, _ACTIVATIONS[mlp.activation])
+        for mlp in (inner, outer)
+        if mlp
+        for weight, bias in map(_views, mlp.layers)
+    ]
+
+    def forward(x: Array) -> Array:
+        for weight, bias, activation in layers:
+            x = x.dot(weight)
+            x += bias
+            x = activation(x)
+        return x
+
+    return forward
+
+
+def _views(module: nn.Module) -> list[Array]:
+    return [parameter.detach().numpy() for parameter in module.parameters()]

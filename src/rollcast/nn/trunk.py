@@ -1,0 +1,77 @@
+"""An encoder for each part of the observation, side by side, and then the memory."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rollcast.nn.custom_encoder import CustomEncoder
+from rollcast.nn.graph_attention import GraphEncoder
+from rollcast.nn.inputs import SEQUENCES, Inputs
+from rollcast.nn.layers import CNN, MLP
+from rollcast.nn.recurrent import Recurrent
+from rollcast.preprocessing.features import PREVIOUS, STATE, VECTOR
+from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.preprocessing.observations import flattener
+from rollcast.preprocessing.spec import PolicySpec
+
+
+class Encoded(NamedTuple):
+    features: Tensor
+    nodes: Tensor | None  # those of the pointer actions
+    next_state: Tensor | None  # after single steps, not after sequences
+
+
+class Trunk(nn.Module):
+    def __init__(self, spec: PolicySpec, reader: ObservationReader, index: int) -> None:
+        """`index` says which part of the policy's state is this trunk's."""
+        super().__init__()
+        model, stack = spec.model, spec.frame_stack
+        self.vector: MLP | None = None
+        self.images, self.graphs = nn.ModuleDict(), nn.ModuleDict()
+        shapes = {VECTOR: (reader.flatten.size,), **{k: i.shape for k, i in reader.images.items()}}
+        shapes = {key: (*rest, last * stack) for key, (*rest, last) in shapes.items() if last}
+        self.custom = CustomEncoder(spec, shapes) if model.custom_encoder else None
+        for key, shape in () if self.custom else shapes.items():
+            if key == VECTOR:
+                self.vector = MLP(shape[0], model.fcnet_hiddens, model.fcnet_activation)
+            else:
+                name = reader.images[key].name
+                self.images[key] = CNN(shape, model, spec.standardize_images, name)
+        for key, graph in reader.graphs.items():
+            self.graphs[key] = GraphEncoder(graph, model)
+        self.features: int = (
+            sum(encoder.features for encoder in (self.vector, self.custom) if encoder)
+            + len(self.images) * model.conv_features
+            + len(self.graphs) * model.graph_features
+        )
+        self.memory: Recurrent | None = None
+        if model.is_recurrent:
+            action = flattener(spec.action_space).size if model.lstm_use_prev_action else 0
+            self.memory = Recurrent(self.features + action + model.lstm_use_prev_reward, model)
+            self.features, size = self.memory.features, self.memory.state_size
+            self.own_state = slice(index * size, (index + 1) * size)
+        self.is_plain = not (reader.places or self.custom)
+        """Whether it has nothing but dense layers and its memory."""
+        # Looking a submodule up costs as much as a small layer's arithmetic.
+        self._only_reads_a_vector = self.is_plain and not model.is_recurrent
+
+    def forward(self, inputs: Inputs) -> Encoded:
+        vector = self.vector
+        parts, nodes = [vector.forward(inputs[VECTOR])] if vector else [], None
+        if self._only_reads_a_vector:
+            return Encoded(parts[0], None, None)
+        parts += [self.custom(inputs)] if self.custom else []
+        parts += [cnn(inputs[key]) for key, cnn in self.images.items()]
+        for key, encoder in self.graphs.items():
+            readout, nodes = encoder(inputs[key])
+            parts.append(readout)
+        parts += [inputs[PREVIOUS]] if PREVIOUS in inputs else []
+        x = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        if self.memory is None:
+            return Encoded(x, nodes, None)
+        state = inputs[STATE][:, self.own_state]
+        if SEQUENCES in inputs:
+            return Encoded(self.memory(x, state, inputs[SEQUENCES]), nodes, None)
+        state = self.memory.step(x, state)
+        return Encoded(state[:, : self.features], nodes, state)

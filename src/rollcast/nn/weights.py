@@ -1,0 +1,24 @@
+"""A network's weights as NumPy arrays, to store them or send them to another process."""
+
+import torch
+from torch import nn
+
+from rollcast.errors import InputError
+from rollcast.preprocessing.spaces import Array
+
+Weights = dict[str, Array]
+
+
+def read_weights(network: nn.Module) -> Weights:
+    return {name: value.numpy(force=True).copy() for name, value in network.state_dict().items()}
+
+
+def write_weights(network: nn.Module, weights: Weights) -> None:
+    """Copy in place, so that flat buffers and NumPy views of the weights stay valid."""
+    own = network.state_dict()
+    for name in sorted(own.keys() | weights.keys()):
+        shapes = [tuple(side[name].shape) if name in side else "absent" for side in (weights, own)]
+        if shapes[0] != shapes[1]:
+            raise InputError(f"The weight `{name}` is {shapes[0]}, but should be {shapes[1]}.")
+    for name, value in own.items():
+        value.copy_(torch.tensor(weights[name]))

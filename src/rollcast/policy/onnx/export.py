@@ -1,0 +1,128 @@
+"""Write the graph, and keep it only if onnxruntime acts with it as `Policy` does."""
+
+import importlib.util
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollcast.algorithms.dt.policy import DTPolicy
+from rollcast.errors import GaveUp, InputError, missing_extra
+from rollcast.policy.actor_critic_policy import ActorCriticPolicy
+from rollcast.policy.onnx.graphs import ActorCriticGraph, Graph, TransformerGraph, name_of
+from rollcast.policy.onnx.probes import Probes
+from rollcast.policy.policy import Policy
+from rollcast.preprocessing import spaces
+from rollcast.preprocessing.masks import MASK_KEY
+from rollcast.preprocessing.observations import leaves, part_at
+from rollcast.storage import atomic, mirrors, trees
+
+FORMAT_VERSION = 1  # of the names and meanings of the inputs and outputs
+_TOLERANCE = 1e-5  # times the size of the actions, if that is over 1
+_STEPS_BEYOND_THE_CONTEXT = 8
+
+
+def export(policy: Policy, out: Path) -> dict[str, Any]:
+    """Return the graph's inputs and outputs, and the largest difference that the check found."""
+    for package in ("onnx", "onnxscript", "onnxruntime"):
+        if not importlib.util.find_spec(package):
+            raise missing_extra("Export", "onnx")
+    if mirrors.is_url(out):
+        raise InputError("--out is a URL, but the graph is written to a local or mounted folder.")
+    if out.exists():
+        raise InputError(f"{out} exists already. Choose another --out.")
+    graph, target, steps = _graph_of(policy)
+    described = {
+        "format_version": FORMAT_VERSION,
+        "observation_space": spaces.describe(policy.observation_space),
+        "action_space": spaces.describe(policy.action_space),
+        "target_return": target,
+    }
+    try:
+        with atomic.new_file(out) as draft:
+            draft.touch()  # an unwritable place is refused before the slow part
+            model = _traced(graph)
+            model.metadata_props.add(key="rollcast", value=json.dumps(trees.split(described)[0]))
+            draft.write_bytes(model.SerializeToString())
+            difference = max(_check(draft, graph, policy, target, count, steps) for count in (1, 5))
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    inputs = {
+        name: f"{np.dtype(kind)} {['batch', *shape]}"
+        for name, (shape, kind) in graph.inputs.items()
+    }
+    return {"inputs": inputs, "outputs": graph.outputs, "difference": difference}
+
+
+def _graph_of(policy: Policy) -> tuple[Graph, float | None, int]:
+    """Also returns the policy's own target, and how many steps a check needs."""
+    if isinstance(policy, ActorCriticPolicy):
+        return ActorCriticGraph(policy.actor), None, _STEPS_BEYOND_THE_CONTEXT
+    if isinstance(policy, DTPolicy):
+        spec = policy.actor().spec
+        steps = spec.max_seq_len + _STEPS_BEYOND_THE_CONTEXT
+        return TransformerGraph(policy.actor()), spec.target_return, steps
+    raise InputError(f"A {type(policy).__name__} cannot be exported to ONNX.")
+
+
+def _zeros(graph: Graph, count: int) -> dict[str, Any]:
+    return {name: np.zeros((count, *shape), kind) for name, (shape, kind) in graph.inputs.items()}
+
+
+def _traced(graph: Graph) -> Any:
+    # From a batch of 1, the size would be frozen into the graph without an error.
+    example = tuple(map(torch.from_numpy, _zeros(graph, 3).values()))
+    batch = torch.export.Dim("batch")
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            graph.eval(),
+            example,
+            input_names=list(graph.inputs),
+            output_names=graph.outputs,
+            dynamic_shapes=(tuple({0: batch} for _ in example),),
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    for node in model.graph.node:  # each holds a stack trace, with this machine's paths
+        del node.metadata_props[:]
+    return model
+
+
+def _check(
+    file: Path, graph: Graph, policy: Policy, target: float | None, count: int, steps: int
+) -> float:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    space, rng = policy.observation_space, np.random.default_rng(0)
+    probes = Probes(policy, graph)
+    feeds, largest = _zeros(graph, count), 0.0
+    episodes = [policy.start_episode() for _ in range(count)]
+    actions: Any = [None] * count
+    for step in range(steps):
+        seen, rewards = [probes.draw() for _ in episodes], rng.uniform(-1, 1, count) * (step > 0)
+        given: dict[str, Any] = {"reward": rewards, "target_return": np.full(count, target or 0)}
+        given |= {name_of(place): [part_at(obs, place) for obs in seen] for place in leaves(space)}
+        masks = [np.concatenate(probes.masks()) if MASK_KEY in feeds else None for _ in episodes]
+        given[MASK_KEY] = masks
+        feeds |= {k: np.array(v, feeds[k].dtype) for k, v in given.items() if k in feeds}
+        pairs = zip(episodes, seen, rewards, actions, masks, strict=True)
+        expected = np.array(
+            [e.act(obs, r, prev_action=a, action_mask=m) for e, obs, r, a, m in pairs]
+        )
+        actions, *state = session.run(None, feeds)
+        feeds |= {k.removeprefix("next_"): v for k, v in zip(graph.outputs[1:], state, strict=True)}
+        largest = max(largest, float(np.abs(actions - expected).max()))
+        if not np.abs(actions - expected).max() <= _TOLERANCE * max(np.abs(expected).max(), 1):
+            raise GaveUp(
+                f"In onnxruntime the graph chose {actions.tolist()}, and the policy "
+                f"{expected.tolist()}. Nothing was written."
+            )
+    return largest

@@ -1,0 +1,1 @@
+"""From raw observations to network inputs, in NumPy: flattening, images, masks and statistics."""

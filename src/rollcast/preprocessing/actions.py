@@ -1,0 +1,54 @@
+"""Actions as a sequence model takes and gives them: an index, or numbers in [-1, 1]."""
+
+import numpy as np
+from gymnasium import spaces
+
+from rollcast.errors import InputError
+from rollcast.preprocessing.spaces import Array, Space, is_real_bound
+
+
+class ActionCoding:
+    """Box actions are flat here, with any batch shape in front."""
+
+    def __init__(self, space: Space, normalize: bool) -> None:
+        self.space, self.is_discrete = space, isinstance(space, spaces.Discrete)
+        if isinstance(space, spaces.Discrete):
+            self.size = int(space.n)
+            self.low, self.high = np.array([space.start]), np.array([space.start]) + self.size - 1
+        elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+            self.size = int(np.prod(space.shape))
+            self.low, self.high = space.low.ravel(), space.high.ravel()
+        else:
+            raise InputError(
+                f"The action space {space} is unsupported. Actions can be Discrete or a Box of "
+                "floats."
+            )
+        bounded = is_real_bound(self.low) & is_real_bound(self.high) & (self.low < self.high)
+        low = np.where(bounded, self.low, -1).astype(np.float64)
+        high = np.where(bounded, self.high, 1).astype(np.float64)
+        self._center, self._radius = (high + low) / 2, (high - low) / 2
+        self._normalize = normalize
+        self.scaling = (self._center, self._radius) if normalize else (low * 0, low * 0 + 1)
+        """A Box action is the first plus the second times the network's."""
+        self.squashed = bounded & (normalize and not self.is_discrete)
+        """Which of the network's outputs go through tanh."""
+
+    def to_unit(self, actions: Array) -> Array:
+        return np.asarray((actions - self._center) / self._radius)
+
+    def from_unit(self, actions: Array) -> Array:
+        return np.asarray(self._center + self._radius * actions)
+
+    def encode(self, actions: Array) -> Array:
+        """From the env's terms to the network's."""
+        if self.is_discrete:
+            return np.asarray(actions.astype(np.int64) - self.low[0])
+        clipped = np.minimum(np.maximum(actions, self.low), self.high)
+        return (self.to_unit(clipped) if self._normalize else clipped).astype(np.float32)
+
+    def decode(self, actions: Array) -> Array:
+        """From the network's terms to the env's."""
+        if self.is_discrete:
+            return np.asarray(actions + self.low[0])
+        scaled = self.from_unit(actions) if self._normalize else actions
+        return np.asarray(np.minimum(np.maximum(scaled, self.low), self.high), self.space.dtype)

@@ -1,0 +1,47 @@
+"""What a policy takes from observations: named NumPy arrays with the same leading axes.
+
+`vector` is always there, though it may have no columns. Images are uint8 [height, width,
+channels], and a graph's array holds one `Graph` object in each place.
+"""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rollcast.preprocessing.spaces import Array
+
+Features = dict[str, Any]
+VECTOR, MASK = "vector", "mask"
+RAW_VECTOR = "raw_vector"  # before normalising, for a dynamics model
+PREVIOUS, STATE = "previous", "state"  # of a recurrent policy: the action and reward, and its own
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Graph:
+    nodes: Array  # [nodes, features]
+    edges: Array  # [edges, features]
+    links: Array  # [edges, 2]: from, to
+    marked: Array  # the cursor's node, if there is one, and then the nodes of the pointer actions
+
+
+def stacked(items: Sequence[Features]) -> Features:
+    return {name: np.array([item[name] for item in items]) for name in items[0]}
+
+
+def joined(parts: Sequence[Features], axis: int = 0) -> Features:
+    return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
+
+
+def picked(features: Features, index: Any) -> Features:
+    return {name: array[index] for name, array in features.items()}
+
+
+def digest(observation: Features) -> str:
+    result = hashlib.sha256()
+    for part in observation.values():
+        for array in dataclasses.astuple(part) if isinstance(part, Graph) else [part]:
+            result.update(array.tobytes())
+    return result.hexdigest()

@@ -1,0 +1,90 @@
+"""Which observations are images, and their grey scale and resizing."""
+
+import reprlib
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rollcast.errors import InputError
+from rollcast.preprocessing.spaces import Array, Space
+
+_LUMA = np.array([77, 150, 29], np.float32)  # ITU-R BT.601, in 256ths
+
+
+def is_image(space: Space) -> bool:
+    return (
+        isinstance(space, spaces.Box)
+        and space.dtype == np.uint8
+        and 2 <= len(space.shape) <= 4
+        and bool((space.high == 255).all())
+    )
+
+
+class ImageReader:
+    """Takes [H, W], [H, W, C], [C, H, W] or a stack [K, H, W, C], and gives uint8 [H, W, C]."""
+
+    def __init__(self, space: Space, name: str, grayscale: bool, size: list[int] | None) -> None:
+        self.name, self.raw_shape = name, tuple(space.shape or ())
+        raw = self.raw_shape
+        self._is_channels_first = len(raw) == 4 or (len(raw) == 3 and raw[0] < min(raw[1:]))
+        self._own_size = raw[1:3] if self._is_channels_first else raw[:2]
+        self._channels = int(np.prod(raw)) // int(np.prod(self._own_size))
+        colours = raw[-1] if len(raw) == 4 else self._channels
+        self.is_greyed = grayscale and colours == 3
+        self.shape = (*(size or self._own_size), self._channels // (3 if self.is_greyed else 1))
+        self.is_resized = self.shape[:2] != self._own_size
+        self._overlaps = list(map(_overlaps, self._own_size, self.shape[:2]))
+
+    def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
+        frames = self.arranged(self._checked(observation, batch).reshape(-1, *self.raw_shape), np)
+        if self.is_greyed or self.is_resized:
+            frames = self.shrunk(frames.astype(np.float32), np)
+        return np.array(frames, np.uint8, order="C").reshape(*batch, *self.shape)
+
+    def arranged(self, frames: Any, xp: Any) -> Any:
+        """`xp` is NumPy or torch. This and `shrunk` are also what ONNX export traces."""
+        if self._is_channels_first:
+            frames = xp.moveaxis(frames, 1, 3)
+        return frames.reshape(-1, *self._own_size, self._channels)
+
+    def shrunk(self, frames: Any, xp: Any) -> Any:
+        """Every sum is a whole number under 2²⁴, so every runtime gets the same pixels."""
+        (height, width), channels = self._own_size, self.shape[2]
+        if self.is_greyed:
+            grey = _rounded(frames.reshape(-1, 3) @ xp.asarray(_LUMA), 256, xp)
+            frames = grey.reshape(-1, height, width, channels)
+        if self.is_resized:
+            rows, columns = map(xp.asarray, self._overlaps)
+            frames = _rounded(rows @ frames.reshape(-1, height, width * channels), height, xp)
+            frames = _rounded(columns @ frames.reshape(-1, width, channels), width, xp)
+        return frames.reshape(-1, *self.shape)
+
+    def _checked(self, observation: Any, batch: tuple[int, ...]) -> Array:
+        try:
+            array = np.asarray(observation)
+        except (TypeError, ValueError):
+            array = np.array(None)
+        shape = batch + self.raw_shape
+        if array.dtype.kind in "iuf" and array.shape != shape:
+            raise InputError(f"The {self.name} has shape {array.shape}, but should have {shape}.")
+        if array.dtype != np.uint8 and not (
+            array.dtype.kind in "iuf" and (array.clip(0, 255).round() == array).all()
+        ):
+            raise InputError(
+                f"The {self.name} should be whole numbers from 0 to 255 of shape {shape}, not "
+                f"{reprlib.repr(observation)}."
+            )
+        return array
+
+
+def _overlaps(old: int, new: int) -> Array:
+    """[new, old]: how much of each old pixel a new one covers. A row adds up to `old`."""
+    own, other = np.arange(new)[:, None] * old, np.arange(old) * new
+    covered = np.minimum(own + old, other + new) - np.maximum(own, other)
+    return np.asarray(covered.clip(0), np.float32)
+
+
+def _rounded(sums: Any, divisor: int, xp: Any) -> Any:
+    # The extra half keeps the quotient away from whole numbers, where a last bit would matter.
+    return xp.floor((sums + (divisor // 2 + 0.5)) / divisor)

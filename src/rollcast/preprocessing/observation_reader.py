@@ -1,0 +1,78 @@
+"""From a raw observation to `Features`. This half of preprocessing needs no state."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rollcast.errors import InputError
+from rollcast.preprocessing.features import MASK, VECTOR, Features
+from rollcast.preprocessing.graphs import CURSOR_KEY, POINTERS_KEY, GraphReader
+from rollcast.preprocessing.images import ImageReader, is_image
+from rollcast.preprocessing.masks import MASK_KEY, MaskReader
+from rollcast.preprocessing.observations import Place, flattener, leaves, part_at
+from rollcast.preprocessing.spaces import Space
+from rollcast.preprocessing.spec import PolicySpec
+
+
+class ObservationReader:
+    def __init__(self, spec: PolicySpec, origin: str = "") -> None:
+        """`origin` goes into messages, like " from `CartPole-v1`"."""
+        self._spec, space, name = spec, spec.observation_space, f"observation{origin}"
+        parts = leaves(space)
+        taken: list[Place] = [(MASK_KEY,)] if spec.action_mask_source == "observation" else []
+        graphs = [place for place, part in parts.items() if isinstance(part, spaces.Graph)]
+        marks: dict[Any, Space] = {}
+        for graph in filter(None, graphs):
+            beside = [p for key in (CURSOR_KEY, POINTERS_KEY) if (p := (*graph[:-1], key)) in parts]
+            marks |= {place[-1]: parts[place] for place in beside}
+            taken += beside
+        if marks and len(graphs) > 1:
+            raise InputError(f"`{min(marks)}` needs one graph, and the {name} has {len(graphs)}.")
+
+        self.images: dict[str, ImageReader] = {}
+        self.graphs: dict[str, GraphReader] = {}
+        self.places: dict[str, Place] = {}
+        for place, part in parts.items():
+            own_name = name + "".join(f"[{key!r}]" for key in place)
+            if isinstance(part, spaces.Graph):
+                key = f"graph_{len(self.graphs)}"
+                self.graphs[key], self.places[key] = GraphReader(part, own_name, marks), place
+            elif is_image(part):
+                key = f"image_{len(self.images)}"
+                self.images[key] = ImageReader(part, own_name, spec.grayscale, spec.resize)
+                self.places[key] = place
+        self.flatten = flattener(space, name, {*taken, *self.places.values()})
+        self.pointers = sum(graph.pointers for graph in self.graphs.values())
+        self._check_pointers()
+        self.masks = None
+        if self.pointers or spec.action_mask_source != "none":
+            self.masks = MaskReader(spec.action_space, f"action mask{origin}")
+
+    def __call__(self, observation: Any, mask: Any = None, batch: tuple[int, ...] = ()) -> Features:
+        """Graphs and masks are read one observation at a time, with no `batch`."""
+        features: Features = {VECTOR: self.flatten(observation, batch)}
+        for key, place in self.places.items():
+            part = part_at(observation, place)
+            if key in self.images:
+                features[key] = self.images[key](part, batch)
+            else:
+                features[key] = self.graphs[key](part, part_at(observation, place[:-1]))
+        if self.masks:
+            source = self._spec.action_mask_source
+            mask = observation[MASK_KEY] if source == "observation" else mask
+            legal = np.ones(self.masks.size, bool) if source == "none" else self.masks(mask)
+            if self.pointers:
+                legal[-self.pointers :] &= features["graph_0"].marked[-self.pointers :] >= 0
+            features[MASK] = legal
+        return features
+
+    def _check_pointers(self) -> None:
+        actions = self._spec.action_space
+        if self.pointers and not (
+            isinstance(actions, spaces.Discrete) and int(actions.n) >= self.pointers
+        ):
+            raise InputError(
+                f"`{POINTERS_KEY}` gives nodes for the last {self.pointers} actions of a Discrete "
+                f"space, but the action space is {actions}."
+            )

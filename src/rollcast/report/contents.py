@@ -1,0 +1,84 @@
+"""What the report shows of a run, read without running any of the user's code."""
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from rollcast.errors import InputError
+from rollcast.experiment import metrics
+from rollcast.experiment.spec import ExperimentSpec
+from rollcast.preprocessing.spaces import Array
+from rollcast.storage import locks
+from rollcast.storage.formats import CHECKPOINT
+from rollcast.storage.records import TrialRecord
+from rollcast.storage.runs import RunFolder
+from rollcast.sweep.ranking import RankedSetting, Ranking
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    steps: Array
+    """On the study's clock."""
+    time_s: Array
+    values: Array
+
+
+class RunContents:
+    def __init__(self, run: RunFolder) -> None:
+        self.run, self.study, self.is_live = run, ExperimentSpec.of(run), locks.is_held(run.path)
+        self.trials: list[TrialRecord] = []
+        self.curves: dict[str, Curve] = {}
+        self.steps: dict[str, int] = {}
+        clock = metrics.CLOCKS[self.study.clock]
+        self.curve_name, key = _curve_of(self.study)
+        for folder in run.trials():
+            trial, rows = folder.record(), list(folder.history)
+            self.trials.append(trial)
+            self.steps[trial.id] = rows[-1][clock] if rows else 0
+            columns = (clock, metrics.TIME, key)
+            points = [[row[c] for c in columns] for row in rows if row.get(key) is not None]
+            if points:
+                self.curves[trial.id] = Curve(*np.array(points, float).T)
+            if trial.status != "TERMINATED" and trial.metric:
+                values = (row[trial.metric] for row in reversed(rows) if trial.metric in row)
+                trial.score = next(values, None)
+
+    @property
+    def name(self) -> str:
+        return self.run.path.name
+
+    @functools.cached_property
+    def ranking(self) -> Ranking:
+        return Ranking.of(self.trials, self.study)
+
+    @property
+    def searched(self) -> list[TrialRecord]:
+        return [trial for trial in self.trials if trial.phase == "search"]
+
+    def example(self) -> dict[str, Any] | None:
+        """A held-out episode, beside what the best dynamics model predicts of it."""
+        for trial in self.run.ranked_trials() if self.study.learns_dynamics else ():
+            with contextlib.suppress(InputError):  # a live trial may be replacing it
+                if folder := trial.latest_checkpoint():
+                    return dict(CHECKPOINT.read(folder)["state"]["example"])
+        return None
+
+    def curves_of(self, standing: RankedSetting) -> list[Curve]:
+        return [self.curves[trial.id] for trial in standing.trials if trial.id in self.curves]
+
+
+def _curve_of(study: ExperimentSpec) -> tuple[str, str]:
+    """What its learning curves show, and under which key."""
+    config = study.experiment.config
+    if study.learns_dynamics:
+        return "one-step error", metrics.ONE_STEP_ERROR
+    if not study.experiment.data:
+        return "training return", metrics.TRAINING_RETURN
+    if config.get("evaluation_interval"):
+        return "evaluation return", metrics.EVALUATION_RETURN
+    if config.get("held_out_fraction"):
+        return "held-out loss", metrics.HELD_OUT_LOSS
+    return "training loss", f"{metrics.LEARNER}total_loss"

@@ -1,0 +1,63 @@
+"""What a dataset holds, as plain data."""
+
+from typing import Any
+
+import numpy as np
+
+from rollcast.data.dataset import Dataset
+from rollcast.data.episodes import Summary
+from rollcast.data.space_fit import spaces_of
+from rollcast.errors import InputError
+from rollcast.preprocessing import spaces
+from rollcast.settings import overrides as overriding
+from rollcast.settings.data import DataSettings
+
+_BINS = 10
+
+
+def describe(path: str, overrides: overriding.Overrides) -> dict[str, Any]:
+    """`overrides` are those of an experiment's `data`, such as `data.columns.reward=r`."""
+    for keys in overrides:
+        if keys[0] != "data" or keys[1:2] in ((), ("paths",)):
+            raise InputError(
+                f"`{'.'.join(keys)}` does not say how to read a dataset. Write it like "
+                "`data.columns.reward=r`."
+            )
+    values = overriding.apply({"data": {"paths": [path]}}, overrides)["data"]
+    dataset = Dataset.open(DataSettings.parse(values, "data"))
+    summaries = {name: episodes.summary for name, episodes in dataset.policies.items()}
+    policies = {name: _figures([own]) | _spaces(own) for name, own in summaries.items()}
+    return {
+        "kind": "dataset",
+        "files": dataset.files,
+        "formats": dataset.formats,
+        **(
+            next(iter(policies.values())) if len(policies) == 1 else _figures([*summaries.values()])
+        ),
+        "policies": policies,
+    }
+
+
+def _figures(summaries: list[Summary]) -> dict[str, Any]:
+    lengths, returns, terminated = (
+        np.concatenate([getattr(summary, name) for summary in summaries])
+        for name in ("lengths", "returns", "terminated")
+    )
+    low, high = float(returns.min()), float(returns.max())
+    edges = np.unique(np.linspace(low, high, _BINS + 1)) if low < high else np.array([low, high])
+    return {
+        "episodes": len(lengths),
+        "steps": int(lengths.sum()),
+        "terminated": int(terminated.sum()),
+        "truncated": int((~terminated).sum()),
+        "length_max": int(lengths.max()),
+        "return_mean": float(returns.mean()),
+        "return_min": low,
+        "return_max": high,
+        "histogram": {"edges": edges.tolist(), "counts": np.histogram(returns, edges)[0].tolist()},
+    }
+
+
+def _spaces(summary: Summary) -> dict[str, Any]:
+    observations, actions = map(spaces.describe, spaces_of(summary))
+    return {"observation_space": observations, "action_space": actions, "sha256": summary.sha256}

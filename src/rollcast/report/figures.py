@@ -1,0 +1,191 @@
+"""The report's figures. Each is returned as the address of an embedded SVG image."""
+
+import base64
+import contextlib
+import io
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from rollcast.formatting import parameter, short_name, unit
+from rollcast.report.contents import Curve, RunContents
+from rollcast.settings import search
+from rollcast.settings.search import Space
+from rollcast.sweep import pbt
+from rollcast.sweep.ranking import bootstrap_interval, interquartile_mean
+
+COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7b61c9", "#8c6d31")
+GREY = "#c3c8cf"
+_POINTS = 200
+_MOST_FEATURES = 8
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a `$` in a user's name is text
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#8a919c",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#eceef1",
+}
+
+
+@contextlib.contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have the full text
+        yield
+
+
+def color(index: int) -> str:
+    return COLORS[index] if index < len(COLORS) else GREY
+
+
+def learning_curves(groups: Sequence[Sequence[Curve]], runs: Sequence[RunContents]) -> str | None:
+    """A line for each group's interquartile mean, in a band from its lowest to its highest seed."""
+    if not any(groups):
+        return None
+    figure, panels = _panels(2, per_row=2, height=3.1)
+    clock = " or ".join(dict.fromkeys(unit(run.study.clock) for run in runs))
+    quantity = " or ".join(dict.fromkeys(run.curve_name for run in runs))
+    for axes, field, label in zip(
+        panels, ("steps", "time_s"), (clock, "seconds of training"), strict=True
+    ):
+        for index, curves in reversed(list(enumerate(groups))):
+            if curves:
+                _band(axes, [(getattr(curve, field), curve.values) for curve in curves], index)
+        axes.set(xlabel=label, ylabel=quantity)
+        if all(run.study.learns_dynamics for run in runs):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+            axes.yaxis.set_minor_formatter(ticker.NullFormatter())
+    panels[0].xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    return _embedded(figure)
+
+
+def _band(axes: Axes, series: list[tuple[Any, Any]], index: int) -> None:
+    # Only where every seed has data: the band would jump wherever one of them starts or ends.
+    start, end = max(x[0] for x, _ in series), min(x[-1] for x, _ in series)
+    grid = np.linspace(start, max(start, end), _POINTS)
+    values = np.array([np.interp(grid, x, y) for x, y in series])
+    is_leading = index < len(COLORS)
+    style: dict[str, Any] = {"color": color(index), "linewidth": 1.6 if is_leading else 0.7}
+    axes.plot(grid, interquartile_mean(values), marker="." if end <= start else "", **style)
+    if len(series) > 1 and is_leading:
+        axes.fill_between(grid, values.min(0), values.max(0), color=color(index), alpha=0.15, lw=0)
+
+
+def intervals(labels: Sequence[str], scores: Sequence[Sequence[float]], metric: str) -> str | None:
+    if not any(len(each) > 1 for each in scores):
+        return None
+    figure, (axes,) = _panels(1, per_row=1, height=0.75 + 0.3 * len(labels))
+    for index, each in enumerate(scores):
+        if ends := bootstrap_interval(each):
+            axes.plot(ends, [index] * 2, color=color(index), lw=9, alpha=0.3, solid_capstyle="butt")
+        if each:
+            axes.plot(each, [index] * len(each), ".", color=color(index))
+            axes.plot(interquartile_mean(each), index, "|", color="#1c2430", ms=13, mew=1.8)
+    axes.set_yticks(range(len(labels)), [_clipped(label) for label in labels])
+    axes.set(xlabel=metric, ylim=(len(labels) - 0.5, -0.5))
+    return _embedded(figure)
+
+
+def scores_by_setting(contents: RunContents) -> str | None:
+    study = contents.study
+    scored = [t for t in contents.searched if t.score is not None and t.status != "ERROR"]
+    if not scored or not study.spaces:
+        return None
+    figure, panels = _panels(len(study.spaces), per_row=3, height=2.5)
+    for axes, space in zip(panels, study.spaces, strict=True):
+        for trial in scored:
+            fill = COLORS[0] if trial.ended_by == "stop" else "none"
+            position = _position(space, trial.latest_params[space.name])
+            axes.plot(position, trial.score or 0.0, "o", mec=COLORS[0], mfc=fill, ms=5, alpha=0.8)
+        _scale(axes, "x", space)
+        axes.set_ylabel(study.sweep.metric)
+    return _embedded(figure)
+
+
+def pbt_schedule(contents: RunContents) -> str | None:
+    """Each member's values over the run, and in colour those that led to the winner's weights."""
+    study, winner = contents.study, contents.ranking.winner
+    if not study.mutations or winner is None:
+        return None
+    figure, panels = _panels(len(study.mutations), per_row=3, height=2.5)
+    end = max(contents.steps.values())
+    lines = [(trial.first_params or trial.params, trial.exploits, 0) for trial in contents.searched]
+    lines.append((winner.trials[0].params, winner.trials[0].changes, 1))
+    for axes, space in zip(panels, study.mutations, strict=True):
+        for first, changes, is_winner in lines:
+            params = [first, *(change["params"] for change in changes)]
+            values = [_position(space, pbt.value_of(study, each, space)) for each in params]
+            steps = [0, *(change[study.clock] for change in changes), end]
+            style: dict[str, Any] = {"color": COLORS[0], "lw": 2} if is_winner else {"color": GREY}
+            axes.step(steps, [*values, values[-1]], where="post", **style)
+        _scale(axes, "y", space)
+        axes.set_xlabel(unit(study.clock))
+        axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    return _embedded(figure)
+
+
+def predictions(example: dict[str, Any] | None) -> str | None:
+    if example is None:
+        return None
+    shown = min(example["real"]["observations"].shape[1], _MOST_FEATURES)
+    figure, panels = _panels(shown + 1, per_row=3, height=2.2)
+    for (name, own), style in zip(example.items(), ("-", "--"), strict=True):
+        columns = [*own["observations"].T[:shown], own["rewards"]]
+        for axes, values in zip(panels, columns, strict=True):
+            shade = COLORS[name == "predicted"]
+            axes.plot(np.arange(len(values)) + 1, values, style, color=shade, label=name)
+    for index, axes in enumerate(panels):
+        axes.set(xlabel="steps ahead", ylabel=f"feature {index}" if index < shown else "reward")
+    panels[0].legend()
+    return _embedded(figure)
+
+
+def _position(space: Space, value: Any) -> float:
+    if space.kind not in search.LISTED:
+        return float(value)
+    return space.arguments.index(value) if value in space.arguments else math.nan
+
+
+def _scale(axes: Axes, which: str, space: Space) -> None:
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    axis.set_label_text(_clipped(short_name(space.name)))
+    if space.kind in search.LISTED:
+        labels = [_clipped(parameter(value), 16) for value in space.arguments]
+        is_crowded = which == "x" and sum(map(len, labels)) > 30
+        axis.set_ticks(range(len(labels)), labels, rotation=30 if is_crowded else 0)
+        axes.set(**{f"{which}lim": (-0.5, len(labels) - 0.5)})
+    elif space.kind == "loguniform":
+        axes.set(**{f"{which}scale": "log"})
+        low, high = axis.get_view_interval()
+        axis.set_ticks([float(f"{tick:.2g}") for tick in np.geomspace(low, high, 9)[1::2]])
+        axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+        axis.set_minor_locator(ticker.NullLocator())
+
+
+def _clipped(text: str, most: int = 36) -> str:
+    text = "".join(character if character.isprintable() else "?" for character in text)
+    return text if len(text) <= most else f"…{text[1 - most :]}"
+
+
+def _panels(count: int, per_row: int, height: float) -> tuple[Figure, list[Axes]]:
+    per_row = 2 if count == 4 else min(per_row, count)
+    rows = math.ceil(count / per_row)
+    figure = Figure(figsize=(10, height * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, per_row, index + 1) for index in range(count)]
+
+
+def _embedded(figure: Figure) -> str:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

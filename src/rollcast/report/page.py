@@ -1,0 +1,124 @@
+"""Fill the template. It escapes everything, and the page allows no script and no request."""
+
+import collections
+import datetime
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from rollcast import formatting
+from rollcast.errors import InputError
+from rollcast.report import figures
+from rollcast.report.contents import RunContents
+from rollcast.storage import atomic, mirrors
+from rollcast.storage.runs import RunFolder
+from rollcast.sweep.ranking import RankedSetting
+
+_MARK = '<meta name="generator" content="Rollcast">'
+_MOST_CURVES = 100
+
+
+def write(paths: Sequence[Path], out: Path | None) -> Path:
+    runs = [RunContents(RunFolder.open(path)) for path in paths]
+    beside = Path(f"{runs[0].name}.html") if mirrors.is_url(paths[0]) else paths[0] / "report.html"
+    out = out or beside
+    if mirrors.is_url(out):
+        raise InputError("--out is a URL, but a report is written to a local file.")
+    try:
+        if out.exists() and out.stat().st_size and _MARK not in out.read_text(errors="replace"):
+            raise InputError(f"{out} exists and is not a report. Choose another --out.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        atomic.replace_file(out, render(runs))
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    return out
+
+
+def render(runs: Sequence[RunContents]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    for name in ("number", "interval", "parameter", "parameters", "short_name", "unit"):
+        environment.filters[name] = getattr(formatting, name)
+    with figures.styled():
+        return environment.get_template("page.html").render(
+            runs=[_section(run) for run in runs],
+            comparison=_comparison(runs) if len(runs) > 1 else None,
+            color=figures.color,
+            written=datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
+        )
+
+
+def _comparison(runs: Sequence[RunContents]) -> dict[str, Any]:
+    """Each run by its winner. They stay in the given order, as their metrics may differ."""
+    winners = [run.ranking.winner or RankedSetting([]) for run in runs]
+    names = [run.name for run in runs]
+    if len(set(names)) < len(names):
+        names = [mirrors.shown(run.run.path) for run in runs]
+    metric = " / ".join(dict.fromkeys(run.study.sweep.metric for run in runs))
+    return {
+        "rows": [
+            {
+                "name": name,
+                "env": formatting.parameter(run.study.values.get("env", "no env")),
+                "metric": run.study.sweep.metric,
+                "winner": winner.as_dict() if winner.trials else None,
+            }
+            for name, run, winner in zip(names, runs, winners, strict=True)
+        ],
+        "curves": figures.learning_curves(list(map(RunContents.curves_of, runs, winners)), runs),
+        "intervals": figures.intervals(names, [winner.scores for winner in winners], metric),
+    }
+
+
+def _section(run: RunContents) -> dict[str, Any]:
+    ranking, study = run.ranking, run.study
+    outcomes = {"stop": "finished", "scheduler": "stopped early", "time_budget": "out of time"}
+    others = {"ERROR": "failed", "RUNNING": "running" if run.is_live else "unfinished"}
+    counts = collections.Counter(
+        outcomes[t.ended_by] if t.ended_by else others.get(t.status, "unfinished")
+        for t in run.trials
+    )
+    stages = [("Search" if study.is_sweep else "Training", ranking.search)]
+    if ranking.confirmed:
+        stages.insert(0, ("Confirmation on fresh seeds", ranking.confirmed))
+    return {
+        "name": run.name,
+        "study": study,
+        "env": formatting.parameter(study.values.get("env", "no env")),
+        "is_live": run.is_live,
+        "counts": counts,
+        "steps": sum(run.steps.values()),
+        "is_confirmed": ranking.is_confirmed,
+        "winner": ranking.winner and ranking.winner.as_dict(),
+        "stages": [_stage(run, title, standings) for title, standings in stages],
+        "scores_by_setting": figures.scores_by_setting(run),
+        "predictions": figures.predictions(run.example()),
+        "pbt_schedule": figures.pbt_schedule(run),
+        "changes": ranking.winner.trials[0].changes if ranking.winner else [],
+        "failed": [trial for trial in run.trials if trial.error],
+        "launches": [{**each, "line": shlex.join(each["command"])} for each in run.run.launches()],
+        "reproduce": shlex.join(["rollcast", "train", mirrors.shown(run.run.experiment_file)]),
+    }
+
+
+def _stage(run: RunContents, title: str, standings: list[RankedSetting]) -> dict[str, Any]:
+    leading = standings[: len(figures.COLORS)]
+    labels = [f"rank {rank}" for rank in range(1, len(leading) + 1)]
+    settings = [standing.as_dict() for standing in standings]
+    return {
+        "title": title,
+        "settings": settings,
+        "names": list(dict.fromkeys(name for setting in settings for name in setting["params"])),
+        "curves": figures.learning_curves(
+            [run.curves_of(s) for s in standings[:_MOST_CURVES]], [run]
+        ),
+        "intervals": figures.intervals(labels, [s.scores for s in leading], run.study.sweep.metric),
+    }

@@ -1,0 +1,111 @@
+"""What a run, a trial, a checkpoint, a policy or a dataset holds, as plain data."""
+
+from pathlib import Path
+from typing import Any
+
+from rollcast.errors import InputError
+from rollcast.experiment import metrics
+from rollcast.experiment.spec import ExperimentSpec
+from rollcast.settings.overrides import Overrides
+from rollcast.storage import locks, mirrors
+from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
+from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
+from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint, is_saved_at
+from rollcast.sweep.ranking import Ranking
+
+_ERRORS = [prefix + name for name in metrics.MODEL_ERRORS for prefix in ("", "baseline_")]
+
+
+def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
+    path, own_files = mirrors.local(given, "reader"), (RUN, TRIAL, CHECKPOINT, POLICY)
+    is_remote_data = mirrors.is_url(given) and not is_saved_at(path)
+    if not is_remote_data:
+        path = mirrors.opened(given)
+    if any(path.name == kind.file and kind.is_in(path.parent) for kind in own_files):
+        path = path.parent
+    if is_remote_data or not any(kind.is_in(path) for kind in own_files):
+        from rollcast.report import dataset_summary
+
+        _refuse_what_is_no_dataset(path)
+        return dataset_summary.describe(given, overrides)
+    if overrides:
+        raise InputError(f"Overrides say how to read a dataset, and {given} is none.")
+    if RUN.is_in(path):
+        return inspect_run(RunFolder.open(path))
+    if TRIAL.is_in(path):
+        return {"kind": "trial", **_trial(TrialFolder(path.resolve()), locks.is_held(path))}
+    if POLICY.is_in(path):
+        return {"kind": "policy", **_policy(path, POLICY.read(path))}
+    checkpoint = Checkpoint.read(find_checkpoint(path, "latest"))
+    policy = _policy(path / POLICY_FOLDER, checkpoint.policy)
+    return {"kind": "checkpoint", **checkpoint.progress, **policy}
+
+
+def _refuse_what_is_no_dataset(path: Path) -> None:
+    if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
+        raise InputError(f"To see an experiment's settings: rollcast train {path} --dry-run")
+    for kind in (RUN, TRIAL, CHECKPOINT):
+        for inner in sorted(file.parent for file in path.glob(f"*/{kind.file}")):
+            if kind.is_in(inner):
+                raise InputError(f"{path} holds what Rollcast saved. Name one, such as {inner}.")
+
+
+def inspect_run(run: RunFolder) -> dict[str, Any]:
+    study, is_live = ExperimentSpec.of(run), locks.is_held(run.path)
+    ranking = Ranking.of([trial.record() for trial in run.trials()], study)
+    places = {trial_id: place for place, trial_id in enumerate(ranking.trial_ids())}
+    trials = sorted(run.trials(), key=lambda trial: places.get(trial.path.name, len(places)))
+    return {
+        "kind": "run",
+        "path": mirrors.shown(run.path),
+        "experiment": study.values,
+        "launches": run.launches(),
+        "ranking": describe_ranking(ranking, study) if study.is_sweep else None,
+        "trials": [_trial(trial, is_live) for trial in trials],
+    }
+
+
+def describe_ranking(ranking: Ranking, study: ExperimentSpec) -> dict[str, Any]:
+    return {
+        "metric": study.sweep.metric,
+        "confirmed": ranking.is_confirmed,
+        "settings": [standing.as_dict() for standing in ranking.final],
+    }
+
+
+def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
+    record, latest = trial.record(), trial.history.latest()
+    if record.status in ("PENDING", "RUNNING") and not is_live:
+        record.status = "PAUSED"  # killed before it could say so
+    checkpoint, best = trial.latest_checkpoint(), trial.best_checkpoint()
+    return {
+        **vars(record),
+        "iterations": latest.get(metrics.ITERATION, 0),
+        "env_steps": latest.get(metrics.ENV_STEPS, 0),
+        "updates": latest.get(metrics.UPDATES, 0),
+        "held_out_loss": latest.get(metrics.HELD_OUT_LOSS),
+        **{name: latest[name] for name in _ERRORS if name in latest},
+        "time_s": latest.get(metrics.TIME, 0.0),
+        "episode_return": latest.get(
+            metrics.EVALUATION_RETURN, latest.get(metrics.TRAINING_RETURN)
+        ),
+        "checkpoint": checkpoint and mirrors.shown(checkpoint),
+        "best_checkpoint": best and mirrors.shown(best),
+        "best_episode_return": max(trial.scores().values(), default=None),
+    }
+
+
+def _policy(folder: Path, document: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "policy": mirrors.shown(folder.resolve()),
+        "algorithm": document["trained_with"]["algorithm"],
+        "env": document["trained_with"]["settings"]["env"],
+        "parameters": _size(document["weights"]),
+        "network": document["spec"]["kind"],
+        **{key: value for key, value in document["spec"].items() if key != "kind"},
+        "config": document["trained_with"]["settings"],
+    }
+
+
+def _size(weights: Any) -> int:
+    return sum(map(_size, weights.values())) if isinstance(weights, dict) else int(weights.size)

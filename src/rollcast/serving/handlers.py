@@ -1,0 +1,159 @@
+"""From the body of `POST /act` to its answer."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces as gym_spaces
+from pydantic import BaseModel, Field
+
+from rollcast.errors import InputError, NonFiniteError, suggestion
+from rollcast.nn.custom_encoder import with_code
+from rollcast.policy.policy import Policy, policy_from, read_policy
+from rollcast.preprocessing import spaces
+from rollcast.preprocessing.spaces import Space
+from rollcast.serving.states import StateCodec
+from rollcast.settings.base import Number, Settings
+from rollcast.storage import trees
+
+LARGEST_BATCH = 1024
+_PER_STEP = ("state", "reward", "target_return", "prev_action", "action_mask")
+
+
+class Step(Settings):
+    """One step. For a batch, `observation` and whatever differs between its steps are lists."""
+
+    observation: Any
+    """Raw, as the env gave it."""
+    state: str | None = None
+    """From the last answer in this episode, or null to begin one."""
+    reward: Number | None = None
+    """What the last action earned. A Decision Transformer needs it, and an LSTM may."""
+    target_return: Number | None = None
+    """For a Decision Transformer: the return to ask of this episode."""
+    prev_action: Any = None
+    """The last action, if the env was given another than the one in the last answer."""
+    action_mask: Any = None
+    """Which actions are legal, where the policy needs that and the observation does not say."""
+    policy_id: str | None = None
+    """Which policy, where there are several."""
+    explore: bool = False
+    """Sample the action."""
+
+
+_FIELDS = Step.names()
+
+
+class Answer(BaseModel):
+    """For a batch, both are lists."""
+
+    action: Any
+    state: str | None = Field(description="To send with the next step. Null if there is no memory.")
+
+
+def read_servable(path: str | Path, allow_code: bool) -> dict[str, Any]:
+    """What is no policy is refused here, before a port is opened or a replica starts."""
+    document = with_code(read_policy(path), None, allow_code)
+    policy_from(document, np.random.default_rng())
+    return document
+
+
+class ActHandler:
+    def __init__(self, document: dict[str, Any]) -> None:
+        self._policy = policy_from(document, np.random.default_rng())
+        self._trained_with = document["trained_with"]
+        digest = hashlib.sha256()
+        for weight in trees.split(document["weights"])[1].values():
+            digest.update(weight.tobytes())
+        self._codecs = {
+            name: StateCodec(state, digest.digest() + name.encode())
+            for name in self._policy.policy_ids
+            if (state := self._policy.only(name).get_initial_state())
+        }
+
+    def describe(self) -> dict[str, Any]:
+        """Infinite bounds are written as in stored policies: {"$float": "inf"}."""
+        policies = {
+            name: {
+                "observation_space": spaces.describe(self._policy.only(name).observation_space),
+                "action_space": spaces.describe(self._policy.only(name).action_space),
+                "has_state": name in self._codecs,
+            }
+            for name in self._policy.policy_ids
+        }
+        only = next(iter(policies.values())) if len(policies) == 1 else {}
+        origin = {
+            "algorithm": self._trained_with["algorithm"],
+            "env": self._trained_with["settings"]["env"],
+        }
+        return dict(trees.split({**origin, **only, "policies": policies})[0])
+
+    def is_batch(self, body: dict[str, Any]) -> bool:
+        """A batch is nested one list deeper than an observation."""
+        policy_id = body.get("policy_id")
+        space = self._policy.only(
+            policy_id if isinstance(policy_id, str) else None
+        ).observation_space
+        depth, value = 0, body.get("observation")
+        while isinstance(value, list) and value:
+            depth, value = depth + 1, value[0]
+        return depth == _depth_of(space) + 1
+
+    def answer_batch(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        count = len(body["observation"])
+        if count > LARGEST_BATCH:
+            raise InputError(
+                f"The batch has {count:,} observations, and the limit is {LARGEST_BATCH:,}."
+            )
+        columns = {"observation": body["observation"]}
+        for name in _PER_STEP:
+            value = body.get(name)
+            if isinstance(value, list) and len(value) == count:
+                columns[name] = value
+            elif value is not None and (name != "target_return" or isinstance(value, list)):
+                raise InputError(f"For {count} observations, `{name}` should be a list of {count}.")
+        for index in range(count):
+            try:
+                yield self.answer(body | {name: column[index] for name, column in columns.items()})
+            except InputError as error:
+                raise InputError(f"At index {index} of the batch: {error}") from None
+
+    def answer(self, body: dict[str, Any]) -> dict[str, Any]:
+        if unknown := body.keys() - _FIELDS:
+            hint = suggestion(min(unknown), _FIELDS) or f" Choose from: {', '.join(_FIELDS)}."
+            raise InputError(f"{min(unknown)!r} is not a field of a request.{hint}")
+        step = Step.parse(body)
+        policy = self._policy.only(step.policy_id)
+        codec = self._codecs.get(policy.policy_ids[0])
+        state, target = self._state_of(step, policy, codec)
+        try:
+            with np.errstate(all="ignore"):  # an overflow is reported as the NaN that it leads to
+                result = policy.compute_single_action(
+                    *(step.observation, state),
+                    prev_action=step.prev_action,
+                    prev_reward=step.reward,
+                    explore=step.explore,
+                    action_mask=step.action_mask,
+                )
+        except NonFiniteError as error:
+            raise InputError(str(error)) from None
+        action, text = (result[0], codec.encode(result[1], target)) if codec else (result, None)
+        return {"action": np.asarray(action).tolist(), "state": text}
+
+    def _state_of(self, step: Step, policy: Policy, codec: StateCodec | None) -> tuple[Any, Any]:
+        if step.state is None:
+            return policy.get_initial_state(target_return=step.target_return), step.target_return
+        if codec is None:
+            raise InputError("This policy has no memory, so `state` should be null.")
+        state, target = codec.decode(step.state)
+        if step.target_return not in (None, target):
+            raise InputError("`target_return` cannot change in the middle of an episode.")
+        return state, target
+
+
+def _depth_of(space: Space) -> int:
+    if isinstance(space, gym_spaces.Tuple):
+        return 1 + _depth_of(space.spaces[0])
+    return len(space.shape or ())

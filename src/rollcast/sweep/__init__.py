@@ -1,0 +1,1 @@
+"""Sweeps: choosing, scheduling and ranking trials, and running them under Ray Tune."""

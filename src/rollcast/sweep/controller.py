@@ -1,0 +1,286 @@
+"""Decides which trial runs next, and keeps the run folder's records. It knows nothing of Tune."""
+
+import collections
+import itertools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rollcast import seeding
+from rollcast.algorithms.base.placement import Placement
+from rollcast.errors import InputError, notices
+from rollcast.experiment import metrics
+from rollcast.experiment.messages import TrialRequest, TrialResult
+from rollcast.experiment.spec import ExperimentSpec
+from rollcast.settings import yaml_io
+from rollcast.storage import atomic, mirrors
+from rollcast.storage.formats import SWEEP
+from rollcast.storage.records import EndedBy, Status, TrialRecord
+from rollcast.storage.runs import RunFolder
+from rollcast.sweep import pbt, searchers
+from rollcast.sweep.early_stopping import EarlyStopping
+from rollcast.sweep.ranking import Ranking, finalists
+
+BEST_FILE = "best.yaml"
+_DOWNLOAD_INTERVAL_S = 10.0  # of a running trial's folder from S3, for W&B to follow
+_SAVE_INTERVAL_S = 2.0  # ranking takes longer with every trial, so it is not done after each
+
+
+class SweepController:
+    def __init__(self, study: ExperimentSpec, run: RunFolder) -> None:
+        self.study, self._run, self._sweep = study, run, study.sweep
+        self.trials = {folder.path.name: folder.record() for folder in run.trials()}
+        self.live: set[str] = set()
+        self.halted = False
+        self._restarts = collections.Counter[str]()
+        self._downloaded_at: dict[str, float] = {}
+        self._earlier_s = SWEEP.read(run.path)["search_time_s"] if SWEEP.is_in(run.path) else 0.0
+        self._started_at: float | None = None
+        self._search_is_over = False
+        self._saved_at = 0.0
+        self._queue = collections.deque(t for t in self._phase("search") if self._can_go_on(t))
+        if self._sweep.scheduler == "pbt":
+            self._queue = collections.deque(pbt.still_to_train(study, run, list(self._queue)))
+        self._unproposed = (self._add(**fields) for fields in self._proposals())
+        self._stopping = self._rebuilt_stopping()
+
+    @property
+    def search_time_s(self) -> float:
+        running = 0.0 if self._started_at is None else time.monotonic() - self._started_at
+        return float(self._earlier_s + running)
+
+    @property
+    def is_out_of_time(self) -> bool:
+        budget = self._sweep.time_budget_s
+        return not self._search_is_over and budget is not None and self.search_time_s >= budget
+
+    @property
+    def expected_trials(self) -> int:
+        confirm, study = self._sweep.confirm, self.study
+        retrained = min(confirm.top, study.num_proposals) * confirm.seeds if confirm else 0
+        return max(study.num_proposals * len(study.seeds) + retrained, len(self.trials))
+
+    def start(self) -> None:
+        self._started_at = time.monotonic()
+
+    def would_train(self) -> bool:
+        """Whether a launch has anything to do. Unlike `has_work`, this writes nothing."""
+        is_unfinished = any(map(self._can_go_on, self._phase("search"))) or any(self._proposals())
+        if is_unfinished and not self.is_out_of_time:
+            return True
+        return any(not trial or self._can_go_on(trial) for _, _, trial in self._confirmations())
+
+    def has_work(self) -> bool:
+        """Whether a job is ready now. If none is and none is live, the run is over."""
+        if self.halted:
+            return False
+        if self.is_out_of_time:
+            self._queue.clear()
+        elif not self._queue and not self._search_is_over:
+            self._queue.extend(itertools.islice(self._unproposed, 1))
+            if not self._queue and not self.live and self._sweep.scheduler == "pbt":
+                self._queue.extend(self._next_generation())
+        if not self._queue and not self.live and not self._search_is_over:
+            self._end_search()
+            self._queue.extend(self._confirmation_trials())
+        return bool(self._queue)
+
+    def next_request(self) -> TrialRequest | None:
+        limit = self._sweep.max_concurrent_trials
+        while not (limit and len(self.live) >= limit) and self.has_work():
+            trial = self._queue.popleft()
+            try:
+                job = self._job_for(trial)
+            except InputError as error:  # settings that are each valid may not fit together
+                self._set(trial, "ERROR", error=str(error))
+                notices.warning("Trial %s cannot run: %s", trial.id, error)
+                continue
+            self._set(trial, "PENDING")
+            self.live.add(trial.id)
+            return job
+        return None
+
+    def on_start(self, trial_id: str) -> None:
+        self._set(self.trials[trial_id], "RUNNING")
+
+    def on_result(self, trial_id: str, news: TrialResult) -> None:
+        trial = self.trials[trial_id]
+        trial.score = news.score
+        is_due = time.monotonic() - self._downloaded_at.get(trial_id, 0) > _DOWNLOAD_INTERVAL_S
+        if is_due or news.milestones or news.state != "training":
+            self._download(trial_id)
+        judge = self._stopping if trial.phase == "search" else None
+        verdicts = [judge.should_stop(trial_id, m, news.score) for m in news.milestones if judge]
+        if news.state == "finished":
+            self._set(trial, "TERMINATED", "stop")
+        elif any(verdicts):
+            self._set(trial, "TERMINATED", "scheduler")
+        elif news.state == "paused":
+            self._set(trial, "PAUSED")
+        if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
+            self._save_ranking()
+
+    def on_failure(self, trial_id: str, cause: str, is_loss: bool = False) -> None:
+        """`is_loss`: a process died, and the trial may restart from its last checkpoint."""
+        trial, limit = self.trials[trial_id], self.study.experiment.max_failures
+        self._download(trial_id)
+        # A signal that reaches Ray's own processes kills trials, which is not their fault.
+        if self.halted:
+            self._set(trial, "PAUSED")
+        elif is_loss and self._restarts[trial_id] < limit:
+            self._restarts[trial_id] += 1
+            count = f"{self._restarts[trial_id]} of {limit}"
+            notices.warning("Trial %s restarts (%s). %s", trial_id, count, cause.splitlines()[0])
+            self._set(trial, "PAUSED")
+            self._queue.appendleft(trial)
+            self._stopping = self._rebuilt_stopping()
+        else:
+            note = f" It has restarted {limit} times (`max_failures`)." if is_loss and limit else ""
+            self._set(trial, "ERROR", error=cause + note)
+
+    def _download(self, trial_id: str) -> None:
+        self._downloaded_at[trial_id] = time.monotonic()
+        mirrors.download(self._run.trial(trial_id).path)
+
+    def finish(self) -> None:
+        """Record how things stand, whether the run is over or was interrupted."""
+        for trial_id in sorted(self.live):
+            self._download(trial_id)
+            self._set(self.trials[trial_id], "PAUSED")
+        self._save_ranking()
+        if self.study.is_sweep and (winner := self.ranking().winner):
+            best = self.study.trial_spec_of(winner.trials[0]).as_dict()
+            atomic.replace_file(self._run.path / BEST_FILE, yaml_io.dumps(best))
+            mirrors.upload(self._run.path / BEST_FILE)
+
+    def ranking(self) -> Ranking:
+        return Ranking.of(self.trials.values(), self.study)
+
+    def _set(
+        self,
+        trial: TrialRecord,
+        status: Status,
+        ended_by: EndedBy | None = None,
+        error: str | None = None,
+    ) -> None:
+        trial.status, trial.ended_by, trial.error = status, ended_by, error
+        if status not in ("PENDING", "RUNNING"):
+            self.live.discard(trial.id)
+        self._run.trial(trial.id).write(trial)
+
+    def _save_ranking(self) -> None:
+        self._saved_at = time.monotonic()
+        if self.study.is_sweep:
+            ranking = self.ranking().trial_ids()
+            SWEEP.write(self._run.path, {"ranking": ranking, "search_time_s": self.search_time_s})
+            mirrors.upload(self._run.path / SWEEP.file)
+
+    def _phase(self, phase: str) -> list[TrialRecord]:
+        return [trial for trial in self.trials.values() if trial.phase == phase]
+
+    def _can_go_on(self, trial: TrialRecord) -> bool:
+        if trial.status != "TERMINATED":
+            return True
+        progress = self._run.trial(trial.id).progress()
+        is_done = progress is not None and self.study.stop.reached(progress)
+        return trial.ended_by != "scheduler" and not is_done
+
+    def _add(self, seed: int, **fields: Any) -> TrialRecord:
+        trial = TrialRecord(f"{len(self.trials):05d}", seed, **fields)
+        self._run.add_trial(trial)
+        self.trials[trial.id] = trial
+        return trial
+
+    def _proposals(self) -> Iterator[dict[str, Any]]:
+        """The seed and the setting of each search trial that does not exist yet."""
+        study, earlier = self.study, self._phase("search")
+        taken = collections.defaultdict(set)  # the seeds on which each setting has run
+        for trial in earlier:
+            taken[trial.setting].add(trial.seed)
+        by_proposal = {trial.proposal: trial.params for trial in earlier}
+        for number in range(study.num_proposals):
+            if number in by_proposal and not study.experiment.seeds:
+                continue
+            params = by_proposal.get(number) or searchers.propose(
+                study, number, self._phase("search")
+            )
+            used = taken[TrialRecord("", 0, params).setting]
+            for seed in self._seeds_for(used):
+                used.add(seed)
+                yield {"seed": seed, "params": params, "proposal": number}
+
+    def _seeds_for(self, used: set[int]) -> list[int]:
+        """A setting that comes up again gets a new seed, since the same would tell nothing new."""
+        seeds = [seed for seed in self.study.seeds if seed not in used]
+        if seeds or self.study.experiment.seeds:
+            return seeds
+        rng = seeding.generator(self.study.seeds[0], seeding.Stream.REPEATS, len(used))
+        return [seeding.draw_seed(rng)]
+
+    def _next_generation(self) -> list[TrialRecord]:
+        members = [trial for trial in self._phase("search") if trial.status == "PAUSED"]
+        behind: list[TrialRecord] = []
+        while members and not (behind := pbt.still_to_train(self.study, self._run, members)):
+            pbt.select(self.study, self._run, members)
+        return behind
+
+    def _end_search(self) -> None:
+        for trial in self._phase("search"):
+            if trial.status not in ("TERMINATED", "ERROR"):
+                self._set(trial, "TERMINATED", "time_budget")
+        self._earlier_s, self._started_at, self._search_is_over = self.search_time_s, None, True
+
+    def _confirmations(self) -> Iterator[tuple[TrialRecord, int, TrialRecord | None]]:
+        """Each finalist on each fresh seed, with the trial that retrains it if there is one."""
+        if not self._sweep.confirm:
+            return
+        rng = seeding.generator(self.study.sweep_seed, seeding.Stream.CONFIRMATION)
+        searched_on = {trial.seed for trial in self._phase("search")}
+        draws = map(seeding.draw_seed, itertools.repeat(rng))
+        fresh = (seed for seed in draws if seed not in searched_on)
+        seeds = list(itertools.islice(fresh, self._sweep.confirm.seeds))
+        existing = {(trial.setting, trial.seed): trial for trial in self._phase("confirm")}
+        sources = [standing.trials[0] for standing in finalists(self.ranking().search, self._sweep)]
+        for source, seed in itertools.product(sources, seeds):
+            yield source, seed, existing.get((source.setting, seed))
+
+    def _confirmation_trials(self) -> Iterator[TrialRecord]:
+        for source, seed, trial in self._confirmations():
+            if trial is None:
+                same = {name: getattr(source, name) for name in ("params", "changes", "proposal")}
+                yield self._add(seed, phase="confirm", **same)
+            elif self._can_go_on(trial):
+                yield trial
+
+    def _job_for(self, trial: TrialRecord) -> TrialRequest:
+        plan = self.study.trial_spec_of(trial)
+        trial.config = plan.phases[-1][1].as_dict()
+        has_score = self.study.is_sweep or plan.settings.env is not None
+        trial.metric = (
+            metrics.key_of(self._sweep.metric, plan) if has_score else metrics.HELD_OUT_LOSS
+        )
+        is_member = trial.phase == "search" and self._sweep.scheduler == "pbt"
+        return TrialRequest(
+            location=mirrors.shown(self._run.path),
+            trial_id=trial.id,
+            working_folder=Path.cwd(),
+            experiment=plan.as_dict(),
+            bundles=Placement.of(plan.settings).bundles,
+            metric=trial.metric,
+            records_videos=self.study.logs_videos,
+            milestones=self.study.milestones if trial.phase == "search" else [],
+            pause_at=pbt.pause_at(self.study, trial) if is_member else None,
+            inherit_at=trial.exploits[-1]["iteration"] if trial.exploits else None,
+        )
+
+    def _rebuilt_stopping(self) -> EarlyStopping | None:
+        if self._sweep.scheduler not in ("asha", "median"):
+            return None
+        stopping = EarlyStopping(self.study)
+        for trial in self._phase("search"):
+            folder = self._run.trial(trial.id)
+            if progress := folder.progress():  # later rows will be written, and reported, again
+                rows = itertools.islice(folder.history, progress["iterations"])
+                stopping.replay(trial.id, rows, trial.metric or "")
+        return stopping

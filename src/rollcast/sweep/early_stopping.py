@@ -1,0 +1,64 @@
+"""ASHA and median stopping.
+
+The rules are those of Tune's schedulers, which keep their history inside Tune's own trial objects.
+Here it is a table of scores that a resume rebuilds from the run folder.
+"""
+
+import collections
+import statistics
+from collections.abc import Iterable
+
+import numpy as np
+
+from rollcast.experiment import metrics
+from rollcast.experiment.spec import ExperimentSpec
+from rollcast.storage.history import Row
+
+MIN_FOR_A_MEDIAN = 3
+
+
+class EarlyStopping:
+    """Judges a trial at each of the study's milestones."""
+
+    def __init__(self, study: ExperimentSpec) -> None:
+        sweep, self._milestones = study.sweep, study.milestones
+        self._factor, self._mode = sweep.reduction_factor, sweep.mode
+        self._clock = metrics.CLOCKS[study.clock]
+        self._is_asha = sweep.scheduler == "asha"
+        self._scores: dict[str, dict[int, float]] = collections.defaultdict(dict)
+
+    def should_stop(self, trial_id: str, milestone: int, score: float | None) -> bool:
+        """A trial with no score yet is neither judged nor compared with."""
+        if score is None:
+            return False
+        own = self._scores[trial_id]
+        own[milestone] = score if self._mode == "max" else -score
+        others = [s for s in self._scores.values() if milestone in s and s is not own]
+        if self._is_asha:
+            return is_below_the_rung(own[milestone], [s[milestone] for s in others], self._factor)
+        so_far = [[v for m, v in scores.items() if m <= milestone] for scores in others]
+        return is_below_the_median(list(own.values()), so_far)
+
+    def replay(self, trial_id: str, rows: Iterable[Row], metric: str) -> None:
+        """Take note of what a trial reported before a resume."""
+        ahead = list(self._milestones)
+        for row in rows:
+            while ahead and row[self._clock] >= ahead[0]:
+                self.should_stop(trial_id, ahead.pop(0), row.get(metric))
+
+
+def is_below_the_rung(score: float, rung: list[float], reduction_factor: float) -> bool:
+    """ASHA (Li et al. 2020, arXiv:1810.05934), in the form that stops trials, as Tune's does.
+
+    A trial goes on if it is in the top 1/η of those that reached the rung before it.
+    """
+    return bool(rung and score < np.quantile(rung, 1 - 1 / reduction_factor))
+
+
+def is_below_the_median(own: list[float], others: list[list[float]]) -> bool:
+    """Median stopping (Golovin et al. 2017, Google Vizier).
+
+    A trial stops if its best score is below the median of the others' running means.
+    """
+    means = [statistics.fmean(scores) for scores in others]
+    return len(means) >= MIN_FOR_A_MEDIAN and max(own) < statistics.median(means)

@@ -1,0 +1,146 @@
+"""Run a study under Tune, on an embedded Ray or on a cluster."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+from ray import tune
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rollcast.algorithms.base import cluster
+from rollcast.algorithms.base.placement import Placement
+from rollcast.errors import InputError
+from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.storage import mirrors
+from rollcast.storage.runs import RunFolder
+from rollcast.sweep.controller import SweepController
+from rollcast.sweep.interruption import Interruption
+from rollcast.sweep.trainable import TrialTrainable
+from rollcast.sweep.tune_adapters import (
+    Observer,
+    ResultCallback,
+    SchedulerAdapter,
+    SearcherAdapter,
+    StopOnInterruption,
+)
+
+_TUNE_SWITCHES = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner even when silenced
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # trials write their own history
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Tune's would stop without a checkpoint
+    "TUNE_FORCE_TRIAL_CLEANUP_S": "5",
+    "TUNE_MAX_PENDING_TRIALS_PG": "1000",  # `SearcherAdapter` sets the real limit
+    "TUNE_GLOBAL_CHECKPOINT_S": "1e9",  # nobody reads Tune's own state back
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    interrupted: bool
+    had_bad_input: bool
+
+
+@contextlib.contextmanager
+def ray_for(
+    plans: Sequence[TrialSpec], address: str | None, cpus: int | None, out: Path
+) -> Iterator[None]:
+    """Join or start a Ray that can hold a trial of each plan, and whose nodes all see `out`."""
+    placements = {repr(p): p for p in (Placement.of(plan.settings) for plan in plans)}.values()
+    if address and cpus:
+        raise InputError("--cpus sizes the embedded Ray, so it has no effect with --address.")
+    try:
+        if address:
+            cluster.connect(address)
+            for placement in placements:
+                placement.check_fits_cluster()
+            _check_is_shared(out)
+        else:
+            supply = cluster.local_resources(cpus)
+            for placement in placements:
+                placement.check_fits([supply], cpu_advice=", or oversubscribe with --cpus")
+            cluster.start_embedded(int(supply["CPU"]), int(supply["GPU"]))
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _check_is_shared(out: Path) -> None:
+    here = ray.get_runtime_context().get_node_id()
+    others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
+    if mirrors.is_url(out) or not others:
+        return
+    out = out.expanduser().absolute()
+    existed = out.exists()
+    with contextlib.ExitStack() as undoing:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            if not existed:
+                undoing.callback(out.rmdir)
+            probe = undoing.enter_context(
+                tempfile.NamedTemporaryFile(dir=out, prefix=".probe-")
+            ).name
+        except OSError as error:
+            raise InputError(f"Cannot write to {out}: {error.strerror}.") from None
+        look: Any = ray.remote(num_cpus=0)(lambda: Path(probe).exists())
+        places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in others)
+        seen = ray.get([look.options(scheduling_strategy=place).remote() for place in places])
+    if blind := [
+        node["NodeManagerAddress"] for node, sees in zip(others, seen, strict=True) if not sees
+    ]:
+        raise InputError(
+            f"The node {blind[0]} cannot see {out}. On a cluster of several nodes, --out must be a "
+            "folder that all share, or s3://BUCKET/NAME."
+        )
+
+
+def launch(controller: SweepController, run: RunFolder, observer: Observer) -> Outcome:
+    interruption = Interruption(run.stop_request)
+    feeder = SearcherAdapter(controller)
+    relay = ResultCallback(controller, observer, interruption)
+    with interruption.listening(), _quiet_tune() as scratch:
+        controller.start()
+        try:
+            tune.Tuner(
+                TrialTrainable,
+                tune_config=tune.TuneConfig(
+                    search_alg=feeder,
+                    scheduler=SchedulerAdapter(controller, observer),
+                    num_samples=-1,
+                    reuse_actors=True,
+                ),
+                run_config=tune.RunConfig(
+                    storage_path=scratch,
+                    stop=StopOnInterruption(controller, interruption),
+                    callbacks=[relay],
+                    checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                    verbose=0,
+                ),
+            ).fit()
+        except tune.TuneError as error:
+            # Tune wraps what the director raises, such as a full disk, in a traceback's text.
+            raise (error.__context__ or error) from None
+        finally:
+            controller.finish()
+    return Outcome(interruption.requested, relay.had_bad_input)
+
+
+@contextlib.contextmanager
+def _quiet_tune() -> Iterator[str]:
+    logger = logging.getLogger("ray.tune")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            mock.patch.dict(os.environ, _TUNE_SWITCHES),
+        ):
+            yield scratch
+    finally:
+        logger.setLevel(level)

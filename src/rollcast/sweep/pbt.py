@@ -1,0 +1,125 @@
+"""Population-based training (Jaderberg et al. 2017, arXiv:1711.09846), in generations.
+
+All members train to a milestone, and then the worst take over from the best. Every choice comes
+from the sweep's seed and the members' scores, so a sweep repeats, also across a kill.
+"""
+
+import math
+import shutil
+from typing import Any
+
+import numpy as np
+
+from rollcast import seeding
+from rollcast.errors import InputError
+from rollcast.experiment.spec import ExperimentSpec, Params
+from rollcast.settings import overrides as overriding
+from rollcast.settings import search
+from rollcast.settings.search import Space
+from rollcast.storage import atomic, mirrors
+from rollcast.storage.formats import CHECKPOINT
+from rollcast.storage.records import TrialRecord
+from rollcast.storage.runs import RunFolder
+
+FACTORS = (0.8, 1.2)
+_TRIES = 20  # to find mutations that fit each other, such as a minibatch and its batch
+
+
+def pause_at(study: ExperimentSpec, member: TrialRecord) -> int | None:
+    """Where the member's present generation ends. The last one ends with the run."""
+    return next(iter(study.milestones[member.generation :]), None)
+
+
+def still_to_train(
+    study: ExperimentSpec, run: RunFolder, members: list[TrialRecord]
+) -> list[TrialRecord]:
+    """Those of the earliest generation that do not yet wait at its end."""
+
+    def is_waiting(member: TrialRecord) -> bool:
+        progress, end = run.trial(member.id).progress(), pause_at(study, member)
+        return bool(member.status == "PAUSED" and progress and end and progress[study.clock] >= end)
+
+    earliest = min((member.generation for member in members), default=0)
+    return [m for m in members if m.generation == earliest and not is_waiting(m)]
+
+
+def select(study: ExperimentSpec, run: RunFolder, members: list[TrialRecord]) -> None:
+    """Move the earliest generation, which waits at its milestone, on to the next."""
+    generation = min(member.generation for member in members)
+    # One that failed and is catching up after a resume has no peers to be compared with.
+    is_catching_up = any(member.generation > generation + 1 for member in members)
+    sign = 1 if study.sweep.mode == "max" else -1
+    scored = [(sign * m.score, m) for m in members if m.score is not None]
+    scored.sort(key=lambda pair: pair[0])
+    count = min(math.ceil(len(scored) * study.sweep.quantile), len(scored) // 2)
+    bottom = {member.id: score for score, member in scored[:count]}
+    for member in members:
+        if member.generation > generation:
+            continue  # already moved on when the sweep was killed
+        if member.id in bottom and not is_catching_up:
+            position = (generation, int(member.id))
+            rng = seeding.generator(study.sweep_seed, seeding.Stream.MUTATION, *position)
+            score, donor = scored[-1 - rng.integers(count)]
+            if score > bottom[member.id]:
+                _exploit(study, run, member, donor, study.milestones[generation], rng)
+        member.generation = generation + 1
+        run.trial(member.id).write(member)
+
+
+def _exploit(
+    study: ExperimentSpec,
+    run: RunFolder,
+    member: TrialRecord,
+    donor: TrialRecord,
+    milestone: int,
+    rng: np.random.Generator,
+) -> None:
+    folder, source = run.trial(member.id), run.trial(donor.id).latest_checkpoint()
+    progress = folder.progress()
+    assert source, "every member saves at a milestone"
+    assert progress
+    mirrors.download(source, with_arrays=True)
+    # A copy, because the donor trains on and prunes its checkpoints.
+    with atomic.new_folder(folder.inheritance, CHECKPOINT.file) as draft:
+        shutil.copytree(source, draft, dirs_exist_ok=True, copy_function=atomic.copy_synced)
+    mirrors.delete(folder.inheritance)
+    mirrors.upload(folder.inheritance)
+
+    member.first_params, member.params = member.first_params or member.params, dict(donor.params)
+    for _ in range(_TRIES):
+        change = {study.clock: milestone, "params": _mutated(study, donor, rng)}
+        member.changes = [*donor.changes, change]
+        try:
+            study.trial_spec_of(member)
+            break
+        except InputError:
+            member.changes = list(donor.changes)
+    when = {study.clock: milestone, "iteration": progress["iterations"]}
+    member.exploits.append({**when, "donor": donor.id, "params": member.latest_params})
+
+
+def _mutated(study: ExperimentSpec, donor: TrialRecord, rng: np.random.Generator) -> Params:
+    probability = study.sweep.resample_probability
+    return {
+        space.name: mutate(space, value_of(study, donor.latest_params, space), probability, rng)
+        for space in study.mutations
+    }
+
+
+def value_of(study: ExperimentSpec, params: Params, space: Space) -> Any:
+    """A mutated key need not be searched. It then starts from its value in `config`."""
+    return params.get(space.name, overriding.get(study.values, space.path))
+
+
+def mutate(space: Space, value: Any, resample_probability: float, rng: np.random.Generator) -> Any:
+    is_listed = space.kind in search.LISTED
+    if rng.random() < resample_probability or (is_listed and value not in space.arguments):
+        return space.sample(rng)
+    up = int(rng.integers(2))
+    if is_listed:
+        index = space.arguments.index(value) + (1 if up else -1)
+        return space.arguments[min(max(index, 0), len(space.arguments) - 1)]
+    moved = space.nearest(value * FACTORS[up])
+    if moved == value and space.step:  # 20% of a small whole number rounds away
+        moved = space.nearest(value + (space.step if up else -space.step))
+    return moved

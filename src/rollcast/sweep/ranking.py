@@ -1,0 +1,119 @@
+"""Rank settings, not runs: by the interquartile mean over seeds (Agarwal et al. 2021)."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollcast.experiment.spec import ExperimentSpec
+from rollcast.settings.sweep import Sweep
+from rollcast.storage.records import TrialRecord
+
+
+def interquartile_mean(scores: Any, axis: int = 0) -> Any:
+    """The mean of the middle half. Under four scores, it is the plain mean."""
+    from scipy import stats
+
+    return stats.trim_mean(scores, 0.25, axis=axis)
+
+
+def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float] | None:
+    """The 95% percentile interval of the interquartile mean. One score has none."""
+    from scipy import stats
+
+    if len(scores) < 2:
+        return None
+    low, high = stats.bootstrap(
+        [scores], interquartile_mean, n_resamples=5000, method="percentile", rng=0
+    ).confidence_interval
+    return float(low), float(high)
+
+
+@dataclasses.dataclass(frozen=True)
+class RankedSetting:
+    trials: list[TrialRecord]
+    """One setting's trials, best first."""
+    seeds_wanted: int = 1
+
+    @property
+    def scores(self) -> list[float]:
+        return [t.score for t in self.trials if t.score is not None and t.status != "ERROR"]
+
+    @property
+    def score(self) -> float | None:
+        scores = self.scores
+        if len(scores) < 2:  # most settings of a search, which is ranked after every trial
+            return next(iter(scores), None)
+        return float(interquartile_mean(np.array(scores)))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every seed ran to its end and has a score."""
+        are_whole = all(t.ended_by == "stop" and t.score is not None for t in self.trials)
+        return are_whole and len(self.trials) >= self.seeds_wanted
+
+    def as_dict(self) -> dict[str, Any]:
+        best = self.trials[0]
+        return {
+            "params": best.latest_params,
+            "score": self.score,
+            "interval": bootstrap_interval(self.scores),
+            "scores": self.scores,
+            "complete": self.is_complete,
+            "trials": [trial.id for trial in self.trials],
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranking:
+    search: list[RankedSetting]
+    confirmed: list[RankedSetting]
+
+    @classmethod
+    def of(cls, trials: Iterable[TrialRecord], study: ExperimentSpec) -> "Ranking":
+        trials, sweep = list(trials), study.sweep
+        searched = _standings([t for t in trials if t.phase == "search"], sweep, len(study.seeds))
+        wanted = {standing.trials[0].setting for standing in finalists(searched, sweep)}
+        retrained = [t for t in trials if t.phase == "confirm" and t.setting in wanted]
+        return cls(
+            searched, _standings(retrained, sweep, sweep.confirm.seeds if sweep.confirm else 1)
+        )
+
+    @property
+    def is_confirmed(self) -> bool:
+        return any(standing.is_complete for standing in self.confirmed)
+
+    @property
+    def final(self) -> list[RankedSetting]:
+        return self.confirmed if self.is_confirmed else self.search
+
+    @property
+    def winner(self) -> RankedSetting | None:
+        return next((standing for standing in self.final if standing.scores), None)
+
+    def trial_ids(self) -> list[str]:
+        rest = self.search if self.is_confirmed else self.confirmed
+        return [trial.id for standing in (*self.final, *rest) for trial in standing.trials]
+
+
+def finalists(searched: list[RankedSetting], sweep: Sweep) -> list[RankedSetting]:
+    return [s for s in searched if s.scores][: sweep.confirm.top] if sweep.confirm else []
+
+
+def _standings(trials: list[TrialRecord], sweep: Sweep, seeds: int) -> list[RankedSetting]:
+    """Best first. A score from a shortened run, or from only some seeds, ranks below whole ones."""
+    sign = -1 if sweep.mode == "max" else 1
+
+    def place(is_whole: bool, score: float | None) -> tuple[bool, bool, float]:
+        return score is None, not is_whole, sign * (score or 0.0)
+
+    def trial_place(trial: TrialRecord) -> tuple[bool, bool, float]:
+        return place(trial.ended_by == "stop", None if trial.status == "ERROR" else trial.score)
+
+    groups = collections.defaultdict(list)
+    for trial in trials:
+        groups[trial.setting].append(trial)
+    standings = [RankedSetting(sorted(group, key=trial_place), seeds) for group in groups.values()]
+    return sorted(standings, key=lambda standing: place(standing.is_complete, standing.score))

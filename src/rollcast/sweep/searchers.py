@@ -1,0 +1,79 @@
+"""Who proposes the next setting.
+
+A proposal depends only on the sweep's seed, its number and the finished trials. So a searcher has
+no state of its own, and a resumed sweep proposes what an unbroken one would.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rollcast import seeding
+from rollcast.experiment.spec import ExperimentSpec, Params
+from rollcast.settings import search
+from rollcast.settings.search import Space
+from rollcast.storage.records import TrialRecord
+
+if TYPE_CHECKING:
+    from optuna.distributions import BaseDistribution
+
+
+def propose(study: ExperimentSpec, number: int, trials: Iterable[TrialRecord]) -> Params:
+    if study.sweep.searcher == "optuna":
+        return _ask_optuna(study, _rng(study, number), trials)
+    # Each draw of the random spaces meets the whole grid, so that grid points are compared fairly.
+    draw, point = divmod(number, study.grid_size)
+    rng, params = _rng(study, draw), {}
+    for space in reversed(study.grid):
+        point, index = divmod(point, len(space.arguments))
+        params[space.name] = space.arguments[index]
+    return {s.name: params[s.name] if s.name in params else s.sample(rng) for s in study.spaces}
+
+
+def _rng(study: ExperimentSpec, number: int) -> np.random.Generator:
+    return seeding.generator(study.sweep_seed, seeding.Stream.SEARCH, number)
+
+
+def _ask_optuna(
+    study: ExperimentSpec, rng: np.random.Generator, trials: Iterable[TrialRecord]
+) -> Params:
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    distributions = {space.name: _distribution(space) for space in study.spaces}
+    random_first = min(10, max(study.sweep.num_samples // 3, 2))
+    sampler = optuna.samplers.TPESampler(n_startup_trials=random_first, seed=seeding.draw_seed(rng))
+    model = optuna.create_study(sampler=sampler, direction="maximize")
+    sign = 1 if study.sweep.mode == "max" else -1
+    for trial in trials:
+        if trial.status in ("TERMINATED", "ERROR"):
+            # A failure counts as the worst result, or the search would keep returning to it.
+            failed = trial.status == "ERROR" or trial.score is None
+            value = -np.inf if failed else sign * (trial.score or 0.0)
+            params = {s.name: _to_optuna(s, trial.params[s.name]) for s in study.spaces}
+            known = optuna.trial.create_trial(
+                params=params, distributions=distributions, value=value
+            )
+            model.add_trial(known)
+    asked = model.ask(distributions).params
+    return {
+        s.name: s.arguments[asked[s.name]] if s.kind in search.LISTED else s.nearest(asked[s.name])
+        for s in study.spaces
+    }
+
+
+def _to_optuna(space: Space, value: object) -> object:
+    """Listed values go by their index, since Optuna takes no lists or mappings as choices."""
+    return space.arguments.index(value) if space.kind in search.LISTED else value
+
+
+def _distribution(space: Space) -> "BaseDistribution":
+    from optuna import distributions
+
+    if space.kind in search.LISTED:
+        return distributions.CategoricalDistribution(range(len(space.arguments)))
+    low, high = space.extremes()
+    if space.kind == "randint":
+        return distributions.IntDistribution(int(low), int(high))
+    return distributions.FloatDistribution(low, high, space.kind == "loguniform", space.step)

@@ -1,0 +1,147 @@
+"""The `SweepController` in Tune's terms: a searcher, a scheduler, a callback and a stopper."""
+
+import time
+from pathlib import Path
+from typing import Any, Protocol
+
+import ray
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
+
+from rollcast.algorithms.base.placement import awaited_resources
+from rollcast.errors import notices
+from rollcast.experiment.failures import TrialFailure
+from rollcast.experiment.messages import TrialResult
+from rollcast.storage.records import TrialRecord
+from rollcast.sweep.controller import SweepController
+from rollcast.sweep.interruption import Interruption
+
+_QUIET_S = 5.0  # with no news from any trial, look whether one is waiting for room
+
+
+class Observer(Protocol):
+    def on_result(self, trial: TrialRecord, news: TrialResult) -> None: ...
+
+    def on_failure(self, trial: TrialRecord) -> None: ...
+
+
+class _Disposable:
+    """Tune pickles these into files that are never read."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class SearcherAdapter(_Disposable, Searcher):
+    def __init__(self, controller: SweepController) -> None:
+        super().__init__(metric="none", mode="max")
+        self._controller = controller
+        self._cpus = ray.cluster_resources().get("CPU", 0)
+        self._slots = 1.0
+
+    def suggest(self, trial_id: str) -> Any:
+        # Enough to fill the cluster at once, and then one ahead: later proposals know more.
+        controller = self._controller
+        pending = sum(controller.trials[each].status == "PENDING" for each in controller.live)
+        is_full = pending and len(controller.live) >= self._slots
+        if not is_full and (job := controller.next_request()):
+            self._slots = self._cpus // max(sum(bundle["CPU"] for bundle in job.bundles), 0.1)
+            return {"job": job}
+        return None if controller.live else Searcher.FINISHED
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The director has heard of it already, through `SchedulerAdapter` or `ResultCallback`."""
+
+    @property
+    def metric(self) -> Any:
+        return None  # or Tune would demand it of every result
+
+    def get_state(self) -> dict[str, Any]:
+        return {}
+
+
+class SchedulerAdapter(_Disposable, FIFOScheduler):
+    def __init__(self, controller: SweepController, observer: Observer) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._controller, self._observer = controller, observer
+        self._told: set[str] = set()
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        controller, trial_id = self._controller, trial.config["job"].trial_id
+        news: TrialResult | None = result["news"]
+        if news:
+            for message in news.notices:
+                if message not in self._told:
+                    self._told.add(message)
+                    notices.warning("%s", message)
+            controller.on_result(trial_id, news)
+            self._observer.on_result(controller.trials[trial_id], news)
+            if news.state == "training":
+                return self.CONTINUE if trial_id in controller.live else self.STOP
+
+        # An actor takes seconds to start, and Tune ends one that no trial is waiting for. So an
+        # idle one is held until the next generation, or the confirmation, has work for it.
+        is_wanted = any(
+            other.status == "PENDING" and other.temporary_state.ray_actor is None
+            for other in tune_controller.get_live_trials()
+        )
+        is_all_over = not controller.live and not controller.has_work()
+        return self.STOP if is_wanted or is_all_over or controller.halted else self.CONTINUE
+
+
+class ResultCallback(_Disposable, tune.Callback):
+    def __init__(
+        self, controller: SweepController, observer: Observer, interruption: Interruption
+    ) -> None:
+        self._controller, self._observer, self._interruption = controller, observer, interruption
+        self.had_bad_input = False
+        self._heard_at = time.monotonic()
+
+    def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
+        controller = self._controller
+        controller.halted = self._interruption.requested
+        self._interruption.pause_trials(controller.is_out_of_time)
+        if time.monotonic() - self._heard_at > _QUIET_S:
+            self._heard_at = time.monotonic()
+            if need := awaited_resources():
+                notices.warning("A trial is waiting for nodes with %s.", need)
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
+    ) -> None:
+        self._heard_at = time.monotonic()
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        # The search may have ended since this step began, and confirmation is not to be paused.
+        self._interruption.pause_trials(self._controller.is_out_of_time)
+        self._controller.on_start(trial.config["job"].trial_id)
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        controller, trial_id = self._controller, trial.config["job"].trial_id
+        if trial_id not in controller.live:
+            return  # its actor died while idle
+        # `get_pickled_error` looks in Tune's storage, which gets the file only much later.
+        file = trial.pickled_error_file
+        error = ray.cloudpickle.loads(Path(file).read_bytes()) if file else None
+        cause = getattr(error, "cause", None)
+        if not isinstance(cause, TrialFailure):
+            cause = TrialFailure(f"The trial's process died. {error or ''}".strip(), is_loss=True)
+        self.had_bad_input |= cause.is_bad_input
+        controller.halted = self._interruption.requested
+        controller.on_failure(trial_id, cause.description, cause.is_loss)
+        self._observer.on_failure(controller.trials[trial_id])
+
+
+class StopOnInterruption(_Disposable, tune.Stopper):
+    def __init__(self, controller: SweepController, interruption: Interruption) -> None:
+        self._controller, self._interruption = controller, interruption
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        # A pending trial has nothing to save, and on a busy cluster it may never start.
+        controller = self._controller
+        is_saving = any(controller.trials[each].status == "RUNNING" for each in controller.live)
+        return self._interruption.is_overdue or (controller.halted and not is_saving)

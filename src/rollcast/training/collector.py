@@ -1,0 +1,183 @@
+"""Step a vector env with a policy, and write what happens into columns."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from rollcast import seeding
+from rollcast.algorithms.on_policy.settings import OnPolicySettings
+from rollcast.envs.outcomes import Outcome
+from rollcast.envs.replayable import Ending
+from rollcast.envs.vector import VectorEnv
+from rollcast.errors import NonFiniteError
+from rollcast.policy.actor import Actor
+from rollcast.preprocessing.features import RAW_VECTOR, VECTOR, Features, joined, picked, stacked
+from rollcast.preprocessing.masks import ILLEGAL
+from rollcast.preprocessing.memory import State, forgetting
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
+from rollcast.preprocessing.spaces import Array
+from rollcast.training import rewards as shaping
+from rollcast.training.rollout import UNDER_WAY, Rollout
+
+_SO_FAR = ("return", "length", "discounted_return", "reward")  # of each env's episode in flight
+
+
+@dataclasses.dataclass(frozen=True)
+class RolloutStats:
+    """What the driver needs to know of a rollout. The rollout itself goes to a learner."""
+
+    env_steps: int
+    episodes: list[tuple[int, Outcome]]  # each with the step that ended it
+    observations: RunningMeanStd
+    returns: RunningMeanStd
+
+
+class Collector:
+    def __init__(
+        self, envs: VectorEnv, actor: Actor, settings: OnPolicySettings, name: str, index: int
+    ) -> None:
+        self.envs, self.actor = envs, actor
+        self._settings, self._name, self._index = settings, name, index
+
+    def start(self, seed: int, iteration: int, level: int = 0) -> None:
+        """Begin new episodes, on streams that no start at another iteration has used."""
+        stream, count = (seed, seeding.Stream.ENV, self._index, iteration), self.envs.num_envs
+        self.follow_level(level)
+        self._observations = self.envs.start(functools.partial(seeding.generator, *stream))
+        self._state = self.actor.memory.blank(count)
+        self._so_far = {name: np.zeros(count) for name in _SO_FAR}
+
+    def follow_level(self, level: int) -> None:
+        if self._settings.tasks:
+            self.envs.share_tasks(self._settings.task_shares(level))
+
+    def collect(
+        self,
+        steps: int,
+        rng: np.random.Generator,
+        at_random: bool = False,
+        for_dynamics: bool = False,
+    ) -> tuple[Rollout, RolloutStats]:
+        actor, head, memory, envs = self.actor, self.actor.head, self.actor.memory, self.envs
+        shape = (steps, envs.num_envs)
+        noise = head.noise(rng, shape)
+        rewards = np.empty(shape)
+        terminated, truncated, valid = np.empty((3, *shape), bool)
+        seen: list[Features] = []
+        actions: list[Array] = []
+        endings: list[Ending] = []
+        last_states: list[State] = []
+
+        inputs = memory.recalled(self._observations, self._state, self._so_far["reward"])
+        for t in range(steps):
+            self._require_finite("observation", inputs[VECTOR])
+            seen.append(inputs)
+            outputs, hidden = actor.act(actor.normalize(inputs))
+            if at_random:
+                outputs = np.where(outputs <= ILLEGAL, outputs, 0)
+            actions.append(head.sample(outputs, noise[t]))
+            env_actions = head.to_env(actions[-1])
+            state = actor.state_after(inputs, hidden, env_actions)
+            step = envs.step(env_actions)
+            self._observations, rewards[t], terminated[t], truncated[t], valid[t], ended = step
+            endings += ended
+            if state:
+                if ended:
+                    last_states.append(picked(state, terminated[t] | truncated[t]))
+                self._require_finite("reward", np.where(valid[t], rewards[t], 0))
+                self._state = forgetting(state, terminated[t] | truncated[t] | ~valid[t])
+            inputs = memory.recalled(self._observations, self._state, rewards[t])
+
+        is_over = terminated | truncated
+        finals = []
+        if endings:
+            last = stacked([ending.observation for ending in endings])
+            state = joined(last_states) if last_states else {}
+            finals = [memory.recalled(last, state, rewards[is_over])]
+        tail, tail_obs = _tails(is_over, finals, inputs)
+        largest = abs(tail_obs[VECTOR]).max(1, initial=0)
+        self._require_finite("observation", np.where(tail >= 0, largest[tail], 0).T)
+        rewards[~valid] = 0
+        self._require_finite("reward", rewards.T)
+        self._so_far["reward"] = rewards[-1].copy()
+
+        settings, raw = self._settings, stacked(seen)
+        shaped = shaping.scale_and_clip(rewards, settings.reward_scale, settings.reward_clipping)
+        columns = {
+            "actions": np.array(actions),
+            "rewards": shaped.astype(np.float32),
+            "terminateds": terminated,
+            "truncateds": truncated,
+            "valid": valid,
+            "tail": tail,
+        }
+        if for_dynamics:
+            columns["env_actions"] = np.array([head.to_env(each) for each in actions])
+            columns[UNDER_WAY] = np.tile(self._so_far["length"] > 0, (steps, 1))
+            raw[RAW_VECTOR], tail_obs[RAW_VECTOR] = raw[VECTOR], tail_obs[VECTOR]
+        report = RolloutStats(
+            env_steps=int(valid.sum()),
+            episodes=self._finished_episodes(rewards, is_over, valid, endings),
+            observations=RunningMeanStd.of(raw[VECTOR][valid & settings.normalize_observations]),
+            returns=self._return_stats(shaped, is_over, valid),
+        )
+        return Rollout(actor.normalize(raw), columns, actor.normalize(tail_obs)), report
+
+    def snapshot(self) -> dict[str, Any]:
+        so_far = {name: values.copy() for name, values in self._so_far.items()}
+        envs = self.envs.snapshot()
+        return {"kind": self.envs.kind, "envs": envs, "so_far": so_far, "state": self._state}
+
+    def restore(
+        self, snapshot: dict[str, Any] | None, seed: int, iteration: int, level: int = 0
+    ) -> int:
+        """Go on with the saved episodes. Returns how many had to be restarted instead."""
+        self.start(seed, iteration, level)
+        if snapshot is None or snapshot["kind"] != self.envs.kind or snapshot["envs"] is None:
+            return self.envs.num_envs
+        self._observations, continued = self.envs.restore(snapshot["envs"])
+        self._so_far = {name: np.where(continued, v, 0.0) for name, v in snapshot["so_far"].items()}
+        self._state = forgetting(snapshot["state"], ~continued)
+        return int((~continued).sum())
+
+    def _require_finite(self, what: str, by_env: Array) -> None:
+        if not np.isfinite(by_env).all():
+            env = int(np.argwhere(~np.isfinite(by_env))[0, 0])
+            where = f"env {env}" + (f" of runner {self._index}" if self._index else "")
+            raise NonFiniteError(f"The env `{self._name}` gave a NaN or infinite {what} ({where}).")
+
+    def _finished_episodes(
+        self, rewards: Array, ended: Array, valid: Array, endings: list[Ending]
+    ) -> list[tuple[int, Outcome]]:
+        returns, lengths = self._so_far["return"], self._so_far["length"]
+        starts = [0] * self.envs.num_envs
+        episodes = []
+        for (t, env), ending in zip(np.argwhere(ended).tolist(), endings, strict=True):
+            rows = slice(starts[env], t + 1)
+            length = int(lengths[env]) + np.count_nonzero(valid[rows, env])
+            total = float(returns[env] + rewards[rows, env].sum())
+            episodes.append((t, Outcome(total, int(length), ending.task, ending.info)))
+            returns[env], lengths[env], starts[env] = 0.0, 0.0, t + 1
+        unfinished = np.arange(len(rewards))[:, None] >= starts
+        returns += (rewards * unfinished).sum(0)
+        lengths += (valid & unfinished).sum(0)
+        return episodes
+
+    def _return_stats(self, rewards: Array, ended: Array, valid: Array) -> RunningMeanStd:
+        if not self._settings.normalize_rewards:
+            return RunningMeanStd.empty()
+        returns, self._so_far["discounted_return"] = shaping.running_returns(
+            rewards, ended, self._so_far["discounted_return"], self._settings.gamma
+        )
+        return RunningMeanStd.of(returns[valid])
+
+
+def _tails(ended: Array, finals: list[Features], last: Features) -> tuple[Array, Features]:
+    """See `Rollout.tail_obs`."""
+    tail = np.full(ended.shape, -1)
+    tail[ended] = np.arange(ended.sum())
+    running = ~ended[-1]
+    tail[-1, running] = ended.sum() + np.arange(running.sum())
+    return tail, joined([*finals, picked(last, running)])

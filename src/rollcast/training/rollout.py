@@ -1,0 +1,74 @@
+"""A batch of experience, as columns."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from rollcast.preprocessing.features import RAW_VECTOR, VECTOR, Features, joined, picked
+from rollcast.preprocessing.spaces import Array
+from rollcast.training.collectives import Collectives
+
+UNDER_WAY = "under_way"  # whether the env was in the middle of an episode when the rollout began
+_FOR_DYNAMICS = (RAW_VECTOR, UNDER_WAY, "env_actions")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    obs: Features
+    """As the network saw them, [time, env, ...]."""
+    columns: dict[str, Array]
+    """Each is [time, env, ...]: `actions` (before `to_env`), `rewards`, `terminateds`,
+    `truncateds`, `valid`, `tail`, and whatever an algorithm adds."""
+    tail_obs: Features
+    """Observations that no next row holds: those after an episode's or the rollout's last step.
+    The `tail` column has each row's index in here, or -1."""
+
+    @property
+    def num_envs(self) -> int:
+        return int(self.columns["valid"].shape[1])
+
+    def for_the_policy(self) -> "Rollout":
+        """Without what only a dynamics model needs."""
+        parts = (self.obs, self.columns, self.tail_obs)
+        return Rollout(*({k: v for k, v in p.items() if k not in _FOR_DYNAMICS} for p in parts))
+
+    def envs(self, start: int, stop: int) -> "Rollout":
+        if (start, stop) == (0, self.num_envs):
+            return self
+        obs, columns = (picked(each, np.s_[:, start:stop]) for each in (self.obs, self.columns))
+        tail = columns["tail"] = columns["tail"].copy()
+        has_tail = tail >= 0
+        tail_obs = picked(self.tail_obs, tail[has_tail])
+        tail[has_tail] = np.arange(has_tail.sum())
+        return Rollout(obs, columns, tail_obs)
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence["Rollout"]) -> "Rollout":
+        """Join rollouts of equal length into one, which owns its memory."""
+        offset, tables = 0, []
+        for part in parts:
+            tail = part.columns["tail"]
+            tables.append({**part.columns, "tail": np.where(tail >= 0, tail + offset, -1)})
+            offset += len(part.tail_obs[VECTOR])
+        obs = joined([part.obs for part in parts], axis=1)
+        return cls(obs, joined(tables, axis=1), joined([part.tail_obs for part in parts]))
+
+
+def envs_of_learner(total: int, collectives: Collectives) -> int:
+    ((_, start, stop),) = shards(1, total, collectives.size)[collectives.rank]
+    return stop - start
+
+
+def shards(num_runners: int, envs_each: int, num_learners: int) -> list[list[tuple[int, int, int]]]:
+    """Deal the envs out evenly. Each learner gets a list of (runner, first env, last env + 1)."""
+    total = num_runners * envs_each
+    result = []
+    for learner in range(num_learners):
+        low, high = total * learner // num_learners, total * (learner + 1) // num_learners
+        spans = (
+            (runner, max(low - runner * envs_each, 0), min(high - runner * envs_each, envs_each))
+            for runner in range(num_runners)
+        )
+        result.append([(runner, start, stop) for runner, start, stop in spans if start < stop])
+    return result

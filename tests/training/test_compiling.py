@@ -1,0 +1,178 @@
+"""The compiled step against the plain one, and the captured one where there is a GPU."""
+
+import runpy
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from helpers import ENVS, LSTM, PIXELS, ROOT, needs_compiler, same_weights, weights_of
+from loops import learning, rng
+from rollcast import InputError
+from rollcast.algorithms.ppo.objective import PPOObjective
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+EVERYTHING = {
+    **{"env": "Pendulum-v1", "model": {"squash_actions": True, "free_log_std": False}},
+    **{"ewma_decay": 0.9, "dual_clip": 3, "use_kl_loss": True, "entropy_coeff": 0.1},
+    **{"value_loss": "huber", "value_clip_range": 1, "weight_decay": 0.1},
+}
+CASES = {
+    "plain": {},
+    "everything": EVERYTHING,
+    "masks": {"env": f"{ENVS}:Locks", "entropy_coeff": 0.1},
+    "memory": {"model": LSTM},
+    "pixels": {"env": f"{ENVS}:Camera", **PIXELS},
+}
+SLOW = ("everything", "masks", "memory", "pixels")
+
+
+def learned(device="cpu", **changes):
+    updater, rollout = learning(device=device, **changes)
+    metrics = [updater.update(rollout, 0, rng()) for _ in range(2)][-1]
+    return metrics, [
+        t.cpu() for t in (*updater.optimizer.buffers(), *updater.objective.state.values())
+    ]
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES]
+)
+def test_a_compiled_update_equals_the_plain_one(name):
+    expected, found = (learned(**CASES[name], compile=choice) for choice in (False, True))
+    assert found[0] == pytest.approx(expected[0], rel=1e-3, abs=1e-6)
+    torch.testing.assert_close(found[1], expected[1], rtol=1e-3, atol=1e-5)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", CASES)
+def test_a_captured_update_equals_the_plain_one_on_a_cpu(name):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected, found = learned(**CASES[name]), learned("cuda", **CASES[name], compile=True)
+    torch.testing.assert_close(found[1], expected[1], rtol=1e-2, atol=1e-4)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["MLP", "CNN", "Transformer"])
+def test_a_captured_step_never_waits_for_the_gpu(name):
+    benchmark = runpy.run_path(ROOT / "benchmarks/step.py")
+    change, step = benchmark["moved"](name, "cuda", compile=True)
+    assert benchmark["difference"](change, benchmark["moved"](name, "cpu")[0]) < 0.05
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_compiler
+def test_schedules_new_settings_and_uneven_minibatches_compile_nothing_and_resume_exactly(
+    build, tmp_path
+):
+    ramp = {"schedule": "linear", "start": 0.01, "env_steps": 1000}
+    unbroken = build(compile=True, lr=ramp, clip_param=ramp)
+    unbroken.train()
+    graphs, resumed = counters["stats"]["unique_graphs"], build(unbroken.save_to_path(tmp_path))
+    assert graphs > 0
+    rows = {
+        each.train()["env_runners"]["num_env_steps_sampled"] for each in (unbroken, resumed) * 4
+    }
+    assert len(rows) > 1
+    assert same_weights(weights_of(resumed), weights_of(unbroken))
+    mutated = build(
+        tmp_path, lr=0, minibatch_size=30, vf_loss_coeff=2, grad_clip=9, adam_epsilon=1e-3
+    )
+    before = weights_of(mutated)
+    mutated.train()
+    assert same_weights(weights_of(mutated), before)
+    assert counters["stats"]["unique_graphs"] == graphs
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "changes", [{"num_learners": 2}, {"curiosity": {"weight": 1, "minimum_dataset_size": 2}}]
+)
+def test_the_split_step_and_the_dynamics_model_compile(build, changes):
+    plain, compiled = (build(**changes, compile=choice) for choice in (False, True))
+    for algorithm in (plain, compiled):
+        result = algorithm.train()["learners"]
+    for name, weight in weights_of(plain).items():
+        np.testing.assert_allclose(weights_of(compiled)[name], weight, atol=1e-5)
+    expected = build(**changes).train()["learners"]
+    for module, metrics in result.items():
+        assert metrics == pytest.approx(expected[module], rel=1e-3, abs=1e-6)
+
+
+def scaled_by(factor):
+    class Scaled(PPOObjective):
+        def loss(self, batch):
+            return {"loss": self.network(batch["obs"])[1].sum() * factor(self, batch["actions"])}
+
+    return Scaled
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("factor", "message"),
+    [
+        (lambda self, _: 1 if self.current["lr"] * 2 > 0 else 2, "no `if` on a tensor"),
+        (lambda self, _: self.current["lr"].tolist(), "`tolist` reads"),
+        (lambda self, _: np.random.rand(), "draws random numbers"),
+        (lambda self, rows: 1 / len(rows), "number of rows"),
+        (lambda self, rows: 1 if rows.shape[0] > 9 else 2, "number of rows"),
+    ],
+)
+def test_a_loss_that_a_trace_would_freeze_is_refused(factor, message):
+    updater, rollout = learning(scaled_by(factor), compile=True)
+    with pytest.raises(InputError, match=message):
+        updater.update(rollout, 0, rng())
+
+
+@needs_compiler
+def test_an_objective_that_changes_a_python_value_is_refused():
+    class Adapting(PPOObjective):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.own = {"strength": np.float32(1)}
+
+        def after_update(self, metrics):
+            self.own["strength"] *= 2
+
+    updater, rollout = learning(Adapting, compile=True)
+    with pytest.raises(InputError, match="changed its `own`"):
+        updater.update(rollout, 0, rng())
+
+
+@needs_compiler
+def test_auto_is_settled_by_the_runs_length_and_the_machine(study_of, monkeypatch, build):
+    def settled(config=(), **stop):
+        return study_of(stop=stop, config=config).values["config"]["compile"]
+
+    assert [settled(env_steps=n) for n in (10_000, 10_000_000)] == [False, True]
+    assert [settled(time_s=seconds) for seconds in (5, 600)] == [False, True]
+    assert settled() is settled(updates=1e6, iterations=9) is False
+    assert settled(env_steps=1e7, episode_return=3) is False
+    assert settled({"compile": False}, env_steps=1e7) is False
+    assert settled({"num_epochs": {"grid_search": [1, 900]}}, env_steps=10_000) is True
+    encoders = {"custom_encoder": {"grid_search": [None, "mine.py:Encoder"]}}
+    assert settled({"model": encoders}, env_steps=1e7) is False
+    assert build().config.compile is False
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert settled(env_steps=1e7) is False
+    with pytest.raises(InputError, match="`no-such-compiler` is not on the PATH"):
+        build(compile=True)
+
+
+def test_bf16_changes_a_cnns_update_a_little_and_needs_a_cnn():
+    exact, rough = (learned(**CASES["pixels"], bf16=choice) for choice in (False, True))
+    assert (
+        exact[0]["total_loss"]
+        != rough[0]["total_loss"]
+        == pytest.approx(exact[0]["total_loss"], rel=0.02)
+    )
+    assert rough[1][0].dtype == torch.float32
+    with pytest.raises(InputError, match="`bf16` has no effect"):
+        learned(bf16=True)
