@@ -6,10 +6,11 @@ import shutil
 import numpy as np
 import pytest
 
-from helpers import ENVS, LSTM, ROOT, SMALL, direct, history, rollcast, same_weights, weights_of
+from helpers import ENVS, LSTM, ROOT, SMALL, history, rollcast, same_weights, weights_of
 from rollcast import InputError, Policy
 from rollcast.experiment import resolve
 from rollcast.settings import references
+from sweep_helpers import direct
 from tiny_envs import Camera
 
 ENCODERS = ENVS.with_name("own_encoders.py")

@@ -10,13 +10,14 @@ import yaml
 
 import recordings
 import tiny_envs
-from helpers import ENVS, direct, history, rollcast, same_weights
+from helpers import ENVS, history, rollcast, same_weights
 from recordings import save_csv, table
 from rollcast import Policy
 from rollcast.experiment import resolve, resume
 from rollcast.policy.policy import read_policy
 from rollcast.settings import overrides
 from rollcast.storage.runs import RunFolder, find_checkpoint
+from sweep_helpers import direct
 
 EXPERIMENT = """
 run: DT

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from helpers import direct, pays, rollcast, same_weights, write_experiment
+from helpers import pays, rollcast, same_weights, write_experiment
 from rollcast import Policy
 from rollcast.errors import InputError
 from rollcast.policy.policy import read_policy
 from rollcast.storage import locks, mirrors
 from rollcast.storage.runs import RunFolder, find_checkpoint
+from sweep_helpers import direct
 
 
 @pytest.fixture

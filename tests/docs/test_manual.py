@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 import typer.main
 
-from helpers import COMMAND, ROOT, direct, python, rollcast
+from helpers import COMMAND, ROOT, python, rollcast
 from rollcast import Policy
 from rollcast.cli.main import app
 from rollcast.evaluation.saved_policy import PolicyEvaluator
 from rollcast.experiment import presets, resolve
 from rollcast.settings import overrides, yaml_io
 from servers import running
+from sweep_helpers import direct
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 SCHEMA = ROOT / "docs/experiment.schema.json"

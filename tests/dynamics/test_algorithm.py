@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import recordings
-from helpers import ENVS, LSTM, PIXELS, direct, python, same_weights, weights_of
+from helpers import ENVS, LSTM, PIXELS, python, same_weights, weights_of
 from rollcast import DynamicsModel, InputError, Policy
 from rollcast.algorithms import ForwardDynamics, ForwardDynamicsConfig
 from rollcast.experiment import resolve
 from rollcast.settings import yaml_io
+from sweep_helpers import direct
 from tiny_envs import Camera
 
 TINY = {

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from helpers import ENVS, GRU, LSTM, PIXELS, direct, history, rollcast, same_weights, weights_of
+from helpers import ENVS, GRU, LSTM, PIXELS, history, rollcast, same_weights, weights_of
 from loops import collector, rng
 from rollcast import InputError
 from rollcast.algorithms.dynamics.builders import build_network
@@ -12,6 +12,7 @@ from rollcast.algorithms.dynamics.model_settings import CuriositySettings
 from rollcast.experiment import resume
 from rollcast.storage.runs import RunFolder
 from rollcast.training.collectives import Collectives
+from sweep_helpers import direct
 
 CURIOUS = {"weight": 0.5, "buffer_size": 200, "minimum_dataset_size": 50, "window_length": 3}
 CURIOUS |= {"max_epochs": 1, "model": {"fcnet_hiddens": [8], "cell_size": 4}}

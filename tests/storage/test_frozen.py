@@ -6,10 +6,11 @@ import tarfile
 import pytest
 
 from fixtures.freeze import outputs
-from helpers import ROOT, direct, history
+from helpers import ROOT, history
 from rollcast.experiment import resume
 from rollcast.settings import overrides
 from rollcast.storage.runs import RunFolder
+from sweep_helpers import direct
 
 FROZEN = [
     pytest.param(file.parent, kind, expected, id=f"{file.parent.name}-{kind}")

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from helpers import direct, history, pays, same_weights
+from helpers import history, pays, same_weights
 from rollcast import InputError
 from rollcast.algorithms.ppo.objective import PPOObjective
 from rollcast.experiment import resolve, resume
@@ -13,6 +13,7 @@ from rollcast.policy.policy import read_policy
 from rollcast.settings import overrides
 from rollcast.storage.runs import RunFolder, find_checkpoint
 from rollcast.sweep.controller import SweepController
+from sweep_helpers import direct
 
 PAY = "config.env_config.pay"
 

@@ -9,8 +9,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from helpers import direct, pays
+from helpers import pays
 from rollcast.storage import locks
+from sweep_helpers import direct
 
 HOSTILE = '</td><script>document.title="x"</script><img src=x onerror=alert(1)> $\\frac$ {{7*7}}'
 

@@ -7,11 +7,12 @@ import time
 import psutil
 import pytest
 
-from helpers import COMMAND, direct, history, pays, rollcast, same_weights, write_experiment
+from helpers import COMMAND, history, pays, rollcast, same_weights, write_experiment
 from rollcast import Policy
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.policy.policy import read_policy
 from rollcast.storage.runs import RunFolder
+from sweep_helpers import direct
 
 PID_ENV = """
 import os, pathlib, gymnasium

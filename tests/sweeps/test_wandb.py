@@ -9,12 +9,13 @@ import psutil
 import pytest
 
 import wandb_doubles
-from helpers import COMMAND, direct, history, pays, rollcast, write_experiment
+from helpers import COMMAND, history, pays, rollcast, write_experiment
 from rollcast import InputError
 from rollcast.experiment import resume
 from rollcast.settings.experiment import Wandb
 from rollcast.storage.runs import RunFolder
 from rollcast.tracking.client import WandbLogger
+from sweep_helpers import direct
 from wandb_doubles import items, offline_runs
 
 KEY = "0123456789abcdef" * 2 + "f00dfeed"

@@ -5,9 +5,10 @@ import pytest
 from gymnasium import spaces
 
 import tiny_envs
-from helpers import ENVS, direct, history
+from helpers import ENVS, history
 from loops import collector, rng
 from rollcast import InputError
+from sweep_helpers import direct
 
 
 def task(name, pay, steps):

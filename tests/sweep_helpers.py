@@ -1,0 +1,35 @@
+import contextlib
+
+from helpers import ROOT
+from rollcast.storage import mirrors
+from rollcast.storage.provenance import describe_launch
+
+
+def direct(study, run, until=lambda controller: False):
+    """Run a sweep as `launch` does, but in this process and one trial at a time.
+
+    When `until` says so, it returns as abruptly as a `kill -9` would end it.
+    """
+    from rollcast.experiment.trial import Trial
+    from rollcast.storage.runs import RunFolder
+    from rollcast.sweep.controller import SweepController
+
+    exists = (mirrors.opened(run) / "run.json").exists()
+    launch = describe_launch(["rollcast", "train", "sweep.yaml"], ROOT)
+    if not exists:
+        RunFolder.create(run, study.as_yaml(), launch)
+    folder = RunFolder.open(run, "driver")
+    controller = SweepController(study, folder)
+    controller.start()
+    while job := controller.next_request():
+        controller.on_start(job.trial_id)
+        with contextlib.closing(Trial(job)) as training:
+            while job.trial_id in controller.live:
+                try:
+                    controller.on_result(job.trial_id, training.run_for(1))
+                except ValueError as error:
+                    controller.on_failure(job.trial_id, repr(error))
+                if until(controller):
+                    return controller
+    controller.finish()
+    return controller
