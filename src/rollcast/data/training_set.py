@@ -6,8 +6,6 @@ from collections.abc import Callable
 import numpy as np
 
 from rollcast import seeding
-from rollcast.algorithms.dt.settings import DTSettings
-from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
 from rollcast.data.dataset import Dataset
 from rollcast.data.episodes import Episodes, Steps
 from rollcast.data.space_fit import ActionFit, ObservationFit, spaces_of
@@ -16,7 +14,7 @@ from rollcast.preprocessing import spaces
 from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import layout
-from rollcast.settings.sections import OfflineDataSettings
+from rollcast.settings.sections import LearnerSettings, OfflineDataSettings
 
 Spaces = tuple[Space, Space]
 
@@ -27,7 +25,7 @@ class TrainingSet:
     def __init__(
         self,
         episodes: Episodes,
-        settings: DTSettings | ForwardDynamicsSettings,
+        settings: OfflineDataSettings,
         spaces_: Spaces,
         tell: Callable[[str], None],
         scales_actions: bool,
@@ -56,7 +54,7 @@ class TrainingSet:
         best_first = rest[np.argsort(-summary.returns[rest], kind="stable")]
         kept = max(math.ceil(settings.top_fraction * len(rest) - 1e-9), 1)
         self.trained_on = np.sort(best_first[:kept])
-        if len(self.trained_on) < settings.num_learners:
+        if isinstance(settings, LearnerSettings) and len(self.trained_on) < settings.num_learners:
             raise InputError(
                 f"{settings.num_learners} learners need an episode each, but there are "
                 f"{len(self.trained_on)} to train on."
@@ -78,13 +76,12 @@ class TrainingSet:
 
 
 def training_sets(
-    dataset: Dataset, settings: DTSettings, known: dict[str, Spaces], quietly: bool = False
+    dataset: Dataset, settings: OfflineDataSettings, known: dict[str, Spaces], quietly: bool = False
 ) -> dict[str, TrainingSet]:
     tell: Callable[[str], None] = (lambda _: None) if quietly else notices.warning
+    scales_actions = getattr(settings, "normalize_actions", False)
     return {
-        policy_id: TrainingSet(
-            episodes, settings, known[policy_id], tell, settings.normalize_actions
-        )
+        policy_id: TrainingSet(episodes, settings, known[policy_id], tell, scales_actions)
         for policy_id, episodes in dataset.policies.items()
     }
 

@@ -152,7 +152,7 @@ def flattener(
         return _Parts(space, name, without)
     raise InputError(
         f"The {name} has an unsupported space, {space}. Observations can be Box, Discrete, "
-        "MultiDiscrete, MultiBinary, for PPO also Graph, or a Dict or Tuple of those."
+        "MultiDiscrete, MultiBinary, for an actor-critic also Graph, or a Dict or Tuple of those."
     )
 
 
