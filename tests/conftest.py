@@ -5,7 +5,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from helpers import PUBLIC, SMALL, write_experiment
+from helpers import PUBLIC, SMALL, forking_python, write_experiment
 from rollcast.errors import notices
 
 settings.register_profile("quick", max_examples=50, deadline=None, derandomize=True, database=None)
@@ -55,7 +55,9 @@ def cluster(_own_cache, s3):
 
     from rollcast.algorithms.base.cluster import start_embedded
 
-    start_embedded(cpus=8, gpus=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "executable", forking_python())  # Ray starts its workers with this
+        start_embedded(cpus=8, gpus=2)
     yield ray.get_runtime_context().gcs_address
     ray.shutdown()
 

@@ -1,6 +1,11 @@
+import atexit
+import functools
 import json
+import os
+import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +20,8 @@ needs_compiler = pytest.mark.skipif(bool(compiler.what_is_missing()), reason="ne
 ROOT = Path(__file__).parent.parent
 PUBLIC = ROOT.parent / "shared/data"
 ENVS = Path(__file__).with_name("tiny_envs.py")
-COMMAND = [sys.executable, "-m", "rollcast"]
+INTERPRETER = sys.executable
+COMMAND = [INTERPRETER, "-m", "rollcast"]
 SMALL = {
     "env": "CartPole-v1",
     "seed": 0,
@@ -53,16 +59,62 @@ def same_weights(first, second):
     return first.keys() == second.keys() and all(np.array_equal(first[k], second[k]) for k in first)
 
 
-def python(code, *arguments, prefix=(), **options):
-    """Run code in a new process, and return what it printed."""
-    command = [*prefix, sys.executable, "-c", code, *map(str, arguments)]
+@functools.cache
+def forking_python():
+    """Start the fork server, and return a program that can stand in for `sys.executable`.
+
+    It has the server fork Ray's workers and agents, and whatever follows a first argument of
+    `--fork`. It gives everything else to a new interpreter.
+    """
+    folder = tempfile.TemporaryDirectory(prefix="fork", dir="/tmp")  # a socket's path must be short
+    program, address = Path(folder.name, "python"), f"{folder.name}/socket"
+    script = str(Path(__file__).with_name("fork_server.py"))
+    client = shlex.join([INTERPRETER, "-I", "-S", script, "run", address])
+    program.write_text(f"""#!/bin/sh
+export FORKING_PYTHON="$0"
+case "$1 $2" in
+    "--fork "* | "-u "*/ray/*.py) shift; exec {client} "$@" ;;
+    */ray/*".py "*) exec {client} "$@" ;;
+    *) exec {shlex.quote(INTERPRETER)} "$@" ;;
+esac
+""")
+    program.chmod(0o755)
+    server = subprocess.Popen(
+        [INTERPRETER, script, "serve", address],
+        # Ray reads this when it is imported. Despite its name, it keeps Ray on loopback.
+        env=os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        cwd=folder.name,
+    )
+    atexit.register(folder.cleanup)
+    atexit.register(server.stdin.close)
+    atexit.register(server.terminate)
+    assert server.stdout.readline() == b"ready\n", "the fork server did not start"
+    return str(program)
+
+
+def forked_command():
+    """Like `COMMAND`, but without the seconds of imports. See `fork_server.py` for its limits."""
+    return [forking_python(), "--fork", "-m", "rollcast"]
+
+
+def python(code, *arguments, prefix=(), forked=False, **options):
+    """Run code in a new interpreter, or in a `forked` one, and return what it printed."""
+    interpreter = [forking_python(), "--fork"] if forked else [INTERPRETER]
+    command = [*prefix, *interpreter, "-c", code, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-def rollcast(*arguments, status=0, **options):
-    command = [*COMMAND, *map(str, arguments)]
+def rollcast(*arguments, status=0, forked=True, **options):
+    """Run the command in a process of its own.
+
+    With an `env` that is always a new interpreter, since libraries read variables on import.
+    """
+    program = forked_command() if forked and "env" not in options else COMMAND
+    command = [*program, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
     assert done.returncode == status, done.stderr
     return done

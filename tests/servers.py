@@ -15,7 +15,7 @@ import psutil
 import pytest
 import requests
 
-from helpers import COMMAND, ROOT
+from helpers import COMMAND, ROOT, forked_command
 
 RAY_START = [sys.executable, "-c", runpy.run_path(ROOT / "cluster/local.py")["RAY_START"]]
 
@@ -59,8 +59,9 @@ def wait_until(condition, seconds=180):
 
 
 @contextlib.contextmanager
-def serving(path, *flags, **options):
-    with running(*COMMAND, "serve", path, "--port", 0, *flags, **options) as process:
+def serving(path, *flags, forked=True, **options):
+    program = forked_command() if forked else COMMAND
+    with running(*program, "serve", path, "--port", 0, *flags, **options) as process:
         url = process.stdout.readline().strip()
         assert url.startswith("http://127.0.0.1:"), url
         yield url

@@ -69,7 +69,9 @@ def all_end(processes):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
-    done = rollcast("train", write_experiment(folder), "--out", folder / "run", cwd=ROOT)
+    done = rollcast(
+        "train", write_experiment(folder), "--out", folder / "run", cwd=ROOT, forked=False
+    )
     return folder / "run", done
 
 

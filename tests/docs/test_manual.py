@@ -117,7 +117,7 @@ def test_commands_run_and_print_no_chatter(tmp_path, name):
     remaining = iter(commands(name))
     for _, *arguments in remaining:
         if arguments[0] != "serve":
-            done = rollcast(*arguments, cwd=tmp_path)
+            done = rollcast(*arguments, cwd=tmp_path, forked=False)
             assert not CHATTER.search(done.stdout + done.stderr), done.stderr
             continue
         with running(*COMMAND, *arguments[:-1], 0, cwd=tmp_path) as server:
