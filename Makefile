@@ -1,6 +1,8 @@
 PYTHON ?= python3.11
 EXTRAS ?= dev,mujoco,onnx,atari,graph,video
+WORKERS ?= 2
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: setup demo test test-slow lint format bench docs
 
@@ -15,12 +17,12 @@ demo: setup
 	@run=$$($(BIN)/rollcast train cartpole) && $(BIN)/rollcast evaluate "$$run" --episodes 20
 
 test: setup
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Only here, since with DeepMind Control installed, RLlib imports it in every process.
 test-slow: setup
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dmc]'
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 import dataclasses
 import logging
+import os
 import sys
 
 import pytest
@@ -7,6 +8,11 @@ from hypothesis import settings
 
 from helpers import PUBLIC, SMALL, forking_python, write_experiment
 from rollcast.errors import notices
+
+# Processes that tests start inherit these. Idle threads sleep, as other tests need the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Before its first kernel, each process would otherwise build and load a probe per instruction set.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 settings.register_profile("quick", max_examples=50, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

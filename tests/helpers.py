@@ -13,8 +13,10 @@ import pytest
 
 from rollcast.algorithms.on_policy.settings import PPOSettings
 from rollcast.nn.actor_critic import ActorCritic
+from rollcast.policy.policy import read_policy
 from rollcast.preprocessing.spec import PolicySpec
 from rollcast.settings import compiler, yaml_io
+from rollcast.storage.runs import find_checkpoint
 
 needs_compiler = pytest.mark.skipif(bool(compiler.what_is_missing()), reason="needs a compiler")
 ROOT = Path(__file__).parent.parent
@@ -57,6 +59,37 @@ def weights_of(algorithm):
 
 def same_weights(first, second):
     return first.keys() == second.keys() and all(np.array_equal(first[k], second[k]) for k in first)
+
+
+def latest_weights(run):
+    return read_policy(find_checkpoint(run, "latest"))["weights"]
+
+
+def learning_history(run):
+    """The metrics of each iteration, without those that measure time."""
+    return [{k: v for k, v in row.items() if not k.startswith("time")} for row in history(run)]
+
+
+def assert_same_run(first, second):
+    assert same_weights(latest_weights(first), latest_weights(second))
+    steps = "env_runners/num_env_steps_sampled_lifetime"
+    assert [row[steps] for row in history(first)] == [row[steps] for row in history(second)]
+
+
+def assert_acts_like(policy, checkpoint, observation):
+    """The policy has the logits of the PPO restored from the checkpoint, and picks the largest."""
+    from rollcast.algorithms import PPO
+
+    algorithm = PPO.from_checkpoint(checkpoint, num_env_runners=0)
+    try:
+        expected = algorithm.compute_single_action(observation, full_fetch=True)[2]
+    finally:
+        algorithm.stop()
+    action, _, extra = policy.compute_single_action(observation, full_fetch=True)
+    logits = expected["action_dist_inputs"]
+    assert np.ptp(logits) > 0, "equal logits would let any action pass"
+    np.testing.assert_array_equal(extra["action_dist_inputs"], logits)
+    assert action == np.argmax(logits)
 
 
 @functools.cache

@@ -41,6 +41,16 @@ def kill(*processes):
             process.kill()
 
 
+def actors(kind, parent=None):
+    """The Ray actors with `kind` in their class's name, among the processes that tests started."""
+    found = []
+    for process in (parent or psutil.Process()).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if re.match(rf"ray::\w*{kind}", "".join(process.cmdline())):
+                found.append(process)
+    return found
+
+
 def namespace(*kinds):
     """The start of a command that runs in new namespaces, or a skip if none can be made."""
     if shutil.which("unshare") and shutil.which("ip"):

@@ -1,4 +1,4 @@
-"""Whole commands, each in a process of its own with its own embedded Ray."""
+"""Whole commands, each in a process of its own."""
 
 import contextlib
 import json
@@ -14,7 +14,19 @@ import psutil
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
-from helpers import COMMAND, ENVS, ROOT, SMALL, files_of, history, rollcast, same_weights
+from helpers import (
+    COMMAND,
+    ENVS,
+    ROOT,
+    SMALL,
+    assert_acts_like,
+    files_of,
+    history,
+    latest_weights,
+    learning_history,
+    rollcast,
+    same_weights,
+)
 from rollcast import Policy
 from rollcast.experiment.resume import plan_resume
 from rollcast.policy.policy import read_policy
@@ -32,14 +44,6 @@ def write_experiment(folder, env="Pendulum-v1", iterations=ITERATIONS, **changes
         yaml_io.dumps({"env": env, "stop": {"iterations": iterations}, "config": config})
     )
     return file
-
-
-def latest_weights(run):
-    return read_policy(find_checkpoint(run, "latest"))["weights"]
-
-
-def learning_history(run):
-    return [{k: v for k, v in row.items() if not k.startswith("time")} for row in history(run)]
 
 
 def tensorboard_steps(run):
@@ -240,7 +244,7 @@ def test_a_failing_env_ends_the_run_and_keeps_the_last_checkpoint(
     (trial,) = json.loads(cli("inspect", "run", "--json").out)["trials"]
     assert (trial["status"], trial["checkpoint"][-6:]) == ("ERROR", "000010")
     assert trial["error"] in done.stderr
-    assert Policy.load("run").compute_single_action([0]) in (0, 1)
+    assert_acts_like(Policy.load("run"), trial["checkpoint"], [1])
 
 
 @pytest.mark.slow

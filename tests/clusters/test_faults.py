@@ -1,6 +1,5 @@
 """Real processes are killed, by their ids."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -11,36 +10,28 @@ import time
 import psutil
 import pytest
 
-from helpers import COMMAND, ENVS, history, rollcast, same_weights, weights_of, write_experiment
+from helpers import (
+    COMMAND,
+    ENVS,
+    assert_same_run,
+    forked_command,
+    history,
+    rollcast,
+    same_weights,
+    weights_of,
+    write_experiment,
+)
 from rollcast import Policy
 from rollcast.algorithms.base import env_runner_group
 from rollcast.errors import GaveUp
-from rollcast.policy.policy import read_policy
-from rollcast.storage.runs import find_checkpoint
-from servers import kill, local_cluster, namespace, running, wait_until
+from servers import actors, kill, local_cluster, namespace, running, wait_until
 
 ITERATIONS = 200
-
-
-def actors(name, parent=None):
-    """Only among the processes that this test has started."""
-    found = []
-    for process in (parent or psutil.Process()).children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            found += [process] * "".join(process.cmdline()).startswith(f"ray::{name}")
-    return found
 
 
 def pendulum(folder, iterations=ITERATIONS, **config):
     config = {"seed": 0, "compile": False, "normalize_observations": True, **config}
     return write_experiment(folder, config, env="Pendulum-v1", stop={"iterations": iterations})
-
-
-def assert_same_run(first, second):
-    weights = (read_policy(find_checkpoint(run, "latest"))["weights"] for run in (first, second))
-    assert same_weights(*weights)
-    steps = "env_runners/num_env_steps_sampled_lifetime"
-    assert [row[steps] for row in history(first)] == [row[steps] for row in history(second)]
 
 
 @pytest.mark.parametrize(
@@ -93,10 +84,10 @@ def test_an_env_that_kills_every_runner_ends_the_training(build):
 def test_a_learner_dies_and_the_trial_restarts_from_its_checkpoint(cluster, tmp_path):
     train = ["train", pendulum(tmp_path, num_learners=2), "--address", cluster, "--out"]
     rollcast(*train, tmp_path / "whole")
-    wait_until(lambda: not actors("OnPolicyLearner"))
-    with running(*COMMAND, *train, tmp_path / "run", stderr=subprocess.PIPE) as driver:
+    wait_until(lambda: not actors("Learner"))
+    with running(*forked_command(), *train, tmp_path / "run", stderr=subprocess.PIPE) as driver:
         wait_until(lambda: len(history(tmp_path / "run")) > 12)
-        victim, survivor = actors("OnPolicyLearner")
+        victim, survivor = actors("Learner")
         victim.kill()
         wait_until(lambda: not survivor.is_running(), 60)
         assert "Trial 00000 restarts (1 of 3)" in driver.communicate(timeout=300)[1]
@@ -117,7 +108,7 @@ def test_a_fault_on_every_restart_ends_the_run(cluster, tmp_path, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("holding", ["ColumnEnvRunner", "HostedTrial"])
+@pytest.mark.parametrize("holding", ["EnvRunner", "Trainable"])
 def test_the_work_of_a_lost_node_moves_to_the_others(tmp_path, holding):
     file, run = pendulum(tmp_path, iterations=400, num_env_runners=2), tmp_path / "run"
     flags = ["config.num_cpus_for_main_process=1", "--out", run, "--address"]
@@ -129,7 +120,7 @@ def test_the_work_of_a_lost_node_moves_to_the_others(tmp_path, holding):
             kill(node, *node.children(recursive=True))
             told = driver.communicate(timeout=300)[1]
             assert driver.returncode == 0, told
-    assert ("is replaced" if holding == "ColumnEnvRunner" else "restarts (1 of 3)") in told
+    assert ("is replaced" if holding == "EnvRunner" else "restarts (1 of 3)") in told
     steps = [row["env_runners/num_env_steps_sampled_lifetime"] for row in history(run)]
     assert steps == list(range(32, 32 * 401, 32))
 
@@ -147,7 +138,7 @@ def test_kill_9_in_the_middle_of_a_save(unbroken, tmp_path):
     checkpoints, changes = run / "trials/00000/checkpoints", ["checkpoint.interval=1"]
     with running(*COMMAND, "train", pendulum(tmp_path, 10**6), *changes, "--out", run) as driver:
         wait_until(lambda: len(history(run)) > 3)
-        (trial,) = actors("HostedTrial", driver)
+        (trial,) = actors("Trainable", driver)
 
         def is_caught_saving():
             trial.resume()

@@ -8,19 +8,21 @@ import time
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import psutil
 import pytest
 import requests
 
 import recordings
 import wandb_doubles
-from helpers import ROOT, history, rollcast
+from helpers import ROOT, history, latest_weights, rollcast
 from rollcast import Policy
 from rollcast.experiment import resolve
 from rollcast.jobs import bundle
 from servers import local_cluster, over_http, play, serving, wait_until
 
 WANDB_KEY = "0123456789abcdef" * 2 + "01234567"
+DT = "{run: DT, data: '*.csv', stop: {iterations: 1}, config: {seed: 0}}"
 SWEEP = """
 env: corridor.py:Corridor
 stop: {env_steps: 12_000}
@@ -62,6 +64,19 @@ def project(tmp_path):
 def followed(cli, job_id):
     logs = cli("jobs", "logs", job_id, "--follow").out
     return json.loads(cli("jobs", "status", job_id, "--json").out), logs
+
+
+def test_a_submitted_job_trains_from_the_files_that_it_was_sent(here, project, tmp_path):
+    changes = ["config.lr=3e-4", "config.num_env_runners=0", "config.num_learners=0"]
+    changes += ["stop.env_steps=1024", "--out", tmp_path / "run"]
+    job_id = here("submit", project / "sweep.yaml", *changes, "--no-wait").out.strip()
+    shutil.rmtree(project)  # so the job can only have what was shipped
+    status, logs = followed(here, job_id)
+    assert (status["status"], status["exit_status"]) == ("SUCCEEDED", 0), logs
+    assert logs.endswith(f"{tmp_path / 'run'}\n")
+    (trial,) = json.loads(here("inspect", "run", "--json").out)["trials"]
+    assert (trial["status"], trial["env_steps"]) == ("TERMINATED", 1024)
+    assert json.loads(here("jobs", "list", "--json").out)["jobs"][-1] == status
 
 
 @pytest.mark.slow
@@ -132,7 +147,7 @@ def test_a_stopped_job_leaves_a_checkpoint_and_resumes(here, project, out):
 @pytest.mark.slow
 def test_a_small_dataset_and_init_from_travel_with_the_job(here, project, tmp_path):
     recordings.save_csv(project / "logs.csv", recordings.dial())
-    (project / "dt.yaml").write_text("{run: DT, data: '*.csv', stop: {iterations: 1}}")
+    (project / "dt.yaml").write_text(DT)
     assert here("submit", project / "dt.yaml", "--out", project / "first").status == 0
     changes = [f"init_from={project / 'first'}", "config.num_learners=1", "--out", "second"]
     job_id = here("submit", project / "dt.yaml", *changes, "--no-wait").out.strip()
@@ -140,7 +155,17 @@ def test_a_small_dataset_and_init_from_travel_with_the_job(here, project, tmp_pa
     status, logs = followed(here, job_id)
     assert status["status"] == "SUCCEEDED", logs
     assert len(history(tmp_path / "second")) == 1
-    assert Policy.load("second").start_episode().act([0]) in (1, 2)
+    # The same two runs, trained here, end in the policy that the jobs have trained.
+    (tmp_path / "dt.yaml").write_text(DT)
+    recordings.save_csv(tmp_path / "logs.csv", recordings.dial())
+    rollcast("train", "dt.yaml", "--out", "first here", cwd=tmp_path)
+    changes = ["init_from=first here", "config.num_learners=1", "--out", "second here"]
+    rollcast("train", "dt.yaml", *changes, cwd=tmp_path)
+    np.testing.assert_equal(
+        latest_weights(tmp_path / "second"), latest_weights(tmp_path / "second here")
+    )
+    shipped, local = (Policy.load(run).start_episode() for run in ("second", "second here"))
+    assert shipped.act([0]) == local.act([0])
 
 
 @pytest.mark.slow
@@ -198,7 +223,7 @@ def test_bad_input_is_one_line_and_submits_nothing(here, project, monkeypatch):
 
 
 def packed(shipped, project):
-    bundle.pack(folder := project.with_name("job"))
+    shipped.pack(folder := project.with_name("job"))
     assert (folder / "rollcast/algorithms/ppo/__init__.py").is_file()
     copy = Path(f"{folder}/_shipped{project}")
     return {str(file.relative_to(copy)) for file in copy.rglob("*") if file.is_file()}

@@ -123,14 +123,18 @@ def test_commands_run_and_print_no_chatter(tmp_path, name):
         with running(*COMMAND, *arguments[:-1], 0, cwd=tmp_path) as server:
             url = server.stdout.readline().strip()
             request = [word.replace("http://127.0.0.1:8000", url) for word in next(remaining)]
-            assert json.loads(subprocess.check_output(request))["action"] in (0, 1)
+            answer = json.loads(subprocess.check_output(request))
+        observation = json.loads(request[request.index("-d") + 1])["observation"]
+        policy = Policy.load(tmp_path / arguments[1])
+        assert answer["action"] == policy.compute_single_action(observation)
 
 
 @pytest.mark.parametrize(
     ("script", "file"), [("settings.py", "settings.md"), ("schema.py", SCHEMA.name)]
 )
 def test_generated_files_are_current(script, file):
-    assert python((ROOT / "docs" / script).read_text()) == (ROOT / "docs" / file).read_text()
+    printed = python((ROOT / "docs" / script).read_text(), forked=True)
+    assert printed == (ROOT / "docs" / file).read_text()
 
 
 def test_the_schema_takes_every_shipped_file_and_refuses_mistakes():

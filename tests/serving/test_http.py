@@ -6,7 +6,7 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from helpers import COMMAND
+from helpers import forked_command
 from rollcast import Policy
 from servers import over_http, play, running, serving
 
@@ -149,7 +149,7 @@ def test_a_port_in_use_is_one_line(trained, cli, flags):
 
 
 def test_sigterm_is_a_normal_end(trained):
-    with running(*COMMAND, "serve", trained("mlp").path, "--port", 0) as process:
+    with running(*forked_command(), "serve", trained("mlp").path, "--port", 0) as process:
         assert requests.get(f"{process.stdout.readline().strip()}/healthz").ok
         process.terminate()
         assert process.wait(60) == 0
