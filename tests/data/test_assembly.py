@@ -134,7 +134,7 @@ def test_missing_and_repeated_steps(tmp_path, rows, message):
 def test_the_statistics_cover_every_block(tmp_path, monkeypatch):
     columns = table([5, 9, 2, 7, 30])
     whole = opened(save_npz(tmp_path / "a.npz", columns)).policies["default_policy"].summary
-    for module in ("episodes", "indexing", "readers.arrays"):
+    for module in ("episodes", "cache_builder", "readers.arrays"):
         monkeypatch.setattr(f"rollcast.data.{module}.CHUNK_BYTES", 200)
     by_step = pick(columns, columns["t"].argsort(kind="stable"))
     summary = opened(save_npz(tmp_path / "b.npz", by_step)).policies["default_policy"].summary

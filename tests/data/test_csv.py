@@ -15,6 +15,7 @@ QUOTED = "\n".join(",".join(f'"{cell.replace(".", ",")}"' for cell in row) for r
     [
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t").encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
         CLEAN.replace(",", " , ").replace("\n", "\r"),
         GERMAN.replace("True", "WAHR").replace("False", "FALSCH").replace("\n", "\r\n"),
         QUOTED,
@@ -40,6 +41,12 @@ def test_a_title_is_not_skipped_without_a_word_even_from_the_cache(tmp_path, cap
     for count in (1, 2):
         read(tmp_path)
         assert caplog.text.count("a.csv, row 1 is above the header") == count
+
+
+def test_ids_that_differ_only_in_windows_1252_letters_stay_distinct(tmp_path):
+    content = "obs,action,reward,episode_id\n0,0,1,Bär\n0,0,2,Bör\n"
+    (tmp_path / "a.csv").write_bytes(content.encode("cp1252"))
+    assert [episode[2] for episode in read(tmp_path)] == [[1], [2]]
 
 
 def rewards(tmp_path, *cells, **options):

@@ -37,7 +37,9 @@ def test_scalars_mean_what_people_mean(load, text, value):
     assert (found, type(found)) == (value, type(value))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
 def test_encodings_and_windows_line_ends(load, encoding):
     assert load("a: é\r\nb: [1, 2]\r\n".encode(encoding)) == {"a": "é", "b": [1, 2]}
 

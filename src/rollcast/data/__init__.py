@@ -1,1 +1,1 @@
-"""Recorded episodes: a reader for each format, a cache of columns, and the writers."""
+"""Offline datasets: readers for each format, the cache that they fill, and writers."""

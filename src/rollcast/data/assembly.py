@@ -1,4 +1,7 @@
-"""Put rows back together into episodes, however they were split, interleaved or numbered."""
+"""Groups a dataset's rows into episodes, which may be interleaved or split across files.
+
+A run is a set of rows in one chunk that are consecutive steps of one episode.
+"""
 
 import dataclasses
 import itertools
@@ -18,36 +21,41 @@ _SETTING = "`data.episodes_span_files`"
 @dataclasses.dataclass(slots=True)
 class _Episode:
     index: int
-    file: str
-    """The one that it was last seen in."""
+    last_file: str
     start: int
     stop: int
     """The rows that have come in order cover the steps from `start` to before `stop`."""
     ended_at: int | None = None
     is_terminated: bool = False
-    strays: list[tuple[int, int, str]] | None = None
+    unordered_runs: list[tuple[int, int, str]] = dataclasses.field(default_factory=list)
     """The start, stop and place of each run of rows that came out of order."""
 
 
-class Assembler:
-    """Gives each row of one policy its episode and its step. It keeps no rows itself."""
+class EpisodeAssembler:
+    """Assigns an episode and a step to each of one policy's rows, without storing the rows."""
 
-    def __init__(self, span_files: bool | None, tell: Callable[[str, str], None]) -> None:
-        """`tell` takes a topic and a notice."""
-        self._span_files, self._tell = span_files, tell
+    def __init__(self, span_files: bool | None, notify: Callable[[str, str], None]) -> None:
+        self._span_files, self._notify = span_files, notify
         self._episodes: list[_Episode] = []
         self._by_key: dict[Key, _Episode] = {}
         self._latest: _Episode | None = None
         self._file = ""
-        self._is_interleaved = self._has_boundaries = self._reuses_ids = False
+        self._is_interleaved = False
+        self._has_boundaries = False
+        self._reuses_ids = False
         self.is_in_order = True
         """Whether the rows came episode by episode and step by step."""
 
     def add(self, chunk: Chunk, file: str) -> tuple[Array, Array]:
+        """Return the episode index and the step of each row."""
         runs = list(_runs(chunk))
         if file != self._file:
-            self._enter(file, chunk)
-            if self._span_files is None and chunk.t is None and self._starts_afresh(chunk, runs):
+            self._begin_file(file, chunk)
+            if (
+                self._span_files is None
+                and chunk.t is None
+                and self._is_separate_recording(chunk, runs)
+            ):
                 self._by_key.clear()
         has_ends = chunk.ends is not None and bool(chunk.ends.any())
         self._has_boundaries |= has_ends or chunk.episode_ids is not None or chunk.t is not None
@@ -59,20 +67,21 @@ class Assembler:
             self._extend(episode, start, len(rows), chunk, first)
             if chunk.ends is not None and chunk.ends[last]:
                 episode.ended_at = start + len(rows)
-                episode.is_terminated = chunk.terminated is not None and bool(
-                    chunk.terminated[last]
-                )
+                if chunk.terminated is not None:
+                    episode.is_terminated = bool(chunk.terminated[last])
             episodes[rows], steps[rows] = episode.index, np.arange(start, start + len(rows))
             if last - first >= len(rows):
                 self._is_interleaved, self.is_in_order = True, False
-                self._tell_of_return(key, chunk, int(rows[np.argmax(np.diff(rows) > 1) + 1]))
+                self._notify_of_returning_id(
+                    key, chunk, int(rows[np.argmax(np.diff(rows) > 1) + 1])
+                )
         return episodes, steps
 
     def finish(self) -> tuple[Array, Array, Array]:
         """Return each episode's first step, its length, and whether it terminated."""
         self._check_had_boundaries()
         for episode in self._episodes:
-            _take_in_strays(episode)
+            _merge_unordered_runs(episode)
         columns = [(e.start, e.stop - e.start, e.is_terminated) for e in self._episodes]
         starts, lengths, terminated = np.array(columns, np.int64).T
         return starts, lengths, terminated.astype(bool)
@@ -86,7 +95,7 @@ class Assembler:
                 "to false."
             )
 
-    def _enter(self, file: str, chunk: Chunk) -> None:
+    def _begin_file(self, file: str, chunk: Chunk) -> None:
         if self._file and chunk.is_self_contained and not self._span_files:
             self._check_had_boundaries()
         if chunk.ends is None or (chunk.is_self_contained and not self._span_files):
@@ -98,75 +107,78 @@ class Assembler:
             self._check_had_boundaries()
 
     def _continued(self, key: Key, chunk: Chunk, row: int) -> _Episode | None:
-        """The episode that the run from `row` on belongs to, unless it begins one."""
+        """Return the episode that the run at `row` continues, or None if it begins a new one."""
         episode = self._by_key.get(key)
         if episode is None:
             return None
-        has_id, is_closed = key[0] is not None, episode.ended_at is not None
+        has_id = key[0] is not None
+        is_closed = episode.ended_at is not None
         if chunk.t is not None:
             t = int(chunk.t[row])
             if not has_id:
                 return episode if not is_closed and t >= episode.stop else None
-            if t == episode.start and (is_closed or episode.file != self._file):
+            if t == episode.start and (is_closed or episode.last_file != self._file):
                 return None
             is_closed = episode.ended_at is not None and t >= episode.ended_at
         elif episode is not self._latest:
-            self._tell_of_return(key, chunk, row)
+            self._notify_of_returning_id(key, chunk, row)
         if not is_closed:
             return episode
-        if has_id and episode.file == self._file:
+        if has_id and episode.last_file == self._file:
             self._reuses_ids = True
-            self._tell(
+            self._notify(
                 "reused id",
                 f"{chunk.locate(row)}: the episode id {key[0]} comes again after its episode has "
                 "ended. Such rows begin a new episode.",
             )
         return None
 
-    def _tell_of_return(self, key: Key, chunk: Chunk, row: int) -> None:
-        if chunk.t is None and chunk.ends is None and not _is_unique(key[0]):
-            self._tell(
+    def _notify_of_returning_id(self, key: Key, chunk: Chunk, row: int) -> None:
+        if chunk.t is None and chunk.ends is None and not _looks_random(key[0]):
+            self._notify(
                 "returning id",
                 f"{chunk.locate(row)}: the episode id {key[0]} comes back after other rows. Such "
                 "rows are joined to their id's episode, as no end flag or timestep says otherwise.",
             )
 
-    def _starts_afresh(self, chunk: Chunk, runs: list[tuple[Key, Array]]) -> bool:
-        """From a file's first rows, tell a separate recording from one that goes on."""
-        met = {key: self._by_key[key] for key, _ in runs if key in self._by_key}
-        met = {key: episode for key, episode in met.items() if not _is_unique(key[0])}
-        unfinished = [key for key, episode in met.items() if episode.ended_at is None]
+    def _is_separate_recording(self, chunk: Chunk, runs: list[tuple[Key, Array]]) -> bool:
+        """Guess from a file's first chunk whether its episodes are separate from earlier ones."""
+        seen = {key: self._by_key[key] for key, _ in runs if key in self._by_key}
+        seen = {key: episode for key, episode in seen.items() if not _looks_random(key[0])}
+        unfinished = [key for key, episode in seen.items() if episode.ended_at is None]
         has_ids = chunk.episode_ids is not None and not self._reuses_ids
-        repeats_ids = has_ids and len(unfinished) < len(met)
+        repeats_ids = has_ids and len(unfinished) < len(seen)
         if not unfinished:
             return repeats_ids
-        key, is_mixed = unfinished[0], any(rows[-1] - rows[0] >= len(rows) for _, rows in runs)
-        is_mixed |= self._is_interleaved
-        is_seamless = unfinished == [runs[0][0]] and met[key] is self._latest and not is_mixed
+        key = unfinished[0]
+        is_mixed = self._is_interleaved or any(rows[-1] - rows[0] >= len(rows) for _, rows in runs)
+        is_seamless = unfinished == [runs[0][0]] and seen[key] is self._latest and not is_mixed
         if not has_ids:
             goes_on = not chunk.is_self_contained
-        elif not (is_mixed or is_seamless):  # unless only this file ends any episode
+        elif not (is_mixed or is_seamless):  # separate, unless no earlier episode has ended
             ends_here = chunk.ends is not None and bool(chunk.ends.any())
             goes_on = ends_here and all(e.ended_at is None for e in self._by_key.values())
         elif repeats_ids or (chunk.ends is None and (is_mixed or len(self._by_key) == 1)):
             row = next(rows[0] for own, rows in runs if own == key)
             raise InputError(
-                f"{chunk.locate(row)}: the episode id {key[0]} is also in {met[key].file}, and "
-                f"nothing shows whether it is the same episode. Set {_SETTING} to true or false."
+                f"{chunk.locate(row)}: the episode id {key[0]} is also in {seen[key].last_file}, "
+                f"and nothing shows whether it is the same episode. Set {_SETTING} to true or "
+                "false."
             )
         else:
             goes_on = True
         verdict = f"taken to go on in {self._file}" if goes_on else "kept as truncated"
-        self._tell(
+        self._notify(
             f"goes on: {goes_on}",
-            f"{met[key].file} has an unfinished episode, which is {verdict}. If that is wrong, set "
-            f"{_SETTING} to {str(not goes_on).lower()}.",
+            f"{seen[key].last_file} has an unfinished episode, which is {verdict}. If that is "
+            f"wrong, set {_SETTING} to {str(not goes_on).lower()}.",
         )
         return not goes_on
 
     def _begin(self, key: Key, chunk: Chunk, row: int) -> _Episode:
         start = 0 if chunk.t is None else int(chunk.t[row])
-        episode = self._by_key[key] = _Episode(len(self._episodes), self._file, start, start)
+        episode = _Episode(len(self._episodes), self._file, start, start)
+        self._by_key[key] = episode
         self._episodes.append(episode)
         self._latest = episode
         return episode
@@ -174,19 +186,19 @@ class Assembler:
     def _extend(self, episode: _Episode, start: int, count: int, chunk: Chunk, row: int) -> None:
         if episode is not self._latest:
             self._is_interleaved, self.is_in_order = True, False
-        self._latest, episode.file = episode, self._file
+        self._latest = episode
+        episode.last_file = self._file
         if start == episode.stop:
             episode.stop += count
             return
         self.is_in_order = False
-        episode.strays = episode.strays or []
-        episode.strays.append((start, start + count, chunk.locate(row)))
+        episode.unordered_runs.append((start, start + count, chunk.locate(row)))
 
 
-def _take_in_strays(episode: _Episode) -> None:
-    if not episode.strays:
+def _merge_unordered_runs(episode: _Episode) -> None:
+    if not episode.unordered_runs:
         return
-    runs = sorted([(episode.start, episode.stop, ""), *episode.strays])
+    runs = sorted([(episode.start, episode.stop, ""), *episode.unordered_runs])
     for (_, stop, place_before), (start, _, place) in itertools.pairwise(runs):
         if start != stop:
             problem = f"no step {stop}" if start > stop else f"step {start} twice"
@@ -196,20 +208,20 @@ def _take_in_strays(episode: _Episode) -> None:
             )
     episode.start, episode.stop = runs[0][0], runs[-1][1]
     if episode.ended_at not in (None, episode.stop):
-        place = episode.strays[-1][2]
+        place = episode.unordered_runs[-1][2]
         raise InputError(f"{place}: this row's episode has steps after the one marked as done.")
 
 
-def _is_unique(episode_id: Any) -> bool:
-    """Whether it looks drawn at random, as RLlib's ids are, and not counted up."""
+def _looks_random(episode_id: Any) -> bool:
+    """Whether an id is long enough to be random, as RLlib's are, and so unique across files."""
     text = str(episode_id)
     return len(text) >= (9 if text.isdecimal() else 16)
 
 
 def _runs(chunk: Chunk) -> Iterator[tuple[Key, Array]]:
     """Split a chunk into runs of one episode's consecutive steps, in the order that they begin."""
-    labels = [c for c in (chunk.episode_ids, *chunk.writers) if c is not None]
-    codes = [_codes(column) for column in labels]
+    labels = [c for c in (chunk.episode_ids, *chunk.actor_ids) if c is not None]
+    codes = [_factorize(column) for column in labels]
     order = np.lexsort(codes) if codes else np.arange(len(chunk))
     is_cut = np.zeros(len(chunk) - 1, bool)
     for code in codes:
@@ -223,7 +235,7 @@ def _runs(chunk: Chunk) -> Iterator[tuple[Key, Array]]:
         yield (*no_id, *(str(column[rows[0]]) for column in labels)), rows
 
 
-def _codes(labels: Array) -> Array:
+def _factorize(labels: Array) -> Array:
     if labels.dtype != object:
         return labels
     numbers: dict[str, int] = {}

@@ -1,8 +1,8 @@
-"""The one pass over a dataset's files, which writes the cache and gathers the statistics."""
+"""Builds a dataset's cache and its statistics, in one pass over the files."""
 
 import contextlib
+import dataclasses
 import hashlib
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.data import readers
-from rollcast.data.assembly import Assembler
+from rollcast.data.assembly import EpisodeAssembler
 from rollcast.data.chunks import CHUNK_BYTES, Chunk
 from rollcast.data.episodes import ColumnFiles, Layout, Steps, Summary
 from rollcast.data.extremes import Extremes
@@ -22,55 +22,54 @@ from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.data import DataSettings
 
-_PLACES = "places"  # each row's episode and step, until the rows are in order
+_PLACES = "places"  # a temporary file with each row's episode and step, for sorting the rows
 _PLACE_TYPE: np.dtype[Any] = np.dtype((np.int64, (2,)))
-_MOST_POLICIES = 128
+_MAX_POLICIES = 128
 
 
 def index(sources: Sequence[Source], settings: DataSettings, folder: Path) -> dict[str, Any]:
     """Write each policy's columns to a numbered folder, and return what was found."""
     writers: dict[str, _PolicyWriter] = {}
     formats: dict[str, None] = {}
-    told: dict[str, str] = {}
+    notices: dict[str, str] = {}
 
-    def tell(topic: str, notice: str) -> None:
-        told.setdefault(topic, notice)
+    def notify(topic: str, notice: str) -> None:
+        notices.setdefault(topic, notice)
 
     with contextlib.ExitStack() as opened:
         for source in sources:
             with source.local(folder) as path:
-                file = File(path, source.name, settings, source.size, tell)
+                file = File(path, source.name, settings, source.size, notify)
                 for name, kind, chunk in readers.read(file, folder):
                     if chunk.policy_id not in writers:
                         _check_policy_count(len(writers) + 1, chunk)
-                        writer = _PolicyWriter(folder / str(len(writers)), chunk, settings, tell)
+                        writer = _PolicyWriter(folder / str(len(writers)), chunk, settings, notify)
                         writers[chunk.policy_id] = opened.enter_context(contextlib.closing(writer))
                     writers[chunk.policy_id].add(chunk, name)
                     formats[kind] = None
-    policies = {policy_id: writer.finish().as_dict() for policy_id, writer in writers.items()}
-    return {"policies": policies, "formats": list(formats), "notices": list(told.values())}
+    policies = {name: dataclasses.asdict(writer.finish()) for name, writer in writers.items()}
+    return {"policies": policies, "formats": list(formats), "notices": list(notices.values())}
 
 
 def _check_policy_count(count: int, chunk: Chunk) -> None:
-    if count > _MOST_POLICIES:
+    if count > _MAX_POLICIES:
         raise InputError(
-            f"{chunk.locate(0)}: there are over {_MOST_POLICIES} policy ids. To train one policy "
+            f"{chunk.locate(0)}: there are over {_MAX_POLICIES} policy ids. To train one policy "
             "on all rows, set `data.columns.policy_id` to false."
         )
 
 
 class _PolicyWriter:
     def __init__(
-        self, folder: Path, first: Chunk, settings: DataSettings, tell: Callable[[str, str], None]
+        self, folder: Path, first: Chunk, settings: DataSettings, notify: Callable[[str, str], None]
     ) -> None:
-        leaves = first.observations
-        are_pixels = all(leaf.dtype == np.uint8 and leaf.ndim > 2 for leaf in leaves.values())
-        shapes = {keys: leaf.shape[1:] for keys, leaf in leaves.items()}
-        self._layout = Layout(shapes, first.actions.shape[1:], are_pixels)
+        self._layout = Layout.of(first)
         self._types = self._layout.row_types()
-        self._folder, self._first_place, self._spaces = folder, first.locate(0), first.spaces
+        self._folder = folder
+        self._first_place = first.locate(0)
+        self._spaces = first.spaces
         self._extremes = [Extremes.empty(kind.shape[0]) for kind in self._types[:2]]
-        self._assembler = Assembler(settings.episodes_span_files, tell)
+        self._assembler = EpisodeAssembler(settings.episodes_span_files, notify)
         folder.mkdir()
         self._files = [(folder / name).open("wb") for name in (*Steps._fields, _PLACES)]
 
@@ -78,20 +77,13 @@ class _PolicyWriter:
         self._check_matches(chunk)
         if chunk.spaces != self._spaces:
             self._spaces = None
-        parts = [chunk.observations[keys] for keys in self._layout.observations]
-        observations = np.concatenate(
-            [part.reshape(len(chunk), -1) for part in parts], 1, dtype=self._types[0].base
-        )
+        parts = [chunk.observations[k].reshape(len(chunk), -1) for k in self._layout.observations]
+        observations = np.concatenate(parts, 1, dtype=self._types[0].base)
         actions = chunk.actions.reshape(len(chunk), -1).astype(np.float32)
         self._extremes[0].add(observations, chunk.locate)
         self._extremes[1].add(actions, chunk.locate)
         places = np.stack(self._assembler.add(chunk, file), 1)
-        columns: tuple[Array, ...] = (
-            observations,
-            actions,
-            chunk.rewards.astype(np.float64),
-            places,
-        )
+        columns: list[Array] = [observations, actions, chunk.rewards.astype(np.float64), places]
         for target, column in zip(self._files, columns, strict=True):
             target.write(column.tobytes())
 
@@ -107,8 +99,9 @@ class _PolicyWriter:
                 self._put_in_order(self._folder / name, kind, offsets, int(lengths.sum()))
         (self._folder / _PLACES).unlink()
 
-        moments, largest = RunningMeanStd.empty(self._types[0].shape), 0.0
-        digest, returns = hashlib.sha256(lengths.tobytes()), []
+        moments = RunningMeanStd.empty(self._types[0].shape)
+        digest = hashlib.sha256(lengths.tobytes())
+        returns, largest = [], 0.0
         for steps, own_lengths in ColumnFiles(self._folder, self._layout, lengths).blocks():
             moments += RunningMeanStd.of(steps.observations)
             starts = np.cumsum(own_lengths) - own_lengths
@@ -135,13 +128,8 @@ class _PolicyWriter:
         )
 
     def _check_matches(self, chunk: Chunk) -> None:
-        def sizes(layout: Layout) -> tuple[dict[tuple[str, ...], int], int]:
-            parts = {keys: math.prod(shape) for keys, shape in layout.observations.items()}
-            return parts, math.prod(layout.action)
-
-        shapes = {keys: leaf.shape[1:] for keys, leaf in chunk.observations.items()}
-        first, own = self._layout, Layout(shapes, chunk.actions.shape[1:], False)
-        if sizes(own) != sizes(first):
+        first, own = self._layout, Layout.of(chunk)
+        if own.sizes() != first.sizes():
             raise InputError(
                 f"{chunk.locate(0)} has observations of shape {own.describe_observations()} and "
                 f"actions of shape {own.action}, but {self._first_place} has "
@@ -151,13 +139,14 @@ class _PolicyWriter:
             raise InputError(f"{chunk.locate(0)} has no uint8 images, as {self._first_place} has.")
 
     def _put_in_order(self, path: Path, kind: np.dtype[Any], offsets: Array, total: int) -> None:
-        arrived = path.rename(path.with_suffix(".arrived"))
-        with path.open("wb") as ordered:  # written out, since a full disk kills a mapped write
+        unsorted = path.rename(path.with_suffix(".unsorted"))
+        # Allocate the file first: on a full disk, a write through a memory map kills the process.
+        with path.open("wb") as ordered:
             for _ in range(0, total * kind.itemsize, CHUNK_BYTES):
                 ordered.write(bytes(min(CHUNK_BYTES, total * kind.itemsize - ordered.tell())))
         count = CHUNK_BYTES // max(kind.itemsize, _PLACE_TYPE.itemsize) + 1
-        with arrived.open("rb") as rows, (self._folder / _PLACES).open("rb") as places:
+        with unsorted.open("rb") as rows, (self._folder / _PLACES).open("rb") as places:
             while len(block := np.fromfile(places, _PLACE_TYPE, count)):
                 target = np.memmap(path, kind, "r+", shape=(total,))
                 target[offsets[block[:, 0]] + block[:, 1]] = np.fromfile(rows, kind, count)
-        arrived.unlink()
+        unsorted.unlink()

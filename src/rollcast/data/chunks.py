@@ -1,9 +1,10 @@
-"""What every reader gives: rows of steps, in the order of their file."""
+"""`Chunk`, the batch of rows that every dataset reader yields, in the order of the file."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from rollcast.errors import InputError
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import DEFAULT_POLICY
 
@@ -24,13 +25,13 @@ class Chunk:
     terminated: Array | None = None
     episode_ids: Array | None = None
     t: Array | None = None
-    writers: tuple[Array, ...] = ()
+    actor_ids: tuple[Array, ...] = ()
     """Env and agent ids. Rows that differ in one are of different episodes."""
     policy_id: str = DEFAULT_POLICY
     spaces: tuple[Space, Space] | None = None
-    """Of observations and actions, where the file states them."""
+    """The observation and the action space, if the file states them."""
     is_self_contained: bool = False
-    """Whether the format keeps an episode without an id in one file."""
+    """Whether, in this format, an episode with no id normally ends with its file."""
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -45,19 +46,27 @@ class Chunk:
             self,
             locate=lambda index: self.locate(rows[index]),
             observations={keys: leaf[rows] for keys, leaf in self.observations.items()},
-            writers=tuple(column[rows] for column in self.writers),
+            actor_ids=tuple(column[rows] for column in self.actor_ids),
             policy_id=policy_id,
             **columns,
         )
 
 
+def without_last_observation(place: str, observations: Leaves, *columns: Array) -> Leaves:
+    """Drop the observation after an episode's last step. `columns` have a row for each step."""
+    lengths = {len(leaf) - 1 for leaf in observations.values()} | set(map(len, columns))
+    if len(lengths) > 1:
+        raise InputError(f"{place}: its observations, actions and rewards differ in length.")
+    return {keys: leaf[:-1] for keys, leaf in observations.items()}
+
+
 def rows_from(name: str, first: int, unit: str = "row") -> Locate:
-    """Rows are counted from 1, as editors count them."""
+    """Return a `Locate` for a chunk that follows `first` other rows. Messages count from 1."""
     return lambda index: f"{name}, {unit} {first + index + 1}"
 
 
 def leaves_of(tree: Any, keys: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
-    """The ends of nested mappings and tuples. A tuple's keys are "0", "1" and so on."""
+    """Flatten nested mappings and tuples by key path. A tuple's keys are "0", "1" and so on."""
     if not isinstance(tree, Mapping | tuple):
         return {keys: tree}
     parts = tree.items() if isinstance(tree, Mapping) else enumerate(tree)

@@ -1,4 +1,4 @@
-"""Find which of a table's columns holds what, and make chunks of them."""
+"""Finds the columns of a table that hold each role: observation, action, reward and so on."""
 
 import dataclasses
 import re
@@ -41,36 +41,36 @@ USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
 }
 REQUIRED = ("obs", "action", "reward")
 IDS = ("episode_id", "env_id", "agent_id", "policy_id")
-# What follows `obs` or `action` in the name of a column that is neither.
-_SOMETHING_ELSE = re.compile(
+# Suffixes that make a column something else, as in `obs_next` and `action_logp`.
+_UNRELATED_SUFFIX = re.compile(
     r"(.*[\W_])?(next|new|prev|prime|tp1)([\W_\d].*)?|(in|out)(_\d+)?|logp|prob|dist_inputs(_\d+)?",
     re.IGNORECASE,
 )
 _NUMBERED = re.compile(r"(.*?)[\s_./\[-]*(\d+)\]?")
 
-Parts = dict[tuple[str, ...], list[str]]  # each part's columns. A plain value is the one part ().
+Parts = dict[tuple[str, ...], list[str]]  # a key path, or () if not nested -> its column names
 
 
 @dataclasses.dataclass(frozen=True)
-class Roles:
+class ColumnRoles:
     parts: dict[str, Parts]
 
     @classmethod
-    def among(cls, names: Sequence[str], file: File) -> "Roles":
+    def among(cls, names: Sequence[str], file: File) -> "ColumnRoles":
         given = file.settings.columns
         parts = {}
         for role, named in given:
             if named:
                 wanted = [named] if isinstance(named, str) else named
-                parts[role] = _mapped(wanted, names, role, file.name)
+                parts[role] = _find_configured(wanted, names, role, file.name)
         taken = {name for found in parts.values() for group in found.values() for name in group}
         free = [name for name in names if name not in taken]
         for role, named in given:
-            if named is None and (found := _usual(role, free, file.name)):
+            if named is None and (found := _find_usual(role, free, file.name)):
                 parts[role] = found
         for role in ("obs", "action"):
             if role in parts and getattr(given, role) is None:
-                _tell_of_look_alikes(role, parts[role], free, file)
+                _notify_of_unread(role, parts[role], free, file)
         for role in REQUIRED:
             if role not in parts:
                 shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
@@ -81,15 +81,16 @@ class Roles:
         return cls(parts)
 
     def names(self, *roles: str) -> list[str]:
-        """The columns of these roles, or of all."""
+        """Return the column names of these roles, or of all roles if none is given."""
         found = [parts for role, parts in self.parts.items() if not roles or role in roles]
         return list(dict.fromkeys(n for parts in found for group in parts.values() for n in group))
 
     def chunks(
-        self, table: Mapping[str, Any], locate: Locate, file: File, **facts: Any
+        self, table: Mapping[str, Any], locate: Locate, file: File, **fields: Any
     ) -> Iterator[Chunk]:
-        """One for each policy that the rows hold."""
-        columns = {name: Column(name, table[name], locate, file.limit) for name in self.names()}
+        """Yield a chunk for each policy id in `table`. `fields` are passed on to `Chunk`."""
+        limit = file.max_unpacked_bytes
+        columns = {name: Column(name, table[name], locate, limit) for name in self.names()}
         read: dict[str, Any] = dict.fromkeys(USUAL_NAMES)
         lengths: dict[int, str] = {}
         for role, parts in self.parts.items():
@@ -102,17 +103,22 @@ class Roles:
 
         flags = [read[r] for r in ("done", "terminated", "truncated") if read[r] is not None]
         ends = np.logical_or.reduce(flags) if flags else None
-        if [plain(name) for name in self.names("done")] == ["episode_terminals"]:
+        if [_normalized(name) for name in self.names("done")] == ["episode_terminals"]:
             ends = read["done"]  # beside it, `terminals` may be set a step early
         terminated = read["terminated"]
         if terminated is None and read["done"] is not None:
             terminated = read["done"] if read["truncated"] is None else ends & ~read["truncated"]
         chunk = Chunk(
-            *(locate, read["obs"], read["action"], read["reward"], ends, terminated),
+            locate,
+            observations=read["obs"],
+            actions=read["action"],
+            rewards=read["reward"],
+            ends=ends,
+            terminated=terminated,
             episode_ids=read["episode_id"],
             t=read["t"],
-            writers=tuple(read[r] for r in ("env_id", "agent_id") if read[r] is not None),
-            **facts,
+            actor_ids=tuple(read[r] for r in ("env_id", "agent_id") if read[r] is not None),
+            **fields,
         )
         if (policies := read["policy_id"]) is None:
             yield chunk
@@ -125,75 +131,79 @@ def _read(role: str, parts: Parts, columns: dict[str, Column]) -> Any:
     if role == "obs":
         leaves: Leaves = {}
         for keys, names in parts.items():
-            found = columns[names[0]].leaves() if len(names) == 1 else {(): _joined(names, columns)}
+            found = columns[names[0]].leaves() if len(names) == 1 else {(): _join(names, columns)}
             leaves |= {keys + inner: leaf for inner, leaf in found.items()}
         if not leaves:
-            raise columns[parts[next(iter(parts))][0]].refuse(0, "is empty")
+            raise columns[parts[next(iter(parts))][0]].error(0, "is empty")
         return leaves
     if role == "action":
-        return _joined(parts[()], columns)
+        return _join(parts[()], columns)
     column = columns[parts[()][0]]
     if role in IDS:
         return column.labels()
-    return {"reward": column.scalars, "t": column.whole_numbers}.get(role, column.flags)()
+    if role == "t":
+        return column.whole_numbers()
+    return column.scalars() if role == "reward" else column.flags()
 
 
-def _joined(names: list[str], columns: dict[str, Column]) -> Array:
+def _join(names: list[str], columns: dict[str, Column]) -> Array:
     arrays = [columns[name].numbers() for name in names]
     for name, array in zip(names, arrays, strict=True):
         if len(array) != len(arrays[0]):
             problem = f"has {len(array)} rows, but `{names[0]}` has {len(arrays[0])}"
-            raise columns[name].refuse(min(len(array), len(arrays[0])), problem)
+            raise columns[name].error(min(len(array), len(arrays[0])), problem)
     if len(arrays) == 1:
         return arrays[0]
     return np.concatenate([a.reshape(len(a), int(np.prod(a.shape[1:]))) for a in arrays], axis=1)
 
 
-def _tell_of_look_alikes(role: str, parts: Parts, names: Sequence[str], file: File) -> None:
+def _notify_of_unread(role: str, parts: Parts, names: Sequence[str], file: File) -> None:
     read = [name for group in parts.values() for name in group]
-    stem = re.split(r"[\W_\d]", plain(read[0]))[0]
+    stem = re.split(r"[\W_\d]", _normalized(read[0]))[0]
     unread = [name for name in names if name not in read and _suffix(stem, name)]
     if unread:
-        file.tell(
+        others = " and others like it" if len(unread) > 1 else ""
+        file.notify(
             f"unread {role}",
-            f"{file.name}: `{unread[0]}`{' and others like it' * (len(unread) > 1)} is not read. "
+            f"{file.name}: `{unread[0]}`{others} is not read. "
             f"If it is part of the `{role}`, list all its columns in `data.columns.{role}`.",
         )
 
 
 def _suffix(stem: str, name: str) -> tuple[str, str] | None:
-    """The separator and the rest of a name like `stem_0`, unless it is of another step or thing."""
-    match = re.fullmatch(rf"{re.escape(stem)}([\s_./\[-]+|(?=\d))(.+)", _bare(name), re.IGNORECASE)
-    return (match[1], match[2]) if match and not _SOMETHING_ELSE.fullmatch(match[2]) else None
+    """Split a name like `stem_0` into ("_", "0"). Return None if it is no part of `stem`."""
+    match = re.fullmatch(rf"(?i){re.escape(stem)}([\s_./\[-]+|(?=\d))(.+)", _uncommented(name))
+    return (match[1], match[2]) if match and not _UNRELATED_SUFFIX.fullmatch(match[2]) else None
 
 
-def _bare(name: str) -> str:
+def _uncommented(name: str) -> str:
     return name.lstrip("# ").strip()  # `numpy.savetxt` writes its header as a comment
 
 
-def plain(name: str) -> str:
-    """`Episode ID`, `episode-id` and `episodeId` are all `episode_id`."""
-    return re.sub(r"[\s-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z][a-zA-Z])", "_", _bare(name))).lower()
+def _normalized(name: str) -> str:
+    """Normalise a name: `Episode ID`, `episode-id` and `episodeId` all give `episode_id`."""
+    return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-zA-Z])", "_", _uncommented(name)).lower()
 
 
 def count_known(names: Sequence[str], given: ColumnMap) -> int:
-    """How many roles a row of text seems to name, to tell a header from a title."""
-    stems = {plain(name) for name in names}
+    """Count the roles that a row of text names, to tell a CSV header from a title."""
+    stems = {_normalized(name) for name in names}
     stems |= {re.split(r"[_./\[\d]", stem)[0] for stem in stems}
     count = 0
     for role, named in given:
         usual = [name for group in USUAL_NAMES[role] for name in group]
         wanted = [named] if isinstance(named, str) else named or usual
-        count += any(plain(name) in stems for name in wanted)
+        count += any(_normalized(name) in stems for name in wanted)
     return count
 
 
-def _mapped(wanted: list[str], names: Sequence[str], role: str, file: str) -> Parts:
+def _find_configured(wanted: list[str], names: Sequence[str], role: str, file: str) -> Parts:
     found = []
     for name in wanted:
-        matches = [n for n in names if n == name] or [n for n in names if plain(n) == plain(name)]
-        if not matches and len(wanted) == 1 and (family := _family(plain(name), role, names, file)):
-            return family
+        key = _normalized(name)
+        matches = [n for n in names if n == name] or [n for n in names if _normalized(n) == key]
+        if not matches and len(wanted) == 1 and (parts := _find_by_stem(key, role, names, file)):
+            return parts
         if not matches:
             raise InputError(
                 f"{file} has no column `{name}`, which `data.columns.{role}` names."
@@ -203,21 +213,23 @@ def _mapped(wanted: list[str], names: Sequence[str], role: str, file: str) -> Pa
     return {(): found}
 
 
-def _usual(role: str, names: Sequence[str], file: str) -> Parts:
+def _find_usual(role: str, names: Sequence[str], file: str) -> Parts:
     for group in USUAL_NAMES[role]:
-        families = [family for stem in group if (family := _family(stem, role, names, file))]
-        if families:
-            _only([next(iter(family.values()))[0] for family in families], role, file)
-            return families[0]
+        found = [parts for stem in group if (parts := _find_by_stem(stem, role, names, file))]
+        if found:
+            _only([next(iter(parts.values()))[0] for parts in found], role, file)
+            return found[0]
     return {}
 
 
-def _family(stem: str, role: str, names: Sequence[str], file: str) -> Parts:
-    """The column named `stem`, or those like `stem_0` and, for observations, `stem.key`."""
-    if exact := [name for name in names if plain(name) == stem]:
+def _find_by_stem(stem: str, role: str, names: Sequence[str], file: str) -> Parts:
+    """Find the column named `stem`, or those like `stem_0` and, for observations, `stem.key`."""
+    if exact := [name for name in names if _normalized(name) == stem]:
         return {(): [_only(exact, role, file)]}
+    if role not in ("obs", "action"):
+        return {}
     numbered: dict[tuple[str, ...], dict[int, list[str]]] = {}
-    for name in names if role in ("obs", "action") else ():
+    for name in names:
         if not (found := _suffix(stem, name)):
             continue
         separator, rest = found

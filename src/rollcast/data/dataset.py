@@ -1,4 +1,4 @@
-"""Open a dataset, through a cache that is built the first time and shared by every process."""
+"""Opens a dataset through a cache that is built the first time and shared by every process."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rollcast.data import cache_builder, sources
@@ -21,7 +21,7 @@ from rollcast.storage import atomic, locks
 from rollcast.storage.caches import cache_folder
 from rollcast.storage.formats import DATA_CACHE
 
-_KEPT_UNUSED_S = 30 * 24 * 3600
+_MAX_UNUSED_S = 30 * 24 * 3600
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +33,13 @@ class Dataset:
     @classmethod
     def open(cls, settings: DataSettings, quietly: bool = False) -> "Dataset":
         """`quietly` leaves out the notices about how the files were read."""
-        found = sources.find(settings.paths, (lambda _: None) if quietly else notices.warning)
-        asked = _digest([settings.replace(paths=[]).as_dict(), [source.name for source in found]])
+        notify: Callable[[str], None] = (lambda _: None) if quietly else notices.warning
+        found = sources.find(settings.paths, notify)
+        request = _digest([settings.replace(paths=[]).as_dict(), [source.name for source in found]])
         # A reader may have been corrected since, so each release builds its own.
         release = importlib.metadata.version("rollcast")
         content = _digest([release, DATA_CACHE.version, [vars(source) for source in found]])
-        entry = cache_folder("datasets") / asked / content
+        entry = cache_folder("datasets") / request / content
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)
             with locks.acquire(entry.parent, patience_s=math.inf):
@@ -51,14 +52,15 @@ class Dataset:
                 f"Cannot keep the dataset's cache in {cache_folder('datasets')}: {error.strerror}. "
                 "ROLLCAST_CACHE sets where it goes."
             ) from None
-        assert opened, "a cache that was just built is whole"
-        for notice in () if quietly else opened[1]:
-            notices.warning("%s", notice)
-        return opened[0]
+        assert opened, "a cache that was just built is complete"
+        dataset, saved_notices = opened
+        for notice in saved_notices:
+            notify(notice)
+        return dataset
 
     @property
     def sha256(self) -> dict[str, str]:
-        """Of each policy's steps, so it holds when files are moved or change their format."""
+        """A checksum of each policy's steps, which does not depend on file names or formats."""
         return {name: episodes.summary.sha256 for name, episodes in self.policies.items()}
 
 
@@ -85,14 +87,14 @@ def _digest(values: object) -> str:
 
 
 def _read(entry: Path, found: Sequence[Source]) -> tuple[Dataset, list[str]] | None:
-    """None if the entry is absent or damaged: it holds nothing that cannot be made again."""
+    """Return a cached dataset and its notices, or None if the entry has to be built again."""
     policies = {}
     try:
         document = DATA_CACHE.read(entry)
         for number, (policy_id, values) in enumerate(document["policies"].items()):
             summary = Summary.from_dict(values)
             files = ColumnFiles(entry / str(number), summary.layout, summary.lengths)
-            if not files.are_whole():
+            if not files.are_complete():
                 return None
             policies[policy_id] = Episodes(summary, files)
     except (InputError, FileNotFoundError):
@@ -103,8 +105,8 @@ def _read(entry: Path, found: Sequence[Source]) -> tuple[Dataset, list[str]] | N
 def _build(entry: Path, found: Sequence[Source], settings: DataSettings) -> None:
     _remove_content(entry.parent)
     for other in cache_folder("datasets").iterdir():
-        with contextlib.suppress(InputError, OSError):  # somebody is using it after all
-            if time.time() - other.stat().st_mtime > _KEPT_UNUSED_S:
+        with contextlib.suppress(InputError, OSError):  # another process holds its lock
+            if time.time() - other.stat().st_mtime > _MAX_UNUSED_S:
                 with locks.acquire(other, patience_s=0):
                     _remove_content(other)
     with atomic.new_folder(entry, DATA_CACHE.file) as draft:

@@ -1,4 +1,4 @@
-"""One policy's episodes in the cache: a file for each column, with the episodes end to end."""
+"""Reads one policy's episodes from the cache, which has one binary file for each column."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollcast.data.chunks import CHUNK_BYTES
+from rollcast.data.chunks import CHUNK_BYTES, Chunk
 from rollcast.data.extremes import Extremes
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
@@ -23,19 +23,31 @@ class Steps(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """In the files each column is flat, with an observation's parts side by side."""
+    """The shapes of an observation and an action, which the cache's files store flattened."""
 
     observations: dict[tuple[str, ...], tuple[int, ...]]
-    """The shape of each part, by its keys."""
+    """The shape of each part of the observation, by its key path."""
     action: tuple[int, ...]
     are_pixels: bool
 
+    @classmethod
+    def of(cls, chunk: Chunk) -> "Layout":
+        leaves = chunk.observations
+        are_pixels = all(leaf.dtype == np.uint8 and leaf.ndim > 2 for leaf in leaves.values())
+        shapes = {keys: leaf.shape[1:] for keys, leaf in leaves.items()}
+        return cls(shapes, chunk.actions.shape[1:], are_pixels)
+
+    def sizes(self) -> tuple[dict[tuple[str, ...], int], int]:
+        """Return the flattened size of each part of the observation, and that of the action."""
+        parts = {keys: math.prod(shape) for keys, shape in self.observations.items()}
+        return parts, math.prod(self.action)
+
     def row_types(self) -> list[np.dtype[Any]]:
-        """In the order of `Steps`."""
-        width = sum(map(math.prod, self.observations.values()))
+        """Return the dtype of one row of each column, in the order of `Steps`."""
+        parts, action_size = self.sizes()
         return [
-            np.dtype((np.uint8 if self.are_pixels else np.float32, (width,))),
-            np.dtype((np.float32, (math.prod(self.action),))),
+            np.dtype((np.uint8 if self.are_pixels else np.float32, (sum(parts.values()),))),
+            np.dtype((np.float32, (action_size,))),
             np.dtype(np.float64),
         ]
 
@@ -46,12 +58,12 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """All that is known without reading a step."""
+    """The shapes and statistics of one policy's data, gathered when the cache is built."""
 
     layout: Layout
     first_place: str
     spaces: list[dict[str, Any]] | None
-    """Of observations and actions, if the files state them."""
+    """The observation and the action space, if the files state them."""
     observation_extremes: Extremes
     action_extremes: Extremes
     lengths: Array
@@ -61,9 +73,6 @@ class Summary:
     moments: RunningMeanStd
     sha256: str
 
-    def as_dict(self) -> dict[str, Any]:
-        return {k: vars(v) if dataclasses.is_dataclass(v) else v for k, v in vars(self).items()}
-
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Summary":
         kinds: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(cls)}
@@ -72,7 +81,7 @@ class Summary:
 
 
 class ColumnFiles:
-    """Each read maps only its own rows, and so leaves nothing of them in memory."""
+    """The open column files. Each read maps only the rows it needs, to keep memory use low."""
 
     def __init__(self, folder: Path, layout: Layout, lengths: Array) -> None:
         self._types, self._lengths = layout.row_types(), lengths
@@ -82,28 +91,24 @@ class ColumnFiles:
         for file in self._files:
             weakref.finalize(self, file.close)
 
-    def are_whole(self) -> bool:
+    def are_complete(self) -> bool:
         sizes = [file.seek(0, 2) for file in self._files]
         return sizes == [int(self._starts[-1]) * kind.itemsize for kind in self._types]
 
     def read(self, first: int, stop: int) -> Steps:
-        """The steps of the episodes from `first` to before `stop`."""
+        """Return the steps of the episodes in `range(first, stop)`."""
         start, count = int(self._starts[first]), int(self._starts[stop] - self._starts[first])
-        return Steps(
-            *(
-                np.array(np.memmap(file, kind, "r", start * kind.itemsize, (count,)))
-                for file, kind in zip(self._files, self._types, strict=True)
-            )
+        return Steps._make(
+            np.array(np.memmap(file, kind, "r", start * kind.itemsize, (count,)))
+            for file, kind in zip(self._files, self._types, strict=True)
         )
 
     def blocks(self) -> Iterator[tuple[Steps, Array]]:
-        """Everything, in blocks of whole episodes, each block with its episodes' lengths."""
+        """Yield all steps in blocks of whole episodes, each with the lengths of its episodes."""
         rows = CHUNK_BYTES // sum(kind.itemsize for kind in self._types) + 1
         first = 0
         while first < len(self._lengths):
-            stop = min(
-                int(self._starts.searchsorted(self._starts[first] + rows)), len(self._lengths)
-            )
+            stop = int(self._starts[:-1].searchsorted(self._starts[first] + rows))
             yield self.read(first, stop), self._lengths[first:stop]
             first = stop
 

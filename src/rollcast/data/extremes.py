@@ -1,4 +1,4 @@
-"""The extremes of each column and where they are, so that a misfit can name its row later."""
+"""Tracks each column's minimum and maximum, so that a check against a space can name a row."""
 
 import dataclasses
 
@@ -15,7 +15,7 @@ class Extremes:
     low_at: list[str]
     high_at: list[str]
     fraction_at: list[str | None]
-    """The first value that is no whole number."""
+    """The place of each column's first value that is not a whole number."""
 
     @classmethod
     def empty(cls, width: int) -> "Extremes":
@@ -36,7 +36,7 @@ class Extremes:
                 self.fraction_at[whole[index]] = locate(int(is_fraction[:, index].argmax()))
 
     def outside(self, columns: Array, low: Array, high: Array) -> tuple[str, float] | None:
-        """The place and the value of something in `columns` that is not within the bounds."""
+        """Return the place and value of an extreme of `columns` that is out of bounds, if any."""
         for values, places, is_out in (
             (self.high, self.high_at, self.high[columns] > high),
             (self.low, self.low_at, self.low[columns] < low),
@@ -46,5 +46,5 @@ class Extremes:
                 return places[column], float(values[column])
         return None
 
-    def fraction(self, columns: Array) -> str | None:
+    def first_fraction(self, columns: Array) -> str | None:
         return next(filter(None, (self.fraction_at[column] for column in columns)), None)

@@ -1,8 +1,9 @@
-"""Recognise a file by its content, and open archives within a limit."""
+"""Detects a dataset file's format from its content, and unpacks zip and gzip archives."""
 
 import contextlib
 import dataclasses
 import gzip
+import json
 import tempfile
 import zipfile
 import zlib
@@ -21,61 +22,59 @@ _REFUSED = {
     b"\x93NUMPY": "a single NumPy array. Save all columns together with `numpy.savez`",
     b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
 }
-_PARSER_ERRORS: tuple[type[Exception], ...] = (
-    OSError,
-    EOFError,
-    ValueError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
-_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
+_PARSER_ERRORS = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
+_HEAD_BYTES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class File:
     path: Path
     name: str
-    """As the user knows it."""
+    """The name in messages. `path` may be that of a temporary copy."""
     settings: DataSettings
     packed_size: int
-    """Of the outermost file, so that nesting does not multiply the limit."""
-    tell: Callable[[str, str], None]
-    """Takes a topic and a notice. Of one topic's notices, the first is shown."""
+    """The size of the outermost archive, so that nested archives do not multiply the limit."""
+    notify: Callable[[str, str], None]
+    """Called with a topic and a notice for the user. Each topic's first notice is shown."""
 
     @property
-    def limit(self) -> int:
+    def max_unpacked_bytes(self) -> int:
         return max(int(self.packed_size * self.settings.max_expansion), ALWAYS_ALLOWED_BYTES)
 
+    def head(self) -> bytes:
+        with self.parsing(), self.path.open("rb") as stream:
+            return stream.read(_HEAD_BYTES)
+
     def check_expansion(self, unpacked_size: int) -> None:
-        if unpacked_size > self.limit:
+        if unpacked_size > (limit := self.max_unpacked_bytes):
             raise InputError(
-                f"{self.name} unpacks from {self.packed_size:,} bytes to over {self.limit:,}. If "
+                f"{self.name} unpacks from {self.packed_size:,} bytes to over {limit:,}. If "
                 f"you trust it, raise `data.max_expansion` ({self.settings.max_expansion:g})."
             )
 
     @contextlib.contextmanager
     def parsing(self, *errors: type[Exception]) -> Iterator[None]:
         """Turn a parser's errors into one that names the file."""
+        errors += _PARSER_ERRORS
         try:
             yield
         except InputError:
             raise
-        except _PARSER_ERRORS + errors as error:
+        except errors as error:
             raise InputError(f"{self.name} is damaged or cannot be read: {error}") from None
 
 
-def recognise(file: File) -> str:
+def detect_format(file: File) -> str:
     if file.path.is_dir():
         return "minari"
-    with file.parsing(), file.path.open("rb") as stream:
-        head = stream.read(4096)
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    if not text and len(head) < 4096:
+    head = file.head()
+    text = head.decode(json.detect_encoding(head), errors="replace").lstrip()
+    if not text and len(head) < _HEAD_BYTES:
         raise InputError(f"{file.name} is empty.")
     for signature, what in _REFUSED.items():
         if head.startswith(signature):
             raise InputError(f"{file.name} is {what}.")
-    is_text = b"\0" not in head or head.startswith(_UTF16_MARKS)
+    is_text = "\0" not in text
     kind = next((kind for start, kind in _SIGNATURES.items() if head.startswith(start)), None)
     if kind == "zip" and not is_text:
         return _kind_of_zip(file)
@@ -86,7 +85,7 @@ def recognise(file: File) -> str:
             f"{file.name} is damaged, or in no format that Rollcast reads: Minari, HDF5, NPZ, "
             "JSON lines, Parquet or CSV."
         )
-    return "json" if text.startswith((b"{", b"[{", b"[\n", b"[\r")) else "csv"
+    return "json" if text.startswith(("{", "[{", "[\n", "[\r")) else "csv"
 
 
 def _kind_of_zip(file: File) -> str:
@@ -100,17 +99,16 @@ def _kind_of_zip(file: File) -> str:
 
 
 def members(file: File, kind: str, scratch: Path) -> Iterator[File]:
-    """Unpack one at a time, to a name of our own: those in an archive could lead anywhere."""
+    """Unpack each member in turn to one temporary file, as its own path could lead anywhere."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        target, count = Path(folder, "member"), 0
+        target = Path(folder, "member")
         for name, stream in _streams(file, kind):
             with target.open("wb") as copy:
                 while block := _read_block(file, stream):
                     file.check_expansion(copy.tell() + len(block))
                     copy.write(block)
             yield dataclasses.replace(file, path=target, name=name)
-            count += 1
-        if not count:
+        if not target.exists():
             raise InputError(f"{file.name} holds no data files.")
 
 
@@ -127,6 +125,6 @@ def _streams(file: File, kind: str) -> Iterator[tuple[str, IO[bytes] | gzip.Gzip
     with file.parsing(RuntimeError), zipfile.ZipFile(file.path) as archive:
         for member in sorted(archive.infolist(), key=lambda m: in_name_order(m.filename)):
             name = member.filename.replace("../", "")
-            if not member.is_dir() and is_data(name, lambda notice: file.tell(notice, notice)):
+            if not member.is_dir() and is_data(name, lambda notice: file.notify(notice, notice)):
                 with archive.open(member) as stream:
                     yield f"{file.name}:{member.filename}", stream

@@ -1,4 +1,4 @@
-"""RLlib's two ways to pack arrays, decoded without running or importing anything they name."""
+"""Decodes the arrays that RLlib packs with pickle or msgpack, without running any code."""
 
 import base64
 import io
@@ -16,7 +16,7 @@ _LZ4_IN_BASE64 = "BCJNG"
 
 
 class PackingError(ValueError):
-    """The message completes "The value ..."."""
+    """A packed value is unusable. The message has no subject: the caller puts one before it."""
 
 
 def is_packed(value: object) -> bool:
@@ -30,19 +30,19 @@ def unpack(text: str | bytes, limit: int) -> Any:
     try:
         frame = lz4.frame.LZ4FrameDecompressor()
         compressed = base64.b64decode(text)
-        # LZ4 cannot expand 256 times, and lz4 allocates as much as it is allowed to give.
+        # lz4 allocates `max_length` bytes at once, and no frame expands 256 times.
         pickled = frame.decompress(compressed, max_length=min(limit, 256 * len(compressed)))
         if not frame.eof:
             raise PackingError(f"is cut short, or unpacks to over {limit:,} bytes")
-        return _built(_InertUnpickler(io.BytesIO(pickled)).load(), [len(pickled)])
+        return _rebuild(_RestrictedUnpickler(io.BytesIO(pickled)).load(), [len(pickled)])
     except PackingError:
         raise
     except Exception as error:  # a damaged pickle can raise anything
         raise PackingError(f"is packed, but damaged ({error})") from None
 
 
-class _Call:
-    """Stands in for NumPy's functions and classes, whose arguments could corrupt memory."""
+class _NumpyCall:
+    """Records a pickle's call to NumPy and does not make it, as it could corrupt memory."""
 
     kind = ""
     arguments: tuple[Any, ...] = ()
@@ -58,37 +58,39 @@ class _Call:
 _NUMPY_NAMES = ("ndarray", "dtype", "scalar", "_reconstruct", "_frombuffer")
 
 
-class _InertUnpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "numpy" and name in _NUMPY_NAMES:
-            return type(name, (_Call,), {"kind": name})  # a new one, since a pickle can alter it
+            return type(
+                name, (_NumpyCall,), {"kind": name}
+            )  # a new one, since a pickle can alter it
         if (module, name) == ("collections", "OrderedDict"):
             return dict
         raise PackingError(f"is a pickle that would run `{module}.{name}`, and is not read")
 
 
-def _built(value: Any, budget: list[int]) -> Any:
+def _rebuild(value: Any, budget: list[int]) -> Any:
     # A pickle can name one list many times over, so the work is limited by its length.
     budget[0] -= 1
     if budget[0] < 0:
         raise PackingError("repeats itself more often than data would")
     match value:
-        case _Call(kind="_frombuffer", arguments=(data, dtype, shape, order)):
+        case _NumpyCall(kind="_frombuffer", arguments=(data, dtype, shape, order)):
             return _array(data, _dtype(dtype), shape, order)
-        case _Call(kind="_reconstruct", state=(_, shape, dtype, is_fortran, data)):
+        case _NumpyCall(kind="_reconstruct", state=(_, shape, dtype, is_fortran, data)):
             return _array(data, _dtype(dtype), shape, "F" if is_fortran else "C")
-        case _Call(kind="scalar", arguments=(dtype, data)):
+        case _NumpyCall(kind="scalar", arguments=(dtype, data)):
             return _array(data, _dtype(dtype), (), "C")
         case dict():
-            return {key: _built(item, budget) for key, item in value.items()}
+            return {key: _rebuild(item, budget) for key, item in value.items()}
         case list() | tuple():
-            return type(value)(_built(item, budget) for item in value)
+            return type(value)(_rebuild(item, budget) for item in value)
         case int() | float():
             return value
     raise PackingError("is packed, but holds something other than numbers")
 
 
-def _dtype(call: _Call) -> str:
+def _dtype(call: _NumpyCall) -> str:
     return f"{call.state[1]}{call.arguments[0]}"
 
 
@@ -99,7 +101,7 @@ def _array(data: Any, dtype: Any, shape: Any, order: Any) -> Array:
 
 
 def unpack_record(packed: bytes) -> Any:
-    """Decode msgpack with msgpack-numpy's arrays. Those of objects are pickles, and give None."""
+    """Decode msgpack with msgpack-numpy's arrays. Object arrays are pickles, and become None."""
 
     def decode(item: dict[Any, Any]) -> Any:
         if b"nd" not in item:

@@ -1,4 +1,4 @@
-"""Hold a dataset to an env's spaces, or work out spaces for it, and convert its steps."""
+"""Checks a dataset against Gymnasium spaces, or infers them, and converts its steps to match."""
 
 import dataclasses
 import math
@@ -8,53 +8,48 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollcast.data.chunks import leaves_of
 from rollcast.data.episodes import Summary
 from rollcast.data.extremes import Extremes
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.actions import ActionCoding
-from rollcast.preprocessing.observations import flattener
+from rollcast.preprocessing.observations import flattener, leaves
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import layout
 
-_ROUNDING = 1e-4  # of a bound, such as pi, that was written with few digits
-_MOST_ACTIONS = 1000  # whole numbers beyond this are taken for amounts, not for choices
+_TOLERANCE = 1e-4  # the relative tolerance of a bound, such as pi, in data with few digits
+_MAX_DISCRETE_ACTIONS = 1000  # larger whole numbers are taken for a Box action
 
 
 def spaces_of(summary: Summary, actions_are_normalized: bool = False) -> tuple[Space, Space]:
-    """Those that the files state. Otherwise, the plainest that hold the data."""
+    """Return the spaces that the files state, or else infer them from the data."""
     if summary.spaces:
         return spaces.build(summary.spaces[0]), spaces.build(summary.spaces[1])
-    tree: dict[str, Any] = {}
-    for keys, shape in summary.layout.observations.items():
-        parent, (*parents, last) = tree, ("", *keys)
-        for key in parents:
-            parent = parent.setdefault(key, {})
-        is_pixels = summary.layout.are_pixels
-        bounds: Any = (0, 255, shape, np.uint8) if is_pixels else (-np.inf, np.inf, shape or (1,))
-        parent[last] = gym_spaces.Box(*bounds)
-    return _nested(tree[""]), _action_space(summary, actions_are_normalized)
+    observations = _observation_space(summary.layout.observations, summary.layout.are_pixels)
+    return observations, _action_space(summary, actions_are_normalized)
 
 
-def _nested(tree: Any) -> Space:
-    if not isinstance(tree, dict):
-        space: Space = tree
-        return space
-    return gym_spaces.Dict([(key, _nested(part)) for key, part in tree.items()])
+def _observation_space(shapes: dict[tuple[str, ...], tuple[int, ...]], are_pixels: bool) -> Space:
+    if () in shapes and are_pixels:
+        return gym_spaces.Box(0, 255, shapes[()], np.uint8)
+    if () in shapes:
+        return gym_spaces.Box(-np.inf, np.inf, shapes[()] or (1,))
+    parts: dict[str, Any] = {}
+    for keys, shape in shapes.items():
+        parts.setdefault(keys[0], {})[keys[1:]] = shape
+    return gym_spaces.Dict([(key, _observation_space(parts[key], are_pixels)) for key in parts])
 
 
 def _action_space(summary: Summary, are_normalized: bool) -> Space:
     seen, shape = summary.action_extremes, summary.layout.action or (1,)
     is_whole = seen.fraction_at == [None]
-    if is_whole and seen.low[0] >= 0 and seen.high[0] < _MOST_ACTIONS:
+    if is_whole and seen.low[0] >= 0 and seen.high[0] < _MAX_DISCRETE_ACTIONS:
         return gym_spaces.Discrete(int(seen.high[0]) + 1)
     if are_normalized:
         return gym_spaces.Box(-1, 1, shape)
     margin = seen.low == seen.high
-    low, high = (
-        b.astype(np.float32).reshape(shape) for b in (seen.low - margin, seen.high + margin)
-    )
+    low = (seen.low - margin).astype(np.float32).reshape(shape)
+    high = (seen.high + margin).astype(np.float32).reshape(shape)
     return gym_spaces.Box(low, high)
 
 
@@ -66,28 +61,32 @@ class _Part:
     size: int
 
 
-class ObservationFit:
-    """Turns stored observations into what `flattener` makes of the env's."""
+class ObservationConverter:
+    """Converts stored observations to the flat vectors that `flattener` makes of an env's."""
 
-    def __init__(self, summary: Summary, space: Space, tell: Callable[[str], None]) -> None:
-        self._summary, self._space, self._tell = summary, space, tell
+    def __init__(self, summary: Summary, space: Space, notify: Callable[[str], None]) -> None:
+        self._summary, self._space, self._notify = summary, space, notify
         flat_size = flattener(space).size  # which also refuses an unsupported space
-        wanted, stored = leaves_of(_as_tree(space)), summary.layout.observations
+        wanted: dict[tuple[str, ...], Any] = {
+            tuple(map(str, keys)): part for keys, part in leaves(space).items()
+        }
+        stored = summary.layout.observations
         raw_sizes = {keys: math.prod(part.shape) for keys, part in wanted.items()}
-        columns = _side_by_side({keys: math.prod(shape) for keys, shape in stored.items()})
-        width, is_flat = sum(map(len, columns.values())), False
+        columns = _column_indices(summary.layout.sizes()[0])
+        width = sum(map(len, columns.values()))
+        is_flat = False
         if stored.keys() == wanted.keys() and all(len(columns[k]) == raw_sizes[k] for k in wanted):
             if any(len(s) > 1 and s != wanted[k].shape for k, s in stored.items()):
-                raise self._misfit()
+                raise self._shape_error()
         elif () not in stored and () not in wanted:
-            raise self._misfit()
+            raise self._shape_error()
         elif width == sum(raw_sizes.values()):
-            columns = _side_by_side(raw_sizes)
+            columns = _column_indices(raw_sizes)
         elif width == flat_size:  # RLlib records observations after its own flattening
-            columns = _side_by_side({keys: flattener(part).size for keys, part in wanted.items()})
+            columns = _column_indices({keys: flattener(part).size for keys, part in wanted.items()})
             is_flat = True
         else:
-            raise self._misfit()
+            raise self._shape_error()
         self._parts = [self._part(k, part, columns[k], is_flat) for k, part in wanted.items()]
 
     def __call__(self, stored: Array) -> Array:
@@ -95,8 +94,9 @@ class ObservationFit:
         return np.concatenate(parts, 1, dtype=np.float32)
 
     def mean_and_deviation(self) -> tuple[Array, Array]:
-        """For standardising. Categories, and features that never vary, are not scaled."""
-        moments, means, deviations = self._summary.moments, [], []
+        """Return statistics for standardising. One-hot and constant features are not scaled."""
+        moments = self._summary.moments
+        means, deviations = [], []
         for part in self._parts:
             is_box = part.is_continuous
             means.append(moments.mean[part.columns] if is_box else np.zeros(part.size))
@@ -105,12 +105,13 @@ class ObservationFit:
         return np.concatenate(means, dtype=np.float32), np.concatenate(deviations, dtype=np.float32)
 
     def _part(self, keys: tuple[str, ...], space: Any, columns: Array, is_flat: bool) -> _Part:
-        seen, name = self._summary.observation_extremes, ".".join(("observation", *keys))
+        seen = self._summary.observation_extremes
+        name = ".".join(("observation", *keys))
         flatten = flattener(space)
         if isinstance(space, gym_spaces.Box):
             if found := seen.outside(columns, *_widened(space.low.ravel(), space.high.ravel())):
                 # Not refused: many envs step outside the bounds that they declare.
-                self._tell(f"{found[0]}: the {name} holds {found[1]:g}, outside of {space}.")
+                self._notify(f"{found[0]}: the {name} holds {found[1]:g}, outside of {space}.")
             return _Part(columns, np.asarray, True, flatten.size)
         if is_flat or isinstance(space, gym_spaces.MultiBinary):
             _require_whole(seen, columns, np.array(0), np.array(1), name, space)
@@ -124,7 +125,7 @@ class ObservationFit:
 
         return _Part(columns, one_hot, False, flatten.size)
 
-    def _misfit(self) -> InputError:
+    def _shape_error(self) -> InputError:
         return InputError(
             f"{self._summary.first_place}: an observation of shape "
             f"{self._summary.layout.describe_observations()} does not fit the observation space "
@@ -132,8 +133,8 @@ class ObservationFit:
         )
 
 
-class ActionFit:
-    """Turns stored actions into the network's terms."""
+class ActionConverter:
+    """Checks stored actions against the action space, and encodes them for a network."""
 
     def __init__(
         self,
@@ -141,10 +142,11 @@ class ActionFit:
         coding: ActionCoding,
         are_normalized: bool,
         clip: bool,
-        tell: Callable[[str], None],
+        notify: Callable[[str], None],
     ) -> None:
         space, seen = coding.space, summary.action_extremes
-        self._coding, self._are_normalized = coding, are_normalized and not coding.is_discrete
+        self._coding = coding
+        self._are_normalized = are_normalized and not coding.is_discrete
         columns = np.arange(math.prod(summary.layout.action))
         if len(columns) != math.prod(space.shape or ()):
             raise InputError(
@@ -159,17 +161,16 @@ class ActionFit:
             bounds = (coding.to_unit(coding.low), coding.to_unit(coding.high))
         if not clip and (found := seen.outside(columns, *_widened(*bounds))):
             limits = "[-1, 1], as `actions_in_input_normalized` has it" if are_normalized else space
+            hint = " What RLlib records also needs `actions_in_input_normalized`."
             raise InputError(
                 f"{found[0]}: the action holds {found[1]:g}, outside of {limits}. If the env "
-                "clipped such actions, set `clip_actions`."
-                + " What RLlib records also needs `actions_in_input_normalized`."
-                * (not are_normalized)
+                f"clipped such actions, set `clip_actions`.{'' if are_normalized else hint}"
             )
         is_within_unit = seen.low.min() >= -1 and seen.high.max() <= 1
         is_scaled = np.abs(coding.from_unit(np.array([[-1], [1]]))).max() > 1
         is_stated = summary.spaces and spaces.build(summary.spaces[1]) == space
         if is_within_unit and is_scaled and not (are_normalized or is_stated):
-            tell(
+            notify(
                 f"All actions are in [-1, 1], and the action space is {space}. If they were stored "
                 "scaled to that range, set `actions_in_input_normalized`."
             )
@@ -183,7 +184,7 @@ class ActionFit:
 def _require_whole(
     seen: Extremes, columns: Array, low: Array, high: Array, name: str, space: Space
 ) -> None:
-    if place := seen.fraction(columns):
+    if place := seen.first_fraction(columns):
         raise InputError(f"{place}: the {name} is no whole number, so it does not fit {space}.")
     if found := seen.outside(columns, low, high):
         raise InputError(f"{found[0]}: the {name} holds {found[1]:g}, which does not fit {space}.")
@@ -191,15 +192,9 @@ def _require_whole(
 
 def _widened(low: Array, high: Array) -> tuple[Array, Array]:
     low, high = low.astype(np.float64), high.astype(np.float64)
-    return low - _ROUNDING * np.abs(low), high + _ROUNDING * np.abs(high)
+    return low - _TOLERANCE * np.abs(low), high + _TOLERANCE * np.abs(high)
 
 
-def _side_by_side(sizes: dict[tuple[str, ...], int]) -> dict[tuple[str, ...], Array]:
+def _column_indices(sizes: dict[tuple[str, ...], int]) -> dict[tuple[str, ...], Array]:
     stops = np.cumsum(list(sizes.values()))
     return dict(zip(sizes, np.split(np.arange(stops[-1]), stops[:-1]), strict=True))
-
-
-def _as_tree(space: Space) -> Any:
-    if isinstance(space, gym_spaces.Dict):
-        return {key: _as_tree(part) for key, part in space.spaces.items()}
-    return tuple(map(_as_tree, space.spaces)) if isinstance(space, gym_spaces.Tuple) else space

@@ -1,4 +1,4 @@
-"""A dataset as one run uses it: fitted to its spaces, filtered, and split for a held-out loss."""
+"""Prepares a dataset for training: checks its spaces, holds episodes out and filters the rest."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 from rollcast import seeding
 from rollcast.data.dataset import Dataset
 from rollcast.data.episodes import Episodes, Steps
-from rollcast.data.space_fit import ActionFit, ObservationFit, spaces_of
+from rollcast.data.space_fit import ActionConverter, ObservationConverter, spaces_of
 from rollcast.errors import InputError, notices
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.actions import ActionCoding
@@ -20,35 +20,37 @@ Spaces = tuple[Space, Space]
 
 
 class TrainingSet:
-    """One policy's episodes."""
+    """One policy's episodes, split into the indices `trained_on` and `held_out`."""
 
     def __init__(
         self,
         episodes: Episodes,
         settings: OfflineDataSettings,
         spaces_: Spaces,
-        tell: Callable[[str], None],
+        notify: Callable[[str], None],
         scales_actions: bool,
     ) -> None:
-        self._episodes, summary = episodes, episodes.summary
-        self.spaces, self.lengths = spaces_, summary.lengths
+        summary = episodes.summary
+        self._episodes = episodes
+        self.spaces = spaces_
+        self.lengths = summary.lengths
         self.return_scale = summary.largest_return_to_go or 1.0
-        self.observations = ObservationFit(summary, spaces_[0], tell)
+        self.observations = ObservationConverter(summary, spaces_[0], notify)
         coding = ActionCoding(spaces_[1], scales_actions)
         are_normalized = settings.actions_in_input_normalized
-        self._actions = ActionFit(summary, coding, are_normalized, settings.clip_actions, tell)
-        box_only = ("actions_in_input_normalized", "clip_actions", "normalize_actions")
-        for name in box_only if coding.is_discrete else ():
-            if name in settings.names() and not settings.is_default(
-                name
-            ):  # no error, since RLlib's own files do this
-                tell(f"`{name}` has no effect on the action space {coding.space}.")
+        self._actions = ActionConverter(
+            summary, coding, are_normalized, settings.clip_actions, notify
+        )
+        for name in ("actions_in_input_normalized", "clip_actions", "normalize_actions"):
+            # This is no error, since RLlib's own example files set these for Discrete actions.
+            if coding.is_discrete and name in settings.names() and not settings.is_default(name):
+                notify(f"`{name}` has no effect on the action space {coding.space}.")
 
         fraction, total = settings.held_out_fraction, len(episodes)
         count = min(max(round(fraction * total), 1), total - 1) if fraction else 0
         if fraction and not count:
             raise InputError("`held_out_fraction` needs two episodes or more, and there is one.")
-        # Before the filter and not from the run's seed, so that all trials meet the same episodes.
+        # A fixed seed, and no filter yet, so that all trials hold out the same episodes.
         shuffled = seeding.generator(0, seeding.Stream.HELD_OUT, 0).permutation(total)
         self.held_out, rest = np.sort(shuffled[:count]), np.sort(shuffled[count:])
         best_first = rest[np.argsort(-summary.returns[rest], kind="stable")]
@@ -61,27 +63,24 @@ class TrainingSet:
             )
 
     def share(self, rank: int, learners: int) -> Array:
-        """Dealt out by length, so that all learners hold about as many steps."""
+        """Return one learner's episodes, chosen so that each has about as many steps."""
         longest_first = np.argsort(-self.lengths[self.trained_on], kind="stable")
         return np.sort(self.trained_on[longest_first[rank::learners]])
 
     def read(self, episode: int) -> Steps:
-        """Observations flattened, and actions in the network's terms."""
+        """Return an episode with its observations flattened and its actions encoded."""
         stored = self._episodes[episode]
-        observations, actions = (
-            self.observations(stored.observations),
-            self._actions(stored.actions),
-        )
-        return Steps(observations, actions, stored.rewards)
+        observations = self.observations(stored.observations)
+        return Steps(observations, self._actions(stored.actions), stored.rewards)
 
 
 def training_sets(
     dataset: Dataset, settings: OfflineDataSettings, known: dict[str, Spaces], quietly: bool = False
 ) -> dict[str, TrainingSet]:
-    tell: Callable[[str], None] = (lambda _: None) if quietly else notices.warning
+    notify: Callable[[str], None] = (lambda _: None) if quietly else notices.warning
     scales_actions = getattr(settings, "normalize_actions", False)
     return {
-        policy_id: TrainingSet(episodes, settings, known[policy_id], tell, scales_actions)
+        policy_id: TrainingSet(episodes, settings, known[policy_id], notify, scales_actions)
         for policy_id, episodes in dataset.policies.items()
     }
 
@@ -89,7 +88,7 @@ def training_sets(
 def choose_spaces(
     dataset: Dataset, settings: OfflineDataSettings, of_env: Spaces | None
 ) -> dict[str, Spaces]:
-    """For each policy: the env's, or else those in the settings, or else the data's own."""
+    """Return each policy's spaces: the env's, or else the settings', or else the data's."""
     chosen = {}
     for policy_id, episodes in dataset.policies.items():
         summary = episodes.summary

@@ -1,4 +1,4 @@
-"""Write recorded episodes as a Minari dataset or as Parquet. Neither appears until it is whole."""
+"""Writes recorded episodes atomically, as a Minari dataset or a Parquet file."""
 
 import json
 import os
@@ -24,7 +24,7 @@ class Recording(NamedTuple):
     is_terminated: bool
 
     def flags(self) -> tuple[Array, Array]:
-        """`terminated` and `truncated` of each step."""
+        """Return the `terminated` and the `truncated` flag of each step."""
         is_last = np.arange(len(self.rewards)) == len(self.rewards) - 1
         return is_last & self.is_terminated, is_last & (not self.is_terminated)
 
@@ -45,7 +45,8 @@ def write(
     nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise InputError(f"Cannot create {out}: {nearest} is not a writable folder.")
-    (_write_parquet if is_parquet else _write_minari)(out, episodes, observations, actions, origin)
+    write_format = _write_parquet if is_parquet else _write_minari
+    write_format(out, episodes, observations, actions, origin)
 
 
 def _write_minari(

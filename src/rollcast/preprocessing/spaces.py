@@ -63,6 +63,14 @@ def build(description: dict[str, Any]) -> Space:
     raise InputError(f"Not the description of a space: {description}.")
 
 
+def as_array(value: Any) -> Array:
+    """Like `np.asarray`, but a ragged value gives an object array, for the caller to refuse."""
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError):
+        return np.array(None)
+
+
 def is_real_bound(bound: Array) -> Array:
     """Envs often write "no bound" as the largest float32."""
     return np.abs(bound.astype(np.float64)) < np.finfo(np.float32).max

@@ -19,7 +19,7 @@ TOKEN_VARIABLE = "ROLLCAST_SERVE_TOKEN"
 def read_token(file: Path | None) -> str | None:
     """An empty one is refused, since it would leave open a server that was meant to be closed."""
     try:
-        token = file.read_text() if file else os.environ.get(TOKEN_VARIABLE)
+        token = file.read_text("utf-8-sig") if file else os.environ.get(TOKEN_VARIABLE)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the token from {file}: {error}.") from None
     if token is not None and not token.strip():

@@ -1,6 +1,6 @@
-"""Read and write YAML as plain data, with numbers as people write them."""
+"""Reads and writes YAML files that hold only plain data, within limits on their size."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -22,13 +22,13 @@ _FLOAT = re.compile(
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads `3e-4` as text, `010` as 8, `1:30` as 90 and `2024-01-01` as a date."""
+    """Unlike PyYAML's own, reads `3e-4` and `010` as decimal numbers, and `1:30` as text."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._depth = 0
         self._values = 0
-        self._extents: dict[int, tuple[int, int]] = {}  # by node: its values, its height
+        self._extents: dict[int, tuple[int, int]] = {}  # node id -> (value count, height)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         # Counted as the file is read, so that a huge document is refused before it is built.
@@ -124,7 +124,7 @@ def loads(text: str, source: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(part for part in (error.context, error.problem) if part)
         raise InputError(f"{source}{line}: {cause}.") from None
-    except (yaml.YAMLError, ValueError, KeyError) as error:  # the last two: `!!int x`, `!!bool x`
+    except (yaml.YAMLError, ValueError, KeyError) as error:  # `!!int x` raises a ValueError
         raise InputError(f"{source} cannot be read: {' '.join(str(error).split())}.") from None
 
 
@@ -136,7 +136,13 @@ def load(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is larger than 1 MB, the limit for an experiment file.")
-    values = loads(_decode(raw, path), str(path))
+    try:
+        # YAML marks its encodings as JSON does. PyYAML itself would miss UTF-16 with no BOM.
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None
+    values = loads(text, str(path))
     if values is None:
         raise InputError(f"{path} is empty.")
     if not isinstance(values, dict):
@@ -146,19 +152,3 @@ def load(path: Path) -> dict[str, Any]:
 
 def dumps(values: dict[str, Any]) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def _decode(raw: bytes, path: Path) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None

@@ -1,4 +1,4 @@
-"""A reader for each format. Each takes a `File` and yields `Chunk`s."""
+"""One module for each dataset format, whose `read` takes a `File` and yields `Chunk`s."""
 
 import importlib
 from collections.abc import Iterator
@@ -18,14 +18,14 @@ _MODULES = {
     "parquet": "parquet",
     "csv": "csv_tables",
 }
-_DEEPEST_ARCHIVE = 2
+_MAX_ARCHIVE_DEPTH = 2
 
 
 def read(file: File, scratch: Path, depth: int = 0) -> Iterator[tuple[str, str, Chunk]]:
     """Yield each chunk with the name and the format of its file, which may be in an archive."""
-    kind = files.recognise(file)
+    kind = files.detect_format(file)
     if kind not in _MODULES:
-        if depth == _DEEPEST_ARCHIVE:
+        if depth == _MAX_ARCHIVE_DEPTH:
             raise InputError(f"{file.name} is an archive inside two others. Unpack it first.")
         for member in files.members(file, kind, scratch):
             yield from read(member, scratch, depth + 1)

@@ -1,17 +1,19 @@
-"""What HDF5 and NPZ share: one array for each column, in the layout of D4RL."""
+"""Reads the layout of D4RL, with one array for each column, for the HDF5 and NPZ readers."""
 
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollcast.data.chunks import CHUNK_BYTES, Chunk, rows_from
-from rollcast.data.columns import Roles
+from rollcast.data.columns import ColumnRoles
 from rollcast.data.files import File
 from rollcast.errors import InputError
 
 
-def chunks_of(arrays: Mapping[str, Any], roles: Roles, file: File) -> Iterator[Chunk]:
-    """`arrays` have a `shape` and a `dtype`, and are sliced from their start to their end."""
+def chunks_of(arrays: Mapping[str, Any], file: File) -> Iterator[Chunk]:
+    """Each array needs only a `shape`, a `dtype`, and to give consecutive slices in order."""
+    roles = ColumnRoles.among([name for name, array in arrays.items() if array.shape], file)
+    arrays = {name: arrays[name] for name in roles.names()}
     lengths = {name: array.shape[0] for name, array in arrays.items()}
     short, long = min(lengths, key=lengths.__getitem__), max(lengths, key=lengths.__getitem__)
     if lengths[short] != lengths[long]:

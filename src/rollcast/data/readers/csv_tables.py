@@ -1,11 +1,10 @@
-"""CSV as spreadsheets save it."""
+"""Reads CSV files, including those with another delimiter or a title above the header."""
 
-import codecs
 import csv
 import itertools
+import json
 import re
 from collections.abc import Iterator
-from typing import IO
 
 from rollcast.data import columns
 from rollcast.data.chunks import Chunk
@@ -14,42 +13,39 @@ from rollcast.data.readers.csv_numbers import NumberReader
 from rollcast.errors import InputError
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 50  # lines
+_MAX_HEADER_LINE = 50
 _CELLS_PER_CHUNK = 100_000
 
 
 def read(file: File) -> Iterator[Chunk]:
-    with file.parsing(), _as_text(file) as text:
-        skipped, delimiter = _find_header(list(itertools.islice(text, _HEADER_WITHIN)), file)
+    encoding = json.detect_encoding(file.head())
+    # Bytes of another encoding can only be in a title or a name, where escapes keep them distinct.
+    with (
+        file.parsing(),
+        file.path.open(encoding=encoding, errors="backslashreplace", newline="") as text,
+    ):
+        skipped, delimiter = _find_header(list(itertools.islice(text, _MAX_HEADER_LINE)), file)
         text.seek(0)
         rows = _rows(itertools.islice(text, skipped, None), skipped, delimiter, file)
         header = [name.strip() for name in next(rows)[1]]
         while not header[-1]:
             header.pop()
-        roles = columns.Roles.among([name for name in header if name], file)
-        numbers, ids = NumberReader(file, delimiter), roles.names(*columns.IDS)
+        roles = columns.ColumnRoles.among([name for name in header if name], file)
+        ids = roles.names(*columns.IDS)
+        numbers = NumberReader(file, delimiter)
         while block := list(itertools.islice(rows, _CELLS_PER_CHUNK // len(header) + 1)):
-            places = [f"{file.name}, row {number}" for number, _ in block]
-            cells = list(zip(*(_fitted(row, header, file) for row in block), strict=True))
+            locate = [f"{file.name}, row {number}" for number, _ in block].__getitem__
+            by_column = list(zip(*(_trimmed(*row, header, file) for row in block), strict=True))
             table: dict[str, object] = {}
             for name in roles.names():
-                own = cells[header.index(name)]
-                is_id = name in ids
-                table[name] = _ids(own) if is_id else numbers.read(name, own, places.__getitem__)
-            yield from roles.chunks(table, places.__getitem__, file)
+                cells = by_column[header.index(name)]
+                table[name] = _ids(cells) if name in ids else numbers.read(name, cells, locate)
+            yield from roles.chunks(table, locate, file)
         numbers.check_was_unambiguous()
 
 
-def _as_text(file: File) -> IO[str]:
-    with file.path.open("rb") as stream:
-        is_wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    # What is not UTF-8 is in a title or a name, and stays distinct as an escape.
-    encoding = "utf-16" if is_wide else "utf-8-sig"
-    return file.path.open(encoding=encoding, errors="backslashreplace", newline="")
-
-
 def _find_header(lines: list[str], file: File) -> tuple[int, str]:
-    """The line and the delimiter that give the most known names."""
+    """Return the line index and the delimiter that give the most known column names."""
 
     def score(candidate: tuple[int, str]) -> tuple[int, int]:
         try:
@@ -65,14 +61,14 @@ def _find_header(lines: list[str], file: File) -> tuple[int, str]:
     for number, line in enumerate(lines[:index], start=1):
         if line.strip(f'{_DELIMITERS} "\r\n') and not line.lower().startswith("sep="):
             notice = f"{file.name}, row {number} is above the header, and is not read."
-            file.tell(notice, notice)
+            file.notify(notice, notice)
     return index, delimiter
 
 
 def _rows(
     lines: Iterator[str], skipped: int, delimiter: str, file: File
 ) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, each with the number of the line on which it starts."""
+    """Yield each row that is not blank, with the number of the line on which it starts."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = skipped + 1
     try:
@@ -84,10 +80,8 @@ def _rows(
         raise InputError(f"{file.name}, row {number} is damaged: {error}.") from None
 
 
-def _fitted(numbered: tuple[int, list[str]], header: list[str], file: File) -> list[str]:
-    number, row = numbered
-    if len(row) == len(header):
-        return row
+def _trimmed(number: int, row: list[str], header: list[str], file: File) -> list[str]:
+    """Drop empty cells beyond the header's width, and refuse any other difference in width."""
     if len(row) < len(header) or "".join(row[len(header) :]).strip():
         hint = " Are there decimal commas without quotes?" if len(row) > len(header) else ""
         raise InputError(
@@ -98,6 +92,6 @@ def _fitted(numbered: tuple[int, list[str]], header: list[str], file: File) -> l
 
 
 def _ids(cells: tuple[str, ...]) -> list[str]:
-    """A spreadsheet may have turned the id 7 into 7.0 or 7,00."""
+    """Undo a spreadsheet's number format, which may have turned the id 7 into 7.0 or 7,00."""
     plain = {cell: re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", cell.strip()) for cell in set(cells)}
     return [plain[cell] for cell in cells]

@@ -1,4 +1,4 @@
-"""Flat HDF5, as D4RL and d3rlpy write it."""
+"""Reads HDF5 files with one array for each column, as D4RL and d3rlpy write them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import h5py
 
 from rollcast.data.chunks import Chunk
-from rollcast.data.columns import Roles
 from rollcast.data.files import File
 from rollcast.data.readers.arrays import chunks_of
 from rollcast.errors import InputError
@@ -20,21 +19,19 @@ def read(file: File) -> Iterator[Chunk]:
         arrays = {name: a for name, a in datasets_in(content, file).items() if a.shape}
         if any(name.startswith("episode_0/") for name in arrays):
             raise InputError(f"{file.name} is part of a Minari dataset, without its metadata.json.")
-        roles = Roles.among(list(arrays), file)
-        yield from chunks_of({name: arrays[name] for name in roles.names()}, roles, file)
+        yield from chunks_of(arrays, file)
 
 
 def datasets_in(group: h5py.Group, file: File) -> dict[str, h5py.Dataset]:
-    """HDF5 can point into any other file of the machine, which a dataset has no need to."""
+    """Return the arrays under `group`. Links to other files are refused: they could expose any."""
     links: dict[str, object] = {}
     group.visititems_links(links.__setitem__)  # opened afterwards: h5py garbles a visitor's errors
     found = {}
     for name, link in links.items():
         item: Any = group[name] if isinstance(link, h5py.HardLink) else None
         is_dataset = isinstance(item, h5py.Dataset)
-        if isinstance(link, h5py.ExternalLink) or (
-            is_dataset and (item.external or item.is_virtual)
-        ):
+        is_stored_elsewhere = is_dataset and (item.external or item.is_virtual)
+        if is_stored_elsewhere or isinstance(link, h5py.ExternalLink):
             raise InputError(f"{file.name}: `{name}` points into another file, which is not read.")
         if is_dataset:
             found[name] = item

@@ -1,4 +1,4 @@
-"""Minari datasets, through `minari`."""
+"""Reads Minari datasets with the `minari` package."""
 
 import json
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import numpy as np
 from minari.dataset.minari_storage import MinariStorage
 
 from rollcast.data.cells import Column
-from rollcast.data.chunks import Chunk, rows_from
+from rollcast.data.chunks import Chunk, rows_from, without_last_observation
 from rollcast.data.files import File
 from rollcast.data.readers.hdf5 import datasets_in
 from rollcast.errors import InputError
@@ -21,24 +21,20 @@ def read(file: File) -> Iterator[Chunk]:
         spaces = (storage.observation_space, storage.action_space)
         for episode in storage.get_episodes(range(storage.total_episodes)):
             place = f"{file.name}, episode {episode['id']}"
+            locate = rows_from(place, 0, "step")
             columns = {
-                name: Column(name, cells, rows_from(place, 0, "step"), file.limit)
+                name: Column(name, cells, locate, file.max_unpacked_bytes)
                 for name, cells in episode.items()
             }
             rewards, actions = columns["rewards"].scalars(), columns["actions"].numbers()
-            observations, steps = columns["observations"].leaves(), len(rewards)
+            observations = columns["observations"].leaves()
             terminated = columns["terminations"].flags()
-            lengths = {len(leaf) - 1 for leaf in observations.values()}
-            if lengths | {len(actions), len(terminated)} != {steps}:
-                raise InputError(
-                    f"{place}: its observations, actions and rewards differ in length."
-                )
             yield Chunk(
-                columns["rewards"].locate,
-                {keys: leaf[:-1] for keys, leaf in observations.items()},
+                locate,
+                without_last_observation(place, observations, actions, rewards, terminated),
                 actions,
                 rewards,
-                ends=np.arange(steps) == steps - 1,
+                ends=np.arange(len(rewards)) == len(rewards) - 1,
                 terminated=terminated,
                 spaces=spaces,
             )

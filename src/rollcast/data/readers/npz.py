@@ -1,4 +1,4 @@
-"""NumPy's zipped arrays, read piece by piece: `numpy.load` would hold each one whole."""
+"""Reads NPZ files in slices, since `numpy.load` would hold each whole array in memory."""
 
 import contextlib
 import math
@@ -11,7 +11,6 @@ import numpy as np
 from numpy.lib import format as npy
 
 from rollcast.data.chunks import Chunk
-from rollcast.data.columns import Roles
 from rollcast.data.files import File
 from rollcast.data.readers.arrays import chunks_of
 from rollcast.errors import InputError
@@ -22,14 +21,14 @@ class _StreamedArray:
     def __init__(self, stream: IO[bytes], name: str) -> None:
         is_first_version = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        self.shape, self._is_by_column, self.dtype = read_header(stream)
+        self.shape, self._is_fortran_order, self.dtype = read_header(stream)
         self._stream, self._name = stream, name
         self._whole: Array | None = None
 
     def __getitem__(self, rows: slice) -> Array:
         if self.dtype.hasobject:
             raise InputError(f"{self._name} holds pickled objects, which could run code.")
-        if not self._is_by_column:
+        if not self._is_fortran_order:
             return self._next((min(rows.stop, self.shape[0]) - rows.start, *self.shape[1:]))
         if self._whole is None:
             self._whole = self._next(self.shape[::-1]).T
@@ -41,12 +40,12 @@ class _StreamedArray:
 
 
 def read(file: File) -> Iterator[Chunk]:
-    errors = (RuntimeError, SyntaxError, TypeError, tokenize.TokenError)  # a header is Python
+    errors = (RuntimeError, SyntaxError, TypeError, tokenize.TokenError)  # from a damaged header
     with file.parsing(*errors), contextlib.ExitStack() as opened:
         archive = opened.enter_context(zipfile.ZipFile(file.path))
         arrays = {}
         for member in archive.namelist():
-            name, stream = member.removesuffix(".npy"), opened.enter_context(archive.open(member))
+            name = member.removesuffix(".npy")
+            stream = opened.enter_context(archive.open(member))
             arrays[name] = _StreamedArray(stream, f"{file.name}: `{name}`")
-        roles = Roles.among([name for name, array in arrays.items() if array.shape], file)
-        yield from chunks_of({name: arrays[name] for name in roles.names()}, roles, file)
+        yield from chunks_of(arrays, file)

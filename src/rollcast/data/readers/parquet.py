@@ -1,4 +1,4 @@
-"""Parquet with a step in each row, or with one of Ray's episode records in each."""
+"""Reads Parquet files, where each row is a step or one of RLlib's episode records."""
 
 import json
 import urllib.parse
@@ -11,14 +11,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rollcast.data.chunks import CHUNK_BYTES, Chunk, rows_from
-from rollcast.data.columns import Roles
+from rollcast.data.columns import ColumnRoles
 from rollcast.data.files import File
 from rollcast.data.readers import rllib_episodes
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.spaces import Space
 
-METADATA_KEY, FORMAT_VERSION = b"rollcast", 1  # of the files that `rollcast collect` writes
+METADATA_KEY = b"rollcast"  # under which `rollcast collect` stores the spaces and the version
+FORMAT_VERSION = 1
 
 
 def read(file: File) -> Iterator[Chunk]:
@@ -30,9 +31,10 @@ def read(file: File) -> Iterator[Chunk]:
         rows = min(max(CHUNK_BYTES // 4 * metadata.num_rows // max(size, 1), 1), 1 << 16)
         is_episodes = schema.names == [rllib_episodes.COLUMN]
         partitions = {k: v for k, v in _partitions(file).items() if k not in schema.names}
-        roles = None if is_episodes else Roles.among([*schema.names, *partitions], file)
+        roles = None if is_episodes else ColumnRoles.among([*schema.names, *partitions], file)
         names = [name for name in roles.names() if name not in partitions] if roles else None
-        stated, start = _stated_spaces(schema, file), 0
+        stated = _stated_spaces(schema, file)
+        start = 0
         for batch in content.iter_batches(rows, columns=names, use_threads=False):
             locate = rows_from(file.name, start)
             start += len(batch)
@@ -46,7 +48,7 @@ def read(file: File) -> Iterator[Chunk]:
 
 
 def _partitions(file: File) -> dict[str, str]:
-    """A partitioned table keeps a column in its folders' names, as `policy_id=left`."""
+    """Return the columns that Hive partitioning keeps in folder names, like `policy_id=left`."""
     pairs = (folder.partition("=") for folder in file.name.split("/")[:-1])
     return {key: urllib.parse.unquote(value) for key, equals, value in pairs if equals}
 
@@ -58,7 +60,7 @@ def _opened(file: File) -> pq.ParquetFile:
 
 
 def _unpacked_size(metadata: pq.FileMetaData) -> int:
-    """Runs of equal values take next to no bytes even before compression, so values count too."""
+    """Estimate the size in memory. Run-length encoding hides it, so values are counted too."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     columns = (group.column(index) for group in groups for index in range(group.num_columns))
     return sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
@@ -77,7 +79,7 @@ def _stated_spaces(schema: pa.Schema, file: File) -> tuple[Space, Space] | None:
 
 
 def _cells(column: pa.Array) -> Any:
-    """An array where the column is regular, which is fast, and otherwise a list."""
+    """Convert a column to a NumPy array if it is rectangular, and otherwise to a slower list."""
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
     if pa.types.is_dictionary(column.type):
@@ -88,13 +90,13 @@ def _cells(column: pa.Array) -> Any:
     if column.null_count:
         return column.to_pylist()
     if pa.types.is_struct(kind):
-        return {
-            field.name: _cells(part) for field, part in zip(kind, column.flatten(), strict=True)
-        }
+        parts = zip(kind, column.flatten(), strict=True)
+        return {field.name: _cells(part) for field, part in parts}
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return column.to_numpy(zero_copy_only=False)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        widths, inner = pc.list_value_length(column).to_numpy(), _cells(column.flatten())
+        widths = pc.list_value_length(column).to_numpy()
+        inner = _cells(column.flatten())
         if isinstance(inner, np.ndarray) and len(widths) and (widths == widths[0]).all():
             return inner.reshape(len(widths), widths[0], *inner.shape[1:])
     return column.to_pylist()

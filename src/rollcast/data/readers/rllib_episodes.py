@@ -1,4 +1,4 @@
-"""The episode records that Ray 2.61 writes: in each row, the state of a piece of an episode."""
+"""Reads RLlib's recorded episodes: each row is the state of a `SingleAgentEpisode` chunk."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from rollcast.data import rllib_arrays
 from rollcast.data.cells import Column
-from rollcast.data.chunks import Chunk, rows_from
+from rollcast.data.chunks import Chunk, rows_from, without_last_observation
 from rollcast.data.files import File
 from rollcast.errors import InputError
 from rollcast.preprocessing.spec import DEFAULT_POLICY
@@ -29,19 +29,16 @@ def _chunk(state: dict[str, Any], place: str, file: File) -> Chunk:
     locate = rows_from(place, 0, "step")
 
     def column(name: str) -> Column:
-        # Steps before `lookback` repeat the end of the piece before.
-        return Column(
-            name, _after(state[name]["data"], state[name]["lookback"]), locate, file.limit
-        )
+        # The first `lookback` steps repeat the end of the episode's previous chunk.
+        cells = _after(state[name]["data"], state[name]["lookback"])
+        return Column(name, cells, locate, file.max_unpacked_bytes)
 
     rewards, actions = column("rewards").scalars(), column("actions").numbers()
-    observations, steps = column("observations").leaves(), len(rewards)
-    if len(actions) != steps or any(len(leaf) != steps + 1 for leaf in observations.values()):
-        raise InputError(f"{place}: its observations, actions and rewards differ in length.")
+    steps = len(rewards)
     is_last = np.arange(steps) == steps - 1
     return Chunk(
         locate,
-        {keys: leaf[:-1] for keys, leaf in observations.items()},
+        without_last_observation(place, column("observations").leaves(), actions, rewards),
         actions,
         rewards,
         ends=is_last & bool(state["is_terminated"] or state["is_truncated"]),

@@ -1,4 +1,4 @@
-"""JSON with one record a line: RLlib's sample batches, or single steps."""
+"""Reads JSON lines, where each line is one of RLlib's sample batches or a single step."""
 
 import dataclasses
 import functools
@@ -7,8 +7,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from rollcast.data.chunks import Chunk
-from rollcast.data.columns import Roles
+from rollcast.data.chunks import Chunk, rows_from
+from rollcast.data.columns import ColumnRoles
 from rollcast.data.files import File
 from rollcast.errors import InputError
 from rollcast.preprocessing.spec import DEFAULT_POLICY
@@ -17,26 +17,21 @@ _STEPS_PER_CHUNK = 4096
 
 
 def read(file: File) -> Iterator[Chunk]:
-    roles_of = functools.cache(lambda names: Roles.among(names, file))
+    roles_of = functools.cache(lambda names: ColumnRoles.among(names, file))
 
-    def kind_of(numbered: tuple[int, dict[str, Any]]) -> tuple[str, ...] | None:
-        """The keys of a single step, or None for a batch."""
-        record = numbered[1]
+    def step_keys(numbered: tuple[int, dict[str, Any]]) -> tuple[str, ...] | None:
+        """Return the keys of a record that is a single step, or None for a batch."""
+        line, record = numbered
         if "policy_batches" in record:
             return None
-        reward = record[roles_of(tuple(record)).names("reward")[0]]
-        return None if isinstance(reward, list | str) else tuple(record)
-
-    def located(line: int, record: dict[str, Any]) -> tuple[int, dict[str, Any]]:
         try:
-            kind_of((line, record))
+            reward = record[roles_of(tuple(record)).names("reward")[0]]
         except InputError as error:
             message = str(error).replace(file.name, f"{file.name}, line {line}", 1)
             raise InputError(message) from None
-        return line, record
+        return None if isinstance(reward, list | str) else tuple(record)
 
-    records = itertools.starmap(located, _records(file))
-    for names, group in itertools.groupby(records, kind_of):
+    for names, group in itertools.groupby(_records(file), step_keys):
         if names is None:
             for line, record in group:
                 yield from _batches(record, f"{file.name}, line {line}", file)
@@ -70,10 +65,5 @@ def _batches(record: dict[str, Any], place: str, file: File) -> Iterator[Chunk]:
         raise InputError(f"{place}: `policy_batches` should map each policy to its columns.")
     for policy, batch in batches.items():
         where = place if batch is record else f"{place}, policy `{policy}`"
-        roles = Roles.among(list(batch), dataclasses.replace(file, name=where))
-        locate = functools.partial(_row_in, where)
-        yield from roles.chunks(batch, locate, file, policy_id=policy)
-
-
-def _row_in(batch: str, index: int) -> str:
-    return f"{batch}, row {index + 1}"
+        roles = ColumnRoles.among(list(batch), dataclasses.replace(file, name=where))
+        yield from roles.chunks(batch, rows_from(where, 0), file, policy_id=policy)
