@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from rollcast.experiment import metrics
+from rollcast import metrics
 from rollcast.storage.runs import RunFolder
 
 # `pendulum` and `hopper` were tuned again after their first seeds were seen, so they have new ones.

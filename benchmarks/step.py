@@ -13,9 +13,9 @@ from rollcast.algorithms.dt.network import DecisionTransformer
 from rollcast.algorithms.dt.settings import DTSettings
 from rollcast.algorithms.dt.spec import DTSpec
 from rollcast.algorithms.dt.trainer import DTTrainer
-from rollcast.algorithms.on_policy.settings import PPOSettings
 from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer
 from rollcast.algorithms.ppo.objective import PPOObjective
+from rollcast.algorithms.ppo.settings import PPOSettings
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.preprocessing.spec import PolicySpec
 from rollcast.training.collectives import Collectives

@@ -7,7 +7,6 @@ from typing import Literal
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.envs.native import NativeEnvs
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.replayable import ReplayableEnv
@@ -19,10 +18,11 @@ from rollcast.errors import InputError
 from rollcast.preprocessing.masks import MASK_KEY, can_be_masked
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import PolicySpec, layout
+from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import MaskSource
 
 
-def probe(recipe: EnvRecipe, settings: OnPolicySettings) -> PolicySpec:
+def probe(recipe: EnvRecipe, settings: SamplingSettings) -> PolicySpec:
     """Build one env to learn its spaces and masks. Refuse a vector mode that it does not have."""
     # With no no-ops, which could be illegal before anything is known of masks.
     quiet = recipe.with_settings(recipe.settings.model_copy(update={"noop_max": 0}))
@@ -43,7 +43,7 @@ def probe(recipe: EnvRecipe, settings: OnPolicySettings) -> PolicySpec:
 
 
 def make_vector_env(
-    recipe: EnvRecipe, settings: OnPolicySettings, spec: PolicySpec, worker_index: int
+    recipe: EnvRecipe, settings: SamplingSettings, spec: PolicySpec, worker_index: int
 ) -> VectorEnv:
     mode, num_envs = settings.gym_env_vectorize_mode, settings.num_envs_per_env_runner
     if mode not in ("sync", "async") and not _why_not_native(recipe, spec):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rollcast.algorithms.on_policy.settings import PPOSettings
+from rollcast.algorithms.ppo.settings import PPOSettings
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.policy.policy import read_policy
 from rollcast.preprocessing.spec import PolicySpec

@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from ray import tune
 
@@ -15,6 +15,7 @@ from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import with_code
 from rollcast.settings import overrides as overriding
 from rollcast.settings import user_code
+from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.storage import trees
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.runs import find_checkpoint
@@ -24,6 +25,8 @@ Location = str | os.PathLike[str] | tune.Checkpoint
 
 class Checkpointing(abc.ABC):
     """A mixin for `Algorithm`."""
+
+    settings_class: ClassVar[type[AlgorithmSettings]]
 
     @abc.abstractmethod
     def __init__(self, config: Any) -> None: ...
@@ -63,7 +66,7 @@ class Checkpointing(abc.ABC):
         """
         checkpoint = _read(path)
         if not allow_code:
-            settings = user_code.without_consent(checkpoint.settings)
+            settings = user_code.without_consent(checkpoint.settings, cls.settings_class)
             checkpoint = dataclasses.replace(checkpoint, settings=settings)
         saved = checkpoint.settings["model"]
         if saved.get("custom_encoder"):
@@ -110,7 +113,7 @@ class Checkpointing(abc.ABC):
                     f"`{key}` held a Python object, which a checkpoint does not store. Pass it "
                     f"again: `from_checkpoint(path, {key}=...)`."
                 )
-        for key, *inner in user_code.CODE_PLACES:
+        for key, *inner in cls.settings_class.code_keys:
             if "<" in str(named := overriding.get(values, (key, *inner))) and key not in overrides:
                 raise InputError(
                     f"The {key} `{named}` cannot be imported by name. Pass it again: "

@@ -13,13 +13,13 @@ from ray.rllib.env.env_runner import EnvRunner
 
 from rollcast import seeding
 from rollcast.algorithms.base.config import RollcastConfig
-from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.envs.factory import make_vector_env
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.nn.runtime import choose_device
 from rollcast.nn.weights import Weights, write_weights
 from rollcast.policy.actor import Actor
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
+from rollcast.settings.sampling import SamplingSettings
 from rollcast.training.collector import Collector, RolloutStats
 from rollcast.training.rollout import Rollout
 
@@ -43,7 +43,7 @@ class ColumnEnvRunner(EnvRunner):
         self,
         *,
         config: RollcastConfig[Any],
-        settings: OnPolicySettings,
+        settings: SamplingSettings,
         recipe: EnvRecipe,
         module_spec: RLModuleSpec,
     ) -> None:

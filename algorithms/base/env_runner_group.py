@@ -13,9 +13,9 @@ from rollcast.algorithms.base.env_runner import ColumnEnvRunner, SampleRequest
 from rollcast.algorithms.base.placement import Resources
 from rollcast.algorithms.base.workers import WorkerGroup, result_of
 from rollcast.algorithms.on_policy.learner import Shard
-from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import GaveUp, WorkerLost, notices
+from rollcast.settings.sampling import SamplingSettings
 from rollcast.training.collector import RolloutStats
 from rollcast.training.rollout import shards
 
@@ -29,7 +29,7 @@ class EnvRunners:
     def __init__(
         self,
         config: RollcastConfig[Any],
-        settings: OnPolicySettings,
+        settings: SamplingSettings,
         recipe: EnvRecipe,
         spec: RLModuleSpec,
         bundles: Sequence[Resources],

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from rollcast.algorithms.base.config import DatasetConfig
 from rollcast.algorithms.dt.learner import DTLearner
+from rollcast.algorithms.dt.rllib_files import DT_WORKERS
 from rollcast.algorithms.dt.settings import DTSettings
 from rollcast.errors import notices
 from rollcast.settings import rllib_keys
@@ -33,7 +34,7 @@ class DTConfig(DatasetConfig[DTSettings]):
             super().__setattr__(name, value)
         elif name == "num_gpus":
             super().__setattr__("num_gpus_per_learner", value)
-        elif name in rllib_keys.DT_WORKERS | rllib_keys.EXECUTION_ONLY - {"framework"}:
+        elif name in DT_WORKERS | rllib_keys.EXECUTION_ONLY - {"framework"}:
             if value:
                 notices.warning("`%s` is left out, as it only steers RLlib's execution.", name)
         else:

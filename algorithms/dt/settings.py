@@ -1,4 +1,4 @@
-"""The settings of learning from a dataset, and those that the Decision Transformer adds."""
+"""The Decision Transformer's settings."""
 
 import math
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rollcast.settings import sections, spellings
-from rollcast.settings.algorithm import AlgorithmSettings, Clock
+from rollcast.settings.algorithm import AlgorithmSettings, Clock, KeyPaths
 from rollcast.settings.base import (
     Count,
     Items,
@@ -88,6 +88,17 @@ class DTSettings(
     clock: ClassVar[Clock] = "updates"
     aliases: ClassVar[spellings.Aliases] = spellings.OFFLINE_ALIASES
     fixed: ClassVar[dict[str, object]] = spellings.FIXED | {"gamma": 1.0, "explore": False}
+    own_sections: ClassVar[dict[str, list[str]]] = {
+        "model": TransformerSettings.names(),
+        "evaluation": ["target_return"],
+    }
+    merged_keys: ClassVar[tuple[str, ...]] = (
+        *AlgorithmSettings.merged_keys,
+        "input_config",
+        "optimizer",
+        "replay_buffer_config",
+    )
+    code_keys: ClassVar[KeyPaths] = (("env",), ("before_learn_on_batch",))
 
     replay_buffer_config: Buffer = Field(default_factory=Buffer)
     """The segmentation buffer."""

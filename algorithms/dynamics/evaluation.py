@@ -1,43 +1,34 @@
 """A saved dynamics model's errors on a dataset."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from rollcast.algorithms.dynamics import accuracy, datasets
 from rollcast.algorithms.dynamics.prediction import network_from
 from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
 from rollcast.errors import InputError
-from rollcast.nn.custom_encoder import with_code
-from rollcast.policy.policy import read_policy
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.settings import overrides as overriding
 from rollcast.settings.overrides import Overrides
-from rollcast.storage import mirrors
-from rollcast.storage.runs import find_policy
 
-_OF_THE_READING = ("actions_in_input_normalized", "clip_actions", "prediction_steps")
+_OVERRIDABLE = ("actions_in_input_normalized", "clip_actions", "prediction_steps")
 
 
-def measure(
-    path: Path, data: str, overrides: Overrides, policy_id: str | None, allow_code: bool
+def errors_on_dataset(
+    document: dict[str, Any], data: str, overrides: Overrides, policy_id: str | None
 ) -> dict[str, Any]:
-    """On all of its episodes, which are read as the training data was unless overridden."""
-    folder = find_policy(path)
-    document = with_code(read_policy(folder), None, allow_code)
+    """Measure on all episodes. They are read as the training data was, unless overridden."""
     network, saved = network_from(document), document["trained_with"]["settings"]
     if ObservationReader(network.spec.reading).graphs:
         raise InputError("A dataset cannot hold the Graph observations of this model's env.")
     for keys in overrides:
-        if keys[0] != "data" and keys not in [("config", name) for name in _OF_THE_READING]:
+        if keys[0] != "data" and keys not in [("config", name) for name in _OVERRIDABLE]:
             raise InputError(
                 f"`{'.'.join(keys)}` does not change how a dataset is measured. Override `data.` "
-                f"keys, or under `config.`: {', '.join(_OF_THE_READING)}."
+                f"keys, or under `config.`: {', '.join(_OVERRIDABLE)}."
             )
     reading = {"data": saved["input_config"] | {"paths": [data], "format": None}}
-    values = overriding.apply(
-        reading | {"config": {k: saved[k] for k in _OF_THE_READING}}, overrides
-    )
+    values = overriding.apply(reading | {"config": {k: saved[k] for k in _OVERRIDABLE}}, overrides)
     settings = ForwardDynamicsSettings.parse(
         values["config"] | {"input_config": values["data"], "policy_id": policy_id}
     )
@@ -46,7 +37,6 @@ def measure(
     episodes = (datasets.read_episode(dataset, e, network) for e in range(len(dataset.lengths)))
     errors = accuracy.errors(network, episodes, settings.prediction_steps)
     return {
-        "model": mirrors.shown(folder),
         "data": data,
         "episodes": len(dataset.lengths),
         "steps": int(dataset.lengths.sum()),

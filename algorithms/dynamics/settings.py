@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
-from rollcast.algorithms.dynamics.model_settings import DynamicsSettings
-from rollcast.algorithms.on_policy.settings import OnPolicySettings
+from rollcast.algorithms.dynamics.model_settings import DynamicsModelSettings, DynamicsSettings
 from rollcast.errors import InputError
 from rollcast.settings import schedules, sections, spellings
-from rollcast.settings.algorithm import AlgorithmSettings, Clock
+from rollcast.settings.algorithm import AlgorithmSettings, Clock, KeyPaths
 from rollcast.settings.base import PositiveInt, Settings
+from rollcast.settings.sampling import SamplingSettings
 
 _HELD_OUT_FRACTION = 0.1
 _ONLY_IN_AN_ENV = (
@@ -45,6 +45,13 @@ class ForwardDynamicsSettings(
     aliases: ClassVar[spellings.Aliases] = {
         "train_batch_size": spellings.ON_POLICY_ALIASES["train_batch_size"]
     }
+    own_sections: ClassVar[dict[str, list[str]]] = {
+        "source": DynamicsSourceSettings.names(),
+        "model": DynamicsModelSettings.names(),
+    }
+    merged_keys: ClassVar[tuple[str, ...]] = (*AlgorithmSettings.merged_keys, "input_config")
+    policy_keys: ClassVar[KeyPaths] = (("acting_policy",), ("encoder", "path"))
+    consent_keys: ClassVar[KeyPaths] = (("allow_code",), ("encoder", "allow_code"))
 
     train_batch_size_per_learner: PositiveInt = 2048
     """New steps per learner and iteration, from the envs or from the dataset."""
@@ -86,8 +93,8 @@ class ForwardDynamicsSettings(
         self.check_buffer(envs, self.num_learners)
         return self
 
-    def sampling(self) -> OnPolicySettings:
-        """For the runners, which are the on-policy loop's, and to read observations as they do."""
+    def sampling(self) -> SamplingSettings:
+        """The settings for the env runners, and for reading observations as those do."""
         groups = (
             sections.EnvironmentSettings,
             sections.ObservationSettings,
@@ -96,7 +103,7 @@ class ForwardDynamicsSettings(
         names = [name for group in groups for name in group.names()] + ["seed"]
         names += [] if self.reads_data else ["num_learners", "train_batch_size_per_learner"]
         own = {name: getattr(self, name) for name in names}
-        return OnPolicySettings.parse(own | {"clip_rewards": False})
+        return SamplingSettings.parse(own | {"clip_rewards": False})
 
     @property
     def iteration_length(self) -> int:

@@ -2,8 +2,8 @@
 
 from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
 from rollcast.algorithms.on_policy.config import OnPolicyConfig
-from rollcast.algorithms.on_policy.settings import PPOSettings
 from rollcast.algorithms.ppo.objective import PPOObjective
+from rollcast.algorithms.ppo.settings import PPOSettings
 
 
 class PPO(OnPolicyAlgorithm):

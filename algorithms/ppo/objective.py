@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rollcast.algorithms.on_policy.objective import Batch, Objective
-from rollcast.algorithms.on_policy.settings import PPOSettings
+from rollcast.algorithms.ppo.settings import PPOSettings
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.training import losses
 

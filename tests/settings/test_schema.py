@@ -3,7 +3,7 @@ import pytest
 
 from helpers import settings
 from rollcast import InputError
-from rollcast.algorithms.on_policy.settings import PPOSettings
+from rollcast.algorithms.ppo.settings import PPOSettings
 from rollcast.settings.schedules import value_at
 
 

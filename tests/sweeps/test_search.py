@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import pays
-from rollcast import InputError
-from rollcast.experiment import metrics
+from rollcast import InputError, metrics
 from rollcast.settings.search import Space
 from rollcast.settings.sweep import Sweep
 from rollcast.storage.records import TrialRecord

@@ -96,7 +96,7 @@ def evaluate(
     from rollcast.cli import printing
 
     if data is not None:
-        from rollcast.algorithms.dynamics.evaluation import measure
+        from rollcast.evaluation.saved_policy import measure
         from rollcast.settings import overrides as overriding
 
         if episodes or seed or env or render or video or target_return is not None:

@@ -20,7 +20,7 @@ Cpus = Annotated[
     int | None, typer.Option(min=1, help="CPUs of the embedded Ray. May exceed the machine's.")
 ]
 TargetReturn = Annotated[
-    float | None, typer.Option(help="DT: the return to ask for. By default, the run's own.")
+    float | None, typer.Option(help="The return to ask a return-conditioned policy for.")
 ]
 OtherEnv = Annotated[str | None, typer.Option(help="An env in place of the run's own.")]
 PolicyId = Annotated[str | None, typer.Option(help="Which policy, where there are several.")]

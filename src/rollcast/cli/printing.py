@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from rollcast import registry
 from rollcast.formatting import interval, number, parameter, short_name
 
 _BAR_WIDTH = 40
@@ -89,6 +90,8 @@ def inspection(found: dict[str, Any]) -> None:
 
 
 def _run(run: dict[str, Any]) -> None:
+    from rollcast.experiment.spec import ExperimentSpec
+
     experiment, (first, *resumes) = run["experiment"], run["launches"]
     git = first["git"]
     pairs(
@@ -107,7 +110,7 @@ def _run(run: dict[str, Any]) -> None:
             _trial(trial)
         return
     print()
-    score = "one_step_mse" if experiment["run"] == "ForwardDynamics" else "episode_return"
+    score = ExperimentSpec(experiment).default_metric or "episode_return"
     header = ["trial", "status", "phase", "seed", "env steps", score.removeprefix("episode_")]
     rows = [
         [
@@ -160,14 +163,17 @@ def ranking(found: dict[str, Any], most: int | None = None) -> None:
 
 
 def _trial(trial: dict[str, Any]) -> None:
+    from rollcast.report.summary import error_labels
+
+    errors = {label: number(trial[key]) for key, label in error_labels().items() if trial.get(key)}
+    has_return = trial["episode_return"] is not None or not errors
     best = None if trial["best_episode_return"] is None else trial["best_checkpoint"]
     pairs(
         {
             "trial": f"{trial['id']} {trial['status']}",
             "env steps": f"{trial['env_steps']:,} in {trial['time_s']:,.0f} s",
-            "return": None if "one_step_mse" in trial else number(trial["episode_return"]),
-            "one-step error": trial.get("one_step_mse") and number(trial["one_step_mse"]),
-            "held-out loss": trial["held_out_loss"] and number(trial["held_out_loss"]),
+            "return": number(trial["episode_return"]) if has_return else None,
+            **errors,
             "latest": trial["checkpoint"],
             "best": best and f"{best} (return {number(trial['best_episode_return'])})",
             "error": trial["error"],
@@ -180,51 +186,29 @@ def _trained(algorithm: str, env: object) -> str:
 
 
 def _policy(policy: dict[str, Any]) -> None:
+    description = registry.describe_policy(policy["network"])
     is_checkpoint = policy["kind"] == "checkpoint"
+    has_return = is_checkpoint and description.policy_class
     lines = {
         "policy": policy["policy"],
         "trained": _trained(policy["algorithm"], policy["env"]),
         "env steps": f"{policy['env_steps']:,}" if is_checkpoint else None,
-        "return": number(policy["episode_return"]) if is_checkpoint else None,
+        "return": number(policy["episode_return"]) if has_return else None,
         "parameters": f"{policy['parameters']:,}",
     }
-    if policy["network"] == "dynamics":
-        layers = "{fcnet_hiddens} around a GRU of {cell_size}".format(**policy["model"])
-        own = {
-            "return": None,
-            "layers": layers,
-            "encoder": "yes" if policy["has_encoder"] else "no",
-        }
-        pairs(lines | own | _spaces(policy["reading"] | policy))
-        return
-    if "policies" not in policy:
-        model = policy["model"]
-        lines["normalised"] = "yes" if policy["normalize_observations"] else "no"
-        lines["layers"] = f"{model['fcnet_hiddens']} {model['fcnet_activation']}"
-        if model["custom_encoder"]:
-            lines["layers"] = parameter(model["custom_encoder"])
-        pairs(lines | _spaces(policy))
-        return
-    pairs(lines)
-    for policy_id, spec in policy["policies"].items():
+    first, *others = (
+        {label: parameter(value) for label, value in block.items()}
+        for block in description.summarize_policy(policy)
+    )
+    pairs(lines | first)
+    for block in others:
         print()
-        shape = "{num_layers} of width {embed_dim}, over {max_seq_len} steps".format(**spec)
-        target = number(spec["target_return"])
-        pairs(
-            {"policy id": parameter(policy_id), **_spaces(spec), "layers": shape, "target": target}
-        )
-
-
-def _spaces(described: dict[str, Any]) -> dict[str, object]:
-    from rollcast.preprocessing import spaces
-
-    names = {"observations": "observation_space", "actions": "action_space"}
-    return {
-        name: " ".join(str(spaces.build(described[key])).split()) for name, key in names.items()
-    }
+        pairs(block)
 
 
 def _dataset(dataset: dict[str, Any]) -> None:
+    from rollcast.algorithms.description import space_lines
+
     files = dataset["files"]
     more = f" and {len(files) - 1} more" if len(files) > 1 else ""
     pairs({"dataset": f"{files[0]}{more} ({', '.join(dataset['formats'])})"})
@@ -236,7 +220,7 @@ def _dataset(dataset: dict[str, Any]) -> None:
                 "policy id": parameter(policy_id) if len(dataset["policies"]) > 1 else None,
                 "episodes": f"{own['episodes']:,} ({endings})",
                 "steps": f"{own['steps']:,} (at most {own['length_max']:,} an episode)",
-                **_spaces(own),
+                **space_lines(own),
                 "return": f"mean {number(own['return_mean'])}, best {number(own['return_max'])}",
             }
         )

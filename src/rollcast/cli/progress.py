@@ -13,26 +13,15 @@ from rich.table import Table
 from rich.text import Text
 
 from rollcast.experiment.messages import TrialResult
-from rollcast.experiment.metrics import (
-    EVALUATION_RETURN,
-    HELD_OUT_LOSS,
-    ONE_STEP_ERROR,
-    TRAINING_RETURN,
-)
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.formatting import number
+from rollcast.metrics import EVALUATION_RETURN, TRAINING_RETURN
 from rollcast.storage.history import Row
 from rollcast.storage.records import TrialRecord
 
 _LINE_INTERVAL_S = 2.0
 _RATE_WINDOW = 40  # reports
-_SCORES = {
-    TRAINING_RETURN: "return",
-    EVALUATION_RETURN: "evaluation",
-    HELD_OUT_LOSS: "held-out loss",
-    ONE_STEP_ERROR: "one-step error",
-    "k_step_mse": "k-step error",
-}
+_RETURNS = {TRAINING_RETURN: "return", EVALUATION_RETURN: "evaluation"}
 _GROUPS = {
     "learners/default_policy/": "",
     "learners/curiosity/": "curiosity ",
@@ -47,6 +36,7 @@ class ProgressDisplay:
     def __init__(self, study: ExperimentSpec) -> None:
         stop, self._clock = study.stop, study.clock
         self._limits = {k: v for k, v in stop.limits().items() if not k.endswith("_return")}
+        self._scores = _RETURNS | {m.key: m.label for m in study.description.error_metrics}
         self._console = Console(file=sys.stderr, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False)
         self._latest: Row = {}
@@ -92,7 +82,9 @@ class ProgressDisplay:
         progress, latest = self._reports[-1][1], self._latest
         unit = self._clock.removeprefix("env_")
         parts = [f"{progress[self._clock]:,} {unit}"]
-        parts += [f"{name} {number(latest[key])}" for key, name in _SCORES.items() if key in latest]
+        parts += [
+            f"{name} {number(latest[key])}" for key, name in self._scores.items() if key in latest
+        ]
         parts.append(f"{self._rate(self._clock):,.0f} {unit}/s")
         if self._limits:
             left = min(

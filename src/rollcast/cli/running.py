@@ -148,7 +148,7 @@ def _conclude(controller: "SweepController", run: RunFolder, as_given: Path, sta
             print(f"The winner is in {folder}/best.yaml. For curves: rollcast report {folder}")
         elif study.is_sweep:
             print(f"No trial has a value of {study.sweep.metric}, so there is no winner.")
-        elif not status and study.experiment.env and not study.learns_dynamics:
+        elif not status and study.experiment.env and study.description.policy_class:
             print(f"Finished. To try the policy: rollcast evaluate {folder}")
         elif not status:
             print(f"Finished. For curves: rollcast report {folder}")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from rollcast import seeding
+from rollcast import registry, seeding
 from rollcast.algorithms.dt.policy import DTPolicy
 from rollcast.data import writers
 from rollcast.envs.outcomes import Episodes, Outcome
@@ -28,6 +28,7 @@ from rollcast.evaluation.episodes import (
 from rollcast.nn.custom_encoder import with_code
 from rollcast.policy.policy import Policy, policy_from, read_policy
 from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.settings.overrides import Overrides
 from rollcast.settings.sections import EnvironmentSettings, EvaluationSettings
 from rollcast.storage import mirrors, trees
 from rollcast.storage.runs import find_policy
@@ -168,3 +169,14 @@ class PolicyEvaluator:
                 if own.returns
             },
         }
+
+
+def measure(
+    path: Path, data: str, overrides: Overrides, policy_id: str | None, allow_code: bool
+) -> dict[str, Any]:
+    """Measure the predictions of a saved model on a dataset."""
+    folder = find_policy(path)
+    document = with_code(read_policy(folder), None, allow_code)
+    description = registry.describe_policy(document["spec"]["kind"])
+    errors = description.evaluate_on_data(document, data, overrides, policy_id)
+    return {"model": mirrors.shown(folder), **errors}

@@ -16,7 +16,7 @@ def check_can_change(key: str, schema: type[AlgorithmSettings], name: str) -> No
     if key in schema.names() and key not in keys_that_can_change(schema):
         raise InputError(
             f"`{name}` cannot change in the middle of a run. Only the `training` settings, "
-            "and PPO's `reward_scale` and `clip_rewards`, can."
+            "`reward_scale` and `clip_rewards`, can."
         )
 
 

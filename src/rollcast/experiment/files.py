@@ -1,9 +1,11 @@
 """From an experiment file and overrides to plain values that hold in any folder."""
 
+import pkgutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rollcast import registry
 from rollcast.errors import InputError, suggestion
 from rollcast.settings import data, references, rllib_files, search, spellings, user_code, yaml_io
 from rollcast.settings import overrides as overriding
@@ -23,13 +25,24 @@ def read(file: Path, overrides: Overrides) -> dict[str, Any]:
     overrides.pop(("config", "input"), None)
     if (entry := rllib_files.entry_of(values)) is not None:
         try:
-            values = rllib_files.translate(_anchored(_with_data(entry), folder), overrides)
+            entry_values = _anchored(_with_data(entry), folder)
+            values = _translation_for(entry, overrides).translate(entry_values, overrides)
         except InputError as error:
             env = overrides.get(("env",), entry.get("env"))
             raise InputError("\n".join([*_problems_of_id(env), str(error)])) from None
     else:
         values = overriding.apply(_anchored(_with_data(values), folder), overrides)
     return _anchored(_with_data(values), Path.cwd())
+
+
+def _translation_for(entry: dict[str, Any], overrides: Overrides) -> rllib_files.Translation:
+    run = overrides.get(("run",), entry.get("run", registry.DEFAULT))
+    known = {d.name: d.rllib_translation for d in registry.descriptions() if d.rllib_translation}
+    if run not in list(known):
+        names = " and ".join(known)
+        raise InputError(f"`run: {run}` is not available. RLlib's files can run {names}.")
+    translation: rllib_files.Translation = pkgutil.resolve_name(known[run])()
+    return translation
 
 
 def _data_path(path: tuple[str, ...], value: object) -> tuple[str, ...]:
@@ -77,21 +90,26 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     def encoder(text: str) -> str:
         return text if text == "random" else path(text)
 
-    changes: Overrides = {}
-    for keys, anchor in (
+    anchors: list[tuple[tuple[str, ...], Callable[[str], str]]] = [
         (("env",), code),
         (("run",), code),
         (("init_from",), path),
         (("data", "paths"), path),
-        *((("config", *place), code) for place in user_code.CODE_PLACES),
-        (("config", "acting_policy"), path),
-        (("config", "encoder"), encoder),
-        (("config", "curiosity", "encoder"), encoder),
         (("wandb", "api_key_file"), path),
         (("config", "python_path"), path),
         (("config", "wrappers"), code),
         (("config", "evaluation_config", "wrappers"), code),
-    ):
+    ]
+    # Which algorithm it is may not be known yet, so the keys of all of them are looked at.
+    for schema in (description.settings_class for description in registry.descriptions()):
+        anchors += [(("config", *keys), code) for keys in schema.code_keys]
+        for keys in schema.policy_keys:
+            is_in_group = keys[-1] == "path"  # such a group may be written as its path alone
+            anchors.append(
+                (("config", *keys[:-1]), encoder) if is_in_group else (("config", *keys), path)
+            )
+    changes: Overrides = {}
+    for keys, anchor in anchors:
         if (found := overriding.get(values, keys)) is not None:
             changes[keys] = _each_name(found, anchor)
     return overriding.apply(values, changes)
@@ -112,7 +130,7 @@ def with_carried(
 ) -> dict[str, Any]:
     """`config`, with what it leaves out of the carried sections taken from the source."""
     saved = POLICY.read(find_policy(Path(source.path)))["trained_with"]["settings"]
-    saved = user_code.without_consent(saved)
+    saved = user_code.without_consent(saved, schema)
     groups = {key: [key] for key in schema.names()} | keys_by_section(schema)
     own = set(map(schema.own_spelling, config))
     result = dict(config)

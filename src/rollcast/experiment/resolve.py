@@ -9,10 +9,10 @@ from typing import Any
 from rollcast import seeding
 from rollcast.errors import InputError, notices
 from rollcast.experiment import changes as changing
-from rollcast.experiment import metrics, sweep_checks
+from rollcast.experiment import sweep_checks
 from rollcast.experiment.files import read, with_carried
 from rollcast.experiment.spec import ExperimentSpec
-from rollcast.experiment.trial_spec import TrialSpec, schema_of
+from rollcast.experiment.trial_spec import TrialSpec, find_algorithm
 from rollcast.settings import overrides as overriding
 from rollcast.settings import search, spellings
 from rollcast.settings.algorithm import AlgorithmSettings
@@ -22,7 +22,6 @@ from rollcast.settings.overrides import Overrides
 from rollcast.settings.sections import DebuggingSettings
 
 _GRID_POINTS_CHECKED = 500
-_FROM_DATA = ("horizon", "target_return", "held_out_fraction")  # a search may change these
 
 
 def load(
@@ -81,7 +80,7 @@ def _with_carried(values: dict[str, Any], folders: list[Path]) -> dict[str, Any]
     config, source = dict(experiment.config), experiment.init_from
     if source and source.carry:
         config |= {"env": values["env"]} if values.get("env") else {}
-        config = with_carried(config, source, schema_of(experiment, folders)[0])
+        config = with_carried(config, source, find_algorithm(experiment, folders)[0].settings_class)
         values = {**values, "env": config.pop("env", None), "init_from": source.path}
         if carried := config.pop("input_config", None):
             values["data"] = carried | (experiment.data or {})
@@ -109,14 +108,13 @@ def _with_mutated_keys(values: dict[str, Any]) -> dict[str, Any]:
 
 def _with_metric(values: dict[str, Any]) -> dict[str, Any]:
     """Where there is no return, a sweep ranks by an error on held-out episodes."""
-    sweep = dict(values.get("sweep") or {})
-    if not ExperimentSpec(values).is_sweep:
+    spec = ExperimentSpec(values)
+    if not spec.is_sweep:
         return values
-    if ExperimentSpec(values).learns_dynamics:
-        sweep.setdefault("metric", metrics.ONE_STEP_ERROR)
-    if values.get("env") is None and values.get("data"):
-        sweep.setdefault("metric", metrics.HELD_OUT_LOSS)
-    if sweep.get("metric") in (metrics.HELD_OUT_LOSS, *metrics.MODEL_ERRORS):
+    sweep = dict(values.get("sweep") or {})
+    if spec.default_metric:
+        sweep.setdefault("metric", spec.default_metric)
+    if sweep.get("metric") in [metric.key for metric in spec.description.error_metrics]:
         sweep.setdefault("mode", "min")
     return {**values, "sweep": sweep}
 
@@ -156,7 +154,7 @@ def _template(draft: ExperimentSpec, plans: list[TrialSpec]) -> dict[str, Any]:
         values["env"] = draft.values["env"]
     if search.has_space(draft.values.get("data")):
         values["data"] |= draft.values["data"]
-    for key in _FROM_DATA:
+    for key in plans[0].description.settings_from_data:
         if len({repr(getattr(plan.settings, key, None)) for plan in plans}) > 1:
             config[key] = draft.values["config"].get(key)
     for key, written in draft.values["config"].items():

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rollcast.experiment.metrics import ONE_STEP_ERROR
+from rollcast import registry
+from rollcast.algorithms.description import AlgorithmDescription
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.settings import search, yaml_io
 from rollcast.settings.algorithm import Clock
@@ -57,8 +58,17 @@ class ExperimentSpec:
 
     @property
     def sweep(self) -> Sweep:
-        by_error = {"metric": ONE_STEP_ERROR, "mode": "min"} if self.learns_dynamics else {}
+        by_error = {"metric": self.default_metric, "mode": "min"} if self.default_metric else {}
         return self.experiment.sweep or Sweep.parse(by_error)
+
+    @functools.cached_property
+    def description(self) -> AlgorithmDescription:
+        return registry.describe_run(self.experiment.run, bool(self.experiment.data))
+
+    @property
+    def default_metric(self) -> str | None:
+        """The error metric that stands in for the return, where trials earn none."""
+        return self.description.default_metric(has_env=self.values.get("env") is not None)
 
     @property
     def sweep_seed(self) -> int:
@@ -95,11 +105,7 @@ class ExperimentSpec:
     @property
     def clock(self) -> Clock:
         """What schedulers and `changes` count."""
-        return "updates" if self.experiment.data and not self.learns_dynamics else "env_steps"
-
-    @property
-    def learns_dynamics(self) -> bool:
-        return self.experiment.run == "ForwardDynamics"
+        return self.description.settings_class.clock
 
     @functools.cached_property
     def budget(self) -> int | None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcast.errors import InputError
-from rollcast.experiment import metrics
+from rollcast.experiment import sweep_metric
 from rollcast.experiment.changes import check_can_change
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec
@@ -60,7 +60,7 @@ def check_search(study: ExperimentSpec) -> None:
 
 def check_against_plans(study: ExperimentSpec, plans: list[TrialSpec]) -> None:
     for plan in plans if study.is_sweep else ():
-        metrics.key_of(study.sweep.metric, plan)
+        sweep_metric.key_of(study.sweep.metric, plan)
     if study.sweep.scheduler == "pbt":
         _check_pbt(study, plans[0])
 

@@ -6,7 +6,7 @@ import time
 from typing import Any, Literal
 
 from rollcast.errors import InputError, suggestion
-from rollcast.experiment import registry
+from rollcast.experiment.algorithm_lookup import algorithm_class
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.tensorboard import EventFile
 from rollcast.experiment.trial_spec import TrialSpec
@@ -116,7 +116,7 @@ class Trial:
     def _build(self, position: int) -> None:
         self._settings = self._plan.settings_at(position)
         run, python_path = self._plan.experiment.run, self._settings.python_path
-        self.algorithm = registry.algorithm_class(run, python_path)(self._settings.as_dict())
+        self.algorithm = algorithm_class(run, python_path)(self._settings.as_dict())
 
     def _is_finished(self) -> bool:
         return bool(self._plan.experiment.stop.reached(self._progress))

@@ -4,21 +4,21 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from rollcast.algorithms.dt.settings import DTSettings
-from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
+from rollcast import registry
+from rollcast.algorithms.description import AlgorithmDescription
 from rollcast.errors import InputError
 from rollcast.experiment import changes as changing
-from rollcast.experiment import registry
+from rollcast.experiment.algorithm_lookup import description_of
 from rollcast.settings import references, shipped, user_code
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.data import DataSettings
-from rollcast.settings.experiment import Experiment, Stop
-from rollcast.settings.sections import OfflineDataSettings
+from rollcast.settings.experiment import Experiment
 
 
 @dataclasses.dataclass(frozen=True)
 class TrialSpec:
     experiment: Experiment
+    description: AlgorithmDescription
     phases: list[tuple[int, AlgorithmSettings]]
     """The settings from each point of the algorithm's clock on. `changes` add to the first."""
 
@@ -26,10 +26,11 @@ class TrialSpec:
     def resolve(cls, values: dict[str, Any], folders: list[Path]) -> "TrialSpec":
         """Validate, and fill in what is left to the run. `folders` may hold the user's code."""
         experiment = Experiment.parse(values)
-        schema, algorithm_path = schema_of(experiment, folders)
+        description, algorithm_path = find_algorithm(experiment, folders)
+        schema = description.settings_class
         config = {**experiment.config, "env": experiment.env}
         if experiment.data is not None:
-            if not issubclass(schema, OfflineDataSettings):
+            if description.source == "env":
                 raise InputError(
                     f"`data` has no effect on {experiment.run}, which learns in an env."
                 )
@@ -42,14 +43,7 @@ class TrialSpec:
         settings = settings.replace(python_path=settings.python_path + algorithm_path)
         settings = schema.parse(user_code.storable(settings))  # an `encoder_class` by its name
         settings = user_code.anchored(settings, folders)
-        if isinstance(settings, DTSettings):
-            from rollcast.algorithms.dt.model import with_defaults_from_data
-
-            _check_offline_stop(experiment.stop, settings)
-            settings = with_defaults_from_data(settings)
-        if isinstance(settings, ForwardDynamicsSettings):
-            for name in experiment.stop.limits().keys() & {"episode_return", "training_return"}:
-                raise InputError(f"`stop.{name}` would never be reached: a model earns no return.")
+        settings = description.resolve(settings, experiment.stop)
         phases = [(0, settings)]
 
         changes = []
@@ -60,7 +54,7 @@ class TrialSpec:
             after = changing.applied(before, change.config, where).resolved(length)
             phases.append((change.at, after))
             changes.append(change.replace(config=changing.as_resolved(change.config, after)))
-        return cls(experiment.model_copy(update={"changes": changes}), phases)
+        return cls(experiment.model_copy(update={"changes": changes}), description, phases)
 
     @property
     def settings(self) -> AlgorithmSettings:
@@ -84,20 +78,11 @@ class TrialSpec:
         return {**values, "stop": self.experiment.stop.limits()}
 
 
-def schema_of(
+def find_algorithm(
     experiment: Experiment, folders: list[Path]
-) -> tuple[type[AlgorithmSettings], list[str]]:
-    """The settings class of the experiment's algorithm, and the folders its module needs."""
+) -> tuple[AlgorithmDescription, list[str]]:
+    """Return the algorithm's description, and those of `folders` that its module needs."""
     given = experiment.config.get("python_path")
     given = [str(folder) for folder in given] if isinstance(given, list) else []
     found = references.import_folders([experiment.run], folders)
-    return registry.settings_class(experiment.run, given + found), found
-
-
-def _check_offline_stop(stop: Stop, settings: DTSettings) -> None:
-    if stop.training_return is not None:
-        raise InputError(
-            "`stop.training_return` would never be reached: DT plays no episodes to learn."
-        )
-    if stop.episode_return is not None and not settings.evaluation_interval:
-        raise InputError("`stop.episode_return` needs an `env` and `config.evaluation_interval`.")
+    return description_of(experiment.run, given + found), found

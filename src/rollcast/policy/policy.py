@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rollcast import registry
 from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import EncoderMisfit, with_code
 from rollcast.preprocessing.spaces import Array, Space
@@ -106,21 +107,14 @@ def read_policy(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:
-    from rollcast.algorithms.dt.policy import DTPolicy
-    from rollcast.policy.actor_critic_policy import ActorCriticPolicy
-
-    kinds: dict[str, Any] = {"actor_critic": ActorCriticPolicy, "transformer": DTPolicy}
-    if document["spec"].get("kind") == "dynamics":
-        raise InputError(
-            "This is a dynamics model, which chooses no actions. Open it with "
-            "`rollcast.DynamicsModel.load`, or measure it with `rollcast evaluate --data`."
-        )
     if isinstance(document["spec"].get("model", {}).get("custom_encoder"), str):
         with_code(document, None, False)  # which says what is missing
     try:
-        policy: Policy = kinds[document["spec"]["kind"]].from_document(document, rng)
+        description = registry.describe_policy(document["spec"]["kind"])
+        if description.policy_class:
+            return description.load_policy(document, rng)
     except EncoderMisfit:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The saved policy is damaged: {error}") from None
-    return policy
+    return description.load_policy(document, rng)  # which says why it cannot act

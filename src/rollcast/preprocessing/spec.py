@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
-from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.spaces import Space
 from rollcast.settings import references
 from rollcast.settings.model import ModelSettings
+from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import MaskSource
 
 KIND = "actor_critic"
@@ -39,7 +39,7 @@ class PolicySpec:
     @classmethod
     def of(
         cls,
-        settings: OnPolicySettings,
+        settings: SamplingSettings,
         observations: Space,
         actions: Space,
         mask_source: MaskSource = "none",

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from rollcast import metrics
 from rollcast.errors import InputError
-from rollcast.experiment import metrics
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.preprocessing.spaces import Array
 from rollcast.storage import locks
@@ -33,7 +33,8 @@ class RunContents:
         self.curves: dict[str, Curve] = {}
         self.steps: dict[str, int] = {}
         clock = metrics.CLOCKS[self.study.clock]
-        self.curve_name, key = _curve_of(self.study)
+        self.plotted = self.study.description.learning_curve(self.study.experiment)
+        key = self.plotted.key
         for folder in run.trials():
             trial, rows = folder.record(), list(folder.history)
             self.trials.append(trial)
@@ -60,25 +61,13 @@ class RunContents:
 
     def example(self) -> dict[str, Any] | None:
         """A held-out episode, beside what the best dynamics model predicts of it."""
-        for trial in self.run.ranked_trials() if self.study.learns_dynamics else ():
+        if self.study.description.policy_class:
+            return None
+        for trial in self.run.ranked_trials():
             with contextlib.suppress(InputError):  # a live trial may be replacing it
                 if folder := trial.latest_checkpoint():
-                    return dict(CHECKPOINT.read(folder)["state"]["example"])
+                    return dict(CHECKPOINT.read(folder)["state"].get("example", {})) or None
         return None
 
     def curves_of(self, standing: RankedSetting) -> list[Curve]:
         return [self.curves[trial.id] for trial in standing.trials if trial.id in self.curves]
-
-
-def _curve_of(study: ExperimentSpec) -> tuple[str, str]:
-    """What its learning curves show, and under which key."""
-    config = study.experiment.config
-    if study.learns_dynamics:
-        return "one-step error", metrics.ONE_STEP_ERROR
-    if not study.experiment.data:
-        return "training return", metrics.TRAINING_RETURN
-    if config.get("evaluation_interval"):
-        return "evaluation return", metrics.EVALUATION_RETURN
-    if config.get("held_out_fraction"):
-        return "held-out loss", metrics.HELD_OUT_LOSS
-    return "training loss", f"{metrics.LEARNER}total_loss"

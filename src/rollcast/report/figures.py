@@ -54,7 +54,7 @@ def learning_curves(groups: Sequence[Sequence[Curve]], runs: Sequence[RunContent
         return None
     figure, panels = _panels(2, per_row=2, height=3.1)
     clock = " or ".join(dict.fromkeys(unit(run.study.clock) for run in runs))
-    quantity = " or ".join(dict.fromkeys(run.curve_name for run in runs))
+    quantity = " or ".join(dict.fromkeys(run.plotted.label for run in runs))
     for axes, field, label in zip(
         panels, ("steps", "time_s"), (clock, "seconds of training"), strict=True
     ):
@@ -62,7 +62,7 @@ def learning_curves(groups: Sequence[Sequence[Curve]], runs: Sequence[RunContent
             if curves:
                 _band(axes, [(getattr(curve, field), curve.values) for curve in curves], index)
         axes.set(xlabel=label, ylabel=quantity)
-        if all(run.study.learns_dynamics for run in runs):
+        if all(run.plotted.log_scale for run in runs):
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
             axes.yaxis.set_minor_formatter(ticker.NullFormatter())

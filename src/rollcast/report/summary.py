@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from rollcast import metrics, registry
 from rollcast.errors import InputError
-from rollcast.experiment import metrics
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.settings.overrides import Overrides
 from rollcast.storage import locks, mirrors
@@ -12,8 +12,6 @@ from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
 from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint, is_saved_at
 from rollcast.sweep.ranking import Ranking
-
-_ERRORS = [prefix + name for name in metrics.MODEL_ERRORS for prefix in ("", "baseline_")]
 
 
 def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
@@ -73,6 +71,11 @@ def describe_ranking(ranking: Ranking, study: ExperimentSpec) -> dict[str, Any]:
     }
 
 
+def error_labels() -> dict[str, str]:
+    """The error metrics that any algorithm reports, with what to call each."""
+    return {m.key: m.label for each in registry.descriptions() for m in each.error_metrics}
+
+
 def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
     record, latest = trial.record(), trial.history.latest()
     if record.status in ("PENDING", "RUNNING") and not is_live:
@@ -84,7 +87,7 @@ def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
         "env_steps": latest.get(metrics.ENV_STEPS, 0),
         "updates": latest.get(metrics.UPDATES, 0),
         "held_out_loss": latest.get(metrics.HELD_OUT_LOSS),
-        **{name: latest[name] for name in _ERRORS if name in latest},
+        **{key: latest[key] for key in latest if key.removeprefix("baseline_") in error_labels()},
         "time_s": latest.get(metrics.TIME, 0.0),
         "episode_return": latest.get(
             metrics.EVALUATION_RETURN, latest.get(metrics.TRAINING_RETURN)

@@ -12,6 +12,7 @@ from rollcast.settings.compiler import what_is_missing
 
 _SECONDS_TO_REPAY_COMPILING = 60
 Clock = Literal["env_steps", "updates"]
+KeyPaths = tuple[tuple[str, ...], ...]  # each a key, or the keys down to one inside a group
 
 
 class AlgorithmSettings(
@@ -23,9 +24,21 @@ class AlgorithmSettings(
     sections.EnvironmentSettings,
 ):
     clock: ClassVar[Clock]
-    """What schedulers and `changes` count."""
+    """The unit of progress, in which schedulers and `changes` count."""
     aliases: ClassVar[spellings.Aliases] = {}
+    """RLlib's other names for some settings."""
     fixed: ClassVar[dict[str, object]] = spellings.FIXED
+    """RLlib's switches that can have only one value here."""
+    own_sections: ClassVar[dict[str, list[str]]] = {}
+    """The algorithm's own keys that belong to another section than `training`."""
+    merged_keys: ClassVar[tuple[str, ...]] = ("env_config", "model", "evaluation_config")
+    """Dicts that an `AlgorithmConfig` updates key by key, as in RLlib, and does not replace."""
+    code_keys: ClassVar[KeyPaths] = (("env",), ("model", "custom_encoder"))
+    """The settings that name the user's code."""
+    policy_keys: ClassVar[KeyPaths] = ()
+    """The settings that hold the path of a saved policy."""
+    consent_keys: ClassVar[KeyPaths] = ()
+    """The settings that allow those policies' code to be imported."""
 
     @classmethod
     def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +51,7 @@ class AlgorithmSettings(
     @property
     @abc.abstractmethod
     def iteration_length(self) -> int:
-        """On the `clock`."""
+        """How far one iteration moves the `clock`."""
 
     @model_validator(mode="after")
     def _evaluation_meets_every_task(self) -> Self:
@@ -56,16 +69,19 @@ class AlgorithmSettings(
         return self.evaluation_interval is not None
 
     @property
-    @abc.abstractmethod
-    def updates_per_iteration(self) -> int: ...
+    def updates_per_iteration(self) -> int:
+        return 1
 
     @property
     def updates_to_repay_compiling(self) -> float:
-        """On a CPU. Infinite where a user's code is in the step, since it may not be traceable."""
+        """The number of updates after which compiling has saved time on a CPU.
+
+        It is infinite where a user's code is in the step, since that may not be traceable.
+        """
         return math.inf
 
     def with_compile_for(self, limits: dict[str, float]) -> Self:
-        """Settle `compile: auto`, given the limits in an experiment's `stop`."""
+        """Turn `compile: auto` into true or false, by how long the `stop` limits make the run."""
         if self.compile != "auto":
             return self
         per_unit = {
@@ -86,7 +102,7 @@ class AlgorithmSettings(
         return self.iteration_length
 
     def resolved(self, run_length: int | None = None) -> Self:
-        """Settle what depends on the run. `run_length` is its `stop.env_steps`."""
+        """Fill in the seed and the schedules' lengths. `run_length` is `stop.env_steps`."""
         seed = secrets.randbits(31) if self.seed is None else self.seed
         return self.model_copy(update={"seed": seed, "compile": self.compile is True})
 

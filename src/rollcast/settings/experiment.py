@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from rollcast import registry
 from rollcast.settings.base import Count, Items, Number, Positive, PositiveInt, Seed, Settings
 from rollcast.settings.sweep import Sweep
 
@@ -107,7 +108,7 @@ class Experiment(Settings):
     """The version of this layout. A file without one has version 1."""
     env: str | None = None
     """A Gymnasium id, `package.module:factory` or `my_env.py:MyEnv`."""
-    run: str = "PPO"
+    run: str = registry.DEFAULT
     """The algorithm: `PPO`, `DT`, `ForwardDynamics`, `module:Class` or `my_algo.py:Class`."""
     stop: Stop
     """When the run ends."""

@@ -1,17 +1,14 @@
 """Translate one of RLlib's experiment files into Rollcast's layout."""
 
-import math
-from collections.abc import Callable
-from typing import Any
+import abc
+from typing import Any, ClassVar
 
-from rollcast.algorithms.dt.settings import DTSettings
-from rollcast.algorithms.on_policy.settings import PPOSettings
 from rollcast.errors import InputError, notices, suggestion
 from rollcast.settings import overrides as overriding
 from rollcast.settings import rllib_keys as keys
-from rollcast.settings import search, spellings
+from rollcast.settings import search
+from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.experiment import Experiment, Stop
-from rollcast.settings.model import ModelSettings
 from rollcast.settings.overrides import Overrides
 
 _MOVED: dict[tuple[str, ...], tuple[str, ...]] = {
@@ -44,22 +41,6 @@ def entry_of(values: dict[str, Any]) -> dict[str, Any] | None:
     return next(iter(entries.values()))
 
 
-def translate(entry: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
-    """Overrides may use either spelling. They come first, so they can mend a refused key."""
-    translation = _Translation(overrides.get(("run",), entry.get("run", "PPO")))
-    written, given = translation.renamed(_leaves(entry)), translation.renamed(overrides)
-    for schedule, constant in keys.SCHEDULES.items():
-        if any(path[:2] == ("config", constant) for path in given):
-            written.pop(("config", schedule), None)
-    values = translation.finish(overriding.apply(overriding.apply({}, written), given))
-    if translation.refusals:
-        raise InputError("\n".join(translation.refusals))
-    if translation.dropped:
-        dropped = ", ".join(f"`{key}`" for key in translation.dropped)
-        notices.warning("Left out, as they only steer RLlib's execution: %s.", dropped)
-    return values
-
-
 def _leaves(entry: dict[str, Any]) -> Overrides:
     """The entry as overrides, one for each key of a section."""
     leaves: Overrides = {}
@@ -71,33 +52,35 @@ def _leaves(entry: dict[str, Any]) -> Overrides:
     return leaves
 
 
-def _options(value: Any) -> list[Any]:
-    """The values of a grid or a choice, or the one value that is written."""
-    kind = next((k for k in search.LISTED if isinstance(value, dict) and k in value), None)
-    return value[kind] if kind and isinstance(value[kind], list) else [value]
+class Translation(abc.ABC):
+    """Rewrites one experiment. Each algorithm that RLlib also has adds its own rules."""
 
+    settings_class: ClassVar[type[AlgorithmSettings]]
+    moved: ClassVar[dict[tuple[str, ...], tuple[str, ...]]] = _MOVED
+    """Where each of RLlib's keys goes."""
 
-def _each(value: Any, translate: Callable[[Any], Any]) -> Any:
-    if not search.is_space(value):
-        return translate(value)
-    return {k: list(map(translate, v)) if v is _options(value) else v for k, v in value.items()}
-
-
-def _replaced(value: Any, old: Any, new: Any) -> Any:
-    return _each(value, lambda option: new if option == old else option)
-
-
-class _Translation:
-    def __init__(self, run: object) -> None:
-        if run not in ("PPO", "DT"):
-            raise InputError(f"`run: {run}` is not available. RLlib's files can run PPO and DT.")
-        self._is_offline = run == "DT"
+    def __init__(self) -> None:
         self.refusals: list[str] = []
         self.dropped: list[str] = []
         self._as_written: dict[str, str] = {}
         self._stops_on_evaluation = False
 
-    def renamed(self, given: Overrides) -> Overrides:
+    def translate(self, entry: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+        """Overrides may use either spelling. They apply first, so they can mend a refused key."""
+        written = self._renamed(_leaves(entry))
+        given = self._renamed(overrides)
+        for schedule, constant in keys.SCHEDULES.items():
+            if any(path[:2] == ("config", constant) for path in given):
+                written.pop(("config", schedule), None)
+        values = self._finish(overriding.apply(overriding.apply({}, written), given))
+        if self.refusals:
+            raise InputError("\n".join(self.refusals))
+        if self.dropped:
+            dropped = ", ".join(f"`{key}`" for key in self.dropped)
+            notices.warning("Left out, as they only steer RLlib's execution: %s.", dropped)
+        return values
+
+    def _renamed(self, given: Overrides) -> Overrides:
         result: Overrides = {}
         spelt: dict[tuple[str, ...], tuple[str, ...]] = {}
         for path, value in given.items():
@@ -121,14 +104,12 @@ class _Translation:
                 self._stops_on_evaluation = True
                 name = "episode_return" if name == "training_return" else None
             return ("stop", name) if name else path
-        if self._is_offline and path == ("config", "horizon"):  # the model's, not a time limit
-            return path
         for length in (2, 1):
-            if path[:length] in _MOVED:
-                return _MOVED[path[:length]] + path[length:]
+            if path[:length] in self.moved:
+                return self.moved[path[:length]] + path[length:]
         return path
 
-    def finish(self, values: dict[str, Any]) -> dict[str, Any]:
+    def _finish(self, values: dict[str, Any]) -> dict[str, Any]:
         for key in ("config", "stop"):
             if not isinstance(values.setdefault(key, {}), dict):
                 raise InputError(f"`{key}` should be a mapping of keys to values.")
@@ -136,54 +117,19 @@ class _Translation:
             self._drop(values, key)
         if values.get("sweep") == {"num_samples": 1}:
             del values["sweep"]
-        config, schema = values["config"], DTSettings if self._is_offline else PPOSettings
-        (self._finish_dt if self._is_offline else self._finish_ppo)(values, config)
+        config, schema = values["config"], self.settings_class
+        self._translate_config(values, config)
         self._refuse_unknown(config, [*schema.names(), *schema.aliases, *schema.fixed], "config")
         return values
 
-    def _finish_dt(self, values: dict[str, Any], config: dict[str, Any]) -> None:
-        """Its defaults are RLlib's already."""
-        for key in [key for key in config if key in keys.EXECUTION_ONLY | keys.DT_WORKERS]:
-            self._drop(config, key)
-        if isinstance(data := values.get("data"), dict):
-            for key in sorted(data.keys() & {"parallelism", "num_cpus_per_read_task"}):
-                self._drop(data, key)
-        if config.get("lr_schedule") and config.pop("lr", None):
-            notices.warning("`lr` is left out: as in RLlib, `lr_schedule` takes its place.")
-        self._keep_to(config, keys.DT_ONLY_VALUE, "config")
-        if gpus := config.pop("num_gpus", 0):
-            config["num_gpus_per_learner"] = gpus
-        self._evaluation(config)
-        self._stop(values["stop"], config)
-
-    def _finish_ppo(self, values: dict[str, Any], config: dict[str, Any]) -> None:
-        self._drop_execution_keys(config, "iterations" in values["stop"])
-        self._keep_to(config, keys.ONLY_VALUE, "config")
-        self._actions(config)
-        self._gpus(config)
-        self._evaluation(config)
-        self._stop(values["stop"], config)
-        self._defaults(config)
-        self._fragment_length(config)
+    @abc.abstractmethod
+    def _translate_config(self, values: dict[str, Any], config: dict[str, Any]) -> None:
+        """Rewrite, in place, the keys that are particular to the algorithm."""
 
     def _drop(self, section: dict[str, Any], key: str) -> None:
         if search.has_space(section.pop(key)):
             self.refusals.append(f"`{key}` has no effect here, so it cannot be searched.")
         self.dropped.append(self._as_written.get(key, key))
-
-    def _drop_execution_keys(self, config: dict[str, Any], stops_on_iterations: bool) -> None:
-        for key in list(config):
-            if key in keys.ITERATION_LENGTH and config[key] and stops_on_iterations:
-                self.refusals.append(
-                    f"`config.{key}` makes an iteration longer than one batch, which changes what "
-                    "`training_iteration` stops at. Stop on `timesteps_total`."
-                )
-            if key in keys.EXECUTION_ONLY or key in keys.ITERATION_LENGTH:
-                self._drop(config, key)
-        if config.get("num_cpus_per_learner") in ("auto", 0):
-            del config["num_cpus_per_learner"]
-        if config.get("num_env_runners") == 0 and "num_cpus_per_env_runner" in config:
-            self._drop(config, "num_cpus_per_env_runner")
 
     def _keep_to(self, section: dict[str, Any], only: dict[str, Any], where: str) -> None:
         for key in [key for key in section if key in only]:
@@ -200,44 +146,11 @@ class _Translation:
             if key not in known
         ]
 
-    def _actions(self, config: dict[str, Any]) -> None:
-        # Normalised actions are clipped in RLlib too, whatever `clip_actions` says.
-        clips = config.pop("clip_actions", False)
-        if search.is_space(clips):
-            self.refusals.append(
-                "`config.clip_actions` cannot be searched: actions are always clipped."
-            )
-        elif not clips and False in _options(config.get("normalize_actions", True)):
-            self.refusals.append(
-                "`config.normalize_actions: false` needs `clip_actions: true`: Rollcast never "
-                "sends an action outside the bounds."
-            )
-
-    def _gpus(self, config: dict[str, Any]) -> None:
-        """`num_gpus` split each minibatch over the GPUs, as learners split theirs."""
-        if config.get("num_gpus") and {"num_learners", "num_gpus_per_learner"} & config.keys():
-            self._drop(config, "num_gpus")
-        gpus, are_real = config.pop("num_gpus", 0), not config.pop("_fake_gpus", False)
-        if not gpus:
-            return
-        minibatch = config.get("minibatch_size", keys.PPO_DEFAULTS["minibatch_size"])
-        if not isinstance(gpus, int | float) or gpus <= 1:
-            config["num_gpus_per_learner"] = gpus if are_real else 0
-        elif gpus % 1 or not isinstance(minibatch, int | float) or minibatch % gpus:
-            self.refusals.append(f"`config.num_gpus: {gpus}` must divide a fixed minibatch size.")
-        else:
-            share = minibatch // gpus
-            config.update(
-                num_learners=gpus, num_gpus_per_learner=int(are_real), minibatch_size=share
-            )
-
     def _evaluation(self, config: dict[str, Any]) -> None:
         if config.get("evaluation_interval") == 0:
             config["evaluation_interval"] = None
         own = config.pop("evaluation_config", None) or {}
         if isinstance(own, dict):
-            if config.get("evaluation_interval") and "explore" not in own and not self._is_offline:
-                notices.warning("Evaluation is greedy here. RLlib's PPO would sample its actions.")
             own = dict(own)
             self._keep_to(own, {"explore": False, "input": "sampler"}, "config.evaluation_config")
             for key in [key for key in own if key in keys.EXECUTION_ONLY]:
@@ -254,49 +167,3 @@ class _Translation:
             )
         if "training_return" in stop:  # the same thing, without evaluation
             stop.setdefault("episode_return", stop.pop("training_return"))
-
-    def _defaults(self, config: dict[str, Any]) -> None:
-        for key, value in keys.PPO_DEFAULTS.items():
-            if not ({key} | spellings.other_spellings(key)) & config.keys():
-                config[key] = value
-        for schedule, constant in keys.SCHEDULES.items():
-            if (points := config.pop(schedule, None)) is not None:
-                config[constant] = _replaced(points, None, config.get(constant, 0.0))
-        config["vf_clip_param"] = _replaced(config["vf_clip_param"], math.inf, None)
-        if config["use_kl_loss"] is False:  # RLlib does not read these then
-            for key in config.keys() & {"kl_coeff", "kl_target"}:
-                del config[key]
-        if name := config.get("observation_filter"):
-            config["observation_filter"] = _replaced(
-                name, "ConcurrentMeanStdFilter", "MeanStdFilter"
-            )
-            config.setdefault("observation_clip", None)
-        config["model"] = _each(config.get("model") or {}, self._model)
-
-    def _model(self, written: Any) -> Any:
-        if not isinstance(written, dict):
-            return written
-        model = keys.MODEL_DEFAULTS | written
-        model["fcnet_activation"] = _replaced(model.get("fcnet_activation", "tanh"), None, "linear")
-        for key in [key for key in model if key in keys.MEMORY_ONLY]:
-            if not (model.get("use_lstm") or model.get("use_gru")):
-                self._drop(model, key)
-        self._keep_to(model, keys.MODEL_ONLY_VALUE, "config.model")
-        self._refuse_unknown(model, ModelSettings.names(), "config.model")
-        return model
-
-    def _fragment_length(self, config: dict[str, Any]) -> None:
-        """Advantages are cut at a fragment's end, so only the length that Rollcast uses will do."""
-        length = config.pop("rollout_fragment_length", "auto")
-        names = ("num_env_runners", "num_envs_per_env_runner", "num_learners")
-        sizes = (*names, "train_batch_size", "train_batch_size_per_learner")
-        given = {key: config[key] for key in sizes if key in config}
-        if length == "auto":
-            return
-        own = None if search.has_space(given) else PPOSettings.parse(given, "config").steps_per_env
-        if length != own:
-            self.refusals.append(
-                f"`config.rollout_fragment_length: {length}` cuts advantages elsewhere than "
-                "Rollcast, which samples a batch in one fragment per env"
-                f"{f' ({own} steps here)' if own else ''}. Set it to auto."
-            )

@@ -1,30 +1,5 @@
 """What the keys of RLlib's experiment files mean here. Ray 1.x to 2.61 spell them differently."""
 
-from typing import Any
-
-# What PPO does in RLlib when a file does not say.
-PPO_DEFAULTS: dict[str, Any] = {
-    "num_env_runners": 2,
-    "num_envs_per_env_runner": 1,
-    "train_batch_size": 4000,
-    "minibatch_size": 128,
-    "num_epochs": 30,
-    "lr": 5e-5,
-    "adam_epsilon": 1e-8,
-    "grad_clip": None,
-    "gamma": 0.99,
-    "lambda": 1.0,
-    "clip_param": 0.3,
-    "vf_clip_param": 10.0,
-    "vf_loss_coeff": 1.0,
-    "use_kl_loss": True,
-}
-MODEL_DEFAULTS: dict[str, Any] = {
-    "fcnet_hiddens": [256, 256],
-    "free_log_std": False,
-    "vf_share_layers": False,
-}
-
 RENAMED = {
     "num_workers": "num_env_runners",
     "num_rollout_workers": "num_env_runners",
@@ -49,20 +24,7 @@ RENAMED = {
     "_model_config": "model",
     "_model_config_dict": "model",
 }
-# DT's learners read the data themselves, and its evaluation runs in the trial's own process.
-DT_WORKERS = {
-    *("num_workers", "num_rollout_workers", "num_env_runners", "num_cpus_per_env_runner"),
-    *("evaluation_num_workers", "evaluation_num_env_runners", "evaluation_parallel_to_training"),
-    *("num_envs_per_worker", "num_envs_per_env_runner", "shuffle_buffer_size"),
-}
-DT_ONLY_VALUE: dict[str, Any] = {
-    "output": None,
-    "count_steps_by": "env_steps",
-    "postprocess_inputs": True,
-    "off_policy_estimation_methods": {},
-    "min_time_s_per_iteration": None,
-    "min_sample_timesteps_per_iteration": 0,
-}
+
 # A schedule takes the place of its constant, as in RLlib.
 SCHEDULES = {"lr_schedule": "lr", "entropy_coeff_schedule": "entropy_coeff"}
 
@@ -91,48 +53,10 @@ EXECUTION_ONLY = {
     *("torch_compile_learner_dynamo_backend", "torch_compile_learner_dynamo_mode"),
     *("torch_compile_worker_dynamo_backend", "torch_compile_worker_dynamo_mode"),
 }
-# They group batches into reported iterations, which only matters to what counts iterations.
-ITERATION_LENGTH = {
-    *("min_time_s_per_iteration", "min_time_s_per_reporting", "min_iter_time_s"),
-    *("min_sample_timesteps_per_iteration", "min_sample_timesteps_per_reporting"),
-    *("min_train_timesteps_per_iteration", "min_train_timesteps_per_reporting"),
-    "timesteps_per_iteration",
-}
 ENTRY_EXECUTION_ONLY = {
     *("local_dir", "storage_path", "upload_dir", "sync_config", "name", "verbose"),
     *("log_to_file", "reuse_actors", "checkpoint_at_end"),
 }
-
-# Keys that affect learning, and the one value of each that Rollcast can honour.
-ONLY_VALUE: dict[str, Any] = {
-    "use_gae": True,
-    "use_critic": True,
-    "explore": True,
-    "shuffle_sequences": True,
-    "synchronize_filters": True,
-    "sample_async": False,
-    "soft_horizon": False,
-    "no_done_at_end": False,
-    "input": "sampler",
-    "output": None,
-    "count_steps_by": "env_steps",
-    "exploration_config": {"type": "StochasticSampling"},
-    "preprocessor_pref": "deepmind",
-    "batch_mode": "truncate_episodes",
-    "optimizer": {},
-}
-MODEL_ONLY_VALUE: dict[str, Any] = {
-    "use_attention": False,
-    "custom_model": None,
-    "custom_model_config": {},
-    "custom_action_dist": None,
-    "conv_filters": None,
-    "no_final_linear": False,
-    "post_fcnet_hiddens": [],
-}
-
-# Read only by a network with memory.
-MEMORY_ONLY = {"max_seq_len", "lstm_cell_size", "lstm_use_prev_action", "lstm_use_prev_reward"}
 
 # By the last part of a metric's name.
 STOP_METRICS = {

@@ -1,8 +1,5 @@
 """Which section each of an algorithm's keys belongs to."""
 
-from rollcast.algorithms.dt.settings import TransformerSettings
-from rollcast.algorithms.dynamics.model_settings import DynamicsModelSettings
-from rollcast.algorithms.dynamics.settings import DynamicsSourceSettings
 from rollcast.settings import sections
 from rollcast.settings.base import Settings
 from rollcast.settings.tasks import TaskMixSettings
@@ -11,7 +8,6 @@ _SECTIONS: list[tuple[str, type[Settings]]] = [
     ("environment", sections.EnvironmentSettings),
     ("curriculum", TaskMixSettings),
     ("offline_data", sections.OfflineDataSettings),
-    ("source", DynamicsSourceSettings),
     ("preprocessing", sections.ObservationSettings),
     ("preprocessing", sections.PreprocessingSettings),
     ("env_runners", sections.RunnerSettings),
@@ -21,20 +17,18 @@ _SECTIONS: list[tuple[str, type[Settings]]] = [
     ("reporting", sections.ReportingSettings),
     ("debugging", sections.DebuggingSettings),
     ("model", sections.NetworkSettings),
-    ("model", TransformerSettings),
-    ("model", DynamicsModelSettings),
 ]
 
 
 def keys_by_section(schema: type[Settings]) -> dict[str, list[str]]:
     """Group an algorithm's keys. What no shared section holds belongs to `training`."""
     shared = {name: group.names() for name, group in _SECTIONS if issubclass(schema, group)}
-    if "target_return" in schema.names():
-        shared["evaluation"].append("target_return")
+    for name, keys in getattr(schema, "own_sections", {}).items():
+        shared[name] = shared.get(name, []) + keys
     taken = {key for keys in shared.values() for key in keys}
     return {**shared, "training": [key for key in schema.names() if key not in taken]}
 
 
 def keys_that_can_change(schema: type[Settings]) -> list[str]:
-    """Those that leave the weights, the envs, the data and the workers as they are."""
+    """The keys that can change mid-run, as they affect no network, env, dataset or worker."""
     return [*keys_by_section(schema)["training"], "reward_scale", "clip_rewards"]

@@ -1,26 +1,18 @@
-"""Find the settings that name a user's code or policies, to pin them down or to store them."""
+"""Settings that name the user's code or saved policies: finding them, and making them absolute."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rollcast.settings import data, references
-from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.algorithm import AlgorithmSettings, KeyPaths
 from rollcast.settings.overrides import apply, get
 
-Place = tuple[str, ...]
-CODE_PLACES = (("env",), ("before_learn_on_batch",), ("model", "custom_encoder"))
-CONSENT_PLACES = (
-    ("allow_code",),
-    ("encoder", "allow_code"),
-    ("curiosity", "encoder", "allow_code"),
-)
-POLICY_PLACES = (("acting_policy",), ("encoder", "path"), ("curiosity", "encoder", "path"))
 SettingsT = TypeVar("SettingsT", bound=AlgorithmSettings)
 
 
 def anchored(settings: SettingsT, folders: Sequence[Path]) -> SettingsT:
-    """Make the settings hold in any process. Relative paths start from the first of `folders`."""
+    """Make every path absolute, starting from `folders[0]`, so that it holds in any process."""
     named: list[Any] = []
 
     def anchor(reference: Any) -> Any:
@@ -32,7 +24,7 @@ def anchored(settings: SettingsT, folders: Sequence[Path]) -> SettingsT:
     values["python_path"] = list(dict.fromkeys(given + references.import_folders(named, folders)))
     if paths := values.get("input_config", {}).get("paths"):
         values["input_config"]["paths"] = [data.anchor(path, folders[0]) for path in paths]
-    for place, path in _at(values, POLICY_PLACES).items():
+    for place, path in _at(values, settings.policy_keys).items():
         get(values, place[:-1])[place[-1]] = data.anchor(path, folders[0])
     return settings.parse(values)
 
@@ -50,23 +42,22 @@ def named_in(settings: AlgorithmSettings) -> list[str]:
 
 def policies_in(settings: AlgorithmSettings) -> list[str]:
     """The paths of the saved policies that the settings build on."""
-    return list(_at(settings.as_dict(), POLICY_PLACES).values())
+    return list(_at(settings.as_dict(), settings.policy_keys).values())
 
 
-def without_consent(values: dict[str, Any]) -> dict[str, Any]:
-    """Stored settings cannot allow, on a new caller's behalf, the code that they name."""
-    return apply(
-        values, {place: False for place, given in _at(values, CONSENT_PLACES).items() if given}
-    )
+def without_consent(values: dict[str, Any], schema: type[AlgorithmSettings]) -> dict[str, Any]:
+    """Turn each `allow_code` off. Consent that was stored with a run is not a new caller's."""
+    given = [place for place, allowed in _at(values, schema.consent_keys).items() if allowed]
+    return apply(values, dict.fromkeys(given, False))
 
 
-def _at(values: dict[str, Any], places: Sequence[Place]) -> dict[Place, Any]:
+def _at(values: dict[str, Any], places: KeyPaths) -> dict[tuple[str, ...], Any]:
     return {place: found for place in places if (found := get(values, place)) is not None}
 
 
 def _map_references(settings: AlgorithmSettings, change: Callable[[Any], Any]) -> dict[str, Any]:
     values = settings.as_dict()
-    for place, reference in _at(values, CODE_PLACES).items():
+    for place, reference in _at(values, settings.code_keys).items():
         get(values, place[:-1])[place[-1]] = change(reference)
     for wrapper in (*values["wrappers"], *(values["evaluation_config"]["wrappers"] or ())):
         wrapper["name"] = change(wrapper["name"])

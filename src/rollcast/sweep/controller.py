@@ -10,7 +10,7 @@ from typing import Any
 from rollcast import seeding
 from rollcast.algorithms.base.placement import Placement
 from rollcast.errors import InputError, notices
-from rollcast.experiment import metrics
+from rollcast.experiment import sweep_metric
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.settings import yaml_io
@@ -256,10 +256,8 @@ class SweepController:
     def _job_for(self, trial: TrialRecord) -> TrialRequest:
         plan = self.study.trial_spec_of(trial)
         trial.config = plan.phases[-1][1].as_dict()
-        has_score = self.study.is_sweep or plan.settings.env is not None
-        trial.metric = (
-            metrics.key_of(self._sweep.metric, plan) if has_score else metrics.HELD_OUT_LOSS
-        )
+        error_metric = None if self.study.is_sweep else self.study.default_metric
+        trial.metric = error_metric or sweep_metric.key_of(self._sweep.metric, plan)
         is_member = trial.phase == "search" and self._sweep.scheduler == "pbt"
         return TrialRequest(
             location=mirrors.shown(self._run.path),

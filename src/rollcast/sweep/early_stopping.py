@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rollcast.experiment import metrics
+from rollcast import metrics
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.storage.history import Row
 

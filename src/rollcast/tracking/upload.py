@@ -7,7 +7,7 @@ from typing import Any
 
 import wandb
 
-from rollcast.experiment import metrics
+from rollcast import metrics
 from rollcast.formatting import parameters
 from rollcast.settings.experiment import Wandb
 from rollcast.storage.checkpoints import POLICY_FOLDER

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from rollcast import seeding
-from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.envs.outcomes import Outcome
 from rollcast.envs.replayable import Ending
 from rollcast.envs.vector import VectorEnv
@@ -18,6 +17,7 @@ from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.memory import State, forgetting
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
+from rollcast.settings.sampling import SamplingSettings
 from rollcast.training import rewards as shaping
 from rollcast.training.rollout import UNDER_WAY, Rollout
 
@@ -36,7 +36,7 @@ class RolloutStats:
 
 class Collector:
     def __init__(
-        self, envs: VectorEnv, actor: Actor, settings: OnPolicySettings, name: str, index: int
+        self, envs: VectorEnv, actor: Actor, settings: SamplingSettings, name: str, index: int
     ) -> None:
         self.envs, self.actor = envs, actor
         self._settings, self._name, self._index = settings, name, index

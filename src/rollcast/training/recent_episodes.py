@@ -4,13 +4,13 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.envs.outcomes import Episodes, Outcome
+from rollcast.settings.sampling import SamplingSettings
 from rollcast.training.collector import RolloutStats
 
 
 class RecentEpisodes:
-    def __init__(self, settings: OnPolicySettings) -> None:
+    def __init__(self, settings: SamplingSettings) -> None:
         self._settings, self._size = settings, settings.metrics_num_episodes_for_smoothing
         self._all = collections.deque[Outcome](maxlen=self._size)
         # Apart, so that a rare task's mean covers as many episodes as any other's.

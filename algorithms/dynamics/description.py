@@ -1,0 +1,60 @@
+"""What shared code knows about ForwardDynamics."""
+
+from typing import Any, NoReturn
+
+from rollcast import metrics
+from rollcast.algorithms.description import AlgorithmDescription, Lines, Metric, space_lines
+from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
+from rollcast.errors import InputError
+from rollcast.settings.experiment import Experiment, Stop
+from rollcast.settings.overrides import Overrides
+
+_ONE_STEP = Metric("one_step_mse", "one-step error", log_scale=True)
+_K_STEP = Metric("k_step_mse", "k-step error")
+
+
+class ForwardDynamicsDescription(AlgorithmDescription):
+    def load_policy(self, document: dict[str, Any], rng: Any) -> NoReturn:
+        raise InputError(
+            "This is a dynamics model, which chooses no actions. Open it with "
+            "`rollcast.DynamicsModel.load`, or measure it with `rollcast evaluate --data`."
+        )
+
+    def resolve(self, settings: ForwardDynamicsSettings, stop: Stop) -> ForwardDynamicsSettings:
+        for name in stop.limits().keys() & {"episode_return", "training_return"}:
+            raise InputError(f"`stop.{name}` would never be reached: a model earns no return.")
+        return settings
+
+    def metric_keys(self, settings: ForwardDynamicsSettings) -> list[str]:
+        losses = [f"{metrics.LEARNER}{name}_loss" for name in ("obs", "action", "reward")]
+        return [_ONE_STEP.key, _K_STEP.key, *losses]
+
+    def default_metric(self, has_env: bool) -> str:
+        return _ONE_STEP.key
+
+    def learning_curve(self, experiment: Experiment) -> Metric:
+        return _ONE_STEP
+
+    def summarize_policy(self, spec: dict[str, Any]) -> list[Lines]:
+        layers = "{fcnet_hiddens} around a GRU of {cell_size}".format(**spec["model"])
+        encoder = "yes" if spec["has_encoder"] else "no"
+        return [{"layers": layers, "encoder": encoder, **space_lines(spec["reading"] | spec)}]
+
+    def evaluate_on_data(
+        self, document: dict[str, Any], data: str, overrides: Overrides, policy_id: str | None
+    ) -> dict[str, Any]:
+        from rollcast.algorithms.dynamics.evaluation import errors_on_dataset
+
+        return errors_on_dataset(document, data, overrides, policy_id)
+
+
+DESCRIPTION = ForwardDynamicsDescription(
+    name="ForwardDynamics",
+    settings_class=ForwardDynamicsSettings,
+    algorithm_class="rollcast.algorithms.dynamics.algorithm:ForwardDynamics",
+    model_class="rollcast.algorithms.dynamics.model:ForwardDynamicsModel",
+    source="both",
+    policy_kind="dynamics",
+    policy_class=None,
+    error_metrics=(_ONE_STEP, _K_STEP),
+)

@@ -1,0 +1,49 @@
+"""Match the `sweep.metric` that a user wrote with a key in the trials' history."""
+
+from rollcast import metrics, registry
+from rollcast.errors import InputError, suggestion
+from rollcast.experiment.trial_spec import TrialSpec
+
+_SHORT_NAMES = {
+    **metrics.CLOCKS,
+    "iterations": metrics.ITERATION,
+    "time_s": metrics.TIME,
+    "training_return": metrics.TRAINING_RETURN,
+}
+
+
+def rankable(trial: TrialSpec) -> list[str]:
+    """The metrics that this trial is known to report."""
+    settings = trial.settings
+    evaluated = metrics.episode_keys(settings.evaluation_env()) if settings.evaluates else []
+    return [
+        *(f"evaluation/{key}" for key in evaluated),
+        *trial.description.metric_keys(settings),
+        *metrics.CLOCKS.values(),
+        metrics.ITERATION,
+        metrics.TIME,
+        f"{metrics.LEARNER}total_loss",
+        f"{metrics.LEARNER}gradients_default_optimizer_global_norm",
+    ]
+
+
+def key_of(metric: str, trial: TrialSpec) -> str:
+    """The history's key for `metric`. A key's last part will do, and evaluation comes first."""
+    keys = rankable(trial)
+    names = {key.rpartition("/")[2]: key for key in reversed(keys)} | {key: key for key in keys}
+    names |= {name: key for name, key in _SHORT_NAMES.items() if key in keys}
+    if "episode_return_mean" in names:
+        names["episode_return"] = names["episode_return_mean"]
+    if metric in names:
+        return names[metric]
+    is_users_loss = metric.startswith("learners/") and trial.experiment.run not in registry.BUILT_IN
+    if is_users_loss or trial.description.may_report(metric):
+        return metric
+    hint = suggestion(metric, names)
+    if metric.removeprefix("evaluation/") in names:
+        hint = " It needs `config.evaluation_interval`."
+    for other in registry.descriptions():
+        for known in other.error_metrics:
+            if known.key == metric and known.needs:
+                hint = f" It needs {other.name}, with {known.needs}."
+    raise InputError(f"`sweep.metric`: trials report no `{metric}`.{hint}")

@@ -1,0 +1,22 @@
+"""The keys of the metrics that algorithms share, as a trial's history has them."""
+
+from rollcast.settings.sections import EnvironmentSettings
+
+ENV_STEPS = "num_env_steps_sampled_lifetime"
+UPDATES = "num_updates_lifetime"
+CLOCKS = {"env_steps": ENV_STEPS, "updates": UPDATES}
+ITERATION = "training_iteration"
+TIME = "time_total_s"
+TRAINING_RETURN = "env_runners/episode_return_mean"
+EVALUATION_RETURN = f"evaluation/{TRAINING_RETURN}"
+HELD_OUT_LOSS = "held_out_loss"
+LEARNER = "learners/default_policy/"
+
+
+def episode_keys(env: EnvironmentSettings) -> list[str]:
+    """The keys of the metrics that summarise episodes of this env."""
+    spread = [f"episode_return_{name}" for name in ("median", "min", "max")]
+    means = ["episode_return_mean", "episode_len_mean"]
+    means += [f"info/{key}" for key in env.info_metrics]
+    by_task = [f"tasks/{name}/{key}" for name in env.task_names for key in means]
+    return [f"env_runners/{key}" for key in means + spread + by_task]
