@@ -3,14 +3,15 @@
 import importlib.util
 from typing import TYPE_CHECKING
 
-from rollcast.envs.families import choose_renderer
+from rollcast import lazy, registry
 
 if importlib.util.find_spec("dm_control"):
-    choose_renderer()  # RLlib is about to import it
+    from rollcast.envs.families import choose_renderer
+
+    choose_renderer()  # before RLlib imports it
 
 if TYPE_CHECKING:
-    from rollcast.algorithms.dt.algorithm import DT
-    from rollcast.algorithms.dt.config import DTConfig
+    from rollcast.algorithms.dt.algorithm import DT, DTConfig
     from rollcast.algorithms.dt.segmentation_buffer import (
         MultiAgentSegmentationBuffer,
         SegmentationBuffer,
@@ -37,24 +38,14 @@ __all__ = [
     "SegmentationBuffer",
 ]
 
-_HOMES = {
-    "DT": "rollcast.algorithms.dt",
-    "DTConfig": "rollcast.algorithms.dt",
-    "ForwardDynamics": "rollcast.algorithms.dynamics",
-    "ForwardDynamicsConfig": "rollcast.algorithms.dynamics",
+_MODULES = {
     "SegmentationBuffer": "rollcast.algorithms.dt.segmentation_buffer",
     "MultiAgentSegmentationBuffer": "rollcast.algorithms.dt.segmentation_buffer",
-    "PPO": "rollcast.algorithms.ppo",
-    "PPOConfig": "rollcast.algorithms.ppo",
     "OnPolicyAlgorithm": "rollcast.algorithms.on_policy.algorithm",
     "Objective": "rollcast.algorithms.on_policy.objective",
     "OnPolicySettings": "rollcast.algorithms.on_policy.settings",
     "Schedule": "rollcast.settings.schedules",
 }
-
-
-def __getattr__(name: str) -> object:
-    # RLlib takes seconds to import, and the process that only drives Tune has no use for it.
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+for _name, _package in registry.BUILT_IN.items():
+    _MODULES |= dict.fromkeys([_name, f"{_name}Config"], f"{_package}.algorithm")
+__getattr__ = lazy.exports(__name__, _MODULES)

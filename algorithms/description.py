@@ -13,11 +13,11 @@ from rollcast.settings.overrides import Overrides
 
 if TYPE_CHECKING:
     import numpy as np
-    from rollcast.training.model import Model
 
     from rollcast.envs.recipe import EnvRecipe
     from rollcast.policy.policy import Policy
     from rollcast.settings.sections import EnvironmentSettings
+    from rollcast.training.model import Model
 
 MakeRecipe = Callable[["EnvironmentSettings"], "EnvRecipe"]
 Lines = dict[str, object]  # labels and values, for `rollcast inspect` to print
@@ -54,6 +54,8 @@ class AlgorithmDescription:
     """The `kind` that its saved policies record."""
     policy_class: str | None = "rollcast.policy.actor_critic_policy:ActorCriticPolicy"
     """The `Policy` that opens those. None if what it learns chooses no actions."""
+    evaluation_envs: int = 1
+    """The envs in which `rollcast evaluate` plays at once. It decides what a seed leads to."""
     error_metrics: tuple[Metric, ...] = ()
     """Top-level metrics of its own, for which lower is better."""
     settings_from_data: tuple[str, ...] = ()

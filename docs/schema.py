@@ -2,10 +2,12 @@
 
 import json
 
-from rollcast.experiment.registry import BUILT_IN
+from rollcast import registry
 from rollcast.settings import search
 from rollcast.settings.data import DataSettings
 from rollcast.settings.experiment import Experiment
+
+BUILT_IN = {each.name: each.settings_class for each in registry.descriptions()}
 
 TEXT = {"type": "string"}
 GROUPED_DIGITS = {"type": "string", "pattern": r"^-?\d+(_\d+)+$"}  # to an editor, 10_000 is text

@@ -3,11 +3,13 @@
 import json
 import typing
 
+from rollcast import registry
 from rollcast.algorithms.dynamics.model_settings import DynamicsSettings
-from rollcast.experiment.registry import BUILT_IN
 from rollcast.settings.data import DataSettings
 from rollcast.settings.experiment import Experiment
 from rollcast.settings.section_keys import keys_by_section
+
+BUILT_IN = {each.name: each.settings_class for each in registry.descriptions()}
 
 
 def rows(schema, keys=None, prefix=""):

@@ -9,11 +9,11 @@ import socket
 import sys
 import urllib.parse
 from pathlib import Path
-from unittest import mock
 
 import ray
 import torch
 
+from rollcast import patching
 from rollcast.algorithms.base import ray_private
 from rollcast.errors import InputError
 
@@ -30,7 +30,7 @@ def start_embedded(cpus: int | None = None, gpus: int | None = None) -> None:
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     }
     with (
-        mock.patch.dict(os.environ, for_workers),
+        patching.environment(for_workers),
         ray_private.loopback_only(),
         ray_private.no_api_server(),
     ):

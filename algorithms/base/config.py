@@ -1,15 +1,19 @@
-"""An `AlgorithmConfig` that takes only what has an effect. The schema is in `rollcast.settings`."""
+"""`AlgorithmConfig`s that take only the keys in their algorithm's settings class."""
 
 import copy
+import dataclasses
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 import gymnasium as gym
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.utils import force_list
 from ray.rllib.utils.from_config import NotProvided
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
 from rollcast.algorithms.base import callbacks
+from rollcast.algorithms.base.env_runner import ColumnEnvRunner
+from rollcast.algorithms.base.learner import RollcastLearner
 from rollcast.preprocessing import spaces
 from rollcast.settings import spellings
 from rollcast.settings.algorithm import AlgorithmSettings
@@ -21,16 +25,8 @@ if TYPE_CHECKING:
 # Keys whose attribute has another name.
 _ATTRIBUTES = {"lambda": "lambda_", "framework": "framework_str", "callbacks": "callbacks_class"}
 _KEYS = {attribute: key for key, attribute in _ATTRIBUTES.items()}
-# RLlib lays a dict for one of these over the one before, and does not replace it.
-_MERGED = (
-    "env_config",
-    "model",
-    "evaluation_config",
-    "optimizer",
-    "replay_buffer_config",
-    "input_config",
-    "curiosity",
-)
+# The other defaults of RLlib's `DefaultModelConfig` stand for "none", or are Rollcast's too.
+_STOCK_MODEL_VALUES_THAT_HOLD = ("fcnet_hiddens", "vf_share_layers", "free_log_std")
 _ADDED_BY_TUNE = (TRIAL_INFO, STDOUT_FILE, STDERR_FILE)
 SettingsT = TypeVar("SettingsT", bound=AlgorithmSettings)
 
@@ -74,7 +70,7 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         return config
 
     def unseeded(self) -> Self:
-        """For RLlib's constructors, which on seeing a seed change torch's global switches."""
+        """A copy for RLlib's constructors, which change torch's global state if given a seed."""
         config = copy.copy(self)
         config.__dict__["seed"] = None
         return config
@@ -103,7 +99,7 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         for key, value in settings.items():
             if value is NotProvided:
                 continue
-            if key in _MERGED:
+            if key in self.algorithm.settings_class.merged_keys:
                 both = (getattr(self, key), value)
                 if all(isinstance(each, dict) and "grid_search" not in each for each in both):
                     value = both[0] | both[1]
@@ -125,6 +121,9 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
     def model_config(self) -> dict[str, Any]:
         return dict(self.settings().as_dict()["model"])
 
+    def get_default_learner_class(self) -> type[RollcastLearner]:
+        return RollcastLearner
+
     def validate(self) -> None:
         self.settings()
         for callback_class in force_list(self.callbacks_class):
@@ -134,7 +133,7 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         return self._set(**{k: v for k, v in config_dict.items() if k not in _ADDED_BY_TUNE})
 
     def to_dict(self) -> dict[str, Any]:
-        """Only what can be set. Tune sends this with every result."""
+        """Return only the keys that can be set, since Tune sends this with every result."""
         hooks = {_KEYS.get(name, name): getattr(self, name) for name in callbacks.CONFIG_KEYS}
         return copy.deepcopy(self._values()) | {k: v for k, v in hooks.items() if v is not None}
 
@@ -154,6 +153,32 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Any:
         return state["algo_class"].get_default_config().update_from_dict(state)
+
+
+class SamplingConfig(RollcastConfig[Any]):
+    """For algorithms that train an actor-critic in an env."""
+
+    def __init__(self, algo_class: type["RollcastAlgorithm[Any]"]) -> None:
+        super().__init__(algo_class)
+        self.__dict__["env_runner_cls"] = ColumnEnvRunner
+
+    def rl_module(self, *, model_config: Any = NotProvided, **others: Any) -> Self:
+        if isinstance(model_config, DefaultModelConfig):
+            stock = dataclasses.asdict(DefaultModelConfig())
+            model_config = {
+                key: value
+                for key, value in dataclasses.asdict(model_config).items()
+                if value != stock[key] or key in _STOCK_MODEL_VALUES_THAT_HOLD
+            }
+        return super().rl_module(model_config=model_config, **others)
+
+    @property
+    def total_train_batch_size(self) -> int:
+        settings = self.settings()
+        return int(settings.train_batch_size_per_learner * max(settings.num_learners, 1))
+
+    def get_rollout_fragment_length(self, worker_index: int = 0) -> int:
+        return int(self.settings().steps_per_env)
 
 
 class DatasetConfig(RollcastConfig[SettingsT]):

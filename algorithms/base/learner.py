@@ -1,72 +1,217 @@
-"""What every learner does: take a device, meet the others, and learn reproducibly."""
+"""The learner, which runs a `Trainer` for each policy, and the driver's group of learners."""
 
 import contextlib
 import math
-from collections.abc import Iterator
-from typing import Any, Generic
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import ray
 import torch
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 
-from rollcast.algorithms.base import rendezvous
-from rollcast.algorithms.base.config import RollcastConfig, SettingsT
+from rollcast import seeding
+from rollcast.algorithms.base import ray_private, rendezvous
+from rollcast.algorithms.base.placement import Resources
 from rollcast.algorithms.base.workers import WorkerGroup
 from rollcast.errors import notices
 from rollcast.nn import runtime
+from rollcast.nn.weights import Weights, read_weights
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
+from rollcast.training import rewards
 from rollcast.training.collectives import Collectives
+from rollcast.training.optimizer_step import TOTAL_LOSS
+from rollcast.training.rollout import Rollout
+from rollcast.training.trainer import Trainer, TrainerContext, TrainerSpec, UpdateRequest
+
+if TYPE_CHECKING:
+    from rollcast.algorithms.base.config import RollcastConfig
+
+ByPolicy = dict[str, Any]
+Shard = list[tuple[Any, int, int]]  # rollouts or references to them, each with a range of its envs
 
 
-class RollcastLearner(TorchLearner, Generic[SettingsT]):
-    def __init__(self, *, config: RollcastConfig[SettingsT], module_spec: Any) -> None:
-        super().__init__(config=config.unseeded(), module_spec=module_spec)
-        self.config, self._settings, self._spec = config, config.settings(), module_spec
-        self._meeting: rendezvous.Rendezvous | None = None
-        self._collectives = Collectives()
+class RollcastLearner(TorchLearner):
+    """Holds a map from policy id to trainer. With a single agent, that map has one entry."""
+
+    config: "RollcastConfig[Any]"
+
+    def __init__(self, *, config: "RollcastConfig[Any]", specs: dict[str, TrainerSpec]) -> None:
+        super().__init__(config=config.unseeded(), module_spec=_module_spec(config, specs))
+        self.config, self._specs = config, specs
+        self.trainers: dict[str, Trainer] = {}
+        self._rendezvous: rendezvous.Rendezvous | None = None
 
     def node_id(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
 
-    def open_meeting(self, one_node: bool) -> rendezvous.Address:
-        self._meeting = rendezvous.Rendezvous(one_node)
-        return self._meeting.address
+    def open_rendezvous(self, one_node: bool) -> rendezvous.Address:
+        self._rendezvous = rendezvous.Rendezvous(one_node)
+        return self._rendezvous.address
 
-    def _join(self, collectives: Collectives, address: rendezvous.Address | None) -> torch.device:
-        device = runtime.choose_device(self._settings.num_gpus_per_learner, "num_gpus_per_learner")
-        self._collectives = collectives
+    def start(
+        self, collectives: Collectives, address: rendezvous.Address | None, weights: ByPolicy
+    ) -> None:
+        """Not part of `__init__`, where Ray would report an error as the actor's death."""
+        settings = self.config.settings()
+        device = runtime.choose_device(settings.num_gpus_per_learner, "num_gpus_per_learner")
         if address:
-            rendezvous.join(address, self._meeting, collectives.rank, collectives.size, device)
-        return device
+            rendezvous.join(address, self._rendezvous, collectives.rank, collectives.size, device)
+        self._collectives = collectives
+        rng = seeding.generator(settings.run_seed, seeding.Stream.LEARNER_GLOBALS, collectives.rank)
+        self._globals = seeding.GlobalGenerators(rng)
+        self._build_trainers(device)
+        # The same seed can give other first weights on another kind of CPU.
+        self.load(weights, {})
+
+    def reconfigure(
+        self, config: "RollcastConfig[Any]", specs: dict[str, TrainerSpec]
+    ) -> list[str]:
+        """Go on with other settings. Returns a notice for each buffer that could not be kept."""
+        weights, states, buffers = self._weights(), self.trainer_states(), self.buffer_states()
+        self.config, self._specs = config, specs
+        self._build_trainers(self.device)
+        self.load(weights, states)
+        return self.load_buffers(buffers)
+
+    def _build_trainers(self, device: torch.device) -> None:
+        self._settings = self.config.settings()
+        with self._globals.active():
+            modules: Any = _module_spec(self.config, self._specs).build()
+            ray_private.mark_built(self, modules, device)
+            for policy_id, spec in self._specs.items():
+                context = TrainerContext(policy_id, self._settings, self._collectives, self.config)
+                network = modules[policy_id].to(device).network
+                self.trainers[policy_id] = spec.build_trainer(network, context)
+
+    def update(  # type: ignore[override]
+        self, shard: Shard, request: UpdateRequest, return_stats: RunningMeanStd | None
+    ) -> tuple[ByPolicy, ByPolicy]:
+        """Return the metrics and, from the first learner only, the new weights.
+
+        With `return_stats`, the rewards are first divided by the deviation of the returns.
+        """
+        rollout = _fetch(shard) if shard else None
+        if rollout and return_stats:
+            rollout.columns["rewards"] = rewards.normalize(rollout.columns["rewards"], return_stats)
+        rank = self._collectives.rank
+        rng = seeding.generator(request.seed, seeding.Stream.LEARNER, rank, request.iteration)
+        metrics: ByPolicy = {}
+        with self._reproducibly(seeding.draw_seed(rng)), self._all_policies_or_none():
+            for policy_id, trainer in self.trainers.items():
+                own = trainer.update(rollout, request, rng)
+                beside = {key: own.pop(key) for key in list(own) if isinstance(own[key], dict)}
+                metrics |= {**beside, policy_id: own}
+        return metrics, {} if rank else self._weights()
 
     @contextlib.contextmanager
-    def _learning(self, seed: int) -> Iterator[None]:
-        threads, exact = self._settings.num_cpus_per_learner, self._settings.deterministic_cuda
+    def _reproducibly(self, seed: int) -> Iterator[None]:
+        threads = math.ceil(self._settings.num_cpus_per_learner)
+        is_deterministic = self._settings.deterministic_cuda
         with (
-            runtime.reproducible(seed, math.ceil(threads), self.device),
-            runtime.deterministic_kernels() if exact else contextlib.nullcontext(),
+            runtime.reproducible(seed, threads, self.device),
+            runtime.deterministic_kernels() if is_deterministic else contextlib.nullcontext(),
+            self._globals.active(),
             torch.enable_grad(),
         ):
             yield
 
+    @contextlib.contextmanager
+    def _all_policies_or_none(self) -> Iterator[None]:
+        """A trainer that fails undoes its own update. This undoes those of the ones before it."""
+        earlier = list(self.trainers.values())[:-1]
+        saved = [(read_weights(trainer.network), trainer.state()) for trainer in earlier]
+        try:
+            yield
+        except BaseException:
+            for trainer, (weights, state) in zip(earlier, saved, strict=True):
+                trainer.load(weights, state)
+            raise
+
+    def compute_loss_for_module(self, *, module_id: str, batch: Any, **_: Any) -> torch.Tensor:
+        return self.trainers[module_id].losses(batch)[TOTAL_LOSS]
+
+    def _weights(self) -> dict[str, Weights]:
+        return {name: read_weights(trainer.network) for name, trainer in self.trainers.items()}
+
+    def trainer_states(self) -> ByPolicy:
+        return {name: trainer.state() for name, trainer in self.trainers.items()}
+
+    def buffer_states(self) -> ByPolicy:
+        """Those of the trainers that have a buffer."""
+        states = {name: trainer.buffer_state() for name, trainer in self.trainers.items()}
+        return {name: state for name, state in states.items() if state is not None}
+
+    def load(self, weights: ByPolicy, states: ByPolicy) -> None:
+        for name, trainer in self.trainers.items():
+            trainer.load(weights[name], states.get(name))
+
+    def load_buffers(self, states: ByPolicy) -> list[str]:
+        lost = (self.trainers[name].load_buffer(state) for name, state in states.items())
+        return [notice for notice in lost if notice]
+
     def shutdown(self) -> None:
-        if self._meeting:
-            self._meeting.close()
+        if self._rendezvous:
+            self._rendezvous.close()
 
 
-def start_together(learners: WorkerGroup, *arguments: Any) -> None:
-    """Call each one's `start` with its peers, where they meet, and `arguments`."""
-    size, address = len(learners), None
-    if size > 1:
-        one_node = len(set(learners.call("node_id"))) == 1
-        (address,) = learners.call("open_meeting", one_node, only_first=True)
-    learners.map("start", [(Collectives(rank, size), address, *arguments) for rank in range(size)])
+class Learners(WorkerGroup[RollcastLearner]):
+    """All of an algorithm's learners. They hold equal weights, so the first speaks for all."""
+
+    def __init__(
+        self,
+        config: "RollcastConfig[Any]",
+        specs: dict[str, TrainerSpec],
+        bundles: Sequence[Resources],
+        bundle_indices: Iterable[int],
+    ) -> None:
+        super().__init__(RollcastLearner, bundles, bundle_indices, config=config, specs=specs)
+
+    def start(self, weights: ByPolicy) -> None:
+        size, address = len(self), None
+        if size > 1:
+            one_node = len(set(self.foreach(lambda learner: learner.node_id()))) == 1
+            (address,) = self.gather([self[0].open_rendezvous(one_node)])
+        ranks = [Collectives(rank, size) for rank in range(size)]
+        self.foreach_with(ranks, lambda learner, own: learner.start(own, address, weights))
+
+    def update(
+        self, shards: list[Shard], request: UpdateRequest, return_stats: RunningMeanStd | None
+    ) -> tuple[ByPolicy, ByPolicy]:
+        pairs = zip(self, shards, strict=True)
+        results = [learner.update(shard, request, return_stats) for learner, shard in pairs]
+        return self.gather(results)[0]
+
+    def reconfigure(self, config: "RollcastConfig[Any]", specs: dict[str, TrainerSpec]) -> None:
+        _tell(self.foreach(lambda learner: learner.reconfigure(config, specs)))
+
+    def load(self, weights: ByPolicy, states: ByPolicy) -> None:
+        self.foreach(lambda learner: learner.load(weights, states))
+
+    def state(self) -> dict[str, Any]:
+        (trainers,) = self.gather([self[0].trainer_states()])
+        return {"trainers": trainers, "buffers": self.foreach(lambda each: each.buffer_states())}
+
+    def load_buffers(self, buffers: list[ByPolicy]) -> None:
+        if len(buffers) != len(self):  # each held the steps of its own envs or episodes
+            buffers = [dict.fromkeys(buffers[0])] * len(self)
+        _tell(self.foreach_with(buffers, lambda learner, own: learner.load_buffers(own)))
 
 
-def load_memories(learners: WorkerGroup, memories: list[Any]) -> None:
-    """Give each learner its saved buffer of a dynamics model's steps."""
-    if len(memories) != len(learners):
-        memories = [None] * len(learners)
-    if not all(learners.map("load_memory", [(memory,) for memory in memories])):
-        notices.warning(
-            "The dynamics model's buffer starts empty, since the learners or the envs have changed."
-        )
+def _module_spec(config: "RollcastConfig[Any]", specs: dict[str, TrainerSpec]) -> MultiRLModuleSpec:
+    module_class = config.algorithm.module_class
+    modules = {name: module_class.spec(own, own.build_network) for name, own in specs.items()}
+    return MultiRLModuleSpec(rl_module_specs=modules)
+
+
+def _fetch(shard: Shard) -> Rollout:
+    parts = []
+    for part, first_env, stop in shard:
+        rollout = ray.get(part) if isinstance(part, ray.ObjectRef) else part
+        parts.append(rollout.envs(first_env, stop))
+    return Rollout.side_by_side(parts)
+
+
+def _tell(notices_by_learner: list[list[str]]) -> None:
+    for notice in dict.fromkeys(notice for own in notices_by_learner for notice in own):
+        notices.warning("%s", notice)

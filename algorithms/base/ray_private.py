@@ -4,19 +4,22 @@ RLlib is imported inside the functions, since starting a cluster must not wait f
 """
 
 import contextlib
-import os
 import tempfile
 import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
 from ray._private import node, ray_constants, utils, worker
 from ray._private import state as cluster_state
 from ray.tune import registry
 from ray.tune.result import TRIAL_INFO
+
+from rollcast import patching
+
+
+def _do_nothing(*args: object, **kwargs: object) -> None: ...
 
 
 @contextlib.contextmanager
@@ -25,14 +28,14 @@ def loopback_only() -> Iterator[None]:
 
     The public switch is an environment variable that is read once, when Ray is imported.
     """
-    with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    with patching.attribute(ray_constants, "ENABLE_RAY_CLUSTER", False):
         yield
 
 
 @contextlib.contextmanager
 def no_api_server() -> Iterator[None]:
     """A head's API server asks cloud metadata addresses, even with usage statistics off."""
-    with mock.patch.object(node.Node, "start_api_server"):
+    with patching.attribute(node.Node, "start_api_server", _do_nothing):
         yield
 
 
@@ -41,7 +44,7 @@ def without_cluster_output() -> Iterator[None]:
     """Serve's controller warns of its own deprecated call as it starts, and ends by killing itself,
     which is reported as a failure. `log_to_driver` would hide the replicas' errors too.
     """
-    with mock.patch.object(worker, "print_worker_logs"):
+    with patching.attribute(worker, "print_worker_logs", _do_nothing):
         yield
 
 
@@ -59,13 +62,13 @@ def run_ray_start() -> None:
     def start_quietly(self: Any, **options: Any) -> None:
         home = Path(self.get_session_dir_path())
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        with mock.patch.dict(os.environ, HOME=str(home), RAY_USAGE_STATS_REPORT_URL="off"):
+        with patching.environment({"HOME": str(home), "RAY_USAGE_STATS_REPORT_URL": "off"}):
             start_api_server(self, **options)
 
     constants = types.SimpleNamespace(**{**vars(ray_constants), "ENABLE_RAY_CLUSTER": True})
     with (
-        mock.patch.object(scripts, "ray_constants", constants),
-        mock.patch.object(node.Node, "start_api_server", start_quietly),
+        patching.attribute(scripts, "ray_constants", constants),
+        patching.attribute(node.Node, "start_api_server", start_quietly),
     ):
         scripts.start()
 
@@ -145,7 +148,7 @@ def env_runner_group(config: Any, runners: Sequence[Any]) -> Any:
     """
     from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
-    with mock.patch.object(ray, "put"):
+    with patching.attribute(ray, "put", _do_nothing):
         group: Any = EnvRunnerGroup(config=config, _setup=False)
     group._local_env_runner = None if config.num_env_runners else runners[0]
     if config.num_env_runners:

@@ -1,11 +1,11 @@
-"""Runners or learners, in this process or as Ray actors, behind one way of calling them."""
+"""Start and call a group of env runners or learners, in this process or as Ray actors."""
 
 import contextlib
 import itertools
 import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -17,73 +17,112 @@ from rollcast.settings import references
 from rollcast.settings.algorithm import AlgorithmSettings
 
 _PEER_S = 20.0  # Ray takes about this long to give up on a node
+WorkerT = TypeVar("WorkerT")
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
 
 
-class WorkerGroup:
-    def __init__(self, members: list[Any], spawn: Callable[[int], Any] | None) -> None:
-        """`spawn` starts the remote worker of an index."""
-        self.members, self._spawn, self.remote = members, spawn, spawn is not None
+class WorkerGroup(Generic[WorkerT]):
+    """Calls a worker's methods in the same way whether it is an actor or an object in this process.
+
+    For example, `group.foreach(lambda worker: worker.load(weights))` returns each one's result.
+    """
+
+    def __init__(
+        self,
+        worker_class: type[WorkerT],
+        bundles: Sequence[Resources],
+        bundle_indices: Iterable[int],
+        **kwargs: Any,
+    ) -> None:
+        """Start one actor for each bundle, or one object in this process if there are none."""
+        self.remote = bool(bundles)
+        self.members: list[Any]
+        """The actors' handles, or the one object."""
+        if not self.remote:
+            self.members = [worker_class(**kwargs)]
+            return
+        self._actor_class: Any = ray.remote(worker_class)
+        self._placement_group = ray.util.get_current_placement_group()
+        self._places = list(zip(bundles, bundle_indices, strict=False))
+        self._kwargs = {name: _after_import_folders(value) for name, value in kwargs.items()}
+        self.members = [self._start_actor(index) for index in range(len(bundles))]
 
     def __len__(self) -> int:
         return len(self.members)
 
-    @classmethod
-    def launch(
-        cls, worker_class: type, bundles: Sequence[Resources], indices: Iterable[int], **kwargs: Any
-    ) -> "WorkerGroup":
-        """One actor for each bundle, or one object in this process if there are none."""
-        if not bundles:
-            return cls([worker_class(**kwargs)], None)
-        group = ray.util.get_current_placement_group()
-        actor_class: Any = ray.remote(worker_class)
-        places = list(zip(bundles, indices, strict=False))
-        sent = {name: _after_import_folders(value) for name, value in kwargs.items()}
+    def __getitem__(self, index: int) -> WorkerT:
+        member = self.members[index]
+        return cast(WorkerT, _ActorProxy(member) if self.remote else member)
 
-        def spawn(number: int) -> Any:
-            bundle, index = places[number]
-            return actor_class.options(
-                num_cpus=bundle["CPU"],
-                num_gpus=bundle["GPU"],
-                scheduling_strategy=group and PlacementGroupSchedulingStrategy(group, index),
-            ).remote(**sent)
+    def __iter__(self) -> Iterator[WorkerT]:
+        return (self[index] for index in range(len(self)))
 
-        return cls([spawn(number) for number in range(len(places))], spawn)
+    def foreach(self, call: Callable[[WorkerT], ResultT]) -> list[ResultT]:
+        return self.gather(map(call, self))
+
+    def foreach_with(
+        self, items: Iterable[ItemT], call: Callable[[WorkerT, ItemT], ResultT]
+    ) -> list[ResultT]:
+        """Like `foreach`, but each worker gets one of `items`."""
+        return self.gather(map(call, self, items))
+
+    def gather(self, calls: Iterable[ResultT]) -> list[ResultT]:
+        """Wait for the results of calls that were made on the workers."""
+        made: list[Any] = list(calls)
+        if not self.remote:
+            return made
+        try:
+            return _wait_for_all([call.reference for call in made])
+        except WorkerLost as loss:
+            raise WorkerLost(f"A remote worker {loss} in `{made[0].method}`.") from None
 
     def replace(self, index: int) -> Any:
-        """Ray puts the new one where the old one was, or where its bundle has moved to."""
-        assert self._spawn, "only remote workers are replaced"
+        """Start a new actor where this one was, or where its bundle has moved to."""
         ray.kill(self.members[index])
-        self.members[index] = self._spawn(index)
+        self.members[index] = self._start_actor(index)
         return self.members[index]
 
-    def call(self, method: str, *args: Any, only_first: bool = False) -> list[Any]:
-        """Call a method with the same arguments on every worker."""
-        return self.map(method, [args] * (1 if only_first else len(self)))
-
-    def map(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        calls = [(getattr(m, method), a) for m, a in zip(self.members, arguments, strict=False)]
+    def stop(self, shut_down: Callable[[WorkerT], object]) -> None:
         if not self.remote:
-            return [function(*args) for function, args in calls]
-        try:
-            return gather([function.remote(*args) for function, args in calls])
-        except WorkerLost as loss:
-            raise WorkerLost(f"A remote worker {loss} in `{method}`.") from None
-
-    def stop(self, method: str) -> None:
-        if not self.remote:
-            self.call(method)
+            for worker in self:
+                shut_down(worker)
         elif ray.is_initialized():
             # One that is stuck, say on a peer that has failed, is not waited for.
             with contextlib.suppress(ray.exceptions.RayError):
-                stops = [getattr(member, method).remote() for member in self.members]
-                ray.wait(stops, num_returns=len(stops), timeout=3)
+                calls: list[Any] = [shut_down(worker) for worker in self]
+                ray.wait([call.reference for call in calls], num_returns=len(calls), timeout=3)
             for member in self.members:
                 ray.kill(member)
         self.members = []
 
+    def _start_actor(self, index: int) -> Any:
+        (bundle, bundle_index), group = self._places[index], self._placement_group
+        return self._actor_class.options(
+            num_cpus=bundle["CPU"],
+            num_gpus=bundle["GPU"],
+            scheduling_strategy=group and PlacementGroupSchedulingStrategy(group, bundle_index),
+        ).remote(**self._kwargs)
+
+
+class _PendingCall(NamedTuple):
+    method: str
+    reference: Any
+
+
+class _ActorProxy:
+    """Lets an actor be called as the object that it runs, so that the calls are type-checked."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def __getattr__(self, name: str) -> Callable[..., _PendingCall]:
+        method = getattr(self._actor, name)
+        return lambda *args, **kwargs: _PendingCall(name, method.remote(*args, **kwargs))
+
 
 class _Call:
-    """Unpickles as what the function returns."""
+    """Pickles as a call, so that unpickling it runs the function and gives its result."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._call = (function, arguments)
@@ -93,13 +132,13 @@ class _Call:
 
 
 def _after_import_folders(value: Any) -> _Call:
-    """Unpickling a user's class imports their modules, which a cluster's worker could not find."""
+    """Make a worker add the user's folders to its import path before it unpickles `value`."""
     allow = _Call(references.allow_imports_from, *references.allowed_folders())
     return _Call(operator.getitem, (allow, value), 1)
 
 
 def prepare_cluster(settings: AlgorithmSettings) -> tuple[Placement, Iterable[int], Iterable[int]]:
-    """See to it that there is a Ray if workers need one. Returns the placement and its indices."""
+    """Start or join a Ray if the workers need one. Returns their placement and bundle indices."""
     placement = Placement.of(settings)
     if placement.runners or placement.learners:
         _ensure_cluster(placement)
@@ -128,7 +167,7 @@ def bundle_indices(placement: Placement) -> tuple[Iterable[int], Iterable[int]]:
     return itertools.count(first_learner - len(placement.runners)), itertools.count(first_learner)
 
 
-def gather(references: list[Any]) -> list[Any]:
+def _wait_for_all(references: list[Any]) -> list[Any]:
     """Wait for all results, but raise the first failure at once: its peers may never finish."""
     results, pending = {}, references
     while pending:
@@ -139,9 +178,8 @@ def gather(references: list[Any]) -> list[Any]:
             if not any(name in str(error) for name in ("gloo", "NCCL")):
                 raise
             # A learner may notice a peer's death, as a broken connection, before Ray does.
-            for other in (
-                ray.wait(pending, num_returns=len(pending), timeout=_PEER_S)[0] if pending else ()
-            ):
+            others = pending and ray.wait(pending, num_returns=len(pending), timeout=_PEER_S)[0]
+            for other in others:
                 with contextlib.suppress(ray.exceptions.RayTaskError):
                     result_of(other)
             raise
@@ -149,6 +187,7 @@ def gather(references: list[Any]) -> list[Any]:
 
 
 def result_of(reference: Any) -> Any:
+    """`ray.get`, but raising Rollcast's errors as themselves, and a death as `WorkerLost`."""
     lost = (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError)
     try:
         return ray.get(reference)

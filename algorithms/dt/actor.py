@@ -1,12 +1,15 @@
-"""The one definition of how a Decision Transformer acts, for one episode or a batch of them."""
+"""How a Decision Transformer chooses actions for a batch of episodes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rollcast.algorithms.dt.network import DecisionTransformer
 from rollcast.algorithms.dt.numpy_forward import NumpyTransformer
-from rollcast.errors import InputError, NonFiniteError
+from rollcast.errors import InputError
+from rollcast.policy.actor import ActorStep, BatchActor
+from rollcast.preprocessing.features import VECTOR, Features
+from rollcast.preprocessing.memory import State
 from rollcast.preprocessing.observations import checked_numbers, flattener
 from rollcast.preprocessing.spaces import Array
 
@@ -30,22 +33,20 @@ class Context(NamedTuple):
         pairs = zip(self, newest, strict=True)
         return Context(*(np.concatenate([old[:, 1:], new[:, None]], 1) for old, new in pairs))
 
-    def of(self, episodes: Any) -> "Context":
-        return Context(*(column[episodes] for column in self))
 
-
-class DTActor:
+class DTActor(BatchActor):
     def __init__(self, network: DecisionTransformer) -> None:
         self.network, self.spec, self.coding = network, network.spec, network.coding
         self.flatten = flattener(self.spec.observation_space)
+        self.reader_spec, self.target_return = None, self.spec.target_return
         self.refresh()
 
     def refresh(self) -> None:
         """Act with the network's weights as they are now."""
         self._outputs = NumpyTransformer(self.network)
 
-    def begin(self, episodes: int, target_return: float | None) -> Context:
-        """The context before the first step."""
+    def initial_state(self, episodes: int, target_return: float | None = None) -> State:
+        """The fields of the `Context` before the first step."""
         shape = (episodes, self.spec.max_seq_len)
         context = Context(
             np.zeros((*shape, self.flatten.size), np.float32),
@@ -54,15 +55,20 @@ class DTActor:
             np.full(shape, -1),
         )
         context.returns_to_go[:, -1] = self._target(target_return)
-        return context
+        return context._asdict()
 
-    def choose(
-        self, context: Context, rng: np.random.Generator | None = None
-    ) -> tuple[Array, Array]:
-        """Return the newest step's env actions, and the network's outputs. With `rng`, sample.
+    def step(
+        self,
+        observations: Features,
+        state: State,
+        rewards: Array,
+        rng: np.random.Generator | None = None,
+    ) -> ActorStep:
+        """With `rng`, the actions are sampled."""
+        return self.choose(Context(**state).advanced(observations[VECTOR], rewards), rng)
 
-        The actions are also written into the context.
-        """
+    def choose(self, context: Context, rng: np.random.Generator | None = None) -> ActorStep:
+        """Choose the actions of the context's newest step, and write them into it."""
         coding = self.coding
         if rng and not coding.is_discrete:
             raise InputError(
@@ -73,15 +79,15 @@ class DTActor:
         if coding.is_discrete:
             earlier = earlier[..., 0].clip(coding.low, coding.high)  # padding is 0
         outputs = self._outputs(context.obs, coding.encode(earlier), *context[2:])
-        if not np.isfinite(outputs).all():
-            raise NonFiniteError("The network's output for this observation is not finite.")
         if coding.is_discrete:
             noise = rng.gumbel(size=outputs.shape) if rng else 0
-            actions = coding.decode((outputs + noise).argmax(-1))
+            chosen = (outputs + noise).argmax(-1)
         else:
-            actions = coding.decode(outputs)
+            chosen = outputs
+        actions = coding.decode(chosen)
         context.actions[:, -1] = actions.reshape(len(actions), -1)
-        return actions.reshape(len(actions), *coding.space.shape or ()), outputs
+        env_actions = actions.reshape(len(actions), *coding.space.shape or ())
+        return ActorStep(env_actions, context._asdict(), {VECTOR: context.obs}, outputs, chosen)
 
     def _target(self, given: float | None) -> float:
         if given is None:

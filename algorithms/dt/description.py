@@ -59,6 +59,7 @@ DESCRIPTION = DTDescription(
     source="dataset",
     policy_kind="transformer",
     policy_class="rollcast.algorithms.dt.policy:DTPolicy",
+    evaluation_envs=32,
     error_metrics=(_HELD_OUT,),
     settings_from_data=("horizon", "target_return", "held_out_fraction"),
     rllib_translation="rollcast.algorithms.dt.rllib_files:DTTranslation",

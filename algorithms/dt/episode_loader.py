@@ -1,36 +1,70 @@
-"""Keep one learner's buffer supplied with its share of one policy's episodes."""
+"""Batches for one learner, from a segmentation buffer that holds its share of the episodes."""
 
+import dataclasses
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
 
 from rollcast import seeding
 from rollcast.algorithms.dt import segmentation_buffer
+from rollcast.algorithms.dt.batch_hook import BatchHook
 from rollcast.algorithms.dt.segmentation_buffer import SegmentationBuffer, Segments
-from rollcast.data.training_set import TrainingSet
+from rollcast.algorithms.dt.spec import DTSpec
+from rollcast.data.dataset import Dataset, check_learner_data
+from rollcast.data.training_set import TrainingSet, training_sets
 from rollcast.preprocessing.spaces import Array
 from rollcast.training.collectives import Collectives
+from rollcast.training.trainer import TrainerContext
 
 HELD_OUT_SEGMENTS = 1024
 
 
 class EpisodeLoader:
-    """If the share does not fit, it streams through the buffer in a new order on each pass."""
+    """If the share does not fit the buffer, it streams through in a new order on each pass."""
 
-    def __init__(
-        self, data: TrainingSet, buffer: SegmentationBuffer, collectives: Collectives
-    ) -> None:
-        self._data, self._buffer, self._rank = data, buffer, collectives.rank
+    def __init__(self, data: TrainingSet, context: TrainerContext) -> None:
+        settings, collectives = context.settings, context.collectives
+        self._data, self._context, self._rank = data, context, collectives.rank
         self._share = data.share(collectives.rank, collectives.size)
-        self._streams = len(self._share) > (buffer.capacity or len(self._share))
+        self._streams = len(self._share) > (settings.replay_buffer_config.capacity or math.inf)
+        own_segments = len(range(collectives.rank, settings.segments_per_update, collectives.size))
+        self._batch_steps = own_segments * settings.model.max_seq_len
+        self._hook = BatchHook(settings, context.config) if settings.before_learn_on_batch else None
+        self._order: tuple[tuple[int, int], Array] | None = None
+        self.has_held_out = len(data.held_out) > 0
+        self.held_out = held_out_segments(data, settings.model.max_seq_len, collectives)
+        self._clear()
+
+    @classmethod
+    def open(cls, spec: DTSpec, context: TrainerContext, sha256: dict[str, str]) -> "EpisodeLoader":
+        settings, name = context.settings, context.policy_id
+        dataset = Dataset.open(settings.input_config, quietly=True)
+        check_learner_data(sha256, dataset.sha256, settings, context.collectives.rank)
+        own = dataclasses.replace(dataset, policies={name: dataset.policies[name]})
+        spaces = {name: (spec.observation_space, spec.action_space)}
+        return cls(training_sets(own, settings, spaces, quietly=True)[name], context)
+
+    def next_batch(self, seed: int, rng: np.random.Generator) -> Segments:
+        """Return this learner's part of the next update's segments."""
+        self._buffer.rng = rng
+        self._refill(self._batch_steps, seed)
+        batch = self._buffer.sample(self._batch_steps)
+        return self._hook(batch, self._context.policy_id) if self._hook else batch
+
+    def _clear(self) -> None:
+        settings = self._context.settings
+        options = settings.replay_buffer_config
+        self._buffer = SegmentationBuffer(
+            options.capacity, settings.model.max_seq_len, settings.horizon, options.sampling
+        )
         self._resident: dict[int, int] = {}  # slot -> episode
         self._held: set[int] = set()
         self._cursor = 0  # episodes read, over all passes
         self._credit = 0  # steps that may be read before the next update
-        self._order: tuple[tuple[int, int], Array] | None = None
 
-    def supply(self, steps: int, seed: int) -> None:
+    def _refill(self, steps: int, seed: int) -> None:
         """Fill the buffer if it is not full. A stream then reads about `steps` more."""
         if not self._streams:
             if not self._resident:
@@ -53,7 +87,8 @@ class EpisodeLoader:
         return {"stream": self._identity(), **position, "resident": resident}
 
     def restore(self, state: dict[str, Any] | None) -> bool:
-        """Into an empty buffer. Returns whether training goes on as it would have."""
+        """Go on from `state`. Returns false if the stream has to start again instead."""
+        self._clear()
         if not self._streams or state is None or state["stream"] != self._identity():
             return not self._streams
         for episode in state["resident"].tolist():

@@ -31,7 +31,9 @@ def initial(actor: DTActor, observation: Any, target_return: float | None) -> In
         "t": np.full(earlier, -1, np.int32),
     }
     if target_return is not None:
-        result["target_return"] = actor.begin(1, target_return).returns_to_go[0, -1]
+        result["target_return"] = Context(**actor.initial_state(1, target_return)).returns_to_go[
+            0, -1
+        ]
     return result
 
 
@@ -71,7 +73,7 @@ def as_context(actor: DTActor, given: InputDict, target_return: float | None) ->
     if t[-1] and target_return is not None:
         raise InputError("`target_return` can only be given with an episode's first step.")
     target = given.get("target_return") if target_return is None else target_return
-    context = actor.begin(1, target)
+    context = Context(**actor.initial_state(1, target))
     if t[-1]:
         reward = checked_numbers(given["rewards"], (), "`input_dict['rewards']`")
         before = checked_numbers(_previous(given, "returns_to_go", None), (), "`returns_to_go`")

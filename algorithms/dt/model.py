@@ -1,49 +1,138 @@
-"""From DT's settings and its dataset to what training needs. Whatever cannot work is refused."""
+"""The driver's side of the Decision Transformer: from a dataset to networks, and evaluation."""
 
 import contextlib
-import dataclasses
+import functools
+import statistics
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from rollcast import seeding
+from rollcast.algorithms.description import MakeRecipe
+from rollcast.algorithms.dt.actor import DTActor
 from rollcast.algorithms.dt.batch_hook import BatchHook
-from rollcast.algorithms.dt.network import DecisionTransformer
+from rollcast.algorithms.dt.network import DecisionTransformer, DropoutRates
+from rollcast.algorithms.dt.policy import DTPolicy
 from rollcast.algorithms.dt.settings import DTSettings
-from rollcast.algorithms.dt.spec import DTSpec
-from rollcast.data.dataset import Dataset
+from rollcast.algorithms.dt.spec import KIND, DTSpec, check_fits
+from rollcast.algorithms.dt.trainer import SEGMENTS, DTTrainer
+from rollcast.data.dataset import Dataset, check_same_data
 from rollcast.data.training_set import TrainingSet, choose_spaces, training_sets
-from rollcast.envs.recipe import EnvRecipe
+from rollcast.envs.outcomes import Episodes, Outcome
 from rollcast.errors import InputError, notices
+from rollcast.evaluation.episodes import MAX_ENVS, play
+from rollcast.metrics import HELD_OUT_LOSS
+from rollcast.nn.weights import Weights
+from rollcast.training.model import Model
+from rollcast.training.trainer import TrainerSpec
 
 _HELD_OUT_WITHOUT_ENV = 0.1
 
 
-@dataclasses.dataclass(frozen=True)
-class Prepared:
-    """Each by policy id."""
+class DTModel(Model):
+    """One transformer for each policy id in the data."""
 
-    data: dict[str, TrainingSet]
-    specs: dict[str, DTSpec]
-    sha256: dict[str, str]
+    networks: dict[str, DecisionTransformer]
+    policy: DTPolicy
 
-    def set_scales(self, policy_id: str, network: DecisionTransformer) -> None:
-        mean, deviation = self.data[policy_id].observations.mean_and_deviation()
-        network.observation_mean.copy_(torch.from_numpy(mean))
-        network.observation_deviation.copy_(torch.from_numpy(deviation))
-        network.return_scale.fill_(self.data[policy_id].return_scale)
+    def __init__(self, settings: DTSettings, make_recipe: MakeRecipe) -> None:
+        super().__init__(settings := with_defaults_from_data(settings))
+        self.counters[SEGMENTS] = 0
+        self._recipe = make_recipe(settings.evaluation_env()) if settings.env else None
+        env_spaces = None
+        if self._recipe:
+            with contextlib.closing(self._recipe.make()) as env:
+                env_spaces = (env.observation_space, env.action_space)
+        if settings.before_learn_on_batch:
+            BatchHook(settings)  # which refuses one that cannot be called
+        dataset = Dataset.open(settings.input_config)
+        _check_against_data(settings, dataset)
+        spaces = choose_spaces(dataset, settings, env_spaces)
+        self._sha256 = dataset.sha256
+        self._specs = {name: DTSpec.of(settings, name, *pair) for name, pair in spaces.items()}
+
+        self.networks = {name: build().eval() for name, build in self._network_builders().items()}
+        for name, data in training_sets(dataset, settings, spaces).items():
+            _set_scales(self.networks[name], data)
+        actors = {name: DTActor(network) for name, network in self.networks.items()}
+        exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
+        self.policy = DTPolicy(actors, exploration)
+
+    def _network_builders(self) -> dict[str, Callable[[], DecisionTransformer]]:
+        settings = self.settings
+        rates = DropoutRates(settings.embed_pdrop, settings.resid_pdrop, settings.attn_pdrop)
+        rng = seeding.generator(settings.run_seed, seeding.Stream.WEIGHTS)
+        return {
+            name: functools.partial(DecisionTransformer, spec, seeding.draw_seed(rng), rates)
+            for name, spec in self._specs.items()
+        }
+
+    def trainer_specs(self) -> dict[str, TrainerSpec]:
+        networks = self._network_builders()
+        trainer = functools.partial(DTTrainer.with_data, sha256=self._sha256)
+        return {
+            name: TrainerSpec(spec.observation_space, spec.action_space, networks[name], trainer)
+            for name, spec in self._specs.items()
+        }
+
+    def set_weights(self, weights: dict[str, Weights]) -> None:
+        super().set_weights(weights)
+        for name in weights:
+            self.policy.actor_of(name).refresh()
+
+    def after_update(self, learner_metrics: dict[str, Any]) -> dict[str, Any]:
+        settings = self.settings
+        self.counters[SEGMENTS] += settings.iteration_length * settings.segments_per_update
+        losses = [own[HELD_OUT_LOSS] for own in learner_metrics.values() if HELD_OUT_LOSS in own]
+        return {HELD_OUT_LOSS: statistics.fmean(losses)} if losses else {}
+
+    def evaluate(self, seed: int) -> dict[str, Any]:
+        """The score is that of the first target, over the episodes of all policies."""
+        if self._recipe is None:
+            raise InputError("There is no `env` to evaluate in.")
+        count = self.settings.evaluation_duration
+        result: dict[str, Any] = {}
+        scored: list[Outcome] = []
+        for name in self._specs:
+            targets = self.settings.targets_of(name) or [None]
+            policy = self.policy.only(name)
+            played = [play(policy, self._recipe, count, seed, each, MAX_ENVS) for each in targets]
+            scored += played[0].outcomes
+            own = result
+            if len(self._specs) > 1:
+                own = result.setdefault("policies", {})[name] = played[0].metrics()
+            if len(targets) > 1:
+                by_target = zip(targets, played, strict=True)
+                own["targets"] = {f"{target:.10g}": each.metrics() for target, each in by_target}
+        pooled = Episodes(scored, self._recipe.settings)
+        return {"env_runners": {**pooled.metrics(), "num_episodes": len(scored)}, **result}
+
+    def document(self, trainer_states: dict[str, Any]) -> dict[str, Any]:
+        specs = {name: spec.as_dict() for name, spec in self._specs.items()}
+        return {"spec": {"kind": KIND, "policies": specs}, "weights": self.weights()}
+
+    def load(self, document: dict[str, Any], resumes: bool) -> None:
+        check_fits(self._specs, document, any_horizon=not resumes)
+        for name, weights in document["weights"].items():
+            # Steps past the old horizon shared its last embedding, and so start from that.
+            times = weights["embed_time.weight"].take(
+                range(self._specs[name].horizon), 0, mode="clip"
+            )
+            self.set_weights({name: weights | {"embed_time.weight": times}})
+
+    def state(self) -> dict[str, Any]:
+        return {"data_sha256": self._sha256}
+
+    def check_can_resume(self, state: dict[str, Any]) -> None:
+        check_same_data(state["data_sha256"], self._sha256, self.settings)
 
 
-def prepare(settings: DTSettings, recipe: EnvRecipe | None) -> Prepared:
-    of_env = None
-    if recipe:
-        with contextlib.closing(recipe.make()) as env:
-            of_env = (env.observation_space, env.action_space)
-    if settings.before_learn_on_batch:
-        BatchHook(settings)
-    dataset = Dataset.open(settings.input_config)
-    _check_against_data(settings, dataset)
-    spaces = choose_spaces(dataset, settings, of_env)
-    specs = {name: DTSpec.of(settings, name, *pair) for name, pair in spaces.items()}
-    return Prepared(training_sets(dataset, settings, spaces), specs, dataset.sha256)
+def _set_scales(network: DecisionTransformer, data: TrainingSet) -> None:
+    mean, deviation = data.observations.mean_and_deviation()
+    network.observation_mean.copy_(torch.from_numpy(mean))
+    network.observation_deviation.copy_(torch.from_numpy(deviation))
+    network.return_scale.fill_(data.return_scale)
 
 
 def with_defaults_from_data(settings: DTSettings) -> DTSettings:

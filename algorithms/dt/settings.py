@@ -92,6 +92,7 @@ class DTSettings(
         "model": TransformerSettings.names(),
         "evaluation": ["target_return"],
     }
+    checked_on_build: ClassVar[tuple[str, ...]] = ("before_learn_on_batch",)
     merged_keys: ClassVar[tuple[str, ...]] = (
         *AlgorithmSettings.merged_keys,
         "input_config",

@@ -1,38 +1,50 @@
 """A Decision Transformer's optimiser steps, and its loss on held-out segments."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast.algorithms.dt.episode_loader import EpisodeLoader
 from rollcast.algorithms.dt.losses import losses
 from rollcast.algorithms.dt.network import DecisionTransformer
 from rollcast.algorithms.dt.segmentation_buffer import Segments
 from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.metrics import HELD_OUT_LOSS
 from rollcast.nn.inputs import to_tensor
 from rollcast.nn.runtime import keep_freed_memory
+from rollcast.nn.weights import Weights, write_weights
 from rollcast.settings.schedules import value_at
 from rollcast.training import step_metrics
 from rollcast.training.collectives import Collectives
 from rollcast.training.optimizer import FlatAdam
 from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep
+from rollcast.training.rollout import Rollout
+from rollcast.training.trainer import Trainer, TrainerContext, UpdateRequest
 
+SEGMENTS = "num_segments_trained_lifetime"
 _ADAM_EPSILON = 1e-8
 _HELD_OUT_AT_ONCE = 128  # segments
 
 
 def learning_rate(settings: DTSettings, updates: int, segments: int) -> float:
-    """Of the update that follows this many updates and segments."""
+    """The rate of the update that follows this many updates and segments."""
     warmed_up = min((updates + 1) / max(settings.warmup_updates, 1), 1.0)
     return warmed_up * value_at(settings.lr_schedule or settings.lr, segments)
 
 
-class DTTrainer:
+class DTTrainer(Trainer):
+    """It reads its own share of the dataset, so no batch crosses between processes."""
+
+    _loader: EpisodeLoader
+
     def __init__(
         self, network: DecisionTransformer, settings: DTSettings, collectives: Collectives
     ) -> None:
         self.network, self._collectives = network, collectives
+        self._settings = settings
         keep_freed_memory()
         betas, decayed = settings.optimizer.betas, network.linear_weights()
         self.optimizer = FlatAdam(network, _ADAM_EPSILON, (betas[0], betas[1]), decayed)
@@ -48,7 +60,7 @@ class DTTrainer:
         self._max_norm = number(settings.grad_clip) if settings.grad_clip else None
         network.uses_bf16 = settings.bf16
         self._step = OptimizerStep(
-            self.terms,
+            self.losses,
             self._apply,
             self.optimizer,
             collectives,
@@ -56,7 +68,52 @@ class DTTrainer:
             is_small=False,
         )
 
-    def update(self, batches: Iterable[tuple[Segments, float]]) -> dict[str, Any]:
+    @classmethod
+    def with_data(
+        cls, network: DecisionTransformer, context: TrainerContext, sha256: dict[str, str]
+    ) -> "DTTrainer":
+        """`sha256` is that of the driver's data, which this learner must find too."""
+        trainer = cls(network, context.settings, context.collectives)
+        trainer._loader = EpisodeLoader.open(network.spec, context, sha256)
+        return trainer
+
+    def update(
+        self, rollout: Rollout | None, request: UpdateRequest, rng: np.random.Generator
+    ) -> dict[str, Any]:
+        settings, loader = self._settings, self._loader
+
+        def batches() -> Iterator[tuple[Segments, float]]:
+            for done in range(settings.iteration_length):
+                segments = request.counters[SEGMENTS] + done * settings.segments_per_update
+                lr = learning_rate(settings, request.updates + done, segments)
+                yield loader.next_batch(request.seed, rng), lr
+
+        with self.optimizer.all_or_nothing():
+            metrics = self.learn(batches())
+        if loader.has_held_out:
+            metrics[HELD_OUT_LOSS] = self.held_out_loss(loader.held_out)
+        return metrics
+
+    def state(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state()}
+
+    def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
+        write_weights(self.network, weights)
+        if state:
+            self.optimizer.load_state(state["optimizer"])
+
+    def buffer_state(self) -> dict[str, Any]:
+        return {"stream": self._loader.state()}
+
+    def load_buffer(self, state: dict[str, Any] | None) -> str | None:
+        if self._loader.restore(state["stream"] if state else None):
+            return None
+        return (
+            "The data streams from its start again, since the learners, the buffer's capacity or "
+            "the episodes to train on have changed."
+        )
+
+    def learn(self, batches: Iterable[tuple[Segments, float]]) -> dict[str, Any]:
         """Take a step on each batch, at its learning rate. All learners get the same metrics."""
         self.network.train()
         steps, lr = [], 0.0
@@ -67,14 +124,14 @@ class DTTrainer:
         step_metrics.require_finite(by_step, self.optimizer.weights, where)
         return step_metrics.means(by_step) | {"default_optimizer_learning_rate": lr}
 
-    def terms(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    def losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Each head's loss, and their weighted sum."""
         terms = losses(self.network, batch, self._coefficients)
         total = torch.stack([terms[head] * c for head, c in self._coefficients.items()]).sum()
         return {f"{head}_loss": term for head, term in terms.items()} | {TOTAL_LOSS: total}
 
     def step(self, batch: dict[str, Tensor], lr: float) -> Tensor:
-        """Return `terms` and the gradient's norm, without reading a value back from the device."""
+        """Return `losses` and the gradient's norm, without reading a value back from the device."""
         self._lr.fill_(lr)
         return self._step(batch, batch["attention_masks"].sum())
 

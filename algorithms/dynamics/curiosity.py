@@ -9,7 +9,7 @@ from rollcast.algorithms.dynamics.model_settings import CuriositySettings
 from rollcast.algorithms.dynamics.network import DynamicsNetwork
 from rollcast.algorithms.dynamics.rollouts import transitions
 from rollcast.algorithms.dynamics.trainer import DynamicsTrainer
-from rollcast.nn.weights import read_weights, write_weights
+from rollcast.nn.weights import read_weights
 from rollcast.preprocessing.features import joined
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.schedules import value_at
@@ -60,8 +60,7 @@ class Curiosity:
         return model | self.trainer.state()
 
     def load_state(self, state: dict[str, Any]) -> None:
-        write_weights(self.trainer.network, state["weights"])
-        self.trainer.load_state(state)
+        self.trainer.load(state["weights"], state)
 
     @torch.no_grad()
     def _surprise(self, rollout: Rollout) -> Array:

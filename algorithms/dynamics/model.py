@@ -1,141 +1,114 @@
-"""From ForwardDynamics's settings to a model and its source. Whatever cannot work is refused."""
+"""The driver's side of ForwardDynamics: the network, and its errors on held-out episodes."""
 
-import contextlib
-import dataclasses
+import functools
+import math
+from typing import Any
 
-import numpy as np
-
-from rollcast import seeding
-from rollcast.algorithms.dynamics import builders, datasets
+from rollcast.algorithms.description import MakeRecipe
+from rollcast.algorithms.dynamics import accuracy, sources
 from rollcast.algorithms.dynamics.network import DynamicsNetwork
-from rollcast.algorithms.dynamics.rollouts import transitions
+from rollcast.algorithms.dynamics.prediction import imagine
 from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
+from rollcast.algorithms.dynamics.spec import DynamicsSpec
 from rollcast.algorithms.dynamics.steps import Steps
+from rollcast.algorithms.dynamics.trainer import ForwardDynamicsTrainer
 from rollcast.data.dataset import check_same_data
-from rollcast.data.training_set import TrainingSet
-from rollcast.envs.factory import make_vector_env, probe
-from rollcast.envs.recipe import EnvRecipe
-from rollcast.errors import InputError
-from rollcast.evaluation.episodes import check_fits
-from rollcast.nn.actor_critic import ActorCritic
-from rollcast.nn.weights import read_weights
-from rollcast.policy.actor import Actor
-from rollcast.preprocessing.features import digest, joined, picked
-from rollcast.preprocessing.observation_reader import ObservationReader
-from rollcast.preprocessing.spec import PolicySpec, layout
-from rollcast.training.collector import Collector
+from rollcast.errors import InputError, notices
+from rollcast.nn import runtime
+from rollcast.nn.weights import Weights, read_weights
+from rollcast.preprocessing.spec import DEFAULT_POLICY
+from rollcast.training.model import Model
+from rollcast.training.sampling import Sampling
+from rollcast.training.trainer import TrainerSpec
 
-_HELD_OUT_STEPS = 10_000  # of a dataset, since they are measured in every iteration
-_LONGEST_HELD_OUT = 1000  # of an env's episodes
-_STEPS_AT_ONCE = 100
-_NEVER_REACHED = 2**31  # an iteration, so that no run trains on these envs' streams
+_EXAMPLE_STEPS = 50
 
 
-@dataclasses.dataclass(frozen=True)
-class FromData:
-    network: DynamicsNetwork
-    data: TrainingSet
-    sha256: str
+class ForwardDynamicsModel(Model):
+    def __init__(self, settings: ForwardDynamicsSettings, make_recipe: MakeRecipe) -> None:
+        super().__init__(settings)
+        recipe = make_recipe(settings.training_env()) if settings.env else None
+        self._source = source = sources.prepare(settings, recipe)
+        source.check_window(settings)
+        self.network = source.network
+        self.networks = {DEFAULT_POLICY: source.network}
+        if isinstance(source, sources.FromEnv):
+            self.sampling = Sampling(
+                settings.sampling(),
+                source.recipe,
+                source.actor,
+                at_random=not settings.acting_policy,
+                keeps_raw=True,
+            )
+        if math.isnan(self._errors()["k_step_mse"]):
+            notices.warning("There is no `k_step_mse`: no held-out episode has `prediction_steps`.")
 
-    def held_out(self) -> list[Steps]:
-        rng = seeding.generator(0, seeding.Stream.HELD_OUT, 1)
-        episodes = rng.permutation(self.data.held_out)
-        count = self.data.lengths[episodes].cumsum().searchsorted(_HELD_OUT_STEPS) + 1
-        return [
-            datasets.read_episode(self.data, e, self.network) for e in episodes[:count].tolist()
-        ]
+    def reconfigure(self, settings: ForwardDynamicsSettings) -> None:
+        self._source.check_window(settings)
+        super().reconfigure(settings)
 
-
-@dataclasses.dataclass(frozen=True)
-class FromEnv:
-    network: DynamicsNetwork
-    actor: Actor
-    settings: ForwardDynamicsSettings
-    recipe: EnvRecipe
-
-    @property
-    def sha256(self) -> str | None:
-        """Of the acting policy, which decides the data."""
-        weights = read_weights(self.actor.network)
-        return digest(weights) if self.settings.acting_policy else None
-
-    def held_out(self) -> list[Steps]:
-        """The first episodes of envs that no runner has. They do not depend on the run's seed."""
-        recipe = self.recipe.with_settings(self.settings.evaluation_env())
-        with contextlib.closing(recipe.make()) as env:
-            check_fits(self.actor.spec, env)
-        own = {
-            "num_envs_per_env_runner": self.settings.evaluation_duration,
-            "gym_env_vectorize_mode": "auto",
-            "tasks": recipe.settings.tasks,
-        }
-        sampling = self.settings.sampling().model_copy(update=own)
-        rng, parts = seeding.generator(0, seeding.Stream.HELD_OUT, 2), list[list[Steps]]()
-        with contextlib.closing(make_vector_env(recipe, sampling, self.actor.spec, 0)) as envs:
-            collector = Collector(envs, self.actor, sampling, recipe.name, 0)
-            collector.start(0, _NEVER_REACHED)
-            has_ended = np.zeros(envs.num_envs, bool)
-            while not has_ended.all() and len(parts) * _STEPS_AT_ONCE < _LONGEST_HELD_OUT:
-                at_random = not self.settings.acting_policy
-                rollout, _ = collector.collect(_STEPS_AT_ONCE, rng, at_random, for_dynamics=True)
-                parts.append(transitions(rollout, self.network).lanes)
-                has_ended |= [not lane["acted"].all() for lane in parts[-1]]
-        lanes = map(joined, zip(*parts, strict=True))
-        return [picked(lane, lane["first"].cumsum() == 1) for lane in lanes]
-
-
-def check_same_source(
-    saved: str | None, found: str | None, settings: ForwardDynamicsSettings
-) -> None:
-    if settings.reads_data:
-        check_same_data(saved, found, settings)
-    elif saved != found:
-        raise InputError(
-            "The checkpoint was trained on other data, or with another `acting_policy`. To go on "
-            "with these actions, start a new run with `init_from`."
+    def trainer_specs(self) -> dict[str, TrainerSpec]:
+        spec = self.network.spec
+        own = TrainerSpec(
+            spec.reading.observation_space,
+            spec.action_space,
+            functools.partial(DynamicsNetwork, spec),
+            functools.partial(ForwardDynamicsTrainer, sha256=self._source.sha256),
         )
+        return {DEFAULT_POLICY: own}
 
+    def set_weights(self, weights: dict[str, Weights]) -> None:
+        before = read_weights(self.network.embedding)
+        super().set_weights(weights)
+        after = read_weights(self.network.embedding)
+        if any((before[name] != after[name]).any() for name in before):
+            vars(self).pop("_held_out", None)  # the old encoder embedded them
 
-def prepare(settings: ForwardDynamicsSettings, recipe: EnvRecipe | None) -> FromData | FromEnv:
-    if settings.reads_data:
-        return _from_data(settings, recipe)
-    assert recipe, "settings are resolved before they are used"
-    spec = probe(recipe, settings.sampling())
-    if settings.acting_policy:
-        actor = builders.saved_actor("acting_policy", settings.acting_policy, settings.allow_code)
-        with contextlib.closing(recipe.make()) as env:
-            check_fits(spec := actor.spec, env, "The env for `acting_policy`")
-    else:
-        actor = _idle_actor(spec := _read_like_the_encoder(settings, spec))
-    network = builders.build_for_env(settings, spec, settings.run_seed, recipe)
-    return FromEnv(network, actor, settings, recipe)
+    def after_update(self, learner_metrics: dict[str, Any]) -> dict[str, Any]:
+        return self._errors()
 
+    def evaluate(self, seed: int) -> dict[str, Any]:
+        return self._errors()
 
-def _from_data(settings: ForwardDynamicsSettings, recipe: EnvRecipe | None) -> FromData:
-    of_env = None
-    if recipe:
-        with contextlib.closing(recipe.make()) as env:
-            of_env = (env.observation_space, env.action_space)
-    data, sha256 = datasets.open_data(settings, of_env)
-    learners = max(settings.num_learners, 1)
-    longest = min(data.lengths[data.share(rank, learners)].max() for rank in range(learners))
-    settings.check_window(int(longest), "the longest that each learner would train on has")
-    spec = _read_like_the_encoder(settings, PolicySpec.of(settings.sampling(), *data.spaces))
-    _idle_actor(spec)  # which refuses image settings where there is no image
-    return FromData(builders.build_network(settings, spec, settings.run_seed), data, sha256)
+    @functools.cached_property
+    def _held_out(self) -> list[Steps]:
+        return self._source.held_out()
 
+    def _errors(self) -> dict[str, Any]:
+        with runtime.reproducible(0):
+            return accuracy.errors(self.network, self._held_out, self.settings.prediction_steps)
 
-def _read_like_the_encoder(settings: ForwardDynamicsSettings, spec: PolicySpec) -> PolicySpec:
-    if not (saved := builders.encoder_actor(settings)):
-        return spec
-    if layout(saved.spec.observation_space) != layout(spec.observation_space):
-        return spec  # which is refused when the model is built
-    names = ["grayscale", "resize", "frame_stack"] + ["action_mask_source"] * settings.reads_data
-    return dataclasses.replace(spec, **{name: getattr(saved.spec, name) for name in names})
+    def document(self, trainer_states: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "spec": self.network.spec.as_dict(),
+            "weights": read_weights(self.network),
+            "normalizers": trainer_states[DEFAULT_POLICY]["moments"],
+        }
 
+    def load(self, document: dict[str, Any], resumes: bool) -> None:
+        self.network.spec.check_fits(DynamicsSpec.saved_in(document))
+        self.set_weights({DEFAULT_POLICY: document["weights"]})
 
-def _idle_actor(spec: PolicySpec) -> Actor:
-    """For acting at random, which needs a policy's reading and its head, but not its layers."""
-    if ObservationReader(spec).images:
-        spec = dataclasses.replace(spec, model=spec.model.replace(conv_filters=[], conv_features=1))
-    return Actor(spec, ActorCritic(spec))
+    def trainer_states_in(self, document: dict[str, Any]) -> dict[str, Any]:
+        return {DEFAULT_POLICY: {"moments": document["normalizers"]}}
+
+    def state(self) -> dict[str, Any]:
+        return {"data_sha256": self._source.sha256, "example": self._example()}
+
+    def check_can_resume(self, state: dict[str, Any]) -> None:
+        if self.settings.reads_data:
+            check_same_data(state["data_sha256"], self._source.sha256, self.settings)
+        elif state["data_sha256"] != self._source.sha256:
+            raise InputError(
+                "The checkpoint was trained on other data, or with another `acting_policy`. To go "
+                "on with these actions, start a new run with `init_from`."
+            )
+
+    def _example(self) -> dict[str, Any]:
+        """For the report: a held-out episode's start, and what is predicted from its first step."""
+        with runtime.reproducible(0):
+            steps = max(self._held_out, key=lambda episode: len(episode["obs"]))
+            count = min(max(int(steps["observed"].sum()) - 1, 1), _EXAMPLE_STEPS)
+            predicted = imagine(self.network, steps["obs"][0], steps["actions"][:count])
+        real = {"observations": steps["obs"][1 : count + 1], "rewards": steps["rewards"][:count]}
+        return {"real": real, "predicted": predicted._asdict()}

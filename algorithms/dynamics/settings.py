@@ -49,6 +49,7 @@ class ForwardDynamicsSettings(
         "source": DynamicsSourceSettings.names(),
         "model": DynamicsModelSettings.names(),
     }
+    checked_on_build: ClassVar[tuple[str, ...]] = ("window_length",)
     merged_keys: ClassVar[tuple[str, ...]] = (*AlgorithmSettings.merged_keys, "input_config")
     policy_keys: ClassVar[KeyPaths] = (("acting_policy",), ("encoder", "path"))
     consent_keys: ClassVar[KeyPaths] = (("allow_code",), ("encoder", "allow_code"))

@@ -8,11 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast.algorithms.dynamics import datasets
 from rollcast.algorithms.dynamics.buffer import WindowBuffer
 from rollcast.algorithms.dynamics.model_settings import DynamicsSettings
 from rollcast.algorithms.dynamics.network import DynamicsNetwork
+from rollcast.algorithms.dynamics.rollouts import transitions
 from rollcast.algorithms.dynamics.steps import Steps, has_successor
+from rollcast.data.dataset import check_learner_data
 from rollcast.errors import InputError, notices
+from rollcast.nn.weights import Weights, write_weights
 from rollcast.preprocessing.features import joined
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
@@ -23,6 +27,8 @@ from rollcast.training.losses import masked_mean
 from rollcast.training.minibatches import minibatch_sizes
 from rollcast.training.optimizer import FlatAdam
 from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep
+from rollcast.training.rollout import Rollout, envs_of_learner
+from rollcast.training.trainer import Trainer, TrainerContext, UpdateRequest
 
 _ADAM_EPSILON = 1e-8
 LOSSES = ("obs_loss", "action_loss", "reward_loss")
@@ -48,6 +54,8 @@ def losses(network: DynamicsNetwork, windows: dict[str, Tensor]) -> Tensor:
 
 
 class DynamicsTrainer:
+    """Trains the model on windows of recent steps, for ForwardDynamics and for curiosity."""
+
     def __init__(
         self,
         network: DynamicsNetwork,
@@ -69,12 +77,14 @@ class DynamicsTrainer:
         self._coefficients = number([getattr(settings, f"{name}_coef") for name in LOSSES])
         self._max_norm = number(settings.grad_clip) if settings.grad_clip else None
         self._lr = number(0.0)
-        self._step = OptimizerStep(self.terms, self._apply, self.optimizer, collectives, accelerate)
+        self._step = OptimizerStep(
+            self.losses, self._apply, self.optimizer, collectives, accelerate
+        )
         self._moments = {
             k: RunningMeanStd.empty(scale.mean.shape) for k, scale in network.scales.items()
         }
         self._new_steps = 0  # of all learners, since training last ran
-        self.load_memory(None)
+        DynamicsTrainer.load_buffer(self, None)
 
     def add(self, lanes: Sequence[Steps]) -> Tensor:
         """Keep each env's new steps. Returns the hidden state before each row, lane by lane."""
@@ -126,8 +136,8 @@ class DynamicsTrainer:
         self._new_steps = 0
         return metrics | step_metrics.means(by_step)
 
-    def terms(self, windows: dict[str, Tensor]) -> dict[str, Tensor]:
-        terms = losses(self.network, windows)
+    def losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        terms = losses(self.network, batch)
         return dict(zip(LOSSES, terms, strict=True)) | {TOTAL_LOSS: terms @ self._coefficients}
 
     def _apply(self, gradient: Tensor) -> Tensor:
@@ -169,7 +179,6 @@ class DynamicsTrainer:
         )
 
     def state(self) -> dict[str, Any]:
-        """What all learners have in common, beside the weights."""
         moments = {name: each.as_dict() for name, each in self._moments.items()}
         return {
             "optimizer": self.optimizer.state(),
@@ -177,26 +186,67 @@ class DynamicsTrainer:
             "new_steps": self._new_steps,
         }
 
-    def load_state(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state(state["optimizer"])
-        self.load_moments(state["moments"])
-        self._new_steps = state["new_steps"]
+    def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
+        write_weights(self.network, weights)
+        if state:
+            self._moments = {name: RunningMeanStd(**own) for name, own in state["moments"].items()}
+        if state and "optimizer" in state:  # `init_from` brings only the statistics
+            self.optimizer.load_state(state["optimizer"])
+            self._new_steps = state["new_steps"]
 
-    def load_moments(self, moments: dict[str, Any]) -> None:
-        self._moments = {name: RunningMeanStd(**each) for name, each in moments.items()}
-
-    def memory(self) -> dict[str, Any]:
-        """What is this learner's own."""
+    def buffer_state(self) -> dict[str, Any]:
         return {"buffer": self.buffer.contents(), "hidden": self._hidden.copy()}
 
-    def load_memory(self, memory: dict[str, Any] | None) -> bool:
-        """Returns whether it fits this learner's envs. Otherwise the buffer starts empty."""
+    def load_buffer(self, state: dict[str, Any] | None) -> str | None:
         self.buffer = WindowBuffer(self._lanes, self._settings.buffer_size // self._lanes)
         self._hidden = np.zeros((self._lanes, self.network.spec.model.cell_size), np.float32)
-        if memory is None or len(memory["buffer"]) != self._lanes:
-            return False
-        self._hidden[:] = memory["hidden"]
-        for lane, steps in enumerate(memory["buffer"]):
+        if state is None or len(state["buffer"]) != self._lanes:
+            return (
+                "The dynamics model's buffer starts empty, since the learners or the envs have "
+                "changed."
+            )
+        self._hidden[:] = state["hidden"]
+        for lane, steps in enumerate(state["buffer"]):
             if steps:
                 self.buffer.add(lane, steps)
-        return True
+        return None
+
+
+class ForwardDynamicsTrainer(DynamicsTrainer, Trainer):
+    """Its new steps are a share of the runners' rollouts, or of a dataset's episodes."""
+
+    def __init__(self, network: DynamicsNetwork, context: TrainerContext, sha256: Any) -> None:
+        settings, collectives = context.settings, context.collectives
+        self._batch_size = settings.train_batch_size_per_learner
+        self._replay, lanes = None, 1
+        if settings.reads_data:
+            spaces = (network.spec.reading.observation_space, network.spec.action_space)
+            data, found = datasets.open_data(settings, spaces, quietly=True)
+            check_learner_data(sha256, found, settings, collectives.rank)
+            self._replay = datasets.Replay(data, network, collectives)
+        else:
+            lanes = envs_of_learner(settings.sampling().num_envs, collectives)
+        super().__init__(network, settings, collectives, lanes, settings.compile is True)
+
+    def update(
+        self, rollout: Rollout | None, request: UpdateRequest, rng: np.random.Generator
+    ) -> dict[str, Any]:
+        if rollout:
+            self.add(transitions(rollout, self.network).lanes)
+        elif self._replay:
+            self.add([self._replay.take(self._batch_size, request.seed)])
+        return self.train(request.env_steps, rng)
+
+    def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
+        super().load(weights, state)
+        if self._replay:
+            self._replay.forget()
+
+    def buffer_state(self) -> dict[str, Any]:
+        return super().buffer_state() | {"position": self._replay and self._replay.position}
+
+    def load_buffer(self, state: dict[str, Any] | None) -> str | None:
+        notice = super().load_buffer(state)
+        if self._replay:
+            self._replay.position = state["position"] if state and not notice else (0, 0)
+        return notice

@@ -1,7 +1,7 @@
-"""What makes one on-policy algorithm differ from another."""
+"""The base class of a loss on the on-policy loop, such as PPO's or a user's own."""
 
 import abc
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ from rollcast.nn.actor_critic import ActorCritic
 from rollcast.settings.schedules import schedules_in, value_at
 from rollcast.training.advantages import generalized_advantages
 from rollcast.training.target_network import TargetNetwork
+from rollcast.training.trainer import Batch
 
-Batch = dict[str, Any]  # tensors, but for `obs`
 SettingsT = TypeVar("SettingsT", bound=OnPolicySettings)
 
 

@@ -17,6 +17,7 @@ class OnPolicySettings(SamplingSettings):
 
     policy_keys: ClassVar[KeyPaths] = (("curiosity", "encoder", "path"),)
     consent_keys: ClassVar[KeyPaths] = (("curiosity", "encoder", "allow_code"),)
+    checked_on_build: ClassVar[tuple[str, ...]] = ("curiosity",)
     merged_keys: ClassVar[tuple[str, ...]] = (*SamplingSettings.merged_keys, "curiosity")
     encoder_class: ClassVar[type | None] = None
     """The algorithm's default for `model.custom_encoder`."""

@@ -1,4 +1,4 @@
-"""One update: from a rollout to new weights, by epochs of minibatches."""
+"""The on-policy update: compute advantages, then run epochs of minibatches on an `Objective`."""
 
 import functools
 from typing import Any
@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.algorithms.on_policy.objective import Batch, Objective
+from rollcast import seeding
+from rollcast.algorithms.dynamics.curiosity import Curiosity
+from rollcast.algorithms.on_policy.objective import Objective
 from rollcast.errors import InputError
 from rollcast.nn.inputs import Inputs, to_inputs, to_tensor
 from rollcast.nn.runtime import keep_freed_memory
+from rollcast.nn.weights import Weights, write_weights
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.schedules import schedules_in, value_at
 from rollcast.training import step_metrics
@@ -20,30 +23,52 @@ from rollcast.training.optimizer import FlatAdam
 from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep
 from rollcast.training.rollout import Rollout
 from rollcast.training.trace_checks import Attributes
+from rollcast.training.trainer import Batch, Trainer, UpdateRequest
 
 
-class OnPolicyTrainer:
-    def __init__(self, objective: Objective[Any], collectives: Collectives) -> None:
+class OnPolicyTrainer(Trainer):
+    def __init__(
+        self,
+        objective: Objective[Any],
+        collectives: Collectives,
+        curiosity: Curiosity | None = None,
+    ) -> None:
+        self.curiosity = curiosity
         self.objective, self._collectives = objective, collectives
-        self._settings, self._network = objective.settings, objective.network
-        self.optimizer = FlatAdam(self._network, self._settings.adam_epsilon)
+        self._settings, self.network = objective.settings, objective.network
+        self.optimizer = FlatAdam(self.network, self._settings.adam_epsilon)
         self._device = self.optimizer.weights.device
-        if not self._network.trunk.is_plain:
+        if not self.network.trunk.is_plain:
             keep_freed_memory()
-        self._network.use_bf16(self._settings.bf16)
-        is_regular = not (self._settings.model.is_recurrent or self._network.trunk.graphs)
+        self.network.use_bf16(self._settings.bf16)
+        is_regular = not (self._settings.model.is_recurrent or self.network.trunk.graphs)
         self._attributes = Attributes(objective)
         self.step = OptimizerStep(
-            self._loss,
+            self.losses,
             self._apply,
             self.optimizer,
             collectives,
             self._settings.compile is True,
             is_regular,
-            is_small=not self._network.trunk.images,
+            is_small=not self.network.trunk.images,
         )
 
-    def update(self, rollout: Rollout, env_steps: int, rng: np.random.Generator) -> dict[str, Any]:
+    def update(
+        self, rollout: Rollout | None, request: UpdateRequest, rng: np.random.Generator
+    ) -> dict[str, Any]:
+        assert rollout, "an on-policy algorithm has env runners"
+        if not self.curiosity:
+            return self.learn(rollout, request.env_steps, rng)
+        position = (self._collectives.rank, request.iteration)
+        window_rng = seeding.generator(request.seed, seeding.Stream.WINDOWS, *position)
+        rewards, metrics = self.curiosity.update(
+            rollout, rollout.columns["rewards"], request.env_steps, window_rng
+        )
+        rollout = rollout.without_raw()
+        rollout.columns["rewards"] = rewards
+        return self.learn(rollout, request.env_steps, rng) | {"curiosity": metrics}
+
+    def learn(self, rollout: Rollout, env_steps: int, rng: np.random.Generator) -> dict[str, Any]:
         """Learn from `rollout`, with schedules at `env_steps`. All learners get the same metrics.
 
         If anything fails, the weights and the optimiser are left as they were.
@@ -54,9 +79,7 @@ class OnPolicyTrainer:
             metrics[key] = value_at(schedule, env_steps)
             self.objective.current[name].fill_(metrics[key])
 
-        with self.optimizer.all_or_nothing(
-            *self.objective.state.values(), *self._network.buffers()
-        ):
+        with self.optimizer.all_or_nothing(*self.objective.state.values(), *self.network.buffers()):
             steps, explained_variance = self.train(rollout, rng)
             by_step = {name: values.tolist() for name, values in steps.items()}
             checked = {k: v for k, v in by_step.items() if k not in self.objective.logged}
@@ -71,12 +94,26 @@ class OnPolicyTrainer:
 
     def state(self) -> dict[str, Any]:
         objective = {name: t.numpy(force=True).copy() for name, t in self.objective.state.items()}
-        return {"optimizers": {"policy": self.optimizer.state()}, "objective": objective}
+        state = {"optimizers": {"policy": self.optimizer.state()}, "objective": objective}
+        return state | ({"curiosity": self.curiosity.state()} if self.curiosity else {})
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
+        write_weights(self.network, weights)
+        if self.objective.target:
+            self.objective.target.restart()
+        if not state:
+            return
         self.optimizer.load_state(state["optimizers"]["policy"])
         for name in self.objective.state.keys() & state["objective"].keys():
             self.objective.state[name].copy_(torch.tensor(state["objective"][name]))
+        if self.curiosity and "curiosity" in state:
+            self.curiosity.load_state(state["curiosity"])
+
+    def buffer_state(self) -> dict[str, Any] | None:
+        return self.curiosity.trainer.buffer_state() if self.curiosity else None
+
+    def load_buffer(self, state: dict[str, Any] | None) -> str | None:
+        return self.curiosity.trainer.load_buffer(state) if self.curiosity else None
 
     def train(self, rollout: Rollout, rng: np.random.Generator) -> tuple[Batch, Tensor]:
         """Return each metric at each optimiser step, and the critic's explained variance.
@@ -113,31 +150,31 @@ class OnPolicyTrainer:
             if self.objective.stop_after_epoch(means):
                 break
         if model.custom_encoder and collectives.size > 1:
-            self._agree_on_buffers()
+            self._average_buffers()
         return self.step.by_name(steps), explained_variance
 
-    def _agree_on_buffers(self) -> None:
-        """Each learner has moved its own batch norm's statistics, and only one copy is saved."""
-        for buffer in self._network.buffers():
+    def _average_buffers(self) -> None:
+        """Average batch norm's statistics over the learners, as only one copy is saved."""
+        for buffer in self.network.buffers():
             if buffer.is_floating_point():
                 self._collectives.sum(buffer).div_(self._collectives.size)
         if self.objective.target:
             self.objective.target.take_buffers()
 
     def _predict(self, rows: Minibatcher, actions: Tensor) -> Batch:
-        """In one pass, or where activations are large, in parts of a minibatch's size."""
-        count = 1 if self._network.eval().trunk.is_plain else self._settings.num_minibatches
+        """Run the network on all rows, a minibatch at a time if its activations are large."""
+        count = 1 if self.network.eval().trunk.is_plain else self._settings.num_minibatches
         (sizes,) = minibatch_sizes([len(rows)], count)
         parts, observations = [], rows.observations(np.arange(len(rows)), sizes.tolist())
         for obs, taken in zip(observations, actions.split(sizes.tolist()), strict=True):
-            distribution, values = self._network(obs)
+            distribution, values = self.network(obs)
             parts.append((distribution.inputs(), distribution.log_prob(taken), values))
         columns = map(torch.cat, zip(*parts, strict=True))
         return dict(zip(("action_dist_inputs", "action_logp", "vf_preds"), columns, strict=True))
 
     def _advantages(self, grid: Batch, tail_obs: Inputs, rows: Tensor, total_rows: int) -> Batch:
         tail = grid["tail"]
-        tail_values = self._network.values(tail_obs).take(tail)
+        tail_values = self.network.values(tail_obs).take(tail)
         next_values = torch.where(tail >= 0, tail_values, grid["vf_preds"].roll(-1, 0))
         columns = _rows(self.objective.advantages({**grid, "next_vf_preds": next_values}), rows)
         if self._settings.normalize_advantages:
@@ -146,7 +183,7 @@ class OnPolicyTrainer:
         return columns
 
     def _epoch(self, batch: Batch, rows: Minibatcher, order: Array, sizes: Array) -> list[Tensor]:
-        self._network.train()  # for a custom encoder's dropout or batch norm
+        self.network.train()  # for a custom encoder's dropout or batch norm
         own_sizes, index = sizes[self._collectives.rank].tolist(), self._to_device(order)
         parts = {name: each.index_select(0, index).split(own_sizes) for name, each in batch.items()}
         parts["obs"] = rows.observations(order, own_sizes)
@@ -155,9 +192,9 @@ class OnPolicyTrainer:
             for size, *columns in zip(own_sizes, *parts.values(), strict=True)
         ]
 
-    def _loss(self, minibatch: Batch) -> Batch:
+    def losses(self, batch: Batch) -> Batch:
         self.objective.logged.clear()
-        terms = self.objective.loss(minibatch)
+        terms = self.objective.loss(batch)
         total = sum_of_terms(terms)
         if repeated := self.objective.logged.keys() & {*terms, TOTAL_LOSS}:
             raise InputError(f"`{min(repeated)}` is logged, and is also the name of a loss term.")

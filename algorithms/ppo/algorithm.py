@@ -1,20 +1,17 @@
-"""PPO as an RLlib algorithm."""
+"""PPO as an RLlib `Algorithm`. Its loss is in `objective.py`."""
 
+from rollcast.algorithms.base.config import SamplingConfig
 from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
-from rollcast.algorithms.on_policy.config import OnPolicyConfig
+from rollcast.algorithms.ppo.description import DESCRIPTION
 from rollcast.algorithms.ppo.objective import PPOObjective
-from rollcast.algorithms.ppo.settings import PPOSettings
+
+
+class PPOConfig(SamplingConfig):
+    def __init__(self, algo_class: type[OnPolicyAlgorithm] | None = None) -> None:
+        super().__init__(algo_class or PPO)
 
 
 class PPO(OnPolicyAlgorithm):
+    description = DESCRIPTION
+    config_class = PPOConfig
     objective_class = PPOObjective
-    settings_class = PPOSettings
-
-    @classmethod
-    def get_default_config(cls) -> "PPOConfig":
-        return PPOConfig(cls)
-
-
-class PPOConfig(OnPolicyConfig):
-    def __init__(self, algo_class: type[OnPolicyAlgorithm] = PPO) -> None:
-        super().__init__(algo_class)

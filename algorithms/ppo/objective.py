@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from rollcast.algorithms.on_policy.objective import Batch, Objective
+from rollcast.algorithms.on_policy.objective import Objective
 from rollcast.algorithms.ppo.settings import PPOSettings
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.training import losses
+from rollcast.training.trainer import Batch
 
 
 class PPOObjective(Objective[PPOSettings]):

@@ -1,6 +1,10 @@
 """Independent random streams from one run seed."""
 
+import contextlib
 import enum
+import random
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +27,8 @@ class Stream(enum.IntEnum):
     DATA_ORDER = 12
     HELD_OUT = 13
     WINDOWS = 14
+    LEARNER_GLOBALS = 15
+    DRIVER_GLOBALS = 16
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
@@ -36,3 +42,28 @@ def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
 def draw_seed(rng: np.random.Generator) -> int:
     """Draw a seed of 32 bits, the most that every simulator accepts."""
     return int(rng.integers(2**32))
+
+
+class GlobalGenerators:
+    """A private state of `random` and `np.random`, for users' code that draws from those.
+
+    It is swapped in for a block at a time, so the program that runs Rollcast keeps its own streams.
+    """
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._python = random.Random(draw_seed(rng)).getstate()
+        self._numpy: Any = np.random.RandomState(draw_seed(rng)).get_state()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        python, numpy = random.getstate(), np.random.get_state()
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        self._python, self._numpy = python, numpy

@@ -10,9 +10,9 @@ from helpers import ENVS, SMALL, same_weights, settings, weights_of
 from rollcast import InputError, Policy
 from rollcast.algorithms import PPO, PPOConfig
 from rollcast.algorithms.base import ray_private, rendezvous
+from rollcast.algorithms.base.learner import RollcastLearner
 from rollcast.algorithms.base.placement import Placement
 from rollcast.algorithms.base.workers import WorkerGroup, bundle_indices
-from rollcast.algorithms.on_policy.learner import OnPolicyLearner
 from rollcast.nn import runtime
 
 
@@ -66,7 +66,9 @@ def test_statistics_are_merged_and_no_two_envs_share_a_stream(build):
     algorithm.train()
     merged = algorithm.get_state()["policy"]["normalizers"]["observations"]
     algorithm.train()
-    in_use = algorithm.env_runner_group.foreach_env_runner(lambda r: r.collector.actor.moments)
+    in_use = algorithm.env_runner_group.foreach_env_runner(
+        lambda r: r.collector.actor.observation_stats
+    )
     assert [(m.count, m.mean) for m in in_use] == [(128, merged["mean"])] * 2
 
 
@@ -191,9 +193,9 @@ def test_deterministic_kernels_are_on_during_an_update_only(build, monkeypatch):
     monkeypatch.setattr(runtime, "choose_device", lambda *_: runtime.CPU)
     algorithm = build(num_gpus_per_learner=1, deterministic_cuda=True)
     (learner,) = algorithm.learner_group.foreach_learner(lambda learner: learner)
-    assert isinstance(learner.get(), OnPolicyLearner)
+    assert isinstance(learner.get(), RollcastLearner)
     during = []
-    learner.get().updater.objective.stop_after_epoch = lambda _: during.append(
+    learner.get().trainers["default_policy"].objective.stop_after_epoch = lambda _: during.append(
         torch.are_deterministic_algorithms_enabled()
     )
     algorithm.train()

@@ -12,7 +12,7 @@ from helpers import ENVS, python, same_weights, weights_of
 from recordings import pick, save_csv, save_npz, save_parquet, table
 from rollcast import InputError, NonFiniteError, Policy
 from rollcast.algorithms import DT, PPO, DTConfig, MultiAgentSegmentationBuffer
-from rollcast.evaluation.episodes import play, play_together
+from rollcast.evaluation.episodes import play
 
 SMALL = {
     "seed": 0,
@@ -132,7 +132,7 @@ def test_defaults_and_scales_come_from_the_data_and_travel_with_the_policy(dt, t
     assert (algorithm.config.horizon, algorithm.config.target_return) == (3, 7)
     assert "`horizon` is 3" in caplog.text
     assert "`target_return` is 7" in caplog.text
-    network = Policy.load(algorithm.save_to_path(tmp_path / "saved")).actor().network
+    network = Policy.load(algorithm.save_to_path(tmp_path / "saved")).actor.network
     np.testing.assert_allclose(network.observation_mean, columns["obs"].mean(0), rtol=1e-6)
     np.testing.assert_allclose(
         network.observation_deviation, [columns["obs"][:, 0].std(), 1], rtol=1e-6
@@ -228,8 +228,8 @@ def test_batched_evaluation_plays_as_the_loaded_policy_does(dt, tmp_path):
         table(LENGTHS, features=4) | {"obs": np.zeros((51, 4))}, env="CartPole-v1", horizon=9
     )
     recipe, policy = algorithm._recipe, Policy.load(algorithm.save_to_path(tmp_path / "saved"))
-    together = play_together(algorithm.get_policy().actor(), recipe, 40, 5, None)
-    alone = play(policy, recipe.make(), recipe, 1, 5)
+    together = play(algorithm.get_policy(), recipe, 40, 5, num_envs=32)
+    alone = play(policy, recipe, 1, 5)
     assert (len(together.returns), together.returns[0]) == (40, alone.returns[0])
     assert len(set(together.lengths)) > 1
     assert max(together.lengths) > 9
@@ -307,7 +307,10 @@ def test_two_learners_take_the_step_of_one_on_the_joined_batch(dt, tmp_path):
     one = dt(columns, before_learn_on_batch=replay, **one_update)
     results = [algorithm.train()["learners"]["default_policy"] for algorithm in (two, one)]
     assert results[0] == pytest.approx(results[1], rel=1e-4)
-    moments = [a.get_state()["state"]["optimizers"]["default_policy"]["mean"] for a in (two, one)]
+    moments = [
+        a.get_state()["state"]["trainers"]["default_policy"]["optimizer"]["mean"]
+        for a in (two, one)
+    ]
     for name, moment in moments[0].items():
         np.testing.assert_allclose(moment, moments[1][name], atol=1e-7, rtol=1e-4)
     replicas = two.learner_group.foreach_learner(

@@ -59,7 +59,7 @@ def test_a_runner_that_dies_or_hangs_is_replaced(build, caplog, number):
     assert "Env runner 1" in caplog.text
     assert [pid in pids for pid in on_runners(lambda _: os.getpid())] == [False, True]
     assert all(same_weights(own, weights) for own in on_runners(lambda r: r.module.get_state()))
-    assert on_runners(lambda runner: runner.collector.actor.moments.count) == [128, 128]
+    assert on_runners(lambda runner: runner.collector.actor.observation_stats.count) == [128, 128]
     assert algorithm.get_state()["policy"]["normalizers"]["observations"]["count"] == 256
 
 

@@ -133,7 +133,11 @@ def test_a_saved_policy_acts(learn, build, tmp_path):
     for acting in (None, policy.save_to_path(tmp_path)):
         algorithm = learn(**TINY, **IN_AN_ENV, env=f"{ENVS}:Dial", acting_policy=acting)
         algorithm.train()
-        means.append(algorithm.get_state()["state"]["learner"]["moments"]["rewards"]["mean"].item())
+        means.append(
+            algorithm.get_state()["state"]["trainers"]["default_policy"]["moments"]["rewards"][
+                "mean"
+            ].item()
+        )
     assert means == [pytest.approx(1.5, abs=0.2), 2]
     saved = algorithm.save_to_path()
     policy.train()

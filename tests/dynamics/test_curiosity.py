@@ -30,7 +30,7 @@ def test_a_transition_that_breaks_the_rule_earns_most():
     settings = CuriositySettings.parse({"weight": 2, "env_reward_weight": 0.5})
     curiosity = Curiosity(build_network(settings, source.actor.spec, 0), settings, Collectives(), 4)
     for batch in range(4):
-        rollout, _ = source.collect(64, np.random.default_rng(batch), for_dynamics=True)
+        rollout, _ = source.collect(64, np.random.default_rng(batch), keeps_raw=True)
         rollout.tail_obs["raw_vector"][rollout.columns["tail"][-1, 2], 2] += 3 * (batch == 3)
         rewards, metrics = curiosity.update(rollout, np.full((64, 4), 10.0), 0, rng())
         if batch == 2:

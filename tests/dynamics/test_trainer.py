@@ -222,7 +222,7 @@ def test_a_rollout_gives_raw_steps_and_each_episodes_last_observation():
     source.actor.set_observation_stats(
         report.observations + source.collect(1, rng())[1].observations
     )
-    (lane,), next_obs = transitions(source.collect(3, rng(), for_dynamics=True)[0], network)
+    (lane,), next_obs = transitions(source.collect(3, rng(), keeps_raw=True)[0], network)
     assert lane["obs"].ravel().tolist() == [2, 3, 0, 1]
     assert lane["first"].tolist() == [False, False, True, False]
     assert lane["acted"].tolist() == [True, False, True, True]
@@ -232,7 +232,7 @@ def test_a_rollout_gives_raw_steps_and_each_episodes_last_observation():
 def test_a_native_envs_reset_steps_stay_out():
     source = collector(max_episode_steps=3)
     network = build_network(DynamicsSettings(), source.actor.spec, 0)
-    parts = [transitions(source.collect(n, rng(), for_dynamics=True)[0], network) for n in (3, 5)]
+    parts = [transitions(source.collect(n, rng(), keeps_raw=True)[0], network) for n in (3, 5)]
     lane = joined([part.lanes[0] for part in parts])
     assert lane["first"].tolist() == [True, False, False, False] * 2
     moved = lane["obs"][:-1, 0] + 0.02 * lane["obs"][:-1, 1]  # CartPole's own rule

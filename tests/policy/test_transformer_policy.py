@@ -93,7 +93,7 @@ def test_every_way_to_act_agrees_with_the_others_and_with_training(
         state = json.loads(json.dumps([part.tolist() for part in state]))
         np.testing.assert_equal([action, episode.act(obs, reward=reward)], [expected] * 2)
 
-    actor, count = policy.actor(), len(REWARDS)
+    actor, count = policy.actor, len(REWARDS)
     steps = {
         "obs": np.stack([actor.flatten(obs) for obs in seen]),
         "actions": actor.coding.encode(np.array(chosen)),
@@ -109,7 +109,7 @@ def test_a_batch_gives_the_bits_of_single_calls():
     policy = policy_of(embed_dim=64)
     results = [policy.compute_single_action(obs) for obs in observations_for(policy)]
     together = Context(*map(np.stack, zip(*(state for _, state, _ in results), strict=True)))
-    assert np.array_equal(policy.actor().choose(together)[0], [action for action, *_ in results])
+    assert np.array_equal(policy.actor.choose(together)[0], [action for action, *_ in results])
 
 
 def test_a_replaced_action_enters_the_context_and_exploring_samples():

@@ -2,7 +2,8 @@ import pytest
 from ray.rllib.algorithms.ppo import PPOConfig as RLlibPPOConfig
 
 from helpers import ROOT, history, rollcast
-from rollcast.settings import rllib_keys, yaml_io
+from rollcast.algorithms.ppo.rllib_files import PPO_DEFAULTS
+from rollcast.settings import yaml_io
 
 SAMPLES = ROOT.parent / "shared/data/rllib_experiments"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="RLlib's sample files are absent")
@@ -37,7 +38,7 @@ def test_what_a_file_leaves_out_is_as_in_the_installed_rllib(dry_run):
         "sample_timeout_s",
         "max_num_env_runner_restarts",
     }
-    assert rllib_keys.PPO_DEFAULTS.keys() - shared == {"train_batch_size", "adam_epsilon"}
+    assert PPO_DEFAULTS.keys() - shared == {"train_batch_size", "adam_epsilon"}
     model = {key: value for key, value in config["model"].items() if key in stock.model}
     # RLlib chooses its filters by the image, which is why such files are refused.
     assert {key for key, value in model.items() if value != stock.model[key]} == {"conv_filters"}

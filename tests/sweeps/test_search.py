@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from helpers import pays
 from rollcast import InputError, metrics
+from rollcast.experiment import sweep_metric
 from rollcast.settings.search import Space
 from rollcast.settings.sweep import Sweep
 from rollcast.storage.records import TrialRecord
@@ -150,6 +151,6 @@ def test_every_metric_that_can_rank_is_reported(study_of, build):
     from rollcast.storage.history import flatten
 
     plan = study_of(config={"evaluation_interval": 1}).plan({})
-    assert set(metrics.rankable(plan)) <= flatten(build(evaluation_interval=1).train()).keys()
-    assert metrics.key_of("episode_return", plan) == metrics.EVALUATION_RETURN
-    assert metrics.key_of("episode_return", study_of().plan({})) == metrics.TRAINING_RETURN
+    assert set(sweep_metric.rankable(plan)) <= flatten(build(evaluation_interval=1).train()).keys()
+    assert sweep_metric.key_of("episode_return", plan) == metrics.EVALUATION_RETURN
+    assert sweep_metric.key_of("episode_return", study_of().plan({})) == metrics.TRAINING_RETURN

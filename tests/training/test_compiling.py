@@ -30,7 +30,7 @@ SLOW = ("everything", "masks", "memory", "pixels")
 
 def learned(device="cpu", **changes):
     updater, rollout = learning(device=device, **changes)
-    metrics = [updater.update(rollout, 0, rng()) for _ in range(2)][-1]
+    metrics = [updater.learn(rollout, 0, rng()) for _ in range(2)][-1]
     return metrics, [
         t.cpu() for t in (*updater.optimizer.buffers(), *updater.objective.state.values())
     ]
@@ -128,7 +128,7 @@ def scaled_by(factor):
 def test_a_loss_that_a_trace_would_freeze_is_refused(factor, message):
     updater, rollout = learning(scaled_by(factor), compile=True)
     with pytest.raises(InputError, match=message):
-        updater.update(rollout, 0, rng())
+        updater.learn(rollout, 0, rng())
 
 
 @needs_compiler
@@ -143,7 +143,7 @@ def test_an_objective_that_changes_a_python_value_is_refused():
 
     updater, rollout = learning(Adapting, compile=True)
     with pytest.raises(InputError, match="changed its `own`"):
-        updater.update(rollout, 0, rng())
+        updater.learn(rollout, 0, rng())
 
 
 @needs_compiler

@@ -42,7 +42,7 @@ def test_a_native_envs_reset_rows_count_nowhere():
     assert {outcome[:2] for _, outcome in report.episodes} == {(3.0, 3)}
 
     updater, rollout = learning(Recording, steps=8, max_episode_steps=3, num_epochs=1)
-    updater.update(rollout, 0, rng())
+    updater.learn(rollout, 0, rng())
     assert torch.cat([batch["rewards"] for batch in updater.objective.batches]).tolist() == [1] * 24
 
 
@@ -50,7 +50,7 @@ def test_a_native_envs_reset_rows_count_nowhere():
 def test_a_time_limit_bootstraps_from_the_episodes_last_observation(mode):
     changes = {"max_episode_steps": 1, "gym_env_vectorize_mode": mode, "lr": 0, "num_epochs": 1}
     updater, rollout = learning(Recording, steps=2, **changes)
-    updater.update(rollout, 0, rng())
+    updater.learn(rollout, 0, rng())
     last = rollout.tail_obs["vector"][rollout.columns["tail"][rollout.columns["valid"]]]
     assert np.abs(last[:, 3]).min() > 0.2  # one push has spun the pole, so it is no fresh state
     expected = 1 + 0.99 * updater.objective.network.values(torch.from_numpy(last)).detach()
@@ -107,7 +107,7 @@ def test_each_training_setting_changes_the_update(change):
     results = []
     for changes in ({}, {}, change):
         updater, rollout = learning(**changes)
-        updater.update(rollout, 0, rng())
+        updater.learn(rollout, 0, rng())
         results.append(updater.optimizer.weights)
     assert torch.equal(results[0], results[1])
     assert not torch.equal(results[0], results[2])
@@ -115,7 +115,7 @@ def test_each_training_setting_changes_the_update(change):
 
 def test_each_epoch_sees_every_row_once_with_standardised_advantages():
     updater, rollout = learning(Recording, env="Pendulum-v1", minibatch_size=50)
-    assert updater.update(rollout, 0, rng())["num_updates"] == 6
+    assert updater.learn(rollout, 0, rng())["num_updates"] == 6
     batches = updater.objective.batches
     assert [len(batch["obs"]["vector"]) for batch in batches] == [43, 43, 42] * 2
     first, second = (torch.cat([b["advantages"] for b in batches[i : i + 3]]) for i in (0, 3))
@@ -126,20 +126,20 @@ def test_each_epoch_sees_every_row_once_with_standardised_advantages():
 
 def test_the_target_kl_ends_the_epochs():
     updater, rollout = learning(num_epochs=9, target_kl=1e-12)
-    assert updater.update(rollout, 0, rng())["num_updates"] == 2
+    assert updater.learn(rollout, 0, rng())["num_updates"] == 2
 
 
 @pytest.mark.parametrize(("target", "factor"), [(1e-12, 1.5), (10, 0.5)])
 def test_the_kl_penalty_adapts(target, factor):
     updater, rollout = learning(use_kl_loss=True, kl_coeff=2, kl_target=target)
-    used = [updater.update(rollout, 0, rng())["curr_kl_coeff"] for _ in range(3)]
+    used = [updater.learn(rollout, 0, rng())["curr_kl_coeff"] for _ in range(3)]
     assert used == [2, 2 * factor, 2 * factor**2]
 
 
 def test_schedules_change_the_same_tensors():
     updater, rollout = learning(clip_param=[[0, 0.4], [100, 0.0]])
     clip = updater.objective.current["clip_param"]
-    assert updater.update(rollout, 25, rng())["curr_clip_param"] == pytest.approx(0.3)
+    assert updater.learn(rollout, 25, rng())["curr_clip_param"] == pytest.approx(0.3)
     assert clip.item() == pytest.approx(0.3)
 
 
@@ -164,7 +164,7 @@ def test_a_bad_loss_is_named_and_changes_nothing(loss, error, message):
     updater, rollout = learning(Own)
     before = [buffer.clone() for buffer in updater.optimizer.buffers()]
     with pytest.raises(error, match=message):
-        updater.update(rollout, 0, rng())
+        updater.learn(rollout, 0, rng())
     torch.testing.assert_close(updater.optimizer.buffers(), before, rtol=0, atol=0)
 
 
@@ -200,7 +200,7 @@ def test_a_gpu_takes_the_cpus_step(changes):
     results = []
     for device in ("cpu", "cuda"):
         updater, rollout = learning(device=device, **changes)
-        updater.update(rollout, 0, rng())
+        updater.learn(rollout, 0, rng())
         results.append(updater.optimizer.weights.cpu())
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 

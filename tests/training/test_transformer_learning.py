@@ -149,5 +149,5 @@ def test_a_gpu_finds_the_cpus_losses(actions):
         network = transformer(actions).to(device)
         updater = DTTrainer(network, dt_settings(**ALL_LOSSES), Collectives())
         batch = {name: column.numpy() for name, column in segments(network).items()}
-        results.append(updater.update([(batch, 0.01)] * 3))
+        results.append(updater.learn([(batch, 0.01)] * 3))
     assert results[1] == pytest.approx(results[0], rel=1e-3)

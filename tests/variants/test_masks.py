@@ -56,7 +56,7 @@ def test_without_masks_that_env_does_raise(build):
 def test_two_legal_actions_of_2000_keep_everything_finite():
     changes = {"entropy_coeff": 0.1, "use_kl_loss": True, "env_config": {"sizes": [2000]}}
     updater, rollout = learning(env=LOCKS, **changes)
-    metrics = updater.update(rollout, 0, rng())
+    metrics = updater.learn(rollout, 0, rng())
     assert metrics["entropy"] == pytest.approx(np.log(2), abs=1e-3)
     assert 0 < metrics["mean_kl_loss"] < 1e-3
     assert all(torch.isfinite(buffer).all() for buffer in updater.optimizer.buffers())

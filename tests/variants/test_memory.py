@@ -63,7 +63,7 @@ def test_a_native_envs_reset_row_leaves_no_trace_in_the_state():
 def test_a_gradient_goes_back_max_seq_len_steps(longest):
     changes = {"env": "Pendulum-v1", "model": GRU | {"max_seq_len": longest}}
     updater, rollout = learning(Recording, **changes)
-    updater.update(rollout, 0, rng())
+    updater.learn(rollout, 0, rng())
     obs = updater.objective.batches[0]["obs"]
     obs["vector"].requires_grad_()
     updater.objective.network.values(obs)[7].backward()

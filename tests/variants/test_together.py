@@ -104,7 +104,7 @@ def test_the_learners_log_probabilities_are_those_of_a_policy_acting_step_by_ste
     for rollout in rollouts:
         objective = Recording(source.actor.network, given)
         rollout.columns["step"] = np.arange(17 * 4).reshape(4, 17).T.copy()
-        OnPolicyTrainer(objective, Collectives()).update(rollout, 0, rng())
+        OnPolicyTrainer(objective, Collectives()).learn(rollout, 0, rng())
         by_step = {}
         for batch in objective.batches:
             log_probs = source.actor.network(batch["obs"])[0].log_prob(batch["actions"])

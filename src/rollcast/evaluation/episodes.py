@@ -1,4 +1,4 @@
-"""Greedy episodes, played as any caller of `Policy` would play them."""
+"""Play greedy episodes with a policy."""
 
 import contextlib
 import functools
@@ -8,21 +8,19 @@ from typing import Any
 import numpy as np
 
 from rollcast import seeding
-from rollcast.algorithms.dt.actor import DTActor
 from rollcast.envs.outcomes import Episodes, Outcome
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.steps import EnvReader, checked_reset, checked_step, info_numbers
 from rollcast.envs.wrappers import begin_task, check_tasks
 from rollcast.errors import InputError, NonFiniteError, notices
-from rollcast.policy.actor_critic_policy import ActorCriticPolicy
 from rollcast.policy.policy import Episode, Policy
-from rollcast.preprocessing.features import VECTOR, Features
+from rollcast.preprocessing.features import VECTOR, Features, picked, stacked
 from rollcast.preprocessing.observations import Flattener, flattener
 from rollcast.preprocessing.spec import PolicySpec, layout
 
 # A greedy policy can walk into a wall for ever, in an env where a sampling one would not.
 STEP_LIMIT = 100_000
-_MOST_ENVS_AT_ONCE = 32
+MAX_ENVS = 32  # in which one evaluation plays at once
 
 
 def check_fits(policy: Policy | PolicySpec, env: Env, which: str = "The evaluation env") -> None:
@@ -33,17 +31,13 @@ def check_fits(policy: Policy | PolicySpec, env: Env, which: str = "The evaluati
             raise InputError(f"{which} has the `{space}` {found}, but the policy has {expected}.")
 
 
-def spec_of(policy: Policy) -> PolicySpec | None:
-    return policy.actor.spec if isinstance(policy, ActorCriticPolicy) else None
-
-
 class EnvEpisode:
     """One episode in an env, whose observations and rewards are checked as they come."""
 
     def __init__(
         self, env: Env, recipe: EnvRecipe, seed: int | None, spec: PolicySpec | None, index: int = 0
     ) -> None:
-        """`spec` is an actor-critic's. Tasks take turns, by the episode's `index`."""
+        """`spec` is the actor's `reader_spec`. Episodes take the tasks in turn, by `index`."""
         self._env, self.name, settings = env, recipe.name, recipe.settings
         self._task, self._info_metrics = None, settings.info_metrics
         if settings.tasks:
@@ -71,6 +65,7 @@ class EnvEpisode:
         return features
 
     def ask(self, episode: Episode, **options: Any) -> Any:
+        """Return the action that `episode` chooses for the current observation."""
         mask = self._read and self._read.separate_mask(self._info, self.steps)
         try:
             return episode.act(self.observation, self.reward, action_mask=mask, **options)
@@ -116,40 +111,49 @@ def seed_of(index: int, seed: int, recipe: EnvRecipe) -> int | None:
 
 
 def play(
-    policy: Policy, env: Env, recipe: EnvRecipe, episodes: int, seed: int, target: Any = None
+    policy: Policy,
+    recipe: EnvRecipe,
+    episodes: int,
+    seed: int,
+    target_return: float | None = None,
+    num_envs: int = 1,
+    render_mode: str | None = None,
 ) -> Episodes:
-    outcomes = []
-    for index in range(episodes):
-        game = EnvEpisode(env, recipe, seed_of(index, seed, recipe), spec_of(policy), index)
-        episode = policy.start_episode(target)
-        while not game.is_over:
-            game.step(game.ask(episode))
-        outcomes.append(game.outcome())
-    return Episodes(outcomes, recipe.settings)
+    """Play greedy episodes in new envs, up to `num_envs` at a time, with one batched call a step.
 
-
-def play_together(
-    actor: DTActor, recipe: EnvRecipe, episodes: int, seed: int, target: float | None
-) -> Episodes:
-    """Step the episodes as a batch. The first reset takes `seed`, and the others draw from it."""
-    rng = seeding.generator(seed, seeding.Stream.EVALUATION)
-    seeds = [seed, *(seeding.draw_seed(rng) for _ in range(episodes - 1))]
+    The first reset takes `seed`. A single env goes on in that random stream. With more, each
+    episode has a seed of its own, so that it does not matter which env plays it.
+    """
+    if num_envs == 1:
+        seeds = [seed_of(index, seed, recipe) for index in range(episodes)]
+    else:
+        rng = seeding.generator(seed, seeding.Stream.EVALUATION)
+        seeds = [seed, *(seeding.draw_seed(rng) for _ in range(episodes - 1))]
     played: list[EnvEpisode] = []
     with contextlib.ExitStack() as opened:
         envs = [
-            opened.enter_context(contextlib.closing(recipe.make(vector_index=index)))
-            for index in range(min(episodes, _MOST_ENVS_AT_ONCE))
+            opened.enter_context(contextlib.closing(recipe.make(0, index, render_mode)))
+            for index in range(min(episodes, num_envs))
         ]
-        while waiting := seeds[len(played) :]:
-            turns = enumerate(zip(envs, waiting, strict=False), len(played))
-            games = [EnvEpisode(env, recipe, own, None, index) for index, (env, own) in turns]
-            played += games
-            context = actor.begin(len(games), target)
-            while games:
-                observations = np.stack([game.features()[VECTOR] for game in games])
-                context = context.advanced(observations, np.array([g.reward or 0 for g in games]))
-                for game, action in zip(games, actor.choose(context)[0], strict=True):
-                    game.step(action.item() if actor.coding.is_discrete else np.asarray(action))
-                context = context.of([not game.is_over for game in games])
-                games = [game for game in games if not game.is_over]
-    return Episodes([game.outcome() for game in played], recipe.settings)
+        check_fits(policy, envs[0])
+        for first in range(0, episodes, num_envs):
+            batch = [
+                EnvEpisode(env, recipe, seeds[index], policy.actor.reader_spec, index)
+                for index, env in zip(range(first, episodes), envs, strict=False)
+            ]
+            _play_to_the_end(policy, batch, target_return)
+            played += batch
+    return Episodes([episode.outcome() for episode in played], recipe.settings)
+
+
+def _play_to_the_end(policy: Policy, running: list[EnvEpisode], target: float | None) -> None:
+    actor, space = policy.actor, policy.action_space
+    state = actor.initial_state(len(running), target)
+    while running:
+        observations = stacked([episode.features() for episode in running])
+        step = actor.step(observations, state, np.array([each.reward or 0.0 for each in running]))
+        step.require_finite()
+        for index, episode in enumerate(running):
+            episode.step(step.action_of(index, space))
+        state = picked(step.state, [not episode.is_over for episode in running])
+        running = [episode for episode in running if not episode.is_over]

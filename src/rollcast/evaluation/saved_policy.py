@@ -11,7 +11,6 @@ import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rollcast import registry, seeding
-from rollcast.algorithms.dt.policy import DTPolicy
 from rollcast.data import writers
 from rollcast.envs.outcomes import Episodes, Outcome
 from rollcast.envs.recipe import Env, EnvRecipe
@@ -21,9 +20,7 @@ from rollcast.evaluation.episodes import (
     EnvEpisode,
     check_fits,
     play,
-    play_together,
     seed_of,
-    spec_of,
 )
 from rollcast.nn.custom_encoder import with_code
 from rollcast.policy.policy import Policy, policy_from, read_policy
@@ -42,6 +39,7 @@ class PolicyEvaluator:
     usual_episodes: int
     seed: int
     target_return: float | None
+    num_envs: int
 
     @classmethod
     def of(
@@ -73,20 +71,19 @@ class PolicyEvaluator:
             )
         own = EvaluationSettings.parse(evaluation)
         recipe = EnvRecipe(own.evaluation_config.laid_over(EnvironmentSettings.parse(env)))
-        if target is None and isinstance(policy, DTPolicy):
-            target = policy.actor().spec.target_return
-        return cls(folder, policy, recipe, own.evaluation_duration, seed, target)
+        if target is None:
+            target = policy.actor.target_return
+        num_envs = registry.describe_policy(document["spec"]["kind"]).evaluation_envs
+        return cls(folder, policy, recipe, own.evaluation_duration, seed, target, num_envs)
 
     def evaluate(self, episodes: int | None, render: bool, film: Path | None) -> dict[str, Any]:
         policy, count = self.policy, episodes or self.usual_episodes
         if film:
             video.record(policy, self.recipe, self.seed, film, self.target_return)
-        with self._env(render) as env:
-            arguments = (self.recipe, count, self.seed, self.target_return)
-            if isinstance(policy, DTPolicy) and not render:
-                played = play_together(policy.actor(), *arguments)
-            else:
-                played = play(policy, env, *arguments)
+        num_envs, render_mode = (1, "human") if render else (self.num_envs, None)
+        played = play(
+            policy, self.recipe, count, self.seed, self.target_return, num_envs, render_mode
+        )
         return {"policy": mirrors.shown(self.folder), **self._outcome(played)}
 
     def collect(self, out: Path, episodes: int, explore: bool, random: float) -> dict[str, Any]:
@@ -96,7 +93,7 @@ class PolicyEvaluator:
         acting = "sampling" if explore else "greedy"
         acting += f", {random:.0%} random actions" if random else ""
         outcomes: list[Outcome] = []
-        spec = spec_of(self.policy)
+        spec = self.policy.actor.reader_spec
         if spec and ObservationReader(spec).graphs:
             raise InputError("A dataset cannot hold the Graph observations of this policy's env.")
 
@@ -109,7 +106,8 @@ class PolicyEvaluator:
                 yield self._record(game, env, explore, random, rng)
                 outcomes.append(game.outcome())
 
-        with self._env(render=False) as env:
+        with contextlib.closing(self.recipe.make()) as env:
+            check_fits(self.policy, env)
             origin = f"A Rollcast policy in {self.recipe.name}: {acting}, from seed {self.seed}."
             writers.write(out, recordings(env), env.observation_space, env.action_space, origin)
         outcome = self._outcome(Episodes(outcomes, self.recipe.settings))
@@ -140,12 +138,6 @@ class PolicyEvaluator:
         )
         stacked, taken = columns
         return writers.Recording(stacked, np.asarray(taken), np.array(rewards), game.is_terminated)
-
-    @contextlib.contextmanager
-    def _env(self, render: bool) -> Iterator[Env]:
-        with contextlib.closing(self.recipe.make(render_mode="human" if render else None)) as env:
-            check_fits(self.policy, env)
-            yield env
 
     def _outcome(self, played: Episodes) -> dict[str, Any]:
         tasks = {name: played.of_task(name) for name in self.recipe.settings.task_names}

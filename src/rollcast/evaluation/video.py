@@ -13,7 +13,7 @@ import numpy as np
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.wrappers import picture_of
 from rollcast.errors import InputError, missing_extra
-from rollcast.evaluation.episodes import EnvEpisode, check_fits, spec_of
+from rollcast.evaluation.episodes import EnvEpisode, check_fits
 from rollcast.policy.policy import Episode, Policy
 from rollcast.storage import atomic, mirrors
 
@@ -47,7 +47,10 @@ def record(policy: Policy, recipe: EnvRecipe, seed: int, file: Path, target: Any
         options: dict[str, Any] = {"duration": 1000 / rate, "loop": 0}
         if file.suffix.lower() == ".mp4":
             options = {"fps": rate, "macro_block_size": 1}
-        game, written = EnvEpisode(env, recipe, seed, spec_of(policy)), Path(scratch, file.name)
+        game, written = (
+            EnvEpisode(env, recipe, seed, policy.actor.reader_spec),
+            Path(scratch, file.name),
+        )
         with imageio.get_writer(written, **options) as writer:
             for frame in _frames(game, policy.start_episode(target), env):
                 writer.append_data(frame)

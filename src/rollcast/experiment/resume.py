@@ -62,8 +62,7 @@ def plan_resume(run: RunFolder, overrides: Overrides) -> tuple[ExperimentSpec, l
     if not study.is_sweep and overrides and progress and (reached := study.stop.reached(progress)):
         study = ExperimentSpec({**study.values, "stop": _extended(study.stop, reached, overrides)})
     if overrides or started[0].record().status != "TERMINATED":
-        settings = study.trial_spec_of(started[0].record()).settings
-        preflight.check(settings, started[0].latest_checkpoint(), resumes=True)
+        preflight.check(study.trial_spec_of(started[0].record()), started[0].latest_checkpoint())
     if study.stop != saved.stop:
         _warn_of_a_spent_learning_rate(plans[0], study.stop)
     return study, plans

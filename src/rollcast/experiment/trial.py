@@ -38,8 +38,11 @@ class Trial:
             mirrors.download(folder.path)
             latest = folder.latest_checkpoint()
             checkpoint = Checkpoint.read(latest) if latest else None
-            self._build(checkpoint.progress[plan.settings.clock] if checkpoint else 0)
-            opened.callback(lambda: self.algorithm.stop())  # whichever algorithm it is by then
+            position = checkpoint.progress[plan.settings.clock] if checkpoint else 0
+            self._settings = settings = plan.settings_at(position)
+            algorithm = algorithm_class(plan.experiment.run, settings.python_path)
+            self.algorithm = algorithm(settings.as_dict())
+            opened.callback(self.algorithm.stop)
             if checkpoint:
                 self.algorithm.set_state(vars(checkpoint))
             elif plan.initial_weights:
@@ -71,11 +74,9 @@ class Trial:
     def iterate(self) -> list[int]:
         """Run one iteration, and return the milestones that it passed."""
         before = self._position
-        if self._plan.settings_at(before) is not self._settings:
-            state = self.algorithm.get_state()
-            self.algorithm.stop()
-            self._build(before)
-            self.algorithm.set_state(state)
+        if (settings := self._plan.settings_at(before)) is not self._settings:
+            self._settings = settings
+            self.algorithm.reconfigure(settings)
         result = self.algorithm.train()  # type: ignore[no-untyped-call]
         after = self._position
         passed = [steps for steps in self._job.milestones if before < steps <= after]
@@ -112,11 +113,6 @@ class Trial:
     @property
     def _position(self) -> int:
         return int(self._progress[self._settings.clock])
-
-    def _build(self, position: int) -> None:
-        self._settings = self._plan.settings_at(position)
-        run, python_path = self._plan.experiment.run, self._settings.python_path
-        self.algorithm = algorithm_class(run, python_path)(self._settings.as_dict())
 
     def _is_finished(self) -> bool:
         return bool(self._plan.experiment.stop.reached(self._progress))

@@ -60,9 +60,11 @@ class ActorCritic(nn.Module):
     def values(self, obs: Inputs | Tensor) -> Tensor:
         return self._values((self.critic_trunk or self.trunk)(_as_inputs(obs)))
 
-    def use_bf16(self, is_wanted: bool) -> None:
+    def check_bf16(self, is_wanted: bool) -> None:
         if is_wanted and not self.trunk.images:
             raise InputError("`bf16` has no effect: it is for the CNN, and this policy has none.")
+
+    def use_bf16(self, is_wanted: bool) -> None:
         for module in self.modules():
             if isinstance(module, CNN):
                 module.uses_bf16 = is_wanted

@@ -1,35 +1,113 @@
-"""The one definition of "raw observation in, env action out".
+"""Choosing actions for a batch of episodes.
 
-Runners, evaluation and `Policy` all go read -> recall -> normalize -> act -> head through this.
+Env runners, evaluation, `Policy` and the server all act through an actor's `step`. The ONNX export
+restates it in torch, and checks its graph against it.
 """
 
-import numpy as np
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from gymnasium import spaces
+
+from rollcast.errors import InputError, NonFiniteError
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.nn.numpy_forward import fastest_act
 from rollcast.preprocessing.features import VECTOR, Features
+from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.memory import Memory, State
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
-from rollcast.preprocessing.spaces import Array
+from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import PolicySpec
 
 
-class Actor:
+class ActorStep(NamedTuple):
+    """The result of one step. Every array has a row for each episode."""
+
+    env_actions: Array
+    state: State
+    """To pass with the episodes' next observations."""
+    inputs: Features
+    """The observations with what is remembered of earlier steps, before normalising."""
+    outputs: Array
+    """The network's: logits, or the parameters of a continuous action."""
+    actions: Array
+    """In the network's terms, as a loss needs them."""
+
+    def require_finite(self) -> None:
+        if not np.isfinite(self.outputs).all():
+            raise NonFiniteError("The network's output for this observation is not finite.")
+
+    def action_of(self, episode: int, space: Space) -> Any:
+        """One episode's action, as `env.step` takes it."""
+        action = self.env_actions[episode, ...]
+        return action.item() if isinstance(space, spaces.Discrete) else action
+
+
+class BatchActor(Protocol):
+    """What evaluation needs of any kind of policy."""
+
+    reader_spec: PolicySpec | None
+    """How it reads raw observations and masks. None if it only flattens them."""
+    target_return: float | None
+    """The return that it aims for by default, if it is conditioned on one."""
+
+    def initial_state(self, episodes: int, target_return: float | None = None) -> State: ...
+
+    def step(self, observations: Features, state: State, rewards: Array) -> ActorStep:
+        """Choose greedy actions. `rewards` are those that the previous actions earned."""
+
+
+class Actor(BatchActor):
+    """Acts with an actor-critic: recall earlier steps, normalise, run the network, choose."""
+
     def __init__(self, spec: PolicySpec, network: ActorCritic) -> None:
-        self.spec, self.network, self.head = spec, network.eval(), network.head
+        self.spec = self.reader_spec = spec
+        self.target_return = None
+        self.network, self.head = network.eval(), network.head
         self.read = ObservationReader(spec)
         self.memory = Memory(spec, self.read, network.state_size)
-        self.act = fastest_act(network)
+        self.forward = fastest_act(network)
         self._continuous = np.tile(self.read.flatten.continuous, spec.frame_stack)
         self.set_observation_stats(RunningMeanStd.empty(self._continuous.shape))
 
-    def set_observation_stats(self, moments: RunningMeanStd) -> None:
-        """Set the statistics of `normalize`. Acting never changes them."""
-        continuous, self.moments = self._continuous, moments
-        mean = np.where(continuous, moments.mean, 0)
-        deviation = np.where(continuous, moments.deviation, 1)
-        limit = np.where(continuous, self.spec.observation_clip or np.inf, 1)
+    def initial_state(self, episodes: int, target_return: float | None = None) -> State:
+        if target_return is not None:
+            raise InputError("Only a return-conditioned policy takes a `target_return`.")
+        return self.memory.blank(episodes)
+
+    def step(
+        self,
+        observations: Features,
+        state: State,
+        rewards: Array,
+        noise: Array | None = None,
+        at_random: bool = False,
+    ) -> ActorStep:
+        """With `noise` from `head.noise`, the actions are sampled.
+
+        `at_random` samples as if the network's outputs were all zero, but still obeys the masks.
+        """
+        head, memory = self.head, self.memory
+        inputs = memory.recalled(observations, state, rewards)
+        outputs, hidden = self.forward(self.normalize(inputs))
+        if at_random:
+            outputs = np.where(outputs <= ILLEGAL, outputs, 0)
+        actions = head.mode(outputs) if noise is None else head.sample(outputs, noise)
+        env_actions = head.to_env(actions)
+        if state:
+            started = np.ones((len(actions), 1), np.float32)
+            state = memory.after(
+                inputs, hidden, memory.coded(env_actions, (len(actions),)), started
+            )
+        return ActorStep(env_actions, state, inputs, outputs, actions)
+
+    def set_observation_stats(self, stats: RunningMeanStd) -> None:
+        """Set the statistics that `normalize` uses. Acting never changes them."""
+        self.observation_stats = stats
+        mean = np.where(self._continuous, stats.mean, 0)
+        deviation = np.where(self._continuous, stats.deviation, 1)
+        limit = np.where(self._continuous, self.spec.observation_clip or np.inf, 1)
         self.normalizer = [array.astype(np.float32) for array in (mean, deviation, limit)]
 
     def normalize(self, inputs: Features) -> Features:
@@ -39,19 +117,12 @@ class Actor:
         standardized = (inputs[VECTOR] - mean) / deviation
         return {**inputs, VECTOR: np.minimum(np.maximum(standardized, -limit), limit)}
 
-    def state_after(self, inputs: Features, hidden: Array | None, env_actions: Array) -> State:
-        memory, count = self.memory, len(env_actions)
-        if not memory.layout:
-            return {}
-        started = np.ones((count, 1), np.float32)
-        return memory.after(inputs, hidden, memory.coded(env_actions, (count,)), started)
-
     def __reduce__(self) -> tuple[object, ...]:
-        # A copy needs views of its own weights, not copies of this one's views.
-        return _rebuild, (self.spec, self.network, self.moments)
+        # `forward` holds NumPy views of the weights, which a copy must take of its own network.
+        return _rebuild, (self.spec, self.network, self.observation_stats)
 
 
-def _rebuild(spec: PolicySpec, network: ActorCritic, moments: RunningMeanStd) -> Actor:
+def _rebuild(spec: PolicySpec, network: ActorCritic, stats: RunningMeanStd) -> Actor:
     actor = Actor(spec, network)
-    actor.set_observation_stats(moments)
+    actor.set_observation_stats(stats)
     return actor

@@ -6,26 +6,29 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollcast.errors import InputError, NonFiniteError
+from rollcast.errors import InputError
 from rollcast.nn.actor_critic import ActorCritic
-from rollcast.nn.heads import DiscreteHead
 from rollcast.nn.inputs import to_inputs
 from rollcast.nn.runtime import CPU
-from rollcast.nn.weights import read_weights, write_weights
+from rollcast.nn.weights import write_weights
 from rollcast.policy.actor import Actor
 from rollcast.policy.policy import Episode, Policy
 from rollcast.preprocessing.features import MASK, VECTOR, Features
 from rollcast.preprocessing.masks import check_mask_argument
-from rollcast.preprocessing.memory import ACTION, STARTED
+from rollcast.preprocessing.memory import ACTION, STARTED, State
 from rollcast.preprocessing.observations import checked_numbers
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
 
+_NO_REWARD = np.zeros(1)
+
 
 class ActorCriticPolicy(Policy):
+    onnx_graph_class = "rollcast.policy.onnx.graphs:ActorCriticGraph"
+
     def __init__(self, actor: Actor, rng: np.random.Generator) -> None:
-        self.actor, self._rng = actor, rng
+        self._actor, self._rng = actor, rng
 
     @classmethod
     def from_document(cls, document: dict[str, Any], rng: np.random.Generator) -> Policy:
@@ -35,15 +38,9 @@ class ActorCriticPolicy(Policy):
         write_weights(actor.network, document["weights"])
         return cls(actor, rng)
 
-    def document(self, returns: RunningMeanStd, trained_with: dict[str, Any]) -> dict[str, Any]:
-        """What a policy folder holds. The return statistics and settings are for `init_from`."""
-        actor = self.actor
-        return {
-            "spec": actor.spec.as_dict(),
-            "trained_with": trained_with,
-            "normalizers": {"observations": actor.moments.as_dict(), "returns": returns.as_dict()},
-            "weights": read_weights(actor.network),
-        }
+    @property
+    def actor(self) -> Actor:
+        return self._actor
 
     @property
     def policy_ids(self) -> list[str]:
@@ -65,15 +62,15 @@ class ActorCriticPolicy(Policy):
     def get_initial_state(
         self, *, target_return: float | None = None, policy_id: str | None = None
     ) -> list[Array]:
-        self.start_episode(target_return, policy_id=policy_id)  # which refuses them
-        return [part[0] for part in self.actor.memory.blank(1).values()]
+        state = self.only(policy_id).actor.initial_state(1, target_return)
+        return [part[0] for part in state.values()]
 
     def start_episode(
         self, target_return: float | None = None, *, policy_id: str | None = None
     ) -> Episode:
-        if target_return is not None:
-            raise InputError("Only a Decision Transformer takes a `target_return`.")
-        return _Episode(self.only(policy_id))
+        return _Episode(
+            self, self.get_initial_state(target_return=target_return, policy_id=policy_id)
+        )
 
     def compute_single_action(
         self,
@@ -94,23 +91,17 @@ class ActorCriticPolicy(Policy):
         previous action and reward takes them so that one loop can drive any policy.
         """
         self.only(policy_id)
-        actor, head = self.actor, self.actor.head
-        inputs = self._recalled(
-            self._read(observation, action_mask), state, prev_action, prev_reward
-        )
-        obs = actor.normalize(inputs)
-        outputs, hidden = actor.act(obs)
-        if not np.isfinite(outputs).all():
-            raise NonFiniteError("The network's output for this observation is not finite.")
-        chosen = (
-            head.sample(outputs, head.noise(self._rng, (1,))) if explore else head.mode(outputs)
-        )
-        actions = head.to_env(chosen)
-        action = actions.item() if isinstance(head, DiscreteHead) else actions[0, ...]
-        if not (actor.memory.layout or full_fetch):
+        actor = self.actor
+        observations = self._read(observation, action_mask)
+        previous, reward = self._checked_state(state, prev_action, prev_reward)
+        noise = actor.head.noise(self._rng, (1,)) if explore else None
+        step = actor.step(observations, previous, reward, noise)
+        step.require_finite()
+        action = step.action_of(0, actor.spec.action_space)
+        if not (step.state or full_fetch):
             return action
-        next_state = [part[0] for part in actor.state_after(inputs, hidden, actions).values()]
-        return action, next_state, self._extra(obs, chosen) if full_fetch else {}
+        extra = self._extra(actor.normalize(step.inputs), step.actions) if full_fetch else {}
+        return action, [part[0] for part in step.state.values()], extra
 
     def _read(self, observation: Any, mask: Any) -> Features:
         read = self.actor.read
@@ -122,13 +113,14 @@ class ActorCriticPolicy(Policy):
             read.masks.require_a_legal_action(seen[MASK])
         return {key: np.asarray(part)[None] for key, part in seen.items()}
 
-    def _recalled(self, seen: Features, given: Any, action: Any, reward: Any) -> Features:
+    def _checked_state(self, given: Any, action: Any, reward: Any) -> tuple[State, Array]:
+        """Turn the caller's state, previous action and reward into a batch of one."""
         memory = self.actor.memory
         is_first = given is None or (isinstance(given, Sized) and not len(given))
         if not memory.layout:
             if not is_first:
                 raise InputError("This policy has no memory, so `state` should be empty or None.")
-            return seen
+            return {}, _NO_REWARD
         state = memory.blank(1)
         if not is_first and (not isinstance(given, list | tuple) or len(given) != len(state)):
             raise InputError(
@@ -145,7 +137,7 @@ class ActorCriticPolicy(Policy):
                 coded = memory.coded(action, ())
                 state[ACTION][0] = checked_numbers(coded, state[ACTION].shape[1:], "`prev_action`")
         reward = checked_numbers(0 if reward is None else reward, (), "The reward")
-        return memory.recalled(seen, state, reward[None])
+        return state, reward[None]
 
     def _extra(self, obs: Features, chosen: Array) -> dict[str, Any]:
         with torch.no_grad():
@@ -160,8 +152,8 @@ class ActorCriticPolicy(Policy):
 
 
 class _Episode(Episode):
-    def __init__(self, policy: Policy) -> None:
-        self._policy, self._state = policy, None
+    def __init__(self, policy: Policy, state: list[Array]) -> None:
+        self._policy, self._state = policy, state
 
     def act(
         self,
@@ -173,7 +165,8 @@ class _Episode(Episode):
         action_mask: Any = None,
     ) -> Any:
         action = self._policy.compute_single_action(
-            *(observation, self._state),
+            observation,
+            self._state,
             prev_action=prev_action,
             prev_reward=reward,
             explore=explore,

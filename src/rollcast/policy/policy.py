@@ -3,13 +3,14 @@
 import abc
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from rollcast import registry
 from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import EncoderMisfit, with_code
+from rollcast.policy.actor import BatchActor
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.storage.formats import POLICY
 from rollcast.storage.runs import find_policy
@@ -17,6 +18,9 @@ from rollcast.storage.runs import find_policy
 
 class Policy(abc.ABC):
     """Maps raw observations to env actions, exactly as evaluation does. Get one with `load`."""
+
+    onnx_graph_class: ClassVar[str]
+    """The `PolicyGraph` that exports it, as "module:Class"."""
 
     @classmethod
     def load(
@@ -41,11 +45,16 @@ class Policy(abc.ABC):
 
     @property
     @abc.abstractmethod
+    def actor(self) -> BatchActor:
+        """What chooses its actions, in batches. With several policies, call `only` first."""
+
+    @property
+    @abc.abstractmethod
     def policy_ids(self) -> list[str]: ...
 
     @abc.abstractmethod
     def only(self, policy_id: str | None) -> "Policy":
-        """One of the policies. None will do if there is just one."""
+        """Return the policy with this id. None will do if there is just one."""
 
     @property
     @abc.abstractmethod
@@ -87,7 +96,7 @@ class Policy(abc.ABC):
 
 
 class Episode(abc.ABC):
-    """One episode's worth of acting. It carries the policy's state from step to step."""
+    """Acts for one episode, and carries the policy's state from step to step."""
 
     @abc.abstractmethod
     def act(

@@ -33,6 +33,8 @@ class AlgorithmSettings(
     """The algorithm's own keys that belong to another section than `training`."""
     merged_keys: ClassVar[tuple[str, ...]] = ("env_config", "model", "evaluation_config")
     """Dicts that an `AlgorithmConfig` updates key by key, as in RLlib, and does not replace."""
+    checked_on_build: ClassVar[tuple[str, ...]] = ()
+    """The `training` keys that only building the model can check, so a sweep tries each value."""
     code_keys: ClassVar[KeyPaths] = (("env",), ("model", "custom_encoder"))
     """The settings that name the user's code."""
     policy_keys: ClassVar[KeyPaths] = ()

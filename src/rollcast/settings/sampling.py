@@ -76,6 +76,10 @@ class SamplingSettings(
     def iteration_length(self) -> int:
         return self.steps_per_env * self.num_envs
 
+    def sampling(self) -> "SamplingSettings":
+        """The settings for the env runners."""
+        return self
+
     def resolved(self, run_length: int | None = None) -> Self:
         if self.env is None:
             raise InputError("`env` is required.")

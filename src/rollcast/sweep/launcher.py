@@ -3,17 +3,16 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
 from ray import tune
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rollcast import patching
 from rollcast.algorithms.base import cluster
 from rollcast.algorithms.base.placement import Placement
 from rollcast.errors import InputError
@@ -139,7 +138,7 @@ def _quiet_tune() -> Iterator[str]:
     try:
         with (
             tempfile.TemporaryDirectory() as scratch,
-            mock.patch.dict(os.environ, _TUNE_SWITCHES),
+            patching.environment(_TUNE_SWITCHES),
         ):
             yield scratch
     finally:

@@ -13,7 +13,6 @@ from rollcast.envs.vector import VectorEnv
 from rollcast.errors import NonFiniteError
 from rollcast.policy.actor import Actor
 from rollcast.preprocessing.features import RAW_VECTOR, VECTOR, Features, joined, picked, stacked
-from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.memory import State, forgetting
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
@@ -26,7 +25,7 @@ _SO_FAR = ("return", "length", "discounted_return", "reward")  # of each env's e
 
 @dataclasses.dataclass(frozen=True)
 class RolloutStats:
-    """What the driver needs to know of a rollout. The rollout itself goes to a learner."""
+    """What the driver needs to know about a rollout. The rollout itself goes to a learner."""
 
     env_steps: int
     episodes: list[tuple[int, Outcome]]  # each with the step that ended it
@@ -39,7 +38,7 @@ class Collector:
         self, envs: VectorEnv, actor: Actor, settings: SamplingSettings, name: str, index: int
     ) -> None:
         self.envs, self.actor = envs, actor
-        self._settings, self._name, self._index = settings, name, index
+        self.settings, self._name, self._index = settings, name, index
 
     def start(self, seed: int, iteration: int, level: int = 0) -> None:
         """Begin new episodes, on streams that no start at another iteration has used."""
@@ -50,15 +49,15 @@ class Collector:
         self._so_far = {name: np.zeros(count) for name in _SO_FAR}
 
     def follow_level(self, level: int) -> None:
-        if self._settings.tasks:
-            self.envs.share_tasks(self._settings.task_shares(level))
+        if self.settings.tasks:
+            self.envs.share_tasks(self.settings.task_shares(level))
 
     def collect(
         self,
         steps: int,
         rng: np.random.Generator,
         at_random: bool = False,
-        for_dynamics: bool = False,
+        keeps_raw: bool = False,
     ) -> tuple[Rollout, RolloutStats]:
         actor, head, memory, envs = self.actor, self.actor.head, self.actor.memory, self.envs
         shape = (steps, envs.num_envs)
@@ -70,25 +69,24 @@ class Collector:
         endings: list[Ending] = []
         last_states: list[State] = []
 
-        inputs = memory.recalled(self._observations, self._state, self._so_far["reward"])
+        reward = self._so_far["reward"]
         for t in range(steps):
-            self._require_finite("observation", inputs[VECTOR])
+            self._require_finite("observation", self._observations[VECTOR])
+            env_actions, state, inputs, _, chosen = actor.step(
+                self._observations, self._state, reward, noise[t], at_random
+            )
             seen.append(inputs)
-            outputs, hidden = actor.act(actor.normalize(inputs))
-            if at_random:
-                outputs = np.where(outputs <= ILLEGAL, outputs, 0)
-            actions.append(head.sample(outputs, noise[t]))
-            env_actions = head.to_env(actions[-1])
-            state = actor.state_after(inputs, hidden, env_actions)
+            actions.append(chosen)
             step = envs.step(env_actions)
             self._observations, rewards[t], terminated[t], truncated[t], valid[t], ended = step
+            reward = rewards[t]
             endings += ended
             if state:
                 if ended:
                     last_states.append(picked(state, terminated[t] | truncated[t]))
-                self._require_finite("reward", np.where(valid[t], rewards[t], 0))
+                self._require_finite("reward", np.where(valid[t], reward, 0))
                 self._state = forgetting(state, terminated[t] | truncated[t] | ~valid[t])
-            inputs = memory.recalled(self._observations, self._state, rewards[t])
+        inputs = memory.recalled(self._observations, self._state, reward)
 
         is_over = terminated | truncated
         finals = []
@@ -103,7 +101,7 @@ class Collector:
         self._require_finite("reward", rewards.T)
         self._so_far["reward"] = rewards[-1].copy()
 
-        settings, raw = self._settings, stacked(seen)
+        settings, raw = self.settings, stacked(seen)
         shaped = shaping.scale_and_clip(rewards, settings.reward_scale, settings.reward_clipping)
         columns = {
             "actions": np.array(actions),
@@ -113,17 +111,17 @@ class Collector:
             "valid": valid,
             "tail": tail,
         }
-        if for_dynamics:
+        if keeps_raw:
             columns["env_actions"] = np.array([head.to_env(each) for each in actions])
             columns[UNDER_WAY] = np.tile(self._so_far["length"] > 0, (steps, 1))
             raw[RAW_VECTOR], tail_obs[RAW_VECTOR] = raw[VECTOR], tail_obs[VECTOR]
-        report = RolloutStats(
+        stats = RolloutStats(
             env_steps=int(valid.sum()),
             episodes=self._finished_episodes(rewards, is_over, valid, endings),
             observations=RunningMeanStd.of(raw[VECTOR][valid & settings.normalize_observations]),
             returns=self._return_stats(shaped, is_over, valid),
         )
-        return Rollout(actor.normalize(raw), columns, actor.normalize(tail_obs)), report
+        return Rollout(actor.normalize(raw), columns, actor.normalize(tail_obs)), stats
 
     def snapshot(self) -> dict[str, Any]:
         so_far = {name: values.copy() for name, values in self._so_far.items()}
@@ -166,16 +164,16 @@ class Collector:
         return episodes
 
     def _return_stats(self, rewards: Array, ended: Array, valid: Array) -> RunningMeanStd:
-        if not self._settings.normalize_rewards:
+        if not self.settings.normalize_rewards:
             return RunningMeanStd.empty()
         returns, self._so_far["discounted_return"] = shaping.running_returns(
-            rewards, ended, self._so_far["discounted_return"], self._settings.gamma
+            rewards, ended, self._so_far["discounted_return"], self.settings.gamma
         )
         return RunningMeanStd.of(returns[valid])
 
 
 def _tails(ended: Array, finals: list[Features], last: Features) -> tuple[Array, Features]:
-    """See `Rollout.tail_obs`."""
+    """Return a rollout's `tail` column and its `tail_obs`. See `Rollout`."""
     tail = np.full(ended.shape, -1)
     tail[ended] = np.arange(ended.sum())
     running = ~ended[-1]

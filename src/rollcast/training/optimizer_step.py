@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollcast.algorithms.on_policy.objective import Batch
 from rollcast.errors import InputError
 from rollcast.settings.compiler import require_compiler
 from rollcast.training.collectives import Collectives
 from rollcast.training.compiled_step import CompiledFunction, Function
 from rollcast.training.cuda_graphs import CudaGraphFunction
 from rollcast.training.optimizer import GRADIENT_NORM, FlatAdam
+from rollcast.training.trainer import Batch
 
 TOTAL_LOSS = "total_loss"
 

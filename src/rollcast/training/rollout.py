@@ -10,7 +10,7 @@ from rollcast.preprocessing.spaces import Array
 from rollcast.training.collectives import Collectives
 
 UNDER_WAY = "under_way"  # whether the env was in the middle of an episode when the rollout began
-_FOR_DYNAMICS = (RAW_VECTOR, UNDER_WAY, "env_actions")
+_RAW = (RAW_VECTOR, UNDER_WAY, "env_actions")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +28,10 @@ class Rollout:
     def num_envs(self) -> int:
         return int(self.columns["valid"].shape[1])
 
-    def for_the_policy(self) -> "Rollout":
-        """Without what only a dynamics model needs."""
+    def without_raw(self) -> "Rollout":
+        """Leave out the columns that `Sampling.keeps_raw` adds. A policy's loss uses none."""
         parts = (self.obs, self.columns, self.tail_obs)
-        return Rollout(*({k: v for k, v in p.items() if k not in _FOR_DYNAMICS} for p in parts))
+        return Rollout(*({k: v for k, v in p.items() if k not in _RAW} for p in parts))
 
     def envs(self, start: int, stop: int) -> "Rollout":
         if (start, stop) == (0, self.num_envs):

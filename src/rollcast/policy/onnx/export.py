@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import logging
+import pkgutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollcast.algorithms.dt.policy import DTPolicy
 from rollcast.errors import GaveUp, InputError, missing_extra
-from rollcast.policy.actor_critic_policy import ActorCriticPolicy
-from rollcast.policy.onnx.graphs import ActorCriticGraph, Graph, TransformerGraph, name_of
+from rollcast.policy.onnx.graphs import PolicyGraph, name_of
 from rollcast.policy.onnx.probes import Probes
 from rollcast.policy.policy import Policy
 from rollcast.preprocessing import spaces
@@ -35,7 +34,8 @@ def export(policy: Policy, out: Path) -> dict[str, Any]:
         raise InputError("--out is a URL, but the graph is written to a local or mounted folder.")
     if out.exists():
         raise InputError(f"{out} exists already. Choose another --out.")
-    graph, target, steps = _graph_of(policy)
+    graph: PolicyGraph = pkgutil.resolve_name(policy.onnx_graph_class)(policy.actor)
+    target = policy.actor.target_return
     described = {
         "format_version": FORMAT_VERSION,
         "observation_space": spaces.describe(policy.observation_space),
@@ -48,7 +48,7 @@ def export(policy: Policy, out: Path) -> dict[str, Any]:
             model = _traced(graph)
             model.metadata_props.add(key="rollcast", value=json.dumps(trees.split(described)[0]))
             draft.write_bytes(model.SerializeToString())
-            difference = max(_check(draft, graph, policy, target, count, steps) for count in (1, 5))
+            difference = max(_check(draft, graph, policy, count) for count in (1, 5))
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from None
     inputs = {
@@ -58,22 +58,11 @@ def export(policy: Policy, out: Path) -> dict[str, Any]:
     return {"inputs": inputs, "outputs": graph.outputs, "difference": difference}
 
 
-def _graph_of(policy: Policy) -> tuple[Graph, float | None, int]:
-    """Also returns the policy's own target, and how many steps a check needs."""
-    if isinstance(policy, ActorCriticPolicy):
-        return ActorCriticGraph(policy.actor), None, _STEPS_BEYOND_THE_CONTEXT
-    if isinstance(policy, DTPolicy):
-        spec = policy.actor().spec
-        steps = spec.max_seq_len + _STEPS_BEYOND_THE_CONTEXT
-        return TransformerGraph(policy.actor()), spec.target_return, steps
-    raise InputError(f"A {type(policy).__name__} cannot be exported to ONNX.")
-
-
-def _zeros(graph: Graph, count: int) -> dict[str, Any]:
+def _zeros(graph: PolicyGraph, count: int) -> dict[str, Any]:
     return {name: np.zeros((count, *shape), kind) for name, (shape, kind) in graph.inputs.items()}
 
 
-def _traced(graph: Graph) -> Any:
+def _traced(graph: PolicyGraph) -> Any:
     # From a batch of 1, the size would be frozen into the graph without an error.
     example = tuple(map(torch.from_numpy, _zeros(graph, 3).values()))
     batch = torch.export.Dim("batch")
@@ -95,18 +84,17 @@ def _traced(graph: Graph) -> Any:
     return model
 
 
-def _check(
-    file: Path, graph: Graph, policy: Policy, target: float | None, count: int, steps: int
-) -> float:
+def _check(file: Path, graph: PolicyGraph, policy: Policy, count: int) -> float:
+    """Play `count` made-up episodes with both, and return the largest difference in an action."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     space, rng = policy.observation_space, np.random.default_rng(0)
-    probes = Probes(policy, graph)
+    probes, target = Probes(policy, graph), policy.actor.target_return
     feeds, largest = _zeros(graph, count), 0.0
     episodes = [policy.start_episode() for _ in range(count)]
     actions: Any = [None] * count
-    for step in range(steps):
+    for step in range(graph.context_length + _STEPS_BEYOND_THE_CONTEXT):
         seen, rewards = [probes.draw() for _ in episodes], rng.uniform(-1, 1, count) * (step > 0)
         given: dict[str, Any] = {"reward": rewards, "target_return": np.full(count, target or 0)}
         given |= {name_of(place): [part_at(obs, place) for obs in seen] for place in leaves(space)}

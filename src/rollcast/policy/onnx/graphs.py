@@ -1,4 +1,4 @@
-"""Acting, restated in torch so that it can be traced. The export holds it to `Policy`."""
+"""`Actor.step` in torch, so that it can be traced. The export checks that the two agree."""
 
 import abc
 from collections.abc import Collection
@@ -9,7 +9,6 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rollcast.algorithms.dt.actor import DTActor
 from rollcast.errors import InputError
 from rollcast.policy.actor import Actor
 from rollcast.preprocessing.features import MASK, VECTOR
@@ -26,10 +25,11 @@ def name_of(place: Place) -> str:
     return ".".join(map(str, ("observation", *place)))
 
 
-class Graph(nn.Module, abc.ABC):
+class PolicyGraph(nn.Module, abc.ABC):
     """Takes the tensors of `inputs` in order. Returns the action, then the next state's."""
 
     statistics: tuple[Array, Array]  # the mean and deviation of the flat features in training
+    context_length = 0  # the steps after which its state stops filling up
 
     def __init__(
         self, observations: Space, others: Signature, images: Collection[Place] = ()
@@ -68,11 +68,11 @@ def _flattened(raw: Tensor, space: Any) -> Tensor:
     return (rows.index_select(1, torch.tensor(owners)) == torch.tensor(values)).float()
 
 
-def _floats(array: Any) -> Tensor:
+def float_tensor(array: Any) -> Tensor:
     return torch.tensor(array, dtype=torch.float32)
 
 
-class ActorCriticGraph(Graph):
+class ActorCriticGraph(PolicyGraph):
     def __init__(self, actor: Actor) -> None:
         spec, read = actor.spec, actor.read
         if read.graphs:
@@ -106,7 +106,7 @@ class ActorCriticGraph(Graph):
         state = {key: others[f"state.{key}"] for key in memory.layout}
         normalized = inputs = memory.recalled(seen, state, others.get("reward"), torch)
         if actor.spec.normalize_observations:
-            mean, deviation, limit = map(_floats, actor.normalizer)
+            mean, deviation, limit = map(float_tensor, actor.normalizer)
             standardized = (inputs[VECTOR] - mean) / deviation
             normalized = inputs | {
                 VECTOR: torch.minimum(torch.maximum(standardized, -limit), limit)
@@ -114,63 +114,7 @@ class ActorCriticGraph(Graph):
         outputs, hidden = self.network.act(normalized)
         action, coded = self.network.head.traced(outputs), None
         if ACTION in state:
-            center, radius = map(_floats, memory.action_scaling)
+            center, radius = map(float_tensor, memory.action_scaling)
             coded = (_flattened(action, actor.spec.action_space) - center) / radius
         started = torch.ones_like(outputs[:, :1])
         return action, *memory.after(inputs, hidden, coded, started).values()
-
-
-class TransformerGraph(Graph):
-    """The state is the last steps and their count, and is all zeros before the first."""
-
-    def __init__(self, actor: DTActor) -> None:
-        spec, length = actor.spec, actor.spec.max_seq_len
-        others: Signature = {
-            "state.obs": ((length, actor.flatten.size), np.float32),
-            "state.actions": ((length, len(actor.coding.low)), np.float32),
-            "state.steps": ((), np.int64),
-        }
-        if spec.return_conditioning:
-            others["state.returns_to_go"] = ((length,), np.float32)
-            others |= {"reward": ((), np.float32), "target_return": ((), np.float32)}
-        super().__init__(spec.observation_space, others)
-        self.network, self._coding = actor.network, actor.coding
-        mean, deviation = actor.network.observation_mean, actor.network.observation_deviation
-        self.statistics = (mean.numpy(), deviation.numpy())
-
-    def act(self, obs: Any, others: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        earlier_obs, earlier_actions, steps, *conditioning = others.values()
-        t = steps[:, None] + torch.arange(1 - self.network.spec.max_seq_len, 1)
-        returns = []
-        if conditioning:
-            earlier, reward, target = conditioning
-            returns = [_shifted(earlier, torch.where(steps > 0, earlier[:, -1] - reward, target))]
-        batch = {
-            "obs": _shifted(earlier_obs, obs),
-            "actions": self._encoded(_shifted(earlier_actions, earlier_actions[:, -1])),
-            "returns_to_go": (returns[0] if returns else t.float())[..., None],
-            "t": t,
-            "attention_masks": (t >= 0).float(),
-        }
-        action = self._decoded(self.network(batch)["actions"][:, -1])
-        actions = _shifted(earlier_actions, action.float())
-        shaped = action.reshape(-1, *self._coding.space.shape or ())
-        return shaped, batch["obs"], actions, steps + 1, *returns
-
-    def _encoded(self, actions: Tensor) -> Tensor:
-        coding = self._coding
-        if coding.is_discrete:
-            return (actions[..., 0].long() - int(coding.low[0])).clamp(0, coding.size - 1)
-        center, radius = map(_floats, coding.scaling)
-        return (actions - center) / radius
-
-    def _decoded(self, outputs: Tensor) -> Tensor:
-        coding = self._coding
-        if coding.is_discrete:
-            return outputs.argmax(1, keepdim=True) + int(coding.low[0])
-        center, radius, low, high = map(_floats, (*coding.scaling, coding.low, coding.high))
-        return torch.minimum(torch.maximum(center + radius * outputs, low), high)
-
-
-def _shifted(earlier: Tensor, newest: Tensor) -> Tensor:
-    return torch.cat([earlier, newest[:, None]], 1)[:, 1:]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollcast.policy.onnx.graphs import Graph
+from rollcast.policy.onnx.graphs import PolicyGraph
 from rollcast.policy.policy import Policy
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.masks import MASK_KEY
@@ -18,7 +18,7 @@ from rollcast.preprocessing.spaces import Array, Space
 class Probes:
     """Half lie where training's did. Far from there, a saturated network would hide a fault."""
 
-    def __init__(self, policy: Policy, graph: Graph) -> None:
+    def __init__(self, policy: Policy, graph: PolicyGraph) -> None:
         self._space, self._rng = copy.deepcopy(policy.observation_space), np.random.default_rng(0)
         self._actions, self._graph = policy.action_space, graph
         self._space.seed(0)

@@ -1,0 +1,64 @@
+"""The driver's side of an on-policy algorithm: an actor-critic, and how to build its trainer."""
+
+import functools
+from typing import Any
+
+from rollcast.algorithms.description import MakeRecipe
+from rollcast.algorithms.dynamics.builders import build_for_env
+from rollcast.algorithms.dynamics.curiosity import Curiosity
+from rollcast.algorithms.dynamics.network import DynamicsNetwork
+from rollcast.algorithms.dynamics.spec import DynamicsSpec
+from rollcast.algorithms.on_policy.objective import Objective
+from rollcast.algorithms.on_policy.settings import OnPolicySettings
+from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer
+from rollcast.nn.actor_critic import ActorCritic
+from rollcast.nn.weights import Weights, read_weights, write_weights
+from rollcast.preprocessing.spec import DEFAULT_POLICY
+from rollcast.training.actor_critic_model import ActorCriticModel, BuildTrainer
+from rollcast.training.rollout import envs_of_learner
+from rollcast.training.trainer import TrainerContext
+
+_Start = tuple[DynamicsSpec, Weights]  # curiosity's network, as every learner begins with it
+
+
+class OnPolicyModel(ActorCriticModel):
+    def __init__(
+        self, settings: OnPolicySettings, make_recipe: MakeRecipe, objective: type[Objective[Any]]
+    ) -> None:
+        super().__init__(settings, make_recipe)
+        self._objective = objective
+        self.reconfigure(settings)
+
+    def reconfigure(self, settings: OnPolicySettings) -> None:
+        super().reconfigure(settings)
+        self._curiosity: _Start | None = None
+        if curiosity := settings.curiosity:
+            network = build_for_env(curiosity, self.spec, settings.run_seed, self.sampling.recipe)
+            self._curiosity = (network.spec, read_weights(network))
+        self.sampling.keeps_raw = curiosity is not None
+
+    def trainer_builder(self) -> BuildTrainer:
+        return functools.partial(_build_trainer, self._objective, self._curiosity)
+
+    def check_can_resume(self, state: dict[str, Any]) -> None:
+        saved = state["trainers"][DEFAULT_POLICY].get("curiosity")
+        if self._curiosity and saved:
+            self._curiosity[0].check_fits(DynamicsSpec.from_dict(saved["spec"]))
+
+
+def _build_trainer(
+    objective: type[Objective[Any]],
+    start: _Start | None,
+    network: ActorCritic,
+    context: TrainerContext,
+) -> OnPolicyTrainer:
+    settings, collectives = context.settings, context.collectives
+    curiosity = None
+    if start:
+        spec, weights = start
+        dynamics = DynamicsNetwork(spec).to(network.value_head.weight.device)
+        write_weights(dynamics, weights)
+        envs = envs_of_learner(settings.num_envs, collectives)
+        accelerate = settings.compile is True
+        curiosity = Curiosity(dynamics, settings.curiosity, collectives, envs, accelerate)
+    return OnPolicyTrainer(objective(network, settings), collectives, curiosity)

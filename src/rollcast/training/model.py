@@ -1,0 +1,82 @@
+"""The driver's copy of what an algorithm learns."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from rollcast.nn.weights import Weights, read_weights, write_weights
+from rollcast.policy.policy import Policy
+from rollcast.training.sampling import Sampling
+from rollcast.training.trainer import TrainerSpec
+
+
+class Model(abc.ABC):
+    """Holds the networks that are evaluated, saved and sent to env runners. It needs no Ray.
+
+    Learners train copies of the networks, and send the weights back after each update. Building a
+    model refuses the settings that cannot work, so an experiment is checked by building one.
+    """
+
+    networks: Mapping[str, nn.Module]
+    """By policy id, on the CPU."""
+    policy: Policy | None = None
+    """Acts with the current weights."""
+    sampling: Sampling | None = None
+    """What the env runners do. None if the learners read a dataset instead."""
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+        self.counters: dict[str, int] = {}
+        """Lifetime counts of the algorithm's own, which are saved and reported."""
+
+    @abc.abstractmethod
+    def trainer_specs(self) -> dict[str, TrainerSpec]:
+        """Say how to train each policy under the current settings."""
+
+    @abc.abstractmethod
+    def evaluate(self, seed: int) -> dict[str, Any]:
+        """Return the metrics of one evaluation."""
+
+    @abc.abstractmethod
+    def document(self, trainer_states: dict[str, Any]) -> dict[str, Any]:
+        """Return what a policy folder stores: the `spec`, the `weights` and any normalisers."""
+
+    @abc.abstractmethod
+    def load(self, document: dict[str, Any], resumes: bool) -> None:
+        """Take over a saved policy, or refuse one that does not fit.
+
+        `resumes` is false for `init_from`, which may accept a policy that a resume would not.
+        """
+
+    def trainer_states_in(self, document: dict[str, Any]) -> dict[str, Any]:
+        """What the trainers take from a saved policy on `init_from`, beside its weights."""
+        return {}
+
+    def weights(self) -> dict[str, Weights]:
+        return {policy_id: read_weights(network) for policy_id, network in self.networks.items()}
+
+    def set_weights(self, weights: dict[str, Weights]) -> None:
+        for policy_id, own in weights.items():
+            write_weights(self.networks[policy_id], own)
+
+    def after_update(self, learner_metrics: dict[str, Any]) -> dict[str, Any]:
+        """Count the update in `counters`, and return any top-level metrics of the iteration."""
+        return {}
+
+    def reconfigure(self, settings: Any) -> None:
+        """Go on with settings that differ only in keys that can change mid-run."""
+        self.settings = settings
+        if self.sampling:
+            self.sampling.settings = settings.sampling()
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint records of the model beside its policy, such as its data's hash."""
+        return {}
+
+    def check_can_resume(self, state: dict[str, Any]) -> None:
+        """Refuse a checkpoint's `state` if training could not go on from it."""
+
+    def check_envs(self) -> None:
+        """Try the envs further than building did, to find a fault before a cluster starts."""

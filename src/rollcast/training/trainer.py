@@ -1,0 +1,80 @@
+"""The interface between a learner and what trains one policy on it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor, nn
+
+from rollcast.nn.weights import Weights
+from rollcast.preprocessing.spaces import Space
+from rollcast.training.collectives import Collectives
+from rollcast.training.rollout import Rollout
+
+Batch = dict[str, Any]  # a minibatch's columns: tensors, but for `obs`, which may be a dict of them
+
+
+@dataclasses.dataclass(frozen=True)
+class UpdateRequest:
+    """Where the run stands before an update. Schedules and random streams follow from this."""
+
+    seed: int
+    iteration: int
+    env_steps: int
+    updates: int
+    counters: dict[str, int]
+    """The algorithm's own, from `Model.counters`."""
+
+
+class Trainer(Protocol):
+    """Trains one policy's network on one learner. Every learner has its own copy."""
+
+    network: Any
+
+    def update(
+        self, rollout: Rollout | None, request: UpdateRequest, rng: np.random.Generator
+    ) -> dict[str, Any]:
+        """Do one iteration's learning. If that fails, leave the weights as they were.
+
+        `rollout` is this learner's share of the new steps, or None if there are no env runners.
+        The metrics that it returns must hold `num_updates`, and be the same on every learner. A
+        dict among them is reported beside the policy's metrics, under its own key.
+        """
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Return the values to log for one minibatch. `total_loss` is the one to minimise."""
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint needs beside the weights and is equal on all learners: Adam's, say."""
+
+    def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
+        """Take these weights and, if there is one, what `state` returned."""
+
+    def buffer_state(self) -> dict[str, Any] | None:
+        """The experience that this learner keeps between updates, if it keeps any."""
+        return None
+
+    def load_buffer(self, state: dict[str, Any] | None) -> str | None:
+        """Restore the buffer. If `state` is None or does not fit, reset it and return a notice."""
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainerContext:
+    policy_id: str
+    settings: Any
+    collectives: Collectives
+    config: Any = None
+    """RLlib's `AlgorithmConfig`, for users' hooks that ask for it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainerSpec:
+    """How a learner in any process builds one policy's network and trainer."""
+
+    observation_space: Space
+    action_space: Space
+    build_network: Callable[[], nn.Module]
+    build_trainer: Callable[[Any, TrainerContext], Trainer]
+    """It gets the network, which is already on the learner's device."""
