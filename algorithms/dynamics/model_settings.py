@@ -1,6 +1,6 @@
 """The settings of the dynamics model and its trainer, and those that make it PPO's curiosity."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -48,6 +48,8 @@ class DynamicsNetworkSettings(Settings):
 
 
 class DynamicsModelSettings(Settings):
+    own_sections: ClassVar[dict[str, list[str]]] = {"model": ["model", "encoder"]}
+
     model: DynamicsNetworkSettings = Field(default_factory=DynamicsNetworkSettings)
     """The dynamics model."""
     encoder: Annotated[FrozenEncoder | None, BeforeValidator(FrozenEncoder.from_short_form)] = None

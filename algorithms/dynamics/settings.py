@@ -47,7 +47,7 @@ class ForwardDynamicsSettings(
     }
     own_sections: ClassVar[dict[str, list[str]]] = {
         "source": DynamicsSourceSettings.names(),
-        "model": DynamicsModelSettings.names(),
+        **DynamicsModelSettings.own_sections,
     }
     checked_on_build: ClassVar[tuple[str, ...]] = ("window_length",)
     merged_keys: ClassVar[tuple[str, ...]] = (*AlgorithmSettings.merged_keys, "input_config")

@@ -59,14 +59,19 @@ def test_a_policy_can_be_sent_to_another_process(saved):
         assert twin.compute_single_action([1, 0, 3]) == policy.compute_single_action([1, 0, 3])
 
 
-def test_everything_below_the_algorithms_works_without_ray_and_without_pickle(saved):
+def test_policies_and_trainers_work_without_ray_and_without_pickle(saved):
     code = """
-import importlib, pickle, pkgutil, sys
+import importlib, pathlib, pickle, sys
 sys.modules["ray"] = None
-for layer in ("settings", "storage", "policy", "envs", "learning"):
-    package = importlib.import_module(f"rollcast.{layer}")
-    for module in pkgutil.iter_modules(package.__path__, f"rollcast.{layer}."):
-        importlib.import_module(module.name)
+import rollcast.registry
+root = pathlib.Path(rollcast.__file__).parent
+packages = ["settings", "storage", "preprocessing", "nn", "policy", "envs", "evaluation"]
+packages += ["training", "algorithms/on_policy"]
+packages += ["/".join(name.split(".")[1:]) for name in rollcast.registry.BUILT_IN.values()]
+for package in packages:
+    for file in (root / package).glob("[!_]*.py"):
+        if file.stem != "algorithm" or "/" not in package:
+            importlib.import_module(f"rollcast.{package.replace('/', '.')}.{file.stem}")
 sys.addaudithook(lambda event, _: event == "pickle.find_class" and sys.exit("unpickled"))
 from rollcast import Policy
 print(Policy.load(sys.argv[1]).compute_single_action([1, 0, 0]).item())
