@@ -1,4 +1,4 @@
-"""Building envs and playing in them. Importing this registers the `rollcast/` envs."""
+"""Builds and steps Gymnasium envs. Importing this registers the `rollcast/` envs."""
 
 from rollcast.envs import builtin
 

@@ -16,7 +16,7 @@ from rollcast.settings.sections import EnvironmentSettings
 
 SEEDS = 2**30  # ALE takes 31 bits, and adds each env's index
 _WHOLE_GAMES = "reported returns are those of whole games"
-_NOT_THE_USERS = {
+_RESERVED_KEYS = {
     "frameskip": "use `frame_skip`",
     "noop_max": "use `noop_max`, beside `env_config`",
     "reward_clipping": "use `clip_rewards`, which leaves reported returns unclipped",
@@ -26,13 +26,13 @@ _NOT_THE_USERS = {
 }
 
 
-def make_games(spec: EnvSpec, settings: EnvironmentSettings, count: int) -> Any:
+def make_vector_env(spec: EnvSpec, settings: EnvironmentSettings, count: int) -> Any:
     from ale_py.vector_env import AtariVectorEnv
 
     known = inspect.signature(AtariVectorEnv).parameters
     for key in settings.env_config:
-        if key in _NOT_THE_USERS or key not in known:
-            hint = f": {_NOT_THE_USERS[key]}." if key in known else f".{suggestion(key, known)}"
+        if key in _RESERVED_KEYS or key not in known:
+            hint = f": {_RESERVED_KEYS[key]}." if key in known else f".{suggestion(key, known)}"
             raise InputError(f"`{spec.id}` takes no `env_config.{key}`{hint}")
         _check_value(key, settings.env_config[key], known[key].default)
     own = {
@@ -44,7 +44,7 @@ def make_games(spec: EnvSpec, settings: EnvironmentSettings, count: int) -> Any:
 
 
 def _check_value(key: str, value: Any, default: Any) -> None:
-    """ALE would hang on some, such as a stack of 0."""
+    """Check a value against the type of its default. ALE hangs on some, like `stack_num: 0`."""
     if isinstance(default, bool):
         one_of(key, value, False, True)
     elif isinstance(default, int):
@@ -53,26 +53,27 @@ def _check_value(key: str, value: Any, default: Any) -> None:
         raise InputError(f"`env_config.{key}` should be from 0 to 1, not {value!r}.")
 
 
-class Game(gym.Env[Any, Any]):
+class SingleAtariEnv(gym.Env[Any, Any]):
     def __init__(self, spec: EnvSpec, settings: EnvironmentSettings, render_mode: Any) -> None:
         if render_mode == "human":
             raise InputError("Atari cannot be shown in a window. Record it with --video.")
-        self._games, self.render_mode = make_games(spec, settings, 1), render_mode
+        self._envs = make_vector_env(spec, settings, 1)
+        self.render_mode = render_mode
         self.metadata = {"render_fps": 60 / (settings.frame_skip or 4)}
-        self.observation_space = self._games.single_observation_space
-        self.action_space = self._games.single_action_space
+        self.observation_space = self._envs.single_observation_space
+        self.action_space = self._envs.single_action_space
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        (self._frames,), info = self._games.reset(seed=int(self.np_random.integers(SEEDS)))
+        (self._frames,), info = self._envs.reset(seed=int(self.np_random.integers(SEEDS)))
         return self._frames, {key: values[0] for key, values in info.items()}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        *columns, info = self._games.step(np.array([action], self.action_space.dtype))
+        *columns, info = self._envs.step(np.array([action], self.action_space.dtype))
         self._frames, reward, terminated, truncated = (column[0] for column in columns)
         return self._frames, reward, terminated, truncated, {k: v[0] for k, v in info.items()}
 
     def render(self) -> Any:
-        """The newest frame as the policy gets it: the vector env shows no other."""
+        """Return the newest preprocessed frame, since the vector env gives no raw one."""
         frame = self._frames[-1]
         return frame if frame.ndim == 3 else np.stack([frame] * 3, -1)

@@ -1,4 +1,4 @@
-"""Families of envs whose ids work without the user importing anything."""
+"""Registers the `ALE/` and `dm_control/` env ids on demand, by importing their packages."""
 
 import ctypes.util
 import functools

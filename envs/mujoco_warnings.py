@@ -1,4 +1,4 @@
-"""MuJoCo warns about deprecated attributes in Gymnasium's own models, once for every env."""
+"""Silences MuJoCo's warnings about deprecated attributes in Gymnasium's own models."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""An env's own vector form, which steps all its copies in one call."""
+"""Adapts a native vector env: a Gymnasium `vector_entry_point`, which steps all copies at once."""
 
 from typing import Any
 
@@ -24,16 +24,16 @@ _STATE_ATTRIBUTES: dict[type, tuple[str, ...]] = {
 
 
 class NativeEnvs(VectorEnv):
-    """Such an env resets on the step after an episode ends, and ignores that step's action."""
+    """A native vector env resets on the step after an episode ends, and ignores that action."""
 
     def __init__(
         self, env: gym.vector.VectorEnv[Any, Any, Any], recipe: EnvRecipe, spec: PolicySpec
     ) -> None:
-        self.env, self.num_envs, self.kind = env, env.num_envs, f"native {type(env).__name__}"
-        self._read, self._is_atari = (
-            ObservationReader(spec, f" from `{recipe.name}`"),
-            recipe.settings.is_atari,
-        )
+        self.env = env
+        self.num_envs = env.num_envs
+        self.kind = f"native {type(env).__name__}"
+        self._read = ObservationReader(spec, f" from `{recipe.name}`")
+        self._is_atari = recipe.settings.is_atari
         self._attributes = _STATE_ATTRIBUTES.get(type(env))
 
     def start(self, streams: Streams) -> Features:
@@ -45,8 +45,10 @@ class NativeEnvs(VectorEnv):
 
     def step(self, actions: Array) -> Step:
         raw, rewards, terminated, truncated, _ = self.env.step(actions)
-        observations = self._observations = self._read(raw, batch=(self.num_envs,))
-        valid, self._ended = ~self._ended, np.logical_or(terminated, truncated)
+        observations = self._read(raw, batch=(self.num_envs,))
+        valid = ~self._ended
+        self._observations = observations
+        self._ended = np.logical_or(terminated, truncated)
         endings = [Ending(picked(observations, i), None, {}) for i in self._ended.nonzero()[0]]
         return Step(observations, rewards, terminated, truncated, valid, endings)
 

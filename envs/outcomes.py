@@ -1,4 +1,4 @@
-"""How episodes ended, and the metrics that sum that up."""
+"""The results of finished episodes, and the metrics that summarise them."""
 
 import dataclasses
 import math
@@ -31,7 +31,7 @@ class Episodes:
         return [outcome.length for outcome in self.outcomes]
 
     def metrics(self) -> dict[str, Any]:
-        """Under RLlib's names. All are NaN until an episode has ended."""
+        """Return the metrics under RLlib's names. All are NaN until an episode has ended."""
         returns = np.array(self.returns or [math.nan])
         result = {
             **self.means(),
@@ -40,9 +40,8 @@ class Episodes:
             "episode_return_max": float(returns.max()),
         }
         if self.settings.tasks:
-            result["tasks"] = {
-                name: self.of_task(name).means() for name in self.settings.task_names
-            }
+            names = self.settings.task_names
+            result["tasks"] = {name: self.of_task(name).means() for name in names}
         return result
 
     def of_task(self, name: str) -> "Episodes":

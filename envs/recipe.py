@@ -1,4 +1,4 @@
-"""From the settings that describe an env to an instance of it, in any process."""
+"""Builds an env from its settings. An `EnvRecipe` can be pickled, to do so in any process."""
 
 import copy
 import dataclasses
@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 
 from rollcast.envs import atari, families
 from rollcast.envs.mujoco_warnings import quiet_model_compiler
-from rollcast.envs.wrappers import Env, FrameSkip, NoopStarts, Rendered, TaskSwitch
+from rollcast.envs.wrappers import Env, FrameSkip, NoopReset, RenderedObservation, TaskSwitch
 from rollcast.errors import InputError, missing_extra, suggestion
 from rollcast.settings import references
 from rollcast.settings.sections import EnvironmentSettings, Wrapper
@@ -50,7 +50,7 @@ class EnvRecipe:
     def make(
         self, worker_index: int = 0, vector_index: int = 0, render_mode: str | None = None
     ) -> Env:
-        """The env, then no-ops, frame skip, its picture, the time limit and the wrappers."""
+        """Build one env. Innermost first: no-ops, frame skip, rendering, time limit, `wrappers`."""
         settings = self.settings
         if settings.tasks:
             return TaskSwitch(
@@ -62,7 +62,7 @@ class EnvRecipe:
                 raise InputError("The policy observes this env's pictures, so use --video.")
             render_mode = "rgb_array"
         if render_mode == "rgb_array":
-            _draw_without_devices()
+            _use_dummy_sdl_drivers()
         config = {**settings.env_config, **({"render_mode": render_mode} if render_mode else {})}
         env: Env = self._construct(self._resolve(), EnvContext(config, worker_index, vector_index))
         if not isinstance(env, gym.Env):
@@ -71,11 +71,11 @@ class EnvRecipe:
             if not isinstance(getattr(env, space, None), gym.Space):
                 raise InputError(f"`{self.name}` has no Gymnasium `{space}`.")
         if settings.noop_max and not settings.is_atari:
-            env = NoopStarts(env, settings.noop_max)
+            env = NoopReset(env, settings.noop_max)
         if (repeats := settings.frame_skip or 1) > 1 and not settings.is_atari:
             env = FrameSkip(env, repeats)
         if settings.render_observations:
-            env = Rendered(env, self.name)
+            env = RenderedObservation(env, self.name)
         if settings.max_episode_steps:
             env = gym.wrappers.TimeLimit(env, settings.max_episode_steps)
         for wrapper in settings.wrappers:
@@ -83,36 +83,36 @@ class EnvRecipe:
         return env
 
     def longest_episode(self) -> int | None:
-        """As far as a time limit tells."""
+        """Return the time limit, the largest of all tasks, or None if there is none."""
         if self.settings.tasks:
             limits = [self._of_task(i).longest_episode() for i in range(len(self.settings.tasks))]
             return None if None in limits else max(filter(None, limits))
-        return self.settings.max_episode_steps or getattr(
-            self._resolve(), "max_episode_steps", None
-        )
+        limit = self.settings.max_episode_steps
+        return limit or getattr(self._resolve(), "max_episode_steps", None)
 
     def why_not_native(self) -> str | None:
+        """Return why the env's own `vector_entry_point` cannot be used, or None if it can."""
         source = self._resolve()
         if not isinstance(source, EnvSpec) or source.vector_entry_point is None:
             return f"`{self.name}` has no native vector env"
         outside = ["wrappers", "render_observations", "tasks", "info_metrics"]
         outside += ["max_episode_steps"] if self.settings.is_atari else ["noop_max"]
         used = [name for name in outside if getattr(self.settings, name)]
-        used += ["frame_skip"] * (
-            (self.settings.frame_skip or 1) > 1 and not self.settings.is_atari
-        )
-        used += ["additional_wrappers"] * bool(source.additional_wrappers)
+        if (self.settings.frame_skip or 1) > 1 and not self.settings.is_atari:
+            used.append("frame_skip")
+        if source.additional_wrappers:
+            used.append("additional_wrappers")
         return f"`{used[0]}` cannot be put inside a native vector env" if used else None
 
     def make_native(self, num_envs: int) -> gym.vector.VectorEnv[Any, Any, Any]:
         if self.settings.is_atari:
-            return atari.make_games(self._resolve(), self.settings, num_envs)  # type: ignore[no-any-return]
+            return atari.make_vector_env(self._resolve(), self.settings, num_envs)  # type: ignore[no-any-return]
         limit = self.settings.max_episode_steps
         arguments = {**self.settings.env_config, **({"max_episode_steps": limit} if limit else {})}
         return gym.make_vec(self._resolve(), num_envs, "vector_entry_point", **arguments)
 
     def with_settings(self, settings: EnvironmentSettings) -> "EnvRecipe":
-        """Of the same env."""
+        """Return a copy with other settings, which must name the same env."""
         recipe = copy.copy(self)
         recipe.settings = settings
         return recipe
@@ -146,19 +146,19 @@ class EnvRecipe:
             families.choose_renderer()
         try:
             if self.settings.is_atari:
-                return atari.Game(source, self.settings, config.get("render_mode"))
+                return atari.SingleAtariEnv(source, self.settings, config.get("render_mode"))
             if isinstance(source, EnvSpec):
-                # -1 lifts the registered limit: ours is counted after the frame skip.
-                limit: dict[str, Any] = {"max_episode_steps": -1}
-                limit = limit if self.settings.max_episode_steps else {}
+                arguments = {"disable_env_checker": True, **config}
+                if self.settings.max_episode_steps:  # `make` adds it outside the frame skip
+                    arguments["max_episode_steps"] = -1
                 with quiet_model_compiler(source):
-                    return gym.make(source, **{"disable_env_checker": True, **config, **limit})
+                    return gym.make(source, **arguments)
             if isinstance(source, Creator):
                 return source.create(config)
             if _takes_whole_config(source, config):
                 return source(config)
             if "render_mode" in config and not _takes(source, "render_mode"):
-                raise self._refusal_of("render_mode")
+                raise self._unknown_key_error("render_mode")
             _check_arguments(f"`{self.name}` cannot take this `env_config`", source, **config)
             return source(**config)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
@@ -166,16 +166,17 @@ class EnvRecipe:
         except TypeError as error:
             for key in config:
                 if f"unexpected keyword argument {key!r}" in str(error):
-                    raise self._refusal_of(key) from None
+                    raise self._unknown_key_error(key) from None
             raise
 
-    def _refusal_of(self, key: str) -> InputError:
+    def _unknown_key_error(self, key: str) -> InputError:
         if key == "render_mode":
             return InputError(f"`{self.name}` cannot be drawn: it takes no `render_mode`.")
         return InputError(f"`{self.name}` takes no `env_config.{key}`.")
 
     def _wrap(self, env: Env, wrapper: Wrapper) -> Env:
-        name = wrapper_class = wrapper.name
+        name = wrapper.name
+        wrapper_class = name
         if isinstance(name, str) and references.split(name)[0]:
             wrapper_class = references.load(name, self.settings.python_path)
         elif isinstance(name, str):
@@ -254,8 +255,8 @@ def _check_arguments(problem: str, call: Callable[..., Any], /, *args: Any, **kw
         raise InputError(f"{problem}: {error}.{hint}") from None
 
 
-def _draw_without_devices() -> None:
-    """pygame would look for a screen and a sound card, and print an error for each it misses."""
+def _use_dummy_sdl_drivers() -> None:
+    """Keep pygame from printing errors about a missing screen or sound card."""
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")

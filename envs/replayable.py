@@ -1,4 +1,4 @@
-"""One env that resets itself, and whose episode in flight can be saved.
+"""One env that resets itself, and whose unfinished episode can be saved and restored.
 
 Simulators cannot be copied in general. So every episode starts from a seed of its own, and an
 episode is restored by playing its actions again and checking that it arrives at the same place.
@@ -20,7 +20,7 @@ MAX_REPLAY_STEPS = 100_000  # bounds the memory and the restore time of an endle
 
 
 class Ending(NamedTuple):
-    observation: Features  # the episode's last
+    observation: Features  # the episode's last observation
     task: str | None
     info: dict[str, float]
 
@@ -68,9 +68,8 @@ class ReplayableEnv:
         """Return the observation to act on, and whether it continues the saved episode."""
         self._seeds = np.random.default_rng()
         self._seeds.bit_generator.state = snapshot["seeds"]
-        has_task = snapshot["task"] in self._task_names or not (
-            snapshot["task"] or self._task_names
-        )
+        task, names = snapshot["task"], self._task_names
+        has_task = task in names if task else not names
         if has_task and snapshot["actions"] is not None and self._replay(snapshot):
             return self._observation, True
         return self._begin_next_episode(), False
@@ -79,12 +78,14 @@ class ReplayableEnv:
         self._env.close()
 
     def _begin_next_episode(self) -> Features:
-        names, seed = self._task_names, draw_seed(self._seeds)
+        names = self._task_names
+        seed = draw_seed(self._seeds)
         task = names[self._seeds.choice(len(names), p=self._shares)] if names else None
         return self._begin_episode(seed, task)
 
     def _begin_episode(self, seed: int, task: str | None) -> Features:
-        self._episode_seed, self._task, self._return, self._steps = seed, task, 0.0, 0
+        self._episode_seed, self._task = seed, task
+        self._return, self._steps = 0.0, 0
         self._actions: list[Any] | None = []
         if task:
             begin_task(self._env, self._task_names.index(task))

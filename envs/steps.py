@@ -1,4 +1,4 @@
-"""`reset` and `step`, with a clear error when an env does not follow Gymnasium's API."""
+"""Calls `reset` and `step`, with a clear error when an env does not follow Gymnasium's API."""
 
 import functools
 import reprlib
@@ -40,11 +40,12 @@ def checked_step(env: Env, action: Any, name: str) -> tuple[Any, float, bool, bo
 
 
 def info_numbers(info: Any, keys: Sequence[str], name: str) -> dict[str, float]:
-    """The `info_metrics` of an episode's last step."""
-    info, numbers = info if isinstance(info, Mapping) else {}, {}
+    """Return the values of the `info_metrics` keys in the `info` of an episode's last step."""
+    info = info if isinstance(info, Mapping) else {}
+    numbers = {}
     for key in keys:
         if key not in info:
-            _say_missing(key, name, suggestion(key, map(str, info)))
+            _warn_once_of_missing_key(key, name, suggestion(key, map(str, info)))
             continue
         value = np.asarray(info[key] if np.isscalar(info[key]) or np.size(info[key]) == 1 else None)
         if value.dtype.kind not in "biuf":
@@ -56,18 +57,17 @@ def info_numbers(info: Any, keys: Sequence[str], name: str) -> dict[str, float]:
 
 
 @functools.cache
-def _say_missing(key: str, name: str, hint: str) -> None:
-    notices.warning(
-        "An episode of `%s` ended without `info[%r]`. Its mean leaves such episodes out.%s",
-        *(name, key, hint),
-    )
+def _warn_once_of_missing_key(key: str, name: str, hint: str) -> None:
+    message = "An episode of `%s` ended without `info[%r]`. Its mean leaves such episodes out.%s"
+    notices.warning(message, name, key, hint)
 
 
 class EnvReader:
-    """What a policy takes from one env: its observations, and its masks from wherever they are."""
+    """Preprocesses one env's observations, and adds the action mask from wherever it is."""
 
     def __init__(self, env: Env, spec: PolicySpec, name: str) -> None:
-        self._env, self._name, self._source = env, name, spec.action_mask_source
+        self._env, self._name = env, name
+        self._source = spec.action_mask_source
         self._read = ObservationReader(spec, f" from `{name}`")
 
     def __call__(self, observation: Any, info: Any, step: int, is_last: bool = False) -> Features:
@@ -89,7 +89,7 @@ class EnvReader:
         return masks.draw(features[MASK], rng) if masks else self._env.action_space.sample()
 
     def separate_mask(self, info: Any, step: int) -> Any:
-        """None unless the policy needs a mask that is not part of the observation."""
+        """Return the mask from `info` or `action_masks()`, or None if the policy uses neither."""
         if self._source == "method":
             if not self._env.has_wrapper_attr(MASK_METHOD):
                 raise InputError(

@@ -1,7 +1,7 @@
-"""One subprocess for each env.
+"""A vector env with one subprocess for each env.
 
-They are fresh interpreters. Forking is unsafe beside Ray's threads, and `multiprocessing`'s
-other start methods run the user's main script again.
+Each is a fresh interpreter. Gymnasium's `AsyncVectorEnv` would either fork, which is unsafe beside
+Ray's threads, or run the user's main script again.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ class SubprocessEnvs(SeparateEnvs):
                 self._workers.append((process, ours))
                 ours.send(sys.path)
                 ours.send_bytes(cloudpickle.dumps((recipe, spec, worker_index, index)))
-            self._answers()
+            self._receive_all()
         except BaseException:
             self.close()
             raise
@@ -50,10 +50,10 @@ class SubprocessEnvs(SeparateEnvs):
         for (_, pipe), *row in zip(self._workers, *arguments, strict=True):
             with contextlib.suppress(ConnectionError):  # reported when its answer is missing
                 pipe.send((method, row))
-        return self._answers()
+        return self._receive_all()
 
-    def _answers(self) -> list[Any]:
-        answers = []
+    def _receive_all(self) -> list[Any]:
+        results = []
         for index, (process, pipe) in enumerate(self._workers):
             try:
                 failure, answer = pipe.recv()
@@ -64,8 +64,8 @@ class SubprocessEnvs(SeparateEnvs):
                 ) from None
             if failure:
                 raise failure(answer)
-            answers.append(answer)
-        return answers
+            results.append(answer)
+        return results
 
     def close(self) -> None:
         for _, pipe in self._workers:
@@ -78,7 +78,7 @@ class SubprocessEnvs(SeparateEnvs):
                 process.wait()
 
 
-def _serve(pipe: Connection) -> None:
+def _worker(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the owner still needs a snapshot
     sys.path[:] = pipe.recv()
     try:
@@ -103,4 +103,4 @@ def _next_request(pipe: Connection) -> Any:
 
 if __name__ == "__main__":
     with contextlib.suppress(ConnectionError):
-        _serve(Connection(int(sys.argv[1])))
+        _worker(Connection(int(sys.argv[1])))

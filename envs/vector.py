@@ -1,4 +1,4 @@
-"""Several envs stepped together, giving observations as a policy reads them."""
+"""Vector envs, which step several envs together and return preprocessed observations."""
 
 import abc
 from collections.abc import Callable, Iterable, Sequence
@@ -25,11 +25,11 @@ class Step(NamedTuple):
 
 
 class VectorEnv(abc.ABC):
-    kind: str  # snapshots of one kind fit each other
+    kind: str  # a snapshot can be restored only into a vector env of the same kind
     num_envs: int
 
     def share_tasks(self, shares: Sequence[float]) -> None:
-        """Each task's chance to be that of an episode that starts from now on."""
+        """Set the probability with which each task is drawn for a new episode."""
         raise NotImplementedError(f"A {self.kind} env has no tasks.")
 
     @abc.abstractmethod
@@ -40,7 +40,7 @@ class VectorEnv(abc.ABC):
 
     @abc.abstractmethod
     def snapshot(self) -> Any:
-        """Plain data and arrays, or None if the state is out of reach."""
+        """Return the envs' state as plain data and arrays, or None if it cannot be saved."""
 
     @abc.abstractmethod
     def restore(self, snapshot: Any) -> tuple[Features, Array]:
@@ -51,7 +51,7 @@ class VectorEnv(abc.ABC):
 
 
 class SeparateEnvs(VectorEnv):
-    """Ordinary envs, each reset in the step that ends its episode."""
+    """Separate instances of an env, each of which is reset in the step that ends its episode."""
 
     kind = "separate"
 

@@ -1,4 +1,4 @@
-"""What settings put around an env."""
+"""The wrappers behind `frame_skip`, `noop_max`, `render_observations` and `tasks`."""
 
 from collections.abc import Callable
 from typing import Any, SupportsFloat, TypeAlias
@@ -11,8 +11,8 @@ from rollcast.preprocessing.masks import MASK_KEY
 from rollcast.preprocessing.spec import layout
 
 Env: TypeAlias = gym.Env[Any, Any]
-Stepped = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
-_MOST_NOOP_STARTS = 100
+_StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+_MAX_RESET_ATTEMPTS = 100
 
 
 class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
@@ -20,7 +20,7 @@ class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._repeats = repeats
 
-    def step(self, action: Any) -> Stepped:
+    def step(self, action: Any) -> _StepResult:
         total: Any = 0.0
         for _ in range(self._repeats):
             observation, reward, terminated, truncated, info = self.env.step(action)
@@ -30,12 +30,13 @@ class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
         return observation, total, terminated, truncated, info
 
 
-class NoopStarts(gym.Wrapper[Any, Any, Any, Any]):
-    """Begin with up to `most` steps of the first action, or of zeros. Their rewards are lost."""
+class NoopReset(gym.Wrapper[Any, Any, Any, Any]):
+    """Starts each episode with up to `noop_max` steps of the first action, or of a Box's zeros."""
 
-    def __init__(self, env: Env, most: int) -> None:
+    def __init__(self, env: Env, noop_max: int) -> None:
         super().__init__(env)
-        space, self._most = env.action_space, most
+        self._limit = noop_max
+        space = env.action_space
         self._noop = np.zeros(space.shape or (), space.dtype) + getattr(space, "start", 0)
         if isinstance(space, gym.spaces.Box):
             self._noop = self._noop.clip(space.low, space.high)
@@ -44,23 +45,24 @@ class NoopStarts(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self._rng = np.random.default_rng([seed, 1])  # not the env's own stream
-        for attempt in range(_MOST_NOOP_STARTS):
+        for attempt in range(_MAX_RESET_ATTEMPTS):
             observation, info = self.env.reset(seed=None if attempt else seed, options=options)
-            for _ in range(self._rng.integers(self._most + 1)):
+            for _ in range(self._rng.integers(self._limit + 1)):
                 observation, _, terminated, truncated, info = self.env.step(self._noop.copy()[()])
                 if terminated or truncated:
                     break
             else:
                 return observation, info
-        raise InputError(f"`noop_max: {self._most}` is too long: episodes end during the no-ops.")
+        raise InputError(f"`noop_max: {self._limit}` is too long: episodes end during the no-ops.")
 
 
-class Rendered(gym.ObservationWrapper[Any, Any, Any]):
-    """The env's picture in place of its observation. A mask in that stays, beside the picture."""
+class RenderedObservation(gym.ObservationWrapper[Any, Any, Any]):
+    """Replaces the observation with the rendered frame, and keeps its action mask if it has one."""
 
     def __init__(self, env: Env, name: str) -> None:
         super().__init__(env)
-        self._name, own = name, env.observation_space
+        self._name = name
+        own = env.observation_space
         self._has_mask = isinstance(own, gym.spaces.Dict) and MASK_KEY in own.spaces
         env.reset(seed=0)  # nothing else tells the picture's size
         self.observation_space = gym.spaces.Box(0, 255, picture_of(env, name).shape, np.uint8)
@@ -88,18 +90,18 @@ def picture_of(env: Env, name: str) -> Any:
 
 
 class TaskSwitch(gym.Wrapper[Any, Any, Any, Any]):
-    """One env for each task, built when it is first needed. Calls go to the present one."""
+    """Holds one env for each task, built when first needed, and passes calls to the current one."""
 
     def __init__(self, build: Callable[[int], Env], names: list[str]) -> None:
         super().__init__(build(0))
-        self._build, self.names, self._envs = build, names, {0: self.env}
+        self._build, self.names = build, names
+        self._envs = {0: self.env}
 
     def switch_to(self, task: int) -> None:
-        """Before a reset."""
         if task not in self._envs:
-            first, new = self._envs[0], self._envs.setdefault(task, self._build(task))
+            self._envs[task] = self._build(task)
             for space in ("observation_space", "action_space"):
-                expected, found = (getattr(env, space) for env in (first, new))
+                expected, found = getattr(self._envs[0], space), getattr(self._envs[task], space)
                 if space == "observation_space":  # only actions are scaled to their bounds
                     expected, found = layout(expected), layout(found)
                 if expected != found:
@@ -119,12 +121,13 @@ class TaskSwitch(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def check_tasks(env: Env) -> None:
-    """Build every task's env, which refuses other spaces than the first one's."""
-    for task in range(len(env.names)) if isinstance(env, TaskSwitch) else ():
-        begin_task(env, task)
+    """Build every task's env, to check that all have the same spaces."""
+    if isinstance(env, TaskSwitch):
+        for task in range(len(env.names)):
+            env.switch_to(task)
 
 
 def begin_task(env: Env, task: int) -> None:
-    """Before a reset. An env with no tasks has only number 0."""
+    """Choose the task for the next reset. This does nothing to an env without tasks."""
     if isinstance(env, TaskSwitch):
         env.switch_to(task)

@@ -25,7 +25,8 @@ class Catch(gym.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._row, (self._column, self._paddle) = 0, self.np_random.integers(_CELLS, size=2)
+        self._row = 0
+        self._column, self._paddle = self.np_random.integers(_CELLS, size=2)
         return self._picture(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -40,5 +41,6 @@ class Catch(gym.Env[Any, Any]):
 
     def _picture(self) -> Any:
         cells = np.zeros((_CELLS, _CELLS, 3), np.uint8)
-        cells[-1, self._paddle], cells[self._row, self._column] = _PADDLE, _BALL
+        cells[-1, self._paddle] = _PADDLE
+        cells[self._row, self._column] = _BALL
         return cells.repeat(_CELL_PIXELS, 0).repeat(_CELL_PIXELS, 1)

@@ -1,4 +1,4 @@
-"""A task that takes both memory and masks."""
+"""An env that needs both a recurrent policy and action masks."""
 
 from typing import Any
 
@@ -26,11 +26,13 @@ class CueRecall(gym.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._cue, self._steps = int(self.np_random.integers(self._cues)), 0
+        self._cue = int(self.np_random.integers(self._cues))
+        self._steps = 0
         return self._show(self._cue), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        is_illegal, is_answer = action not in self._legal, self._steps > self._delay
+        is_illegal = action not in self._legal
+        is_answer = self._steps > self._delay
         is_right = is_answer and bool(action == self._cue)
         self._steps += 1
         observation = self._show(self._question if self._steps > self._delay else self._blank)

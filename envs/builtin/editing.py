@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rollcast.envs.builtin.expressions import (
     CASES,
-    MOST_VARIABLES,
+    MAX_VARIABLES,
     OPERATORS,
     Kind,
     Node,
@@ -19,8 +19,10 @@ from rollcast.envs.options import one_of, whole_number
 from rollcast.errors import InputError
 
 _MOVES = ("up", "left", "right")
-_WRITTEN = (Kind.FALSE, Kind.TRUE, *OPERATORS)
-_ROOM_TO_GROW, _FLAT_NODES, _DEEPEST = 4, 32, 16
+_WRITABLE = (Kind.FALSE, Kind.TRUE, *OPERATORS)
+_MAX_ADDED_NODES = 4
+_FLAT_NODES = 32
+_MAX_DEPTH = 16
 _FEATURES = len(Kind) + 2 * CASES + 2
 _BITS = (np.arange(1 << CASES)[:, None] >> np.arange(CASES) & 1).astype(np.float32)
 _KINDS = np.eye(len(Kind), dtype=np.float32)
@@ -54,14 +56,17 @@ class ExpressionEditing(gym.Env[Any, Any]):
         self._is_flat = one_of("observation", observation, "graph", "flat") == "flat"
         self.render_mode = one_of("render_mode", render_mode, None, "ansi")
         # A level adds up to four nodes to the eleven that the rest can have.
-        if depth > (deepest := (_FLAT_NODES - 11) // 4 if self._is_flat else _DEEPEST):
+        if depth > (deepest := (_FLAT_NODES - 11) // 4 if self._is_flat else _MAX_DEPTH):
             raise InputError(f"`env_config.depth` is at most {deepest} here, not {depth}.")
-        self._actions: list[Any] = [*_MOVES, *_WRITTEN, *["done"] * use_done]
-        self.action_space = spaces.Discrete(count := len(self._actions) + MOST_VARIABLES)
+        self._actions: list[Any] = [*_MOVES, *_WRITABLE]
+        if use_done:
+            self._actions.append("done")
+        count = len(self._actions) + MAX_VARIABLES
+        self.action_space = spaces.Discrete(count)
         parts: dict[str, spaces.Space[Any]] = {
             "tree": spaces.Graph(spaces.Box(-1, 1, (_FEATURES,)), spaces.Discrete(len(Edge))),
             "cursor": spaces.Box(0, 2**31, (), np.int64),
-            "action_nodes": spaces.Box(-1, 2**31, (MOST_VARIABLES,), np.int64),
+            "action_nodes": spaces.Box(-1, 2**31, (MAX_VARIABLES,), np.int64),
         }
         if self._is_flat:
             parts = {"table": spaces.Box(-1, 1, (_FLAT_NODES, _FEATURES + 1))}
@@ -71,14 +76,14 @@ class ExpressionEditing(gym.Env[Any, Any]):
         super().reset(seed=seed)
         self.problem = draw_problem(self.np_random, self._depth, self._is_held_out)
         self._path, self._illegal = [self.problem.body], 0
-        self._describe()
-        self._most_nodes = len(self._nodes) + _ROOM_TO_GROW
+        self._update_graph()
+        self._max_nodes = len(self._nodes) + _MAX_ADDED_NODES
         return self._observation(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        is_legal, variable = self._legal[action], int(action) - len(self._actions)
+        variable = int(action) - len(self._actions)
         chosen = Kind.VARIABLE if variable >= 0 else self._actions[action]
-        if not is_legal:
+        if not self._legal[action]:
             self._illegal += 1
         elif chosen == "up":
             self._path.pop()
@@ -95,41 +100,48 @@ class ExpressionEditing(gym.Env[Any, Any]):
         return f"{self.problem.body}, at {self._path[-1]}" if self.render_mode else None
 
     def _write(self, kind: Kind, variable: int) -> None:
-        """A leaf replaces all below it. An operator on a leaf keeps it, beside a new hole."""
+        """Edit the cursor's node. Written on a leaf, an operator gets the leaf and a hole below."""
         node = self._path[-1]
         if kind not in OPERATORS:
             node.children = []
         elif not node.children:
             node.children = [Node(node.kind, variable=node.variable), Node(Kind.HOLE)]
         node.kind, node.variable = kind, variable
-        self._describe()
+        self._update_graph()
 
     def _mask(self) -> list[bool]:
-        node, has_room = self._path[-1], len(self._nodes) + 2 <= self._most_nodes
-        is_inner, own = bool(node.children), node.variable if node.kind == Kind.VARIABLE else None
+        node = self._path[-1]
+        is_inner = bool(node.children)
         legal = [len(self._path) > 1, is_inner, is_inner]
-        # Or one variable could stand for a whole tree that happens to equal it, hole and all.
-        is_small = not any(child.children for child in node.children)
-        can_write = {False: is_small, True: is_inner or has_room}
-        legal += [kind != node.kind and can_write[kind in OPERATORS] for kind in _WRITTEN]
-        legal += [True] * self._use_done
-        legal += [is_small and own != i < len(self.problem.inputs) for i in range(MOST_VARIABLES)]
+        # A leaf may not replace a deep subtree, or one edit at the root could pass by luck.
+        allows_leaf = not any(child.children for child in node.children)
+        allows_operator = is_inner or len(self._nodes) + 2 <= self._max_nodes
+        for kind in _WRITABLE:
+            is_allowed = allows_operator if kind in OPERATORS else allows_leaf
+            legal.append(is_allowed and kind != node.kind)
+        if self._use_done:
+            legal.append(True)
+        current = node.variable if node.kind == Kind.VARIABLE else None
+        in_scope = len(self.problem.inputs)
+        legal += [allows_leaf and i != current and i < in_scope for i in range(MAX_VARIABLES)]
         return legal
 
-    def _describe(self) -> None:
-        """The parameters come first, so a variable's number is that of its declaration's node."""
+    def _update_graph(self) -> None:
+        """Rebuild the graph. Parameters come first, so variable i is declared by node i."""
         body, inputs, outputs = self.problem
         function = Node(Kind.FUNCTION, value=body.evaluate(inputs), wanted=outputs)
         body.demand(outputs)
         nodes = [*(Node(Kind.PARAMETER, value=value) for value in inputs), function, *body.walk()]
-        self._nodes = number = {node: index for index, node in enumerate(nodes)}
+        number = {node: index for index, node in enumerate(nodes)}
+        self._nodes = number
         edges: list[tuple[int, int, int]] = [
             (number[function], index, Edge.PARAMETER) for index in range(len(inputs))
         ]
         edges.append((number[function], number[body], Edge.BODY))
         for node, index in number.items():
             edges += [(index, number[c], side) for side, c in enumerate(node.children)]
-            edges += [(index, node.variable, Edge.DECLARATION)] * (node.kind == Kind.VARIABLE)
+            if node.kind == Kind.VARIABLE:
+                edges.append((index, node.variable, Edge.DECLARATION))
         self._edges = np.array(edges)
         kinds, *bits = np.array([(node.kind, *node.value, *node.wanted) for node in nodes], int).T
         values, wanted = _BITS[bits[0]] - _BITS[bits[1]], _BITS[bits[2]] - _BITS[bits[3]]
@@ -137,14 +149,16 @@ class ExpressionEditing(gym.Env[Any, Any]):
         self._features = np.concatenate([_KINDS[kinds], values, wanted, *alerts], axis=1)
 
     def _observation(self) -> dict[str, Any]:
-        cursor, slots = self._nodes[self._path[-1]], np.arange(MOST_VARIABLES)
+        cursor = self._nodes[self._path[-1]]
         self._legal = self._mask()
         mask = np.array(self._legal, np.int8)
         if self._is_flat:
             table = np.zeros((_FLAT_NODES, _FEATURES + 1), np.float32)
-            table[: len(self._nodes), :-1], table[cursor, -1] = self._features, 1
+            table[: len(self._nodes), :-1] = self._features
+            table[cursor, -1] = 1
             return {"table": table, "action_mask": mask}
         edges = self._edges.copy()
+        slots = np.arange(MAX_VARIABLES)
         return {
             "tree": spaces.GraphInstance(self._features.copy(), edges[:, 2], edges[:, :2]),
             "cursor": np.array(cursor),

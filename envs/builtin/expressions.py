@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 CASES = 8
-MOST_VARIABLES = 3
+MAX_VARIABLES = 3
 _ALL = (1 << CASES) - 1
-_LEAST_CASES_THAT_TELL = 6  # so that few wrong edits pass by luck
+_MIN_CASES_THAT_DEPEND_ON_THE_HOLE = 6  # so that few wrong edits pass by luck
 _HELD_OUT_ONE_IN = 5
 
 
@@ -32,7 +32,7 @@ OPERATORS = (Kind.AND, Kind.OR, Kind.XOR)
 
 
 class Truth(NamedTuple):
-    """A bit for each test case. A case that is in neither is unknown, or does not matter."""
+    """Two bit sets of test cases. A case that is in neither is unknown, or does not matter."""
 
     true: int = 0
     false: int = 0
@@ -74,7 +74,7 @@ class Node:
             yield from child.walk()
 
     def evaluate(self, inputs: Sequence[Truth]) -> Truth:
-        """Set `value`, here and below."""
+        """Compute and store `value` for this node and its descendants."""
         parts = [child.evaluate(inputs) for child in self.children]
         match self.kind:
             case Kind.AND:
@@ -86,13 +86,13 @@ class Node:
             case Kind.VARIABLE:
                 self.value = inputs[self.variable]
             case Kind.TRUE | Kind.FALSE:
-                self.value = Truth.of(_ALL * (self.kind == Kind.TRUE))
+                self.value = Truth.of(_ALL if self.kind == Kind.TRUE else 0)
             case _:
                 self.value = Truth()
         return self.value
 
     def demand(self, wanted: Truth) -> None:
-        """Set `wanted`, here and below: what a node must be for the tests, if no other changes."""
+        """Set `wanted` in this subtree: the value with which each node would pass the tests."""
         self.wanted = wanted
         for child, sibling in zip(self.children, reversed(self.children), strict=True):
             match self.kind:
@@ -113,22 +113,24 @@ class Problem(NamedTuple):
 
 
 def draw_problem(rng: np.random.Generator, depth: int, is_held_out: bool) -> Problem:
-    """A correct expression with one node, `depth` below the root, taken out.
+    """Draw a correct expression, and replace one node, `depth` below the root, with a hole.
 
-    Its text decides whether it is held out, so training never sees it, with any test cases.
+    A hash of its text decides whether it is held out, so training never sees a held-out one.
     """
     draws = itertools.chain.from_iterable(
         rng.integers(3 << CASES, size=64).tolist() for _ in itertools.count()
     )
     while True:
         inputs = [Truth.of(next(draws) & _ALL) for _ in range(2 + next(draws) % 2)]
-        body = gap = _small_expression(draws, len(inputs))
+        gap = _small_expression(draws, len(inputs))
         missing, gap.kind = gap.kind, Kind.HOLE
+        body = gap
         for _ in range(depth):
             body = _wrapped(body, draws, inputs)
         if is_held_out == (zlib.crc32(str(body).encode()) % _HELD_OUT_ONE_IN == 0):
             gap.kind = missing
-            outputs, gap.kind = body.evaluate(inputs), Kind.HOLE
+            outputs = body.evaluate(inputs)
+            gap.kind = Kind.HOLE
             return Problem(body, inputs, outputs)
 
 
@@ -136,7 +138,7 @@ def _wrapped(inner: Node, draws: Iterator[int], inputs: list[Truth]) -> Node:
     while True:
         pair = [inner, _small_expression(draws, len(inputs))]
         outer = Node(OPERATORS[next(draws) % 3], pair[:: 1 if next(draws) % 2 else -1])
-        if outer.evaluate(inputs).unknown >= _LEAST_CASES_THAT_TELL:
+        if outer.evaluate(inputs).unknown >= _MIN_CASES_THAT_DEPEND_ON_THE_HOLE:
             return outer
 
 

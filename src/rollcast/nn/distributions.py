@@ -25,11 +25,11 @@ class Distribution(abc.ABC):
 
     @abc.abstractmethod
     def inputs(self) -> Tensor:
-        """The parameters in the layout of RLlib's `action_dist_inputs`."""
+        """Return the parameters in the layout of RLlib's `action_dist_inputs`."""
 
     @abc.abstractmethod
     def kl_from(self, inputs: Tensor) -> Tensor:
-        """KL(other ‖ this), where the other is of the same kind and has these `inputs`."""
+        """Return KL(other ‖ this), where the other has the same class and these `inputs`."""
 
 
 class Categorical(Distribution):
@@ -88,29 +88,25 @@ class Bernoulli(Distribution):
 
 
 class Gaussian(Distribution):
-    """Independent dimensions. `log_std` has a row for each mean, or one for all."""
+    """A diagonal Gaussian. `log_std` has a row for each row of `mean`, or one row for all."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
-        self._mean, self._log_std = mean, log_std
-        self._log_volume = log_std.sum(-1) + mean.shape[-1] * _HALF_LOG_2PI
-
-    @property
-    def mean(self) -> Tensor:
-        return self._mean
+        self.mean, self._log_std = mean, log_std
+        self._log_normalizer = log_std.sum(-1) + mean.shape[-1] * _HALF_LOG_2PI
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        standardized = (actions - self._mean) / self._log_std.exp()
-        return torch.add(-self._log_volume, (standardized * standardized).sum(-1), alpha=-0.5)
+        standardized = (actions - self.mean) / self._log_std.exp()
+        return torch.add(-self._log_normalizer, (standardized * standardized).sum(-1), alpha=-0.5)
 
     def entropy(self) -> Tensor:
-        return (self._log_volume + 0.5 * self._mean.shape[-1]).expand(self._mean.shape[0])
+        return (self._log_normalizer + 0.5 * self.mean.shape[-1]).expand(self.mean.shape[0])
 
     def inputs(self) -> Tensor:
-        return torch.cat([self._mean, self._log_std.expand_as(self._mean)], -1)
+        return torch.cat([self.mean, self._log_std.expand_as(self.mean)], -1)
 
     def kl_from(self, inputs: Tensor) -> Tensor:
         mean, log_std = inputs.chunk(2, -1)
-        spread = ((2 * log_std).exp() + (mean - self._mean).square()) / (2 * self._log_std).exp()
+        spread = ((2 * log_std).exp() + (mean - self.mean).square()) / (2 * self._log_std).exp()
         return (self._log_std - log_std + 0.5 * (spread - 1)).sum(-1)
 
 
@@ -121,7 +117,7 @@ class SquashedGaussian(Gaussian):
     """
 
     def __init__(self, mean: Tensor, log_std: Tensor, quadrature: Tensor | None = None) -> None:
-        """A head keeps `quadrature` on its device, as a captured step cannot copy it there."""
+        """`quadrature` is `gauss_hermite()` on the device, where a CUDA graph cannot copy it."""
         super().__init__(mean, log_std)
         self._quadrature = gauss_hermite() if quadrature is None else quadrature
 
@@ -130,13 +126,13 @@ class SquashedGaussian(Gaussian):
 
     def entropy(self) -> Tensor:
         """H(u) + E[log tanh'(u)], by Gauss-Hermite quadrature, as there is no closed form."""
-        nodes, weights = self._quadrature.to(self._mean.dtype).unbind()
-        points = self._mean.unsqueeze(-1) + self._log_std.exp().unsqueeze(-1) * nodes
+        nodes, weights = self._quadrature.to(self.mean.dtype).unbind()
+        points = self.mean.unsqueeze(-1) + self._log_std.exp().unsqueeze(-1) * nodes
         return super().entropy() + (_log_tanh_slope(points) @ weights).sum(-1)
 
 
 def gauss_hermite() -> Tensor:
-    """Nodes and weights, for a mean over a standard Gaussian."""
+    """Return the nodes and weights of a quadrature for expectations under a standard Gaussian."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(16)
     return torch.tensor([nodes.tolist(), (weights / weights.sum()).tolist()])
 

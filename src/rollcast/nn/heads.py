@@ -1,7 +1,7 @@
 """One head for each kind of action space.
 
-A head's linear layer gives its outputs. Learning turns them into a torch distribution. Acting
-turns them into actions in NumPy, on any device, and `to_env` puts those into the env's terms.
+A head's linear layer gives its outputs. For learning, they become a torch distribution. For acting,
+they become actions in NumPy, which `to_env` converts to the env's action space.
 """
 
 import abc
@@ -14,20 +14,21 @@ from torch import Tensor, nn
 
 from rollcast.errors import InputError
 from rollcast.nn import distributions
+from rollcast.nn.layers import orthogonal
+from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.spaces import Array, Space, is_real_bound
 from rollcast.settings.model import ModelSettings
 
-_LOG_STD_RANGE = (-20.0, 2.0)  # of a state-dependent scale, which a strange state could blow up
+_LOG_STD_RANGE = (-20.0, 2.0)  # bounds a state-dependent scale, which an outlier could blow up
 
 
 class ActionHead(nn.Module, abc.ABC):
     def __init__(self, features: int, outputs: int) -> None:
         super().__init__()
-        with warnings.catch_warnings(action="ignore"):  # of no outputs, if all actions point
-            self.linear = nn.Linear(features, outputs)
-        # Small outputs make the first policy nearly the same in every state.
-        nn.init.orthogonal_(self.linear.weight, gain=0.01)
-        nn.init.zeros_(self.linear.bias)
+        # torch warns about a layer with no outputs, as it is when all actions are pointer actions.
+        with warnings.catch_warnings(action="ignore"):
+            # The small gain makes the first policy nearly the same in every state.
+            self.linear = orthogonal(nn.Linear(features, outputs), gain=0.01)
         self.noise_size = outputs
 
     @abc.abstractmethod
@@ -35,10 +36,10 @@ class ActionHead(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def mode(self, outputs: Array) -> Array:
-        """The greedy action for each row."""
+        """Return the greedy action for each row."""
 
     def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
-        """Randomness for `sample`, which a runner draws for a whole rollout at once."""
+        """Draw the noise that `sample` takes. An env runner draws a whole rollout's at once."""
         return rng.gumbel(size=(*batch, self.noise_size))
 
     def sample(self, outputs: Array, noise: Array) -> Array:
@@ -49,14 +50,15 @@ class ActionHead(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def traced(self, outputs: Tensor) -> Tensor:
-        """`to_env` of `mode`, in torch, for export."""
+        """Compute `to_env(mode(outputs))` in torch, for the ONNX export."""
 
 
 class DiscreteHead(ActionHead):
     def __init__(self, features: int, space: "spaces.Discrete[np.int64]", pointers: int) -> None:
         """The last `pointers` actions are scored by the network's pointer, not by `linear`."""
         super().__init__(features, int(space.n) - pointers)
-        self._start, self.noise_size = int(space.start), int(space.n)
+        self._start = int(space.start)
+        self.noise_size = int(space.n)
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         return distributions.Categorical(outputs)
@@ -75,7 +77,8 @@ class MultiDiscreteHead(ActionHead):
     def __init__(self, features: int, space: spaces.MultiDiscrete) -> None:
         sizes: list[int] = space.nvec.ravel().tolist()
         super().__init__(features, sum(sizes))
-        self._space, self._sizes, self._splits = space, sizes, np.cumsum(sizes)[:-1]
+        self._space, self._sizes = space, sizes
+        self._splits = np.cumsum(sizes)[:-1]
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         return distributions.MultiCategorical(outputs, self._sizes)
@@ -121,8 +124,9 @@ class BoxHead(ActionHead):
     ) -> None:
         size = int(np.prod(space.shape))
         super().__init__(features, size if model.free_log_std else 2 * size)
-        self.noise_size = self._size = size
-        self._space, self._squash = space, model.squash_actions
+        self.noise_size = size
+        self._space, self._size = space, size
+        self._squash = model.squash_actions
         if self._squash:
             self.register_buffer("quadrature", distributions.gauss_hermite(), persistent=False)
         self.log_std: nn.Parameter | None = None
@@ -138,10 +142,7 @@ class BoxHead(ActionHead):
                 "`model.squash_actions` needs `normalize_actions` and an action space with "
                 f"finite bounds, and this one is {space}."
             )
-        scaled = bounded & normalize
-        low = np.where(scaled, self._low, -1).astype(np.float64)
-        high = np.where(scaled, self._high, 1).astype(np.float64)
-        self._center, self._radius = (high + low) / 2, (high - low) / 2
+        self._center, self._radius = ActionCoding(space, normalize).scaling
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         mean = outputs

@@ -1,6 +1,6 @@
-"""`Features` as tensors, one row for each step, and any selection of those rows.
+"""Converts `Features` to tensors, with one row for each step.
 
-Whatever decides a shape is worked out in NumPy, so that nothing is read back from a GPU.
+Shapes and indices are worked out in NumPy, so that nothing is read back from a GPU.
 """
 
 import dataclasses
@@ -30,11 +30,11 @@ def to_tensor(array: Array, device: torch.device) -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Graphs:
-    """Several graphs as one that is not connected."""
+    """A batch of graphs, held as one disconnected graph as in PyTorch Geometric."""
 
     nodes: Tensor
     edges: Tensor
-    own_links: Tensor  # these two count from each graph's own first node
+    own_links: Tensor  # this and `own_marked` are node indices within each graph
     own_marked: Tensor
     node_counts: Array
     edge_counts: Array
@@ -63,7 +63,7 @@ class Graphs:
         )
 
     def links(self) -> Tensor:
-        """[2, edges], as indices into `nodes`."""
+        """Return the edge index, of shape [2, edges], with indices into `nodes`."""
         offsets = np.repeat(_starts(self.node_counts), self.edge_counts)
         return self.own_links.t() + self._tensor(offsets)
 
@@ -71,7 +71,7 @@ class Graphs:
         return self.own_marked + self._tensor(_starts(self.node_counts)[:, None])
 
     def owners(self) -> Tensor:
-        """Each node's graph."""
+        """Return the index of each node's graph."""
         return self._tensor(np.repeat(np.arange(len(self.node_counts)), self.node_counts))
 
     def _tensor(self, array: Array) -> Tensor:
@@ -80,7 +80,7 @@ class Graphs:
 
 @dataclasses.dataclass(frozen=True)
 class Sequences:
-    """Says which rows follow each other. Without it, each row starts from its own stored state."""
+    """Groups a batch's rows into sequences for an RNN. Without it, each row is a single step."""
 
     firsts: Tensor  # each sequence's first row
     slots: Tensor  # each row's place in a flattened [length, sequence] grid
@@ -101,7 +101,7 @@ def _starts(counts: Array) -> Array:
 
 
 def _spans(counts: Array, rows: Array) -> Array:
-    """The indices of the chosen rows' items, where row i has counts[i] of them."""
+    """Return the indices of the items of `rows`, in a flat array where row i has counts[i]."""
     chosen = counts[rows]
     shifts = np.repeat(_starts(counts)[rows] - _starts(chosen), chosen)
     return np.asarray(np.arange(len(shifts)) + shifts)

@@ -1,4 +1,4 @@
-"""Dense and convolutional stacks."""
+"""The MLP and the CNN, with orthogonal initialisation."""
 
 import itertools
 import math
@@ -36,7 +36,8 @@ class MLP(nn.Module):
         super().__init__()
         sizes = [inputs, *widths]
         self.layers = nn.ModuleList(orthogonal(nn.Linear(*io)) for io in itertools.pairwise(sizes))
-        self.activation, self.features = activation, sizes[-1]
+        self.activation = activation
+        self.features = sizes[-1]
 
     def forward(self, x: Tensor) -> Tensor:
         activation = _ACTIVATIONS[self.activation]
@@ -46,7 +47,7 @@ class MLP(nn.Module):
 
 
 class CNN(nn.Module):
-    """By default that of Mnih et al. 2015. It takes pixels of 0 to 255, channels last."""
+    """By default the Nature CNN (Mnih et al. 2015). It takes pixels of 0 to 255, channels last."""
 
     def __init__(
         self, shape: Sequence[int], model: ModelSettings, standardize: bool, name: str
@@ -56,7 +57,7 @@ class CNN(nn.Module):
         self.convolutions = nn.ModuleList()
         for outputs, kernel, stride in model.conv_filters:
             if min(height, width) < kernel:
-                least = _least_side(model.conv_filters)
+                least = _min_image_side(model.conv_filters)
                 raise InputError(
                     f"The {name} is an image of {shape[0]}×{shape[1]}, too small for "
                     f"`model.conv_filters`, which need {least}×{least}. Give smaller filters, [] "
@@ -67,10 +68,12 @@ class CNN(nn.Module):
             channels = outputs
         self.dense = orthogonal(nn.Linear(height * width * channels, model.conv_features))
         self._activation, self._standardize = model.conv_activation, standardize
-        self.features, self.uses_bf16 = model.conv_features, False
+        self.features = model.conv_features
+        self.uses_bf16 = False
 
     def forward(self, frames: Tensor) -> Tensor:
-        x, activation = frames.to(torch.float32, copy=True), _ACTIVATIONS[self._activation]
+        activation = _ACTIVATIONS[self._activation]
+        x = frames.to(torch.float32, copy=True)
         if self._standardize:
             x -= x.mean((1, 2, 3), keepdim=True)
             x /= x.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1)
@@ -83,7 +86,7 @@ class CNN(nn.Module):
             return activation(self.dense(x.permute(0, 2, 3, 1).flatten(1))).float()
 
 
-def _least_side(filters: list[list[int]]) -> int:
+def _min_image_side(filters: list[list[int]]) -> int:
     side = 1
     for _, kernel, stride in reversed(filters):
         side = (side - 1) * stride + kernel

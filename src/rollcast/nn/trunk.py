@@ -1,4 +1,4 @@
-"""An encoder for each part of the observation, side by side, and then the memory."""
+"""A network's trunk: an encoder for each observation part, then an optional RNN."""
 
 from typing import NamedTuple
 
@@ -18,13 +18,13 @@ from rollcast.preprocessing.spec import PolicySpec
 
 class Encoded(NamedTuple):
     features: Tensor
-    nodes: Tensor | None  # those of the pointer actions
-    next_state: Tensor | None  # after single steps, not after sequences
+    nodes: Tensor | None  # the features of the nodes that pointer actions choose
+    next_state: Tensor | None  # the RNN's, if the rows were single steps and not sequences
 
 
 class Trunk(nn.Module):
     def __init__(self, spec: PolicySpec, reader: ObservationReader, index: int) -> None:
-        """`index` says which part of the policy's state is this trunk's."""
+        """`index` picks this trunk's slice of the RNN state: 0 for the actor, 1 for the critic."""
         super().__init__()
         model, stack = spec.model, spec.frame_stack
         self.vector: MLP | None = None
@@ -49,20 +49,22 @@ class Trunk(nn.Module):
         if model.is_recurrent:
             action = flattener(spec.action_space).size if model.lstm_use_prev_action else 0
             self.memory = Recurrent(self.features + action + model.lstm_use_prev_reward, model)
-            self.features, size = self.memory.features, self.memory.state_size
+            self.features = self.memory.features
+            size = self.memory.state_size
             self.own_state = slice(index * size, (index + 1) * size)
         self.is_plain = not (reader.places or self.custom)
-        """Whether it has nothing but dense layers and its memory."""
-        # Looking a submodule up costs as much as a small layer's arithmetic.
+        """Whether it has only an MLP and perhaps an RNN, so that it can also run in NumPy."""
+        # Lets `forward` skip lookups of submodules, each of which costs as much as a small layer.
         self._only_reads_a_vector = self.is_plain and not model.is_recurrent
 
     def forward(self, inputs: Inputs) -> Encoded:
         vector = self.vector
-        parts, nodes = [vector.forward(inputs[VECTOR])] if vector else [], None
+        parts = [vector.forward(inputs[VECTOR])] if vector else []
         if self._only_reads_a_vector:
             return Encoded(parts[0], None, None)
         parts += [self.custom(inputs)] if self.custom else []
         parts += [cnn(inputs[key]) for key, cnn in self.images.items()]
+        nodes = None
         for key, encoder in self.graphs.items():
             readout, nodes = encoder(inputs[key])
             parts.append(readout)

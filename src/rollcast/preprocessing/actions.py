@@ -1,4 +1,4 @@
-"""Actions as a sequence model takes and gives them: an index, or numbers in [-1, 1]."""
+"""Converts between an env's actions and a network's: an index from 0, or numbers in [-1, 1]."""
 
 import numpy as np
 from gymnasium import spaces
@@ -8,10 +8,11 @@ from rollcast.preprocessing.spaces import Array, Space, is_real_bound
 
 
 class ActionCoding:
-    """Box actions are flat here, with any batch shape in front."""
+    """Encodes and decodes actions. A Box action is flat, with any batch shape in front."""
 
     def __init__(self, space: Space, normalize: bool) -> None:
-        self.space, self.is_discrete = space, isinstance(space, spaces.Discrete)
+        self.space = space
+        self.is_discrete = isinstance(space, spaces.Discrete)
         if isinstance(space, spaces.Discrete):
             self.size = int(space.n)
             self.low, self.high = np.array([space.start]), np.array([space.start]) + self.size - 1
@@ -28,8 +29,8 @@ class ActionCoding:
         high = np.where(bounded, self.high, 1).astype(np.float64)
         self._center, self._radius = (high + low) / 2, (high - low) / 2
         self._normalize = normalize
-        self.scaling = (self._center, self._radius) if normalize else (low * 0, low * 0 + 1)
-        """A Box action is the first plus the second times the network's."""
+        self.scaling = (self._center, self._radius) if normalize else (low * 0, np.ones_like(low))
+        """(offset, scale), where the env's Box action is offset + scale * the network's."""
         self.squashed = bounded & (normalize and not self.is_discrete)
         """Which of the network's outputs go through tanh."""
 
@@ -40,14 +41,12 @@ class ActionCoding:
         return np.asarray(self._center + self._radius * actions)
 
     def encode(self, actions: Array) -> Array:
-        """From the env's terms to the network's."""
         if self.is_discrete:
             return np.asarray(actions.astype(np.int64) - self.low[0])
         clipped = np.minimum(np.maximum(actions, self.low), self.high)
         return (self.to_unit(clipped) if self._normalize else clipped).astype(np.float32)
 
     def decode(self, actions: Array) -> Array:
-        """From the network's terms to the env's."""
         if self.is_discrete:
             return np.asarray(actions + self.low[0])
         scaled = self.from_unit(actions) if self._normalize else actions

@@ -1,4 +1,4 @@
-"""What a policy takes from observations: named NumPy arrays with the same leading axes.
+"""`Features`, a preprocessed observation: a dict of NumPy arrays with the same leading axes.
 
 `vector` is always there, though it may have no columns. Images are uint8 [height, width,
 channels], and a graph's array holds one `Graph` object in each place.
@@ -15,8 +15,9 @@ from rollcast.preprocessing.spaces import Array
 
 Features = dict[str, Any]
 VECTOR, MASK = "vector", "mask"
-RAW_VECTOR = "raw_vector"  # before normalising, for a dynamics model
-PREVIOUS, STATE = "previous", "state"  # of a recurrent policy: the action and reward, and its own
+RAW_VECTOR = "raw_vector"  # the vector before it is normalised
+PREVIOUS = "previous"  # the previous action and reward, as inputs of a recurrent policy
+STATE = "state"  # its hidden state
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Which observations are images, and their grey scale and resizing."""
+"""Recognises image observations, and converts them to grayscale and resizes them."""
 
 import reprlib
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rollcast.errors import InputError
-from rollcast.preprocessing.spaces import Array, Space
+from rollcast.preprocessing.spaces import Array, Space, as_array
 
 _LUMA = np.array([77, 150, 29], np.float32)  # ITU-R BT.601, in 256ths
 
@@ -25,16 +25,16 @@ class ImageReader:
     """Takes [H, W], [H, W, C], [C, H, W] or a stack [K, H, W, C], and gives uint8 [H, W, C]."""
 
     def __init__(self, space: Space, name: str, grayscale: bool, size: list[int] | None) -> None:
-        self.name, self.raw_shape = name, tuple(space.shape or ())
-        raw = self.raw_shape
+        raw = tuple(space.shape or ())
+        self.name, self.raw_shape = name, raw
         self._is_channels_first = len(raw) == 4 or (len(raw) == 3 and raw[0] < min(raw[1:]))
-        self._own_size = raw[1:3] if self._is_channels_first else raw[:2]
-        self._channels = int(np.prod(raw)) // int(np.prod(self._own_size))
+        self._raw_size = raw[1:3] if self._is_channels_first else raw[:2]
+        self._channels = int(np.prod(raw)) // int(np.prod(self._raw_size))
         colours = raw[-1] if len(raw) == 4 else self._channels
         self.is_greyed = grayscale and colours == 3
-        self.shape = (*(size or self._own_size), self._channels // (3 if self.is_greyed else 1))
-        self.is_resized = self.shape[:2] != self._own_size
-        self._overlaps = list(map(_overlaps, self._own_size, self.shape[:2]))
+        self.shape = (*(size or self._raw_size), self._channels // (3 if self.is_greyed else 1))
+        self.is_resized = self.shape[:2] != self._raw_size
+        self._overlaps = list(map(_overlaps, self._raw_size, self.shape[:2]))
 
     def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
         frames = self.arranged(self._checked(observation, batch).reshape(-1, *self.raw_shape), np)
@@ -43,14 +43,15 @@ class ImageReader:
         return np.array(frames, np.uint8, order="C").reshape(*batch, *self.shape)
 
     def arranged(self, frames: Any, xp: Any) -> Any:
-        """`xp` is NumPy or torch. This and `shrunk` are also what ONNX export traces."""
+        """Move the channels last. `xp` is NumPy, or torch for the ONNX export."""
         if self._is_channels_first:
             frames = xp.moveaxis(frames, 1, 3)
-        return frames.reshape(-1, *self._own_size, self._channels)
+        return frames.reshape(-1, *self._raw_size, self._channels)
 
     def shrunk(self, frames: Any, xp: Any) -> Any:
-        """Every sum is a whole number under 2²⁴, so every runtime gets the same pixels."""
-        (height, width), channels = self._own_size, self.shape[2]
+        """Apply grayscale and resizing. Sums are exact in float32, so all runtimes agree."""
+        height, width = self._raw_size
+        channels = self.shape[2]
         if self.is_greyed:
             grey = _rounded(frames.reshape(-1, 3) @ xp.asarray(_LUMA), 256, xp)
             frames = grey.reshape(-1, height, width, channels)
@@ -61,10 +62,7 @@ class ImageReader:
         return frames.reshape(-1, *self.shape)
 
     def _checked(self, observation: Any, batch: tuple[int, ...]) -> Array:
-        try:
-            array = np.asarray(observation)
-        except (TypeError, ValueError):
-            array = np.array(None)
+        array = as_array(observation)
         shape = batch + self.raw_shape
         if array.dtype.kind in "iuf" and array.shape != shape:
             raise InputError(f"The {self.name} has shape {array.shape}, but should have {shape}.")
@@ -79,7 +77,7 @@ class ImageReader:
 
 
 def _overlaps(old: int, new: int) -> Array:
-    """[new, old]: how much of each old pixel a new one covers. A row adds up to `old`."""
+    """Return how much of each old pixel (column) each new one (row) covers, out of `old`."""
     own, other = np.arange(new)[:, None] * old, np.arange(old) * new
     covered = np.minimum(own + old, other + new) - np.maximum(own, other)
     return np.asarray(covered.clip(0), np.float32)

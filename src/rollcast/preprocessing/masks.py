@@ -1,4 +1,4 @@
-"""Which actions are legal."""
+"""Action masks, which say which of the discrete actions are legal."""
 
 import reprlib
 from typing import Any
@@ -10,7 +10,7 @@ from rollcast.errors import InputError
 from rollcast.preprocessing.spaces import Array, Space
 
 MASK_KEY = "action_mask"
-ILLEGAL = -1e9  # as a logit. Minus infinity would turn entropy and KL into 0 × ∞.
+ILLEGAL = -1e9  # the logit of an illegal action. With -inf, entropy and KL would be NaN.
 
 
 def can_be_masked(space: Space) -> bool:
@@ -18,7 +18,7 @@ def can_be_masked(space: Space) -> bool:
 
 
 def check_mask_argument(mask: Any, source: str) -> None:
-    """A caller gives a mask exactly where it is needed, and is no part of the observation."""
+    """Require a mask if the policy takes it apart from the observation, and refuse it if not."""
     origins = {"info": f"`info[{MASK_KEY!r}]`", "method": "`env.action_masks()`"}
     if mask is None and source in origins:
         raise InputError(
@@ -30,13 +30,13 @@ def check_mask_argument(mask: Any, source: str) -> None:
 
 
 class MaskReader:
-    """A MultiDiscrete mask is its parts' masks, in a tuple or end to end."""
+    """Checks masks. For MultiDiscrete, the parts' masks come in a tuple or concatenated."""
 
     def __init__(self, space: Any, name: str) -> None:
-        self._name = name
+        self._space, self._name = space, name
         self._sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         self._starts = np.cumsum(self._sizes, dtype=int) - self._sizes.astype(int)
-        self.size, self._space = int(self._sizes.sum()), space
+        self.size = int(self._sizes.sum())
 
     def __call__(self, mask: Any) -> Array:
         try:
@@ -65,6 +65,6 @@ class MaskReader:
         return bool(legal[self._starts + np.ravel(action - self._space.start)].all())
 
     def draw(self, legal: Array, rng: np.random.Generator) -> Any:
-        """A legal action of the env's, at random."""
+        """Sample uniformly from the legal actions in the env's action space."""
         parts = [rng.choice(np.flatnonzero(part)) for part in np.split(legal, self._starts[1:])]
         return (np.reshape(parts, self._space.shape) + self._space.start).astype(self._space.dtype)

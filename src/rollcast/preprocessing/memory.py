@@ -1,4 +1,4 @@
-"""What a policy carries from step to step: earlier frames, its last action and its hidden state."""
+"""A policy's state between steps: stacked frames, the previous action and the RNN's state."""
 
 from typing import Any
 
@@ -17,26 +17,26 @@ STARTED, ACTION, HIDDEN = "started", "action", "hidden"
 
 
 class Memory:
-    """`recalled` and `after` work on NumPy or, as `xp`, on torch, for export."""
+    """Defines and updates a policy's state. The ONNX export passes torch for NumPy, as `xp`."""
 
     def __init__(self, spec: PolicySpec, reader: ObservationReader, hidden_size: int) -> None:
-        self._spec, self._earlier = spec, spec.frame_stack - 1
-        shapes: dict[str, tuple[int, ...]] = (
-            {VECTOR: (reader.flatten.size,)} if reader.flatten.size else {}
-        )
+        self._spec = spec
+        self._past_frames = spec.frame_stack - 1
+        shapes: dict[str, tuple[int, ...]] = {}
+        if reader.flatten.size:
+            shapes[VECTOR] = (reader.flatten.size,)
         shapes |= {key: image.shape for key, image in reader.images.items()}
-        self._widths = {key: shape[-1] for key, shape in shapes.items() if self._earlier}
+        self._widths = {key: shape[-1] for key, shape in shapes.items() if self._past_frames}
         self.layout: dict[str, tuple[tuple[int, ...], Any]] = {}
-        """Each part's shape and type. It is empty for a policy with no memory."""
+        """The shape and dtype of each part of the state. A stateless policy has no parts."""
         for key, width in self._widths.items():
             kind = np.float32 if key == VECTOR else np.uint8
-            self.layout[key] = ((*shapes[key][:-1], width * self._earlier), kind)
+            self.layout[key] = ((*shapes[key][:-1], width * self._past_frames), kind)
         if spec.model.lstm_use_prev_action:
             self._flatten_action = flattener(spec.action_space, "previous action")
-            is_box = isinstance(spec.action_space, spaces.Box)
-            self.action_scaling = (
-                ActionCoding(spec.action_space, True).scaling if is_box else (0, 1)
-            )
+            self.action_scaling: tuple[Any, Any] = (0, 1)
+            if isinstance(spec.action_space, spaces.Box):
+                self.action_scaling = ActionCoding(spec.action_space, normalize=True).scaling
             self.layout[ACTION] = ((self._flatten_action.size,), np.float32)
         if hidden_size:
             self.layout[HIDDEN] = ((hidden_size,), np.float32)
@@ -47,15 +47,15 @@ class Memory:
         return {key: np.zeros((count, *shape), kind) for key, (shape, kind) in self.layout.items()}
 
     def recalled(self, seen: Features, state: State, rewards: Any, xp: Any = np) -> Features:
-        """`seen` with what is remembered. An episode's first frame stands in for those before."""
+        """Add the state to an observation. An episode's first frame fills the whole frame stack."""
         if not self.layout:
             return seen
         inputs, started = dict(seen), state[STARTED]
         for key in self._widths:
             newest = seen[key]
-            is_under_way = started.reshape(-1, *[1] * (newest.ndim - 1)) > 0
-            copies = xp.concatenate([newest] * self._earlier, axis=-1)
-            earlier = xp.where(is_under_way, state[key], copies)
+            has_started = started.reshape(-1, *[1] * (newest.ndim - 1)) > 0
+            copies = xp.concatenate([newest] * self._past_frames, axis=-1)
+            earlier = xp.where(has_started, state[key], copies)
             inputs[key] = xp.concatenate([earlier, newest], axis=-1)
         previous = [state[ACTION]] if ACTION in state else []
         if self._spec.model.lstm_use_prev_reward:
@@ -67,13 +67,13 @@ class Memory:
         return inputs
 
     def after(self, inputs: Features, hidden: Any, coded_actions: Any, started: Any) -> State:
-        """The state after a step on what `recalled` gave. `started` is a column of ones."""
+        """Return the next state. `inputs` come from `recalled`, and `started` is all ones."""
         parts = {key: inputs[key][..., width:] for key, width in self._widths.items()}
         parts |= {ACTION: coded_actions, HIDDEN: hidden, STARTED: started}
         return {key: parts[key] for key in self.layout}
 
     def coded(self, actions: Any, batch: tuple[int, ...]) -> Array | None:
-        """The env's actions as an input: categories one-hot, and a Box's bounds at -1 and 1."""
+        """Encode the env's actions as network inputs: one-hot, or a Box scaled to [-1, 1]."""
         if ACTION not in self.layout:
             return None
         center, radius = self.action_scaling
@@ -81,5 +81,6 @@ class Memory:
 
 
 def forgetting(state: State, is_over: Array) -> State:
+    """Zero the state of the episodes that have ended."""
     kept = ~is_over
     return {k: part * kept.reshape(-1, *[1] * (part.ndim - 1)) for k, part in state.items()}

@@ -1,4 +1,4 @@
-"""From a raw observation to `Features`. This half of preprocessing needs no state."""
+"""Splits a raw observation into `Features`: a vector, images, graphs and an action mask."""
 
 from typing import Any
 
@@ -18,31 +18,33 @@ from rollcast.preprocessing.spec import PolicySpec
 class ObservationReader:
     def __init__(self, spec: PolicySpec, origin: str = "") -> None:
         """`origin` goes into messages, like " from `CartPole-v1`"."""
-        self._spec, space, name = spec, spec.observation_space, f"observation{origin}"
-        parts = leaves(space)
+        self._spec = spec
+        name = f"observation{origin}"
+        parts = leaves(spec.observation_space)
         taken: list[Place] = [(MASK_KEY,)] if spec.action_mask_source == "observation" else []
         graphs = [place for place, part in parts.items() if isinstance(part, spaces.Graph)]
-        marks: dict[Any, Space] = {}
+        indices: dict[Any, Space] = {}
         for graph in filter(None, graphs):
             beside = [p for key in (CURSOR_KEY, POINTERS_KEY) if (p := (*graph[:-1], key)) in parts]
-            marks |= {place[-1]: parts[place] for place in beside}
+            indices |= {place[-1]: parts[place] for place in beside}
             taken += beside
-        if marks and len(graphs) > 1:
-            raise InputError(f"`{min(marks)}` needs one graph, and the {name} has {len(graphs)}.")
+        if indices and len(graphs) > 1:
+            raise InputError(f"`{min(indices)}` needs one graph, and the {name} has {len(graphs)}.")
 
         self.images: dict[str, ImageReader] = {}
         self.graphs: dict[str, GraphReader] = {}
         self.places: dict[str, Place] = {}
         for place, part in parts.items():
-            own_name = name + "".join(f"[{key!r}]" for key in place)
+            part_name = name + "".join(f"[{key!r}]" for key in place)
             if isinstance(part, spaces.Graph):
                 key = f"graph_{len(self.graphs)}"
-                self.graphs[key], self.places[key] = GraphReader(part, own_name, marks), place
+                self.graphs[key] = GraphReader(part, part_name, indices)
+                self.places[key] = place
             elif is_image(part):
                 key = f"image_{len(self.images)}"
-                self.images[key] = ImageReader(part, own_name, spec.grayscale, spec.resize)
+                self.images[key] = ImageReader(part, part_name, spec.grayscale, spec.resize)
                 self.places[key] = place
-        self.flatten = flattener(space, name, {*taken, *self.places.values()})
+        self.flatten = flattener(spec.observation_space, name, {*taken, *self.places.values()})
         self.pointers = sum(graph.pointers for graph in self.graphs.values())
         self._check_pointers()
         self.masks = None
@@ -69,9 +71,7 @@ class ObservationReader:
 
     def _check_pointers(self) -> None:
         actions = self._spec.action_space
-        if self.pointers and not (
-            isinstance(actions, spaces.Discrete) and int(actions.n) >= self.pointers
-        ):
+        if self.pointers > (int(actions.n) if isinstance(actions, spaces.Discrete) else 0):
             raise InputError(
                 f"`{POINTERS_KEY}` gives nodes for the last {self.pointers} actions of a Discrete "
                 f"space, but the action space is {actions}."

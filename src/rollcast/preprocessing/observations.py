@@ -1,4 +1,4 @@
-"""Turn a raw observation into one float32 vector: Boxes as they are, categories one-hot."""
+"""Flattens an observation into one float32 vector, with discrete values one-hot encoded."""
 
 import abc
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rollcast.errors import InputError
-from rollcast.preprocessing.spaces import Array, Space
+from rollcast.preprocessing.spaces import Array, Space, as_array
 
 Place = tuple[Any, ...]  # the keys that lead to a part of an observation
 
@@ -34,11 +34,8 @@ class Flattener(abc.ABC):
     @abc.abstractmethod
     def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array: ...
 
-    def _as_array(self, observation: Any, shape: tuple[int, ...], dtype: type) -> Array:
-        try:
-            array = np.asarray(observation)
-        except (TypeError, ValueError):
-            array = np.array(None)
+    def _checked(self, observation: Any, shape: tuple[int, ...], dtype: type) -> Array:
+        array = as_array(observation)
         if array.dtype.kind not in "biuf":
             raise InputError(
                 f"The {self.name} should be numbers of shape {shape}, not "
@@ -49,7 +46,7 @@ class Flattener(abc.ABC):
         return array.astype(dtype, order="C")
 
 
-class _Numbers(Flattener):
+class _BoxFlattener(Flattener):
     def __init__(self, space: spaces.Box | spaces.MultiBinary, name: str) -> None:
         super().__init__(name)
         self._shape = space.shape
@@ -57,22 +54,23 @@ class _Numbers(Flattener):
         self.continuous = np.full(int(np.prod(space.shape)), not self._is_binary)
 
     def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
-        array = self._as_array(observation, batch + self._shape, np.float32)
+        array = self._checked(observation, batch + self._shape, np.float32)
         if self._is_binary and not ((array == 0) | (array == 1)).all():
             raise InputError(f"The {self.name} should hold only 0 and 1, not {array.tolist()}.")
         return array if len(self._shape) == 1 else array.reshape(*batch, -1)
 
 
-class _OneHot(Flattener):
+class _OneHotFlattener(Flattener):
     def __init__(self, sizes: Array, starts: Array, name: str) -> None:
         super().__init__(name)
         self._shape = sizes.shape
-        self._sizes, self._starts = sizes.astype(np.int64).ravel(), starts.astype(np.int64).ravel()
+        self._sizes = sizes.astype(np.int64).ravel()
+        self._starts = starts.astype(np.int64).ravel()
         self._offsets = np.cumsum(self._sizes) - self._sizes
         self.continuous = np.zeros(self._sizes.sum(), bool)
 
     def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
-        values = self._as_array(observation, batch + self._shape, np.float64)
+        values = self._checked(observation, batch + self._shape, np.float64)
         index = values.reshape(-1, len(self._sizes)) - self._starts
         if not ((index >= 0) & (index < self._sizes) & (index == np.floor(index))).all():
             last = self._starts + self._sizes - 1
@@ -85,14 +83,14 @@ class _OneHot(Flattener):
         return flat.reshape(*batch, -1)
 
 
-class _Nothing(Flattener):
+class _EmptyFlattener(Flattener):
     continuous = np.zeros(0, bool)
 
     def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
         return np.zeros((*batch, 0), np.float32)
 
 
-class _Parts(Flattener):
+class _NestedFlattener(Flattener):
     def __init__(
         self, space: spaces.Dict | spaces.Tuple, name: str, without: Collection[Place]
     ) -> None:
@@ -108,13 +106,14 @@ class _Parts(Flattener):
 
     def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
         if self._is_dict:
-            expected = f"a dict with the keys {list(self._parts)}"
             fits = isinstance(observation, Mapping) and observation.keys() == self._parts.keys()
         else:
-            expected = f"a tuple of {len(self._parts)} parts"
             is_sequence = isinstance(observation, tuple | list) or np.ndim(observation) > 0
             fits = is_sequence and len(observation) == len(self._parts)
         if not fits:
+            expected = f"a tuple of {len(self._parts)} parts"
+            if self._is_dict:
+                expected = f"a dict with the keys {list(self._parts)}"
             got = list(observation) if isinstance(observation, Mapping) else observation
             raise InputError(f"The {self.name} should be {expected}, not {reprlib.repr(got)}.")
         flat = [part(observation[key], batch) for key, part in self._parts.items()]
@@ -139,17 +138,17 @@ def part_at(observation: Any, place: Place) -> Any:
 def flattener(
     space: Space, name: str = "observation", without: Collection[Place] = ()
 ) -> Flattener:
-    """`without` are parts that something else reads."""
+    """Return the `Flattener` for a space. It skips the parts at the key paths in `without`."""
     if () in without:
-        return _Nothing(name)
+        return _EmptyFlattener(name)
     if isinstance(space, spaces.Box | spaces.MultiBinary):
-        return _Numbers(space, name)
+        return _BoxFlattener(space, name)
     if isinstance(space, spaces.Discrete):
-        return _OneHot(np.array(space.n), np.array(space.start), name)
+        return _OneHotFlattener(np.array(space.n), np.array(space.start), name)
     if isinstance(space, spaces.MultiDiscrete):
-        return _OneHot(space.nvec, space.start, name)
+        return _OneHotFlattener(space.nvec, space.start, name)
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return _Parts(space, name, without)
+        return _NestedFlattener(space, name, without)
     raise InputError(
         f"The {name} has an unsupported space, {space}. Observations can be Box, Discrete, "
         "MultiDiscrete, MultiBinary, for an actor-critic also Graph, or a Dict or Tuple of those."
@@ -157,10 +156,7 @@ def flattener(
 
 
 def checked_numbers(value: Any, shape: tuple[int, ...], name: str) -> Array:
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        array = np.asarray(None)
+    array = as_array(value)
     fits = array.shape == shape or (not shape and array.shape == (1,))
     if array.dtype.kind not in "biuf" or not fits or not (np.abs(array) < 3e38).all():
         wanted = f"finite numbers of shape {shape}" if shape else "a finite number"

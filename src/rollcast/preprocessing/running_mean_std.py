@@ -18,7 +18,7 @@ class RunningMeanStd:
 
     @classmethod
     def empty(cls, shape: tuple[int, ...] = ()) -> "RunningMeanStd":
-        """No data yet: standardising with these changes nothing."""
+        """Return the statistics of no data, with which standardising changes nothing."""
         return cls(0, np.zeros(shape), np.ones(shape))
 
     @classmethod
@@ -29,7 +29,7 @@ class RunningMeanStd:
         return cls(len(rows), np.asarray(rows.mean(axis=0)), np.asarray(rows.var(axis=0)))
 
     def __add__(self, other: "RunningMeanStd") -> "RunningMeanStd":
-        """The moments of both sets of rows together (Chan, Golub and LeVeque 1979)."""
+        """Merge the statistics of two sets of rows (Chan, Golub and LeVeque 1979)."""
         if not other.count:
             return self
         count = self.count + other.count

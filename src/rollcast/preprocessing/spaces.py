@@ -1,4 +1,4 @@
-"""Gymnasium spaces as plain data."""
+"""Converts Gymnasium spaces to and from plain data that can be saved as JSON."""
 
 from typing import Any, TypeAlias
 
@@ -72,7 +72,7 @@ def as_array(value: Any) -> Array:
 
 
 def is_real_bound(bound: Array) -> Array:
-    """Envs often write "no bound" as the largest float32."""
+    """Say which bounds are finite. Envs often write "no bound" as the largest float32."""
     return np.abs(bound.astype(np.float64)) < np.finfo(np.float32).max
 
 

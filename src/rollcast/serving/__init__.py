@@ -1,1 +1,1 @@
-"""A policy behind HTTP: one app, run in this process or on Ray Serve."""
+"""Serves a policy over HTTP, from this process or from Ray Serve."""

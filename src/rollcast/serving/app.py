@@ -1,4 +1,4 @@
-"""The HTTP app."""
+"""The FastAPI app that serves a policy: its routes, bearer token, body limit and metrics."""
 
 import asyncio
 import dataclasses
@@ -11,7 +11,8 @@ import time
 from typing import Any
 
 import prometheus_client as prometheus
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.exception_handlers import http_exception_handler
 
 from rollcast.errors import InputError
 from rollcast.serving.handlers import ActHandler, Answer, Step
@@ -42,39 +43,35 @@ class RequestLimits:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         digest = hashlib.sha256(token.strip().encode("latin-1")).digest()
         if scheme.lower() != "bearer" or not hmac.compare_digest(digest, self.token_sha256):
-            raise _Refusal(401, "This server needs its token, as `Authorization: Bearer TOKEN`.")
+            cause = "This server needs its token, as `Authorization: Bearer TOKEN`."
+            raise HTTPException(401, cause, headers={"WWW-Authenticate": "Bearer"})
 
     async def body_of(self, request: Request) -> dict[str, Any]:
         content = bytearray()
         async for part in request.stream():
             content += part
             if len(content) > self.max_body_bytes:
-                raise _Refusal(413, f"The body is over the limit of {self.max_body_bytes:,} bytes.")
+                cause = f"The body is over the limit of {self.max_body_bytes:,} bytes."
+                raise HTTPException(413, cause)
         try:
             body = json.loads(content)
         except (ValueError, RecursionError) as error:
-            raise _Refusal(400, f"The body is not valid JSON: {error}.") from None
+            raise HTTPException(400, f"The body is not valid JSON: {error}.") from None
         if not isinstance(body, dict):
-            raise _Refusal(400, 'The body should be a JSON object, like {"observation": [...]}.')
+            cause = 'The body should be a JSON object, like {"observation": [...]}.'
+            raise HTTPException(400, cause)
         return body
 
 
-class _Refusal(Exception):
-    def __init__(self, status: int, cause: str) -> None:
-        self.response = _json({"detail": cause}, status)
-        if status == 401:
-            self.response.headers["WWW-Authenticate"] = "Bearer"
-
-
-def build_app(document: dict[str, Any], guards: RequestLimits) -> FastAPI:
-    answerer, registry = ActHandler(document), prometheus.CollectorRegistry()
+def build_app(document: dict[str, Any], limits: RequestLimits) -> FastAPI:
+    handler = ActHandler(document)
+    registry = prometheus.CollectorRegistry()
     # Each replica counts for itself, and a scrape reaches any one of them.
     process = f"{os.uname().nodename}:{os.getpid()}"
     shared: dict[str, Any] = {"namespace": "rollcast", "registry": registry}
     requests = prometheus.Counter("requests", "Calls of /act.", ["process", "status"], **shared)
-    actions = prometheus.Counter("actions", "Actions answered.", ["process"], **shared).labels(
-        process
-    )
+    actions = prometheus.Counter("actions", "Actions answered.", ["process"], **shared)
+    actions = actions.labels(process)
     latency = prometheus.Histogram(
         "request_seconds", "Time in /act.", ["process"], buckets=_BUCKETS_S, **shared
     ).labels(process)
@@ -84,16 +81,15 @@ def build_app(document: dict[str, Any], guards: RequestLimits) -> FastAPI:
         version=importlib.metadata.version("rollcast"),
         docs_url=None,
         redoc_url=None,
-        exception_handlers={_Refusal: _refused},
     )
 
     async def answer(body: dict[str, Any]) -> dict[str, Any]:
-        if not answerer.is_batch(body):
-            result = answerer.answer(body)
+        if not handler.is_batch(body):
+            result = handler.answer(body)
             actions.inc()
             return result
         results = []
-        for result in answerer.answer_batch(body):
+        for result in handler.answer_batch(body):
             results.append(result)
             await asyncio.sleep(0)  # so that a large batch holds up no other request
         actions.inc(len(results))
@@ -107,10 +103,10 @@ def build_app(document: dict[str, Any], guards: RequestLimits) -> FastAPI:
         """Answer one observation, or a batch, as `compute_single_action` does."""
         started = time.perf_counter()
         try:
-            guards.authorize(request)
-            response = _json(await answer(await guards.body_of(request)))
-        except _Refusal as refusal:
-            response = refusal.response
+            limits.authorize(request)
+            response = _json(await answer(await limits.body_of(request)))
+        except HTTPException as error:
+            response = await http_exception_handler(request, error)
         except InputError as error:
             response = _json({"detail": str(error)}, 422)
         requests.labels(process, response.status_code).inc()
@@ -119,28 +115,23 @@ def build_app(document: dict[str, Any], guards: RequestLimits) -> FastAPI:
 
     @app.get("/spaces")
     async def spaces(request: Request) -> Response:
-        """What the policy takes and gives."""
-        guards.authorize(request)
-        return _json(answerer.describe())
+        """Describe the policy's observation and action spaces."""
+        limits.authorize(request)
+        return _json(handler.describe())
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
-        """In Prometheus's text format."""
-        guards.authorize(request)
-        return Response(
-            prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST
-        )
+        """Report request counts and latencies, in Prometheus's text format."""
+        limits.authorize(request)
+        content = prometheus.generate_latest(registry)
+        return Response(content, media_type=prometheus.CONTENT_TYPE_LATEST)
 
     @app.get("/healthz")
     async def healthz() -> Response:
-        """Needs no token."""
+        """Report that the server is up. This route needs no token."""
         return _json({"status": "ok"})
 
     return app
-
-
-async def _refused(request: Request, refusal: _Refusal) -> Response:
-    return refusal.response
 
 
 def _json(content: object, status: int = 200) -> Response:

@@ -1,4 +1,4 @@
-"""Serve from this process, with no Ray."""
+"""Serves a policy with uvicorn in this process, without Ray."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ TOKEN_VARIABLE = "ROLLCAST_SERVE_TOKEN"
 
 
 def read_token(file: Path | None) -> str | None:
-    """An empty one is refused, since it would leave open a server that was meant to be closed."""
+    """Read the bearer token, if any. An empty one is refused, as it would leave the server open."""
     try:
         token = file.read_text("utf-8-sig") if file else os.environ.get(TOKEN_VARIABLE)
     except (OSError, ValueError) as error:
@@ -48,14 +48,14 @@ def exit_on_sigterm() -> None:
 
 def serve(
     document: dict[str, Any],
-    guards: RequestLimits,
+    limits: RequestLimits,
     host: str,
     port: int,
     announce: Callable[[str], None],
 ) -> None:
-    """Until Ctrl-C or SIGTERM. `announce` gets the URL once requests can be sent."""
+    """Serve until Ctrl-C or SIGTERM. `announce` gets the URL once requests can be sent."""
     exit_on_sigterm()
     with listen(host, port) as listener:
-        config = uvicorn.Config(build_app(document, guards), log_level="warning", access_log=False)
+        config = uvicorn.Config(build_app(document, limits), log_level="warning", access_log=False)
         announce(url_of(host, listener.getsockname()[1]))
         uvicorn.Server(config).run([listener])

@@ -1,4 +1,4 @@
-"""Serve the same app from replicas on Ray Serve."""
+"""Serves a policy from several replicas on Ray Serve."""
 
 import logging
 import secrets
@@ -22,40 +22,40 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class _Replica:
-    def __init__(self, document: dict[str, Any], guards: RequestLimits) -> None:
-        self._document, self._guards = document, guards
+    def __init__(self, document: dict[str, Any], limits: RequestLimits) -> None:
+        self._document, self._limits = document, limits
 
     def __serve_build_asgi_app__(self) -> Any:
-        return build_app(self._document, self._guards)
+        return build_app(self._document, self._limits)
 
 
-def _application(document: dict[str, Any], guards: RequestLimits, replicas: int) -> Any:
-    """The weights travel with it, so the nodes need no access to the run."""
-    for module in references.loaded_files():  # a custom encoder's
+def _application(document: dict[str, Any], limits: RequestLimits, replicas: int) -> Any:
+    """Build the Serve application. It holds the weights, so nodes need no access to the run."""
+    for module in references.loaded_files():  # such as the file of a custom encoder
         ray.cloudpickle.register_pickle_by_value(module)
     options: dict[str, Any] = {"num_replicas": replicas, "max_ongoing_requests": 128}
     ingress: Any = ray_serve.ingress()(type("policy", (_Replica,), {}))
-    return ray_serve.deployment(ingress, logging_config=_QUIET, **options).bind(document, guards)
+    return ray_serve.deployment(ingress, logging_config=_QUIET, **options).bind(document, limits)
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """For a Serve config's `import_path`. Its `args` are `_ARGUMENTS`."""
+    """The application builder for a Serve config's `import_path`. `_ARGUMENTS` lists its `args`."""
     if unknown := arguments.keys() - set(_ARGUMENTS):
         raise InputError(f"`{min(unknown)}` is not one of {', '.join(_ARGUMENTS)}.")
     document = read_servable(arguments["path"], arguments.get("allow_code") is True)
-    guards = RequestLimits.of(float(arguments.get("max_body_mb", 1)), in_process.read_token(None))
-    return _application(document, guards, int(arguments.get("replicas", 1)))
+    limits = RequestLimits.of(float(arguments.get("max_body_mb", 1)), in_process.read_token(None))
+    return _application(document, limits, int(arguments.get("replicas", 1)))
 
 
 def serve(
     document: dict[str, Any],
-    guards: RequestLimits,
+    limits: RequestLimits,
     where: tuple[str, int],
     announce: Callable[[str], None],
     address: str | None,
     replicas: int,
 ) -> None:
-    """Until Ctrl-C or SIGTERM. On a cluster, `where` is a host and a port of the head node."""
+    """Serve until Ctrl-C or SIGTERM. On a cluster, `where` is a host and port of the head node."""
     host, port = where
     if not address or not port:
         with in_process.listen(host, port) as listener:
@@ -76,7 +76,7 @@ def serve(
     try:
         with ray_private.without_cluster_output():
             _start_proxy(host, port)
-            ray_serve.run(_application(document, guards, replicas), name=name)
+            ray_serve.run(_application(document, limits, replicas), name=name)
         announce(in_process.url_of(host, port))
         while True:
             signal.pause()

@@ -62,12 +62,12 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def names(cls) -> list[str]:
-        """The keys as files spell them."""
+        """Return the fields' keys as they are spelled in a file."""
         return [field.alias or name for name, field in cls.model_fields.items()]
 
     @classmethod
     def group_at(cls, key: str) -> type["Settings"] | None:
-        """The class of the group of settings under `key`. A list or a schedule is one value."""
+        """Return the `Settings` class nested under `key`, or None for a value, list or schedule."""
         field = dict(zip(cls.names(), cls.model_fields.values(), strict=True)).get(key)
         if field is None or get_origin(field.annotation) is list:
             return None
@@ -99,7 +99,7 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Rewrite other accepted spellings into the schema's own."""
+        """Replace aliases of keys, such as RLlib's older names, with the fields' own keys."""
         return values
 
     @pydantic.model_validator(mode="before")

@@ -1,4 +1,4 @@
-"""Whether this machine can compile the optimiser step, and for which CPU."""
+"""Checks for the C++ compiler that compiling the optimiser step needs on a CPU."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ def _compiler() -> str:
 
 
 def native_target() -> bytes:
-    """The compiler's macros for this CPU, which name every instruction set that it may use."""
+    """Return the compiler's macros for this CPU, which identify its instruction sets."""
     command = [_compiler(), "-march=native", "-E", "-dM", "-x", "c++", os.devnull]
     macros = subprocess.run(command, capture_output=True, check=False).stdout
     return b"\n".join(sorted(macros.splitlines()))

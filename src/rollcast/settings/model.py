@@ -14,21 +14,21 @@ FOR_MEMORY = ("lstm_cell_size", "max_seq_len", "lstm_use_prev_action", "lstm_use
 
 class ModelSettings(Settings):
     fcnet_hiddens: Items[PositiveInt] = Field(default_factory=lambda: [64, 64])
-    """The widths of the layers that read what is no image or graph."""
+    """The hidden layer sizes of the MLP that encodes all observations but images and graphs."""
     fcnet_activation: Activation = "tanh"
-    """The activation after each of them. `swish` is another name for `silu`."""
+    """The activation after each layer in `fcnet_hiddens`. `swish` is another name for `silu`."""
     vf_share_layers: bool | None = None
-    """One trunk for the actor and the critic, not one each. By default, with images or graphs."""
+    """Share one encoder between actor and critic. By default, only with images or graphs."""
     head_fcnet_hiddens: Items[PositiveInt] = Field(default_factory=list)
-    """The widths of layers after the trunk, of which the actor and the critic have their own."""
+    """The sizes of hidden layers after the encoder. The actor and the critic never share them."""
     head_fcnet_activation: Activation = "relu"
-    """The activation after each of them."""
+    """The activation after each layer in `head_fcnet_hiddens`."""
     squash_actions: bool = False
     """Box actions: squash the Gaussian into the bounds with tanh, in place of clipping."""
     free_log_std: bool = True
-    """Box actions: the scale is a parameter of its own. With `false` it depends on the state."""
+    """Box actions: learn the log std as a free parameter. With `false`, the network outputs it."""
     log_std_init: Number = 0.0
-    """Box actions: the logarithm of the scale at the start."""
+    """Box actions: the initial log standard deviation of the Gaussian."""
 
     conv_filters: Filters = Field(default_factory=lambda: [list(layer) for layer in NATURE_FILTERS])
     """Images: `[channels, kernel, stride]` of each unpadded convolution."""
@@ -38,47 +38,48 @@ class ModelSettings(Settings):
     """Images: the width of the dense layer after the convolutions."""
 
     custom_encoder: Any = None
-    """Your torch module, as `my_encoder.py:MyEncoder`, in place of the layers and convolutions."""
+    """Your torch module, as `my_encoder.py:MyEncoder`, to replace the built-in MLP and CNN."""
     custom_encoder_config: dict[str, Any] = Field(default_factory=dict)
-    """Its keyword arguments."""
+    """Keyword arguments for the constructor of `custom_encoder`."""
 
     use_lstm: bool = False
-    """End the trunk with an LSTM."""
+    """Add an LSTM after the encoder."""
     use_gru: bool = False
-    """End it with a GRU. The `lstm_` settings hold for both."""
+    """Add a GRU after the encoder. The `lstm_` settings apply to it too."""
     lstm_cell_size: PositiveInt = 256
-    """Memory: its width."""
+    """The size of the LSTM's or GRU's hidden state."""
     max_seq_len: PositiveInt = 20
-    """Memory: the most steps that a gradient goes back. The state itself lasts the episode."""
+    """The most steps of backpropagation through time. The hidden state lasts the whole episode."""
     lstm_use_prev_action: bool = False
-    """Memory: also feed it the previous action."""
+    """Also feed the previous action to the LSTM or GRU."""
     lstm_use_prev_reward: bool = False
-    """Memory: also feed it the previous reward, as the env gave it."""
+    """Also feed the previous reward, before any scaling or clipping, to the LSTM or GRU."""
 
     graph_layers: PositiveInt = 3
-    """Graphs: residual GATv2 layers, which is how many edges away a node can see."""
+    """Graphs: the number of residual GATv2 layers, which is how many edges away a node can see."""
     graph_features: PositiveInt = 64
-    """Graphs: the width of a node."""
+    """Graphs: the size of each node's embedding."""
     graph_heads: PositiveInt = 4
-    """Graphs: attention heads in each layer."""
+    """Graphs: the number of attention heads in each layer."""
     graph_reverse_edges: bool = True
     """Graphs: also pass messages against each edge's direction."""
     graph_readout: Literal["auto", "cursor", "mean", "sum", "max"] = "auto"
-    """Graphs: read the node that `cursor` names, or pool all. `auto`: `cursor`, else `mean`."""
+    """Graphs: use the `cursor` node, or pool all nodes. `auto` is `cursor` if given, or `mean`."""
 
     @model_validator(mode="after")
     def _options_fit(self) -> Self:
         if self.use_lstm and self.use_gru:
             raise ValueError("`use_lstm` and `use_gru` exclude each other.")
-        for name in () if self.is_recurrent else FOR_MEMORY:
-            if not self.is_default(name):
+        for name in FOR_MEMORY:
+            if not self.is_recurrent and not self.is_default(name):
                 raise ValueError(f"`{name}` has no effect without `use_lstm` or `use_gru`.")
         if not self.head_fcnet_hiddens and not self.is_default("head_fcnet_activation"):
             raise ValueError("`head_fcnet_activation` has no effect without `head_fcnet_hiddens`.")
         if not (self.custom_encoder is None or isinstance(self.custom_encoder, str | type)):
             raise ValueError("`custom_encoder` should be a class or `my_encoder.py:MyEncoder`.")
-        for name, _ in self if self.custom_encoder else ():
-            if name.startswith(("fcnet_", "conv_")) and not self.is_default(name):
+        for name, _ in self:
+            is_replaced = self.custom_encoder and name.startswith(("fcnet_", "conv_"))
+            if is_replaced and not self.is_default(name):
                 raise ValueError(f"`{name}` has no effect beside `custom_encoder`.")
         if self.custom_encoder_config and not self.custom_encoder:
             raise ValueError("`custom_encoder_config` has no effect without `custom_encoder`.")

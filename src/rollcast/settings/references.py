@@ -1,10 +1,10 @@
-"""Settings that name a user's code: `my_env.py:MyEnv`, `package.module:Name` or `module.Name`."""
+"""Imports the user's code from a reference: `my_env.py:MyEnv`, `module:Name` or `module.Name`."""
 
-import functools
 import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
+import operator
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ from rollcast.settings import shipped
 
 
 def working_folder() -> Path:
-    """Where the user started: Tune moves a trial into a folder of its own."""
+    """Return the folder in which the user started, even after Tune has changed directory."""
     return Path(os.environ.get("TUNE_ORIG_WORKING_DIR") or Path.cwd())
 
 
@@ -28,7 +28,7 @@ def split(reference: str) -> tuple[str, str]:
 
 
 def anchor(reference: Any, folder: Path) -> Any:
-    """Make a file's reference absolute, so that it holds in every process. Others pass."""
+    """Make the path in a `file.py:Name` reference absolute. Other values are returned unchanged."""
     if not isinstance(reference, str):
         return reference
     source, name = split(reference)
@@ -38,7 +38,7 @@ def anchor(reference: Any, folder: Path) -> Any:
 
 
 def import_folders(references: Iterable[Any], candidates: Sequence[Path]) -> list[str]:
-    """Those of `candidates` that hold a module named by one of `references`."""
+    """Return those of `candidates` that hold a module named by one of `references`."""
     sources = {split(reference)[0] for reference in references if isinstance(reference, str)}
     modules = {source.split(".")[0] for source in sources if source and not source.endswith(".py")}
     find = importlib.machinery.PathFinder.find_spec
@@ -47,7 +47,7 @@ def import_folders(references: Iterable[Any], candidates: Sequence[Path]) -> lis
 
 
 def name_of(value: Any) -> str:
-    """The reference under which `load` finds a class or function again."""
+    """Return the reference under which `load` finds a class or function again."""
     module = sys.modules.get(value.__module__)
     source = module.__file__ if module and value.__module__.startswith(_FILE_PREFIX) else None
     return f"{source or value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"
@@ -60,7 +60,7 @@ def load(reference: str, python_path: Sequence[str] = ()) -> Any:
 
 def attribute(module: ModuleType, name: str, source: str) -> Any:
     try:
-        return functools.reduce(getattr, name.split("."), module)
+        return operator.attrgetter(name)(module)
     except AttributeError:
         raise InputError(f"{source} has no `{name}`.{suggestion(name, dir(module))}") from None
 
@@ -82,12 +82,12 @@ _allowed: dict[str, None] = {}
 
 
 def loaded_files() -> list[ModuleType]:
-    """The modules that came from a file's reference. No other process can import them by name."""
+    """Return the modules loaded by file path, which no other process can import by name."""
     return [module for name, module in list(sys.modules.items()) if name.startswith(_FILE_PREFIX)]
 
 
 def allowed_folders() -> list[str]:
-    """Those that this process has added to its import path, as their user knows them."""
+    """Return the folders that `allow_imports_from` has added, by their paths outside a job."""
     return list(_allowed)
 
 
@@ -123,7 +123,8 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     try:
         spec.loader.exec_module(module)
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""How a value that changes over a run is written, and what it is at a given env step."""
+"""Schedules of a setting over env steps: constant, linear, cosine or piecewise linear."""
 
 import itertools
 import math
@@ -12,13 +12,13 @@ from rollcast.settings.base import Count, NonNegative, PositiveInt, Settings
 
 
 class Ramp(Settings):
-    """A move from `start` to `end`, after which the value stays at `end`."""
+    """A schedule that goes from `start` to `end`, and then stays at `end`."""
 
     schedule: Literal["linear", "cosine"]
     start: NonNegative
     end: NonNegative = 0.0
     env_steps: PositiveInt | None = None
-    """Its length. In an experiment file, `stop.env_steps` by default."""
+    """The env steps until the value is `end`. In an experiment, `stop.env_steps` by default."""
 
 
 Points = list[list[float]]
@@ -52,19 +52,20 @@ SCHEDULED_OR_OFF = PlainValidator(
     json_schema_input_type=float | Ramp | Points | None,
 )
 ScheduleOrOff = Annotated[float | Ramp | Points | None, SCHEDULED_OR_OFF]
+_VALIDATORS = (SCHEDULED, SCHEDULED_OR_OFF)
 
 
 def schedules_in(settings: Settings) -> dict[str, Schedule]:
-    fields, marks = type(settings).model_fields, (SCHEDULED, SCHEDULED_OR_OFF)
+    fields = type(settings).model_fields
     return {
         name: value
         for name, value in settings
-        if value is not None and any(mark in fields[name].metadata for mark in marks)
+        if value is not None and any(each in fields[name].metadata for each in _VALIDATORS)
     }
 
 
 def with_lengths(settings: Settings, run_length: int | None, prefix: str = "") -> dict[str, Any]:
-    """The schedules that have no length, now with the run's."""
+    """Return the schedules that lack `env_steps`, by setting, with `run_length` filled in."""
     changes = {}
     for name, schedule in schedules_in(settings).items():
         if isinstance(schedule, Ramp) and schedule.env_steps is None:
@@ -78,7 +79,7 @@ def with_lengths(settings: Settings, run_length: int | None, prefix: str = "") -
 
 
 def end_of(schedule: Schedule) -> int:
-    """The env step from which the value stays as it is."""
+    """Return the env step from which the value stays constant."""
     if isinstance(schedule, list):
         return int(schedule[-1][0])
     return (schedule.env_steps or 0) if isinstance(schedule, Ramp) else 0

@@ -1,4 +1,4 @@
-"""Search spaces, such as `{loguniform: [1e-4, 1e-2]}`, and where an experiment has them."""
+"""Finds, checks and samples the search spaces in an experiment, like `{uniform: [0.9, 1]}`."""
 
 import copy
 import dataclasses
@@ -23,7 +23,7 @@ Path = tuple[Any, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Space:
-    """The kinds mean what they mean in Tune, so `randint` leaves out its upper end."""
+    """One search space and its key path. As in Tune, `randint` leaves out its upper end."""
 
     path: Path
     kind: str
@@ -34,7 +34,7 @@ class Space:
         return ".".join(map(str, self.path))
 
     def extremes(self) -> list[Any]:
-        """Every listed value, or the two ends of a range."""
+        """Return every listed value, or the two ends of a range."""
         if self.kind in LISTED:
             return self.arguments
         low, high = self.arguments[:2]
@@ -51,7 +51,7 @@ class Space:
         return self.nearest(rng.uniform(low, high))
 
     def nearest(self, value: float) -> float:
-        """The value of a range that is closest to `value`."""
+        """Clip `value` to the range, and round it to the range's step."""
         low, high = self.extremes()
         if self.step:
             value = round(value / self.step) * self.step
@@ -68,7 +68,7 @@ def is_space(value: object) -> bool:
 
 
 def find(values: Any, path: Path = ()) -> Iterator[Space]:
-    """Every search space in `values`, checked."""
+    """Yield every search space in `values`, and refuse those that are malformed."""
     if is_space(values):
         yield _checked(path, values)
     elif isinstance(values, dict | list):
@@ -81,7 +81,7 @@ def has_space(values: Any) -> bool:
 
 
 def fill(values: dict[str, Any], spaces: list[Space], params: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `values` with each parameter in the place of its space."""
+    """Return a copy of `values` in which the spaces are replaced by their values in `params`."""
     result = copy.deepcopy(values)
     for space in spaces:
         if space.name in params:

@@ -1,6 +1,6 @@
-"""Inside a submitted job, the user's files lie beside the package, under the paths they had.
+"""Finds the user's files inside a submitted Ray job.
 
-So the settings keep the submitter's own paths, and mean the same on every node and back home.
+The job has a copy of `/a/b.py` at `_shipped/a/b.py`. Settings keep the submitter's own paths.
 """
 
 from pathlib import Path
@@ -10,7 +10,7 @@ _ROOT = Path(__file__).absolute().parents[2] / FOLDER
 
 
 def located(path: str) -> str:
-    """Where this node has the file, folder or glob."""
+    """Return the path of the job's copy of a file, folder or glob, or `path` if it has none."""
     if not (path.startswith("/") and _ROOT.is_dir()):
         return path
     copy = f"{_ROOT}{path}"
@@ -18,7 +18,7 @@ def located(path: str) -> str:
 
 
 def original(path: str) -> str:
-    """The reverse of `located`. Nodes keep their copies in different places."""
+    """Return the submitter's path for the path of a copy. This is the reverse of `located`."""
     for root in (_ROOT, _ROOT.resolve()):
         if Path(path).is_relative_to(root):
             return str("/" / Path(path).relative_to(root))

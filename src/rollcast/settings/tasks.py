@@ -1,4 +1,4 @@
-"""Several variants of one env, and the order in which training meets them."""
+"""Settings for tasks, which are variants of one env, and for their mix and curriculum."""
 
 from typing import Annotated, Any, Self
 
@@ -6,17 +6,17 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rollcast.settings.base import Items, Number, Positive, PositiveInt, Settings
 
-# It becomes a part of metrics' names, whose parts are joined by "/".
+# Names appear in the keys of metrics, where "/" is the separator.
 Name = Annotated[str, Field(pattern=r"^[\w.\-]+$")]
 
 
 class Task(Settings):
     name: Name | None = None
-    """What metrics call it. By default, its place in the list."""
+    """The task's name in metrics. By default, its index in the list."""
     env_config: dict[str, Any] = Field(default_factory=dict)
-    """Laid over the common `env_config`, key by key."""
+    """Arguments for the env in this task. They override the same keys of the main `env_config`."""
     max_episode_steps: PositiveInt | None = None
-    """A time limit of its own."""
+    """The time limit in this task. It overrides the main `max_episode_steps`."""
 
 
 def names_of(tasks: list[Task]) -> list[str]:
@@ -40,7 +40,7 @@ def _as_list(value: object) -> object:
 
 class Curriculum(Settings):
     threshold: Annotated[Items[Number], BeforeValidator(_as_list)]
-    """The newest task's recent mean return that unlocks the next: one, or one for each unlock."""
+    """The mean return on the newest task that unlocks the next. A list gives one per unlock."""
 
     def threshold_at(self, level: int) -> float:
         return self.threshold[level if len(self.threshold) > 1 else 0]
@@ -50,7 +50,7 @@ class TaskMixSettings(Settings):
     task_weights: Items[Positive] | None = None
     """How often each of `tasks` starts an episode, relative to the others. By default, equally."""
     curriculum: Curriculum | None = None
-    """Start with the first of `tasks`, and add each next one to the mix in its turn."""
+    """Train on the first of `tasks` only, and add the next whenever a `threshold` is reached."""
 
     @model_validator(mode="after")
     def _mix_fits_the_tasks(self) -> Self:
@@ -74,8 +74,8 @@ class TaskMixSettings(Settings):
         return len(dict(self)["tasks"])
 
     def task_shares(self, level: int) -> list[float]:
-        """Each task's chance to be drawn. `level` is the index of the newest unlocked one."""
+        """Return each task's probability. `level` is the index of the newest unlocked task."""
         weights = self.task_weights or [1.0] * self._task_count
         if self.curriculum:
-            weights = [weight * (index <= level) for index, weight in enumerate(weights)]
+            weights = [weight if index <= level else 0.0 for index, weight in enumerate(weights)]
         return [weight / sum(weights) for weight in weights]
