@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rollcast.algorithms.dt.network import DecisionTransformer
+from rollcast.algorithms.dt.network import DecisionTransformer, DTSpec
 from rollcast.algorithms.dt.settings import DTSettings
-from rollcast.algorithms.dt.spec import DTSpec
 from rollcast.algorithms.dt.trainer import DTTrainer
 from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer
 from rollcast.algorithms.ppo.objective import PPOObjective

@@ -4,7 +4,7 @@ import json
 import typing
 
 from rollcast import registry
-from rollcast.algorithms.dynamics.model_settings import DynamicsSettings
+from rollcast.algorithms.dynamics.settings import DynamicsSettings
 from rollcast.settings.data import DataSettings
 from rollcast.settings.experiment import Experiment
 from rollcast.settings.section_keys import keys_by_section

@@ -4,10 +4,9 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rollcast.algorithms.dt.network import DecisionTransformer
+from rollcast.algorithms.dt.network import DecisionTransformer, DTSpec
 from rollcast.algorithms.dt.segmentation_buffer import SegmentationBuffer
 from rollcast.algorithms.dt.settings import DTSettings
-from rollcast.algorithms.dt.spec import DTSpec
 
 OBSERVATIONS, BOX, DISCRETE = (
     spaces.Box(-9, 9, (3,)),

@@ -10,8 +10,7 @@ from rollcast.algorithms.base.config import DatasetConfig
 from rollcast.algorithms.base.rl_module import NetworkModule
 from rollcast.algorithms.dt.description import DESCRIPTION
 from rollcast.algorithms.dt.policy import DTPolicy
-from rollcast.algorithms.dt.rllib_files import DT_WORKERS
-from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.dt.settings import DT_WORKERS, DTSettings
 from rollcast.errors import notices
 from rollcast.settings import rllib_keys
 

@@ -62,5 +62,5 @@ DESCRIPTION = DTDescription(
     evaluation_envs=32,
     error_metrics=(_HELD_OUT,),
     settings_from_data=("horizon", "target_return", "held_out_fraction"),
-    rllib_translation="rollcast.algorithms.dt.rllib_files:DTTranslation",
+    rllib_translation="rollcast.algorithms.dt.settings:DTTranslation",
 )

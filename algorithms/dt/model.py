@@ -11,11 +11,16 @@ import torch
 from rollcast import seeding
 from rollcast.algorithms.description import MakeRecipe
 from rollcast.algorithms.dt.actor import DTActor
-from rollcast.algorithms.dt.batch_hook import BatchHook
-from rollcast.algorithms.dt.network import DecisionTransformer, DropoutRates
+from rollcast.algorithms.dt.episode_loader import BatchHook
+from rollcast.algorithms.dt.network import (
+    KIND,
+    DecisionTransformer,
+    DropoutRates,
+    DTSpec,
+    check_fits,
+)
 from rollcast.algorithms.dt.policy import DTPolicy
 from rollcast.algorithms.dt.settings import DTSettings
-from rollcast.algorithms.dt.spec import KIND, DTSpec, check_fits
 from rollcast.algorithms.dt.trainer import SEGMENTS, DTTrainer
 from rollcast.data.dataset import Dataset, check_same_data
 from rollcast.data.training_set import TrainingSet, choose_spaces, training_sets

@@ -1,14 +1,14 @@
-"""A Decision Transformer's optimiser steps, and its loss on held-out segments."""
+"""The Decision Transformer's losses, and the trainer that minimises them on one learner."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rollcast.algorithms.dt.episode_loader import EpisodeLoader
-from rollcast.algorithms.dt.losses import losses
 from rollcast.algorithms.dt.network import DecisionTransformer
 from rollcast.algorithms.dt.segmentation_buffer import Segments
 from rollcast.algorithms.dt.settings import DTSettings
@@ -17,16 +17,42 @@ from rollcast.nn.inputs import to_tensor
 from rollcast.nn.runtime import keep_freed_memory
 from rollcast.nn.weights import Weights, write_weights
 from rollcast.settings.schedules import value_at
-from rollcast.training import step_metrics
 from rollcast.training.collectives import Collectives
+from rollcast.training.losses import masked_mean
 from rollcast.training.optimizer import FlatAdam
-from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep
+from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep, means, require_finite
 from rollcast.training.rollout import Rollout
 from rollcast.training.trainer import Trainer, TrainerContext, UpdateRequest
 
 SEGMENTS = "num_segments_trained_lifetime"
 _ADAM_EPSILON = 1e-8
 _HELD_OUT_AT_ONCE = 128  # segments
+
+
+def squared_error(predicted: Tensor, actual: Tensor, mask: Tensor) -> Tensor:
+    return masked_mean((predicted - actual).square().mean(-1), mask)
+
+
+def cross_entropy(logits: Tensor, actual: Tensor, mask: Tensor) -> Tensor:
+    errors = functional.cross_entropy(logits.flatten(0, 1), actual.flatten(), reduction="none")
+    return masked_mean(errors.view_as(mask), mask)
+
+
+def losses(
+    network: DecisionTransformer, batch: dict[str, Tensor], heads: Collection[str]
+) -> dict[str, Tensor]:
+    """One for each of `heads`."""
+    predicted, mask = network(batch, heads), batch["attention_masks"]
+    terms = {}
+    if "actions" in heads:
+        error = cross_entropy if network.coding.is_discrete else squared_error
+        terms["actions"] = error(predicted["actions"], batch["actions"], mask)
+    if "obs" in heads:
+        terms["obs"] = squared_error(predicted["obs"], network.standardize(batch["obs"]), mask)
+    if "returns_to_go" in heads:
+        following = batch["returns_to_go"][:, 1:] / network.return_scale
+        terms["returns_to_go"] = squared_error(predicted["returns_to_go"], following, mask)
+    return terms
 
 
 def learning_rate(settings: DTSettings, updates: int, segments: int) -> float:
@@ -121,8 +147,8 @@ class DTTrainer(Trainer):
             steps.append(self.step(self._to_device(segments), lr))
         by_step = {name: values.tolist() for name, values in self._step.by_name(steps).items()}
         where = "of this iteration. Lower `lr`, or set `grad_clip`."
-        step_metrics.require_finite(by_step, self.optimizer.weights, where)
-        return step_metrics.means(by_step) | {"default_optimizer_learning_rate": lr}
+        require_finite(by_step, self.optimizer.weights, where)
+        return means(by_step) | {"default_optimizer_learning_rate": lr}
 
     def losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Each head's loss, and their weighted sum."""

@@ -1,20 +1,29 @@
-"""A dynamics model's error on whole episodes, beside that of assuming that nothing changes."""
+"""Measures a dynamics model's errors on episodes, beside a baseline that predicts no change."""
 
 import collections
+import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
-from rollcast.algorithms.dynamics.heads import deviation_of
-from rollcast.algorithms.dynamics.network import DynamicsNetwork
-from rollcast.algorithms.dynamics.steps import Steps, has_successor
+from rollcast.algorithms.dynamics import sources
+from rollcast.algorithms.dynamics.buffer import Steps, has_successor
+from rollcast.algorithms.dynamics.network import DynamicsNetwork, deviation_of
+from rollcast.algorithms.dynamics.prediction import network_from
+from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
+from rollcast.errors import InputError
 from rollcast.preprocessing.features import joined
+from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
+from rollcast.settings import overrides as overriding
+from rollcast.settings.overrides import Overrides
 
 NAMES = ("one_step_mse", "baseline_one_step_mse", "k_step_mse", "baseline_k_step_mse")
 _ROWS_AT_ONCE = 16_384
+_OVERRIDABLE = ("actions_in_input_normalized", "clip_actions", "prediction_steps")
 
 
 def errors(network: DynamicsNetwork, episodes: Iterable[Steps], k: int) -> dict[str, float]:
@@ -66,3 +75,34 @@ def _blocks(episodes: Iterable[Steps]) -> Iterator[Steps]:
             block, rows = [], 0
     if block:
         yield joined(block)
+
+
+def errors_on_dataset(
+    document: dict[str, Any], data: str, overrides: Overrides, policy_id: str | None
+) -> dict[str, Any]:
+    """Measure on all episodes. They are read as the training data was, unless overridden."""
+    network, saved = network_from(document), document["trained_with"]["settings"]
+    if ObservationReader(network.spec.reading).graphs:
+        raise InputError("A dataset cannot hold the Graph observations of this model's env.")
+    for keys in overrides:
+        if keys[0] != "data" and keys not in [("config", name) for name in _OVERRIDABLE]:
+            raise InputError(
+                f"`{'.'.join(keys)}` does not change how a dataset is measured. Override `data.` "
+                f"keys, or under `config.`: {', '.join(_OVERRIDABLE)}."
+            )
+    reading = {"data": saved["input_config"] | {"paths": [data], "format": None}}
+    values = overriding.apply(reading | {"config": {k: saved[k] for k in _OVERRIDABLE}}, overrides)
+    settings = ForwardDynamicsSettings.parse(
+        values["config"] | {"input_config": values["data"], "policy_id": policy_id}
+    )
+    spaces = (network.spec.reading.observation_space, network.spec.action_space)
+    dataset, _ = sources.open_data(settings, spaces)
+    episodes = (sources.read_episode(dataset, e, network) for e in range(len(dataset.lengths)))
+    measured = errors(network, episodes, settings.prediction_steps)
+    return {
+        "data": data,
+        "episodes": len(dataset.lengths),
+        "steps": int(dataset.lengths.sum()),
+        "k": settings.prediction_steps,
+        **{name: None if math.isnan(error) else error for name, error in measured.items()},
+    }

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 
 from rollcast import seeding
-from rollcast.algorithms.dynamics.model_settings import DynamicsSettings, FrozenEncoder
-from rollcast.algorithms.dynamics.network import DynamicsNetwork
-from rollcast.algorithms.dynamics.spec import DynamicsSpec
+from rollcast.algorithms.dynamics.network import DynamicsNetwork, DynamicsSpec
+from rollcast.algorithms.dynamics.settings import DynamicsSettings, FrozenEncoder
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import with_code

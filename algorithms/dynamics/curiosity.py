@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollcast.algorithms.dynamics.model_settings import CuriositySettings
+from rollcast.algorithms.dynamics.buffer import transitions
 from rollcast.algorithms.dynamics.network import DynamicsNetwork
-from rollcast.algorithms.dynamics.rollouts import transitions
+from rollcast.algorithms.dynamics.settings import CuriositySettings
 from rollcast.algorithms.dynamics.trainer import DynamicsTrainer
 from rollcast.nn.weights import read_weights
 from rollcast.preprocessing.features import joined

@@ -6,11 +6,10 @@ from typing import Any
 
 from rollcast.algorithms.description import MakeRecipe
 from rollcast.algorithms.dynamics import accuracy, sources
-from rollcast.algorithms.dynamics.network import DynamicsNetwork
+from rollcast.algorithms.dynamics.buffer import Steps
+from rollcast.algorithms.dynamics.network import DynamicsNetwork, DynamicsSpec
 from rollcast.algorithms.dynamics.prediction import imagine
 from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
-from rollcast.algorithms.dynamics.spec import DynamicsSpec
-from rollcast.algorithms.dynamics.steps import Steps
 from rollcast.algorithms.dynamics.trainer import ForwardDynamicsTrainer
 from rollcast.data.dataset import check_same_data
 from rollcast.errors import InputError, notices

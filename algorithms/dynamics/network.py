@@ -1,22 +1,227 @@
-"""The recurrent network that predicts an episode's next step."""
+"""The recurrent network that predicts an episode's next step, with its encoder and its heads."""
 
-from typing import NamedTuple, cast
+import dataclasses
+import math
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from gymnasium import spaces as gym_spaces
 from torch import Tensor, nn
+from torch.nn import functional
 
-from rollcast.algorithms.dynamics.embedding import Embedding
-from rollcast.algorithms.dynamics.heads import ActionKind, GaussianMixture, Scale, bounded
-from rollcast.algorithms.dynamics.spec import DynamicsSpec
-from rollcast.nn.distributions import Distribution, Gaussian
-from rollcast.nn.inputs import to_tensor
+from rollcast.algorithms.dynamics.settings import DynamicsNetworkSettings
+from rollcast.errors import InputError
+from rollcast.nn.distributions import Bernoulli, Distribution, Gaussian, MultiCategorical
+from rollcast.nn.inputs import to_inputs, to_tensor
 from rollcast.nn.layers import MLP, orthogonal
 from rollcast.nn.recurrent import gru_cell
 from rollcast.nn.runtime import reproducible
-from rollcast.preprocessing.spaces import Array
+from rollcast.nn.trunk import Trunk
+from rollcast.preprocessing import spaces
+from rollcast.preprocessing.features import VECTOR, Features, picked
+from rollcast.preprocessing.masks import MASK_KEY
+from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.preprocessing.observations import flattener, leaves
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
+from rollcast.preprocessing.spaces import Array, Space
+from rollcast.preprocessing.spec import PolicySpec, check_same, layout
 
+KIND = "dynamics"
+_ROWS_AT_ONCE = 256
+# Without a least scale, whatever never varies would have a likelihood without bound.
+LEAST_LOG_SCALE = -3.0
 _SCALE_SPEED = 10.0  # at Adam's rate alone, a scale would need thousands of steps to fit
+
+
+@dataclasses.dataclass(frozen=True)
+class DynamicsSpec:
+    reading: PolicySpec
+    """How observations are read, and with `has_encoder` the trunk that embeds them."""
+    has_encoder: bool
+    action_space: Space
+    model: DynamicsNetworkSettings
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "DynamicsSpec":
+        return cls(
+            PolicySpec.from_dict(values["reading"]),
+            values["has_encoder"],
+            spaces.build(values["action_space"]),
+            DynamicsNetworkSettings.parse(values["model"], "model"),
+        )
+
+    @classmethod
+    def saved_in(cls, document: dict[str, Any]) -> "DynamicsSpec":
+        if document["spec"].get("kind") != KIND:
+            algorithm = document["trained_with"]["algorithm"]
+            raise InputError(f"This is a policy that {algorithm} trained, not a dynamics model.")
+        return cls.from_dict(document["spec"])
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "kind": KIND,
+            "reading": self.reading.as_dict(),
+            "has_encoder": self.has_encoder,
+            "action_space": spaces.describe(self.action_space),
+            "model": self.model.as_dict(),
+        }
+
+    def check_fits(self, saved: "DynamicsSpec") -> None:
+        check_same(self._comparable(), saved._comparable())
+        self.reading.check_fits(saved.reading)
+
+    def _comparable(self) -> dict[str, Any]:
+        return {
+            "encoder": self.has_encoder,
+            "action_space": layout(self.action_space),
+            **{f"model.{name}": value for name, value in self.model},
+        }
+
+
+class Embedding(nn.Module):
+    normalizer: Tensor  # as `Actor.normalizer`, for a saved policy's trunk
+
+    def __init__(self, spec: PolicySpec, has_encoder: bool) -> None:
+        super().__init__()
+        self._spec, self._read = spec, ObservationReader(spec)
+        self._widths = {VECTOR: self._read.flatten.size}
+        self._widths |= {key: image.shape[2] for key, image in self._read.images.items()}
+        self.trunk = Trunk(spec, self._read, 0).requires_grad_(False) if has_encoder else None
+        self.register_buffer("normalizer", torch.ones(3, self._widths[VECTOR] * spec.frame_stack))
+        continuous = self._read.flatten.continuous
+        self.continuous: Array = np.ones(self.trunk.features, bool) if self.trunk else continuous
+
+    @torch.no_grad()
+    def forward(self, features: Features) -> Array:
+        """Takes rows as a policy recalled them, of whose stacks it uses the newest frames."""
+        newest = {key: features[key] for key in self._read.graphs}
+        for key, width in self._widths.items():
+            unused = features[key].shape[-1] - width * self._spec.frame_stack
+            newest[key] = features[key][..., unused:]
+        if self.trunk is None:
+            return np.asarray(newest[VECTOR])
+        self.trunk.eval()
+        parts = [np.zeros((0, len(self.continuous)), np.float32)]
+        for start in range(0, len(newest[VECTOR]), _ROWS_AT_ONCE):
+            rows = picked(newest, slice(start, start + _ROWS_AT_ONCE))
+            inputs = to_inputs(rows, self.normalizer.device)
+            if self._spec.normalize_observations:
+                mean, deviation, limit = self.normalizer
+                inputs[VECTOR] = ((inputs[VECTOR] - mean) / deviation).clamp(-limit, limit)
+            parts.append(self.trunk(inputs).features.numpy(force=True))
+        return np.concatenate(parts)
+
+    def of_raw(self, observations: list[Any]) -> Array:
+        """Of an episode's first observations, as the env gave them."""
+        seen = [self._read(observation) for observation in observations]
+        return self._of_episode({key: np.array([each[key] for each in seen]) for key in seen[0]})
+
+    def of_flat(self, rows: Array) -> Array:
+        """Of an episode from a dataset, in which even images are columns of one vector."""
+        parts = leaves(self._spec.observation_space)
+        stops = np.cumsum([flattener(part).size for part in parts.values()])
+        columns = dict(zip(parts, np.split(rows, stops[:-1], axis=1), strict=True))
+        features = {}
+        for key, image in self._read.images.items():
+            frames = columns.pop(self._read.places[key]).reshape(-1, *image.raw_shape)
+            features[key] = image(frames, (len(rows),))
+        has_mask = self._spec.action_mask_source == "observation"
+        rest = [part for place, part in columns.items() if not (has_mask and place[0] == MASK_KEY)]
+        return self._of_episode(features | {VECTOR: np.concatenate([rows[:, :0], *rest], 1)})
+
+    def _of_episode(self, frames: Features) -> Array:
+        steps = np.arange(len(frames[VECTOR]))
+        earlier = [(steps - age).clip(0) for age in reversed(range(self._spec.frame_stack))]
+        stacks = {
+            k: np.concatenate([frames[k][rows] for rows in earlier], -1) for k in self._widths
+        }
+        return self.forward(frames | stacks)
+
+
+def bounded(log_scale: Tensor, least: float = LEAST_LOG_SCALE) -> Tensor:
+    return least + functional.softplus(log_scale - least)
+
+
+class Scale(nn.Module):
+    """The mean and deviation of a quantity. Categories, and what never varies, keep their size."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, continuous: Array) -> None:
+        super().__init__()
+        self._continuous = continuous
+        self.register_buffer("mean", torch.zeros(len(continuous)))
+        self.register_buffer("deviation", torch.ones(len(continuous)))
+
+    def follow(self, moments: RunningMeanStd) -> None:
+        self.mean.copy_(torch.from_numpy(np.where(self._continuous, moments.mean, 0)))
+        self.deviation.copy_(torch.from_numpy(deviation_of(moments, self._continuous)))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.deviation
+
+    def gaussian(self, outputs: Tensor) -> Gaussian:
+        """From a standardised mean and log-scale, in the quantity's own units."""
+        mean, log_scale = outputs.chunk(2, -1)
+        return Gaussian(
+            self.mean + self.deviation * mean, self.deviation.log() + bounded(log_scale)
+        )
+
+
+def deviation_of(moments: RunningMeanStd, continuous: Array) -> Array:
+    spread = np.sqrt(moments.variance)
+    return np.where(continuous & (spread > 1e-6 * np.abs(moments.mean) + 1e-12), spread, 1)
+
+
+class ActionKind(nn.Module):
+    """The model's actions are rows of floats: a Box's values, bits, or the indices of choices."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self._is_box, self._start = isinstance(space, gym_spaces.Box), getattr(space, "start", 0)
+        self._sizes: list[int] = []
+        if isinstance(space, gym_spaces.Discrete | gym_spaces.MultiDiscrete):
+            sizes = space.n if isinstance(space, gym_spaces.Discrete) else space.nvec
+            self._sizes = np.ravel(sizes).tolist()
+        self.columns = math.prod(space.shape or ())
+        self.inputs = sum(self._sizes) or self.columns
+        self.outputs = self.inputs * (1 + self._is_box)
+        self.scale = Scale(np.full(self.columns, self._is_box))
+
+    def coded(self, env_actions: Array) -> Array:
+        return np.asarray(env_actions - self._start, np.float32).reshape(-1, self.columns)
+
+    def forward(self, actions: Tensor) -> Tensor:
+        if not self._sizes:
+            return self.scale.forward(actions)
+        choices = zip(actions.long().unbind(-1), self._sizes, strict=True)
+        return torch.cat([functional.one_hot(*choice) for choice in choices], -1).float()
+
+    def distribution(self, outputs: Tensor) -> Distribution:
+        if self._sizes:
+            return MultiCategorical(outputs, self._sizes)
+        return self.scale.gaussian(outputs) if self._is_box else Bernoulli(outputs)
+
+    def target(self, actions: Tensor) -> Tensor:
+        """As `distribution` takes them."""
+        return actions.long() if self._sizes else actions
+
+
+class GaussianMixture:
+    """Of one number in each row: p(x) = Σ softmax(logits)ₖ N(x; meanₖ, scaleₖ²)."""
+
+    def __init__(self, logits: Tensor, means: Tensor, log_scales: Tensor) -> None:
+        self._log_weights, self._means = logits.log_softmax(-1), means
+        self._components = Gaussian(means.unsqueeze(-1), log_scales.unsqueeze(-1))
+
+    def log_prob(self, values: Tensor) -> Tensor:
+        return (self._log_weights + self._components.log_prob(values[:, None, None])).logsumexp(-1)
+
+    @property
+    def mean(self) -> Tensor:
+        return (self._log_weights.exp() * self._means).sum(-1)
 
 
 class Prediction(NamedTuple):

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rollcast.algorithms.dynamics.network import DynamicsNetwork
-from rollcast.algorithms.dynamics.spec import DynamicsSpec
+from rollcast.algorithms.dynamics.network import DynamicsNetwork, DynamicsSpec
 from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import with_code
 from rollcast.nn.weights import write_weights

@@ -1,17 +1,19 @@
-"""The settings of the algorithm that trains a dynamics model alone."""
+"""The settings of a dynamics model, trained alone (ForwardDynamics) or as a policy's curiosity."""
 
 import math
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from rollcast.algorithms.dynamics.model_settings import DynamicsModelSettings, DynamicsSettings
 from rollcast.errors import InputError
 from rollcast.settings import schedules, sections, spellings
 from rollcast.settings.algorithm import AlgorithmSettings, Clock, KeyPaths
-from rollcast.settings.base import PositiveInt, Settings
+from rollcast.settings.base import Count, Items, NonNegative, Positive, PositiveInt, Settings
+from rollcast.settings.model import Filters
 from rollcast.settings.sampling import SamplingSettings
+from rollcast.settings.schedules import Schedule
 
+AtLeastTwo = Annotated[Count, Field(ge=2)]
 _HELD_OUT_FRACTION = 0.1
 _ONLY_IN_AN_ENV = (
     "acting_policy",
@@ -19,6 +21,130 @@ _ONLY_IN_AN_ENV = (
     "evaluation_duration",
     "evaluation_config",
 )
+
+
+class FrozenEncoder(Settings):
+    path: str | None = None
+    """A saved actor-critic, whose trunk is used without its memory. Without it: random features."""
+    allow_code: bool = False
+    """Import the `custom_encoder` that the saved policy names."""
+    features: PositiveInt = 128
+    """Random features: how many there are of the vector, and of each image and graph."""
+    conv_filters: Filters | None = None
+    """Random features: the convolutions. By default PPO's own, or the Nature CNN's."""
+
+    @classmethod
+    def from_short_form(cls, value: object) -> object:
+        return {} if value == "random" else {"path": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _options_are_of_one_kind(self) -> Self:
+        for name in ("features", "conv_filters") if self.path else ("allow_code",):
+            if not self.is_default(name):
+                raise ValueError(f"`{name}` has no effect with{'' if self.path else 'out'} `path`.")
+        return self
+
+
+class DynamicsNetworkSettings(Settings):
+    fcnet_hiddens: Annotated[Items[PositiveInt], Field(min_length=1)] = Field(
+        default_factory=lambda: [128]
+    )
+    """The widths of the layers before the GRU, and again of those after it."""
+    cell_size: PositiveInt = 64
+    """The width of the GRU's hidden state."""
+    obs_scale: Literal["learned"] | Positive = "learned"
+    """The scale of the next observation's Gaussian: `learned`, or so many standard deviations."""
+    reward_components: PositiveInt = 3
+    """Gaussians in the reward's mixture."""
+
+
+class DynamicsModelSettings(Settings):
+    own_sections: ClassVar[dict[str, list[str]]] = {"model": ["model", "encoder"]}
+
+    model: DynamicsNetworkSettings = Field(default_factory=DynamicsNetworkSettings)
+    """The dynamics model."""
+    encoder: Annotated[FrozenEncoder | None, BeforeValidator(FrozenEncoder.from_short_form)] = None
+    """`random`, or a saved policy's path. By default none, and `random` for images and graphs."""
+
+
+class DynamicsSettings(DynamicsModelSettings):
+    obs_loss_coef: NonNegative = 1.0
+    """The weight of the next observation's negative log-likelihood."""
+    action_loss_coef: NonNegative = 1.0
+    """That of the next action's."""
+    reward_loss_coef: NonNegative = 1.0
+    """That of the reward's."""
+    buffer_size: AtLeastTwo = 32_768
+    """Steps that each learner keeps, shared evenly among its envs."""
+    window_length: AtLeastTwo = 8
+    """Consecutive steps in a window. All but the last are inputs."""
+    minimum_dataset_size: AtLeastTwo = 128
+    """Training waits until the learners hold this many steps,"""
+    minimum_new_data_count: Count = 0
+    """and until this many have come since it last ran."""
+    max_epochs: PositiveInt = 4
+    """It then draws windows this many times."""
+    windows_per_epoch: PositiveInt = 512
+    """The most windows that each learner draws for an epoch, none twice."""
+    windows_per_update: PositiveInt = 64
+    """Windows per learner in one optimiser step."""
+    lr: Schedule = 1e-3
+    """Adam's learning rate for the model. Takes a schedule."""
+    grad_clip: Positive | None = 10.0
+    """The largest global norm of the model's gradient."""
+
+    @model_validator(mode="after")
+    def _something_is_learned(self) -> Self:
+        if not (self.obs_loss_coef or self.action_loss_coef or self.reward_loss_coef):
+            raise ValueError("Every `_loss_coef` is 0, so nothing would be learned.")
+        if self.windows_per_update > self.windows_per_epoch:
+            raise ValueError(
+                f"`windows_per_update` ({self.windows_per_update}) is larger than "
+                f"`windows_per_epoch` ({self.windows_per_epoch})."
+            )
+        return self
+
+    def check_window(self, longest: int | None, source: str) -> None:
+        """An episode's last observation is a step of a window too."""
+        if longest and self.window_length > longest + 1:
+            raise InputError(
+                f"`window_length` ({self.window_length}) is longer than every episode: {source} "
+                f"{longest} steps."
+            )
+
+    def check_buffer(self, envs: int, learners: int) -> None:
+        """Each env has an equal part of its learner's buffer."""
+        learners = max(learners, 1)
+        fewest, more = divmod(envs, learners)
+        lanes = [fewest + (rank < more) for rank in range(learners)]
+        if self.window_length > (each := self.buffer_size // lanes[0]):
+            shared = f", which leaves {each} for each of {lanes[0]} envs" if lanes[0] > 1 else ""
+            raise ValueError(
+                f"`window_length` ({self.window_length}) is longer than the buffer: `buffer_size` "
+                f"is {self.buffer_size}{shared}."
+            )
+        if self.minimum_dataset_size > (held := sum(self.buffer_size // n * n for n in lanes)):
+            raise ValueError(
+                f"`minimum_dataset_size` ({self.minimum_dataset_size}) would never be reached: "
+                f"`buffer_size` lets the learners hold {held} steps."
+            )
+
+
+class _Rewarding(Settings):
+    weight: Schedule
+    """The weight of the intrinsic reward, whose deviation in a batch is 1. Takes a schedule."""
+    env_reward_weight: Schedule = 1.0
+    """The weight of the env's reward, after its normalisation. Takes a schedule."""
+
+
+class CuriositySettings(DynamicsSettings, _Rewarding):
+    @model_validator(mode="after")
+    def _observations_are_learned(self) -> Self:
+        if not self.obs_loss_coef:
+            raise ValueError("With `obs_loss_coef: 0`, the model's surprise would mean nothing.")
+        if self.weight == self.env_reward_weight == 0:
+            raise ValueError("`weight` and `env_reward_weight` are both 0, which leaves no reward.")
+        return self
 
 
 class DynamicsSourceSettings(Settings):

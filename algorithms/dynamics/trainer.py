@@ -8,12 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.algorithms.dynamics import datasets
-from rollcast.algorithms.dynamics.buffer import WindowBuffer
-from rollcast.algorithms.dynamics.model_settings import DynamicsSettings
+from rollcast.algorithms.dynamics import sources
+from rollcast.algorithms.dynamics.buffer import Steps, WindowBuffer, has_successor, transitions
 from rollcast.algorithms.dynamics.network import DynamicsNetwork
-from rollcast.algorithms.dynamics.rollouts import transitions
-from rollcast.algorithms.dynamics.steps import Steps, has_successor
+from rollcast.algorithms.dynamics.settings import DynamicsSettings
 from rollcast.data.dataset import check_learner_data
 from rollcast.errors import InputError, notices
 from rollcast.nn.weights import Weights, write_weights
@@ -21,12 +19,11 @@ from rollcast.preprocessing.features import joined
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.schedules import value_at
-from rollcast.training import step_metrics
 from rollcast.training.collectives import Collectives
 from rollcast.training.losses import masked_mean
 from rollcast.training.minibatches import minibatch_sizes
 from rollcast.training.optimizer import FlatAdam
-from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep
+from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep, means, require_finite
 from rollcast.training.rollout import Rollout, envs_of_learner
 from rollcast.training.trainer import Trainer, TrainerContext, UpdateRequest
 
@@ -132,9 +129,9 @@ class DynamicsTrainer:
                 steps += self._epoch(drawn, sizes[collectives.rank].tolist())
             by_step = {name: values.tolist() for name, values in self._step.by_name(steps).items()}
             where = "of the dynamics model. Lower its `lr`."
-            step_metrics.require_finite(by_step, self.optimizer.weights, where)
+            require_finite(by_step, self.optimizer.weights, where)
         self._new_steps = 0
-        return metrics | step_metrics.means(by_step)
+        return metrics | means(by_step)
 
     def losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         terms = losses(self.network, batch)
@@ -221,9 +218,9 @@ class ForwardDynamicsTrainer(DynamicsTrainer, Trainer):
         self._replay, lanes = None, 1
         if settings.reads_data:
             spaces = (network.spec.reading.observation_space, network.spec.action_space)
-            data, found = datasets.open_data(settings, spaces, quietly=True)
+            data, found = sources.open_data(settings, spaces, quietly=True)
             check_learner_data(sha256, found, settings, collectives.rank)
-            self._replay = datasets.Replay(data, network, collectives)
+            self._replay = sources.Replay(data, network, collectives)
         else:
             lanes = envs_of_learner(settings.sampling().num_envs, collectives)
         super().__init__(network, settings, collectives, lanes, settings.compile is True)

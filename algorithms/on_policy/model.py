@@ -6,8 +6,7 @@ from typing import Any
 from rollcast.algorithms.description import MakeRecipe
 from rollcast.algorithms.dynamics.builders import build_for_env
 from rollcast.algorithms.dynamics.curiosity import Curiosity
-from rollcast.algorithms.dynamics.network import DynamicsNetwork
-from rollcast.algorithms.dynamics.spec import DynamicsSpec
+from rollcast.algorithms.dynamics.network import DynamicsNetwork, DynamicsSpec
 from rollcast.algorithms.on_policy.objective import Objective
 from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer

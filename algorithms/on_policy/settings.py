@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from rollcast.algorithms.dynamics.model_settings import CuriositySettings
+from rollcast.algorithms.dynamics.settings import CuriositySettings
 from rollcast.settings.algorithm import KeyPaths
 from rollcast.settings.base import Fraction, NonNegative, Positive, PositiveInt
 from rollcast.settings.sampling import SamplingSettings

@@ -16,13 +16,12 @@ from rollcast.nn.runtime import keep_freed_memory
 from rollcast.nn.weights import Weights, write_weights
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.schedules import schedules_in, value_at
-from rollcast.training import step_metrics
 from rollcast.training.collectives import Collectives
+from rollcast.training.compiled_step import Attributes
 from rollcast.training.minibatches import Minibatcher, minibatch_sizes
 from rollcast.training.optimizer import FlatAdam
-from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep
+from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep, means, require_finite
 from rollcast.training.rollout import Rollout
-from rollcast.training.trace_checks import Attributes
 from rollcast.training.trainer import Batch, Trainer, UpdateRequest
 
 
@@ -84,8 +83,8 @@ class OnPolicyTrainer(Trainer):
             by_step = {name: values.tolist() for name, values in steps.items()}
             checked = {k: v for k, v in by_step.items() if k not in self.objective.logged}
             where = "of this update. Look for very large rewards or observations, or lower `lr`."
-            step_metrics.require_finite(checked, self.optimizer.weights, where)
-        metrics |= step_metrics.means(by_step)
+            require_finite(checked, self.optimizer.weights, where)
+        metrics |= means(by_step)
         metrics["vf_explained_var"] = explained_variance.item()
         self.objective.after_update(metrics)
         if self.step.freezes_loss:

@@ -14,12 +14,10 @@ from helpers import ENVS, settings
 from loops import collector, rng
 from rollcast import InputError, NonFiniteError
 from rollcast.algorithms.dynamics import accuracy
-from rollcast.algorithms.dynamics.buffer import WindowBuffer
+from rollcast.algorithms.dynamics.buffer import WindowBuffer, of_episode, transitions
 from rollcast.algorithms.dynamics.builders import build_network
-from rollcast.algorithms.dynamics.heads import GaussianMixture
-from rollcast.algorithms.dynamics.model_settings import DynamicsSettings
-from rollcast.algorithms.dynamics.rollouts import transitions
-from rollcast.algorithms.dynamics.steps import of_episode
+from rollcast.algorithms.dynamics.network import GaussianMixture
+from rollcast.algorithms.dynamics.settings import DynamicsSettings
 from rollcast.algorithms.dynamics.trainer import DynamicsTrainer, losses
 from rollcast.preprocessing.features import joined, picked
 from rollcast.preprocessing.spec import PolicySpec

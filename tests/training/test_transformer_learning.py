@@ -4,9 +4,14 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from rollcast.algorithms.dt.losses import cross_entropy, losses, squared_error
 from rollcast.algorithms.dt.network import DecisionTransformer, Dropout, DropoutRates
-from rollcast.algorithms.dt.trainer import DTTrainer, learning_rate
+from rollcast.algorithms.dt.trainer import (
+    DTTrainer,
+    cross_entropy,
+    learning_rate,
+    losses,
+    squared_error,
+)
 from rollcast.training.collectives import Collectives
 from small_transformers import BOX, DISCRETE, dt_settings, segments, transformer
 

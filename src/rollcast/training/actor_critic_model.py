@@ -19,8 +19,7 @@ from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import EnvironmentSettings
 from rollcast.training.model import Model
-from rollcast.training.recent_episodes import RecentEpisodes
-from rollcast.training.sampling import Sampling, network_builder
+from rollcast.training.sampling import RecentEpisodes, Sampling, network_builder
 from rollcast.training.trainer import Trainer, TrainerContext, TrainerSpec
 
 BuildTrainer = Callable[[ActorCritic, TrainerContext], Trainer]

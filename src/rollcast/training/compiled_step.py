@@ -1,34 +1,41 @@
-"""Compile a function of tensors, with its backward pass and its writes to the weights.
+"""Speeds up a function of tensors: with `torch.compile` on a CPU, or as a CUDA graph on a GPU.
 
-It is traced once into a flat graph, whose inputs are its arguments and every tensor that it reached
-through an attribute. Such a graph holds no setting's value and no weight, so one compiled kernel
-serves every schedule, and every algorithm of the same shape that this process builds later.
+Either way its Python runs only at the start, so this also checks that it relies on no Python value.
 """
 
+import collections
+import contextlib
+import gc
 import hashlib
 import itertools
+import numbers
 import os
+import pickle
+import random
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from rollcast.errors import InputError
 from rollcast.settings.compiler import native_target
-from rollcast.training.trace_checks import tensors_only
 
 Function = Callable[..., Tensor]
 _OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
 _CACHE_PREFIX = "rollcast-cpu-"
 _kernels: dict[object, Function] = {}
+_WARM_UP_CALLS = 2  # cuDNN and cuBLAS choose their kernels and take their memory in these
+_ADVICE = "Keep it in a tensor of `state` and change that in place, or set `compile: false`."
 
 
 class CompiledFunction:
@@ -167,3 +174,112 @@ def _lift_attributes(module: fx.GraphModule, held: dict[fx.Node, Tensor]) -> lis
     graph.set_codegen(fx.graph.CodeGen())
     module.recompile()
     return list(bases.values())
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    output: Tensor
+
+
+class CudaGraphFunction:
+    """Each shape of the arguments gets a graph. They take turns, and so share their memory."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._calls = collections.Counter[object]()
+        self._recordings: dict[object, _Recording] = {}
+
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        shapes = tuple(argument.shape for argument in arguments)
+        self._calls[shapes] += 1
+        if self._calls[shapes] <= _WARM_UP_CALLS:
+            return self._warm_up(arguments)
+        if shapes not in self._recordings:
+            self._recordings[shapes] = self._record(arguments)
+        graph, inputs, output = self._recordings[shapes]
+        for place, argument in zip(inputs, arguments, strict=True):
+            place.copy_(argument)
+        graph.replay()
+        return output.clone()
+
+    def _warm_up(self, arguments: Sequence[Tensor]) -> Tensor:
+        """A real call, on the stream that will be captured."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            output = self._function(*arguments)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return output.clone()
+
+    def _record(self, arguments: Sequence[Tensor]) -> _Recording:
+        """Nothing runs while it is recorded."""
+        graph, inputs = torch.cuda.CUDAGraph(), [argument.clone() for argument in arguments]
+        gc.collect()  # an earlier algorithm's graphs must not be destroyed during a capture
+        try:
+            with (
+                torch.cuda.stream(self._stream),  # a failed capture would leave it current
+                torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
+                tensors_only(),
+            ):
+                return _Recording(graph, inputs, self._function(*inputs))
+        except RuntimeError as error:
+            if isinstance(cause := error.__context__ or error, torch.OutOfMemoryError):
+                raise cause from None
+            raise InputError(
+                "The step cannot be captured as a CUDA graph. A loss must not wait for the GPU, as "
+                f"`.item()` does. Set `compile: false`. {cause}".splitlines()[0]
+            ) from error
+
+
+class Attributes:
+    """An objective's Python values, and the memory that each of its tensors stands for."""
+
+    def __init__(self, objective: object) -> None:
+        self._objective = objective
+        self._first = self._present()
+
+    def require_unchanged(self) -> None:
+        for name, value in self._present().items():
+            if self._first.get(name) != value:
+                raise InputError(
+                    f"The objective has changed its `{name}`, which a compiled step would not "
+                    f"notice. {_ADVICE}"
+                )
+
+    def _present(self) -> dict[str, object]:
+        own = vars(self._objective).items()
+        return {name: _identity(value) for name, value in own if name not in ("logged", "network")}
+
+
+def _identity(value: Any) -> object:
+    if isinstance(value, Tensor):
+        return value.data_ptr()
+    if isinstance(value, nn.Module):
+        return [weight.data_ptr() for weight in value.parameters()]
+    if isinstance(value, dict | list | tuple):
+        return [_identity(part) for part in (value.values() if isinstance(value, dict) else value)]
+    if isinstance(value, numbers.Number | np.ndarray | np.generic):
+        return np.asarray(value).tobytes()
+    return value if isinstance(value, str) else id(value)
+
+
+class _NoReading(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.item, Tensor.tolist, Tensor.numpy):
+            raise RuntimeError(f"`{func.__name__}` reads a tensor's value.")
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def tensors_only() -> Iterator[None]:
+    """Around the one run of a loss's Python: what it read or drew there would stay for good."""
+
+    def generators() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state()))
+
+    before = generators()
+    with _NoReading():
+        yield
+    if generators() != before:
+        raise RuntimeError("It draws random numbers with something other than torch.")

@@ -1,20 +1,21 @@
-"""The optimiser step that every algorithm takes: run as it is written, compiled, or captured."""
+"""The optimiser step that every algorithm takes: eager, compiled, or captured as a CUDA graph."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rollcast.errors import InputError
+from rollcast.errors import InputError, NonFiniteError
 from rollcast.settings.compiler import require_compiler
 from rollcast.training.collectives import Collectives
-from rollcast.training.compiled_step import CompiledFunction, Function
-from rollcast.training.cuda_graphs import CudaGraphFunction
+from rollcast.training.compiled_step import CompiledFunction, CudaGraphFunction, Function
 from rollcast.training.optimizer import GRADIENT_NORM, FlatAdam
 from rollcast.training.trainer import Batch
 
 TOTAL_LOSS = "total_loss"
+ByStep = dict[str, list[float]]
 
 
 class OptimizerStep:
@@ -106,3 +107,21 @@ class OptimizerStep:
         if any(len(result) != len(self.names) for result in results):
             raise InputError("`loss` should return and log the same names for every minibatch.")
         return dict(zip(self.names, torch.stack(results).unbind(1), strict=True))
+
+
+def require_finite(by_step: ByStep, weights: Tensor, where: str) -> None:
+    """`where` ends the message, after "in optimiser step 3"."""
+    # A NaN spreads to everything in the next step, so only the first one tells its source.
+    step = 0
+    for step, values in enumerate(zip(*by_step.values(), strict=True), start=1):
+        for name, value in zip(by_step, values, strict=True):
+            if not math.isfinite(value):
+                source = "The gradient" if name == GRADIENT_NORM else f"The loss `{name}`"
+                raise NonFiniteError(f"{source} became {value} in optimiser step {step} {where}")
+    if not weights.isfinite().all():
+        raise NonFiniteError(f"The weights became NaN or infinite in optimiser step {step} {where}")
+
+
+def means(by_step: ByStep) -> dict[str, Any]:
+    result = {name: math.fsum(values) / len(values) for name, values in by_step.items()}
+    return result | {"num_updates": len(by_step[GRADIENT_NORM])}

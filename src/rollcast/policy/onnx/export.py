@@ -1,23 +1,26 @@
-"""Write the graph, and keep it only if onnxruntime acts with it as `Policy` does."""
+"""Exports a policy to ONNX, and keeps the file only if onnxruntime chooses the same actions."""
 
+import copy
 import importlib.util
 import json
 import logging
 import pkgutil
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces as gym_spaces
 
 from rollcast.errors import GaveUp, InputError, missing_extra
 from rollcast.policy.onnx.graphs import PolicyGraph, name_of
-from rollcast.policy.onnx.probes import Probes
 from rollcast.policy.policy import Policy
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.masks import MASK_KEY
-from rollcast.preprocessing.observations import leaves, part_at
+from rollcast.preprocessing.observations import Place, leaves, part_at
+from rollcast.preprocessing.spaces import Array, Space
 from rollcast.storage import atomic, mirrors, trees
 
 FORMAT_VERSION = 1  # of the names and meanings of the inputs and outputs
@@ -114,3 +117,43 @@ def _check(file: Path, graph: PolicyGraph, policy: Policy, count: int) -> float:
                 f"{expected.tolist()}. Nothing was written."
             )
     return largest
+
+
+class Probes:
+    """Half lie where training's did. Far from there, a saturated network would hide a fault."""
+
+    def __init__(self, policy: Policy, graph: PolicyGraph) -> None:
+        self._space, self._rng = copy.deepcopy(policy.observation_space), np.random.default_rng(0)
+        self._actions, self._graph = policy.action_space, graph
+        self._space.seed(0)
+
+    def draw(self) -> Any:
+        mean, deviation = self._graph.statistics
+        typical = iter(self._rng.normal(mean, 2 * deviation))
+        return self._part(self._space, (), typical, is_typical=self._rng.random() < 0.5)
+
+    def masks(self) -> list[Array]:
+        """One for each part of the action."""
+        actions: Any = self._actions
+        sizes = np.ravel(actions.n if isinstance(actions, gym_spaces.Discrete) else actions.nvec)
+        return [self._rng.permutation(size) <= self._rng.integers(size) for size in sizes]
+
+    def _part(self, space: Space, place: Place, features: Iterator[float], is_typical: bool) -> Any:
+        if place == (MASK_KEY,) and any(p[:1] == place for p in self._graph.unflattened if p):
+            if isinstance(space, gym_spaces.Tuple):
+                return tuple(self.masks())
+            return np.concatenate(self.masks()).reshape(space.shape or ())
+        if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
+            is_dict = isinstance(space, gym_spaces.Dict)
+            keys: Any = space.spaces if is_dict else range(len(space))
+            parts = {k: self._part(space[k], (*place, k), features, is_typical) for k in keys}
+            return parts if is_dict else tuple(parts.values())
+        if place in self._graph.unflattened:
+            return space.sample()
+        typical = np.fromiter(features, float, gym_spaces.flatdim(space))
+        if not (isinstance(space, gym_spaces.Box) and np.issubdtype(space.dtype, np.floating)):
+            return space.sample()
+        bounded = spaces.is_real_bound(space.low) & spaces.is_real_bound(space.high)
+        anywhere = self._rng.uniform(*np.where(bounded, [space.low, space.high], 0))
+        chosen = np.where(bounded & (not is_typical), anywhere, typical.reshape(space.shape))
+        return chosen.astype(np.float32)
