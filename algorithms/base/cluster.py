@@ -70,7 +70,8 @@ def _reach(address: str) -> str:
 
 
 def _import_folders() -> list[str]:
-    return [str(Path(folder).resolve()) for folder in sys.path]
+    # A worker puts each at the front of its own path, which reverses them.
+    return [str(Path(folder).resolve()) for folder in reversed(sys.path)]
 
 
 def local_resources(cpus: int | None = None) -> dict[str, float]:
