@@ -75,7 +75,8 @@ class ExpressionEditing(gym.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self.problem = draw_problem(self.np_random, self._depth, self._is_held_out)
-        self._path, self._illegal = [self.problem.body], 0
+        self._path = [self.problem.body]
+        self._illegal = 0
         self._update_graph()
         self._max_nodes = len(self._nodes) + _MAX_ADDED_NODES
         return self._observation(), {}

@@ -84,7 +84,8 @@ class ColumnFiles:
     """The open column files. Each read maps only the rows it needs, to keep memory use low."""
 
     def __init__(self, folder: Path, layout: Layout, lengths: Array) -> None:
-        self._types, self._lengths = layout.row_types(), lengths
+        self._types = layout.row_types()
+        self._lengths = lengths
         self._starts = np.concatenate([[0], np.cumsum(lengths)])
         # Held open, so that training outlives a removal of the cache.
         self._files = [(folder / name).open("rb") for name in Steps._fields]

@@ -68,6 +68,7 @@ def detect_format(file: File) -> str:
     if file.path.is_dir():
         return "minari"
     head = file.head()
+    # Despite its module, this tells UTF-8, UTF-16 and UTF-32 apart in any text.
     text = head.decode(json.detect_encoding(head), errors="replace").lstrip()
     if not text and len(head) < _HEAD_BYTES:
         raise InputError(f"{file.name} is empty.")

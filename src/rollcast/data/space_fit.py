@@ -41,7 +41,8 @@ def _observation_space(shapes: dict[tuple[str, ...], tuple[int, ...]], are_pixel
 
 
 def _action_space(summary: Summary, are_normalized: bool) -> Space:
-    seen, shape = summary.action_extremes, summary.layout.action or (1,)
+    seen = summary.action_extremes
+    shape = summary.layout.action or (1,)
     is_whole = seen.fraction_at == [None]
     if is_whole and seen.low[0] >= 0 and seen.high[0] < _MAX_DISCRETE_ACTIONS:
         return gym_spaces.Discrete(int(seen.high[0]) + 1)

@@ -46,7 +46,8 @@ class TrainingSet:
             if coding.is_discrete and name in settings.names() and not settings.is_default(name):
                 notify(f"`{name}` has no effect on the action space {coding.space}.")
 
-        fraction, total = settings.held_out_fraction, len(episodes)
+        fraction = settings.held_out_fraction
+        total = len(episodes)
         count = min(max(round(fraction * total), 1), total - 1) if fraction else 0
         if fraction and not count:
             raise InputError("`held_out_fraction` needs two episodes or more, and there is one.")

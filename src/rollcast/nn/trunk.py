@@ -32,7 +32,8 @@ class Trunk(nn.Module):
         shapes = {VECTOR: (reader.flatten.size,), **{k: i.shape for k, i in reader.images.items()}}
         shapes = {key: (*rest, last * stack) for key, (*rest, last) in shapes.items() if last}
         self.custom = CustomEncoder(spec, shapes) if model.custom_encoder else None
-        for key, shape in () if self.custom else shapes.items():
+        built_in = {} if self.custom else shapes
+        for key, shape in built_in.items():
             if key == VECTOR:
                 self.vector = MLP(shape[0], model.fcnet_hiddens, model.fcnet_activation)
             else:

@@ -50,7 +50,8 @@ class Memory:
         """Add the state to an observation. An episode's first frame fills the whole frame stack."""
         if not self.layout:
             return seen
-        inputs, started = dict(seen), state[STARTED]
+        inputs = dict(seen)
+        started = state[STARTED]
         for key in self._widths:
             newest = seen[key]
             has_started = started.reshape(-1, *[1] * (newest.ndim - 1)) > 0
