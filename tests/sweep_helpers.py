@@ -1,7 +1,7 @@
 import contextlib
 
 from helpers import ROOT
-from rollcast.storage import mirrors
+from rollcast.storage.formats import RUN
 from rollcast.storage.provenance import describe_launch
 
 
@@ -14,9 +14,8 @@ def direct(study, run, until=lambda controller: False):
     from rollcast.storage.runs import RunFolder
     from rollcast.sweep.controller import SweepController
 
-    exists = (mirrors.opened(run) / "run.json").exists()
     launch = describe_launch(["rollcast", "train", "sweep.yaml"], ROOT)
-    if not exists:
+    if not RUN.is_in(run):
         RunFolder.create(run, study.as_yaml(), launch)
     folder = RunFolder.open(run, "driver")
     controller = SweepController(study, folder)

@@ -34,7 +34,7 @@ from rollcast.settings import yaml_io
         ("train cartpole config.num_learners=9 config.num_gpus_per_learner=1", "needs 9 GPUs"),
         ("train cartpole --address 127.0.0.1:1", "No Ray cluster answers"),
         ("train cartpole --address auto --cpus 2", "no effect with --address"),
-        ("train cartpole --out gs://bucket/run", "give a folder or s3://"),
+        ("train cartpole --out ftp://bucket/run", "give a folder or s3://"),
         ("train cartpole --out /dev/null/run", "Cannot create"),
         (
             "train cartpole-asha config.lr.loguniform=[1,0.1]",

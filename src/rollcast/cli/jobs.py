@@ -3,7 +3,6 @@
 import contextlib
 import shlex
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -35,7 +34,11 @@ def submit(
     overrides: Overrides = None,
     address: Dashboard = None,
     out: Annotated[
-        Path | None, typer.Option(help="The run's folder as all nodes see it, or s3://BUCKET/NAME.")
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="A folder that all nodes see, s3://BUCKET/NAME or gs://BUCKET/NAME.",
+        ),
     ] = None,
     no_wait: NoWait = False,
 ) -> None:
@@ -45,12 +48,11 @@ def submit(
     from rollcast.cli import running
     from rollcast.experiment.spec import ExperimentSpec
     from rollcast.jobs.bundle import JobBundle
-    from rollcast.storage import mirrors
 
     with contextlib.redirect_stdout(sys.stderr):
-        study, plans, out = running.checked(experiment, overrides or [], out, is_here=False)
-        mirrors.check_writable(out)
-        location = mirrors.shown(mirrors.local(out, "reader").absolute())
+        study, plans, run = running.checked(experiment, overrides or [], out, is_here=False)
+        run.check_writable()
+        location = run.store.name_of(run.path.absolute())
         secret = study.wandb.api_key_file if study.wandb else None
         if secret:
             notices.warning("`wandb.api_key_file` stays here. The job uses the head node's key.")

@@ -41,7 +41,11 @@ def train(
     experiment: Experiment,
     overrides: Overrides = None,
     out: Annotated[
-        Path | None, typer.Option(help="A folder or s3://BUCKET/NAME. By default, in runs/.")
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="A folder, s3://BUCKET/NAME or gs://BUCKET/NAME. By default, in runs/.",
+        ),
     ] = None,
     address: Address = None,
     cpus: Cpus = None,
@@ -57,7 +61,7 @@ def train(
 
 @app.command()
 def resume(
-    run: Annotated[Path, typer.Argument(help="The run's folder.")],
+    run: Annotated[str, typer.Argument(help="The run's folder or URL.")],
     overrides: Overrides = None,
     address: Address = None,
     cpus: Cpus = None,
@@ -163,7 +167,7 @@ def inspect(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="One run, or several to compare.")],
+    runs: Annotated[list[str], typer.Argument(help="One run, or several to compare.")],
     out: Annotated[
         Path | None, typer.Option(help="By default, report.html in the first run's folder.")
     ] = None,

@@ -1,6 +1,5 @@
 """The arguments that commands share, and their exit statuses."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,7 +11,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Such as config.lr=1e-3 stop.env_steps=2e5."),
 ]
-Saved = Annotated[Path, typer.Argument(help="A run, a trial, a checkpoint or a policy folder.")]
+Saved = Annotated[str, typer.Argument(help="A run, a trial, a checkpoint or a policy folder.")]
 Address = Annotated[
     str | None, typer.Option(help="A Ray head (HOST:PORT or auto), in place of an embedded Ray.")
 ]

@@ -16,7 +16,7 @@ from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.formatting import parameters
 from rollcast.report import summary
 from rollcast.settings import overrides as overriding
-from rollcast.storage import locks, mirrors
+from rollcast.storage.locations import is_url
 from rollcast.storage.provenance import describe_launch
 from rollcast.storage.runs import RunFolder
 from rollcast.tracking.client import WandbLogger, uploader_environment
@@ -28,40 +28,40 @@ _SETTINGS_SHOWN = 20
 
 
 def checked(
-    experiment: str, overrides: list[str], out: Path | None, is_here: bool = True
-) -> tuple[ExperimentSpec, list[TrialSpec], Path]:
+    experiment: str, overrides: list[str], out: str | None, is_here: bool = True
+) -> tuple[ExperimentSpec, list[TrialSpec], RunFolder]:
     """Refuse whatever can be found wrong beforehand. A cluster's folder may not be one here."""
     file, given = presets.find_experiment(experiment), overriding.parse(overrides)
     study, plans = resolve.load(file, given, is_here)
     resolve.warn_of_replaced_choices(study, given, plans[0])
-    out = out or _unused_folder(file.stem)
-    if is_here or mirrors.is_url(out) or out.exists():
-        RunFolder.check_free(out)
+    run = RunFolder.at(_unused_folder(file.path.stem) if out is None else out)
+    if is_here or is_url(run) or run.exists():
+        run.check_free()
 
     from rollcast.experiment import preflight
 
     preflight.check_all(plans)
     if study.logs_videos:
         preflight.check_videos(plans[0].settings)
-    return study, plans, out
+    return study, plans, run
 
 
 def train(
     experiment: str,
     overrides: list[str],
-    out: Path | None,
+    out: str | None,
     address: str | None,
     cpus: int | None,
     dry_run: bool,
 ) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # the user's code and Ray may print
-        study, plans, out = checked(experiment, overrides, out)
+        study, plans, place = checked(experiment, overrides, out)
     if dry_run:
         if study.wandb:
             uploader_environment(study.wandb)  # refuses a bad key file
         print(study.as_yaml(), end="")
         return 0
-    mirrors.check_writable(out)
+    place.check_writable()
 
     from rollcast.sweep import launcher
     from rollcast.sweep.controller import SweepController
@@ -69,17 +69,17 @@ def train(
     with (
         contextlib.redirect_stdout(sys.stderr),
         WandbLogger(study.wandb) as tracker,
-        launcher.ray_for(plans, address, cpus, out),
+        launcher.ray_for(plans, address, cpus, str(place)),
     ):
-        run = RunFolder.create(out, study.as_yaml(), _this_launch())
-        with locks.holding(run.path):
+        run = RunFolder.create(place, study.as_yaml(), _this_launch())
+        with run.lock():
             tracker.follow(run)
             controller = SweepController(study, run)
             status = _launch(controller, run)
-    return _conclude(controller, run, out, status)
+    return _conclude(controller, run, place, status)
 
 
-def resume(path: Path, overrides: list[str], address: str | None, cpus: int | None) -> int:
+def resume(path: str, overrides: list[str], address: str | None, cpus: int | None) -> int:
     changes, status = overriding.parse(overrides), 0
     with contextlib.redirect_stdout(sys.stderr), RunFolder.taken_over(path) as run:
         from rollcast.experiment.resume import plan_resume
@@ -106,7 +106,7 @@ def resume(path: Path, overrides: list[str], address: str | None, cpus: int | No
             else:
                 controller.finish()  # a kill may have come just before it
                 notices.warning("The run has finished. To extend it, raise a limit in `stop`.")
-    return _conclude(controller, run, path, status)
+    return _conclude(controller, run, RunFolder.at(path), status)
 
 
 def _launch(controller: "SweepController", run: RunFolder) -> int:
@@ -114,7 +114,7 @@ def _launch(controller: "SweepController", run: RunFolder) -> int:
     from rollcast.cli.sweep_progress import SweepDisplay
     from rollcast.sweep import launcher
 
-    study, folder = controller.study, shlex.quote(mirrors.shown(run.path))
+    study, folder = controller.study, shlex.quote(str(run))
     what = f"{controller.expected_trials} trials of " if study.is_sweep else ""
     env = f" on {study.experiment.env}" if study.experiment.env else ""
     print(f"Training {what}{study.experiment.run}{env} in {folder}")
@@ -127,8 +127,10 @@ def _launch(controller: "SweepController", run: RunFolder) -> int:
     return BAD_INPUT if outcome.had_bad_input and not study.is_sweep else FAILED
 
 
-def _conclude(controller: "SweepController", run: RunFolder, as_given: Path, status: int) -> int:
-    study, folder = controller.study, shlex.quote(mirrors.shown(run.path))
+def _conclude(
+    controller: "SweepController", run: RunFolder, as_given: RunFolder, status: int
+) -> int:
+    study, folder = controller.study, shlex.quote(str(run))
     if study.is_sweep:
         printing.ranking(summary.describe_ranking(controller.ranking(), study), _SETTINGS_SHOWN)
     with contextlib.redirect_stdout(sys.stderr):
@@ -141,7 +143,7 @@ def _conclude(controller: "SweepController", run: RunFolder, as_given: Path, sta
             elif trial.error:
                 print(f"error: {trial.error}")
                 if latest := run.trial(trial.id).latest_checkpoint():
-                    print(f"The last good checkpoint is {mirrors.shown(latest)}")
+                    print(f"The last good checkpoint is {latest}")
         if status == INTERRUPTED:
             print(f"Interrupted. To continue: rollcast resume {folder}")
         elif study.is_sweep and controller.ranking().winner:
@@ -152,7 +154,7 @@ def _conclude(controller: "SweepController", run: RunFolder, as_given: Path, sta
             print(f"Finished. To try the policy: rollcast evaluate {folder}")
         elif not status:
             print(f"Finished. For curves: rollcast report {folder}")
-    print(mirrors.shown(run.path) if mirrors.is_url(as_given) else as_given)
+    print(as_given)
     return status
 
 

@@ -70,7 +70,7 @@ def check_learner_data(
     if own != drivers:
         raise InputError(
             f"Learner {rank} finds other data than the driver in {settings.input_config.paths[0]}. "
-            "On a cluster, the data must be in a shared folder or on S3."
+            "On a cluster, the data must be in a shared folder or a bucket."
         )
 
 

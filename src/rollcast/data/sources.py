@@ -1,4 +1,4 @@
-"""From the paths that a user gives to the files that they stand for, local or on S3."""
+"""From the paths that a user gives to the files that they stand for, local or in a bucket."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,8 @@ from pyarrow import fs
 from rollcast.errors import InputError, suggestion
 from rollcast.settings import shipped
 from rollcast.settings.data import is_url
-from rollcast.storage import s3
+from rollcast.storage import filesystems
+from rollcast.storage.locations import SCHEMES
 
 Tell = Callable[[str], None]  # takes a notice
 
@@ -127,10 +128,12 @@ def _filesystem(given: str) -> tuple[fs.FileSystem, str, str]:
     """Also returns the path on it, and what to put before such a path to get a source's name."""
     if not is_url(given):
         return fs.LocalFileSystem(), shipped.located(str(Path(given).expanduser().resolve())), ""
-    if not given.startswith("s3://"):
-        raise InputError(f"Cannot read {given}: a dataset is a local path or an s3:// URL.")
-    path = given.removeprefix("s3://").rstrip("/")
-    return s3.filesystem(path.partition("/")[0]), path, "s3://"
+    scheme, _, path = given.partition("://")
+    if scheme not in SCHEMES:
+        raise InputError(
+            f"Cannot read {given}: a dataset is a local path or an s3:// or gs:// URL."
+        )
+    return filesystems.connect(scheme, path.partition("/")[0]), path.rstrip("/"), f"{scheme}://"
 
 
 def _exists(filesystem: fs.FileSystem, path: str) -> bool:
@@ -158,9 +161,7 @@ def _matches(filesystem: fs.FileSystem, pattern: str) -> list[str]:
                 found.append(f"{folder}/{part}")
             elif filesystem.get_file_info(folder or "/").type == fs.FileType.Directory:
                 is_deep = part == "**"
-                listing = filesystem.get_file_info(
-                    fs.FileSelector(folder or "/", recursive=is_deep)
-                )
+                listing = filesystems.list_folder(filesystem, folder or "/", recursive=is_deep)
                 if is_deep:
                     found += [folder, *(info.path for info in listing if not info.is_file)]
                 else:
@@ -173,4 +174,4 @@ def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"Cannot read {name}: {error}") from None
+        raise InputError(f"Cannot read {name}: {filesystems.cause_of(error)}") from None

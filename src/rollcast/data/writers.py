@@ -13,7 +13,8 @@ from rollcast.data.chunks import CHUNK_BYTES
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.spaces import Array, Space
-from rollcast.storage import atomic, mirrors
+from rollcast.storage import atomic
+from rollcast.storage.locations import is_url
 
 
 class Recording(NamedTuple):
@@ -33,7 +34,7 @@ def write(
     out: Path, episodes: Iterable[Recording], observations: Space, actions: Space, origin: str
 ) -> None:
     """Parquet if the name ends in .parquet. `origin` says in words who played where."""
-    if mirrors.is_url(out):
+    if is_url(out):
         raise InputError("--out is a URL, but a dataset is written to a local or mounted folder.")
     is_parquet = out.suffix.lower() == ".parquet"
     if out.suffix.lower() in (".csv", ".json", ".h5", ".hdf5", ".npz", ".zip"):

@@ -27,13 +27,14 @@ from rollcast.policy.policy import Policy, policy_from, read_policy
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.sections import EnvironmentSettings, EvaluationSettings
-from rollcast.storage import mirrors, trees
+from rollcast.storage import trees
+from rollcast.storage.locations import Location, PathOrUrl
 from rollcast.storage.runs import find_policy
 
 
 @dataclasses.dataclass(frozen=True)
 class PolicyEvaluator:
-    folder: Path
+    folder: Location
     policy: Policy
     recipe: EnvRecipe
     usual_episodes: int
@@ -44,7 +45,7 @@ class PolicyEvaluator:
     @classmethod
     def of(
         cls,
-        path: Path,
+        path: PathOrUrl,
         seed: int,
         target: float | None,
         policy_id: str | None,
@@ -84,7 +85,7 @@ class PolicyEvaluator:
         played = play(
             policy, self.recipe, count, self.seed, self.target_return, num_envs, render_mode
         )
-        return {"policy": mirrors.shown(self.folder), **self._outcome(played)}
+        return {"policy": str(self.folder), **self._outcome(played)}
 
     def collect(self, out: Path, episodes: int, explore: bool, random: float) -> dict[str, Any]:
         """`random` is the chance that a step takes a random action in place of the policy's."""
@@ -111,7 +112,7 @@ class PolicyEvaluator:
             origin = f"A Rollcast policy in {self.recipe.name}: {acting}, from seed {self.seed}."
             writers.write(out, recordings(env), env.observation_space, env.action_space, origin)
         outcome = self._outcome(Episodes(outcomes, self.recipe.settings))
-        return {"policy": mirrors.shown(self.folder), **outcome, "acting": acting}
+        return {"policy": str(self.folder), **outcome, "acting": acting}
 
     def _record(
         self,
@@ -164,11 +165,11 @@ class PolicyEvaluator:
 
 
 def measure(
-    path: Path, data: str, overrides: Overrides, policy_id: str | None, allow_code: bool
+    path: PathOrUrl, data: str, overrides: Overrides, policy_id: str | None, allow_code: bool
 ) -> dict[str, Any]:
     """Measure the predictions of a saved model on a dataset."""
     folder = find_policy(path)
     document = with_code(read_policy(folder), None, allow_code)
     description = registry.describe_policy(document["spec"]["kind"])
     errors = description.evaluate_on_data(document, data, overrides, policy_id)
-    return {"model": mirrors.shown(folder), **errors}
+    return {"model": str(folder), **errors}

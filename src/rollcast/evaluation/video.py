@@ -15,7 +15,8 @@ from rollcast.envs.wrappers import picture_of
 from rollcast.errors import InputError, missing_extra
 from rollcast.evaluation.episodes import EnvEpisode, check_fits
 from rollcast.policy.policy import Episode, Policy
-from rollcast.storage import atomic, mirrors
+from rollcast.storage import atomic
+from rollcast.storage.locations import is_url
 
 _FORMATS = (".mp4", ".gif")
 _LEAST_SIDE = 256  # players blur a smaller picture
@@ -30,7 +31,7 @@ def check(recipe: EnvRecipe) -> None:
 
 
 def record(policy: Policy, recipe: EnvRecipe, seed: int, file: Path, target: Any = None) -> None:
-    if file.suffix.lower() not in _FORMATS or mirrors.is_url(file):
+    if file.suffix.lower() not in _FORMATS or is_url(file):
         raise InputError(f"A video is a local {' or '.join(_FORMATS)} file, and {file} is not.")
     if file.exists():
         raise InputError(f"{file} exists already. Choose another name for the video.")

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import rollcast
 from rollcast.errors import GaveUp, InputError, NonFiniteError, WorkerLost
-from rollcast.storage import mirrors
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OWN_CODE = str(Path(rollcast.__file__).parent)
@@ -25,7 +24,7 @@ class TrialFailure(Exception):
 def describe(error: BaseException) -> str:
     """One of Rollcast's own errors is its message. Any other gets its traceback."""
     if isinstance(error, InputError | NonFiniteError | WorkerLost | GaveUp):
-        return mirrors.shown(error)
+        return str(error)
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
         place = error.filename or "the run's folder"
         return f"Cannot write {place}: {error.strerror}. Make room, then use `rollcast resume`."

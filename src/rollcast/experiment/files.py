@@ -15,12 +15,13 @@ from rollcast.settings.overrides import Overrides
 from rollcast.settings.section_keys import keys_by_section
 from rollcast.storage import trees
 from rollcast.storage.formats import POLICY
+from rollcast.storage.locations import Location
 from rollcast.storage.runs import find_policy
 
 
-def read(file: Path, overrides: Overrides) -> dict[str, Any]:
+def read(file: Location, overrides: Overrides) -> dict[str, Any]:
     """Paths in the file start from its folder, and paths in overrides from the working one."""
-    values, folder = yaml_io.load(file), file.resolve().parent
+    values, folder = yaml_io.load(file.path, str(file)), file.path.resolve().parent
     overrides = {_data_path(path, value): value for path, value in overrides.items()}
     overrides.pop(("config", "input"), None)
     if (entry := rllib_files.entry_of(values)) is not None:
@@ -129,7 +130,7 @@ def with_carried(
     config: dict[str, Any], source: InitFrom, schema: type[AlgorithmSettings]
 ) -> dict[str, Any]:
     """`config`, with what it leaves out of the carried sections taken from the source."""
-    saved = POLICY.read(find_policy(Path(source.path)))["trained_with"]["settings"]
+    saved = POLICY.read(find_policy(source.path))["trained_with"]["settings"]
     saved = user_code.without_consent(saved, schema)
     groups = {key: [key] for key in schema.names()} | keys_by_section(schema)
     own = set(map(schema.own_spelling, config))

@@ -4,7 +4,6 @@ import dataclasses
 from pathlib import Path
 from typing import Any, Literal
 
-from rollcast.storage import mirrors
 from rollcast.storage.history import Row
 from rollcast.storage.runs import RunFolder, TrialFolder
 
@@ -30,7 +29,7 @@ class TrialRequest:
     @property
     def run(self) -> RunFolder:
         """As the trial's own node sees it."""
-        return RunFolder(mirrors.local(self.location, "trial"))
+        return RunFolder.at(self.location, "trial")
 
     @property
     def folder(self) -> TrialFolder:

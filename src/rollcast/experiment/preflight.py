@@ -1,7 +1,6 @@
 """Find what would stop a trial, before a cluster starts or a file is written."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
@@ -13,6 +12,7 @@ from rollcast.settings.compiler import require_compiler
 from rollcast.settings.section_keys import keys_by_section
 from rollcast.storage import migrations
 from rollcast.storage.formats import CHECKPOINT
+from rollcast.storage.locations import Location
 
 _MOST_ENVS_BUILT = 32
 
@@ -46,7 +46,7 @@ def check_videos(settings: AlgorithmSettings) -> None:
     video.check(EnvRecipe(settings.evaluation_env()))
 
 
-def check(trial: TrialSpec, checkpoint: Path | None = None) -> None:
+def check(trial: TrialSpec, checkpoint: Location | None = None) -> None:
     """Build the trial's model, and load into it the `checkpoint` to resume from, or `init_from`."""
     settings = trial.settings
     if settings.compile is True and not settings.num_gpus_per_learner:

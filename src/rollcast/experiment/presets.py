@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rollcast import tune_configs
 from rollcast.errors import InputError, suggestion
-from rollcast.storage import mirrors
+from rollcast.storage.locations import Location, locate
 
 _FOLDER = Path(tune_configs.__file__).parent
 
@@ -23,13 +23,14 @@ def path_of(name: str) -> Path:
     return _FOLDER / f"{name}.yaml"
 
 
-def find_experiment(name: str) -> Path:
+def find_experiment(name: str) -> Location:
     """A file of that name if there is one, and otherwise a preset."""
-    path = mirrors.opened(name)
-    if path.is_dir() and name not in summaries():
-        raise InputError(f"{path} is a folder. To continue a run, use `rollcast resume`.")
-    if path.exists() and not path.is_dir():
-        return path
-    if path.suffix or len(path.parts) > 1:
-        raise InputError(f"There is no file {path}.")
-    return path_of(name)
+    file = locate(name)
+    if file.is_file() or file.path.is_fifo() or file.path.is_char_device():
+        file.refresh()
+        return file
+    if file.exists() and name not in summaries():
+        raise InputError(f"{file} is a folder. To continue a run, use `rollcast resume`.")
+    if file.path.suffix or len(file.path.parts) > 1:
+        raise InputError(f"There is no file {file}.")
+    return locate(path_of(name))

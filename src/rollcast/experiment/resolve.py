@@ -20,18 +20,20 @@ from rollcast.settings.base import Settings
 from rollcast.settings.experiment import Experiment
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.sections import DebuggingSettings
+from rollcast.storage.locations import PathOrUrl, locate
 
 _GRID_POINTS_CHECKED = 500
 
 
 def load(
-    file: Path, overrides: Overrides, is_here: bool = True
+    file: PathOrUrl, overrides: Overrides, is_here: bool = True
 ) -> tuple[ExperimentSpec, list[TrialSpec]]:
     """Return the study, and plans that between them cover its search spaces.
 
     What depends on the machine stays open if the study is to run elsewhere.
     """
-    folders = [file.resolve().parent, Path.cwd()]
+    file = locate(file)
+    folders = [file.path.resolve().parent, Path.cwd()]
     values = read(file, overrides)
     if values.get("stop") is None and values.keys() <= set(Experiment.names()):
         raise InputError("`stop` is required, such as `stop: {env_steps: 100_000}`.")

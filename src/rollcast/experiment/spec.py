@@ -34,7 +34,7 @@ class ExperimentSpec:
     @classmethod
     def of(cls, run: RunFolder) -> "ExperimentSpec":
         """As it was saved. Reading it imports none of the user's code."""
-        return cls(yaml_io.load(run.experiment_file))
+        return cls(yaml_io.load(run.experiment_file.path, str(run.experiment_file)))
 
     @functools.cached_property
     def experiment(self) -> Experiment:

@@ -1,25 +1,22 @@
 """A trial's metrics as TensorBoard events, on an env-step axis."""
 
 import time
-from pathlib import Path
 
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
-from rollcast.storage import mirrors
 from rollcast.storage.history import History, Row
+from rollcast.storage.runs import TrialFolder
 
 
 class EventFile:
-    def __init__(self, folder: Path, iteration: int, rewound: History | None) -> None:
+    def __init__(self, folder: TrialFolder, iteration: int, rewound: History | None) -> None:
         """After a rewind the events start over from the history, so that no step is there twice."""
         if rewound:
-            for outdated in folder.glob("events.out.tfevents.*"):
-                mirrors.delete(outdated)
-                outdated.unlink()
+            folder.remove_event_files()
         name = f"events.out.tfevents.{int(time.time())}.{iteration:06d}"
-        self._writer = RecordWriter(str(folder / name))
+        self._writer = RecordWriter(str(folder.path / name))
         self._writer.write(Event(file_version="brain.Event:2").SerializeToString())
         for row in rewound or ():
             self.add(row)

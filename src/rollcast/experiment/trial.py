@@ -10,11 +10,10 @@ from rollcast.experiment.algorithm_lookup import algorithm_class
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.tensorboard import EventFile
 from rollcast.experiment.trial_spec import TrialSpec
-from rollcast.storage import atomic, locks, mirrors
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.history import flatten
+from rollcast.storage.runs import StopRequest
 
-_ASK_S3_INTERVAL_S = 1.0
 # What Tune adds to a result about the process, which is no part of a run's history.
 _NOT_METRICS = {
     *("config", "date", "done", "hostname", "node_ip", "pid", "trial_id"),
@@ -27,15 +26,12 @@ class Trial:
 
     def __init__(self, job: TrialRequest) -> None:
         self._job, self._folder = job, job.folder
-        self._stop_request, self._asked_at = job.run.stop_request, -math.inf
+        self._stop_request = StopRequest(job.run)
         self._plan = plan = TrialSpec.resolve(job.experiment, [job.working_folder])
         self._evaluates = plan.settings.evaluates
         folder = job.folder
         with contextlib.ExitStack() as opened:
-            folder.path.mkdir(parents=True, exist_ok=True)
-            # After a `kill -9` of the driver, its trial can live on for a moment.
-            opened.enter_context(locks.acquire(folder.path, patience_s=30))
-            mirrors.download(folder.path)
+            opened.enter_context(folder.lock())
             latest = folder.latest_checkpoint()
             checkpoint = Checkpoint.read(latest) if latest else None
             position = checkpoint.progress[plan.settings.clock] if checkpoint else 0
@@ -52,7 +48,7 @@ class Trial:
                 self.algorithm.inherit(Checkpoint.read(folder.inheritance))
             rewound = folder.history if folder.rewind(iteration) else None
             self._events = opened.enter_context(
-                contextlib.closing(EventFile(folder.path, iteration, rewound))
+                contextlib.closing(EventFile(folder, iteration, rewound))
             )
             self._opened = opened.pop_all()
         self._latest = folder.history.latest()
@@ -84,10 +80,7 @@ class Trial:
         if is_judged and self._evaluates and "evaluation" not in result:
             result["evaluation"] = self.algorithm.evaluate()
         if self._job.records_videos and "evaluation" in result:
-            film = self._folder.video(self.algorithm.iteration)
-            film.unlink(missing_ok=True)  # of an iteration that is repeated after a kill
-            self.algorithm.record_video(film)
-            mirrors.upload(film)
+            self._folder.add_video(self.algorithm.iteration, self.algorithm.record_video)
 
         row = flatten({key: value for key, value in result.items() if key not in _NOT_METRICS})
         self._folder.history.append(row)
@@ -121,15 +114,7 @@ class Trial:
         if self._is_finished():
             return "finished"
         is_due = self._position >= (self._job.pause_at or math.inf)
-        return "paused" if is_due or self._is_asked_to_stop() else "training"
-
-    def _is_asked_to_stop(self) -> bool:
-        if not mirrors.is_mirror(self._stop_request):
-            return self._stop_request.exists()
-        if time.monotonic() - self._asked_at < _ASK_S3_INTERVAL_S:
-            return False
-        self._asked_at = time.monotonic()
-        return mirrors.modified_at(self._stop_request) is not None
+        return "paused" if is_due or self._stop_request.poll() else "training"
 
     def _save(self) -> None:
         folder = self._folder
@@ -137,9 +122,6 @@ class Trial:
             return
         checkpoint = Checkpoint(**self.algorithm.get_state())
         folder.add_checkpoint(checkpoint, self._plan.experiment.checkpoint.keep_best)
-        if folder.inheritance.exists():
-            mirrors.delete(folder.inheritance)
-            atomic.remove_folder(folder.inheritance)
         self._best = max(folder.scores().values(), default=-math.inf)
         self._saved = (self.algorithm.iteration, time.monotonic())
 

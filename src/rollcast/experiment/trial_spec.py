@@ -64,9 +64,9 @@ class TrialSpec:
         return next(settings for start, settings in reversed(self.phases) if start <= position)
 
     @property
-    def initial_weights(self) -> Path | None:
+    def initial_weights(self) -> str | None:
         source = self.experiment.init_from
-        return Path(shipped.located(source.path)) if source else None
+        return shipped.located(source.path) if source else None
 
     def as_dict(self) -> dict[str, Any]:
         """In the layout of an experiment file."""

@@ -15,16 +15,21 @@ from rollcast.data import sources
 from rollcast.errors import InputError, notices
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.settings import references, shipped, user_code
-from rollcast.settings.data import is_url
 from rollcast.settings.sections import OfflineDataSettings
-from rollcast.storage import mirrors
 from rollcast.storage.formats import RUN, TRIAL
+from rollcast.storage.locations import is_url
 from rollcast.storage.runs import find_policy
 
 UPLOAD_LIMIT = 100 << 20  # that of Ray's dashboard
 SMALL_DATASET = 50 << 20
 _NEVER = ("__pycache__", "node_modules", "wandb", "runs")
-_SECRET_FILES = ("RAY_AUTH_TOKEN_PATH", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "NETRC")
+_SECRET_FILES = (
+    "RAY_AUTH_TOKEN_PATH",
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "AWS_CONFIG_FILE",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "NETRC",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +52,8 @@ class JobBundle:
                 small = _small_data(local)
                 paths, left_out = paths + small, left_out + ([] if small else local)
             paths += [path for path in user_code.policies_in(plan.settings) if not is_url(path)]
-            if plan.initial_weights and not mirrors.is_url(plan.initial_weights):
-                paths.append(str(plan.initial_weights))
+            if plan.initial_weights and not is_url(plan.initial_weights):
+                paths.append(plan.initial_weights)
         return cls(list(dict.fromkeys(paths)), list(dict.fromkeys(left_out)))
 
     def pack(self, folder: Path) -> None:
@@ -61,7 +66,7 @@ class JobBundle:
                 raise InputError(f"The job needs {path}, which is not on this machine.")
             root = path
             if RUN.is_in(path) or TRIAL.is_in(path):
-                root = find_policy(path)  # no more than this is read
+                root = find_policy(path).path  # no more than this is read
             for file in _files_in(root, left_out):
                 inner = file.relative_to(root)
                 copies[Path(shipped.FOLDER, *path.parts[1:], inner)] = file

@@ -2,7 +2,6 @@
 
 import abc
 import os
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -112,7 +111,7 @@ class Episode(abc.ABC):
 
 
 def read_policy(path: str | os.PathLike[str]) -> dict[str, Any]:
-    return POLICY.read(find_policy(Path(path).expanduser()))
+    return POLICY.read(find_policy(path))
 
 
 def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:

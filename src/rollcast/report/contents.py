@@ -11,7 +11,6 @@ from rollcast import metrics
 from rollcast.errors import InputError
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.preprocessing.spaces import Array
-from rollcast.storage import locks
 from rollcast.storage.formats import CHECKPOINT
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder
@@ -28,7 +27,7 @@ class Curve:
 
 class RunContents:
     def __init__(self, run: RunFolder) -> None:
-        self.run, self.study, self.is_live = run, ExperimentSpec.of(run), locks.is_held(run.path)
+        self.run, self.study, self.is_live = run, ExperimentSpec.of(run), run.is_locked()
         self.trials: list[TrialRecord] = []
         self.curves: dict[str, Curve] = {}
         self.steps: dict[str, int] = {}
@@ -49,7 +48,7 @@ class RunContents:
 
     @property
     def name(self) -> str:
-        return self.run.path.name
+        return self.run.name
 
     @functools.cached_property
     def ranking(self) -> Ranking:

@@ -13,7 +13,8 @@ from rollcast import formatting
 from rollcast.errors import InputError
 from rollcast.report import figures
 from rollcast.report.contents import RunContents
-from rollcast.storage import atomic, mirrors
+from rollcast.storage import atomic
+from rollcast.storage.locations import PathOrUrl, is_url, locate
 from rollcast.storage.runs import RunFolder
 from rollcast.sweep.ranking import RankedSetting
 
@@ -21,11 +22,11 @@ _MARK = '<meta name="generator" content="Rollcast">'
 _MOST_CURVES = 100
 
 
-def write(paths: Sequence[Path], out: Path | None) -> Path:
+def write(paths: Sequence[PathOrUrl], out: Path | None) -> Path:
     runs = [RunContents(RunFolder.open(path)) for path in paths]
-    beside = Path(f"{runs[0].name}.html") if mirrors.is_url(paths[0]) else paths[0] / "report.html"
-    out = out or beside
-    if mirrors.is_url(out):
+    first = locate(paths[0])
+    out = out or (Path(f"{first.name}.html") if is_url(first) else first.path / "report.html")
+    if is_url(out):
         raise InputError("--out is a URL, but a report is written to a local file.")
     try:
         if out.exists() and out.stat().st_size and _MARK not in out.read_text(errors="replace"):
@@ -61,7 +62,7 @@ def _comparison(runs: Sequence[RunContents]) -> dict[str, Any]:
     winners = [run.ranking.winner or RankedSetting([]) for run in runs]
     names = [run.name for run in runs]
     if len(set(names)) < len(names):
-        names = [mirrors.shown(run.run.path) for run in runs]
+        names = [str(run.run) for run in runs]
     metric = " / ".join(dict.fromkeys(run.study.sweep.metric for run in runs))
     return {
         "rows": [
@@ -105,7 +106,7 @@ def _section(run: RunContents) -> dict[str, Any]:
         "changes": ranking.winner.trials[0].changes if ranking.winner else [],
         "failed": [trial for trial in run.trials if trial.error],
         "launches": [{**each, "line": shlex.join(each["command"])} for each in run.run.launches()],
-        "reproduce": shlex.join(["rollcast", "train", mirrors.shown(run.run.experiment_file)]),
+        "reproduce": shlex.join(["rollcast", "train", str(run.run.experiment_file)]),
     }
 
 

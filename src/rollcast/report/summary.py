@@ -1,61 +1,60 @@
 """What a run, a trial, a checkpoint, a policy or a dataset holds, as plain data."""
 
-from pathlib import Path
 from typing import Any
 
 from rollcast import metrics, registry
 from rollcast.errors import InputError
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.settings.overrides import Overrides
-from rollcast.storage import locks, mirrors
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
-from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint, is_saved_at
+from rollcast.storage.locations import Location, locate
+from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint, find_policy
 from rollcast.sweep.ranking import Ranking
 
 
 def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
-    path, own_files = mirrors.local(given, "reader"), (RUN, TRIAL, CHECKPOINT, POLICY)
-    is_remote_data = mirrors.is_url(given) and not is_saved_at(path)
-    if not is_remote_data:
-        path = mirrors.opened(given)
-    if any(path.name == kind.file and kind.is_in(path.parent) for kind in own_files):
+    path, own_files = locate(given), (RUN, TRIAL, CHECKPOINT, POLICY)
+    if any(path.name == kind.file for kind in own_files) and path.is_file():
         path = path.parent
-    if is_remote_data or not any(kind.is_in(path) for kind in own_files):
+    kind = next((kind for kind in own_files if kind.is_in(path)), None)
+    if kind is None:
         from rollcast.report import dataset_summary
 
         _refuse_what_is_no_dataset(path)
         return dataset_summary.describe(given, overrides)
     if overrides:
         raise InputError(f"Overrides say how to read a dataset, and {given} is none.")
-    if RUN.is_in(path):
+    if kind is RUN:
         return inspect_run(RunFolder.open(path))
-    if TRIAL.is_in(path):
-        return {"kind": "trial", **_trial(TrialFolder(path.resolve()), locks.is_held(path))}
-    if POLICY.is_in(path):
-        return {"kind": "policy", **_policy(path, POLICY.read(path))}
+    if kind is TRIAL:
+        return {"kind": "trial", **_trial(TrialFolder.open(path.resolve()), path.is_locked())}
+    if kind is POLICY:
+        return {"kind": "policy", **_policy(path, POLICY.read(find_policy(path)))}
     checkpoint = Checkpoint.read(find_checkpoint(path, "latest"))
     policy = _policy(path / POLICY_FOLDER, checkpoint.policy)
     return {"kind": "checkpoint", **checkpoint.progress, **policy}
 
 
-def _refuse_what_is_no_dataset(path: Path) -> None:
-    if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
-        raise InputError(f"To see an experiment's settings: rollcast train {path} --dry-run")
+def _refuse_what_is_no_dataset(given: Location) -> None:
+    if given.path.suffix.lower() in (".yaml", ".yml") and given.is_file():
+        raise InputError(f"To see an experiment's settings: rollcast train {given} --dry-run")
     for kind in (RUN, TRIAL, CHECKPOINT):
-        for inner in sorted(file.parent for file in path.glob(f"*/{kind.file}")):
-            if kind.is_in(inner):
-                raise InputError(f"{path} holds what Rollcast saved. Name one, such as {inner}.")
+        for inner in sorted(file.parent.name for file in given.path.glob(f"*/{kind.file}")):
+            if kind.is_in(given / inner):
+                raise InputError(
+                    f"{given} holds what Rollcast saved. Name one, such as {given / inner}."
+                )
 
 
 def inspect_run(run: RunFolder) -> dict[str, Any]:
-    study, is_live = ExperimentSpec.of(run), locks.is_held(run.path)
+    study, is_live = ExperimentSpec.of(run), run.is_locked()
     ranking = Ranking.of([trial.record() for trial in run.trials()], study)
     places = {trial_id: place for place, trial_id in enumerate(ranking.trial_ids())}
-    trials = sorted(run.trials(), key=lambda trial: places.get(trial.path.name, len(places)))
+    trials = sorted(run.trials(), key=lambda trial: places.get(trial.name, len(places)))
     return {
         "kind": "run",
-        "path": mirrors.shown(run.path),
+        "path": str(run),
         "experiment": study.values,
         "launches": run.launches(),
         "ranking": describe_ranking(ranking, study) if study.is_sweep else None,
@@ -92,15 +91,15 @@ def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
         "episode_return": latest.get(
             metrics.EVALUATION_RETURN, latest.get(metrics.TRAINING_RETURN)
         ),
-        "checkpoint": checkpoint and mirrors.shown(checkpoint),
-        "best_checkpoint": best and mirrors.shown(best),
+        "checkpoint": checkpoint and str(checkpoint),
+        "best_checkpoint": best and str(best),
         "best_episode_return": max(trial.scores().values(), default=None),
     }
 
 
-def _policy(folder: Path, document: dict[str, Any]) -> dict[str, Any]:
+def _policy(folder: Location, document: dict[str, Any]) -> dict[str, Any]:
     return {
-        "policy": mirrors.shown(folder.resolve()),
+        "policy": str(folder.resolve()),
         "algorithm": document["trained_with"]["algorithm"],
         "env": document["trained_with"]["settings"]["env"],
         "parameters": _size(document["weights"]),

@@ -71,7 +71,7 @@ class DataSettings(Settings):
     paths: Annotated[Items[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_paths)] = (
         Field(default_factory=list)
     )
-    """Files, folders and globs, local or `s3://`. In a file, they start from its folder."""
+    """Files, folders and globs: local, `s3://` or `gs://`. In a file, they start at its folder."""
     format: FileFormat | None = None
     """The format is recognised from the content. If one is stated, any other is refused."""
     columns: ColumnMap = Field(default_factory=ColumnMap)

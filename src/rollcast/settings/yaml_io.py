@@ -128,25 +128,27 @@ def loads(text: str, source: str) -> Any:
         raise InputError(f"{source} cannot be read: {' '.join(str(error).split())}.") from None
 
 
-def load(path: Path) -> dict[str, Any]:
+def load(path: Path, name: str | None = None) -> dict[str, Any]:
+    """Errors call the file `name`, if that is given."""
+    name = name or str(path)
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
-        raise InputError(f"{path} is larger than 1 MB, the limit for an experiment file.")
+        raise InputError(f"{name} is larger than 1 MB, the limit for an experiment file.")
     try:
         # YAML marks its encodings as JSON does. PyYAML itself would miss UTF-16 with no BOM.
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None
-    values = loads(text, str(path))
+        raise InputError(f"{name}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None
+    values = loads(text, name)
     if values is None:
-        raise InputError(f"{path} is empty.")
+        raise InputError(f"{name} is empty.")
     if not isinstance(values, dict):
-        raise InputError(f"{path} should hold keys and values, such as `env: CartPole-v1`.")
+        raise InputError(f"{name} should hold keys and values, such as `env: CartPole-v1`.")
     return values
 
 

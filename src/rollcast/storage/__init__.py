@@ -1,1 +1,1 @@
-"""What Rollcast keeps on disk: runs, checkpoints and policies, each with a format version."""
+"""Runs, checkpoints and policies, and the stores that hold them: local folders, S3 and GCS."""

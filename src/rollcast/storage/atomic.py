@@ -1,4 +1,4 @@
-"""Writes that a crash leaves either undone or complete."""
+"""Atomic writes: after a crash, a file or a folder is either as it was or complete."""
 
 import contextlib
 import os
@@ -15,10 +15,6 @@ def write_synced(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-
-
-def copy_synced(source: str, target: str) -> None:
-    write_synced(Path(target), Path(source).read_bytes())
 
 
 def replace_file(path: Path, content: str) -> None:

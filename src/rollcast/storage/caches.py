@@ -1,4 +1,4 @@
-"""Where Rollcast keeps what it can make again."""
+"""The cache folder, for files that Rollcast can build or download again."""
 
 import os
 from pathlib import Path

@@ -1,12 +1,12 @@
-"""A checkpoint on disk: everything needed to go on training, with a policy folder inside."""
+"""A checkpoint: everything needed to go on training, with a policy folder inside."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from rollcast.errors import InputError
 from rollcast.storage import atomic
 from rollcast.storage.formats import CHECKPOINT, POLICY
+from rollcast.storage.locations import PathOrUrl, locate
 
 POLICY_FOLDER = "policy"
 
@@ -19,27 +19,30 @@ class Checkpoint:
     state: dict[str, Any]
     policy: dict[str, Any]
 
-    def write(self, folder: Path) -> None:
+    def write(self, location: PathOrUrl) -> None:
+        """Write it to a new or empty folder, or over an earlier checkpoint."""
+        folder = locate(location)
         own = {CHECKPOINT.file, CHECKPOINT.arrays_file, POLICY_FOLDER}
-        if folder.exists():
-            entries = {entry.name for entry in folder.iterdir()} if folder.is_dir() else None
+        if folder.path.exists():
+            entries = {e.name for e in folder.path.iterdir()} if folder.path.is_dir() else None
             if entries not in (set(), own):
                 raise InputError(
                     f"{folder} holds something other than a checkpoint, which saving would "
                     "replace. Choose a new or empty folder."
                 )
-        with atomic.new_folder(folder, CHECKPOINT.file) as draft:
+        with atomic.new_folder(folder.path, CHECKPOINT.file) as draft:
             (draft / POLICY_FOLDER).mkdir()
             POLICY.write(draft / POLICY_FOLDER, self.policy)
             CHECKPOINT.write(draft, {key: getattr(self, key) for key in CHECKPOINT.required})
+        folder.store.upload(folder.path)
 
     @classmethod
-    def read(cls, folder: Path) -> "Checkpoint":
+    def read(cls, folder: PathOrUrl) -> "Checkpoint":
         document = CHECKPOINT.read(folder)
         content = {key: document[key] for key in CHECKPOINT.required}
-        return cls(**content, policy=POLICY.read(folder / POLICY_FOLDER))
+        return cls(**content, policy=POLICY.read(locate(folder) / POLICY_FOLDER))
 
 
-def read_progress(folder: Path) -> dict[str, Any]:
+def read_progress(folder: PathOrUrl) -> dict[str, Any]:
     """The counters and the score of a checkpoint, without reading its arrays."""
     return dict(CHECKPOINT.read(folder, "progress")["progress"])

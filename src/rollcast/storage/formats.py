@@ -3,13 +3,13 @@
 import dataclasses
 import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
 
 from rollcast.errors import InputError
-from rollcast.storage import atomic, mirrors, trees
+from rollcast.storage import atomic, trees
+from rollcast.storage.locations import Location, PathOrUrl, locate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,27 +23,30 @@ class Format:
     def file(self) -> str:
         return f"{self.kind}.json"
 
-    def is_in(self, folder: Path) -> bool:
-        return (folder / self.file).is_file()
+    def is_in(self, folder: PathOrUrl) -> bool:
+        return (locate(folder) / self.file).is_file()
 
-    def write(self, folder: Path, content: dict[str, Any]) -> None:
+    def write(self, folder: PathOrUrl, content: dict[str, Any]) -> None:
+        folder = locate(folder)
         tree, arrays = trees.split(content)
         document = {"format": f"rollcast.{self.kind}", "format_version": self.version, **tree}
         if self.arrays_file:
             packed = safetensors.numpy.save(arrays)
-            atomic.write_synced(folder / self.arrays_file, packed)
+            atomic.write_synced(folder.path / self.arrays_file, packed)
+            folder.store.upload(folder.path / self.arrays_file)
             document["arrays_sha256"] = hashlib.sha256(packed).hexdigest()
-        atomic.replace_file(folder / self.file, json.dumps(document, indent=1) + "\n")
+        (folder / self.file).write_text(json.dumps(document, indent=1) + "\n")
 
-    def read(self, folder: Path, *keys: str) -> dict[str, Any]:
+    def read(self, folder: PathOrUrl, *keys: str) -> dict[str, Any]:
         """Read the whole document, or only `keys`, which must hold no arrays."""
+        folder = locate(folder)
         document = self._read_json(folder / self.file)
         arrays = {}
         if keys:
             document = {key: document[key] for key in keys}
         elif self.arrays_file:
             path = folder / self.arrays_file
-            packed = _read_bytes(path)
+            packed = path.read_bytes()
             if hashlib.sha256(packed).hexdigest() != document.pop("arrays_sha256", None):
                 raise InputError(f"{path} is truncated or damaged: its checksum does not match.")
             arrays = safetensors.numpy.load(packed)
@@ -52,8 +55,8 @@ class Format:
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{folder / self.file} is damaged: {error!r}.") from None
 
-    def _read_json(self, path: Path) -> dict[str, Any]:
-        raw = _read_bytes(path)
+    def _read_json(self, path: Location) -> dict[str, Any]:
+        raw = path.read_bytes()
         try:
             document = json.loads(raw)
         except (ValueError, RecursionError) as error:
@@ -71,14 +74,6 @@ class Format:
         if missing := [key for key in self.required if key not in document]:
             raise InputError(f"{path} is damaged: it has no `{missing[0]}`.")
         return document
-
-
-def _read_bytes(path: Path) -> bytes:
-    mirrors.fetch(path)
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 RUN = Format("run", 1, ("id", "launches"))

@@ -4,14 +4,14 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from rollcast.errors import InputError
 from rollcast.storage import atomic
+from rollcast.storage.locations import Location
 
 Row = dict[str, Any]
-Position = tuple[int, int]  # which file, since a rewind replaces it, and how far into it
+Position = tuple[int, int]  # the file's inode, which a rewind changes, and a byte offset
 
 
 def flatten(result: Row, prefix: str = "") -> Row:
@@ -27,8 +27,8 @@ def flatten(result: Row, prefix: str = "") -> Row:
 
 
 class History:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, file: Location) -> None:
+        self._file, self.path = file, file.path
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.read_from((0, 0))[0])
@@ -47,7 +47,7 @@ class History:
                 try:
                     rows.append(json.loads(line))
                 except ValueError:
-                    raise InputError(f"{self.path} is damaged at byte {offset}.") from None
+                    raise InputError(f"{self._file} is damaged at byte {offset}.") from None
                 offset += len(line)
         return rows, (identity, offset)
 

@@ -1,4 +1,4 @@
-"""What a launch ran with: the command, package versions and the git commit."""
+"""Record a launch's command, package versions and git commit, so that it can be reproduced."""
 
 import datetime
 import importlib.metadata

@@ -1,4 +1,4 @@
-"""What a run knows about one trial. Only the driver writes it."""
+"""The content of `trial.json`: a trial's hyperparameters and status. Only the driver writes it."""
 
 import dataclasses
 import json
@@ -16,7 +16,7 @@ class TrialRecord:
     """The value of each search space, by its dotted name."""
     phase: Literal["search", "confirm"] = "search"
     proposal: int = 0
-    """Which of the searcher's proposals it tries."""
+    """The index of the searcher's proposal that this trial tries."""
     status: Status = "PENDING"
     ended_by: EndedBy | None = None
     error: str | None = None
@@ -25,7 +25,7 @@ class TrialRecord:
     score: float | None = None
     """The latest value of that metric, as of the last change of status."""
     changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    """PBT: how `params` changed on the way to these weights, and when on the study's clock."""
+    """PBT: how `params` changed on the way to these weights, and when at which step or update."""
     exploits: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     """PBT: when this trial took over another's weights, whose, and with what `params`."""
     first_params: dict[str, Any] | None = None

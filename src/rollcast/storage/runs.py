@@ -1,65 +1,80 @@
-"""The folders of a run and its trials. Nothing in them records where they are."""
+"""The folders of a run and its trials. They do not record their location, so they can be moved."""
 
 import contextlib
 import dataclasses
 import math
 import os
 import secrets
-import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from rollcast.errors import InputError
-from rollcast.storage import atomic, locks, mirrors
+from rollcast.storage import atomic, locks
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint, read_progress
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, SWEEP, TRIAL
 from rollcast.storage.history import History
+from rollcast.storage.locations import Location, PathOrUrl, Role, locate
 from rollcast.storage.records import TrialRecord
 
-EXPERIMENT_FILE = "experiment.yaml"
+_EVENT_FILES = "events.out.tfevents.*"  # TensorBoard's
 
 
-@dataclasses.dataclass(frozen=True)
-class TrialFolder:
-    path: Path
+class TrialFolder(Location):
+    @classmethod
+    def open(cls, folder: Location) -> "TrialFolder":
+        trial = cls(folder.path, folder.store)
+        trial.refresh()
+        trial.record()  # refuses a newer format
+        return trial
 
     @property
     def history(self) -> History:
-        return History(self.path / "metrics.jsonl")
+        return History(self / "metrics.jsonl")
 
     @property
-    def inheritance(self) -> Path:
+    def inheritance(self) -> Location:
         """Under PBT, a copy of the checkpoint that this trial last took over."""
-        return self.path / "inherited"
+        return self / "inherited"
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Become the only process on this machine that trains it, and see what the last wrote."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        # After a `kill -9` of the driver, its trial can live on for a moment.
+        with locks.acquire(self.path, patience_s=30, name=str(self)):
+            self.refresh()
+            yield
 
     def record(self) -> TrialRecord:
-        document = TRIAL.read(self.path)
+        document = TRIAL.read(self)
         names = {field.name for field in dataclasses.fields(TrialRecord)}
         return TrialRecord(**{key: value for key, value in document.items() if key in names})
 
     def write(self, record: TrialRecord) -> None:
-        TRIAL.write(self.path, vars(record))
-        mirrors.upload(self.path / TRIAL.file)
+        TRIAL.write(self, vars(record))
 
     def progress(self) -> dict[str, Any] | None:
         """The counters of the latest checkpoint, from which a resume goes on."""
         latest = self.latest_checkpoint()
         return read_progress(latest) if latest else None
 
-    def checkpoints(self) -> list[Path]:
+    def checkpoints(self) -> list[Location]:
         """Oldest first."""
-        folders = (self.path / "checkpoints").glob("[0-9]*")
-        return sorted((f for f in folders if f.name.isdecimal()), key=lambda f: int(f.name))
+        names = (folder.name for folder in self.path.glob("checkpoints/[0-9]*"))
+        return [
+            self / "checkpoints" / name for name in sorted(filter(str.isdecimal, names), key=int)
+        ]
 
-    def latest_checkpoint(self) -> Path | None:
+    def latest_checkpoint(self) -> Location | None:
         return next(reversed(self.checkpoints()), None)
 
-    def best_checkpoint(self) -> Path | None:
+    def best_checkpoint(self) -> Location | None:
         """The one with the best return, or the latest if none has a return."""
         return next(iter(self.scores()), None) or self.latest_checkpoint()
 
-    def scores(self) -> dict[Path, float]:
+    def scores(self) -> dict[Location, float]:
         """The checkpoints that have a return, best first. Of two equals, the later is better.
 
         Those from before a resume changed the env or the evaluation are left out.
@@ -69,7 +84,7 @@ class TrialFolder:
             try:
                 found[folder] = read_progress(folder)
             except InputError:
-                if folder.exists():  # otherwise a live trial has just pruned it
+                if folder.path.exists():  # otherwise a live trial has just pruned it
                     raise
         basis = next((progress["scored_on"] for progress in found.values()), None)
         scored = [
@@ -80,18 +95,36 @@ class TrialFolder:
         return dict(sorted(scored, key=lambda item: -item[1]))
 
     def add_checkpoint(self, checkpoint: Checkpoint, keep_best: int) -> None:
-        folder = self.path / "checkpoints" / f"{checkpoint.progress['iterations']:06d}"
+        """Save it after the metrics that lead up to it, and remove the checkpoints it outdates."""
+        folder = self / "checkpoints" / f"{checkpoint.progress['iterations']:06d}"
         self.history.sync()
+        for metrics in (self.history.path, *self.path.glob(_EVENT_FILES)):
+            self.store.upload(metrics)
         checkpoint.write(folder)
-        for written in (self.history.path, *self.path.glob("events.*"), folder):
-            mirrors.upload(written)
         keep = {folder, *list(self.scores())[:keep_best]}
         for old in set(self.checkpoints()) - keep:
-            mirrors.delete(old)
-            atomic.remove_folder(old)
+            old.remove()
+        if self.inheritance.path.exists():
+            self.inheritance.remove()
+
+    def inherit(self, checkpoint: Location) -> None:
+        """Copy another trial's checkpoint, which that trial may prune, to `inheritance`."""
+        self.inheritance.remove()
+        Checkpoint.read(checkpoint).write(self.inheritance)
 
     def video(self, iteration: int) -> Path:
         return self.path / "videos" / f"{iteration:06d}.mp4"
+
+    def add_video(self, iteration: int, record: Callable[[Path], object]) -> None:
+        """Have `record` write the video of an iteration to the file that it is given."""
+        file = self.video(iteration)
+        file.unlink(missing_ok=True)  # of an iteration that is repeated after a kill
+        record(file)
+        self.store.upload(file)
+
+    def remove_event_files(self) -> None:
+        for file in self.path.glob(_EVENT_FILES):
+            self.store.remove(file)
 
     def rewind(self, iteration: int) -> bool:
         """Clear away what a crash left after a checkpoint. Returns whether rows were dropped."""
@@ -99,157 +132,158 @@ class TrialFolder:
         return self.history.rewind(iteration)
 
 
-@dataclasses.dataclass(frozen=True)
-class RunFolder:
-    path: Path
+class StopRequest:
+    """A file by which the driver asks all trials of a run to save and stop."""
 
-    @staticmethod
-    def check_free(path: Path) -> None:
-        if mirrors.is_url(path):
-            path = mirrors.local(path, "reader")
-            is_run, is_taken = mirrors.modified_at(path / RUN.file), mirrors.holds_anything(path)
-        else:
-            is_run = RUN.is_in(path)
-            is_taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
-        nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
-        if nearest != path and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise InputError(f"Cannot create {path}: {nearest} is not a writable folder.")
-        if is_run:
-            raise InputError(
-                f"{path} already holds a run. Continue it with `rollcast resume`, or choose "
-                "another --out."
-            )
-        if is_taken:
-            raise InputError(f"{path} exists and is not an empty folder. Choose another --out.")
+    def __init__(self, run: Location) -> None:
+        self._file = run / ".stop"
+        self._polled_at = -math.inf
+
+    def set(self, in_signal_handler: bool = False) -> None:
+        """A signal handler must not wait for the network, so it needs a second call to follow."""
+        self._file.path.touch()
+        if not in_signal_handler:
+            self._file.store.upload(self._file.path)
+
+    def clear(self) -> None:
+        self._file.remove()
+
+    def poll(self) -> bool:
+        """Whether it is set. Between two requests to an object store, the answer is False."""
+        if time.monotonic() - self._polled_at < self._file.store.poll_interval_s:
+            return False
+        self._polled_at = time.monotonic()
+        return self._file.is_file()
+
+
+class RunFolder(Location):
+    @classmethod
+    def at(cls, location: PathOrUrl, role: Role = "reader") -> "RunFolder":
+        """The folder of a run that may not exist. This reads and writes nothing."""
+        folder = locate(location, role)
+        return cls(folder.path, folder.store)
 
     @classmethod
-    def create(cls, path: Path, experiment_yaml: str, launch: dict[str, Any]) -> "RunFolder":
-        cls.check_free(path)
-        path = mirrors.local(path, "driver")
-        if mirrors.is_mirror(path):
-            shutil.rmtree(path, ignore_errors=True)  # an earlier run of that name
+    def create(cls, location: PathOrUrl, experiment: str, launch: dict[str, Any]) -> "RunFolder":
+        run = cls.at(location, "driver")
+        run.check_free()
+        run.store.prepare(run.path)
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            (path / "trials").mkdir()  # of two commands that race for one folder, one fails here
-            atomic.replace_file(path / EXPERIMENT_FILE, experiment_yaml)
-            RUN.write(path, {"id": secrets.token_hex(4), "launches": [launch]})
+            run.path.mkdir(parents=True, exist_ok=True)
+            (run.path / "trials").mkdir()  # of two commands that race for a folder, one fails here
+            run.experiment_file.write_text(experiment)
+            RUN.write(run, {"id": secrets.token_hex(4), "launches": [launch]})
         except OSError as error:
-            raise InputError(f"Cannot create the run in {path}: {error.strerror}.") from None
-        run = cls(path.resolve())
-        run._upload_manifest()
-        return run
-
-    def _upload_manifest(self) -> None:
-        mirrors.upload(self.experiment_file)
-        mirrors.upload(self.path / RUN.file)
+            raise InputError(f"Cannot create the run in {run}: {error.strerror}.") from None
+        return cls.at(run.resolve())
 
     @classmethod
-    def open(cls, path: Path, role: mirrors.Role = "reader") -> "RunFolder":
-        path = _opened(path, role)
-        if not RUN.is_in(path):
-            cause = f"it has no {RUN.file}" if path.exists() else "it does not exist"
-            raise InputError(f"{path} is not a run: {cause}.")
-        RUN.read(path)
-        return cls(path.resolve())
+    def open(cls, location: PathOrUrl, role: Role = "reader") -> "RunFolder":
+        folder = locate(location, role)
+        if not RUN.is_in(folder):
+            cause = f"it has no {RUN.file}" if folder.exists() else "it does not exist"
+            raise InputError(f"{folder} is not a run: {cause}.")
+        folder.refresh()
+        RUN.read(folder)
+        return cls.at(folder.resolve())
 
     @classmethod
     @contextlib.contextmanager
-    def taken_over(cls, path: Path) -> Iterator["RunFolder"]:
-        """Locked first and read then, as its last driver may write until the lock is free."""
-        own = cls.open(path).path
-        if mirrors.is_url(path):
-            (own := mirrors.local(path, "driver")).mkdir(parents=True, exist_ok=True)
-        with locks.holding(own):
-            yield cls.open(path, "driver")
+    def taken_over(cls, location: PathOrUrl) -> Iterator["RunFolder"]:
+        """Lock a run and only then read it, as its last driver may write until the lock is free."""
+        with cls.at(cls.open(location), "driver").lock():
+            yield cls.open(location, "driver")
+
+    def check_free(self) -> None:
+        """Refuse a place where no new run can be created."""
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if nearest != self.path and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"Cannot create {self}: {nearest} is not a writable folder.")
+        if RUN.is_in(self):
+            raise InputError(
+                f"{self} already holds a run. Continue it with `rollcast resume`, or choose "
+                "another --out."
+            )
+        if self.store.holds_anything(self.path):
+            raise InputError(f"{self} exists and is not an empty folder. Choose another --out.")
+
+    def check_writable(self) -> None:
+        self.store.check_writable(self.path)
+
+    def lock(self) -> contextlib.AbstractContextManager[object]:
+        return self.store.lock(self.path)
 
     @property
-    def experiment_file(self) -> Path:
-        return self.path / EXPERIMENT_FILE
-
-    @property
-    def stop_request(self) -> Path:
-        """While this file exists, trials save and stop."""
-        return self.path / ".stop"
+    def experiment_file(self) -> Location:
+        return self / "experiment.yaml"
 
     @property
     def id(self) -> str:
-        """Stays the same when the folder is moved or renamed."""
-        return str(RUN.read(self.path)["id"])
-
-    def trial(self, trial_id: str) -> TrialFolder:
-        return TrialFolder(self.path / "trials" / trial_id)
+        """A random id, which stays the same when the folder is moved or renamed."""
+        return str(RUN.read(self)["id"])
 
     def launches(self) -> list[dict[str, Any]]:
-        return list(RUN.read(self.path)["launches"])
+        return list(RUN.read(self)["launches"])
 
-    def relaunch(self, experiment_yaml: str, launch: dict[str, Any]) -> None:
+    def relaunch(self, experiment: str, launch: dict[str, Any]) -> None:
         """Record a resume. The launch before it keeps the experiment that it ran with."""
         *earlier, last = self.launches()
-        last.setdefault("experiment", self.experiment_file.read_text(errors="replace"))
-        RUN.write(self.path, {"id": self.id, "launches": [*earlier, last, launch]})
-        atomic.replace_file(self.experiment_file, experiment_yaml)
-        self._upload_manifest()
+        last.setdefault("experiment", self.experiment_file.read_bytes().decode(errors="replace"))
+        RUN.write(self, {"id": self.id, "launches": [*earlier, last, launch]})
+        self.experiment_file.write_text(experiment)
+
+    def trial(self, trial_id: str) -> TrialFolder:
+        return TrialFolder(self.path / "trials" / trial_id, self.store)
 
     def trials(self) -> list[TrialFolder]:
         folders = sorted((self.path / "trials").glob("[!.]*"))
-        return [TrialFolder(folder) for folder in folders if folder.is_dir()]
+        return [self.trial(folder.name) for folder in folders if folder.is_dir()]
 
     def ranked_trials(self) -> list[TrialFolder]:
         """Best first, as the sweep last ranked them. Newer trials follow."""
-        ranking = SWEEP.read(self.path)["ranking"] if SWEEP.is_in(self.path) else []
-        places = {trial_id: place for place, trial_id in enumerate(ranking)}
-        return sorted(self.trials(), key=lambda trial: places.get(trial.path.name, math.inf))
+        places = {trial_id: place for place, trial_id in enumerate(self.sweep()["ranking"])}
+        return sorted(self.trials(), key=lambda trial: places.get(trial.name, math.inf))
+
+    def sweep(self) -> dict[str, Any]:
+        """The ranking and the search time that the sweep last saved."""
+        is_saved = (self.path / SWEEP.file).is_file()
+        return SWEEP.read(self) if is_saved else {"ranking": [], "search_time_s": 0.0}
 
     def add_trial(self, record: TrialRecord) -> TrialFolder:
         trial = self.trial(record.id)
         with atomic.new_folder(trial.path, TRIAL.file) as draft:
             TRIAL.write(draft, vars(record))
-        mirrors.upload(trial.path)
+        self.store.upload(trial.path)
         return trial
 
 
-def is_saved_at(mirror: Path) -> bool:
-    """Whether S3 holds a run or a part of one there."""
-    return any(mirrors.modified_at(mirror / kind.file) for kind in (RUN, TRIAL, CHECKPOINT, POLICY))
-
-
-def _opened(path: Path, role: mirrors.Role = "reader") -> Path:
-    """As `mirrors.opened`, but what is not Rollcast's, such as a whole bucket, is not fetched."""
-    own = mirrors.local(path, role)
-    if mirrors.is_url(path):
-        if not is_saved_at(own):
-            name = mirrors.shown(own)
-            if mirrors.holds_anything(own):
-                raise InputError(f"{name} is not a Rollcast run, trial or checkpoint.")
-            raise InputError(f"{name} does not exist.")
-        mirrors.download(own)
-    return own
-
-
-def find_checkpoint(path: Path, which: Literal["best", "latest"]) -> Path:
-    """The checkpoint that a run, a trial or a checkpoint's own path stands for."""
-    path = _opened(path)
-    name = mirrors.shown(path)
-    if CHECKPOINT.is_in(path):
-        return path
-    if TRIAL.is_in(path):
-        trials = [TrialFolder(path)]
-        trials[0].record()  # refuses a newer format
-    elif RUN.is_in(path):
-        trials = RunFolder.open(path).ranked_trials()
-    elif path.exists():
+def find_checkpoint(location: PathOrUrl, which: Literal["best", "latest"]) -> Location:
+    """The checkpoint at `location`, or the best or latest one of the run or the trial there."""
+    folder = locate(location)
+    if CHECKPOINT.is_in(folder):
+        folder.refresh()
+        return folder
+    if TRIAL.is_in(folder):
+        trials = [TrialFolder.open(folder)]
+    elif RUN.is_in(folder):
+        trials = RunFolder.open(folder).ranked_trials()
+    elif folder.exists():
         raise InputError(
-            f"{name} is not a Rollcast run, trial or checkpoint: it has no {RUN.file}, "
+            f"{folder} is not a Rollcast run, trial or checkpoint: it has no {RUN.file}, "
             f"{TRIAL.file} or {CHECKPOINT.file}."
         )
     else:
-        raise InputError(f"{name} does not exist.")
+        raise InputError(f"{folder} does not exist.")
     for trial in trials:
         if found := trial.best_checkpoint() if which == "best" else trial.latest_checkpoint():
             return found
-    raise InputError(f"{name} has no checkpoint yet.")
+    raise InputError(f"{folder} has no checkpoint yet.")
 
 
-def find_policy(path: Path) -> Path:
-    path = _opened(path)
-    return path if POLICY.is_in(path) else find_checkpoint(path, "best") / POLICY_FOLDER
+def find_policy(location: PathOrUrl) -> Location:
+    """The policy at `location`, or that of the best checkpoint there."""
+    folder = locate(location)
+    if not POLICY.is_in(folder):
+        return find_checkpoint(folder, "best") / POLICY_FOLDER
+    folder.refresh()
+    return folder

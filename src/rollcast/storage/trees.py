@@ -12,7 +12,7 @@ Arrays = dict[str, NDArray[Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Unsaved:
-    """Stands where a value was that only pickle could have stored."""
+    """A placeholder for a value that was not saved, because only pickle could have stored it."""
 
     type_name: str
 

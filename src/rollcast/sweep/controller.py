@@ -14,7 +14,6 @@ from rollcast.experiment import sweep_metric
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.settings import yaml_io
-from rollcast.storage import atomic, mirrors
 from rollcast.storage.formats import SWEEP
 from rollcast.storage.records import EndedBy, Status, TrialRecord
 from rollcast.storage.runs import RunFolder
@@ -23,19 +22,19 @@ from rollcast.sweep.early_stopping import EarlyStopping
 from rollcast.sweep.ranking import Ranking, finalists
 
 BEST_FILE = "best.yaml"
-_DOWNLOAD_INTERVAL_S = 10.0  # of a running trial's folder from S3, for W&B to follow
+_REFRESH_INTERVAL_S = 10.0  # of a running trial's folder, for W&B to follow
 _SAVE_INTERVAL_S = 2.0  # ranking takes longer with every trial, so it is not done after each
 
 
 class SweepController:
     def __init__(self, study: ExperimentSpec, run: RunFolder) -> None:
         self.study, self._run, self._sweep = study, run, study.sweep
-        self.trials = {folder.path.name: folder.record() for folder in run.trials()}
+        self.trials = {folder.name: folder.record() for folder in run.trials()}
         self.live: set[str] = set()
         self.halted = False
         self._restarts = collections.Counter[str]()
-        self._downloaded_at: dict[str, float] = {}
-        self._earlier_s = SWEEP.read(run.path)["search_time_s"] if SWEEP.is_in(run.path) else 0.0
+        self._refreshed_at: dict[str, float] = {}
+        self._earlier_s = run.sweep()["search_time_s"]
         self._started_at: float | None = None
         self._search_is_over = False
         self._saved_at = 0.0
@@ -107,9 +106,9 @@ class SweepController:
     def on_result(self, trial_id: str, news: TrialResult) -> None:
         trial = self.trials[trial_id]
         trial.score = news.score
-        is_due = time.monotonic() - self._downloaded_at.get(trial_id, 0) > _DOWNLOAD_INTERVAL_S
+        is_due = time.monotonic() - self._refreshed_at.get(trial_id, 0) > _REFRESH_INTERVAL_S
         if is_due or news.milestones or news.state != "training":
-            self._download(trial_id)
+            self._refresh(trial_id)
         judge = self._stopping if trial.phase == "search" else None
         verdicts = [judge.should_stop(trial_id, m, news.score) for m in news.milestones if judge]
         if news.state == "finished":
@@ -124,7 +123,7 @@ class SweepController:
     def on_failure(self, trial_id: str, cause: str, is_loss: bool = False) -> None:
         """`is_loss`: a process died, and the trial may restart from its last checkpoint."""
         trial, limit = self.trials[trial_id], self.study.experiment.max_failures
-        self._download(trial_id)
+        self._refresh(trial_id)
         # A signal that reaches Ray's own processes kills trials, which is not their fault.
         if self.halted:
             self._set(trial, "PAUSED")
@@ -139,20 +138,19 @@ class SweepController:
             note = f" It has restarted {limit} times (`max_failures`)." if is_loss and limit else ""
             self._set(trial, "ERROR", error=cause + note)
 
-    def _download(self, trial_id: str) -> None:
-        self._downloaded_at[trial_id] = time.monotonic()
-        mirrors.download(self._run.trial(trial_id).path)
+    def _refresh(self, trial_id: str) -> None:
+        self._refreshed_at[trial_id] = time.monotonic()
+        self._run.trial(trial_id).refresh()
 
     def finish(self) -> None:
         """Record how things stand, whether the run is over or was interrupted."""
         for trial_id in sorted(self.live):
-            self._download(trial_id)
+            self._refresh(trial_id)
             self._set(self.trials[trial_id], "PAUSED")
         self._save_ranking()
         if self.study.is_sweep and (winner := self.ranking().winner):
             best = self.study.trial_spec_of(winner.trials[0]).as_dict()
-            atomic.replace_file(self._run.path / BEST_FILE, yaml_io.dumps(best))
-            mirrors.upload(self._run.path / BEST_FILE)
+            (self._run / BEST_FILE).write_text(yaml_io.dumps(best))
 
     def ranking(self) -> Ranking:
         return Ranking.of(self.trials.values(), self.study)
@@ -173,8 +171,7 @@ class SweepController:
         self._saved_at = time.monotonic()
         if self.study.is_sweep:
             ranking = self.ranking().trial_ids()
-            SWEEP.write(self._run.path, {"ranking": ranking, "search_time_s": self.search_time_s})
-            mirrors.upload(self._run.path / SWEEP.file)
+            SWEEP.write(self._run, {"ranking": ranking, "search_time_s": self.search_time_s})
 
     def _phase(self, phase: str) -> list[TrialRecord]:
         return [trial for trial in self.trials.values() if trial.phase == phase]
@@ -260,7 +257,7 @@ class SweepController:
         trial.metric = error_metric or sweep_metric.key_of(self._sweep.metric, plan)
         is_member = trial.phase == "search" and self._sweep.scheduler == "pbt"
         return TrialRequest(
-            location=mirrors.shown(self._run.path),
+            location=str(self._run),
             trial_id=trial.id,
             working_folder=Path.cwd(),
             experiment=plan.as_dict(),

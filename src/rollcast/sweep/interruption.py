@@ -4,17 +4,16 @@ import contextlib
 import signal
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from types import FrameType
 
 from rollcast.errors import notices
-from rollcast.storage import mirrors
+from rollcast.storage.runs import StopRequest
 
 SIGTERM_GRACE_S = 25.0  # schedulers commonly follow SIGTERM with SIGKILL after 30 s
 
 
 class Interruption:
-    def __init__(self, stop_request: Path) -> None:
+    def __init__(self, stop_request: StopRequest) -> None:
         self._stop_request = stop_request
         self._requested_at: float | None = None
         self._deadline = float("inf")
@@ -37,11 +36,9 @@ class Interruption:
     def _ask(self, to_stop: bool) -> None:
         self._is_pausing = to_stop
         if to_stop:
-            self._stop_request.touch()
-            mirrors.upload(self._stop_request)
+            self._stop_request.set()
         else:
-            self._stop_request.unlink(missing_ok=True)
-            mirrors.delete(self._stop_request)
+            self._stop_request.clear()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -58,7 +55,7 @@ class Interruption:
         now = time.monotonic()
         if self._requested_at is None:
             self._requested_at = now
-            self._stop_request.touch()
+            self._stop_request.set(in_signal_handler=True)  # `pause_trials` follows
             notices.warning("Saving and stopping after this iteration. Ctrl-C again skips that.")
             if number == signal.SIGTERM:
                 self._deadline = now + SIGTERM_GRACE_S

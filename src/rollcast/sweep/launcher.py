@@ -17,8 +17,8 @@ from rollcast.algorithms.base import cluster
 from rollcast.algorithms.base.placement import Placement
 from rollcast.errors import InputError
 from rollcast.experiment.trial_spec import TrialSpec
-from rollcast.storage import mirrors
-from rollcast.storage.runs import RunFolder
+from rollcast.storage.locations import is_url
+from rollcast.storage.runs import RunFolder, StopRequest
 from rollcast.sweep.controller import SweepController
 from rollcast.sweep.interruption import Interruption
 from rollcast.sweep.trainable import TrialTrainable
@@ -48,7 +48,7 @@ class Outcome:
 
 @contextlib.contextmanager
 def ray_for(
-    plans: Sequence[TrialSpec], address: str | None, cpus: int | None, out: Path
+    plans: Sequence[TrialSpec], address: str | None, cpus: int | None, out: str
 ) -> Iterator[None]:
     """Join or start a Ray that can hold a trial of each plan, and whose nodes all see `out`."""
     placements = {repr(p): p for p in (Placement.of(plan.settings) for plan in plans)}.values()
@@ -70,12 +70,12 @@ def ray_for(
         ray.shutdown()
 
 
-def _check_is_shared(out: Path) -> None:
+def _check_is_shared(location: str) -> None:
     here = ray.get_runtime_context().get_node_id()
     others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
-    if mirrors.is_url(out) or not others:
+    if is_url(location) or not others:
         return
-    out = out.expanduser().absolute()
+    out = Path(location).expanduser().absolute()
     existed = out.exists()
     with contextlib.ExitStack() as undoing:
         try:
@@ -95,12 +95,12 @@ def _check_is_shared(out: Path) -> None:
     ]:
         raise InputError(
             f"The node {blind[0]} cannot see {out}. On a cluster of several nodes, --out must be a "
-            "folder that all share, or s3://BUCKET/NAME."
+            "folder that all share, or s3://BUCKET/NAME or gs://BUCKET/NAME."
         )
 
 
 def launch(controller: SweepController, run: RunFolder, observer: Observer) -> Outcome:
-    interruption = Interruption(run.stop_request)
+    interruption = Interruption(StopRequest(run))
     feeder = SearcherAdapter(controller)
     relay = ResultCallback(controller, observer, interruption)
     with interruption.listening(), _quiet_tune() as scratch:

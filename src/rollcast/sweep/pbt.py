@@ -5,7 +5,6 @@ from the sweep's seed and the members' scores, so a sweep repeats, also across a
 """
 
 import math
-import shutil
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,6 @@ from rollcast.experiment.spec import ExperimentSpec, Params
 from rollcast.settings import overrides as overriding
 from rollcast.settings import search
 from rollcast.settings.search import Space
-from rollcast.storage import atomic, mirrors
-from rollcast.storage.formats import CHECKPOINT
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder
 
@@ -78,12 +75,7 @@ def _exploit(
     progress = folder.progress()
     assert source, "every member saves at a milestone"
     assert progress
-    mirrors.download(source, with_arrays=True)
-    # A copy, because the donor trains on and prunes its checkpoints.
-    with atomic.new_folder(folder.inheritance, CHECKPOINT.file) as draft:
-        shutil.copytree(source, draft, dirs_exist_ok=True, copy_function=atomic.copy_synced)
-    mirrors.delete(folder.inheritance)
-    mirrors.upload(folder.inheritance)
+    folder.inherit(source)
 
     member.first_params, member.params = member.first_params or member.params, dict(donor.params)
     for _ in range(_TRIES):

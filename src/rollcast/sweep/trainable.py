@@ -17,7 +17,6 @@ from rollcast.errors import InputError, WorkerLost, notices
 from rollcast.experiment import failures
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.trial import Trial
-from rollcast.storage import mirrors
 from rollcast.storage.formats import RUN
 
 # A round trip to Tune costs as much as a tenth of a small iteration, so one covers several.
@@ -73,10 +72,10 @@ class TrialTrainable(tune.Trainable):
     def _train(self) -> TrialResult:
         # Built here, not in `setup`, where Ray would bury an error in an actor's death.
         if self._training is None:
-            if not (mirrors.is_url(self._job.location) or RUN.is_in(self._job.run.path)):
+            if not RUN.is_in(self._job.run):
                 raise InputError(
-                    f"The node of this trial cannot see {self._job.run.path}. On a cluster, --out "
-                    "must be a folder that all nodes share, or on S3."
+                    f"The node of this trial cannot see {self._job.run}. On a cluster, --out "
+                    "must be a folder that all nodes share, or a bucket that all can read."
                 )
             self._training = Trial(self._job)
         news = self._training.run_for(REPORT_INTERVAL_S)

@@ -33,7 +33,7 @@ class Service:
         self._opening = threading.Lock()
 
     def open(self, trial: TrialRecord) -> wandb.Run:
-        settings, name = self.settings, self.run.path.name
+        settings, name = self.settings, self.run.name
         with self._opening:
             return wandb.init(
                 id=f"{self.run_id}-{trial.id}",

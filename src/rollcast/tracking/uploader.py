@@ -68,7 +68,7 @@ def _follow(run: RunFolder, service: Service) -> None:
         if is_last_look:
             _join(threads)
         for folder in run.trials():
-            name, changed = folder.path.name, (folder.path / TRIAL.file).stat().st_mtime_ns
+            name, changed = folder.name, (folder.path / TRIAL.file).stat().st_mtime_ns
             if seen.get(name) == changed or (name in threads and threads[name].is_alive()):
                 continue
             seen[name] = changed

@@ -21,7 +21,8 @@ from rollcast.preprocessing import spaces
 from rollcast.preprocessing.masks import MASK_KEY
 from rollcast.preprocessing.observations import Place, leaves, part_at
 from rollcast.preprocessing.spaces import Array, Space
-from rollcast.storage import atomic, mirrors, trees
+from rollcast.storage import atomic, trees
+from rollcast.storage.locations import is_url
 
 FORMAT_VERSION = 1  # of the names and meanings of the inputs and outputs
 _TOLERANCE = 1e-5  # times the size of the actions, if that is over 1
@@ -33,7 +34,7 @@ def export(policy: Policy, out: Path) -> dict[str, Any]:
     for package in ("onnx", "onnxscript", "onnxruntime"):
         if not importlib.util.find_spec(package):
             raise missing_extra("Export", "onnx")
-    if mirrors.is_url(out):
+    if is_url(out):
         raise InputError("--out is a URL, but the graph is written to a local or mounted folder.")
     if out.exists():
         raise InputError(f"{out} exists already. Choose another --out.")
