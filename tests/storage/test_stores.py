@@ -281,7 +281,7 @@ def test_storage_that_cannot_be_used_is_one_line(s3, cli, monkeypatch, scheme, v
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["gs"], indirect=True)
 def test_the_commands_train_and_resume_on_gcs(place, new_machine, tmp_path):
-    file = write_experiment(tmp_path)
+    file = write_experiment(tmp_path, PAID)
     assert rollcast("train", file, "--out", place.url).stdout == f"{place.url}\n"
     new_machine()
     rollcast("resume", place.url, "stop.env_steps=192")
