@@ -1,21 +1,32 @@
 import dataclasses
+import gc
 import logging
 import os
 import sys
 
 import pytest
+import torch
 from hypothesis import settings
 
 from helpers import PUBLIC, SMALL, forking_python, write_experiment
 from rollcast.errors import notices
 
-# Processes that tests start inherit these. Idle threads sleep, as other tests need the cores.
+# Tests run side by side, and threads that wait for a busy core make small operations much slower.
+# Ray gives its workers one thread too. An update still takes as many as its settings say.
+torch.set_num_threads(1)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Before its first kernel, each process would otherwise build and load a probe per instruction set.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 settings.register_profile("quick", max_examples=50, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Stop the garbage collector from walking, again and again, all that has been imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,7 +6,7 @@ import torch
 from ray import tune
 
 import tiny_envs
-from helpers import ENVS, SMALL, same_weights, settings, weights_of
+from helpers import ENVS, SMALL, assert_acts_like, same_weights, settings, weights_of
 from rollcast import InputError, Policy
 from rollcast.algorithms import PPO, PPOConfig
 from rollcast.algorithms.base import ray_private, rendezvous
@@ -102,7 +102,7 @@ def test_a_plain_tuner(cluster, tmp_path):
     for result in results:
         learner = result.metrics["learners"]["default_policy"]
         assert learner["default_optimizer_learning_rate"] == result.config["lr"]
-        assert Policy.load(result.checkpoint.path).compute_single_action(np.zeros(4)) in (0, 1)
+        assert_acts_like(Policy.load(result.checkpoint.path), result.checkpoint, np.ones(4))
     restored = PPO.from_checkpoint(results[0].checkpoint, num_env_runners=0)
     assert restored.train()["training_iteration"] == 3
     restored.stop()

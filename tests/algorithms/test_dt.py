@@ -261,7 +261,7 @@ def test_two_iterations_a_restore_and_two_more_equal_four(dt, s3, tmp_path, capa
     algorithm.train(), algorithm.train()
     expected = weights_of(algorithm)
     if capacity == 3:
-        python(RESUME, saved)
+        python(RESUME, saved, forked=True)
     algorithm.restore_from_path(saved)
     while algorithm.iteration < 4:
         algorithm.train()

@@ -68,7 +68,7 @@ def test_two_iterations_a_new_process_and_two_more_equal_four(build, tmp_path, r
     prefix = []
     if "num_env_runners" in cases[0]:
         prefix = ["env", f"RAY_ADDRESS={request.getfixturevalue('cluster')}"]
-    python(CONTINUE, *tmp_path.glob("resumed*"), prefix=prefix)
+    python(CONTINUE, *tmp_path.glob("resumed*"), prefix=prefix, forked=True)
     for index, case in enumerate(cases):
         assert stored(tmp_path / f"resumed{index}") == stored(tmp_path / f"unbroken{index}"), case
 

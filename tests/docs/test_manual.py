@@ -35,6 +35,13 @@ def commands(name):
 
 
 @pytest.fixture(scope="module")
+def schema():
+    document = json.loads(SCHEMA.read_text())
+    jsonschema.Draft202012Validator.check_schema(document)
+    return jsonschema.Draft202012Validator(document)
+
+
+@pytest.fixture(scope="module")
 def project(tmp_path_factory):
     """What the pages take for granted."""
     folder = tmp_path_factory.mktemp("project")
@@ -81,7 +88,7 @@ def test_python_samples_run(project, monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if samples(name, "yaml")])
-def test_experiment_samples_resolve(project, name):
+def test_experiment_samples_resolve(project, schema, name):
     for sample in samples(name, "yaml"):
         values = yaml_io.loads(sample, name)
         if "applications" in values:  # Ray Serve's own file
@@ -93,7 +100,7 @@ def test_experiment_samples_resolve(project, name):
             values |= {} if "data" in values or "env" in values else {"env": "Pendulum-v1"}
         (file := project / "sample.yaml").write_text(yaml_io.dumps(values))
         study, _ = resolve.load(file, {})
-        jsonschema.validate(study.values, json.loads(SCHEMA.read_text()))
+        schema.validate(study.values)
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -137,8 +144,7 @@ def test_generated_files_are_current(script, file):
     assert printed == (ROOT / "docs" / file).read_text()
 
 
-def test_the_schema_takes_every_shipped_file_and_refuses_mistakes():
-    schema = jsonschema.Draft202012Validator(json.loads(SCHEMA.read_text()))
+def test_the_schema_takes_every_shipped_file_and_refuses_mistakes(schema):
     for file in (*(ROOT / "tune_configs").glob("*.yaml"), *(ROOT / "examples").glob("*.yaml")):
         schema.validate(yaml_io.load(file))
     stop = {"stop": {"env_steps": "100_000"}}

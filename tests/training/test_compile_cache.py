@@ -14,8 +14,8 @@ from rollcast.training import compiled_step
 pytestmark = needs_compiler
 SUM_OF_SQUARES = """
 import torch
-from rollcast.training.compiled_step import Compiled
-print(Compiled(lambda x: (x * x).sum(), rows_vary=True)(torch.arange(100.0)).item())
+from rollcast.training.compiled_step import CompiledFunction
+print(CompiledFunction(lambda x: (x * x).sum(), rows_vary=True)(torch.arange(100.0)).item())
 """
 
 

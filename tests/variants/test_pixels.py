@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny_envs
-from helpers import ENVS, network_for, python, rollcast, settings
+from helpers import ENVS, assert_acts_like, network_for, python, rollcast, settings
 from loops import collector, rng
 from rollcast import InputError, Policy
 from rollcast.envs.recipe import EnvRecipe
@@ -105,7 +105,9 @@ def test_a_state_env_is_rendered_and_its_policy_takes_raw_frames(build, tmp_path
     algorithm.train()
     frame, _ = make(render_observations=True).reset(seed=0)
     assert frame.shape == (400, 600, 3)
-    assert Policy.load(algorithm.save_to_path(tmp_path)).start_episode().act(frame) in (0, 1)
+    policy = Policy.load(algorithm.save_to_path(tmp_path))
+    assert_acts_like(policy, tmp_path, frame)
+    assert policy.start_episode().act(frame) == algorithm.compute_single_action(frame)[0]
 
 
 def test_drawing_with_pygame_needs_no_screen_and_prints_no_errors():
