@@ -31,7 +31,9 @@ def test_it_works_from_a_folder_with_its_own_envs_package(tmp_path, source):
     (tmp_path / "sweep.yaml").write_text(SWEEP)
 
     def run(program, *arguments):
-        environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+        # These environments have little bytecode yet, so each process keeps what it compiles.
+        unset = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+        environment = {key: value for key, value in os.environ.items() if key not in unset}
         options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True}
         done = subprocess.run([home / "bin" / program, *arguments], timeout=600, **options)
         assert done.returncode == 0, done.stderr
