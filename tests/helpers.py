@@ -93,7 +93,7 @@ def assert_acts_like(policy, checkpoint, observation):
 
 
 @functools.cache
-def forking_python():
+def forking_python(on_loopback=True):
     """Start the fork server, and return a program that can stand in for `sys.executable`.
 
     It has the server fork Ray's workers and agents, and whatever follows a first argument of
@@ -112,10 +112,11 @@ case "$1 $2" in
 esac
 """)
     program.chmod(0o755)
+    # Ray reads this when it is imported. Despite its name, it keeps Ray on loopback.
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if on_loopback else {}
     server = subprocess.Popen(
         [INTERPRETER, script, "serve", address],
-        # Ray reads this when it is imported. Despite its name, it keeps Ray on loopback.
-        env=os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
+        env=os.environ | variables,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         cwd=folder.name,

@@ -1,8 +1,14 @@
 import contextlib
+import functools
 
 from helpers import ROOT
 from rollcast.storage.formats import RUN
 from rollcast.storage.provenance import describe_launch
+
+
+@functools.cache  # it reads the metadata of every installed package
+def _launch():
+    return describe_launch(["rollcast", "train", "sweep.yaml"], ROOT)
 
 
 def direct(study, run, until=lambda controller: False):
@@ -14,9 +20,8 @@ def direct(study, run, until=lambda controller: False):
     from rollcast.storage.runs import RunFolder
     from rollcast.sweep.controller import SweepController
 
-    launch = describe_launch(["rollcast", "train", "sweep.yaml"], ROOT)
     if not RUN.is_in(run):
-        RunFolder.create(run, study.as_yaml(), launch)
+        RunFolder.create(run, study.as_yaml(), _launch())
     folder = RunFolder.open(run, "driver")
     controller = SweepController(study, folder)
     controller.start()

@@ -8,7 +8,33 @@ import sys
 
 import pytest
 
-from helpers import COMMAND, ROOT
+from helpers import ROOT
+
+# The fork server is traced too. It starts with the very environment that Rollcast gives to Ray's
+# processes, so it is still Rollcast that has to keep them on loopback.
+TRAIN_BOTH_WAYS = f"""
+import sys
+sys.path.append({str(ROOT / "tests")!r})
+import ray
+from helpers import forking_python
+from rollcast.algorithms import PPOConfig
+from rollcast.cli.main import app
+
+def init_with_forked_workers(init=ray.init, **options):
+    sys.executable = forking_python(on_loopback=False)
+    return init(**options)
+ray.init = init_with_forked_workers
+
+for runners in (0, 1):
+    config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=runners)
+    algorithm = config.build_algo()
+    algorithm.train()
+    algorithm.stop()
+ray.shutdown()
+
+workers = ["config.num_env_runners=1", "config.num_learners=2", "--cpus", "3"]
+app(["train", "cartpole", "stop.iterations=2", *workers])
+"""
 
 
 @pytest.fixture
@@ -51,21 +77,8 @@ socket.create_server(("", 0))
     assert addresses(sys.executable, "-c", code) == ({"127.0.0.9", "0.0.0.0"}, False)
 
 
-def test_training_with_runners_and_learners_never_leaves_loopback(addresses):
-    workers = ["config.num_env_runners=1", "config.num_learners=2", "--cpus", "3"]
-    seen, asked_dns = addresses(*COMMAND, "train", "cartpole", "stop.iterations=2", *workers)
-    assert seen
-    assert all(map(is_local, seen)), seen
-    assert not asked_dns
-
-
-def test_the_python_api_never_leaves_loopback(addresses):
-    code = """
-from rollcast.algorithms import PPOConfig
-for runners in (0, 1):
-    PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=runners).build_algo().train()
-"""
-    seen, asked_dns = addresses(sys.executable, "-c", code)
+def test_the_command_and_the_python_api_never_leave_loopback(addresses):
+    seen, asked_dns = addresses(sys.executable, "-c", TRAIN_BOTH_WAYS)
     assert seen
     assert all(map(is_local, seen)), seen
     assert not asked_dns

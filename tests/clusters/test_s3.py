@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from helpers import pays, rollcast, write_experiment
+from helpers import assert_acts_like, pays, rollcast, write_experiment
 from rollcast import Policy
 
 
@@ -32,5 +32,5 @@ def test_every_command_reads_a_run_that_was_trained_on_s3(cluster, s3, cli, new_
     assert "Paid" in (tmp_path / "first.html").read_text()
     for path in (url, best["checkpoint"], f"{best['checkpoint']}/policy"):
         new_machine()
-        assert Policy.load(path).compute_single_action([0]) in (0, 1)
+        assert_acts_like(Policy.load(path), best["checkpoint"], [1])
     assert "already holds a run" in cli("train", file, "--out", url).err

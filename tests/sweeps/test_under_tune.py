@@ -7,7 +7,15 @@ import time
 import psutil
 import pytest
 
-from helpers import COMMAND, history, pays, rollcast, same_weights, write_experiment
+from helpers import (
+    assert_acts_like,
+    forked_command,
+    history,
+    pays,
+    rollcast,
+    same_weights,
+    write_experiment,
+)
 from rollcast import Policy
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.policy.policy import read_policy
@@ -57,7 +65,7 @@ def test_a_failed_trial_is_listed_and_the_others_go_on(cluster, tmp_path, cli):
         ("ERROR", None),
     ]
     assert "cannot pay that" in cli("inspect", "run").out
-    assert Policy.load("run").compute_single_action([0]) in (0, 1)
+    assert_acts_like(Policy.load("run"), trials[0]["checkpoint"], [1])
     assert "pay: 5" in cli("train", "run/best.yaml", "--dry-run").out
 
 
@@ -66,7 +74,7 @@ def test_a_killed_sweep_goes_on_where_it_was(cluster, tmp_path, cli):
     sweep = {"scheduler": "asha", "max_concurrent_trials": 1}
     file = write_experiment(tmp_path, pays(9, 10, 1, 2, 11), stop={"env_steps": 9000}, sweep=sweep)
     run = tmp_path / "run"
-    process = psutil.Popen([*COMMAND, "train", file, "--out", run, "--address", cluster])
+    process = psutil.Popen([*forked_command(), "train", file, "--out", run, "--address", cluster])
     try:
         while len(history(run, "00001")) < 15:
             assert process.poll() is None
