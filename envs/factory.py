@@ -24,9 +24,9 @@ from rollcast.settings.sections import MaskSource
 
 def probe(recipe: EnvRecipe, settings: SamplingSettings) -> PolicySpec:
     """Build one env to learn its spaces and masks. Refuse a vector mode that it does not have."""
-    # With no no-ops, which could be illegal before anything is known of masks.
-    quiet = recipe.with_settings(recipe.settings.model_copy(update={"noop_max": 0}))
-    with contextlib.closing(quiet.make()) as env:
+    # No-op starts are turned off, since they could be illegal actions in an env with masks.
+    without_noops = recipe.with_settings(recipe.settings.model_copy(update={"noop_max": 0}))
+    with contextlib.closing(without_noops.make()) as env:
         source = _mask_source(env, recipe.name, settings.action_mask_source)
         spec = PolicySpec.of(settings, env.observation_space, env.action_space, source)
         check_tasks(env)
@@ -57,16 +57,19 @@ def _mask_source(env: Env, name: str, asked: Literal["auto", MaskSource]) -> Mas
     found: list[MaskSource] = []
     if asked != "none" and can_be_masked(env.action_space):
         info = checked_reset(env, 0, name)[1]
-        entries = env.observation_space if isinstance(env.observation_space, spaces.Dict) else {}
-        found += ["observation"] if MASK_KEY in entries.keys() else []  # noqa: SIM118
-        found += ["info"] if isinstance(info, Mapping) and MASK_KEY in info else []
-        found += ["method"] if env.has_wrapper_attr(MASK_METHOD) else []
+        space = env.observation_space
+        if isinstance(space, spaces.Dict) and MASK_KEY in space.spaces:
+            found.append("observation")
+        if isinstance(info, Mapping) and MASK_KEY in info:
+            found.append("info")
+        if env.has_wrapper_attr(MASK_METHOD):
+            found.append("method")
     if asked == "auto":
         return found[0] if found else "none"
     if asked not in (*found, "none"):
-        cause = f"`{name}` has no mask there" + "".join(
-            f", but has one in `{f}`" for f in found[:1]
-        )
+        cause = f"`{name}` has no mask there"
+        if found:
+            cause += f", but has one in `{found[0]}`"
         if not can_be_masked(env.action_space):
             cause = f"only Discrete and MultiDiscrete actions have masks, not {env.action_space}"
         raise InputError(f"`action_mask_source` cannot be {asked}: {cause}.")

@@ -1,13 +1,13 @@
-"""How a Decision Transformer chooses actions for a batch of episodes, and its ONNX export."""
+"""How a Decision Transformer chooses actions for a batch of episodes: in NumPy, and for ONNX."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rollcast.algorithms.dt.network import DecisionTransformer
-from rollcast.algorithms.dt.numpy_forward import NumpyTransformer
+from rollcast.algorithms.dt.network import Block, DecisionTransformer, DTSpec
 from rollcast.errors import InputError
 from rollcast.policy.actor import ActorStep, BatchActor
 from rollcast.policy.onnx.graphs import PolicyGraph, Signature, float_tensor
@@ -16,21 +16,19 @@ from rollcast.preprocessing.memory import State
 from rollcast.preprocessing.observations import checked_numbers, flattener
 from rollcast.preprocessing.spaces import Array
 
+_NORM_EPSILON = np.float32(1e-5)  # torch's default
+
 
 class Context(NamedTuple):
-    """The latest steps of some episodes, each [episode, step, ...], oldest first."""
+    """The last steps of a batch of episodes. Each array is [episode, step, ...], oldest first."""
 
-    obs: Array
-    """Flattened."""
-    actions: Array
-    """Flattened, in the env's terms."""
-    returns_to_go: Array
-    """Before each step's reward. Until the first step, the last one is the target."""
-    t: Array
-    """-1 for padding."""
+    obs: Array  # flattened
+    actions: Array  # flattened, as the env takes them
+    returns_to_go: Array  # before each step's reward; at the start, the last one is the target
+    t: Array  # the timestep, or -1 for padding
 
     def advanced(self, obs: Array, rewards: Array) -> "Context":
-        """With a new step, whose action is still to be chosen. `rewards` are the step before's."""
+        """Append a step whose action is still to be chosen. `rewards` are the previous step's."""
         returns_to_go = self.returns_to_go[:, -1] - rewards.astype(np.float32)
         newest = (obs, np.zeros_like(self.actions[:, 0]), returns_to_go, self.t[:, -1] + 1)
         pairs = zip(self, newest, strict=True)
@@ -39,17 +37,19 @@ class Context(NamedTuple):
 
 class DTActor(BatchActor):
     def __init__(self, network: DecisionTransformer) -> None:
-        self.network, self.spec, self.coding = network, network.spec, network.coding
+        self.network, self.coding = network, network.coding
+        self.spec: DTSpec = network.spec
         self.flatten = flattener(self.spec.observation_space)
-        self.reader_spec, self.target_return = None, self.spec.target_return
+        self.reader_spec = None
+        self.target_return = self.spec.target_return
         self.refresh()
 
     def refresh(self) -> None:
-        """Act with the network's weights as they are now."""
+        """Copy the network's current weights, to act with them from here on."""
         self._outputs = NumpyTransformer(self.network)
 
     def initial_state(self, episodes: int, target_return: float | None = None) -> State:
-        """The fields of the `Context` before the first step."""
+        """Return the `Context` from before the first step, as a dict."""
         shape = (episodes, self.spec.max_seq_len)
         context = Context(
             np.zeros((*shape, self.flatten.size), np.float32),
@@ -57,7 +57,7 @@ class DTActor(BatchActor):
             np.zeros(shape, np.float32),
             np.full(shape, -1),
         )
-        context.returns_to_go[:, -1] = self._target(target_return)
+        context.returns_to_go[:, -1] = self.checked_target(target_return)
         return context._asdict()
 
     def step(
@@ -67,7 +67,7 @@ class DTActor(BatchActor):
         rewards: Array,
         rng: np.random.Generator | None = None,
     ) -> ActorStep:
-        """With `rng`, the actions are sampled."""
+        """Choose greedy actions, or sample them if there is an `rng`."""
         return self.choose(Context(**state).advanced(observations[VECTOR], rewards), rng)
 
     def choose(self, context: Context, rng: np.random.Generator | None = None) -> ActorStep:
@@ -78,10 +78,10 @@ class DTActor(BatchActor):
                 "A Decision Transformer predicts one Box action, not a distribution, so it cannot "
                 "explore."
             )
-        earlier = context.actions
+        past = context.actions
         if coding.is_discrete:
-            earlier = earlier[..., 0].clip(coding.low, coding.high)  # padding is 0
-        outputs = self._outputs(context.obs, coding.encode(earlier), *context[2:])
+            past = past[..., 0].clip(coding.low, coding.high)  # padding is 0
+        outputs = self._outputs(context.obs, coding.encode(past), context.returns_to_go, context.t)
         if coding.is_discrete:
             noise = rng.gumbel(size=outputs.shape) if rng else 0
             chosen = (outputs + noise).argmax(-1)
@@ -92,19 +92,19 @@ class DTActor(BatchActor):
         env_actions = actions.reshape(len(actions), *coding.space.shape or ())
         return ActorStep(env_actions, context._asdict(), {VECTOR: context.obs}, outputs, chosen)
 
-    def _target(self, given: float | None) -> float:
-        if given is None:
+    def checked_target(self, target_return: float | None) -> float:
+        if target_return is None:
             return self.spec.target_return or 0.0
         if not self.spec.return_conditioning:
             raise InputError(
                 "This policy was trained without `return_conditioning`, so `target_return` would "
                 "have no effect."
             )
-        return float(checked_numbers(given, (), "`target_return`"))
+        return float(checked_numbers(target_return, (), "`target_return`"))
 
 
 class DTGraph(PolicyGraph):
-    """The state is the last steps and their count, and is all zeros before the first."""
+    """Restates `DTActor.step` in torch. Its state is the last steps and their count, or zeros."""
 
     def __init__(self, actor: DTActor) -> None:
         spec, length = actor.spec, actor.spec.max_seq_len
@@ -158,3 +158,127 @@ class DTGraph(PolicyGraph):
 
 def _shifted(earlier: Tensor, newest: Tensor) -> Tensor:
     return torch.cat([earlier, newest[:, None]], 1)[:, 1:]
+
+
+def _array(tensor: Tensor) -> Array:
+    return np.array(tensor.numpy(force=True), order="C")
+
+
+def _centered(tensor: Tensor) -> Tensor:
+    """Subtract the mean from a layer's weights, so that later layer norms need not subtract it."""
+    return tensor - tensor.mean(0)
+
+
+def _fold_norm(
+    norm: nn.LayerNorm, weight: Tensor, bias: Tensor | float = 0
+) -> tuple[Tensor, Tensor]:
+    """Fold a layer norm's gain and bias into the linear layer that follows it."""
+    return weight * norm.weight, bias + weight @ norm.bias
+
+
+class _Linear:
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        self._weight, self._bias = _array(weight.T), _array(bias)
+
+    def __call__(self, x: Array) -> Array:
+        outputs: Array = x @ self._weight
+        outputs += self._bias
+        return outputs
+
+
+def _without_mean(x: Array) -> Array:
+    return np.asarray(x - (np.einsum("btf->bt", x) / x.shape[-1])[..., None])
+
+
+def _normed(centered: Array) -> Array:
+    """Divide centred tokens by their standard deviation, which is all that a folded norm does."""
+    variance = np.vecdot(centered, centered) / centered.shape[-1]
+    normed: Array = centered * (1 / np.sqrt(variance + _NORM_EPSILON))[..., None]
+    return normed
+
+
+class _Block:
+    def __init__(self, block: Block) -> None:
+        proj, norm = block.projections(), block.attention_norm
+        self._heads = block.heads
+        self._key = None if proj.key is None else _Linear(*_fold_norm(norm, proj.key))
+        self._value = None if proj.value is None else _Linear(*_fold_norm(norm, proj.value))
+        query = (proj.query, proj.query_bias)
+        out: tuple[Tensor, Tensor] = (proj.out, block.attention_out.bias)
+        if proj.key is None:  # the keys and values are the normed tokens, with their gain and bias
+            query = (proj.query * norm.weight[:, None], proj.query_bias * norm.weight)
+            out = _fold_norm(norm, *out)
+        self._query, self._out = _Linear(*_fold_norm(norm, *query)), _Linear(*map(_centered, out))
+        # relu(h + b) = max(h, -b) + b, and that last b joins the next layer's bias.
+        weight, bias = _fold_norm(block.mlp_norm, block.mlp_in.weight, block.mlp_in.bias)
+        self._mlp_in, self._floor = _array(weight.T), _array(-bias)
+        self._mlp_out = _Linear(*map(_centered, (block.mlp_out.weight, block.mlp_out(bias))))
+
+    def __call__(self, x: Array, bias: Array, read: slice) -> Array:
+        normed = _normed(x)
+        keys = self._by_head(normed, self._key).swapaxes(2, 3)
+        weights = self._by_head(normed[:, read], self._query) @ keys
+        weights += bias[read]
+        weights -= weights.max(-1, keepdims=True)
+        np.exp(weights, out=weights)
+        weights /= np.einsum("bhqk->bhq", weights)[..., None]
+        attended = (weights @ self._by_head(normed, self._value)).swapaxes(1, 2)
+        x = x[:, read] + self._out(attended.reshape(len(x), -1, x.shape[-1]))
+        hidden = _normed(x) @ self._mlp_in
+        x += self._mlp_out(np.maximum(hidden, self._floor, out=hidden))
+        return x
+
+    def _by_head(self, x: Array, layer: _Linear | None) -> Array:
+        return (layer(x) if layer else x).reshape(*x.shape[:2], self._heads, -1).swapaxes(1, 2)
+
+
+class NumpyTransformer:
+    """Predicts the next action from a copy of the weights, without torch's cost per call.
+
+    Each context gets its own matrix products, so its result is the same alone or in a batch.
+    """
+
+    @torch.no_grad()
+    def __init__(self, network: DecisionTransformer) -> None:
+        self._spec, self._coding = network.spec, network.coding
+        self._mean = _array(network.observation_mean)
+        self._deviation = _array(network.observation_deviation)
+        per_return = network.embed_return.weight[:, 0] / network.return_scale
+        self._per_return = _array(per_return * self._spec.return_conditioning)
+        self._return_bias = _array(network.embed_return.bias)
+        self._embed_obs = _Linear(network.embed_obs.weight, network.embed_obs.bias)
+        action = network.embed_action
+        self._embed_action: Callable[[Array], Array] = _array(action.weight).__getitem__
+        if isinstance(action, nn.Linear):
+            self._embed_action = _Linear(action.weight, action.bias)
+        self._time = _array(network.embed_time.weight)
+        self._gain, self._bias = _array(network.embed_norm.weight), _array(network.embed_norm.bias)
+        self._blocks = [_Block(block) for block in network.blocks if isinstance(block, Block)]
+        head = cast(nn.Linear, network.heads["actions"])
+        self._head = _Linear(*_fold_norm(network.final_norm, head.weight, head.bias))
+        order = np.arange(3 * self._spec.max_seq_len - 1)
+        self._causal = np.where(order[:, None] >= order, np.float32(0), np.float32(-np.inf))
+
+    def __call__(self, obs: Array, actions: Array, returns_to_go: Array, t: Array) -> Array:
+        """Take the fields of a `Context`, with encoded actions. The last action is ignored."""
+        real_steps = (t >= 0).sum(1)
+        counts = set(real_steps.tolist())
+        outputs = np.empty((len(t), self._coding.size), np.float32)
+        for count in counts:  # padding is cut off, which is faster than masking it
+            rows = real_steps == count if len(counts) > 1 else slice(None)
+            columns = (column[rows, -count:] for column in (obs, actions, returns_to_go, t))
+            outputs[rows] = self._unpadded(*columns)
+        return np.where(self._coding.squashed, np.tanh(outputs), outputs)
+
+    def _unpadded(self, obs: Array, actions: Array, returns_to_go: Array, t: Array) -> Array:
+        x = np.empty((*t.shape, 3, self._spec.embed_dim), np.float32)
+        x[:, :, 0] = returns_to_go[..., None] * self._per_return + self._return_bias
+        x[:, :, 1] = self._embed_obs((obs - self._mean) / self._deviation)
+        x[:, :, 2] = self._embed_action(actions)
+        x += self._time.take(t, axis=0, mode="clip")[:, :, None]
+        tokens = _normed(_without_mean(x.reshape(len(t), -1, x.shape[-1])[:, :-1]))
+        tokens = _without_mean(tokens * self._gain + self._bias)
+        causal = self._causal[: tokens.shape[1], : tokens.shape[1]]
+        for block in self._blocks:
+            tokens = block(tokens, causal, slice(-1 if block is self._blocks[-1] else 0, None))
+        return self._head(_normed(tokens))[:, 0]

@@ -16,7 +16,7 @@ from rollcast.settings import rllib_keys
 
 
 class DTModule(NetworkModule):
-    """Takes a batch as `SegmentationBuffer` gives it."""
+    """An `RLModule` that predicts the actions of a batch from `SegmentationBuffer`."""
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         return {Columns.ACTION_DIST_INPUTS: self.network(batch)["actions"]}

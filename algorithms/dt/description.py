@@ -45,9 +45,9 @@ class DTDescription(AlgorithmDescription):
     def summarize_policy(self, spec: dict[str, Any]) -> list[Lines]:
         layers = "{num_layers} of width {embed_dim}, over {max_seq_len} steps"
         blocks: list[Lines] = [{}]  # the policies have nothing in common to print
-        for policy_id, own in spec["policies"].items():
-            shape = {"layers": layers.format(**own), "target": number(own["target_return"])}
-            blocks.append({"policy id": policy_id, **space_lines(own), **shape})
+        for policy_id, policy in spec["policies"].items():
+            shape = {"layers": layers.format(**policy), "target": number(policy["target_return"])}
+            blocks.append({"policy id": policy_id, **space_lines(policy), **shape})
         return blocks
 
 

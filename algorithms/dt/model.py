@@ -4,6 +4,7 @@ import contextlib
 import functools
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from rollcast.algorithms.dt.network import (
     DecisionTransformer,
     DropoutRates,
     DTSpec,
-    check_fits,
+    specs_in,
 )
 from rollcast.algorithms.dt.policy import DTPolicy
 from rollcast.algorithms.dt.settings import DTSettings
@@ -29,6 +30,7 @@ from rollcast.errors import InputError, notices
 from rollcast.evaluation.episodes import MAX_ENVS, play
 from rollcast.metrics import HELD_OUT_LOSS
 from rollcast.nn.weights import Weights
+from rollcast.preprocessing.spec import check_same
 from rollcast.training.model import Model
 from rollcast.training.trainer import TrainerSpec
 
@@ -36,13 +38,14 @@ _HELD_OUT_WITHOUT_ENV = 0.1
 
 
 class DTModel(Model):
-    """One transformer for each policy id in the data."""
+    """Holds one transformer for each policy id in the dataset."""
 
     networks: dict[str, DecisionTransformer]
     policy: DTPolicy
 
     def __init__(self, settings: DTSettings, make_recipe: MakeRecipe) -> None:
-        super().__init__(settings := with_defaults_from_data(settings))
+        settings = with_defaults_from_data(settings)
+        super().__init__(settings)
         self.counters[SEGMENTS] = 0
         self._recipe = make_recipe(settings.evaluation_env()) if settings.env else None
         env_spaces = None
@@ -50,7 +53,7 @@ class DTModel(Model):
             with contextlib.closing(self._recipe.make()) as env:
                 env_spaces = (env.observation_space, env.action_space)
         if settings.before_learn_on_batch:
-            BatchHook(settings)  # which refuses one that cannot be called
+            BatchHook(settings)  # refuses a hook that cannot be called
         dataset = Dataset.open(settings.input_config)
         _check_against_data(settings, dataset)
         spaces = choose_spaces(dataset, settings, env_spaces)
@@ -60,9 +63,9 @@ class DTModel(Model):
         self.networks = {name: build().eval() for name, build in self._network_builders().items()}
         for name, data in training_sets(dataset, settings, spaces).items():
             _set_scales(self.networks[name], data)
-        actors = {name: DTActor(network) for name, network in self.networks.items()}
+        self._actors = {name: DTActor(network) for name, network in self.networks.items()}
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
-        self.policy = DTPolicy(actors, exploration)
+        self.policy = DTPolicy(self._actors, exploration)
 
     def _network_builders(self) -> dict[str, Callable[[], DecisionTransformer]]:
         settings = self.settings
@@ -84,16 +87,16 @@ class DTModel(Model):
     def set_weights(self, weights: dict[str, Weights]) -> None:
         super().set_weights(weights)
         for name in weights:
-            self.policy.actor_of(name).refresh()
+            self._actors[name].refresh()
 
     def after_update(self, learner_metrics: dict[str, Any]) -> dict[str, Any]:
         settings = self.settings
         self.counters[SEGMENTS] += settings.iteration_length * settings.segments_per_update
-        losses = [own[HELD_OUT_LOSS] for own in learner_metrics.values() if HELD_OUT_LOSS in own]
+        losses = [each[HELD_OUT_LOSS] for each in learner_metrics.values() if HELD_OUT_LOSS in each]
         return {HELD_OUT_LOSS: statistics.fmean(losses)} if losses else {}
 
     def evaluate(self, seed: int) -> dict[str, Any]:
-        """The score is that of the first target, over the episodes of all policies."""
+        """Play each policy at each target return. The score pools the first target's episodes."""
         if self._recipe is None:
             raise InputError("There is no `env` to evaluate in.")
         count = self.settings.evaluation_duration
@@ -104,12 +107,14 @@ class DTModel(Model):
             policy = self.policy.only(name)
             played = [play(policy, self._recipe, count, seed, each, MAX_ENVS) for each in targets]
             scored += played[0].outcomes
-            own = result
+            section = result
             if len(self._specs) > 1:
-                own = result.setdefault("policies", {})[name] = played[0].metrics()
+                section = result.setdefault("policies", {})[name] = played[0].metrics()
             if len(targets) > 1:
                 by_target = zip(targets, played, strict=True)
-                own["targets"] = {f"{target:.10g}": each.metrics() for target, each in by_target}
+                section["targets"] = {
+                    f"{target:.10g}": each.metrics() for target, each in by_target
+                }
         pooled = Episodes(scored, self._recipe.settings)
         return {"env_runners": {**pooled.metrics(), "num_episodes": len(scored)}, **result}
 
@@ -118,12 +123,16 @@ class DTModel(Model):
         return {"spec": {"kind": KIND, "policies": specs}, "weights": self.weights()}
 
     def load(self, document: dict[str, Any], resumes: bool) -> None:
-        check_fits(self._specs, document, any_horizon=not resumes)
+        saved = specs_in(document)
+        check_same({"policy ids": sorted(self._specs)}, {"policy ids": sorted(saved)})
+        for name, spec in self._specs.items():
+            # The target may always differ from the saved one, and so may a new run's horizon.
+            horizon = saved[name].horizon if resumes else spec.horizon
+            spec.check_fits(replace(saved[name], horizon=horizon, target_return=spec.target_return))
         for name, weights in document["weights"].items():
-            # Steps past the old horizon shared its last embedding, and so start from that.
-            times = weights["embed_time.weight"].take(
-                range(self._specs[name].horizon), 0, mode="clip"
-            )
+            # Timesteps past the saved horizon used its last embedding, so they start from that.
+            steps = range(self._specs[name].horizon)
+            times = weights["embed_time.weight"].take(steps, axis=0, mode="clip")
             self.set_weights({name: weights | {"embed_time.weight": times}})
 
     def state(self) -> dict[str, Any]:

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rollcast.algorithms.dt.settings import DTSettings
+from rollcast.algorithms.dt.settings import DTSettings, TransformerSettings
 from rollcast.errors import InputError
 from rollcast.nn.runtime import in_bf16, reproducible
-from rollcast.preprocessing import spaces
 from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.observations import flattener
 from rollcast.preprocessing.spaces import Space
-from rollcast.preprocessing.spec import check_same, layout
+from rollcast.preprocessing.spec import NetworkSpec
 
 KIND = "transformer"
 # Which of a step's three tokens each head reads. It predicts the token that comes next.
@@ -25,9 +24,7 @@ HEAD_TOKENS = {"obs": 0, "actions": 1, "returns_to_go": 2}
 
 
 @dataclasses.dataclass(frozen=True)
-class DTSpec:
-    observation_space: Space
-    action_space: Space
+class DTSpec(NetworkSpec):
     normalize_actions: bool
     max_seq_len: int
     horizon: int
@@ -35,90 +32,60 @@ class DTSpec:
     num_layers: int
     num_heads: int
     return_conditioning: bool
-    target_return: float | None
-    """What to ask for when the caller does not say."""
+    target_return: float | None  # used when the caller names none
 
     @classmethod
     def of(
         cls, settings: DTSettings, policy_id: str, observations: Space, actions: Space
     ) -> "DTSpec":
         assert settings.horizon, "settings are resolved before they are used"
+        names = [name for name in TransformerSettings.names() if name != "model"]
         return cls(
-            *(observations, actions, settings.normalize_actions),
-            *(settings.model.max_seq_len, settings.horizon),
-            *(settings.embed_dim, settings.num_layers, settings.num_heads),
-            return_conditioning=settings.return_conditioning,
+            observations,
+            actions,
+            max_seq_len=settings.model.max_seq_len,
             target_return=next(iter(settings.targets_of(policy_id)), None),
+            **{name: getattr(settings, name) for name in names},
         )
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "DTSpec":
-        built = {key: spaces.build(values[key]) for key in ("observation_space", "action_space")}
-        return cls(**{**values, **built})
-
-    def as_dict(self) -> dict[str, Any]:
-        return vars(self) | {
-            "observation_space": spaces.describe(self.observation_space),
-            "action_space": spaces.describe(self.action_space),
-        }
-
-    def _comparable(self) -> dict[str, Any]:
-        return vars(self) | {
-            "observation_space": layout(self.observation_space),
-            "action_space": layout(self.action_space),
-            "target_return": None,
-        }
 
 
 def specs_in(document: dict[str, Any]) -> dict[str, DTSpec]:
-    """Those of a saved policy, by policy id."""
+    """Return the specs of a saved policy, by policy id."""
     if document["spec"].get("kind") != KIND:
         algorithm = document["trained_with"]["algorithm"]
         raise InputError(f"The saved weights do not fit: they are of {algorithm}, not of DT.")
     return {name: DTSpec.from_dict(s) for name, s in document["spec"]["policies"].items()}
 
 
-def check_fits(
-    specs: dict[str, DTSpec], document: dict[str, Any], any_horizon: bool = False
-) -> None:
-    """Refuse saved weights that would mean something else under these specs."""
-    saved = specs_in(document)
-    check_same({"policy ids": sorted(specs)}, {"policy ids": sorted(saved)})
-    for policy_id, spec in specs.items():
-        theirs = saved[policy_id]._comparable() | ({"horizon": spec.horizon} if any_horizon else {})
-        check_same(spec._comparable(), theirs)
-
-
-@dataclasses.dataclass(frozen=True)
-class DropoutRates:
+class DropoutRates(NamedTuple):
     embedding: float = 0.0
     residual: float = 0.0
     attention: float = 0.0
 
 
 class Dropout(nn.Module):
-    """On a CPU, torch's own masks take longer than the matrix products that they follow."""
+    """Dropout with masks from NumPy, since torch's are slower on a CPU than the layers before."""
 
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.rate = rate
 
-    def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
-        """With `onto`, add the result to that."""
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Apply dropout to `x`, and add `residual` if there is one."""
         if not (self.training and self.rate) or x.device.type != "cpu":
             x = functional.dropout(x, self.rate, self.training)
-            return x if onto is None else onto + x
+            return x if residual is None else residual + x
         # Seeded from torch's stream, so that this one stream decides a run.
         bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(x.numel() // 4 + 1)
         threshold = min(round(self.rate * 2**16), 2**16 - 1)
         is_kept = bits.view(np.uint16)[: x.numel()] >= threshold
         mask = torch.from_numpy(is_kept.view(np.uint8)).view(x.shape).float()
         mask *= 1 / (1 - threshold / 2**16)
-        return x * mask if onto is None else torch.addcmul(onto, x, mask)
+        return x * mask if residual is None else torch.addcmul(residual, x, mask)
 
 
 class Projections(NamedTuple):
-    """Attention's matrices. Without `key` and `value`, the tokens themselves take those parts."""
+    """Attention's weight matrices. Where `key` and `value` are None, the tokens serve as both."""
 
     query: Tensor
     query_bias: Tensor
@@ -128,7 +95,7 @@ class Projections(NamedTuple):
 
 
 class Block(nn.Module):
-    """Pre-norm attention, then a pre-norm MLP, each added to its input."""
+    """A transformer block: pre-norm attention, then a pre-norm MLP, each with a residual."""
 
     def __init__(self, width: int, heads: int, rates: DropoutRates) -> None:
         super().__init__()
@@ -141,7 +108,10 @@ class Block(nn.Module):
         self.drop_attention, self.drop_residual = Dropout(rates.attention), Dropout(rates.residual)
 
     def projections(self) -> Projections:
-        """With one head, (x Q)(x K)' = x (Q K') x' and (P x V) O = (P x)(V O): half the work."""
+        """Return attention's matrices. With one head they are merged, which halves the work.
+
+        That uses (x Q)(x K)' = x (Q K') x' and (P x V) O = (P x)(V O).
+        """
         scale = (self.query.in_features // self.heads) ** -0.5
         query, bias = self.query.weight * scale, self.query.bias * scale
         key, value, out = self.key.weight, self.value.weight, self.attention_out.weight
@@ -150,14 +120,13 @@ class Block(nn.Module):
         return Projections(key.T @ query, bias @ key, None, None, out @ value)
 
     def forward(self, x: Tensor, bias: Tensor, read: slice) -> Tensor:
-        """Return the tokens in `read`. `bias` [batch, token, token] is -inf where one is hidden."""
-        normed, own = self.attention_norm(x), self.projections()
-        queries = self._by_head(normed[:, read], own.query, own.query_bias)
-        scores = queries @ self._by_head(normed, own.key).mT + bias[:, None, read]
-        attended = self.drop_attention(scores.softmax(-1)) @ self._by_head(normed, own.value)
-        added = functional.linear(
-            attended.transpose(1, 2).flatten(2), own.out, self.attention_out.bias
-        )
+        """Compute only the tokens in `read`. `bias` is the additive attention mask."""
+        normed, proj = self.attention_norm(x), self.projections()
+        queries = self._by_head(normed[:, read], proj.query, proj.query_bias)
+        scores = queries @ self._by_head(normed, proj.key).mT + bias[:, None, read]
+        attended = self.drop_attention(scores.softmax(-1)) @ self._by_head(normed, proj.value)
+        merged = attended.transpose(1, 2).flatten(2)
+        added = functional.linear(merged, proj.out, self.attention_out.bias)
         x = self.drop_residual(added, x[:, read])
         hidden = self.mlp_in(self.mlp_norm(x).flatten(0, 1)).relu_()
         return cast(Tensor, self.drop_residual(self.mlp_out(hidden).view(x.shape), x))
@@ -168,7 +137,7 @@ class Block(nn.Module):
 
 
 class DecisionTransformer(nn.Module):
-    """Takes flattened observations and returns-to-go as they are: their scales are its buffers."""
+    """Takes flattened observations and returns-to-go, and normalises them itself."""
 
     observation_mean: Tensor
     observation_deviation: Tensor
@@ -179,7 +148,8 @@ class DecisionTransformer(nn.Module):
         super().__init__()
         self.spec, self.coding = spec, ActionCoding(spec.action_space, spec.normalize_actions)
         features, width = flattener(spec.observation_space).size, spec.embed_dim
-        rates, self.uses_bf16 = rates or DropoutRates(), False
+        rates = rates or DropoutRates()
+        self.uses_bf16 = False
         self.register_buffer("observation_mean", torch.zeros(features))
         self.register_buffer("observation_deviation", torch.ones(features))
         self.register_buffer("return_scale", torch.ones(()))
@@ -187,9 +157,8 @@ class DecisionTransformer(nn.Module):
         with reproducible(seed):
             self.embed_time = nn.Embedding(spec.horizon, width)
             self.embed_return, self.embed_obs = nn.Linear(1, width), nn.Linear(features, width)
-            self.embed_action = (nn.Embedding if self.coding.is_discrete else nn.Linear)(
-                self.coding.size, width
-            )
+            action_layer = nn.Embedding if self.coding.is_discrete else nn.Linear
+            self.embed_action = action_layer(self.coding.size, width)
             self.embed_norm, self.drop_embedding = nn.LayerNorm(width), Dropout(rates.embedding)
             blocks = (Block(width, spec.num_heads, rates) for _ in range(spec.num_layers))
             self.blocks, self.final_norm = nn.ModuleList(blocks), nn.LayerNorm(width)
@@ -205,9 +174,9 @@ class DecisionTransformer(nn.Module):
                 nn.init.normal_(layer.weight, std=0.02 / math.sqrt(depth))
             if isinstance(layer, nn.Linear) and layer.bias is not None:
                 nn.init.zeros_(layer.bias)
-        # A step that no episode reached then adds nothing, in place of noise.
+        # A timestep that no training episode reached then adds zero, not noise.
         nn.init.zeros_(self.embed_time.weight)
-        # Without a bias, the norm that follows would leave only the sign of a lone number.
+        # With a zero bias, the layer norm would keep only the sign of a scalar input.
         for layer in (self.embed_return, self.embed_obs, self.embed_action):
             if isinstance(layer, nn.Linear):
                 nn.init.normal_(layer.bias, std=0.02)
@@ -223,7 +192,7 @@ class DecisionTransformer(nn.Module):
     ) -> dict[str, Tensor]:
         """Return each head's prediction at each step of a batch from `SegmentationBuffer`.
 
-        Those of actions are logits, or actions in the network's terms.
+        The action head gives logits, or Box actions as `ActionCoding` encodes them.
         """
         is_real = batch["attention_masks"] > 0
         returns = batch["returns_to_go"][:, : is_real.shape[1]] / self.return_scale
@@ -234,12 +203,14 @@ class DecisionTransformer(nn.Module):
         ]
         time = self.embed_time(batch["t"].clamp(0, self.spec.horizon - 1))
         x = self.embed_norm((torch.stack(tokens, 2) + time[:, :, None]).flatten(1, 2))
-        seen = slice(None if "returns_to_go" in heads else -1)  # no other reads the last action
-        x = self.drop_embedding(x[:, seen])
-        bias = attention_bias(is_real.repeat_interleave(3, 1)[:, seen])
+        used = slice(
+            None if "returns_to_go" in heads else -1
+        )  # no other head needs the last action
+        x = self.drop_embedding(x[:, used])
+        bias = attention_bias(is_real.repeat_interleave(3, 1)[:, used])
 
         *early, last = self.blocks
-        # With one head, the last layer is needed for a third of the tokens.
+        # With one prediction head, the last block need only compute a third of the tokens.
         places = {name: slice(HEAD_TOKENS[name], None, 3) for name in heads}
         read = next(iter(places.values())) if len(places) == 1 else slice(None)
         with in_bf16(x, self.uses_bf16):
@@ -258,7 +229,7 @@ class DecisionTransformer(nn.Module):
 
 
 def attention_bias(is_real: Tensor) -> Tensor:
-    """A token sees the real ones before it, and itself, which keeps padding's softmax finite."""
+    """Return the causal mask. Even padding attends to itself, which keeps its softmax finite."""
     order = torch.arange(is_real.shape[1], device=is_real.device)
     sees = (is_real[:, None] & (order[:, None] > order)) | (order[:, None] == order)
     return torch.where(sees, 0.0, -math.inf)

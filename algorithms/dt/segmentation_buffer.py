@@ -15,12 +15,12 @@ _END_FLAGS = ("dones", "terminateds", "truncateds")
 
 
 def returns_to_go(rewards: Array) -> Array:
-    """R_t = r_t + r_(t+1) + ... + r_T, undiscounted."""
+    """Return the undiscounted sums R[t] = r[t] + r[t+1] + ... + r[T]."""
     return np.cumsum(rewards[::-1], dtype=np.float64)[::-1].astype(np.float32)
 
 
 def gather(steps: Segments, starts: Array, lengths: Array, ends: Array, size: int) -> Segments:
-    """The `size` steps up to step `ends` of each episode, padded on the left with zeros.
+    """Return the `size` steps up to step `ends` of each episode, padded on the left with zeros.
 
     `steps` has `obs`, `actions` and `returns_to_go`, in which the episodes begin at `starts`.
     The result's returns-to-go have one more step: the value after the last reward.
@@ -61,13 +61,12 @@ class SegmentationBuffer:
         self.capacity, self.max_seq_len, self.max_ep_len = capacity, max_seq_len, max_ep_len
         self._sampling, self.rng = sampling, np.random.default_rng(seed)
         self._steps: Segments = {}  # the episodes end to end, with gaps where some were evicted
-        self._used = self._reserved = 0
+        self._used, self._reserved = 0, 0  # in steps
         self._starts: list[int] = []
         self._lengths: list[int] = []
-        self._table: Array | None = None  # starts, lengths and their running sum, until a change
+        self._table: Array | None = None  # caches the starts, lengths and cumulative lengths
 
     def __len__(self) -> int:
-        """Episodes held."""
         return len(self._lengths)
 
     def add(self, batch: Mapping[str, Any]) -> None:
@@ -99,7 +98,7 @@ class SegmentationBuffer:
             self.add_episode(*(columns[name][start:stop] for name in names[:3]))
 
     def add_episode(self, obs: Array, actions: Array, rewards: Array) -> int:
-        """Return the slot that it takes, which is that of the evicted episode if there is one."""
+        """Add an episode and return its slot. In a full buffer, it replaces a random episode."""
         length = len(rewards)
         self._check_length(length)
         episode = {"obs": obs, "actions": actions, "returns_to_go": returns_to_go(rewards)}
@@ -110,20 +109,22 @@ class SegmentationBuffer:
         slot = len(self)
         if slot == self.capacity:
             slot = int(self.rng.integers(slot))
+        # Empty the slot, or append it, so that an evicted episode's room can be used.
         self._starts[slot : slot + 1], self._lengths[slot : slot + 1] = [0], [0]
         self._make_room(episode)
         for name, column in episode.items():
             self._steps[name][self._used : self._used + length] = column
         self._starts[slot], self._lengths[slot] = self._used, length
-        self._used, self._table = self._used + length, None
+        self._used += length
+        self._table = None
         return slot
 
     def reserve(self, steps: int) -> None:
-        """Before the first episode: make room for this many steps, so that none is ever copied."""
+        """Make the first allocation hold this many steps, so that it need not grow."""
         self._reserved = steps
 
     def sample(self, batch_size: int) -> Segments:
-        """Segments that hold `batch_size` steps between them, rounded up.
+        """Return random segments that hold `batch_size` steps between them, rounded up.
 
         `obs`, `actions`, `t` and `attention_masks` are [segment, max_seq_len, ...], and
         `returns_to_go` is [segment, max_seq_len + 1, 1].
@@ -164,7 +165,8 @@ class SegmentationBuffer:
             start, count = self._starts[slot], self._lengths[slot]
             for name, column in old.items():
                 self._steps[name][self._used : self._used + count] = column[start : start + count]
-            self._starts[slot], self._used = self._used, self._used + count
+            self._starts[slot] = self._used
+            self._used += count
 
 
 class MultiAgentSegmentationBuffer:
@@ -190,11 +192,11 @@ class MultiAgentSegmentationBuffer:
     def add(self, batch: Any) -> None:
         """Take a batch for each policy id, RLlib's `MultiAgentBatch`, or one policy's batch."""
         batches = getattr(batch, "policy_batches", batch)
-        for policy_id, own in (
-            {DEFAULT_POLICY: batch} if "rewards" in batches else batches
-        ).items():
-            self.buffer_of(policy_id).add(own)
+        if "rewards" in batches:
+            batches = {DEFAULT_POLICY: batch}
+        for policy_id, policy_batch in batches.items():
+            self.buffer_of(policy_id).add(policy_batch)
 
     def sample(self, batch_size: int) -> dict[str, Segments]:
-        """`batch_size` steps for each policy id."""
+        """Sample `batch_size` steps for each policy id."""
         return {name: buffer.sample(batch_size) for name, buffer in self.buffers.items()}

@@ -25,10 +25,10 @@ BelowOne = Annotated[Number, Field(ge=0, lt=1)]
 _BUFFER_TYPES = ("SegmentationBuffer", "MultiAgentSegmentationBuffer")
 # DT's learners read the data themselves, and its evaluation runs in the trial's own process.
 DT_WORKERS = {
-    *("num_workers", "num_rollout_workers", "num_env_runners", "num_cpus_per_env_runner"),
-    *("evaluation_num_workers", "evaluation_num_env_runners", "evaluation_parallel_to_training"),
-    *("num_envs_per_worker", "num_envs_per_env_runner", "shuffle_buffer_size"),
-}
+    "num_workers", "num_rollout_workers", "num_env_runners", "num_cpus_per_env_runner",
+    "evaluation_num_workers", "evaluation_num_env_runners", "evaluation_parallel_to_training",
+    "num_envs_per_worker", "num_envs_per_env_runner", "shuffle_buffer_size",
+}  # fmt: skip
 DT_ONLY_VALUE: dict[str, Any] = {
     "output": None,
     "count_steps_by": "env_steps",
@@ -41,22 +41,22 @@ DT_ONLY_VALUE: dict[str, Any] = {
 
 class Optimizer(Settings):
     weight_decay: NonNegative = 1e-4
-    """Decoupled decay of the linear layers' weights, and of nothing else."""
+    """AdamW's decoupled weight decay. It acts only on the weights of linear layers."""
     betas: Annotated[Items[BelowOne], Field(min_length=2, max_length=2)] = Field(
         default_factory=lambda: [0.9, 0.95]
     )
-    """How slowly AdamW forgets the gradient, and its square."""
+    """AdamW's decay rates for its running means of the gradient and of its square."""
 
 
 class Buffer(Settings):
     capacity: PositiveInt | None = None
-    """Episodes that each learner holds for each policy. By default, all of them."""
+    """The number of episodes that each learner holds for each policy. By default, all of them."""
     sampling: Literal["length", "uniform"] = "length"
-    """Draw episodes in proportion to their length, or each as often."""
+    """`length` samples episodes in proportion to their length, and `uniform` equally often."""
     max_seq_len: PositiveInt | None = None
-    """If stated, it must equal `model.max_seq_len`."""
+    """The steps in a segment. It is optional, and must equal `model.max_seq_len`."""
     max_ep_len: PositiveInt | None = None
-    """If stated, it must equal `horizon`."""
+    """The length of the longest episode. It is optional, and must equal `horizon`."""
 
     @classmethod
     def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -68,20 +68,21 @@ class Buffer(Settings):
 
 class ContextSettings(Settings):
     max_seq_len: PositiveInt = 5
-    """The steps that the transformer sees at once."""
+    """The context length: how many steps the transformer sees at once."""
 
 
 class TransformerSettings(Settings):
     model: ContextSettings = Field(default_factory=ContextSettings)
-    """The context."""
+    """The settings of the transformer's context."""
     embed_dim: PositiveInt = 128
-    """The width of a token."""
+    """The size of a token's embedding."""
     num_layers: PositiveInt = 2
-    """Transformer blocks."""
+    """The number of transformer blocks."""
     num_heads: PositiveInt = 1
-    """Attention heads in each."""
+    """The number of attention heads in each block."""
     horizon: Annotated[PositiveInt, Field(ge=2)] | None = None
-    """Timesteps with an embedding each. Later ones share the last. By default, the data's most."""
+    """The number of timestep embeddings. Later steps share the last. By default, the length of the
+    longest episode in the data."""
     normalize_actions: bool = True
     """Have the network act in [-1, 1], through tanh, and scale that to a Box's bounds."""
     return_conditioning: bool = True
@@ -119,28 +120,28 @@ class DTSettings(
     code_keys: ClassVar[KeyPaths] = (("env",), ("before_learn_on_batch",))
 
     replay_buffer_config: Buffer = Field(default_factory=Buffer)
-    """The segmentation buffer."""
+    """The settings of the buffer that holds episodes and cuts segments from them."""
     target_return: Any = None
     """The return to ask for. A list evaluates each and acts on the first, and a mapping gives each
     policy id its own. By default, the best return in the data."""
     train_batch_size: PositiveInt = 32
-    """Steps in one update, over all learners: this over `max_seq_len`, rounded up, in segments."""
+    """The steps in one update, over all learners, rounded up to whole segments."""
     min_train_timesteps_per_iteration: Count = 5000
     """An iteration takes as many updates as it needs to train on this many steps."""
     lr: NonNegative = 1e-4
     """AdamW's learning rate."""
     lr_schedule: Points | None = None
-    """In place of `lr`: a list of `[segments trained, rate]`, joined by straight lines."""
+    """Replaces `lr`: a list of `[segments trained, rate]` pairs, linearly interpolated."""
     warmup_updates: Count = 0
-    """Scale the rate up linearly over this many updates."""
+    """Raise the learning rate linearly to its full value over this many updates."""
     optimizer: Optimizer = Field(default_factory=Optimizer)
-    """AdamW."""
+    """The settings of the AdamW optimiser."""
     grad_clip: Positive | None = None
-    """The largest global gradient norm."""
+    """Clip the gradient to this global norm."""
     embed_pdrop: BelowOne = 0.1
     """Dropout on the embedded tokens."""
     resid_pdrop: BelowOne = 0.1
-    """Dropout on what each attention and MLP adds."""
+    """Dropout on the output of each attention layer and each MLP."""
     attn_pdrop: BelowOne = 0.1
     """Dropout on the attention weights."""
     loss_coef_actions: NonNegative = 1.0
@@ -150,7 +151,7 @@ class DTSettings(
     loss_coef_returns_to_go: NonNegative = 0.0
     """The weight of the squared error in the next scaled return-to-go."""
     before_learn_on_batch: Any = None
-    """A function, or `my_hook.py:function`, from a batch to the one to learn from."""
+    """A function, or `my_hook.py:function`, that takes each batch and returns the one to use."""
 
     @classmethod
     def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -178,13 +179,13 @@ class DTSettings(
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         buffer = self.replay_buffer_config
-        for key, stated, name, own in (
+        for key, stated, name, actual in (
             ("max_seq_len", buffer.max_seq_len, "model.max_seq_len", self.model.max_seq_len),
             ("max_ep_len", buffer.max_ep_len, "horizon", self.horizon),
         ):
-            if stated and own and stated != own:
+            if stated and actual and stated != actual:
                 raise ValueError(
-                    f"`replay_buffer_config.{key}` ({stated}) contradicts `{name}` ({own})."
+                    f"`replay_buffer_config.{key}` ({stated}) contradicts `{name}` ({actual})."
                 )
         if self.segments_per_update < self.num_learners:
             raise ValueError(
@@ -232,10 +233,12 @@ class DTSettings(
         return math.ceil(self.train_batch_size / self.model.max_seq_len)
 
     def targets_of(self, policy_id: str) -> list[float]:
-        """Empty without return conditioning."""
-        given = self.target_return
-        targets = given[policy_id] if isinstance(given, dict) else given
-        return targets if isinstance(targets, list) else [] if targets is None else [targets]
+        """Return a policy's target returns. There are none without return conditioning."""
+        setting = self.target_return
+        targets = setting[policy_id] if isinstance(setting, dict) else setting
+        if targets is None:
+            return []
+        return targets if isinstance(targets, list) else [targets]
 
 
 def _targets(value: Any) -> float | list[float]:
@@ -258,7 +261,7 @@ class DTTranslation(Translation):
     moved: ClassVar = {old: new for old, new in Translation.moved.items() if old[-1] != "horizon"}
 
     def _translate_config(self, values: dict[str, Any], config: dict[str, Any]) -> None:
-        """No defaults need filling in, since DT's are RLlib's."""
+        """Unlike PPO's, DT's defaults are the same as RLlib's, so none is filled in."""
         for key in [key for key in config if key in keys.EXECUTION_ONLY | DT_WORKERS]:
             self._drop(config, key)
         if isinstance(data := values.get("data"), dict):
@@ -266,8 +269,8 @@ class DTTranslation(Translation):
                 self._drop(data, key)
         if config.get("lr_schedule") and config.pop("lr", None):
             notices.warning("`lr` is left out: as in RLlib, `lr_schedule` takes its place.")
-        self._keep_to(config, DT_ONLY_VALUE, "config")
+        self._require_values(config, DT_ONLY_VALUE, "config")
         if gpus := config.pop("num_gpus", 0):
             config["num_gpus_per_learner"] = gpus
-        self._evaluation(config)
-        self._stop(values["stop"], config)
+        self._translate_evaluation(config)
+        self._translate_stop(values["stop"], config)

@@ -20,7 +20,7 @@ from rollcast.settings.schedules import value_at
 from rollcast.training.collectives import Collectives
 from rollcast.training.losses import masked_mean
 from rollcast.training.optimizer import FlatAdam
-from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep, means, require_finite
+from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep
 from rollcast.training.rollout import Rollout
 from rollcast.training.trainer import Trainer, TrainerContext, UpdateRequest
 
@@ -41,7 +41,7 @@ def cross_entropy(logits: Tensor, actual: Tensor, mask: Tensor) -> Tensor:
 def losses(
     network: DecisionTransformer, batch: dict[str, Tensor], heads: Collection[str]
 ) -> dict[str, Tensor]:
-    """One for each of `heads`."""
+    """Return the loss of each of `heads`, as a mean over the steps that are not padding."""
     predicted, mask = network(batch, heads), batch["attention_masks"]
     terms = {}
     if "actions" in heads:
@@ -56,13 +56,13 @@ def losses(
 
 
 def learning_rate(settings: DTSettings, updates: int, segments: int) -> float:
-    """The rate of the update that follows this many updates and segments."""
+    """Return the learning rate for the update that follows this many updates and segments."""
     warmed_up = min((updates + 1) / max(settings.warmup_updates, 1), 1.0)
     return warmed_up * value_at(settings.lr_schedule or settings.lr, segments)
 
 
 class DTTrainer(Trainer):
-    """It reads its own share of the dataset, so no batch crosses between processes."""
+    """Reads its own share of the dataset, so that no batch crosses between processes."""
 
     _loader: EpisodeLoader
 
@@ -85,20 +85,16 @@ class DTTrainer(Trainer):
         self._lr, self._decay = number(0.0), number(settings.optimizer.weight_decay)
         self._max_norm = number(settings.grad_clip) if settings.grad_clip else None
         network.uses_bf16 = settings.bf16
+        accelerate = settings.compile is True
         self._step = OptimizerStep(
-            self.losses,
-            self._apply,
-            self.optimizer,
-            collectives,
-            settings.compile is True,
-            is_small=False,
+            self.losses, self._apply, self.optimizer, collectives, accelerate, is_small=False
         )
 
     @classmethod
     def with_data(
         cls, network: DecisionTransformer, context: TrainerContext, sha256: dict[str, str]
     ) -> "DTTrainer":
-        """`sha256` is that of the driver's data, which this learner must find too."""
+        """Build a trainer and open its dataset, which must have the driver's `sha256` hashes."""
         trainer = cls(network, context.settings, context.collectives)
         trainer._loader = EpisodeLoader.open(network.spec, context, sha256)
         return trainer
@@ -145,19 +141,18 @@ class DTTrainer(Trainer):
         steps, lr = [], 0.0
         for segments, lr in batches:
             steps.append(self.step(self._to_device(segments), lr))
-        by_step = {name: values.tolist() for name, values in self._step.by_name(steps).items()}
         where = "of this iteration. Lower `lr`, or set `grad_clip`."
-        require_finite(by_step, self.optimizer.weights, where)
-        return means(by_step) | {"default_optimizer_learning_rate": lr}
+        means = self._step.checked_means(self._step.by_name(steps), where)
+        return means | {"default_optimizer_learning_rate": lr}
 
     def losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Each head's loss, and their weighted sum."""
+        """Return each head's loss, and their weighted sum."""
         terms = losses(self.network, batch, self._coefficients)
         total = torch.stack([terms[head] * c for head, c in self._coefficients.items()]).sum()
         return {f"{head}_loss": term for head, term in terms.items()} | {TOTAL_LOSS: total}
 
     def step(self, batch: dict[str, Tensor], lr: float) -> Tensor:
-        """Return `losses` and the gradient's norm, without reading a value back from the device."""
+        """Take one optimiser step. Its metrics stay on the device, so nothing waits for a GPU."""
         self._lr.fill_(lr)
         return self._step(batch, batch["attention_masks"].sum())
 
@@ -166,16 +161,15 @@ class DTTrainer(Trainer):
 
     @torch.no_grad()
     def held_out_loss(self, segments: Segments | None) -> float:
-        """The action loss without dropout, over every learner's segments."""
+        """Return the action loss without dropout, over every learner's held-out segments."""
         self.network.eval()
         sums = self.optimizer.weights.new_zeros(2)
         for start in range(0, len(segments["t"]) if segments else 0, _HELD_OUT_AT_ONCE):
             part = slice(start, start + _HELD_OUT_AT_ONCE)
             batch = self._to_device({name: v[part] for name, v in (segments or {}).items()})
             count = batch["attention_masks"].sum()
-            sums += torch.stack(
-                [losses(self.network, batch, ["actions"])["actions"] * count, count]
-            )
+            loss = losses(self.network, batch, ["actions"])["actions"]
+            sums += torch.stack([loss * count, count])
         total, steps = self._collectives.sum(sums).tolist()
         return float(total / steps)
 

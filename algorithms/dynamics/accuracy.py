@@ -27,22 +27,23 @@ _OVERRIDABLE = ("actions_in_input_normalized", "clip_actions", "prediction_steps
 
 
 def errors(network: DynamicsNetwork, episodes: Iterable[Steps], k: int) -> dict[str, float]:
-    """Mean squared errors, 1 and `k` steps on from every step. NaN if no episode is that long.
+    """Return the mean squared errors of predicting 1 and `k` steps ahead from every step.
 
-    Each feature counts in units of its deviation in these episodes, so models can be compared.
+    Each feature is scaled by its standard deviation in these episodes, so that models can be
+    compared. An error is NaN if no episode is long enough.
     """
-    moments = RunningMeanStd.empty((network.features,))
+    obs_stats = RunningMeanStd.empty((network.features,))
     squares = collections.defaultdict[str, RunningMeanStd](RunningMeanStd.empty)
-    for steps in _blocks(episodes):
+    for steps in _chunks(episodes):
         obs = steps["obs"]
-        moments += RunningMeanStd.of(obs[steps["observed"]])
+        obs_stats += RunningMeanStd.of(obs[steps["observed"]])
         for ahead, (rows, predicted) in enumerate(_open_loop(network, steps, k), start=1):
-            for name in ["one_step_mse"] * (ahead == 1) + ["k_step_mse"] * (ahead == k):
-                squares[name] += RunningMeanStd.of((predicted - obs[rows + ahead]) ** 2)
-                squares[f"baseline_{name}"] += RunningMeanStd.of(
-                    (obs[rows] - obs[rows + ahead]) ** 2
-                )
-    variance = deviation_of(moments, network.embedding.continuous) ** 2
+            for name, distance in (("one_step_mse", 1), ("k_step_mse", k)):
+                if ahead == distance:
+                    actual = obs[rows + ahead]
+                    squares[name] += RunningMeanStd.of((predicted - actual) ** 2)
+                    squares[f"baseline_{name}"] += RunningMeanStd.of((obs[rows] - actual) ** 2)
+    variance = deviation_of(obs_stats, network.embedding.continuous) ** 2
     return {
         name: float((squares[name].mean / variance).mean()) if squares[name].count else np.nan
         for name in NAMES
@@ -51,13 +52,13 @@ def errors(network: DynamicsNetwork, episodes: Iterable[Steps], k: int) -> dict[
 
 @torch.no_grad()
 def _open_loop(network: DynamicsNetwork, steps: Steps, k: int) -> Iterator[tuple[Array, Array]]:
-    """For each distance up to `k`: the rows from which it can be checked, and the predictions."""
+    """For 1 to `k` steps ahead, yield the rows that have such a step, and its prediction."""
     obs, actions = network.tensor(steps["obs"]), network.tensor(steps["actions"])
-    starts, goes_on = np.flatnonzero(steps["first"]), has_successor(steps)
-    hidden, _ = network.hidden_states(obs, actions, starts, network.blank(len(starts)))
+    starts, continues = np.flatnonzero(steps["first"]), has_successor(steps)
+    hidden, _ = network.hidden_states(obs, actions, starts, network.initial_hidden(len(starts)))
     rows = np.arange(len(obs))
     for ahead in range(k):
-        kept = goes_on[rows + ahead]
+        kept = continues[rows + ahead]
         if not kept.any():
             return
         rows = rows[kept]
@@ -66,7 +67,7 @@ def _open_loop(network: DynamicsNetwork, steps: Steps, k: int) -> Iterator[tuple
         yield rows, obs.numpy()
 
 
-def _blocks(episodes: Iterable[Steps]) -> Iterator[Steps]:
+def _chunks(episodes: Iterable[Steps]) -> Iterator[Steps]:
     block, rows = [], 0
     for episode in episodes:
         block.append(episode)
@@ -80,7 +81,7 @@ def _blocks(episodes: Iterable[Steps]) -> Iterator[Steps]:
 def errors_on_dataset(
     document: dict[str, Any], data: str, overrides: Overrides, policy_id: str | None
 ) -> dict[str, Any]:
-    """Measure on all episodes. They are read as the training data was, unless overridden."""
+    """Measure a saved model on a whole dataset, read like its training data unless overridden."""
     network, saved = network_from(document), document["trained_with"]["settings"]
     if ObservationReader(network.spec.reading).graphs:
         raise InputError("A dataset cannot hold the Graph observations of this model's env.")

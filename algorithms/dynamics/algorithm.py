@@ -14,7 +14,7 @@ from rollcast.errors import InputError
 
 
 class DynamicsModule(NetworkModule):
-    """Takes embedded observations and coded actions, [time, sequence, ...], and a hidden state."""
+    """Takes embedded observations and encoded actions as [time, sequence, ...], and a state."""
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         inputs = (batch[name] for name in (Columns.OBS, Columns.ACTIONS, Columns.STATE_IN))

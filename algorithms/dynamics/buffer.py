@@ -19,7 +19,7 @@ Steps = dict[str, Array]
 
 
 def of_episode(obs: Array, actions: Array, rewards: Array) -> Steps:
-    """Of a whole episode whose last observation is not known."""
+    """Return the steps of a whole episode whose final observation is not known."""
     rows = np.arange(len(obs) + 1)
     columns = {"obs": obs, "actions": actions, "rewards": rewards}
     closed = {k: np.concatenate([v, v[-1:]], dtype=np.float32) for k, v in columns.items()}
@@ -27,51 +27,49 @@ def of_episode(obs: Array, actions: Array, rewards: Array) -> Steps:
 
 
 def has_successor(steps: Steps) -> Array:
-    """Which rows are followed by the observation that came next."""
+    """Return which rows are followed by the next observation of the same episode."""
     return np.append(steps["observed"][1:] & ~steps["first"][1:], False)
 
 
 class Transitions(NamedTuple):
-    lanes: list[Steps]
-    """Each env's steps."""
-    next_obs: Array
-    """For each row in which something is acted, lane by lane."""
+    by_env: list[Steps]
+    next_obs: Array  # the observation after each action, env by env
 
 
 def transitions(rollout: Rollout, network: DynamicsNetwork) -> Transitions:
-    columns, (length, envs) = rollout.columns, rollout.columns["valid"].shape
-    flat = {k: part.reshape(length * envs, *part.shape[2:]) for k, part in rollout.obs.items()}
-    obs = network.embedding.forward(_raw(flat)).reshape(length, envs, -1)
+    columns = rollout.columns
+    length, envs = columns["valid"].shape
+    obs = network.embedding.forward(_raw(rollout.flat_obs())).reshape(length, envs, -1)
     tails, tail = network.embedding.forward(_raw(rollout.tail_obs)), columns["tail"]
     next_obs = np.roll(obs, -1, 0)
     next_obs[tail >= 0] = tails[tail[tail >= 0]]
-    actions = network.actions.coded(columns["env_actions"]).reshape(length, envs, -1)
+    actions = network.actions.encode(columns["env_actions"]).reshape(length, envs, -1)
     ended = columns["terminateds"] | columns["truncateds"]
+    grid = {"obs": obs, "actions": actions, "rewards": columns["rewards"]}
 
-    lanes = []
+    by_env = []
     for env in range(envs):
         times = np.flatnonzero(columns["valid"][:, env])
-        times = times.repeat(1 + ended[times, env])  # an episode's last step, and its closing row
-        closes = np.diff(times, prepend=-1) == 0
-        steps = picked(
-            {"obs": obs, "actions": actions, "rewards": columns["rewards"]}, (times, env)
-        )
-        steps["obs"][closes] = next_obs[times[closes], env]
-        first = np.append(~columns[UNDER_WAY][0, env], closes)[:-1]
-        lanes.append(steps | {"first": first, "acted": ~closes, "observed": np.ones_like(closes)})
-    return Transitions(lanes, next_obs.swapaxes(0, 1)[columns["valid"].T])
+        times = times.repeat(1 + ended[times, env])  # an episode's last step gets a second row
+        is_final = np.diff(times, prepend=-1) == 0
+        steps = picked(grid, (times, env))
+        steps["obs"][is_final] = next_obs[times[is_final], env]
+        first = np.append(~columns[UNDER_WAY][0, env], is_final)[:-1]
+        flags = {"first": first, "acted": ~is_final, "observed": np.ones_like(is_final)}
+        by_env.append(steps | flags)
+    return Transitions(by_env, next_obs.swapaxes(0, 1)[columns["valid"].T])
 
 
 def _raw(features: Features) -> Features:
-    """A policy's normaliser moves, and steps in the buffer must stay comparable."""
+    """Undo normalising, since its statistics change and stored steps must stay comparable."""
     return features | {VECTOR: features[RAW_VECTOR]}
 
 
 class WindowBuffer:
-    """First in, first out. Each env has a lane, which is a ring of `capacity` rows."""
+    """Keeps each env's last `capacity` steps in a ring, and gives out windows of them."""
 
-    def __init__(self, lanes: int, capacity: int) -> None:
-        self.capacity, self._added = capacity, np.zeros(lanes, np.int64)
+    def __init__(self, num_envs: int, capacity: int) -> None:
+        self.capacity, self._added = capacity, np.zeros(num_envs, np.int64)
         self._columns: Steps = {}
 
     def __len__(self) -> int:
@@ -81,41 +79,41 @@ class WindowBuffer:
     def sizes(self) -> Array:
         return np.minimum(self._added, self.capacity)
 
-    def add(self, lane: int, steps: Steps) -> None:
+    def add(self, env: int, steps: Steps) -> None:
         count = len(steps["first"])
         kept = np.arange(count)[-self.capacity :]
         for name, rows in steps.items():
             if name not in self._columns:
                 shape = (len(self._added), self.capacity, *rows.shape[1:])
                 self._columns[name] = np.zeros(shape, rows.dtype)
-            self._columns[name][lane, (self._added[lane] + kept) % self.capacity] = rows[kept]
-        self._added[lane] += count
+            self._columns[name][env, (self._added[env] + kept) % self.capacity] = rows[kept]
+        self._added[env] += count
 
     def window_starts(self, length: int) -> Array:
-        """[window, (lane, place from its oldest row)] of every window within one episode."""
+        """Return (env, offset from its oldest step) for every window that is within one episode."""
         found = [np.zeros((0, 2), np.int64)]
-        for lane in np.flatnonzero(self.sizes >= length).tolist():
-            episodes = self._columns["first"][lane, self._slots(lane)].cumsum()
-            places = np.flatnonzero(episodes[length - 1 :] == episodes[: 1 - length])
-            found.append(np.stack([np.full_like(places, lane), places], 1))
+        for env in np.flatnonzero(self.sizes >= length).tolist():
+            episodes = self._columns["first"][env, self._slots(env)].cumsum()
+            offsets = np.flatnonzero(episodes[length - 1 :] == episodes[: 1 - length])
+            found.append(np.stack([np.full_like(offsets, env), offsets], 1))
         return np.concatenate(found)
 
     def windows(self, starts: Array, length: int) -> Steps:
-        """[window, time, ...], but for `hidden`, which is that before each window."""
-        lanes, places = starts.T
-        first = (self._added - self.sizes)[lanes] + places
+        """Return columns of [window, time, ...]. `hidden` is only the state before each window."""
+        envs, offsets = starts.T
+        first = (self._added - self.sizes)[envs] + offsets
         slots = (first[:, None] + np.arange(length)) % self.capacity
         return {
-            name: column[lanes, slots[:, 0]] if name == "hidden" else column[lanes[:, None], slots]
+            name: column[envs, slots[:, 0]] if name == "hidden" else column[envs[:, None], slots]
             for name, column in sorted(self._columns.items())
         }
 
     def contents(self) -> list[Steps]:
-        """Each lane's rows, oldest first. Added to an empty buffer, they rebuild this one."""
+        """Return each env's steps, oldest first. Adding them to an empty buffer restores it."""
         return [
-            {name: column[lane, self._slots(lane)] for name, column in self._columns.items()}
-            for lane in range(len(self._added))
+            {name: column[env, self._slots(env)] for name, column in self._columns.items()}
+            for env in range(len(self._added))
         ]
 
-    def _slots(self, lane: int) -> Array:
-        return np.arange(self._added[lane] - self.sizes[lane], self._added[lane]) % self.capacity
+    def _slots(self, env: int) -> Array:
+        return np.arange(self._added[env] - self.sizes[env], self._added[env]) % self.capacity

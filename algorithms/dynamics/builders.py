@@ -1,4 +1,4 @@
-"""Build a dynamics model, with its frozen encoder, for observations that a policy reads."""
+"""Builds a dynamics network for a policy's observations, with a frozen encoder if it needs one."""
 
 import dataclasses
 
@@ -12,7 +12,6 @@ from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import with_code
 from rollcast.policy.actor import Actor
-from rollcast.policy.actor_critic_policy import ActorCriticPolicy
 from rollcast.policy.policy import policy_from, read_policy
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import KIND, PolicySpec, layout
@@ -25,8 +24,11 @@ def build_network(settings: DynamicsSettings, source: PolicySpec, run_seed: int)
     if encoder is None and reader.places:
         encoder = FrozenEncoder()
     saved = encoder_actor(settings)
-    reading = _saved_trunk(saved.spec, source) if saved else _random_trunk(encoder, source, reader)
-    if reading.action_mask_source != "observation":  # then no part of an observation is a mask
+    if saved:
+        reading = _saved_encoder_spec(saved.spec, source)
+    else:
+        reading = _random_encoder_spec(encoder, source, reader)
+    if reading.action_mask_source != "observation":  # masks from elsewhere do not concern the model
         reading = dataclasses.replace(reading, action_mask_source="none")
     spec = DynamicsSpec(reading, encoder is not None, source.action_space, settings.model)
     seed = seeding.draw_seed(seeding.generator(run_seed, seeding.Stream.WEIGHTS, 1))
@@ -42,14 +44,12 @@ def build_network(settings: DynamicsSettings, source: PolicySpec, run_seed: int)
     return network
 
 
-def build_for_env(
-    settings: DynamicsSettings, source: PolicySpec, run_seed: int, recipe: EnvRecipe
-) -> DynamicsNetwork:
+def check_window_in_env(settings: DynamicsSettings, recipe: EnvRecipe) -> None:
     settings.check_window(recipe.longest_episode(), f"`{recipe.name}` ends them after")
-    return build_network(settings, source, run_seed)
 
 
 def encoder_actor(settings: DynamicsSettings) -> Actor | None:
+    """Load the saved policy whose trunk is the encoder, if the settings name one."""
     if not (settings.encoder and settings.encoder.path):
         return None
     return saved_actor("encoder", settings.encoder.path, settings.encoder.allow_code)
@@ -63,24 +63,22 @@ def saved_actor(setting: str, path: str, allow_code: bool) -> Actor:
         policy = policy_from(with_code(document, None, allow_code), np.random.default_rng(0))
     except InputError as error:
         raise InputError(f"`{setting}`: {error}") from None
-    assert isinstance(policy, ActorCriticPolicy)
+    assert isinstance(policy.actor, Actor)
     return policy.actor
 
 
-def _random_trunk(
+def _random_encoder_spec(
     encoder: FrozenEncoder | None, source: PolicySpec, reader: ObservationReader
 ) -> PolicySpec:
     model = ModelSettings()
     if encoder:
         if encoder.conv_filters is not None and not reader.images:
             raise InputError("`encoder.conv_filters` has no effect: the observation has no image.")
-        filters = (
-            source.model.conv_filters if encoder.conv_filters is None else encoder.conv_filters
-        )
+        filters = encoder.conv_filters
         model = model.replace(
             fcnet_hiddens=[encoder.features],
             fcnet_activation="relu",  # the inputs are not normalised, and tanh would saturate
-            conv_filters=filters,
+            conv_filters=source.model.conv_filters if filters is None else filters,
             conv_features=encoder.features,
             graph_features=encoder.features,
             graph_heads=1,
@@ -89,8 +87,8 @@ def _random_trunk(
     return dataclasses.replace(source, model=model, **plain)  # type: ignore[arg-type]
 
 
-def _saved_trunk(saved: PolicySpec, source: PolicySpec) -> PolicySpec:
-    def reading(spec: PolicySpec) -> dict[str, object]:
+def _saved_encoder_spec(saved: PolicySpec, source: PolicySpec) -> PolicySpec:
+    def preprocessing(spec: PolicySpec) -> dict[str, object]:
         return {
             "observation_space": layout(spec.observation_space),
             "action_mask_source: observation": spec.action_mask_source == "observation",
@@ -99,8 +97,8 @@ def _saved_trunk(saved: PolicySpec, source: PolicySpec) -> PolicySpec:
             "frame_stack": min(spec.frame_stack, saved.frame_stack),  # older frames can be left out
         }
 
-    for (name, needed), found in zip(reading(saved).items(), reading(source).values(), strict=True):
-        if needed != found:
+    for name, needed in preprocessing(saved).items():
+        if needed != (found := preprocessing(source)[name]):
             raise InputError(
                 f"The `encoder` does not fit the observations: it was trained with `{name}` "
                 f"{needed}, and here it is {found}."

@@ -27,11 +27,13 @@ class ForwardDynamicsModel(Model):
     def __init__(self, settings: ForwardDynamicsSettings, make_recipe: MakeRecipe) -> None:
         super().__init__(settings)
         recipe = make_recipe(settings.training_env()) if settings.env else None
-        self._source = source = sources.prepare(settings, recipe)
+        source_class = sources.DatasetSource if settings.reads_data else sources.EnvSource
+        source = source_class(settings, recipe)
         source.check_window(settings)
+        self._source = source
         self.network = source.network
         self.networks = {DEFAULT_POLICY: source.network}
-        if isinstance(source, sources.FromEnv):
+        if isinstance(source, sources.EnvSource):
             self.sampling = Sampling(
                 settings.sampling(),
                 source.recipe,
@@ -48,20 +50,20 @@ class ForwardDynamicsModel(Model):
 
     def trainer_specs(self) -> dict[str, TrainerSpec]:
         spec = self.network.spec
-        own = TrainerSpec(
+        trainer_spec = TrainerSpec(
             spec.reading.observation_space,
             spec.action_space,
             functools.partial(DynamicsNetwork, spec),
             functools.partial(ForwardDynamicsTrainer, sha256=self._source.sha256),
         )
-        return {DEFAULT_POLICY: own}
+        return {DEFAULT_POLICY: trainer_spec}
 
     def set_weights(self, weights: dict[str, Weights]) -> None:
         before = read_weights(self.network.embedding)
         super().set_weights(weights)
         after = read_weights(self.network.embedding)
         if any((before[name] != after[name]).any() for name in before):
-            vars(self).pop("_held_out", None)  # the old encoder embedded them
+            vars(self).pop("_held_out", None)  # they were embedded by the old encoder
 
     def after_update(self, learner_metrics: dict[str, Any]) -> dict[str, Any]:
         return self._errors()
@@ -104,7 +106,7 @@ class ForwardDynamicsModel(Model):
             )
 
     def _example(self) -> dict[str, Any]:
-        """For the report: a held-out episode's start, and what is predicted from its first step."""
+        """Return a held-out episode's start and its open-loop prediction, for the report."""
         with runtime.reproducible(0):
             steps = max(self._held_out, key=lambda episode: len(episode["obs"]))
             count = min(max(int(steps["observed"].sum()) - 1, 1), _EXAMPLE_STEPS)

@@ -29,15 +29,14 @@ from rollcast.preprocessing.spec import PolicySpec, check_same, layout
 
 KIND = "dynamics"
 _ROWS_AT_ONCE = 256
-# Without a least scale, whatever never varies would have a likelihood without bound.
-LEAST_LOG_SCALE = -3.0
+# Without a minimum scale, a constant feature would have an unbounded likelihood.
+MIN_LOG_SCALE = -3.0
 _SCALE_SPEED = 10.0  # at Adam's rate alone, a scale would need thousands of steps to fit
 
 
 @dataclasses.dataclass(frozen=True)
 class DynamicsSpec:
-    reading: PolicySpec
-    """How observations are read, and with `has_encoder` the trunk that embeds them."""
+    reading: PolicySpec  # how observations are preprocessed, and the encoder's layers
     has_encoder: bool
     action_space: Space
     model: DynamicsNetworkSettings
@@ -80,7 +79,9 @@ class DynamicsSpec:
 
 
 class Embedding(nn.Module):
-    normalizer: Tensor  # as `Actor.normalizer`, for a saved policy's trunk
+    """Turns observations into the flat vector that the model predicts. It is never trained."""
+
+    normalizer: Tensor  # the `Actor.normalizer` of the saved policy that the trunk is from
 
     def __init__(self, spec: PolicySpec, has_encoder: bool) -> None:
         super().__init__()
@@ -94,7 +95,7 @@ class Embedding(nn.Module):
 
     @torch.no_grad()
     def forward(self, features: Features) -> Array:
-        """Takes rows as a policy recalled them, of whose stacks it uses the newest frames."""
+        """Embed a policy's inputs. Of a frame stack, only the newest frames may be needed."""
         newest = {key: features[key] for key in self._read.graphs}
         for key, width in self._widths.items():
             unused = features[key].shape[-1] - width * self._spec.frame_stack
@@ -112,13 +113,13 @@ class Embedding(nn.Module):
             parts.append(self.trunk(inputs).features.numpy(force=True))
         return np.concatenate(parts)
 
-    def of_raw(self, observations: list[Any]) -> Array:
-        """Of an episode's first observations, as the env gave them."""
+    def embed_raw(self, observations: list[Any]) -> Array:
+        """Embed an episode's observations from its first on, as the env gave them."""
         seen = [self._read(observation) for observation in observations]
-        return self._of_episode({key: np.array([each[key] for each in seen]) for key in seen[0]})
+        return self._embed_episode({key: np.array([each[key] for each in seen]) for key in seen[0]})
 
-    def of_flat(self, rows: Array) -> Array:
-        """Of an episode from a dataset, in which even images are columns of one vector."""
+    def embed_flat(self, rows: Array) -> Array:
+        """Embed an episode from a dataset, in which even images are columns of one vector."""
         parts = leaves(self._spec.observation_space)
         stops = np.cumsum([flattener(part).size for part in parts.values()])
         columns = dict(zip(parts, np.split(rows, stops[:-1], axis=1), strict=True))
@@ -128,9 +129,9 @@ class Embedding(nn.Module):
             features[key] = image(frames, (len(rows),))
         has_mask = self._spec.action_mask_source == "observation"
         rest = [part for place, part in columns.items() if not (has_mask and place[0] == MASK_KEY)]
-        return self._of_episode(features | {VECTOR: np.concatenate([rows[:, :0], *rest], 1)})
+        return self._embed_episode(features | {VECTOR: np.concatenate([rows[:, :0], *rest], 1)})
 
-    def _of_episode(self, frames: Features) -> Array:
+    def _embed_episode(self, frames: Features) -> Array:
         steps = np.arange(len(frames[VECTOR]))
         earlier = [(steps - age).clip(0) for age in reversed(range(self._spec.frame_stack))]
         stacks = {
@@ -139,12 +140,12 @@ class Embedding(nn.Module):
         return self.forward(frames | stacks)
 
 
-def bounded(log_scale: Tensor, least: float = LEAST_LOG_SCALE) -> Tensor:
-    return least + functional.softplus(log_scale - least)
+def _bounded(log_scale: Tensor) -> Tensor:
+    return MIN_LOG_SCALE + functional.softplus(log_scale - MIN_LOG_SCALE)
 
 
-class Scale(nn.Module):
-    """The mean and deviation of a quantity. Categories, and what never varies, keep their size."""
+class Standardizer(nn.Module):
+    """Standardises a quantity. One-hot features and constant ones are not rescaled."""
 
     mean: Tensor
     deviation: Tensor
@@ -155,28 +156,28 @@ class Scale(nn.Module):
         self.register_buffer("mean", torch.zeros(len(continuous)))
         self.register_buffer("deviation", torch.ones(len(continuous)))
 
-    def follow(self, moments: RunningMeanStd) -> None:
-        self.mean.copy_(torch.from_numpy(np.where(self._continuous, moments.mean, 0)))
-        self.deviation.copy_(torch.from_numpy(deviation_of(moments, self._continuous)))
+    def set_stats(self, stats: RunningMeanStd) -> None:
+        self.mean.copy_(torch.from_numpy(np.where(self._continuous, stats.mean, 0)))
+        self.deviation.copy_(torch.from_numpy(deviation_of(stats, self._continuous)))
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) / self.deviation
 
     def gaussian(self, outputs: Tensor) -> Gaussian:
-        """From a standardised mean and log-scale, in the quantity's own units."""
+        """Turn a standardised mean and log-scale into a Gaussian in the quantity's units."""
         mean, log_scale = outputs.chunk(2, -1)
         return Gaussian(
-            self.mean + self.deviation * mean, self.deviation.log() + bounded(log_scale)
+            self.mean + self.deviation * mean, self.deviation.log() + _bounded(log_scale)
         )
 
 
-def deviation_of(moments: RunningMeanStd, continuous: Array) -> Array:
-    spread = np.sqrt(moments.variance)
-    return np.where(continuous & (spread > 1e-6 * np.abs(moments.mean) + 1e-12), spread, 1)
+def deviation_of(stats: RunningMeanStd, continuous: Array) -> Array:
+    spread = np.sqrt(stats.variance)
+    return np.where(continuous & (spread > 1e-6 * np.abs(stats.mean) + 1e-12), spread, 1)
 
 
-class ActionKind(nn.Module):
-    """The model's actions are rows of floats: a Box's values, bits, or the indices of choices."""
+class ActionCodec(nn.Module):
+    """Encodes actions as rows of floats (a Box's values, bits or indices), and predicts them."""
 
     def __init__(self, space: Space) -> None:
         super().__init__()
@@ -187,10 +188,10 @@ class ActionKind(nn.Module):
             self._sizes = np.ravel(sizes).tolist()
         self.columns = math.prod(space.shape or ())
         self.inputs = sum(self._sizes) or self.columns
-        self.outputs = self.inputs * (1 + self._is_box)
-        self.scale = Scale(np.full(self.columns, self._is_box))
+        self.outputs = 2 * self.inputs if self._is_box else self.inputs
+        self.scale = Standardizer(np.full(self.columns, self._is_box))
 
-    def coded(self, env_actions: Array) -> Array:
+    def encode(self, env_actions: Array) -> Array:
         return np.asarray(env_actions - self._start, np.float32).reshape(-1, self.columns)
 
     def forward(self, actions: Tensor) -> Tensor:
@@ -205,12 +206,12 @@ class ActionKind(nn.Module):
         return self.scale.gaussian(outputs) if self._is_box else Bernoulli(outputs)
 
     def target(self, actions: Tensor) -> Tensor:
-        """As `distribution` takes them."""
+        """Convert encoded actions to the type that the distribution's `log_prob` takes."""
         return actions.long() if self._sizes else actions
 
 
 class GaussianMixture:
-    """Of one number in each row: p(x) = Σ softmax(logits)ₖ N(x; meanₖ, scaleₖ²)."""
+    """A distribution over one number a row: p(x) = Σ softmax(logits)ₖ N(x; meanₖ, scaleₖ²)."""
 
     def __init__(self, logits: Tensor, means: Tensor, log_scales: Tensor) -> None:
         self._log_weights, self._means = logits.log_softmax(-1), means
@@ -234,15 +235,16 @@ class Prediction(NamedTuple):
 
 
 class DynamicsNetwork(nn.Module):
-    """Takes embedded observations and coded actions, and predicts in their own units."""
+    """Predicts the next observation, the next action and the reward, in their original units."""
 
     def __init__(self, spec: DynamicsSpec, seed: int = 0) -> None:
         super().__init__()
         self.spec, model = spec, spec.model
         with reproducible(seed):
             self.embedding = Embedding(spec.reading, spec.has_encoder)
-            self.actions = ActionKind(spec.action_space)
-            self.features = len(continuous := self.embedding.continuous)
+            self.actions = ActionCodec(spec.action_space)
+            continuous = self.embedding.continuous
+            self.features = len(continuous)
             self.before = MLP(self.features + self.actions.inputs, model.fcnet_hiddens, "silu")
             self.rnn = nn.GRU(self.before.features, model.cell_size)
             self.after = MLP(self.before.features + model.cell_size, model.fcnet_hiddens, "silu")
@@ -252,40 +254,42 @@ class DynamicsNetwork(nn.Module):
             with torch.no_grad():  # components that start alike would stay alike
                 means = self.heads.bias[-reward:].chunk(3)[1]
                 means.copy_(torch.linspace(-1, 1, len(means) + 2)[1:-1])
-        # The same in every state: one that varied would give up on the rare ones, by widening.
+        # One scale for all states: a state-dependent one would widen on rare states, not fit them.
         is_learned = model.obs_scale == "learned"
         self.obs_scale = nn.Parameter(torch.zeros(self.features)) if is_learned else None
-        self.obs, self.change = Scale(continuous), Scale(continuous)
-        self.reward = Scale(np.ones(1, bool))
+        self.obs, self.change = Standardizer(continuous), Standardizer(continuous)
+        self.reward = Standardizer(np.ones(1, bool))
 
     @property
-    def scales(self) -> dict[str, Scale]:
-        own = {"obs": self.obs, "change": self.change, "rewards": self.reward}
-        return own | {"actions": self.actions.scale}
+    def scales(self) -> dict[str, Standardizer]:
+        actions = self.actions.scale
+        return {"obs": self.obs, "change": self.change, "rewards": self.reward, "actions": actions}
 
     def forward(self, obs: Tensor, actions: Tensor, hidden: Tensor) -> Prediction:
         """`obs` and `actions` are [time, sequence, ...], and `hidden` is from before the first."""
         x = self._inputs(obs, actions)
-        states = self._recur(x, hidden)
+        states = self._run_gru(x, hidden)
         outputs = self.heads(self.after(torch.cat([x, states], -1))).flatten(0, 1)
-        of_obs, of_action, of_reward = outputs.split(self._splits, -1)
-        logits, means, log_scales = of_reward.chunk(3, -1)
+        obs_outputs, action_outputs, reward_outputs = outputs.split(self._splits, -1)
+        logits, means, log_scales = reward_outputs.chunk(3, -1)
         center, unit = self.reward.mean, self.reward.deviation
-        reward = GaussianMixture(logits, center + unit * means, unit.log() + bounded(log_scales))
-        observation = self._observation(obs.flatten(0, 1), of_obs)
-        return Prediction(observation, self.actions.distribution(of_action), reward, states[-1])
+        reward = GaussianMixture(logits, center + unit * means, unit.log() + _bounded(log_scales))
+        observation = self._observation(obs.flatten(0, 1), obs_outputs)
+        return Prediction(
+            observation, self.actions.distribution(action_outputs), reward, states[-1]
+        )
 
     def step(self, obs: Tensor, actions: Tensor, hidden: Tensor) -> Prediction:
-        """One step from each row."""
+        """Predict one step from each row."""
         return self.forward(obs[None], actions[None], hidden)
 
     @torch.no_grad()
     def hidden_states(
         self, obs: Tensor, actions: Tensor, starts: Array, initial: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The state before each row, and after each of the sequences that begin at `starts`.
+        """Return the hidden state before each row, and after each sequence.
 
-        All sequences advance together, and none is padded.
+        The sequences begin at the rows `starts`. They advance together, without padding.
         """
         x, weights = self._inputs(obs, actions), list(self.rnn.parameters())
         lengths = np.diff(starts, append=len(x))
@@ -299,17 +303,16 @@ class DynamicsNetwork(nn.Module):
             states[:count] = gru_cell(x[rows], states[:count], weights, torch)
         return before, torch.empty_like(states).index_copy_(0, longest_first, states)
 
-    def blank(self, count: int) -> Tensor:
-        """The hidden state before an episode."""
+    def initial_hidden(self, count: int) -> Tensor:
         return self.heads.weight.new_zeros(count, self.spec.model.cell_size)
 
     def tensor(self, array: Array) -> Tensor:
         return to_tensor(array, self.heads.weight.device)
 
-    def _recur(self, x: Tensor, hidden: Tensor) -> Tensor:
+    def _run_gru(self, x: Tensor, hidden: Tensor) -> Tensor:
         if isinstance(x.shape[1], int):
             return cast(Tensor, self.rnn(x, hidden[None])[0])
-        # While being compiled: torch's GRU would fix the number of sequences.
+        # The step is being traced, and torch's GRU would make the number of sequences a constant.
         states, weights = [hidden], list(self.rnn.parameters())
         for step in x.unbind():
             states.append(gru_cell(step, states[-1], weights, torch))
@@ -319,8 +322,8 @@ class DynamicsNetwork(nn.Module):
         return self.before.forward(torch.cat([self.obs(obs), self.actions(actions)], -1))
 
     def _observation(self, obs: Tensor, outputs: Tensor) -> Gaussian:
-        """The network gives the change, in units of a usual change."""
+        """The outputs are the change in the observation, in standard deviations of a change."""
         unit, fixed = self.change.deviation, self.spec.model.obs_scale
         if self.obs_scale is None:
             return Gaussian(obs + unit * outputs, (float(fixed) * self.obs.deviation).log())
-        return Gaussian(obs + unit * outputs, unit.log() + bounded(_SCALE_SPEED * self.obs_scale))
+        return Gaussian(obs + unit * outputs, unit.log() + _bounded(_SCALE_SPEED * self.obs_scale))

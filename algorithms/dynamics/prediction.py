@@ -12,13 +12,13 @@ from rollcast.algorithms.dynamics.network import DynamicsNetwork, DynamicsSpec
 from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import with_code
 from rollcast.nn.weights import write_weights
-from rollcast.policy.policy import read_policy
+from rollcast.policy.policy import check_finite_observation, read_policy
 from rollcast.preprocessing.observations import flattener
 from rollcast.preprocessing.spaces import Array, Space
 
 
 class Trajectory(NamedTuple):
-    """One entry for each action: the observation and the reward that are expected to follow it."""
+    """The observation and the reward that are predicted to follow each action."""
 
     observations: Array
     rewards: Array
@@ -46,7 +46,7 @@ class DynamicsModel:
         return self._network.spec.action_space
 
     def embed(self, observation: Any) -> Array:
-        """An episode's first observation, in the terms of `predict`'s results.
+        """Convert an episode's first observation to the form in which `predict` returns them.
 
         A Box stays as it is. Anything else becomes one vector: the encoder's features, or the
         observation's parts side by side, with categories one-hot.
@@ -55,16 +55,15 @@ class DynamicsModel:
 
     def predict(self, observation: Any, actions: Sequence[Any]) -> Trajectory:
         """From an episode's first observation, take `actions` and follow the predicted means."""
-        predicted = imagine(self._network, self._embedded(observation)[0], self._coded(actions))
+        predicted = imagine(self._network, self._embedded(observation)[0], self._encoded(actions))
         return Trajectory(self._shaped(predicted.observations), predicted.rewards)
 
     def _embedded(self, observation: Any) -> Array:
-        embedded = self._network.embedding.of_raw([observation])
-        if not np.isfinite(embedded).all():
-            raise InputError("The observation holds a NaN or an infinity.")
+        embedded = self._network.embedding.embed_raw([observation])
+        check_finite_observation(embedded)
         return embedded
 
-    def _coded(self, actions: Any) -> Array:
+    def _encoded(self, actions: Any) -> Array:
         space = self.action_space
         if not (isinstance(actions, Sequence) or np.ndim(actions)) or not len(actions):
             raise InputError("`actions` should be a list of at least one action.")
@@ -72,9 +71,9 @@ class DynamicsModel:
             if not np.isfinite(flattener(space, f"action at index {index}")(action)).all():
                 raise InputError(f"The action at index {index} holds a NaN or an infinity.")
         taken = np.array(actions)
-        if isinstance(space, spaces.Box):  # as in training, where the env got nothing else
+        if isinstance(space, spaces.Box):  # the actions in training were clipped too
             taken = taken.clip(space.low, space.high)
-        return self._network.actions.coded(taken)
+        return self._network.actions.encode(taken)
 
     def _shaped(self, rows: Array) -> Array:
         space = self.observation_space
@@ -84,8 +83,9 @@ class DynamicsModel:
 
 @torch.no_grad()
 def imagine(network: DynamicsNetwork, start: Array, actions: Array) -> Trajectory:
-    """`predict`, from an embedded observation and coded actions."""
-    obs, hidden, steps = network.tensor(start)[None], network.blank(1), []
+    """Predict open loop from an embedded observation, taking these encoded actions."""
+    obs, hidden = network.tensor(start)[None], network.initial_hidden(1)
+    steps = []
     for action in network.tensor(actions):
         prediction = network.step(obs, action[None], hidden)
         obs, hidden = prediction.observation.mean, prediction.hidden

@@ -15,27 +15,24 @@ from rollcast.settings.schedules import Schedule
 
 AtLeastTwo = Annotated[Count, Field(ge=2)]
 _HELD_OUT_FRACTION = 0.1
-_ONLY_IN_AN_ENV = (
-    "acting_policy",
-    "action_mask_source",
-    "evaluation_duration",
-    "evaluation_config",
-)
+_ENV_ONLY = ("acting_policy", "action_mask_source", "evaluation_duration", "evaluation_config")
 
 
 class FrozenEncoder(Settings):
     path: str | None = None
-    """A saved actor-critic, whose trunk is used without its memory. Without it: random features."""
+    """A saved actor-critic whose trunk, without its memory, is the encoder. By default, random."""
     allow_code: bool = False
     """Import the `custom_encoder` that the saved policy names."""
     features: PositiveInt = 128
-    """Random features: how many there are of the vector, and of each image and graph."""
+    """The number of random features for the vector, and for each image and each graph."""
     conv_filters: Filters | None = None
-    """Random features: the convolutions. By default PPO's own, or the Nature CNN's."""
+    """The convolutions of a random encoder. By default the policy's, or else the Nature CNN's."""
 
     @classmethod
     def from_short_form(cls, value: object) -> object:
-        return {} if value == "random" else {"path": value} if isinstance(value, str) else value
+        if value == "random":
+            return {}
+        return {"path": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _options_are_of_one_kind(self) -> Self:
@@ -53,45 +50,46 @@ class DynamicsNetworkSettings(Settings):
     cell_size: PositiveInt = 64
     """The width of the GRU's hidden state."""
     obs_scale: Literal["learned"] | Positive = "learned"
-    """The scale of the next observation's Gaussian: `learned`, or so many standard deviations."""
+    """The scale of the next observation's Gaussian: `learned`, or fixed in standard deviations."""
     reward_components: PositiveInt = 3
-    """Gaussians in the reward's mixture."""
+    """The number of Gaussians in the mixture that predicts the reward."""
 
 
 class DynamicsModelSettings(Settings):
     own_sections: ClassVar[dict[str, list[str]]] = {"model": ["model", "encoder"]}
 
     model: DynamicsNetworkSettings = Field(default_factory=DynamicsNetworkSettings)
-    """The dynamics model."""
+    """The settings of the dynamics model's network."""
     encoder: Annotated[FrozenEncoder | None, BeforeValidator(FrozenEncoder.from_short_form)] = None
-    """`random`, or a saved policy's path. By default none, and `random` for images and graphs."""
+    """A frozen encoder of observations: `random`, or a saved policy's path. By default there is
+    none, unless there are images or graphs, which get `random`."""
 
 
 class DynamicsSettings(DynamicsModelSettings):
     obs_loss_coef: NonNegative = 1.0
     """The weight of the next observation's negative log-likelihood."""
     action_loss_coef: NonNegative = 1.0
-    """That of the next action's."""
+    """The weight of the next action's negative log-likelihood."""
     reward_loss_coef: NonNegative = 1.0
-    """That of the reward's."""
+    """The weight of the reward's negative log-likelihood."""
     buffer_size: AtLeastTwo = 32_768
-    """Steps that each learner keeps, shared evenly among its envs."""
+    """The number of steps in each learner's replay buffer, shared evenly among its envs."""
     window_length: AtLeastTwo = 8
-    """Consecutive steps in a window. All but the last are inputs."""
+    """The length of the sequences (windows) to train on. All steps but the last are inputs."""
     minimum_dataset_size: AtLeastTwo = 128
-    """Training waits until the learners hold this many steps,"""
+    """The model is not trained until the learners' buffers hold this many steps in all."""
     minimum_new_data_count: Count = 0
-    """and until this many have come since it last ran."""
+    """The model is not trained again until this many new steps have been added."""
     max_epochs: PositiveInt = 4
-    """It then draws windows this many times."""
+    """The number of epochs each time that the model is trained. Each samples new windows."""
     windows_per_epoch: PositiveInt = 512
-    """The most windows that each learner draws for an epoch, none twice."""
+    """The most windows that each learner samples for an epoch, without replacement."""
     windows_per_update: PositiveInt = 64
-    """Windows per learner in one optimiser step."""
+    """The minibatch size: windows per learner in one optimiser step."""
     lr: Schedule = 1e-3
     """Adam's learning rate for the model. Takes a schedule."""
     grad_clip: Positive | None = 10.0
-    """The largest global norm of the model's gradient."""
+    """Clip the model's gradient to this global norm."""
 
     @model_validator(mode="after")
     def _something_is_learned(self) -> Self:
@@ -105,7 +103,7 @@ class DynamicsSettings(DynamicsModelSettings):
         return self
 
     def check_window(self, longest: int | None, source: str) -> None:
-        """An episode's last observation is a step of a window too."""
+        """Refuse a window longer than the `longest` episode, counting its final observation."""
         if longest and self.window_length > longest + 1:
             raise InputError(
                 f"`window_length` ({self.window_length}) is longer than every episode: {source} "
@@ -113,31 +111,31 @@ class DynamicsSettings(DynamicsModelSettings):
             )
 
     def check_buffer(self, envs: int, learners: int) -> None:
-        """Each env has an equal part of its learner's buffer."""
+        """Refuse a buffer that is too small. Each env gets an equal part of its learner's."""
         learners = max(learners, 1)
         fewest, more = divmod(envs, learners)
-        lanes = [fewest + (rank < more) for rank in range(learners)]
-        if self.window_length > (each := self.buffer_size // lanes[0]):
-            shared = f", which leaves {each} for each of {lanes[0]} envs" if lanes[0] > 1 else ""
+        counts = [fewest + (rank < more) for rank in range(learners)]
+        if self.window_length > (each := self.buffer_size // counts[0]):
+            shared = f", which leaves {each} for each of {counts[0]} envs" if counts[0] > 1 else ""
             raise ValueError(
                 f"`window_length` ({self.window_length}) is longer than the buffer: `buffer_size` "
                 f"is {self.buffer_size}{shared}."
             )
-        if self.minimum_dataset_size > (held := sum(self.buffer_size // n * n for n in lanes)):
+        if self.minimum_dataset_size > (held := sum(self.buffer_size // n * n for n in counts)):
             raise ValueError(
                 f"`minimum_dataset_size` ({self.minimum_dataset_size}) would never be reached: "
                 f"`buffer_size` lets the learners hold {held} steps."
             )
 
 
-class _Rewarding(Settings):
+class _RewardWeights(Settings):
     weight: Schedule
-    """The weight of the intrinsic reward, whose deviation in a batch is 1. Takes a schedule."""
+    """The weight of the intrinsic reward, which is standardised per batch. Takes a schedule."""
     env_reward_weight: Schedule = 1.0
     """The weight of the env's reward, after its normalisation. Takes a schedule."""
 
 
-class CuriositySettings(DynamicsSettings, _Rewarding):
+class CuriositySettings(DynamicsSettings, _RewardWeights):
     @model_validator(mode="after")
     def _observations_are_learned(self) -> Self:
         if not self.obs_loss_coef:
@@ -149,13 +147,13 @@ class CuriositySettings(DynamicsSettings, _Rewarding):
 
 class DynamicsSourceSettings(Settings):
     acting_policy: str | None = None
-    """In an env: a saved actor-critic that samples the actions. By default, they are random."""
+    """A saved actor-critic that samples the actions in the env. By default, they are random."""
     allow_code: bool = False
-    """Import the `custom_encoder` that it names."""
+    """Import the `custom_encoder` that `acting_policy` names."""
     policy_id: str | None = None
-    """From a dataset of several policies: whose episodes to learn from."""
+    """The policy whose episodes to learn from, if the dataset holds several."""
     prediction_steps: PositiveInt = 10
-    """The k of `k_step_mse`."""
+    """How many steps ahead the model predicts for the metric `k_step_mse`."""
 
 
 class ForwardDynamicsSettings(
@@ -193,11 +191,10 @@ class ForwardDynamicsSettings(
 
     @model_validator(mode="after")
     def _options_fit_the_source(self) -> Self:
-        unused = dict.fromkeys(
-            ("evaluation_interval", "info_metrics", "bf16"), "on ForwardDynamics"
-        )
+        names = ["evaluation_interval", "info_metrics", "bf16"]
+        unused = dict.fromkeys(names, "on ForwardDynamics")
         if self.reads_data:
-            names = [*sections.RunnerSettings.names(), *_ONLY_IN_AN_ENV]
+            names = [*sections.RunnerSettings.names(), *_ENV_ONLY]
             unused |= dict.fromkeys(names, "with a dataset")
         else:
             names = [*sections.OfflineDataSettings.names(), "policy_id"]
@@ -221,16 +218,13 @@ class ForwardDynamicsSettings(
         return self
 
     def sampling(self) -> SamplingSettings:
-        """The settings for the env runners, and for reading observations as those do."""
-        groups = (
-            sections.EnvironmentSettings,
-            sections.ObservationSettings,
-            sections.RunnerSettings,
-        )
-        names = [name for group in groups for name in group.names()] + ["seed"]
-        names += [] if self.reads_data else ["num_learners", "train_batch_size_per_learner"]
-        own = {name: getattr(self, name) for name in names}
-        return SamplingSettings.parse(own | {"clip_rewards": False})
+        """Return the settings for the env runners. Their preprocessing applies to a dataset too."""
+        names = [*sections.EnvironmentSettings.names(), *sections.ObservationSettings.names()]
+        names += [*sections.RunnerSettings.names(), "seed"]
+        if not self.reads_data:
+            names += ["num_learners", "train_batch_size_per_learner"]
+        values = {name: getattr(self, name) for name in names}
+        return SamplingSettings.parse(values | {"clip_rewards": False})
 
     @property
     def iteration_length(self) -> int:

@@ -26,55 +26,57 @@ from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import PolicySpec, layout
 from rollcast.training.collectives import Collectives
 from rollcast.training.collector import Collector
+from rollcast.training.minibatches import EpisodeOrder
 
-_HELD_OUT_STEPS = 10_000  # of a dataset, since they are measured in every iteration
-_LONGEST_HELD_OUT = 1000  # of an env's episodes
+_HELD_OUT_STEPS = 10_000  # the most to use of a dataset, as every iteration measures them
+_LONGEST_HELD_OUT = 1000  # steps of one held-out episode in an env
 _STEPS_AT_ONCE = 100
-_NEVER_REACHED = 2**31  # an iteration, so that no run trains on these envs' streams
+_NEVER_REACHED = 2**31  # an iteration whose env seeds no run trains on
 
 
 def open_data(
     settings: ForwardDynamicsSettings, known: Spaces | None, quietly: bool = False
 ) -> tuple[TrainingSet, str]:
-    """The episodes, fitted to the `known` spaces or to their own, and their checksum."""
+    """Return the episodes, converted to the `known` spaces if there are any, and their hash."""
     dataset = Dataset.open(settings.input_config, quietly)
     names, name = list(dataset.policies), settings.policy_id
     if name not in names and (name is not None or len(names) > 1):
         raise InputError(f"`policy_id` should be one of the data's: {', '.join(names)}.")
-    episodes = dataset.policies[name := name or names[0]]
-    own = Dataset({name: episodes}, dataset.formats, dataset.files)
-    observations, actions = choose_spaces(own, settings, known)[name]
+    name = name or names[0]
+    episodes = dataset.policies[name]
+    selected = Dataset({name: episodes}, dataset.formats, dataset.files)
+    observations, actions = choose_spaces(selected, settings, known)[name]
     are_stated = known or settings.action_space or episodes.summary.spaces
     if isinstance(actions, spaces.Box) and not (are_stated or settings.actions_in_input_normalized):
         actions = spaces.Box(-np.inf, np.inf, actions.shape)  # the data's range is no limit
-    tell: Any = (lambda _: None) if quietly else notices.warning
-    data = TrainingSet(episodes, settings, (observations, actions), tell, scales_actions=False)
+    notify: Any = (lambda _: None) if quietly else notices.warning
+    data = TrainingSet(episodes, settings, (observations, actions), notify, scales_actions=False)
     return data, episodes.summary.sha256
 
 
 def read_episode(data: TrainingSet, episode: int, network: DynamicsNetwork) -> Steps:
     obs, actions, rewards = data.read(episode)
-    coded = actions.reshape(len(obs), -1)
-    return of_episode(network.embedding.of_flat(obs), coded, rewards)
+    encoded = actions.reshape(len(obs), -1)
+    return of_episode(network.embedding.embed_flat(obs), encoded, rewards)
 
 
-class Replay:
-    """Plays one learner's episodes again and again as an env would, in a new order on each pass.
+class EpisodeReplay:
+    """Replays one learner's episodes step by step, as an env would give them.
 
-    The buffer's hidden states are so never older than the buffer is long.
+    The buffer is refilled in this way so that the hidden states stored in it stay recent.
     """
 
     def __init__(
         self, data: TrainingSet, network: DynamicsNetwork, collectives: Collectives
     ) -> None:
-        self._data, self._network, self._rank = data, network, collectives.rank
-        self._share = data.share(collectives.rank, collectives.size)
+        self._data, self._network = data, network
+        self._order = EpisodeOrder(data.share(collectives.rank, collectives.size), collectives.rank)
         self.position = (0, 0)  # episodes finished over all passes, and steps into the next
-        self._orders: dict[tuple[int, int], Any] = {}
-        self._present: tuple[int, Steps] | None = None
+        self._current: tuple[int, Steps] | None = None
 
     def take(self, count: int, seed: int) -> Steps:
-        parts, (finished, start) = [], self.position
+        finished, start = self.position
+        parts = []
         while count:
             episode = self._episode(finished, seed)
             length = len(episode["obs"]) - 1
@@ -85,26 +87,28 @@ class Replay:
         self.position = (finished, start)
         return joined(parts)
 
-    def forget(self) -> None:
-        """After the encoder's weights have changed."""
-        self._present = None
+    def drop_embeddings(self) -> None:
+        """Call this after the encoder's weights have changed."""
+        self._current = None
 
     def _episode(self, finished: int, seed: int) -> Steps:
-        passes, place = divmod(finished, len(self._share))
-        if (seed, passes) not in self._orders:
-            rng = seeding.generator(seed, seeding.Stream.DATA_ORDER, self._rank, passes)
-            self._orders = {(seed, passes): rng.permutation(self._share)}
-        number = int(self._orders[seed, passes][place])
-        if self._present is None or self._present[0] != number:
-            self._present = (number, read_episode(self._data, number, self._network))
-        return self._present[1]
+        number = self._order.episode_at(finished, seed)
+        if self._current is None or self._current[0] != number:
+            self._current = (number, read_episode(self._data, number, self._network))
+        return self._current[1]
 
 
-@dataclasses.dataclass(frozen=True)
-class FromData:
-    network: DynamicsNetwork
-    data: TrainingSet
-    sha256: str
+class DatasetSource:
+    def __init__(self, settings: ForwardDynamicsSettings, recipe: EnvRecipe | None) -> None:
+        env_spaces = None
+        if recipe:
+            with contextlib.closing(recipe.make()) as env:
+                env_spaces = (env.observation_space, env.action_space)
+        self.data, self.sha256 = open_data(settings, env_spaces)
+        spec = PolicySpec.of(settings.sampling(), *self.data.spaces)
+        spec = _with_encoder_preprocessing(settings, spec)
+        _random_actor(spec)  # refuses image settings where there is no image
+        self.network = builders.build_network(settings, spec, settings.run_seed)
 
     def check_window(self, settings: ForwardDynamicsSettings) -> None:
         learners = max(settings.num_learners, 1)
@@ -119,36 +123,39 @@ class FromData:
         return [read_episode(self.data, e, self.network) for e in episodes[:count].tolist()]
 
 
-@dataclasses.dataclass(frozen=True)
-class FromEnv:
-    network: DynamicsNetwork
-    actor: Actor
-    settings: ForwardDynamicsSettings
-    recipe: EnvRecipe
-
-    @property
-    def sha256(self) -> str | None:
-        """The hash of the acting policy's weights, which decide what the data is."""
-        weights = read_weights(self.actor.network)
-        return digest(weights) if self.settings.acting_policy else None
+class EnvSource:
+    def __init__(self, settings: ForwardDynamicsSettings, recipe: EnvRecipe | None) -> None:
+        assert recipe, "settings are resolved before they are used"
+        self.settings, self.recipe = settings, recipe
+        self.sha256 = None  # the hash of the acting policy's weights, which decide the data
+        spec = probe(recipe, settings.sampling())
+        if path := settings.acting_policy:
+            self.actor = builders.saved_actor("acting_policy", path, settings.allow_code)
+            self.sha256 = digest(read_weights(self.actor.network))
+            spec = self.actor.spec
+            with contextlib.closing(recipe.make()) as env:
+                check_fits(spec, env, "The env for `acting_policy`")
+        else:
+            spec = _with_encoder_preprocessing(settings, spec)
+            self.actor = _random_actor(spec)
+        self.network = builders.build_network(settings, spec, settings.run_seed)
 
     def check_window(self, settings: ForwardDynamicsSettings) -> None:
-        settings.check_window(
-            self.recipe.longest_episode(), f"`{self.recipe.name}` ends them after"
-        )
+        builders.check_window_in_env(settings, self.recipe)
 
     def held_out(self) -> list[Steps]:
-        """The first episodes of envs that no runner has. They do not depend on the run's seed."""
+        """Play one episode in each of some new envs. They do not depend on the run's seed."""
         recipe = self.recipe.with_settings(self.settings.evaluation_env())
         with contextlib.closing(recipe.make()) as env:
             check_fits(self.actor.spec, env)
-        own = {
+        changes = {
             "num_envs_per_env_runner": self.settings.evaluation_duration,
             "gym_env_vectorize_mode": "auto",
             "tasks": recipe.settings.tasks,
         }
-        sampling = self.settings.sampling().model_copy(update=own)
-        rng, parts = seeding.generator(0, seeding.Stream.HELD_OUT, 2), list[list[Steps]]()
+        sampling = self.settings.sampling().model_copy(update=changes)
+        rng = seeding.generator(0, seeding.Stream.HELD_OUT, 2)
+        parts: list[list[Steps]] = []
         with contextlib.closing(make_vector_env(recipe, sampling, self.actor.spec, 0)) as envs:
             collector = Collector(envs, self.actor, sampling, recipe.name, 0)
             collector.start(0, _NEVER_REACHED)
@@ -156,49 +163,25 @@ class FromEnv:
             while not has_ended.all() and len(parts) * _STEPS_AT_ONCE < _LONGEST_HELD_OUT:
                 at_random = not self.settings.acting_policy
                 rollout, _ = collector.collect(_STEPS_AT_ONCE, rng, at_random, keeps_raw=True)
-                parts.append(transitions(rollout, self.network).lanes)
-                has_ended |= [not lane["acted"].all() for lane in parts[-1]]
-        lanes = map(joined, zip(*parts, strict=True))
-        return [picked(lane, lane["first"].cumsum() == 1) for lane in lanes]
+                parts.append(transitions(rollout, self.network).by_env)
+                has_ended |= [not steps["acted"].all() for steps in parts[-1]]
+        by_env = map(joined, zip(*parts, strict=True))
+        return [picked(steps, steps["first"].cumsum() == 1) for steps in by_env]
 
 
-def prepare(settings: ForwardDynamicsSettings, recipe: EnvRecipe | None) -> FromData | FromEnv:
-    if settings.reads_data:
-        return _from_data(settings, recipe)
-    assert recipe, "settings are resolved before they are used"
-    spec = probe(recipe, settings.sampling())
-    if settings.acting_policy:
-        actor = builders.saved_actor("acting_policy", settings.acting_policy, settings.allow_code)
-        with contextlib.closing(recipe.make()) as env:
-            check_fits(spec := actor.spec, env, "The env for `acting_policy`")
-    else:
-        actor = _idle_actor(spec := _read_like_the_encoder(settings, spec))
-    network = builders.build_network(settings, spec, settings.run_seed)
-    return FromEnv(network, actor, settings, recipe)
-
-
-def _from_data(settings: ForwardDynamicsSettings, recipe: EnvRecipe | None) -> FromData:
-    of_env = None
-    if recipe:
-        with contextlib.closing(recipe.make()) as env:
-            of_env = (env.observation_space, env.action_space)
-    data, sha256 = open_data(settings, of_env)
-    spec = _read_like_the_encoder(settings, PolicySpec.of(settings.sampling(), *data.spaces))
-    _idle_actor(spec)  # which refuses image settings where there is no image
-    return FromData(builders.build_network(settings, spec, settings.run_seed), data, sha256)
-
-
-def _read_like_the_encoder(settings: ForwardDynamicsSettings, spec: PolicySpec) -> PolicySpec:
+def _with_encoder_preprocessing(settings: ForwardDynamicsSettings, spec: PolicySpec) -> PolicySpec:
     if not (saved := builders.encoder_actor(settings)):
         return spec
     if layout(saved.spec.observation_space) != layout(spec.observation_space):
-        return spec  # which is refused when the model is built
-    names = ["grayscale", "resize", "frame_stack"] + ["action_mask_source"] * settings.reads_data
+        return spec  # `build_network` refuses this
+    names = ["grayscale", "resize", "frame_stack"]
+    if settings.reads_data:
+        names.append("action_mask_source")
     return dataclasses.replace(spec, **{name: getattr(saved.spec, name) for name in names})
 
 
-def _idle_actor(spec: PolicySpec) -> Actor:
-    """For acting at random, which needs a policy's reading and its head, but not its layers."""
+def _random_actor(spec: PolicySpec) -> Actor:
+    """Build a small actor for random actions, which need only its preprocessing and its head."""
     if ObservationReader(spec).images:
         spec = dataclasses.replace(spec, model=spec.model.replace(conv_filters=[], conv_features=1))
     return Actor(spec, ActorCritic(spec))

@@ -1,4 +1,4 @@
-"""One learner's part in training a dynamics model."""
+"""Trains a dynamics model on one learner: alone, or as a policy's curiosity."""
 
 import math
 from collections.abc import Sequence
@@ -11,10 +11,10 @@ from torch import Tensor
 from rollcast.algorithms.dynamics import sources
 from rollcast.algorithms.dynamics.buffer import Steps, WindowBuffer, has_successor, transitions
 from rollcast.algorithms.dynamics.network import DynamicsNetwork
-from rollcast.algorithms.dynamics.settings import DynamicsSettings
+from rollcast.algorithms.dynamics.settings import CuriositySettings, DynamicsSettings
 from rollcast.data.dataset import check_learner_data
 from rollcast.errors import InputError, notices
-from rollcast.nn.weights import Weights, write_weights
+from rollcast.nn.weights import Weights, read_weights, write_weights
 from rollcast.preprocessing.features import joined
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
@@ -23,7 +23,8 @@ from rollcast.training.collectives import Collectives
 from rollcast.training.losses import masked_mean
 from rollcast.training.minibatches import minibatch_sizes
 from rollcast.training.optimizer import FlatAdam
-from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep, means, require_finite
+from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep
+from rollcast.training.rewards import NORMALIZED_LIMIT
 from rollcast.training.rollout import Rollout, envs_of_learner
 from rollcast.training.trainer import Trainer, TrainerContext, UpdateRequest
 
@@ -32,9 +33,9 @@ LOSSES = ("obs_loss", "action_loss", "reward_loss")
 
 
 def losses(network: DynamicsNetwork, windows: dict[str, Tensor]) -> Tensor:
-    """The mean negative log-likelihoods of `LOSSES`.
+    """Return the mean negative log-likelihoods, in the order of `LOSSES`.
 
-    Steps 0 to S-2 predict the observations and actions of 1 to S-1, and their own rewards.
+    Each step of a window but the last predicts its reward, and the next observation and action.
     """
     hidden = windows["hidden"]
     windows = {name: column.transpose(0, 1) for name, column in windows.items()}
@@ -58,48 +59,44 @@ class DynamicsTrainer:
         network: DynamicsNetwork,
         settings: DynamicsSettings,
         collectives: Collectives,
-        lanes: int,
+        num_envs: int,
         accelerate: bool = False,
         policy_learns: bool = False,
     ) -> None:
-        self.network, self._settings, self._collectives, self._lanes = (
-            network,
-            settings,
-            collectives,
-            lanes,
-        )
-        self._policy_learns = policy_learns
+        self.network, self._settings, self._collectives = network, settings, collectives
+        self._num_envs, self._policy_learns = num_envs, policy_learns
         self.optimizer = FlatAdam(network, _ADAM_EPSILON)
-        self._device, number = self.optimizer.weights.device, self.optimizer.weights.new_tensor
+        self._device = self.optimizer.weights.device
+        number = self.optimizer.weights.new_tensor
         self._coefficients = number([getattr(settings, f"{name}_coef") for name in LOSSES])
         self._max_norm = number(settings.grad_clip) if settings.grad_clip else None
         self._lr = number(0.0)
         self._step = OptimizerStep(
             self.losses, self._apply, self.optimizer, collectives, accelerate
         )
-        self._moments = {
+        self._stats = {
             k: RunningMeanStd.empty(scale.mean.shape) for k, scale in network.scales.items()
         }
-        self._new_steps = 0  # of all learners, since training last ran
+        self._new_steps = 0  # over all learners, since the model was last trained
         DynamicsTrainer.load_buffer(self, None)
 
-    def add(self, lanes: Sequence[Steps]) -> Tensor:
-        """Keep each env's new steps. Returns the hidden state before each row, lane by lane."""
-        network, steps = self.network, joined(lanes)
-        bounds = np.cumsum([0, *(len(lane["first"]) for lane in lanes)])
+    def add(self, by_env: Sequence[Steps]) -> Tensor:
+        """Add each env's new steps to the buffer. Returns the hidden state before each row."""
+        network, steps = self.network, joined(by_env)
+        bounds = np.cumsum([0, *(len(part["first"]) for part in by_env)])
         filled = np.flatnonzero(np.diff(bounds))
         begins = steps["first"].copy()
         begins[bounds[filled]] = True
-        self._follow(steps | {"first": begins})
+        self._update_standardizers(steps | {"first": begins})
 
-        sequence, initial = begins.cumsum() - 1, network.blank(int(begins.sum()))
-        going_on = filled[~steps["first"][bounds[filled]]]
-        initial[sequence[bounds[going_on]]] = network.tensor(self._hidden[going_on])
+        sequence, initial = begins.cumsum() - 1, network.initial_hidden(int(begins.sum()))
+        continuing = filled[~steps["first"][bounds[filled]]]
+        initial[sequence[bounds[continuing]]] = network.tensor(self._hidden[continuing])
         inputs = (network.tensor(steps["obs"]), network.tensor(steps["actions"]))
         before, after = network.hidden_states(*inputs, np.flatnonzero(begins), initial)
         self._hidden[filled] = after.numpy(force=True)[sequence[bounds[filled + 1] - 1]]
-        for lane, hidden in enumerate(np.split(before.numpy(force=True), bounds[1:-1])):
-            self.buffer.add(lane, lanes[lane] | {"hidden": hidden})
+        for env, hidden in enumerate(np.split(before.numpy(force=True), bounds[1:-1])):
+            self.buffer.add(env, by_env[env] | {"hidden": hidden})
         self._new_steps += sum(self._collectives.gather(int(steps["acted"].sum()), self._device))
         return before
 
@@ -109,15 +106,13 @@ class DynamicsTrainer:
         held = sum(collectives.gather(len(self.buffer), self._device))
         lr = value_at(settings.lr, env_steps)
         metrics = {"buffer_steps": held, "default_optimizer_learning_rate": lr, "num_updates": 0}
-        if (
-            held < settings.minimum_dataset_size
-            or self._new_steps < settings.minimum_new_data_count
-        ):
+        has_new_steps = self._new_steps >= settings.minimum_new_data_count
+        if held < settings.minimum_dataset_size or not has_new_steps:
             return metrics
         starts = self.buffer.window_starts(settings.window_length)
         counts = collectives.gather(min(len(starts), settings.windows_per_epoch), self._device)
         if not all(counts):
-            self._say_if_episodes_are_too_short()
+            self._check_episodes_are_long_enough()
             return metrics
 
         sizes = minibatch_sizes(counts, math.ceil(max(counts) / settings.windows_per_update))
@@ -127,11 +122,10 @@ class DynamicsTrainer:
             for _ in range(settings.max_epochs):
                 drawn = rng.choice(starts, counts[collectives.rank], replace=False)
                 steps += self._epoch(drawn, sizes[collectives.rank].tolist())
-            by_step = {name: values.tolist() for name, values in self._step.by_name(steps).items()}
             where = "of the dynamics model. Lower its `lr`."
-            require_finite(by_step, self.optimizer.weights, where)
+            metrics |= self._step.checked_means(self._step.by_name(steps), where)
         self._new_steps = 0
-        return metrics | means(by_step)
+        return metrics
 
     def losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         terms = losses(self.network, batch)
@@ -148,8 +142,7 @@ class DynamicsTrainer:
             for size, *columns in zip(sizes, *parts, strict=True)
         ]
 
-    def _follow(self, steps: Steps) -> None:
-        """Bring the network's scales up to date."""
+    def _update_standardizers(self, steps: Steps) -> None:
         obs, acted = steps["obs"], steps["acted"]
         rows = {
             "obs": obs[steps["observed"]],
@@ -158,10 +151,10 @@ class DynamicsTrainer:
             "rewards": steps["rewards"][acted, None],
         }
         for name, scale in self.network.scales.items():
-            self._moments[name] += self._collectives.moments(rows[name], self._device)
-            scale.follow(self._moments[name])
+            self._stats[name] += self._collectives.mean_std(rows[name], self._device)
+            scale.set_stats(self._stats[name])
 
-    def _say_if_episodes_are_too_short(self) -> None:
+    def _check_episodes_are_long_enough(self) -> None:
         length = self._settings.window_length
         fewest = int(self.buffer.sizes.min())
         if min(self._collectives.gather(fewest, self._device)) < length:
@@ -176,17 +169,18 @@ class DynamicsTrainer:
         )
 
     def state(self) -> dict[str, Any]:
-        moments = {name: each.as_dict() for name, each in self._moments.items()}
         return {
             "optimizer": self.optimizer.state(),
-            "moments": moments,
+            "moments": {name: stats.as_dict() for name, stats in self._stats.items()},
             "new_steps": self._new_steps,
         }
 
     def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
         write_weights(self.network, weights)
         if state:
-            self._moments = {name: RunningMeanStd(**own) for name, own in state["moments"].items()}
+            self._stats = {
+                name: RunningMeanStd(**saved) for name, saved in state["moments"].items()
+            }
         if state and "optimizer" in state:  # `init_from` brings only the statistics
             self.optimizer.load_state(state["optimizer"])
             self._new_steps = state["new_steps"]
@@ -195,41 +189,42 @@ class DynamicsTrainer:
         return {"buffer": self.buffer.contents(), "hidden": self._hidden.copy()}
 
     def load_buffer(self, state: dict[str, Any] | None) -> str | None:
-        self.buffer = WindowBuffer(self._lanes, self._settings.buffer_size // self._lanes)
-        self._hidden = np.zeros((self._lanes, self.network.spec.model.cell_size), np.float32)
-        if state is None or len(state["buffer"]) != self._lanes:
+        self.buffer = WindowBuffer(self._num_envs, self._settings.buffer_size // self._num_envs)
+        self._hidden = np.zeros((self._num_envs, self.network.spec.model.cell_size), np.float32)
+        if state is None or len(state["buffer"]) != self._num_envs:
             return (
                 "The dynamics model's buffer starts empty, since the learners or the envs have "
                 "changed."
             )
         self._hidden[:] = state["hidden"]
-        for lane, steps in enumerate(state["buffer"]):
+        for env, steps in enumerate(state["buffer"]):
             if steps:
-                self.buffer.add(lane, steps)
+                self.buffer.add(env, steps)
         return None
 
 
 class ForwardDynamicsTrainer(DynamicsTrainer, Trainer):
-    """Its new steps are a share of the runners' rollouts, or of a dataset's episodes."""
+    """Trains on this learner's share of the runners' rollouts, or of a dataset's episodes."""
 
     def __init__(self, network: DynamicsNetwork, context: TrainerContext, sha256: Any) -> None:
         settings, collectives = context.settings, context.collectives
         self._batch_size = settings.train_batch_size_per_learner
-        self._replay, lanes = None, 1
+        self._replay = None
+        num_envs = 1  # a dataset's episodes are replayed as if by one env
         if settings.reads_data:
             spaces = (network.spec.reading.observation_space, network.spec.action_space)
             data, found = sources.open_data(settings, spaces, quietly=True)
             check_learner_data(sha256, found, settings, collectives.rank)
-            self._replay = sources.Replay(data, network, collectives)
+            self._replay = sources.EpisodeReplay(data, network, collectives)
         else:
-            lanes = envs_of_learner(settings.sampling().num_envs, collectives)
-        super().__init__(network, settings, collectives, lanes, settings.compile is True)
+            num_envs = envs_of_learner(settings.sampling().num_envs, collectives)
+        super().__init__(network, settings, collectives, num_envs, settings.compile is True)
 
     def update(
         self, rollout: Rollout | None, request: UpdateRequest, rng: np.random.Generator
     ) -> dict[str, Any]:
         if rollout:
-            self.add(transitions(rollout, self.network).lanes)
+            self.add(transitions(rollout, self.network).by_env)
         elif self._replay:
             self.add([self._replay.take(self._batch_size, request.seed)])
         return self.train(request.env_steps, rng)
@@ -237,7 +232,7 @@ class ForwardDynamicsTrainer(DynamicsTrainer, Trainer):
     def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
         super().load(weights, state)
         if self._replay:
-            self._replay.forget()
+            self._replay.drop_embeddings()
 
     def buffer_state(self) -> dict[str, Any]:
         return super().buffer_state() | {"position": self._replay and self._replay.position}
@@ -247,3 +242,60 @@ class ForwardDynamicsTrainer(DynamicsTrainer, Trainer):
         if self._replay:
             self._replay.position = state["position"] if state and not notice else (0, 0)
         return notice
+
+
+class Curiosity:
+    """Rewards a policy with the model's surprise (Achiam and Sastry 2017, arXiv:1703.01732)."""
+
+    def __init__(
+        self,
+        network: DynamicsNetwork,
+        settings: CuriositySettings,
+        collectives: Collectives,
+        envs: int,
+        accelerate: bool = False,
+    ) -> None:
+        self.trainer = DynamicsTrainer(
+            network, settings, collectives, envs, accelerate, policy_learns=True
+        )
+        self._settings, self._collectives = settings, collectives
+
+    def update(
+        self, rollout: Rollout, env_rewards: Array, env_steps: int, rng: np.random.Generator
+    ) -> tuple[Array, dict[str, Any]]:
+        """Return the rewards with the intrinsic ones added, and metrics. Then train the model."""
+        settings, valid = self._settings, rollout.columns["valid"]
+        surprise, device = self._surprise(rollout), self.trainer.optimizer.weights.device
+        stats = self._collectives.mean_std(surprise, device)
+        intrinsic = np.zeros(valid.shape, np.float32)
+        standardized = (surprise - stats.mean) / stats.deviation
+        intrinsic.T[valid.T] = standardized.clip(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)
+
+        weight = value_at(settings.weight, env_steps)
+        env_weight = value_at(settings.env_reward_weight, env_steps)
+        metrics = {
+            "intrinsic_reward_mean": float(stats.mean),
+            "intrinsic_reward_std": float(stats.deviation),
+            "curr_weight": weight,
+            "curr_env_reward_weight": env_weight,
+        }
+        rewards = env_weight * env_rewards + weight * intrinsic
+        return rewards, metrics | self.trainer.train(env_steps, rng)
+
+    def state(self) -> dict[str, Any]:
+        network = self.trainer.network
+        model = {"spec": network.spec.as_dict(), "weights": read_weights(network)}
+        return model | self.trainer.state()
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.trainer.load(state["weights"], state)
+
+    @torch.no_grad()
+    def _surprise(self, rollout: Rollout) -> Array:
+        """Buffer the rollout, and return -log p(next observation) of each step, env by env."""
+        network = self.trainer.network
+        by_env, next_obs = transitions(rollout, network)
+        hidden, steps = self.trainer.add(by_env), joined(by_env)
+        obs, actions = (network.tensor(steps[name][steps["acted"]]) for name in ("obs", "actions"))
+        predicted = network.step(obs, actions, hidden[network.tensor(steps["acted"])]).observation
+        return -predicted.log_prob(network.tensor(next_obs)).numpy(force=True)

@@ -1,1 +1,1 @@
-"""The loop that PPO shares with algorithms of your own: runners, learners and the driver."""
+"""The on-policy training loop, which runs any `Objective`: a built-in one or a user's."""

@@ -1,4 +1,4 @@
-"""The base class of PPO, and of algorithms that users write as an `Objective`."""
+"""The base class of the algorithms that are written as an `Objective`."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from rollcast.algorithms.on_policy.settings import OnPolicySettings
 
 
 class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
-    """Subclass this and name an `Objective`, and if it has them, its settings and its encoder."""
+    """A subclass names its `objective_class`, and may name its settings and its encoder."""
 
     objective_class: ClassVar[type[Objective[Any]]]
     settings_class: ClassVar[type[OnPolicySettings]]
@@ -23,10 +23,10 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # The schema has to know, as an experiment is checked and resolved with that alone.
+        # An experiment is checked with the settings class alone, so that must know the encoder.
         if (schema := cls.settings_class).encoder_class is not cls.encoder_class:
-            own = {"encoder_class": cls.encoder_class, "__module__": cls.__module__}
-            cls.settings_class = type(schema.__name__, (schema,), own)
+            attributes = {"encoder_class": cls.encoder_class, "__module__": cls.__module__}
+            cls.settings_class = type(schema.__name__, (schema,), attributes)
         cls.description = dataclasses.replace(
             cls.description,
             settings_class=cls.settings_class,

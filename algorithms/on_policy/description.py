@@ -1,4 +1,4 @@
-"""The description that PPO and users' own objectives start from."""
+"""The description that every on-policy algorithm starts from."""
 
 import dataclasses
 import pkgutil

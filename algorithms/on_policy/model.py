@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 from rollcast.algorithms.description import MakeRecipe
-from rollcast.algorithms.dynamics.builders import build_for_env
-from rollcast.algorithms.dynamics.curiosity import Curiosity
+from rollcast.algorithms.dynamics.builders import build_network, check_window_in_env
 from rollcast.algorithms.dynamics.network import DynamicsNetwork, DynamicsSpec
+from rollcast.algorithms.dynamics.trainer import Curiosity
 from rollcast.algorithms.on_policy.objective import Objective
 from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer
@@ -17,7 +17,7 @@ from rollcast.training.actor_critic_model import ActorCriticModel, BuildTrainer
 from rollcast.training.rollout import envs_of_learner
 from rollcast.training.trainer import TrainerContext
 
-_Start = tuple[DynamicsSpec, Weights]  # curiosity's network, as every learner begins with it
+_CuriosityInit = tuple[DynamicsSpec, Weights]  # the dynamics network that every learner starts with
 
 
 class OnPolicyModel(ActorCriticModel):
@@ -30,9 +30,10 @@ class OnPolicyModel(ActorCriticModel):
 
     def reconfigure(self, settings: OnPolicySettings) -> None:
         super().reconfigure(settings)
-        self._curiosity: _Start | None = None
+        self._curiosity: _CuriosityInit | None = None
         if curiosity := settings.curiosity:
-            network = build_for_env(curiosity, self.spec, settings.run_seed, self.sampling.recipe)
+            check_window_in_env(curiosity, self.sampling.recipe)
+            network = build_network(curiosity, self.spec, settings.run_seed)
             self._curiosity = (network.spec, read_weights(network))
         self.sampling.keeps_raw = curiosity is not None
 
@@ -47,14 +48,14 @@ class OnPolicyModel(ActorCriticModel):
 
 def _build_trainer(
     objective: type[Objective[Any]],
-    start: _Start | None,
+    curiosity_init: _CuriosityInit | None,
     network: ActorCritic,
     context: TrainerContext,
 ) -> OnPolicyTrainer:
     settings, collectives = context.settings, context.collectives
     curiosity = None
-    if start:
-        spec, weights = start
+    if curiosity_init:
+        spec, weights = curiosity_init
         dynamics = DynamicsNetwork(spec).to(network.value_head.weight.device)
         write_weights(dynamics, weights)
         envs = envs_of_learner(settings.num_envs, collectives)

@@ -1,6 +1,7 @@
-"""The base class of a loss on the on-policy loop, such as PPO's or a user's own."""
+"""The base class of a loss on the on-policy loop, and the target network that it can add."""
 
 import abc
+import copy
 from typing import Generic, TypeVar
 
 import torch
@@ -10,17 +11,52 @@ from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.settings.schedules import schedules_in, value_at
 from rollcast.training.advantages import generalized_advantages
-from rollcast.training.target_network import TargetNetwork
 from rollcast.training.trainer import Batch
 
 SettingsT = TypeVar("SettingsT", bound=OnPolicySettings)
+
+
+class TargetNetwork:
+    """A copy of the network whose weights are an exponential moving average of the trained ones.
+
+    w ← 1 + β w,  θ' ← θ' + (θ - θ') / w  (Hilton et al. 2021, arXiv:2110.00641, appendix B)
+    """
+
+    def __init__(self, source: ActorCritic, decay: Tensor) -> None:
+        self._source, self._decay = source, decay
+        self.network = copy.deepcopy(source).requires_grad_(False)
+        if source.trunk.custom:
+            self.network.eval()
+        self._total = torch.ones_like(decay)
+        self.state: dict[str, Tensor] = {
+            f"target.{name}": p for name, p in self.network.named_parameters()
+        }
+        self.state["target_total"] = self._total
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self._total.mul_(self._decay).add_(1)
+        share = self._total.reciprocal()
+        for average, source in zip(
+            self.network.parameters(), self._source.parameters(), strict=True
+        ):
+            average.lerp_(source, share)
+        self.copy_buffers()
+
+    def copy_buffers(self) -> None:
+        for buffer, source in zip(self.network.buffers(), self._source.buffers(), strict=True):
+            buffer.copy_(source)
+
+    def reset(self) -> None:
+        self.network.load_state_dict(self._source.state_dict())
+        self._total.fill_(1)
 
 
 class Objective(abc.ABC, Generic[SettingsT]):
     """Subclass this and write `loss`. One instance lives on each learner.
 
     `network` is the actor-critic, and `settings` the algorithm's settings. `current` holds the
-    present value of every schedule and float setting, as tensors on the network's device. Tensors
+    current value of every schedule and float setting, as tensors on the network's device. Tensors
     that a subclass puts into `state` are saved in checkpoints.
     """
 
@@ -37,7 +73,7 @@ class Objective(abc.ABC, Generic[SettingsT]):
         self.target: TargetNetwork | None = None
 
     def add_target_network(self, decay: Tensor) -> ActorCritic:
-        """From `__init__`: a copy of the network that follows it softly, after every step."""
+        """Call this in `__init__` to get a copy of the network that is a moving average of it."""
         self.target = TargetNetwork(self.network, decay)
         self.state |= self.target.state
         return self.target.network
@@ -56,7 +92,7 @@ class Objective(abc.ABC, Generic[SettingsT]):
         """Return `advantages`, `value_targets` and any other columns, each [time, env].
 
         `rollout` has the columns of `loss` in that shape (in `obs`, the two axes are one), with
-        `vf_preds` and `next_vf_preds` from the present critic. Rows where `valid` is false are
+        `vf_preds` and `next_vf_preds` from the current critic. Rows where `valid` is false are
         dropped afterwards.
         """
         advantages = generalized_advantages(
@@ -71,13 +107,13 @@ class Objective(abc.ABC, Generic[SettingsT]):
         return {"advantages": advantages, "value_targets": advantages + rollout["vf_preds"]}
 
     def stop_after_epoch(self, metrics: dict[str, Tensor]) -> bool:
-        """Whether to skip the remaining epochs, given this one's means over all learners."""
+        """Return whether to skip the remaining epochs, given this one's means over all learners."""
         return False
 
     def after_update(self, metrics: dict[str, float]) -> None:
         """Adapt `state`, given the update's means over all learners."""
 
     def log(self, **values: Tensor) -> None:
-        """From `loss`: report each tensor's mean without adding it to the loss."""
+        """Call this in `loss` to report each tensor's mean without adding it to the loss."""
         for name, value in values.items():
             self.logged[name] = value.detach()

@@ -23,26 +23,26 @@ class OnPolicySettings(SamplingSettings):
     """The algorithm's default for `model.custom_encoder`."""
 
     minibatch_size: PositiveInt | None = None
-    """Rows per learner in one optimiser step. By default, a quarter of the batch."""
+    """Env steps per learner in one optimiser step. By default, a quarter of the batch."""
     num_epochs: PositiveInt = 4
-    """Passes over each batch."""
+    """The number of passes over each batch."""
     lambda_: Fraction = Field(default=0.95, alias="lambda")
-    """GAE's trade between bias (0) and variance (1)."""
+    """GAE's λ, which trades bias (at 0) against variance (at 1)."""
     recompute_advantages: bool = False
-    """Compute advantages anew before every epoch, with the critic as it then is."""
+    """Compute the advantages again before every epoch, with the updated critic."""
     normalize_advantages: bool = True
     """Standardise advantages over the whole batch, across learners."""
     lr: Schedule = 3e-4
     """Adam's learning rate. Takes a schedule."""
     adam_epsilon: Positive = 1e-5
-    """Added to Adam's denominator."""
+    """The ε that Adam adds to its denominator."""
     weight_decay: NonNegative = 0.0
-    """Decoupled decay, as in AdamW, of weight matrices but not of biases or scales."""
+    """Decoupled weight decay, as in AdamW. It acts on weight matrices, not on biases or scales."""
     grad_clip: Positive | None = 0.5
-    """The largest global gradient norm."""
+    """Clip the gradient to this global norm."""
     curiosity: CuriositySettings | None = None
     """Add a dynamics model's surprise to the reward. It also takes ForwardDynamics's `model`,
-    `encoder` and `training` settings, but for its batch size."""
+    `encoder` and `training` settings, except its batch size."""
 
     @classmethod
     def respell(cls, values: dict[str, Any]) -> dict[str, Any]:

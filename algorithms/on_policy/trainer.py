@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rollcast import seeding
-from rollcast.algorithms.dynamics.curiosity import Curiosity
+from rollcast.algorithms.dynamics.trainer import Curiosity
 from rollcast.algorithms.on_policy.objective import Objective
 from rollcast.errors import InputError
 from rollcast.nn.inputs import Inputs, to_inputs, to_tensor
@@ -17,10 +17,10 @@ from rollcast.nn.weights import Weights, write_weights
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.schedules import schedules_in, value_at
 from rollcast.training.collectives import Collectives
-from rollcast.training.compiled_step import Attributes
+from rollcast.training.compiled_step import AttributeSnapshot
 from rollcast.training.minibatches import Minibatcher, minibatch_sizes
 from rollcast.training.optimizer import FlatAdam
-from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep, means, require_finite
+from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep
 from rollcast.training.rollout import Rollout
 from rollcast.training.trainer import Batch, Trainer, UpdateRequest
 
@@ -40,15 +40,14 @@ class OnPolicyTrainer(Trainer):
         if not self.network.trunk.is_plain:
             keep_freed_memory()
         self.network.use_bf16(self._settings.bf16)
-        is_regular = not (self._settings.model.is_recurrent or self.network.trunk.graphs)
-        self._attributes = Attributes(objective)
+        self._attributes = AttributeSnapshot(objective)
         self.step = OptimizerStep(
             self.losses,
             self._apply,
             self.optimizer,
             collectives,
-            self._settings.compile is True,
-            is_regular,
+            accelerate=self._settings.compile is True,
+            is_regular=not (self._settings.model.is_recurrent or self.network.trunk.graphs),
             is_small=not self.network.trunk.images,
         )
 
@@ -80,14 +79,11 @@ class OnPolicyTrainer(Trainer):
 
         with self.optimizer.all_or_nothing(*self.objective.state.values(), *self.network.buffers()):
             steps, explained_variance = self.train(rollout, rng)
-            by_step = {name: values.tolist() for name, values in steps.items()}
-            checked = {k: v for k, v in by_step.items() if k not in self.objective.logged}
             where = "of this update. Look for very large rewards or observations, or lower `lr`."
-            require_finite(checked, self.optimizer.weights, where)
-        metrics |= means(by_step)
+            metrics |= self.step.checked_means(steps, where, unchecked=self.objective.logged)
         metrics["vf_explained_var"] = explained_variance.item()
         self.objective.after_update(metrics)
-        if self.step.freezes_loss:
+        if self.step.compiles_loss:
             self._attributes.require_unchanged()
         return metrics
 
@@ -99,7 +95,7 @@ class OnPolicyTrainer(Trainer):
     def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
         write_weights(self.network, weights)
         if self.objective.target:
-            self.objective.target.restart()
+            self.objective.target.reset()
         if not state:
             return
         self.optimizer.load_state(state["optimizers"]["policy"])
@@ -125,18 +121,19 @@ class OnPolicyTrainer(Trainer):
         tail_obs, places = to_inputs(rollout.tail_obs, self._device), self._to_device(rows.places)
         counts = collectives.gather(len(rows), self._device)
         sizes = minibatch_sizes(counts, settings.num_minibatches)
-        batch = _rows({k: v for k, v in grid.items() if k not in ("valid", "tail")}, places)
+        batch = _to_rows({k: v for k, v in grid.items() if k not in ("valid", "tail")}, places)
 
         def advantages(predicted: Batch) -> Batch:
-            whole = grid | {k: _spread(v, places, grid["valid"]) for k, v in predicted.items()}
+            whole = grid | {k: _to_grid(v, places, grid["valid"]) for k, v in predicted.items()}
             return self._advantages(whole | {"obs": rows.grid}, tail_obs, places, sum(counts))
 
         with torch.no_grad():
-            batch |= (before := self._predict(rows, batch["actions"]))
+            before = self._predict(rows, batch["actions"])
+            batch |= before
             batch |= advantages(before)
-            _, spread = collectives.mean_and_variance(batch["value_targets"], sum(counts))
+            _, variance = collectives.mean_and_variance(batch["value_targets"], sum(counts))
             errors = batch["value_targets"] - batch["vf_preds"]
-            explained_variance = 1 - collectives.mean_and_variance(errors, sum(counts))[1] / spread
+            _, unexplained = collectives.mean_and_variance(errors, sum(counts))
 
         steps: list[Tensor] = []
         for epoch in range(settings.num_epochs):
@@ -144,13 +141,14 @@ class OnPolicyTrainer(Trainer):
                 with torch.no_grad():
                     values = self._predict(rows, batch["actions"])["vf_preds"]
                     batch |= advantages(before | {"vf_preds": values})
-            steps += (latest := self._epoch(batch, rows, rows.shuffled(rng), sizes))
+            latest = self._epoch(batch, rows, rows.shuffled(rng), sizes)
+            steps += latest
             means = {name: values.mean() for name, values in self.step.by_name(latest).items()}
             if self.objective.stop_after_epoch(means):
                 break
         if model.custom_encoder and collectives.size > 1:
             self._average_buffers()
-        return self.step.by_name(steps), explained_variance
+        return self.step.by_name(steps), 1 - unexplained / variance
 
     def _average_buffers(self) -> None:
         """Average batch norm's statistics over the learners, as only one copy is saved."""
@@ -158,11 +156,12 @@ class OnPolicyTrainer(Trainer):
             if buffer.is_floating_point():
                 self._collectives.sum(buffer).div_(self._collectives.size)
         if self.objective.target:
-            self.objective.target.take_buffers()
+            self.objective.target.copy_buffers()
 
     def _predict(self, rows: Minibatcher, actions: Tensor) -> Batch:
         """Run the network on all rows, a minibatch at a time if its activations are large."""
-        count = 1 if self.network.eval().trunk.is_plain else self._settings.num_minibatches
+        self.network.eval()
+        count = 1 if self.network.trunk.is_plain else self._settings.num_minibatches
         (sizes,) = minibatch_sizes([len(rows)], count)
         parts, observations = [], rows.observations(np.arange(len(rows)), sizes.tolist())
         for obs, taken in zip(observations, actions.split(sizes.tolist()), strict=True):
@@ -175,7 +174,7 @@ class OnPolicyTrainer(Trainer):
         tail = grid["tail"]
         tail_values = self.network.values(tail_obs).take(tail)
         next_values = torch.where(tail >= 0, tail_values, grid["vf_preds"].roll(-1, 0))
-        columns = _rows(self.objective.advantages({**grid, "next_vf_preds": next_values}), rows)
+        columns = _to_rows(self.objective.advantages({**grid, "next_vf_preds": next_values}), rows)
         if self._settings.normalize_advantages:
             mean, variance = self._collectives.mean_and_variance(columns["advantages"], total_rows)
             columns["advantages"] = (columns["advantages"] - mean) / (variance.sqrt() + 1e-8)
@@ -183,12 +182,12 @@ class OnPolicyTrainer(Trainer):
 
     def _epoch(self, batch: Batch, rows: Minibatcher, order: Array, sizes: Array) -> list[Tensor]:
         self.network.train()  # for a custom encoder's dropout or batch norm
-        own_sizes, index = sizes[self._collectives.rank].tolist(), self._to_device(order)
-        parts = {name: each.index_select(0, index).split(own_sizes) for name, each in batch.items()}
-        parts["obs"] = rows.observations(order, own_sizes)
+        my_sizes, index = sizes[self._collectives.rank].tolist(), self._to_device(order)
+        parts = {name: each.index_select(0, index).split(my_sizes) for name, each in batch.items()}
+        parts["obs"] = rows.observations(order, my_sizes)
         return [
             self.step(dict(zip(parts, columns, strict=True)), size)
-            for size, *columns in zip(own_sizes, *parts.values(), strict=True)
+            for size, *columns in zip(my_sizes, *parts.values(), strict=True)
         ]
 
     def losses(self, batch: Batch) -> Batch:
@@ -204,20 +203,20 @@ class OnPolicyTrainer(Trainer):
         decay = current["weight_decay"] if self._settings.weight_decay else None
         norm = self.optimizer.step(gradient, current["lr"], current.get("grad_clip"), decay)
         if self.objective.target:
-            self.objective.target.follow()
+            self.objective.target.update()
         return norm
 
     def _to_device(self, array: Array) -> Tensor:
         return to_tensor(array, self._device)
 
 
-def _spread(column: Tensor, places: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `_rows`, with zeros where there is no transition."""
+def _to_grid(column: Tensor, places: Tensor, like: Tensor) -> Tensor:
+    """Scatter rows back into a [time, env] grid, with zeros where there is no transition."""
     whole: Tensor = column.new_zeros(like.numel(), *column.shape[1:]).index_copy_(0, places, column)
     return whole.view(*like.shape, *column.shape[1:])
 
 
-def _rows(grid: Batch, rows: Tensor) -> Batch:
+def _to_rows(grid: Batch, rows: Tensor) -> Batch:
     return {name: column.flatten(0, 1).index_select(0, rows) for name, column in grid.items()}
 
 

@@ -22,18 +22,21 @@ class PPOObjective(Objective[PPOSettings]):
         settings, current = self.settings, self.current
         distribution, values = self.network(batch["obs"])
 
-        log_probs, near, weights = distribution.log_prob(batch["actions"]), batch, None
-        if self._proximal:  # the policy to stay near is then not the one that acted
+        log_probs = distribution.log_prob(batch["actions"])
+        old, weights = batch, None
+        if self._proximal:  # PPO-EWMA clips against a moving average, not the policy that acted
             proximal, _ = self._proximal(batch["obs"])
-            near = {
+            old = {
                 "action_logp": proximal.log_prob(batch["actions"]),
                 "action_dist_inputs": proximal.inputs(),
             }
-            weights = losses.importance(near["action_logp"], batch["action_logp"], log_probs)
-        log_ratio = log_probs - near["action_logp"]
+            weights = losses.importance(old["action_logp"], batch["action_logp"], log_probs)
+        log_ratio = log_probs - old["action_logp"]
         ratio, clip = log_ratio.exp(), current.get("clip_param")
-        gain = losses.clipped_objective(ratio, batch["advantages"], clip, current.get("dual_clip"))
-        gain = gain if weights is None else weights * gain
+        surrogate = losses.clipped_objective(
+            ratio, batch["advantages"], clip, current.get("dual_clip")
+        )
+        surrogate = surrogate if weights is None else weights * surrogate
         value_loss = losses.value_loss(
             values,
             batch["value_targets"],
@@ -43,7 +46,7 @@ class PPOObjective(Objective[PPOSettings]):
             cap=current.get("vf_clip_param"),
         )
         terms = {
-            "policy_loss": -gain.mean(),
+            "policy_loss": -surrogate.mean(),
             "weighted_vf_loss": current["vf_loss_coeff"] * value_loss.mean(),
         }
 
@@ -54,7 +57,7 @@ class PPOObjective(Objective[PPOSettings]):
             terms["entropy_loss"] = -current["entropy_coeff"] * entropy.mean()
 
         if settings.use_kl_loss:
-            kl = distribution.kl_from(near["action_dist_inputs"])
+            kl = distribution.kl_from(old["action_dist_inputs"])
             kl_coeff = current["kl_coeff"] * self.state["kl_factor"]
             terms["kl_penalty"] = kl_coeff * kl.mean()
             self.log(curr_kl_coeff=kl_coeff)

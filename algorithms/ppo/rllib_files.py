@@ -36,11 +36,11 @@ MODEL_DEFAULTS: dict[str, Any] = {
 
 # These keys group batches into reported iterations, which matters only to a stop on those.
 ITERATION_LENGTH = {
-    *("min_time_s_per_iteration", "min_time_s_per_reporting", "min_iter_time_s"),
-    *("min_sample_timesteps_per_iteration", "min_sample_timesteps_per_reporting"),
-    *("min_train_timesteps_per_iteration", "min_train_timesteps_per_reporting"),
+    "min_time_s_per_iteration", "min_time_s_per_reporting", "min_iter_time_s",
+    "min_sample_timesteps_per_iteration", "min_sample_timesteps_per_reporting",
+    "min_train_timesteps_per_iteration", "min_train_timesteps_per_reporting",
     "timesteps_per_iteration",
-}
+}  # fmt: skip
 
 # Keys that affect learning, and the one value of each that Rollcast can honour.
 ONLY_VALUE: dict[str, Any] = {
@@ -70,7 +70,7 @@ MODEL_ONLY_VALUE: dict[str, Any] = {
     "post_fcnet_hiddens": [],
 }
 
-# Read only by a network with memory.
+# Keys that only a recurrent network reads.
 MEMORY_ONLY = {"max_seq_len", "lstm_cell_size", "lstm_use_prev_action", "lstm_use_prev_reward"}
 
 
@@ -79,17 +79,17 @@ class PPOTranslation(Translation):
 
     def _translate_config(self, values: dict[str, Any], config: dict[str, Any]) -> None:
         self._drop_execution_keys(config, "iterations" in values["stop"])
-        self._keep_to(config, ONLY_VALUE, "config")
-        self._actions(config)
-        self._gpus(config)
+        self._require_values(config, ONLY_VALUE, "config")
+        self._check_clip_actions(config)
+        self._translate_gpus(config)
         evaluation = config.get("evaluation_config") or {}
         has_default_explore = isinstance(evaluation, dict) and "explore" not in evaluation
         if config.get("evaluation_interval") and has_default_explore:
             notices.warning("Evaluation is greedy here. RLlib's PPO would sample its actions.")
-        self._evaluation(config)
-        self._stop(values["stop"], config)
-        self._defaults(config)
-        self._fragment_length(config)
+        self._translate_evaluation(config)
+        self._translate_stop(values["stop"], config)
+        self._fill_in_defaults(config)
+        self._check_fragment_length(config)
 
     def _drop_execution_keys(self, config: dict[str, Any], stops_on_iterations: bool) -> None:
         for key in list(config):
@@ -105,7 +105,7 @@ class PPOTranslation(Translation):
         if config.get("num_env_runners") == 0 and "num_cpus_per_env_runner" in config:
             self._drop(config, "num_cpus_per_env_runner")
 
-    def _actions(self, config: dict[str, Any]) -> None:
+    def _check_clip_actions(self, config: dict[str, Any]) -> None:
         # Normalised actions are clipped in RLlib too, whatever `clip_actions` says.
         clips = config.pop("clip_actions", False)
         if search.is_space(clips):
@@ -118,8 +118,8 @@ class PPOTranslation(Translation):
                 "sends an action outside the bounds."
             )
 
-    def _gpus(self, config: dict[str, Any]) -> None:
-        """`num_gpus` split each minibatch over the GPUs, as learners split theirs."""
+    def _translate_gpus(self, config: dict[str, Any]) -> None:
+        """RLlib's `num_gpus` split each minibatch over the GPUs, so each becomes a learner."""
         if config.get("num_gpus") and {"num_learners", "num_gpus_per_learner"} & config.keys():
             self._drop(config, "num_gpus")
         gpus, are_real = config.pop("num_gpus", 0), not config.pop("_fake_gpus", False)
@@ -131,12 +131,10 @@ class PPOTranslation(Translation):
         elif gpus % 1 or not isinstance(minibatch, int | float) or minibatch % gpus:
             self.refusals.append(f"`config.num_gpus: {gpus}` must divide a fixed minibatch size.")
         else:
-            share = minibatch // gpus
-            config.update(
-                num_learners=gpus, num_gpus_per_learner=int(are_real), minibatch_size=share
-            )
+            config.update(num_learners=gpus, num_gpus_per_learner=int(are_real))
+            config["minibatch_size"] = minibatch // gpus
 
-    def _defaults(self, config: dict[str, Any]) -> None:
+    def _fill_in_defaults(self, config: dict[str, Any]) -> None:
         for key, value in PPO_DEFAULTS.items():
             if not ({key} | spellings.other_spellings(key)) & config.keys():
                 config[key] = value
@@ -152,9 +150,9 @@ class PPOTranslation(Translation):
                 name, "ConcurrentMeanStdFilter", "MeanStdFilter"
             )
             config.setdefault("observation_clip", None)
-        config["model"] = _each(config.get("model") or {}, self._model)
+        config["model"] = _map_options(config.get("model") or {}, self._translate_model)
 
-    def _model(self, written: Any) -> Any:
+    def _translate_model(self, written: Any) -> Any:
         if not isinstance(written, dict):
             return written
         model = MODEL_DEFAULTS | written
@@ -162,38 +160,40 @@ class PPOTranslation(Translation):
         for key in [key for key in model if key in MEMORY_ONLY]:
             if not (model.get("use_lstm") or model.get("use_gru")):
                 self._drop(model, key)
-        self._keep_to(model, MODEL_ONLY_VALUE, "config.model")
+        self._require_values(model, MODEL_ONLY_VALUE, "config.model")
         self._refuse_unknown(model, ModelSettings.names(), "config.model")
         return model
 
-    def _fragment_length(self, config: dict[str, Any]) -> None:
+    def _check_fragment_length(self, config: dict[str, Any]) -> None:
         """Advantages are cut at a fragment's end, so only the length that Rollcast uses will do."""
         length = config.pop("rollout_fragment_length", "auto")
         names = ("num_env_runners", "num_envs_per_env_runner", "num_learners")
         sizes = (*names, "train_batch_size", "train_batch_size_per_learner")
-        given = {key: config[key] for key in sizes if key in config}
+        stated = {key: config[key] for key in sizes if key in config}
         if length == "auto":
             return
-        own = None if search.has_space(given) else PPOSettings.parse(given, "config").steps_per_env
-        if length != own:
+        steps = (
+            None if search.has_space(stated) else PPOSettings.parse(stated, "config").steps_per_env
+        )
+        if length != steps:
             self.refusals.append(
                 f"`config.rollout_fragment_length: {length}` cuts advantages elsewhere than "
                 "Rollcast, which samples a batch in one fragment per env"
-                f"{f' ({own} steps here)' if own else ''}. Set it to auto."
+                f"{f' ({steps} steps here)' if steps else ''}. Set it to auto."
             )
 
 
 def _options(value: Any) -> list[Any]:
-    """The values of a grid or a choice, or the one value that is written."""
+    """Return the values of a grid or a choice, or else the single value in a list."""
     kind = next((k for k in search.LISTED if isinstance(value, dict) and k in value), None)
     return value[kind] if kind and isinstance(value[kind], list) else [value]
 
 
-def _each(value: Any, translate: Callable[[Any], Any]) -> Any:
+def _map_options(value: Any, translate: Callable[[Any], Any]) -> Any:
     if not search.is_space(value):
         return translate(value)
     return {k: list(map(translate, v)) if v is _options(value) else v for k, v in value.items()}
 
 
 def _replaced(value: Any, old: Any, new: Any) -> Any:
-    return _each(value, lambda option: new if option == old else option)
+    return _map_options(value, lambda option: new if option == old else option)

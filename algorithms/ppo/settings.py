@@ -12,29 +12,29 @@ from rollcast.settings.schedules import Schedule, ScheduleOrOff
 
 class PPOSettings(OnPolicySettings):
     clip_param: ScheduleOrOff = 0.2
-    """How far the probability ratio may move from 1 and still earn more: a schedule, or null."""
+    """Clip the probability ratio to within this of 1. Takes a schedule, or null for no clipping."""
     dual_clip: Annotated[Number, Field(gt=1)] | None = None
-    """A row with a negative advantage counts with a ratio of at most this."""
+    """Dual-clip PPO: cap the probability ratio at this where the advantage is negative."""
     ewma_decay: Annotated[Number, Field(gt=0, lt=1)] | None = None
-    """PPO-EWMA: stay near a moving mean of the weights, which decays so with each step."""
+    """PPO-EWMA: clip against a moving average of the policy, with this decay per optimiser step."""
     entropy_coeff: Schedule = 0.0
     """The weight of the entropy bonus. Takes a schedule."""
     vf_loss_coeff: NonNegative = 0.5
     """The weight of the value loss."""
     value_loss: Literal["l2", "huber"] = "l2"
-    """The squared error, or the Huber loss."""
+    """The critic's loss: `l2` is the squared error, and `huber` the Huber loss."""
     huber_delta: Positive = 1.0
     """The error beyond which the Huber loss is linear."""
     value_clip_range: Positive | None = None
-    """Give the critic no credit for moving further than this from its old value."""
+    """Clip each value prediction to within this of its old value, like SB3's `clip_range_vf`."""
     vf_clip_param: Positive | None = None
-    """As in RLlib, a cap on each row's value loss. A row above it gives no gradient."""
+    """As in RLlib, a cap on each step's value loss. A step above it gives no gradient."""
     use_kl_loss: bool = False
     """Add a penalty on the KL from the old policy, with a weight that adapts."""
     kl_coeff: NonNegative = 0.2
-    """The penalty's weight at the start."""
+    """The initial weight of the KL penalty."""
     kl_target: Positive = 0.01
-    """The weight grows by half after an update with twice this KL, and halves below half of it."""
+    """The KL penalty's weight grows by half if the KL exceeds twice this, and halves below half."""
     target_kl: Positive | None = None
     """Skip the remaining epochs once an epoch's mean KL from the old policy exceeds this."""
 
@@ -48,8 +48,8 @@ class PPOSettings(OnPolicySettings):
     def _options_are_on(self) -> Self:
         if self.value_loss != "huber" and not self.is_default("huber_delta"):
             raise ValueError("`huber_delta` has no effect without `value_loss: huber`.")
-        is_held = self.clip_param is not None or self.use_kl_loss
-        if self.ewma_decay and not is_held:
+        has_trust_region = self.clip_param is not None or self.use_kl_loss
+        if self.ewma_decay and not has_trust_region:
             raise ValueError("`ewma_decay` has no effect without `clip_param` or `use_kl_loss`.")
         for name in ("kl_coeff", "kl_target"):
             if not self.use_kl_loss and not self.is_default(name):

@@ -7,8 +7,8 @@ from helpers import ENVS, GRU, LSTM, PIXELS, history, rollcast, same_weights, we
 from loops import collector, rng
 from rollcast import InputError
 from rollcast.algorithms.dynamics.builders import build_network
-from rollcast.algorithms.dynamics.curiosity import Curiosity
 from rollcast.algorithms.dynamics.settings import CuriositySettings
+from rollcast.algorithms.dynamics.trainer import Curiosity
 from rollcast.experiment import resume
 from rollcast.storage.runs import RunFolder
 from rollcast.training.collectives import Collectives

@@ -127,7 +127,7 @@ def test_stored_hidden_states_go_on_across_batches_and_restart_with_an_episode(m
     for lane in own.buffer.contents():
         for row, (obs, action) in enumerate(zip(lane["obs"], lane["actions"], strict=True)):
             if lane["first"][row]:
-                hidden = own.network.blank(1)
+                hidden = own.network.initial_hidden(1)
             np.testing.assert_allclose(lane["hidden"][row], hidden.detach()[0], atol=1e-6)
             inputs = (torch.from_numpy(each)[None] for each in (obs, action))
             hidden = own.network.step(*inputs, hidden).hidden
@@ -184,7 +184,7 @@ def test_a_window_longer_than_every_episode_is_refused():
 )
 def test_the_action_head_fits_the_space(space, action):
     own = trainer(space, max_epochs=60, lr=0.02)
-    coded = own.network.actions.coded(np.array([action] * 20))
+    coded = own.network.actions.encode(np.array([action] * 20))
     own.add([episode(np.zeros(20), coded)])
     own.train(0, rng())
     assert own.train(0, rng())["action_loss"] < (-2 if isinstance(space, spaces.Box) else 0.05)
@@ -198,7 +198,7 @@ def test_the_hidden_state_carries_what_the_observation_lacks():
         own.add([joined([episode(b, None, np.r_[0, 0, 0, b[:-3]]) for b in bits])])
         own.train(0, random)
     obs = torch.tensor([1.0, 0, 1, 0, 0, 0, 0]).view(7, 1, 1)
-    predicted = own.network(obs, obs * 0, own.network.blank(1)).reward.mean
+    predicted = own.network(obs, obs * 0, own.network.initial_hidden(1)).reward.mean
     assert predicted.tolist() == pytest.approx([0, 0, 0, 1, 0, 1, 0], abs=0.2)
 
 
@@ -231,7 +231,7 @@ def test_a_native_envs_reset_steps_stay_out():
     source = collector(max_episode_steps=3)
     network = build_network(DynamicsSettings(), source.actor.spec, 0)
     parts = [transitions(source.collect(n, rng(), keeps_raw=True)[0], network) for n in (3, 5)]
-    lane = joined([part.lanes[0] for part in parts])
+    lane = joined([part.by_env[0] for part in parts])
     assert lane["first"].tolist() == [True, False, False, False] * 2
     moved = lane["obs"][:-1, 0] + 0.02 * lane["obs"][:-1, 1]  # CartPole's own rule
     np.testing.assert_allclose(

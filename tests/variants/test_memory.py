@@ -89,7 +89,7 @@ def test_the_target_network_is_the_weighted_mean_of_the_weights():
     for value in (3, 7):
         with torch.no_grad():
             bias.fill_(value)
-        target.follow()
+        target.update()
     assert target.network.value_head.bias.item() == pytest.approx((0 / 4 + 3 / 2 + 7) / 1.75)
 
 

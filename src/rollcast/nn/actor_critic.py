@@ -39,17 +39,18 @@ class ActorCritic(nn.Module):
             )
             self.pointer = Pointer(features, model.graph_features) if reader.pointers else None
             self.value_head = orthogonal(nn.Linear(features, 1), gain=1.0)
-        self.state_size = self.trunk.memory.state_size * (2 - is_shared) if self.trunk.memory else 0
+        num_trunks = 1 if is_shared else 2
+        self.state_size = num_trunks * self.trunk.memory.state_size if self.trunk.memory else 0
 
     def forward(self, obs: Inputs | Tensor) -> tuple[Distribution, Tensor]:
-        """The action distribution and the value of each row."""
+        """Return the action distribution and the value of each row."""
         inputs, critic_trunk = _as_inputs(obs), self.critic_trunk
         encoded = self.trunk(inputs)
         values = self._values(critic_trunk(inputs) if critic_trunk else encoded)
         return self.head.distribution(self._outputs(encoded, inputs)), values
 
     def act(self, obs: Inputs | Tensor) -> tuple[Tensor, Tensor | None]:
-        """The head's outputs for single steps, and a recurrent network's next state."""
+        """Return the action head's outputs for one step, and a recurrent network's next state."""
         inputs = _as_inputs(obs)
         encoded = self.trunk(inputs)
         state = encoded.next_state
@@ -95,7 +96,8 @@ def _check_settings_apply(spec: PolicySpec, reader: ObservationReader) -> None:
     changed = [f"model.{name}" for name, _ in spec.model if not spec.model.is_default(name)]
     switches = ("normalize_observations", "grayscale", "resize", "standardize_images")
     changed += [name for name in switches if getattr(spec, name)]
-    changed += ["frame_stack"] * (spec.frame_stack > 1)
+    if spec.frame_stack > 1:
+        changed.append("frame_stack")
     needs = {
         ("model.fcnet_",): (f"nothing but images and graphs. {_IN_RLLIB_FILES}", has_vector),
         ("model.conv_", "resize", "standardize_images"): ("no uint8 image", bool(images)),

@@ -1,4 +1,4 @@
-"""A user's own encoder, and the consent that loading one needs."""
+"""Builds a user's own encoder, and imports a saved policy's only with the caller's permission."""
 
 import copy
 from typing import Any
@@ -16,11 +16,11 @@ _TRIAL_ROWS = 3
 
 
 class EncoderMisfit(InputError):
-    """The fault is the code's, not that of what was saved."""
+    """The encoder's code is at fault, not the saved policy."""
 
 
 class CustomEncoder(nn.Module):
-    """Builds it, and tries it on blank rows: that tells its width, or why it does not fit."""
+    """Wraps the user's module. A trial call on zeros finds its width, or why it does not fit."""
 
     def __init__(self, spec: PolicySpec, shapes: dict[str, tuple[int, ...]]) -> None:
         super().__init__()
@@ -29,26 +29,24 @@ class CustomEncoder(nn.Module):
         kind = references.load(named, spec.python_path) if isinstance(named, str) else named
         if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
             raise EncoderMisfit(f"The encoder `{self.name}` is not a subclass of torch.nn.Module.")
-        blank = {
+        zeros = {
             key: torch.zeros(_TRIAL_ROWS, *shape, dtype=None if key == VECTOR else torch.uint8)
             for key, shape in shapes.items()
         }
         try:
             self.module = kind(dict(shapes), **spec.model.custom_encoder_config).eval()
             with torch.no_grad():
-                outputs = self.module(blank)
+                outputs = self.module(zeros)
         except Exception as error:
             raise EncoderMisfit(
                 f"The encoder `{self.name}` does not fit observations of the shapes {shapes}: "
                 f"{type(error).__name__}: {error}"
             ) from error
-        is_tensor = isinstance(outputs, Tensor)
-        if not (
-            is_tensor and outputs.shape[:-1] == (_TRIAL_ROWS,) and outputs.dtype == torch.float32
-        ):
-            found = (
-                f"{outputs.dtype} {list(outputs.shape)}" if is_tensor else type(outputs).__name__
-            )
+        found, fits = type(outputs).__name__, False
+        if isinstance(outputs, Tensor):
+            found = f"{outputs.dtype} {list(outputs.shape)}"
+            fits = outputs.shape[:-1] == (_TRIAL_ROWS,) and outputs.dtype == torch.float32
+        if not fits:
             raise EncoderMisfit(
                 f"The encoder `{self.name}` should return float32 of shape [rows, features]. For "
                 f"{_TRIAL_ROWS} rows it returned {found}."
@@ -61,11 +59,10 @@ class CustomEncoder(nn.Module):
 
 
 def with_code(document: dict[str, Any], encoder: Any, allow_code: bool) -> dict[str, Any]:
-    """A stored policy or model, with the class in place of its encoder's name. Without the
-    caller's consent, nothing that it names is imported."""
+    """Return a saved policy or model with its encoder's class in place of the class's name."""
     spec = copy.deepcopy(document["spec"])
-    own = spec.get("reading", spec)
-    named = own.get("model", {}).get("custom_encoder")
+    policy_spec = spec.get("reading", spec)
+    named = policy_spec.get("model", {}).get("custom_encoder")
     if named is None:
         if encoder is not None:
             raise InputError("This policy has no custom encoder, so `encoder` has no effect.")
@@ -76,6 +73,6 @@ def with_code(document: dict[str, Any], encoder: Any, allow_code: bool) -> dict[
             "trust it, allow that with `allow_code` (--allow-code), or pass the class as `encoder`."
         )
     if encoder is None or isinstance(encoder, str):
-        encoder = references.load(encoder or named, own["python_path"])
-    own["model"]["custom_encoder"] = encoder
+        encoder = references.load(encoder or named, policy_spec["python_path"])
+    policy_spec["model"]["custom_encoder"] = encoder
     return document | {"spec": spec}

@@ -1,4 +1,4 @@
-"""`ActorCritic.act` on NumPy arrays."""
+"""Runs `ActorCritic.act` on NumPy arrays: in NumPy for small networks, otherwise in torch."""
 
 from collections.abc import Callable
 
@@ -44,7 +44,7 @@ def torch_act(network: ActorCritic) -> Act:
 
 
 def numpy_act(network: ActorCritic) -> Act:
-    """`torch_act` without torch's cost per call. It reads the live weights through views."""
+    """Like `torch_act`, without torch's cost per call. It reads the live weights through views."""
     trunks = [trunk for trunk in (network.trunk, network.critic_trunk) if trunk]
     recurrent = [_recurrent(trunk) for trunk in trunks if trunk.memory]
     before = _layers(network.actor_layers, None if recurrent else network.trunk.vector)

@@ -1,4 +1,4 @@
-"""The process-wide state that learning depends on. torch's is set for one block at a time."""
+"""Process-wide settings that training depends on: the device, seeds, threads and precision."""
 
 import contextlib
 import ctypes
@@ -55,16 +55,16 @@ def deterministic_kernels() -> Iterator[None]:
 
 
 def in_bf16(x: torch.Tensor, is_wanted: bool) -> contextlib.AbstractContextManager[object]:
-    """For matrix products on `x`'s device. The weights and their gradients stay float32."""
+    """Run the block's matrix products in bfloat16. Weights and gradients stay float32."""
     if not is_wanted:
         return contextlib.nullcontext()
     return torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False)
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing a step's activations back to the system, to fault them in again.
+    """Make glibc keep freed memory, so that each step's activations cause no new page faults.
 
-    It holds for the whole process, and does not raise its peak.
+    This applies to the whole process, and does not raise its peak memory.
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows

@@ -15,10 +15,12 @@ def read_weights(network: nn.Module) -> Weights:
 
 def write_weights(network: nn.Module, weights: Weights) -> None:
     """Copy in place, so that flat buffers and NumPy views of the weights stay valid."""
-    own = network.state_dict()
-    for name in sorted(own.keys() | weights.keys()):
-        shapes = [tuple(side[name].shape) if name in side else "absent" for side in (weights, own)]
+    state = network.state_dict()
+    for name in sorted(state.keys() | weights.keys()):
+        shapes = [
+            tuple(side[name].shape) if name in side else "absent" for side in (weights, state)
+        ]
         if shapes[0] != shapes[1]:
             raise InputError(f"The weight `{name}` is {shapes[0]}, but should be {shapes[1]}.")
-    for name, value in own.items():
+    for name, value in state.items():
         value.copy_(torch.tensor(weights[name]))

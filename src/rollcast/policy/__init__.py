@@ -1,1 +1,1 @@
-"""From a raw observation to an env action: spaces, preprocessing, networks and `Policy`."""
+"""Acting with a trained policy: `Policy`, the actors behind it, and the ONNX export."""

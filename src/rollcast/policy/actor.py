@@ -18,37 +18,34 @@ from rollcast.preprocessing.memory import Memory, State
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array, Space
-from rollcast.preprocessing.spec import PolicySpec
+from rollcast.preprocessing.spec import NetworkSpec, PolicySpec
 
 
 class ActorStep(NamedTuple):
     """The result of one step. Every array has a row for each episode."""
 
     env_actions: Array
-    state: State
-    """To pass with the episodes' next observations."""
-    inputs: Features
-    """The observations with what is remembered of earlier steps, before normalising."""
-    outputs: Array
-    """The network's: logits, or the parameters of a continuous action."""
-    actions: Array
-    """In the network's terms, as a loss needs them."""
+    state: State  # to pass with the episodes' next observations
+    inputs: Features  # the observations with their frame stacks and state, not yet normalised
+    outputs: Array  # the network's logits, or the parameters of a continuous action
+    actions: Array  # before scaling and clipping, as a loss needs them
 
     def require_finite(self) -> None:
         if not np.isfinite(self.outputs).all():
             raise NonFiniteError("The network's output for this observation is not finite.")
 
     def action_of(self, episode: int, space: Space) -> Any:
-        """One episode's action, as `env.step` takes it."""
+        """Return one episode's action, as `env.step` takes it."""
         action = self.env_actions[episode, ...]
         return action.item() if isinstance(space, spaces.Discrete) else action
 
 
 class BatchActor(Protocol):
-    """What evaluation needs of any kind of policy."""
+    """The interface through which any kind of policy chooses actions."""
 
+    spec: NetworkSpec
     reader_spec: PolicySpec | None
-    """How it reads raw observations and masks. None if it only flattens them."""
+    """The spec for preprocessing its observations and masks, or None if it only flattens them."""
     target_return: float | None
     """The return that it aims for by default, if it is conditioned on one."""
 
@@ -59,17 +56,20 @@ class BatchActor(Protocol):
 
 
 class Actor(BatchActor):
-    """Acts with an actor-critic: recall earlier steps, normalise, run the network, choose."""
+    """Acts with an actor-critic: adds the state, normalises, runs the network and picks actions."""
 
-    def __init__(self, spec: PolicySpec, network: ActorCritic) -> None:
-        self.spec = self.reader_spec = spec
+    def __init__(
+        self, spec: PolicySpec, network: ActorCritic, stats: RunningMeanStd | None = None
+    ) -> None:
+        self.spec: PolicySpec = spec
+        self.reader_spec = spec
         self.target_return = None
         self.network, self.head = network.eval(), network.head
         self.read = ObservationReader(spec)
         self.memory = Memory(spec, self.read, network.state_size)
         self.forward = fastest_act(network)
         self._continuous = np.tile(self.read.flatten.continuous, spec.frame_stack)
-        self.set_observation_stats(RunningMeanStd.empty(self._continuous.shape))
+        self.set_observation_stats(stats or RunningMeanStd.empty(self._continuous.shape))
 
     def initial_state(self, episodes: int, target_return: float | None = None) -> State:
         if target_return is not None:
@@ -84,7 +84,7 @@ class Actor(BatchActor):
         noise: Array | None = None,
         at_random: bool = False,
     ) -> ActorStep:
-        """With `noise` from `head.noise`, the actions are sampled.
+        """Choose greedy actions, or sample them if there is `noise` from `head.noise`.
 
         `at_random` samples as if the network's outputs were all zero, but still obeys the masks.
         """
@@ -97,9 +97,8 @@ class Actor(BatchActor):
         env_actions = head.to_env(actions)
         if state:
             started = np.ones((len(actions), 1), np.float32)
-            state = memory.after(
-                inputs, hidden, memory.coded(env_actions, (len(actions),)), started
-            )
+            encoded = memory.coded(env_actions, (len(actions),))
+            state = memory.after(inputs, hidden, encoded, started)
         return ActorStep(env_actions, state, inputs, outputs, actions)
 
     def set_observation_stats(self, stats: RunningMeanStd) -> None:
@@ -119,10 +118,4 @@ class Actor(BatchActor):
 
     def __reduce__(self) -> tuple[object, ...]:
         # `forward` holds NumPy views of the weights, which a copy must take of its own network.
-        return _rebuild, (self.spec, self.network, self.observation_stats)
-
-
-def _rebuild(spec: PolicySpec, network: ActorCritic, stats: RunningMeanStd) -> Actor:
-    actor = Actor(spec, network)
-    actor.set_observation_stats(stats)
-    return actor
+        return Actor, (self.spec, self.network, self.observation_stats)

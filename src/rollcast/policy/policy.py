@@ -1,16 +1,21 @@
 """A trained policy, usable without Ray."""
 
 import abc
+import copy
 import os
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sized
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from rollcast import registry
-from rollcast.errors import InputError
+from rollcast.errors import InputError, suggestion
 from rollcast.nn.custom_encoder import EncoderMisfit, with_code
-from rollcast.policy.actor import BatchActor
+from rollcast.policy.actor import ActorStep, BatchActor
+from rollcast.preprocessing.memory import State
+from rollcast.preprocessing.observations import checked_numbers
 from rollcast.preprocessing.spaces import Array, Space
+from rollcast.preprocessing.spec import DEFAULT_POLICY
 from rollcast.storage.formats import POLICY
 from rollcast.storage.runs import find_policy
 
@@ -20,6 +25,9 @@ class Policy(abc.ABC):
 
     onnx_graph_class: ClassVar[str]
     """The `PolicyGraph` that exports it, as "module:Class"."""
+
+    def __init__(self, actors: Mapping[str, BatchActor], rng: np.random.Generator) -> None:
+        self._actors, self._rng = actors, rng
 
     @classmethod
     def load(
@@ -37,44 +45,62 @@ class Policy(abc.ABC):
         `policy_id` picks one now, so that later calls need not. A policy with a custom encoder
         needs its class as `encoder`, or `allow_code`, which imports the file that it names.
         """
-        policy = policy_from(
-            with_code(read_policy(path), encoder, allow_code), np.random.default_rng(seed)
-        )
+        document = with_code(read_policy(path), encoder, allow_code)
+        policy = policy_from(document, np.random.default_rng(seed))
         return policy if policy_id is None else policy.only(policy_id)
 
     @property
-    @abc.abstractmethod
-    def actor(self) -> BatchActor:
-        """What chooses its actions, in batches. With several policies, call `only` first."""
+    def policy_ids(self) -> list[str]:
+        return list(self._actors)
 
-    @property
-    @abc.abstractmethod
-    def policy_ids(self) -> list[str]: ...
-
-    @abc.abstractmethod
-    def only(self, policy_id: str | None) -> "Policy":
+    def only(self, policy_id: str | None) -> Self:
         """Return the policy with this id. None will do if there is just one."""
+        policy_id = self._checked_id(policy_id)
+        if len(self._actors) == 1:
+            return self
+        policy = copy.copy(self)
+        policy._actors = {policy_id: self._actors[policy_id]}
+        return policy
+
+    def _checked_id(self, policy_id: str | None) -> str:
+        is_single = len(self._actors) == 1
+        if is_single and policy_id in (None, DEFAULT_POLICY):
+            return next(iter(self._actors))
+        if policy_id is None or policy_id not in self._actors:
+            problem = f"There is no policy `{policy_id}`" if policy_id else "`policy_id` is needed"
+            known = "the only one is" if is_single else "the policies are"
+            hint = suggestion(policy_id or "", self._actors)
+            raise InputError(f"{problem}: {known} {', '.join(self._actors)}.{hint}")
+        return policy_id
+
+    def _actor_of(self, policy_id: str | None) -> Any:
+        return self._actors[self._checked_id(policy_id)]
 
     @property
-    @abc.abstractmethod
-    def observation_space(self) -> Space: ...
+    def actor(self) -> BatchActor:
+        """The actor chooses actions in batches. With several policies, call `only` first."""
+        return self._actors[self._checked_id(None)]
 
     @property
-    @abc.abstractmethod
-    def action_space(self) -> Space: ...
+    def observation_space(self) -> Space:
+        return self.actor.spec.observation_space
 
-    @abc.abstractmethod
+    @property
+    def action_space(self) -> Space:
+        return self.actor.spec.action_space
+
     def get_initial_state(
         self, *, target_return: float | None = None, policy_id: str | None = None
     ) -> list[Array]:
-        """The state to pass with an episode's first observation: empty if there is no memory."""
+        """Return the state for an episode's first observation. It is empty without memory."""
+        state = self._actor_of(policy_id).initial_state(1, target_return)
+        return [part[0] for part in state.values()]
 
-    @abc.abstractmethod
     def start_episode(
         self, target_return: float | None = None, *, policy_id: str | None = None
-    ) -> "Episode": ...
+    ) -> "Episode":
+        return Episode(self.only(policy_id), target_return)
 
-    @abc.abstractmethod
     def compute_single_action(
         self,
         observation: Any = None,
@@ -90,14 +116,45 @@ class Policy(abc.ABC):
         """Return the action, or `(action, state, extra)` if there is state or with `full_fetch`.
 
         The action is greedy unless `explore=True`. A policy that was trained with masks from
-        `info` or from `action_masks()` needs the present one as `action_mask`.
+        `info` or from `action_masks()` needs the current one as `action_mask`. With no state, the
+        observation is an episode's first. `prev_action` is only needed if the env got another
+        action than the one returned. Every policy accepts it and `prev_reward`, so that one loop
+        can drive any of them.
         """
-
-
-class Episode(abc.ABC):
-    """Acts for one episode, and carries the policy's state from step to step."""
+        actor = self._actor_of(policy_id)
+        batch = checked_state(actor, state)
+        step = self._step(actor, batch, observation, prev_action, prev_reward, action_mask, explore)
+        action = step.action_of(0, actor.spec.action_space)
+        if not (step.state or full_fetch):
+            return action
+        extra = self._extra(actor, step) if full_fetch else {}
+        return action, [part[0] for part in step.state.values()], extra
 
     @abc.abstractmethod
+    def _step(
+        self,
+        actor: Any,
+        state: State,
+        observation: Any,
+        prev_action: Any,
+        prev_reward: float | None,
+        action_mask: Any,
+        explore: bool | None,
+    ) -> ActorStep:
+        """Check what a caller passed for one episode, and act. `state` is a batch of one."""
+
+    @abc.abstractmethod
+    def _extra(self, actor: Any, step: ActorStep) -> dict[str, Any]:
+        """Return the third value of `compute_single_action`."""
+
+
+class Episode:
+    """Acts for one episode, and carries the policy's state from step to step."""
+
+    def __init__(self, policy: Policy, target_return: float | None) -> None:
+        self._policy, self._actor = policy, policy.actor
+        self._state = self._actor.initial_state(1, target_return)
+
     def act(
         self,
         observation: Any,
@@ -108,6 +165,30 @@ class Episode(abc.ABC):
         action_mask: Any = None,
     ) -> Any:
         """`reward` is what the previous action earned. Give `prev_action` if you replaced it."""
+        step = self._policy._step(
+            self._actor, self._state, observation, prev_action, reward, action_mask, explore
+        )
+        self._state = step.state
+        return step.action_of(0, self._actor.spec.action_space)
+
+
+def checked_state(actor: BatchActor, state: Any) -> State:
+    """Turn the state that a caller passed into a batch of one."""
+    batch = actor.initial_state(1)
+    if state is None or (isinstance(state, Sized) and not len(state)):
+        return batch
+    if not batch:
+        raise InputError("This policy has no memory, so `state` should be empty or None.")
+    if not isinstance(state, list | tuple) or len(state) != len(batch):
+        raise InputError("`state` should be what the last call or `get_initial_state` returned.")
+    for (name, column), part in zip(batch.items(), state, strict=True):
+        column[0] = checked_numbers(part, column.shape[1:], f"The `{name}` in `state`")
+    return batch
+
+
+def check_finite_observation(observation: Array) -> None:
+    if not np.isfinite(observation).all():
+        raise InputError("The observation holds a NaN or an infinity.")
 
 
 def read_policy(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -116,7 +197,7 @@ def read_policy(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:
     if isinstance(document["spec"].get("model", {}).get("custom_encoder"), str):
-        with_code(document, None, False)  # which says what is missing
+        with_code(document, None, False)  # raises, and says how to allow the encoder
     try:
         description = registry.describe_policy(document["spec"]["kind"])
         if description.policy_class:
@@ -125,4 +206,4 @@ def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The saved policy is damaged: {error}") from None
-    return description.load_policy(document, rng)  # which says why it cannot act
+    return description.load_policy(document, rng)  # raises, and says why it cannot act

@@ -1,7 +1,7 @@
-"""Everything that decides what a policy's weights mean."""
+"""The spec of a network: what it is built from, and whether saved weights fit it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
@@ -13,17 +13,38 @@ from rollcast.settings.sections import MaskSource
 
 KIND = "actor_critic"
 DEFAULT_POLICY = "default_policy"  # RLlib's id for the only policy
-_PREPROCESSING = (
-    *("normalize_observations", "normalize_actions"),
-    *("grayscale", "resize", "frame_stack", "standardize_images"),
-)
+_SPACES = ("observation_space", "action_space")
+# These may differ from a saved policy's, or are compared only in part.
+_NOT_COMPARED = ("model", "observation_clip", "action_mask_source", "python_path")
 _FOR_LEARNING = ("log_std_init", "max_seq_len")
 
 
 @dataclasses.dataclass(frozen=True)
-class PolicySpec:
+class NetworkSpec:
+    """The spaces and settings that a network is built from. They are saved with its weights."""
+
     observation_space: Space
     action_space: Space
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        return cls(**values | {key: spaces.build(values[key]) for key in _SPACES})
+
+    def as_dict(self) -> dict[str, Any]:
+        return vars(self) | {key: spaces.describe(getattr(self, key)) for key in _SPACES}
+
+    def check_fits(self, saved: Self) -> None:
+        """Refuse saved weights that would mean something else under this spec."""
+        check_same(self._comparable(), saved._comparable())
+
+    def _comparable(self) -> dict[str, Any]:
+        return vars(self) | {key: layout(getattr(self, key)) for key in _SPACES}
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicySpec(NetworkSpec):
+    """The spec of an actor-critic."""
+
     model: ModelSettings
     normalize_observations: bool
     observation_clip: float | None
@@ -33,8 +54,7 @@ class PolicySpec:
     frame_stack: int
     standardize_images: bool
     action_mask_source: MaskSource
-    python_path: list[str]
-    """Where `model.custom_encoder` may be imported from."""
+    python_path: list[str]  # where `model.custom_encoder` may be imported from
 
     @classmethod
     def of(
@@ -57,47 +77,31 @@ class PolicySpec:
         return cls.from_dict(document["spec"])
 
     @classmethod
-    def from_dict(cls, given: dict[str, Any]) -> "PolicySpec":
-        values = {key: value for key, value in given.items() if key != "kind"}
-        built = {
-            "observation_space": spaces.build(values["observation_space"]),
-            "action_space": spaces.build(values["action_space"]),
-            "model": ModelSettings.parse(values["model"], "model"),
-        }
-        return cls(**{**values, **built})
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        fields = {key: value for key, value in values.items() if key != "kind"}
+        return super().from_dict(fields | {"model": ModelSettings.parse(values["model"], "model")})
 
     def as_dict(self) -> dict[str, Any]:
-        return {
-            "kind": KIND,
-            **vars(self),
-            "observation_space": spaces.describe(self.observation_space),
-            "action_space": spaces.describe(self.action_space),
-            "model": self.model.as_dict() | {"custom_encoder": self.encoder_name},
-        }
+        model = self.model.as_dict() | {"custom_encoder": self.encoder_name}
+        return {"kind": KIND, **super().as_dict(), "model": model}
 
     @property
     def encoder_name(self) -> str | None:
-        given = self.model.custom_encoder
-        return references.name_of(given) if isinstance(given, type) else given
-
-    def check_fits(self, saved: "PolicySpec") -> None:
-        """Refuse saved weights that would mean something else under this spec."""
-        check_same(self._comparable(), saved._comparable())
+        encoder = self.model.custom_encoder
+        return references.name_of(encoder) if isinstance(encoder, type) else encoder
 
     def _comparable(self) -> dict[str, Any]:
         return {
-            "observation_space": layout(self.observation_space),
-            "action_space": layout(self.action_space),
+            **{k: value for k, value in super()._comparable().items() if k not in _NOT_COMPARED},
             "action_mask_source: observation": self.action_mask_source == "observation",
-            **{name: getattr(self, name) for name in _PREPROCESSING},
             **{f"model.{name}": value for name, value in self.model if name not in _FOR_LEARNING},
-            # By its name alone, since its file may have moved.
+            # Only the class's name is compared, since its file may have moved.
             "model.custom_encoder": self.encoder_name and references.split(self.encoder_name)[1],
         }
 
 
-def check_same(own: dict[str, Any], saved: dict[str, Any]) -> None:
-    for key, value in own.items():
+def check_same(current: dict[str, Any], saved: dict[str, Any]) -> None:
+    for key, value in current.items():
         if value != saved[key]:
             raise InputError(
                 f"The saved weights do not fit: they were trained with `{key}` {saved[key]}, and "
@@ -106,7 +110,7 @@ def check_same(own: dict[str, Any], saved: dict[str, Any]) -> None:
 
 
 def layout(space: Space) -> str:
-    """A space without the bounds of its Boxes, which may differ between variants of an env."""
+    """Describe a space without its Boxes' bounds, which may differ between variants of an env."""
 
     def name(description: dict[str, Any]) -> str:
         match description:

@@ -1,4 +1,4 @@
-"""From the body of `POST /act` to its answer."""
+"""Handles the body of a `POST /act` request: checks it, acts, and builds the response."""
 
 import hashlib
 from collections.abc import Iterator
@@ -23,38 +23,38 @@ _PER_STEP = ("state", "reward", "target_return", "prev_action", "action_mask")
 
 
 class Step(Settings):
-    """One step. For a batch, `observation` and whatever differs between its steps are lists."""
+    """A request for one action. In a batch, the fields that differ between steps are lists."""
 
     observation: Any
-    """Raw, as the env gave it."""
+    """The observation, exactly as the env gave it."""
     state: str | None = None
-    """From the last answer in this episode, or null to begin one."""
+    """The `state` of the last response in this episode, or null to begin an episode."""
     reward: Number | None = None
-    """What the last action earned. A Decision Transformer needs it, and an LSTM may."""
+    """The reward for the last action. A return-conditioned policy needs it, and an LSTM may."""
     target_return: Number | None = None
-    """For a Decision Transformer: the return to ask of this episode."""
+    """The return to aim for in this episode, if the policy is conditioned on one."""
     prev_action: Any = None
-    """The last action, if the env was given another than the one in the last answer."""
+    """The last action, if the env got another one than the last response gave."""
     action_mask: Any = None
     """Which actions are legal, where the policy needs that and the observation does not say."""
     policy_id: str | None = None
-    """Which policy, where there are several."""
+    """The id of the policy to act with, if there are several."""
     explore: bool = False
-    """Sample the action."""
+    """Sample the action, and do not take the most likely one."""
 
 
 _FIELDS = Step.names()
 
 
 class Answer(BaseModel):
-    """For a batch, both are lists."""
+    """The response. For a batch, both fields are lists."""
 
     action: Any
     state: str | None = Field(description="To send with the next step. Null if there is no memory.")
 
 
 def read_servable(path: str | Path, allow_code: bool) -> dict[str, Any]:
-    """What is no policy is refused here, before a port is opened or a replica starts."""
+    """Read a policy, and refuse one that cannot act before a port is opened or a replica starts."""
     document = with_code(read_policy(path), None, allow_code)
     policy_from(document, np.random.default_rng())
     return document
@@ -74,7 +74,7 @@ class ActHandler:
         }
 
     def describe(self) -> dict[str, Any]:
-        """Infinite bounds are written as in stored policies: {"$float": "inf"}."""
+        """Describe the policies. An infinite bound is written as {"$float": "inf"}."""
         policies = {
             name: {
                 "observation_space": spaces.describe(self._policy.only(name).observation_space),
@@ -93,13 +93,11 @@ class ActHandler:
     def is_batch(self, body: dict[str, Any]) -> bool:
         """A batch is nested one list deeper than an observation."""
         policy_id = body.get("policy_id")
-        space = self._policy.only(
-            policy_id if isinstance(policy_id, str) else None
-        ).observation_space
+        policy = self._policy.only(policy_id if isinstance(policy_id, str) else None)
         depth, value = 0, body.get("observation")
         while isinstance(value, list) and value:
             depth, value = depth + 1, value[0]
-        return depth == _depth_of(space) + 1
+        return depth == _depth_of(policy.observation_space) + 1
 
     def answer_batch(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         count = len(body["observation"])
@@ -131,7 +129,8 @@ class ActHandler:
         try:
             with np.errstate(all="ignore"):  # an overflow is reported as the NaN that it leads to
                 result = policy.compute_single_action(
-                    *(step.observation, state),
+                    step.observation,
+                    state,
                     prev_action=step.prev_action,
                     prev_reward=step.reward,
                     explore=step.explore,

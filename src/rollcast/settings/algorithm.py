@@ -30,7 +30,7 @@ class AlgorithmSettings(
     fixed: ClassVar[dict[str, object]] = spellings.FIXED
     """RLlib's switches that can have only one value here."""
     own_sections: ClassVar[dict[str, list[str]]] = {}
-    """The algorithm's own keys that belong to another section than `training`."""
+    """The algorithm's keys that belong in another section than `training`, by section."""
     merged_keys: ClassVar[tuple[str, ...]] = ("env_config", "model", "evaluation_config")
     """Dicts that an `AlgorithmConfig` updates key by key, as in RLlib, and does not replace."""
     checked_on_build: ClassVar[tuple[str, ...]] = ()
@@ -40,7 +40,7 @@ class AlgorithmSettings(
     policy_keys: ClassVar[KeyPaths] = ()
     """The settings that hold the path of a saved policy."""
     consent_keys: ClassVar[KeyPaths] = ()
-    """The settings that allow those policies' code to be imported."""
+    """The `allow_code` settings, which allow those policies' code to be imported."""
 
     @classmethod
     def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -48,12 +48,13 @@ class AlgorithmSettings(
 
     @classmethod
     def own_spelling(cls, key: str) -> str:
+        """Return Rollcast's name for a key that may be one of RLlib's aliases."""
         return cls.aliases[key][0] if key in cls.aliases else key
 
     @property
     @abc.abstractmethod
     def iteration_length(self) -> int:
-        """How far one iteration moves the `clock`."""
+        """How far one iteration advances the `clock`."""
 
     @model_validator(mode="after")
     def _evaluation_meets_every_task(self) -> Self:
@@ -94,10 +95,14 @@ class AlgorithmSettings(
         }
         # A limit on the return may be reached at any time, so it counts as no length.
         updates = min((end * per_unit.get(name, 0) for name, end in limits.items()), default=0)
-        pays = math.isfinite(self.updates_to_repay_compiling)
+        is_worthwhile = math.isfinite(self.updates_to_repay_compiling)
         if not self.num_gpus_per_learner:
-            pays = pays and updates >= self.updates_to_repay_compiling and not what_is_missing()
-        return self.model_copy(update={"compile": pays})
+            is_worthwhile = (
+                is_worthwhile
+                and updates >= self.updates_to_repay_compiling
+                and not what_is_missing()
+            )
+        return self.model_copy(update={"compile": is_worthwhile})
 
     @property
     def steps_per_iteration(self) -> int:

@@ -17,17 +17,17 @@ class Stop(Settings):
     runs until interrupted."""
 
     env_steps: PositiveInt | None = None
-    """Steps taken in all training envs together. From a dataset, steps trained on."""
+    """Stop after this many steps in all training envs together, or trained on from a dataset."""
     episode_return: Number | None = None
-    """The mean return: of evaluation if there is an interval, otherwise of training."""
+    """Stop at this mean return: of evaluation if there is an interval, otherwise of training."""
     training_return: Number | None = None
-    """The mean return of training, also where there is evaluation."""
+    """Stop at this mean return in training, even if there is evaluation."""
     time_s: Positive | None = None
-    """Seconds spent in training iterations."""
+    """Stop after this many seconds spent in training iterations."""
     iterations: PositiveInt | None = None
-    """Batches sampled and learned from, or rounds of updates from a dataset."""
+    """Stop after this many iterations: batches sampled, or rounds of updates from a dataset."""
     updates: PositiveInt | None = None
-    """Optimiser steps."""
+    """Stop after this many optimiser steps."""
 
     def limits(self) -> dict[str, float]:
         return {name: limit for name, limit in self if limit is not None}
@@ -44,9 +44,9 @@ class Checkpoints(Settings):
     """A trial also saves when it ends or is interrupted, and at each new best evaluation."""
 
     interval: PositiveInt = 10
-    """Save every so many iterations."""
+    """Save a checkpoint once in this many iterations."""
     interval_s: Positive = 60.0
-    """Save after this many seconds, if that comes sooner."""
+    """Save a checkpoint after this many seconds, if that comes sooner than `interval`."""
     keep_best: Count = 3
     """Keep this many checkpoints with the best return, beside the latest."""
 
@@ -55,7 +55,7 @@ class InitFrom(Settings):
     path: str
     """A run, trial, checkpoint or policy whose weights and normalisers the new run starts with."""
     carry: Items[str] = Field(default_factory=list)
-    """Sections or single keys of its settings to take over, unless this experiment sets them."""
+    """Sections or keys to copy from the old run's settings, unless this experiment sets them."""
 
     @classmethod
     def from_short_form(cls, value: object) -> object:
@@ -79,9 +79,9 @@ class Wandb(Settings):
     project: str = "rollcast"
     """The W&B project."""
     entity: str | None = None
-    """The team or user that owns it."""
+    """The W&B team or user that owns the project."""
     group: str | None = None
-    """By default, the run's name and id, so that each sweep is a group."""
+    """The W&B group. By default, the run's name and id, so that each sweep is a group."""
     tags: Items[Annotated[str, Field(min_length=1, max_length=64)]] = Field(default_factory=list)
     """Tags for every trial."""
     notes: str | None = None
@@ -89,7 +89,7 @@ class Wandb(Settings):
     mode: Literal["online", "offline"] | None = None
     """`online` or `offline`. By default, what `WANDB_MODE` or wandb's own settings say."""
     api_key_file: str | None = None
-    """A file that holds the key, in place of `WANDB_API_KEY` or `wandb login`."""
+    """A file that holds the API key, in place of `WANDB_API_KEY` or `wandb login`."""
     log_policy: bool = False
     """Upload each finished trial's final policy as an artifact."""
     log_videos: bool = False
@@ -117,7 +117,7 @@ class Experiment(Settings):
     max_failures: Count = 3
     """How often a trial restarts from its last checkpoint after losing a learner or its process."""
     init_from: Annotated[InitFrom | None, BeforeValidator(InitFrom.from_short_form)] = None
-    """A path, or `{path: ..., carry: [...]}`."""
+    """The saved weights to start from: a path, or `{path: ..., carry: [...]}`."""
     data: dict[str, Any] | None = None
     """The dataset, as a path, a list of them or `{paths: [...], ...}`."""
     config: dict[str, Any] = Field(default_factory=dict)
@@ -126,9 +126,9 @@ class Experiment(Settings):
     """Training settings that change mid-run: a list of `{env_steps: ..., config: {...}}`. For DT,
     `updates` takes the place of `env_steps`."""
     seeds: Annotated[Items[Seed], Field(min_length=1)] | None = None
-    """Train every setting on each of these seeds."""
+    """Train each combination of hyperparameters once with each of these seeds."""
     sweep: Sweep | None = None
-    """How to search."""
+    """How to search the hyperparameters."""
     wandb: Wandb | None = None
     """Log to Weights & Biases."""
 

@@ -8,7 +8,7 @@ from rollcast.errors import InputError
 from rollcast.settings import search, spellings, yaml_io
 
 Overrides = dict[tuple[str, ...], Any]
-_RIVALS = {"lr": {"lr_schedule"}, "lr_schedule": {"lr"}}  # one would hide the other
+_EXCLUSIVE = {"lr": {"lr_schedule"}, "lr_schedule": {"lr"}}  # one would hide the other
 
 
 def parse(arguments: Sequence[str]) -> Overrides:
@@ -30,7 +30,7 @@ def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     """Return a copy of `values` in which each override replaces what its key held."""
     result = copy.deepcopy(values)
     for path, value in overrides.items():
-        if len(path) > 1 and path[-1] in search.KINDS:  # a space replaces whatever was there
+        if len(path) > 1 and path[-1] in search.KINDS:  # a search space replaces the old value
             path, value = path[:-1], {path[-1]: value}
         parent = result
         for depth, part in enumerate(path[:-1], start=1):
@@ -50,8 +50,8 @@ def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
             parent[part] = dict(child or {})
             parent = parent[part]
         if path[:-1] == ("config",):
-            rivals = _RIVALS.get(path[-1], set()) if value is not None else set()
-            for spelling in spellings.other_spellings(path[-1]) | rivals:
+            exclusive = _EXCLUSIVE.get(path[-1], set()) if value is not None else set()
+            for spelling in spellings.other_spellings(path[-1]) | exclusive:
                 if ("config", spelling) not in overrides:
                     parent.pop(spelling, None)
         parent[path[-1]] = value
@@ -59,7 +59,7 @@ def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
 
 
 def get(values: Any, path: tuple[str, ...]) -> Any:
-    """What `values` holds at `path`, or None."""
+    """Return what `values` holds at `path`, or None."""
     for key in path:
         values = values.get(key) if isinstance(values, dict) else None
     return values

@@ -27,7 +27,7 @@ _MOVED: dict[tuple[str, ...], tuple[str, ...]] = {
 
 
 def entry_of(values: dict[str, Any]) -> dict[str, Any] | None:
-    """The one named experiment of a file in RLlib's layout. None for Rollcast's own layout."""
+    """Return the one experiment of a file in RLlib's layout, or None for Rollcast's layout."""
     entries = {
         name: entry
         for name, entry in values.items()
@@ -42,7 +42,7 @@ def entry_of(values: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _leaves(entry: dict[str, Any]) -> Overrides:
-    """The entry as overrides, one for each key of a section."""
+    """Return the entry as overrides, one for each key of a section."""
     leaves: Overrides = {}
     for key, value in entry.items():
         if key in ("config", "stop", "checkpoint_config") and isinstance(value, dict | None):
@@ -57,7 +57,7 @@ class Translation(abc.ABC):
 
     settings_class: ClassVar[type[AlgorithmSettings]]
     moved: ClassVar[dict[tuple[str, ...], tuple[str, ...]]] = _MOVED
-    """Where each of RLlib's keys goes."""
+    """Maps the path of each of RLlib's keys to its path in Rollcast's layout."""
 
     def __init__(self) -> None:
         self.refusals: list[str] = []
@@ -66,13 +66,13 @@ class Translation(abc.ABC):
         self._stops_on_evaluation = False
 
     def translate(self, entry: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
-        """Overrides may use either spelling. They apply first, so they can mend a refused key."""
+        """Overrides may use either layout's keys. They apply first, so can fix a refused key."""
         written = self._renamed(_leaves(entry))
-        given = self._renamed(overrides)
+        changes = self._renamed(overrides)
         for schedule, constant in keys.SCHEDULES.items():
-            if any(path[:2] == ("config", constant) for path in given):
+            if any(path[:2] == ("config", constant) for path in changes):
                 written.pop(("config", schedule), None)
-        values = self._finish(overriding.apply(overriding.apply({}, written), given))
+        values = self._finish(overriding.apply(overriding.apply({}, written), changes))
         if self.refusals:
             raise InputError("\n".join(self.refusals))
         if self.dropped:
@@ -80,10 +80,10 @@ class Translation(abc.ABC):
             notices.warning("Left out, as they only steer RLlib's execution: %s.", dropped)
         return values
 
-    def _renamed(self, given: Overrides) -> Overrides:
+    def _renamed(self, changes: Overrides) -> Overrides:
         result: Overrides = {}
         spelt: dict[tuple[str, ...], tuple[str, ...]] = {}
-        for path, value in given.items():
+        for path, value in changes.items():
             new = self._new_path(path)
             pair: tuple[Any, Any] = (result.get(new), value)
             if new[0] == "stop" and all(isinstance(limit, int | float) for limit in pair):
@@ -95,7 +95,7 @@ class Translation(abc.ABC):
             if not is_off:
                 result[new], spelt[new] = value, path
                 self._as_written[new[-1]] = path[-1]
-        return dict(sorted(result.items(), key=lambda item: len(item[0]) > 2))  # wholes first
+        return dict(sorted(result.items(), key=lambda item: len(item[0]) > 2))  # parents first
 
     def _new_path(self, path: tuple[str, ...]) -> tuple[str, ...]:
         if len(path) == 2 and path[0] == "stop":
@@ -131,7 +131,7 @@ class Translation(abc.ABC):
             self.refusals.append(f"`{key}` has no effect here, so it cannot be searched.")
         self.dropped.append(self._as_written.get(key, key))
 
-    def _keep_to(self, section: dict[str, Any], only: dict[str, Any], where: str) -> None:
+    def _require_values(self, section: dict[str, Any], only: dict[str, Any], where: str) -> None:
         for key in [key for key in section if key in only]:
             if (value := section.pop(key)) != only[key]:
                 self.refusals.append(
@@ -146,18 +146,20 @@ class Translation(abc.ABC):
             if key not in known
         ]
 
-    def _evaluation(self, config: dict[str, Any]) -> None:
+    def _translate_evaluation(self, config: dict[str, Any]) -> None:
         if config.get("evaluation_interval") == 0:
             config["evaluation_interval"] = None
-        own = config.pop("evaluation_config", None) or {}
-        if isinstance(own, dict):
-            own = dict(own)
-            self._keep_to(own, {"explore": False, "input": "sampler"}, "config.evaluation_config")
-            for key in [key for key in own if key in keys.EXECUTION_ONLY]:
-                self._drop(own, key)
-        config["evaluation_config"] = own
+        evaluation = config.pop("evaluation_config", None) or {}
+        if isinstance(evaluation, dict):
+            evaluation = dict(evaluation)
+            self._require_values(
+                evaluation, {"explore": False, "input": "sampler"}, "config.evaluation_config"
+            )
+            for key in [key for key in evaluation if key in keys.EXECUTION_ONLY]:
+                self._drop(evaluation, key)
+        config["evaluation_config"] = evaluation
 
-    def _stop(self, stop: dict[str, Any], config: dict[str, Any]) -> None:
+    def _translate_stop(self, stop: dict[str, Any], config: dict[str, Any]) -> None:
         self._refuse_unknown(stop, Stop.names(), "stop")
         if config.get("evaluation_interval"):
             return
@@ -165,5 +167,5 @@ class Translation(abc.ABC):
             self.refusals.append(
                 "`stop` names an evaluation metric, but `evaluation_interval` is off."
             )
-        if "training_return" in stop:  # the same thing, without evaluation
+        if "training_return" in stop:  # without evaluation, the two are the same
             stop.setdefault("episode_return", stop.pop("training_return"))

@@ -24,7 +24,7 @@ class SamplingSettings(
     TaskMixSettings,
     sections.EnvironmentSettings,
 ):
-    """All that env runners read. An algorithm that learns in an env adds its own to these."""
+    """The settings that env runners read. An algorithm that learns in an env subclasses this."""
 
     clock: ClassVar[Clock] = "env_steps"
     aliases: ClassVar[spellings.Aliases] = spellings.ON_POLICY_ALIASES
@@ -33,7 +33,7 @@ class SamplingSettings(
     train_batch_size_per_learner: PositiveInt = 2048
     """Env steps per learner and iteration, rounded up so that all envs take equally many."""
     gamma: Fraction = 0.99
-    """The discount."""
+    """The discount factor."""
 
     @model_validator(mode="after")
     def _batch_can_be_split(self) -> Self:
@@ -52,10 +52,10 @@ class SamplingSettings(
 
     @model_validator(mode="after")
     def _atari_is_preprocessed_once(self) -> Self:
-        own_keys = {"frame_stack": "stack_num", "resize": "img_height", "grayscale": "grayscale"}
-        for name, own in own_keys.items() if self.is_atari else ():
+        atari_keys = {"frame_stack": "stack_num", "resize": "img_height", "grayscale": "grayscale"}
+        for name, atari_key in atari_keys.items() if self.is_atari else ():
             if not self.is_default(name):
-                raise ValueError(f"Atari does its own `{name}`: set `env_config.{own}`.")
+                raise ValueError(f"Atari does its own `{name}`: set `env_config.{atari_key}`.")
         return self
 
     @property
@@ -77,7 +77,6 @@ class SamplingSettings(
         return self.steps_per_env * self.num_envs
 
     def sampling(self) -> "SamplingSettings":
-        """The settings for the env runners."""
         return self
 
     def resolved(self, run_length: int | None = None) -> Self:
@@ -85,6 +84,6 @@ class SamplingSettings(
             raise InputError("`env` is required.")
         changes = with_lengths(self, run_length)
         if self.curriculum and not self.evaluation_interval:
-            # The training return falls with each new task, so it cannot tell the best weights.
+            # The training return drops at each new task, so it cannot rank checkpoints.
             changes["evaluation_interval"] = _CURRICULUM_EVALUATION_INTERVAL
         return super().resolved().model_copy(update=changes)

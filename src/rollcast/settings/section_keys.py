@@ -30,5 +30,5 @@ def keys_by_section(schema: type[Settings]) -> dict[str, list[str]]:
 
 
 def keys_that_can_change(schema: type[Settings]) -> list[str]:
-    """The keys that can change mid-run, as they affect no network, env, dataset or worker."""
+    """Return the keys that can change mid-run: they affect no network, env, dataset or worker."""
     return [*keys_by_section(schema)["training"], "reward_scale", "clip_rewards"]

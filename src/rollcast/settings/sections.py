@@ -26,7 +26,7 @@ class Wrapper(Settings):
     name: Any
     """A class in `gymnasium.wrappers`, `package.module:Class` or `file.py:Class`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Its arguments, after the env."""
+    """The wrapper's keyword arguments."""
 
     @classmethod
     def from_short_form(cls, value: object) -> object:
@@ -40,15 +40,15 @@ class EnvironmentSettings(Settings):
     env: Any = None
     """A Gymnasium id, `package.module:factory` or `my_env.py:MyEnv`."""
     env_config: dict[str, Any] = Field(default_factory=dict)
-    """Arguments for the env."""
+    """The keyword arguments that the env is built with."""
     python_path: Items[str] = Field(default_factory=list)
-    """Folders to import your modules from. Filled in for those that the settings name."""
+    """Folders to import your modules from. Those of modules that the settings name are added."""
     noop_max: Count | None = None
-    """Start each episode with up to this many idle frames. By default 0, and 30 for Atari."""
+    """Start each episode with up to this many no-op actions. By default 0, and 30 for Atari."""
     frame_skip: PositiveInt | None = None
     """Repeat each action this many times and sum the rewards. By default 1, and 4 for Atari."""
     render_observations: bool = False
-    """Observe the env's picture in place of its state."""
+    """Use the env's rendered image as the observation."""
     max_episode_steps: PositiveInt | None = None
     """A time limit in place of the env's own, counted after `frame_skip`."""
     wrappers: Wrappers = Field(default_factory=list)
@@ -56,7 +56,7 @@ class EnvironmentSettings(Settings):
     tasks: Tasks = Field(default_factory=list)
     """Variants of the env, each `{name: ..., env_config: {...}, max_episode_steps: ...}`."""
     info_metrics: Items[Name] = Field(default_factory=list)
-    """Numbers in the `info` of an episode's last step, such as `success`, to report means of."""
+    """Keys in the `info` of an episode's last step, such as `success`, whose means are reported."""
 
     @property
     def is_atari(self) -> bool:
@@ -81,18 +81,19 @@ MaskSource = Literal["observation", "info", "method", "none"]
 
 class ObservationSettings(Settings):
     action_mask_source: Literal["auto", MaskSource] = "auto"
-    """Its `action_mask` entry, that of `info`, or `env.action_masks()`. `auto`: the first found."""
+    """Where action masks come from: the `action_mask` entry of the `observation` or of `info`, or
+    the env's `method` `action_masks()`. `auto` takes the first that exists."""
     grayscale: bool = False
     """Turn colour images grey."""
     resize: Annotated[Items[PositiveInt], Field(min_length=2, max_length=2)] | None = None
-    """Bring images to `[height, width]`, by the mean over each new pixel's area."""
+    """Resize images to `[height, width]`, by area averaging."""
 
 
 class PreprocessingSettings(ObservationSettings):
     frame_stack: PositiveInt = 1
     """Show the network this many of the latest images and vectors."""
     standardize_images: bool = False
-    """Give each stack of images mean 0 and deviation 1, in place of dividing by 255."""
+    """Standardise each stack of images to mean 0 and deviation 1, in place of dividing by 255."""
     normalize_observations: bool = False
     """Standardise Box observations with running statistics."""
     observation_clip: Positive | None = 10.0
@@ -102,11 +103,11 @@ class PreprocessingSettings(ObservationSettings):
     reward_scale: Number = 1.0
     """Multiply rewards by this for learning. Reported returns stay the env's own."""
     clip_rewards: Any = None
-    """After scaling: `true`, Atari's default, keeps a reward's sign. A number bounds its size."""
+    """Clip scaled rewards to their sign (`true`, Atari's default), or to plus or minus this."""
     normalize_rewards: bool = False
-    """After clipping, divide rewards by the running deviation of the discounted return."""
+    """Divide clipped rewards by the running standard deviation of the discounted return."""
     normalizer_warmup_steps: Count = 0
-    """Random steps that seed the running statistics. They count as env steps."""
+    """Random steps to take first, to initialise the normalisers. They count as env steps."""
 
     @field_validator("clip_rewards")
     @classmethod
@@ -119,15 +120,11 @@ class PreprocessingSettings(ObservationSettings):
 
     @model_validator(mode="after")
     def _normalizers_are_on(self) -> Self:
-        if (
-            not self.normalize_observations
-            and self.observation_clip
-            and not self.is_default("observation_clip")
-        ):
+        sets_clip = self.observation_clip and not self.is_default("observation_clip")
+        if sets_clip and not self.normalize_observations:
             raise ValueError("`observation_clip` has no effect without `normalize_observations`.")
-        if self.normalizer_warmup_steps and not (
-            self.normalize_observations or self.normalize_rewards
-        ):
+        normalizes = self.normalize_observations or self.normalize_rewards
+        if self.normalizer_warmup_steps and not normalizes:
             raise ValueError(
                 "`normalizer_warmup_steps` has no effect without `normalize_observations` or "
                 "`normalize_rewards`."
@@ -141,21 +138,23 @@ def _enum_value(value: object) -> object:
 
 class RunnerSettings(Settings):
     num_env_runners: Count = 0
-    """Remote processes that step envs. With 0, the trial's own process does."""
+    """The number of remote processes that step envs. With 0, the trial's process steps them."""
     num_envs_per_env_runner: PositiveInt = 16
-    """Envs that each runner steps together."""
+    """The number of envs that each runner steps together."""
     gym_env_vectorize_mode: Annotated[
         Literal["auto", "vector_entry_point", "sync", "async"], BeforeValidator(_enum_value)
     ] = "auto"
-    """The env's native vector form, a loop, or a subprocess each. `auto`: native, else `sync`."""
+    """How a runner steps its envs: as a native vector env (`vector_entry_point`), in a loop
+    (`sync`) or in a subprocess each (`async`). `auto` is native if possible, otherwise `sync`."""
     num_cpus_per_env_runner: Positive = 1.0
     """CPUs reserved for each remote runner."""
     num_gpus_per_env_runner: Fraction = 0.0
     """The share of a GPU on which each runner chooses actions."""
     sample_timeout_s: Positive | None = None
-    """Replace a remote runner that takes longer. By default, 10 times the slowest so far, or 15."""
+    """Replace a remote runner that takes more seconds than this to sample. By default, 10 times the
+    slowest batch so far, and at least 15."""
     max_num_env_runner_restarts: Count = 3
-    """End the trial when one remote runner has been replaced this often with no batch between."""
+    """End the trial if a remote runner is replaced this often in a row without giving a batch."""
 
     @model_validator(mode="after")
     def _runners_are_remote(self) -> Self:
@@ -167,7 +166,7 @@ class RunnerSettings(Settings):
 
 class LearnerSettings(Settings):
     num_learners: Count = 0
-    """Remote processes that learn and all-reduce gradients. With 0, the trial's own does."""
+    """The number of remote, data-parallel learners. With 0, the trial's process learns."""
     num_cpus_per_learner: Positive = 1.0
     """CPUs reserved for each learner. Rounded up, it is also the number of torch threads."""
     num_gpus_per_learner: Fraction = 0.0
@@ -177,7 +176,7 @@ class LearnerSettings(Settings):
     compile: bool | Literal["auto"] = "auto"
     """Compile the optimiser step, or on a GPU capture it. `auto`: if the run is long enough."""
     bf16: bool = False
-    """Learn with the CNN's or the transformer's products in bfloat16. Acting stays float32."""
+    """Train a CNN or a transformer in bfloat16 mixed precision. Acting stays in float32."""
 
     @model_validator(mode="after")
     def _gpus_are_usable(self) -> Self:
@@ -198,20 +197,20 @@ class ResourceSettings(Settings):
 
 
 class EvaluationEnv(Settings):
-    """Whatever is left out stays as in training."""
+    """How the evaluation env differs from the training env. What is left out stays the same."""
 
     env_config: dict[str, Any] = Field(default_factory=dict)
-    """Laid over the training `env_config`, key by key."""
+    """Keys that override those of the training `env_config`."""
     max_episode_steps: PositiveInt | None = None
-    """A time limit of its own."""
+    """The time limit in evaluation."""
     wrappers: Wrappers | None = None
-    """Wrappers in place of the training ones."""
+    """The wrappers to use in evaluation, in place of the training ones."""
     tasks: Tasks | None = None
     """Tasks in place of the training ones. Evaluation plays them in turn."""
 
     @classmethod
     def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
-        # RLlib needs these to be told; here they always hold.
+        # RLlib's files have to state these values, which here are the only ones.
         return spellings.respell(
             values, {}, dict.fromkeys(spellings.INPUT_KEYS, "sampler") | {"explore": False}
         )
@@ -219,10 +218,10 @@ class EvaluationEnv(Settings):
     def laid_over(self, training: EnvironmentSettings) -> EnvironmentSettings:
         changes = {name: value for name, value in self if value is not None}
         changes["env_config"] = {**training.env_config, **self.env_config}
-        if self.tasks is None:  # what is asked for here also holds against a task's own
-            own = {"max_episode_steps": None} if self.max_episode_steps else {}
+        if self.tasks is None:  # these overrides also apply to each training task
+            limit = {"max_episode_steps": None} if self.max_episode_steps else {}
             changes["tasks"] = [
-                task.model_copy(update={"env_config": task.env_config | self.env_config, **own})
+                task.model_copy(update={"env_config": task.env_config | self.env_config, **limit})
                 for task in training.tasks
             ]
         return training.model_copy(update=changes)
@@ -230,9 +229,9 @@ class EvaluationEnv(Settings):
 
 class EvaluationSettings(Settings):
     evaluation_interval: PositiveInt | None = None
-    """Play greedy episodes every so many iterations."""
+    """Evaluate, by playing greedy episodes, once in this many iterations."""
     evaluation_duration: PositiveInt = 10
-    """Episodes in an evaluation, also the default of `rollcast evaluate`."""
+    """The number of episodes in an evaluation, and the default for `rollcast evaluate`."""
     evaluation_config: EvaluationEnv = Field(default_factory=EvaluationEnv)
     """What evaluation changes about the env."""
 
@@ -244,21 +243,22 @@ class ReportingSettings(Settings):
 
 class DebuggingSettings(Settings):
     seed: Seed | None = None
-    """Repeats a run. Without one, a seed is drawn and saved with the run."""
+    """The seed that makes a run repeatable. Without one, a seed is drawn and saved with the run."""
 
 
 class NetworkSettings(Settings):
     model: ModelSettings = Field(default_factory=ModelSettings)
-    """The actor and the critic."""
+    """The settings of the actor-critic network."""
 
 
 class OfflineDataSettings(Settings):
     input_config: DataSettings = Field(default_factory=DataSettings)
     """The dataset. In an experiment file it is the top-level `data`."""
     observation_space: dict[str, Any] | None = None
-    """With no env: the space, as `rollcast inspect --json` writes one. By default, the data's."""
+    """The observation space if there is no env, as `rollcast inspect --json` writes it. By default,
+    it is taken from the data."""
     action_space: dict[str, Any] | None = None
-    """Likewise."""
+    """The action space if there is no env, in the same form as `observation_space`."""
     actions_in_input_normalized: bool = False
     """The data's Box actions are in [-1, 1], and not in the env's bounds."""
     clip_actions: bool = False
@@ -266,4 +266,4 @@ class OfflineDataSettings(Settings):
     top_fraction: Annotated[Number, Field(gt=0, le=1)] = 1.0
     """Learn only from this share of the episodes, those with the highest returns."""
     held_out_fraction: Annotated[Number, Field(ge=0, lt=1)] | None = None
-    """The share of episodes kept back to measure on. By default 0.1, but 0 for DT with an env."""
+    """The share of episodes held out for validation. By default 0.1, but 0 for DT with an env."""

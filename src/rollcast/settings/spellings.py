@@ -1,4 +1,4 @@
-"""RLlib's names for things that the schema spells differently or does not let vary."""
+"""RLlib's aliases for Rollcast's settings, and its settings that have only one value here."""
 
 import numbers
 from collections.abc import Callable, Mapping
@@ -6,10 +6,10 @@ from typing import Any
 
 from rollcast.errors import InputError
 
-# Another spelling -> the schema's key, and the value in the schema's terms.
+# Maps an alias to Rollcast's key, and to a function that converts its value.
 Aliases = dict[str, tuple[str, Callable[[Any, Mapping[str, Any]], object]]]
 
-# RLlib's switches of which one position describes Rollcast. Stating that position is no error.
+# RLlib's settings that can have only this value in Rollcast. Stating it is no error.
 FIXED: dict[str, object] = {
     "framework": "torch",
     "enable_rl_module_and_learner": True,
@@ -65,23 +65,23 @@ OFFLINE_ALIASES: Aliases = {
 
 
 def respell(values: dict[str, Any], aliases: Aliases, fixed: dict[str, object]) -> dict[str, Any]:
-    """Return `values` in the schema's own spelling."""
+    """Return `values` with aliases replaced by Rollcast's keys, and fixed settings removed."""
     result = {}
     for key, value in values.items():
         if key in fixed:
             check_fixed(key, value, fixed)
         elif key in aliases:
-            own_key, convert = aliases[key]
-            result[own_key] = convert(value, values)
-            if values.get(own_key, result[own_key]) != result[own_key]:
-                raise ValueError(f"`{key}` and `{own_key}` contradict each other. Give one.")
+            new_key, convert = aliases[key]
+            result[new_key] = convert(value, values)
+            if values.get(new_key, result[new_key]) != result[new_key]:
+                raise ValueError(f"`{key}` and `{new_key}` contradict each other. Give one.")
         else:
             result[key] = value
     return result
 
 
 def with_one_input(values: dict[str, Any]) -> dict[str, Any]:
-    """RLlib's `input` is the paths, or the word "dataset" if `input_config` has them."""
+    """Move RLlib's `input` into `input_config`. It holds the paths, or the word "dataset"."""
     result = {key: value for key, value in values.items() if key not in INPUT_KEYS}
     for key in INPUT_KEYS:
         paths, others = values.get(key, "dataset"), result.get("input_config") or {}
@@ -96,6 +96,6 @@ def with_one_input(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def other_spellings(key: str) -> set[str]:
-    """The keys that set the same thing as `key`, and so give way when it is overridden."""
-    pairs = [{alias, own} for alias, (own, _) in (ON_POLICY_ALIASES | OFFLINE_ALIASES).items()]
+    """Return the keys that set the same thing as `key`, which an override of it removes."""
+    pairs = [{alias, name} for alias, (name, _) in (ON_POLICY_ALIASES | OFFLINE_ALIASES).items()]
     return {other for pair in pairs if key in pair for other in pair} - {key}

@@ -1,5 +1,6 @@
 """The `sweep` section of an experiment file."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -19,43 +20,44 @@ _SCHEDULER_OPTIONS = {
 
 class Confirm(Settings):
     top: PositiveInt = 3
-    """How many of the best settings to train again."""
+    """How many of the best combinations of hyperparameters to train again."""
     seeds: PositiveInt = 5
-    """On how many fresh seeds."""
+    """The number of fresh seeds on which to train each of those combinations."""
 
 
 class Sweep(Settings):
     num_samples: PositiveInt = 1
-    """Draws from the random spaces, each crossed with the whole grid. For PBT, the population."""
+    """The number of random samples, each run with the whole grid. For PBT, the population size."""
     searcher: Literal["random", "optuna"] = "random"
-    """Who proposes settings. `random` also walks grids, and `grid` is another name for it."""
+    """The search algorithm. `random` also runs grids, and `grid` is another name for it."""
     scheduler: Literal["none", "asha", "median", "pbt"] = "none"
-    """Who stops or redirects trials on the way."""
+    """The trial scheduler, which stops poor trials early or, with `pbt`, replaces them."""
     metric: str = "episode_return"
-    """What to rank by: the last value of this metric. By default the return, DT's
+    """The metric whose last value ranks the trials. By default the return, DT's
     `held_out_loss` with no env, or ForwardDynamics's `one_step_mse`."""
     mode: Literal["max", "min"] = "max"
-    """Which end of it is better. For those errors, `min` by default."""
+    """Whether to maximise or minimise `metric`. By default `min` for `held_out_loss`,
+    `one_step_mse` and `k_step_mse`."""
     seed: Seed | None = None
-    """Repeats the sampled settings. Without one, a seed is drawn and saved with the run."""
+    """The seed of the search. Without one, a seed is drawn and saved with the run."""
     max_concurrent_trials: PositiveInt | None = None
-    """By default, as many as fit."""
+    """The most trials to run at once. By default, as many as fit on the cluster."""
     time_budget_s: Positive | None = None
-    """End the search after this much wall time. Confirmation follows it."""
+    """End the search after this many seconds of wall time. The `confirm` trials run afterwards."""
     confirm: Confirm | None = None
-    """Train the best settings again on fresh seeds, and rank on those alone."""
+    """Train the best hyperparameters again on fresh seeds, and rank them on those runs alone."""
     grace_steps: PositiveInt | None = None
-    """ASHA and median: no trial is stopped before this. By default, a ninth of the budget."""
+    """ASHA and median: stop no trial before this many steps. By default, a ninth of the budget."""
     reduction_factor: Annotated[Number, Field(gt=1)] = 3.0
-    """ASHA: one in this many passes a rung, and each rung is this many times further on."""
+    """ASHA: one trial in this many passes a rung, and each rung is this many times further on."""
     interval_steps: PositiveInt | None = None
     """Median and PBT: env steps (DT: updates) between decisions. By default, a tenth of all."""
     mutations: dict[str, Any] | None = None
     """PBT: a search space for each `config` key to mutate. By default, the searched ones."""
     quantile: Annotated[Number, Field(gt=0, le=0.5)] = 0.25
-    """PBT: this share at the bottom takes over from this share at the top."""
+    """PBT: this share of the worst trials copies from the same share of the best."""
     resample_probability: Fraction = 0.25
-    """PBT: the chance of a fresh draw, in place of a step of 20% up or down."""
+    """PBT: the chance that a mutation resamples a value, in place of moving it by 20%."""
 
     @field_validator("searcher", "scheduler", mode="before")
     @classmethod
@@ -75,17 +77,15 @@ class Sweep(Settings):
 
     def with_steps(self, budget: int) -> Self:
         """Fill in the scheduler's defaults, for trials of `budget` env steps or updates."""
-        defaults = {"grace_steps": -(-budget // 9), "interval_steps": -(-budget // 10)}
-        return self.replace(
-            **{
-                name: getattr(self, name) or steps
-                for name, steps in defaults.items()
-                if self.scheduler in _SCHEDULER_OPTIONS[name]
-            }
-        )
+        changes = {
+            name: getattr(self, name) or math.ceil(budget / parts)
+            for name, parts in (("grace_steps", 9), ("interval_steps", 10))
+            if self.scheduler in _SCHEDULER_OPTIONS[name]
+        }
+        return self.replace(**changes)
 
     def milestones(self, budget: int) -> list[int]:
-        """The env steps or updates at which the scheduler decides."""
+        """Return the env steps or updates at which the scheduler makes a decision."""
         if self.scheduler == "none":
             return []
         steps = self.grace_steps or self.interval_steps

@@ -20,8 +20,10 @@ def anchored(settings: SettingsT, folders: Sequence[Path]) -> SettingsT:
         return references.anchor(reference, folders[0])
 
     values = _map_references(settings, anchor)
-    given = [str((folders[0] / folder).resolve()) for folder in settings.python_path]
-    values["python_path"] = list(dict.fromkeys(given + references.import_folders(named, folders)))
+    python_path = [str((folders[0] / folder).resolve()) for folder in settings.python_path]
+    values["python_path"] = list(
+        dict.fromkeys(python_path + references.import_folders(named, folders))
+    )
     if paths := values.get("input_config", {}).get("paths"):
         values["input_config"]["paths"] = [data.anchor(path, folders[0]) for path in paths]
     for place, path in _at(values, settings.policy_keys).items():
@@ -30,7 +32,7 @@ def anchored(settings: SettingsT, folders: Sequence[Path]) -> SettingsT:
 
 
 def storable(settings: AlgorithmSettings) -> dict[str, Any]:
-    """The settings as data, with each class or function replaced by its name."""
+    """Return the settings as plain data, with each class or function replaced by its name."""
     return _map_references(settings, lambda r: r if isinstance(r, str) else references.name_of(r))
 
 
@@ -41,14 +43,14 @@ def named_in(settings: AlgorithmSettings) -> list[str]:
 
 
 def policies_in(settings: AlgorithmSettings) -> list[str]:
-    """The paths of the saved policies that the settings build on."""
+    """Return the paths of the saved policies that the settings refer to."""
     return list(_at(settings.as_dict(), settings.policy_keys).values())
 
 
 def without_consent(values: dict[str, Any], schema: type[AlgorithmSettings]) -> dict[str, Any]:
-    """Turn each `allow_code` off. Consent that was stored with a run is not a new caller's."""
-    given = [place for place, allowed in _at(values, schema.consent_keys).items() if allowed]
-    return apply(values, dict.fromkeys(given, False))
+    """Turn each `allow_code` off, since a permission stored with a run is not the new caller's."""
+    granted = [place for place, allowed in _at(values, schema.consent_keys).items() if allowed]
+    return apply(values, dict.fromkeys(granted, False))
 
 
 def _at(values: dict[str, Any], places: KeyPaths) -> dict[tuple[str, ...], Any]:

@@ -71,7 +71,7 @@ class ActorCriticModel(Model):
 
     def document(self, trainer_states: dict[str, Any]) -> dict[str, Any]:
         normalizers = {
-            "observations": self.policy.actor.observation_stats.as_dict(),
+            "observations": self.sampling.actor.observation_stats.as_dict(),
             "returns": self.sampling.return_stats.as_dict(),
         }
         weights = self.weights()[DEFAULT_POLICY]
@@ -81,7 +81,7 @@ class ActorCriticModel(Model):
         self.spec.check_fits(PolicySpec.saved_in(document))
         self.set_weights({DEFAULT_POLICY: document["weights"]})
         normalizers = document["normalizers"]
-        self.policy.actor.set_observation_stats(RunningMeanStd(**normalizers["observations"]))
+        self.sampling.actor.set_observation_stats(RunningMeanStd(**normalizers["observations"]))
         self.sampling.return_stats = RunningMeanStd(**normalizers["returns"])
 
     def check_envs(self) -> None:

@@ -13,7 +13,7 @@ def generalized_advantages(
     gamma: Tensor | float,
     lambda_: Tensor | float,
 ) -> Tensor:
-    """GAE (Schulman et al. 2016, arXiv:1506.02438).
+    """Return generalised advantage estimates (Schulman et al. 2016, arXiv:1506.02438).
 
         δ[t] = r[t] + γ V(s[t+1]) - V(s[t]),  without V(s[t+1]) after a termination
         A[t] = δ[t] + γ λ A[t+1],             without A[t+1] after an episode's end of any kind

@@ -1,4 +1,4 @@
-"""What a learner needs from the other learners."""
+"""Collective operations between learners, such as the all-reduce."""
 
 import dataclasses
 
@@ -30,18 +30,18 @@ class Collectives:
         numbers[self.rank] = number
         return self.sum(numbers).tolist()
 
-    def moments(self, rows: Array, device: torch.device) -> RunningMeanStd:
-        """Of all learners' rows together."""
-        own = RunningMeanStd.of(rows)
+    def mean_std(self, rows: Array, device: torch.device) -> RunningMeanStd:
+        """Return the mean and variance of all learners' rows together."""
+        local = RunningMeanStd.of(rows)
         if self.size == 1:
-            return own
-        table = np.zeros((self.size, 3, *own.mean.shape))
-        table[self.rank] = np.broadcast_arrays(own.count, own.mean, own.variance)
+            return local
+        table = np.zeros((self.size, 3, *local.mean.shape))
+        table[self.rank] = np.broadcast_arrays(local.count, local.mean, local.variance)
         table = self.sum(torch.from_numpy(table).to(device)).numpy(force=True)
         parts = (
             RunningMeanStd(int(count.max()), mean, variance) for count, mean, variance in table
         )
-        return sum(parts, RunningMeanStd.empty(own.mean.shape))
+        return sum(parts, RunningMeanStd.empty(local.mean.shape))
 
     def mean_and_variance(self, rows: Tensor, total_rows: int) -> tuple[Tensor, Tensor]:
         mean = self.sum(rows.sum()) / total_rows

@@ -20,12 +20,12 @@ from rollcast.settings.sampling import SamplingSettings
 from rollcast.training import rewards as shaping
 from rollcast.training.rollout import UNDER_WAY, Rollout
 
-_SO_FAR = ("return", "length", "discounted_return", "reward")  # of each env's episode in flight
+_SO_FAR = ("return", "length", "discounted_return", "reward")  # for each env's unfinished episode
 
 
 @dataclasses.dataclass(frozen=True)
 class RolloutStats:
-    """What the driver needs to know about a rollout. The rollout itself goes to a learner."""
+    """The statistics of a rollout, for the driver. The rollout itself goes to a learner."""
 
     env_steps: int
     episodes: list[tuple[int, Outcome]]  # each with the step that ended it
@@ -41,23 +41,21 @@ class Collector:
         self.settings, self._name, self._index = settings, name, index
 
     def start(self, seed: int, iteration: int, level: int = 0) -> None:
-        """Begin new episodes, on streams that no start at another iteration has used."""
-        stream, count = (seed, seeding.Stream.ENV, self._index, iteration), self.envs.num_envs
+        """Begin new episodes, seeded differently for each `iteration`."""
+        stream = (seed, seeding.Stream.ENV, self._index, iteration)
+        count = self.envs.num_envs
         self.follow_level(level)
         self._observations = self.envs.start(functools.partial(seeding.generator, *stream))
         self._state = self.actor.memory.blank(count)
         self._so_far = {name: np.zeros(count) for name in _SO_FAR}
 
     def follow_level(self, level: int) -> None:
+        """Choose the tasks of new episodes as the curriculum does at this level."""
         if self.settings.tasks:
             self.envs.share_tasks(self.settings.task_shares(level))
 
     def collect(
-        self,
-        steps: int,
-        rng: np.random.Generator,
-        at_random: bool = False,
-        keeps_raw: bool = False,
+        self, steps: int, rng: np.random.Generator, at_random: bool = False, keeps_raw: bool = False
     ) -> tuple[Rollout, RolloutStats]:
         actor, head, memory, envs = self.actor, self.actor.head, self.actor.memory, self.envs
         shape = (steps, envs.num_envs)

@@ -39,7 +39,12 @@ _ADVICE = "Keep it in a tensor of `state` and change that in place, or set `comp
 
 
 class CompiledFunction:
-    """With `rows_vary`, the first axis of the arguments may have any length."""
+    """Compiles a function, with its backward pass and its writes to the weights.
+
+    It is traced into a graph whose inputs are its arguments and every tensor that it reaches
+    through an attribute. That graph holds no weight and no setting, so later algorithms of the same
+    shape reuse its kernel. With `rows_vary`, the arguments' first axis may have any length.
+    """
 
     def __init__(self, function: Function, rows_vary: bool) -> None:
         self._function, self._rows_vary = function, rows_vary
@@ -85,7 +90,7 @@ class CompiledFunction:
 
 
 def use_cache_of_this_cpu() -> None:
-    """torch's cache keys leave out the CPU, and a kernel made for another one can crash."""
+    """Keep a compile cache for each CPU model, since another one's kernels can crash."""
     shared = Path(cache_dir())
     if shared.name.startswith(_CACHE_PREFIX):  # set here before, or by a parent process
         shared = shared.parent
@@ -96,7 +101,7 @@ def use_cache_of_this_cpu() -> None:
 def _traced(
     function: Function, arguments: Sequence[Tensor], rows_vary: bool
 ) -> tuple[fx.GraphModule, dict[fx.Node, Tensor]]:
-    """The graph, and the real tensor behind each of its attributes. Nothing is changed."""
+    """Trace on fake tensors. Returns the graph, and the real tensor behind each attribute."""
     shapes = symbolic_shapes.ShapeEnv()
     mode = FakeTensorMode(shape_env=shapes)
     kinds = symbolic_shapes.DimDynamic
@@ -106,9 +111,9 @@ def _traced(
         context: Any = symbolic_shapes.StatelessSymbolicContext(dynamic_sizes=sizes)
         return mode.from_tensor(tensor.clone(), static_shapes=False, symbolic_context=context)
 
-    def call(*given: Tensor) -> Tensor:
+    def call(*tensors: Tensor) -> Tensor:
         with stand_ins, tensors_only():
-            return function(*given)
+            return function(*tensors)
 
     fakes, stand_ins = [fake(argument) for argument in arguments], _StandIns()
     with mode:
@@ -141,8 +146,8 @@ class _StandIns(TorchDispatchMode):
             return tensor
         if id(tensor) not in self.pairs:
             with proxy_tensor.disable_proxy_modes_tracing():
-                blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-            self.pairs[id(tensor)] = (tensor, blank)
+                empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+            self.pairs[id(tensor)] = (tensor, empty)
         return self.pairs[id(tensor)][1]
 
 
@@ -183,7 +188,7 @@ class _Recording(NamedTuple):
 
 
 class CudaGraphFunction:
-    """Each shape of the arguments gets a graph. They take turns, and so share their memory."""
+    """Replays a function's GPU kernels as a CUDA graph. Each shape of arguments gets a graph."""
 
     def __init__(self, function: Function) -> None:
         self._function = function
@@ -199,13 +204,13 @@ class CudaGraphFunction:
         if shapes not in self._recordings:
             self._recordings[shapes] = self._record(arguments)
         graph, inputs, output = self._recordings[shapes]
-        for place, argument in zip(inputs, arguments, strict=True):
-            place.copy_(argument)
+        for static_input, argument in zip(inputs, arguments, strict=True):
+            static_input.copy_(argument)
         graph.replay()
         return output.clone()
 
     def _warm_up(self, arguments: Sequence[Tensor]) -> Tensor:
-        """A real call, on the stream that will be captured."""
+        """Call the function normally, on the stream that will be captured."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             output = self._function(*arguments)
@@ -213,7 +218,7 @@ class CudaGraphFunction:
         return output.clone()
 
     def _record(self, arguments: Sequence[Tensor]) -> _Recording:
-        """Nothing runs while it is recorded."""
+        """Capture the function's kernels without running them."""
         graph, inputs = torch.cuda.CUDAGraph(), [argument.clone() for argument in arguments]
         gc.collect()  # an earlier algorithm's graphs must not be destroyed during a capture
         try:
@@ -232,24 +237,26 @@ class CudaGraphFunction:
             ) from error
 
 
-class Attributes:
-    """An objective's Python values, and the memory that each of its tensors stands for."""
+class AttributeSnapshot:
+    """Records an objective's attributes, to detect changes that a compiled step would miss."""
 
     def __init__(self, objective: object) -> None:
         self._objective = objective
-        self._first = self._present()
+        self._first = self._current()
 
     def require_unchanged(self) -> None:
-        for name, value in self._present().items():
+        for name, value in self._current().items():
             if self._first.get(name) != value:
                 raise InputError(
                     f"The objective has changed its `{name}`, which a compiled step would not "
                     f"notice. {_ADVICE}"
                 )
 
-    def _present(self) -> dict[str, object]:
-        own = vars(self._objective).items()
-        return {name: _identity(value) for name, value in own if name not in ("logged", "network")}
+    def _current(self) -> dict[str, object]:
+        items = vars(self._objective).items()
+        return {
+            name: _identity(value) for name, value in items if name not in ("logged", "network")
+        }
 
 
 def _identity(value: Any) -> object:
@@ -264,7 +271,7 @@ def _identity(value: Any) -> object:
     return value if isinstance(value, str) else id(value)
 
 
-class _NoReading(TorchFunctionMode):
+class _NoValueReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.item, Tensor.tolist, Tensor.numpy):
             raise RuntimeError(f"`{func.__name__}` reads a tensor's value.")
@@ -273,13 +280,13 @@ class _NoReading(TorchFunctionMode):
 
 @contextlib.contextmanager
 def tensors_only() -> Iterator[None]:
-    """Around the one run of a loss's Python: what it read or drew there would stay for good."""
+    """While a loss is traced, refuse reads of tensors' values and draws outside torch."""
 
     def generators() -> bytes:
         return pickle.dumps((random.getstate(), np.random.get_state()))
 
     before = generators()
-    with _NoReading():
+    with _NoValueReads():
         yield
     if generators() != before:
         raise RuntimeError("It draws random numbers with something other than torch.")

@@ -1,4 +1,4 @@
-"""Loss formulas. But for `masked_mean`, each gives one value per row."""
+"""Loss formulas. Except for `masked_mean`, each gives one value per row."""
 
 import math
 
@@ -12,7 +12,7 @@ _LOG_LARGEST_RATIO = math.log(100)
 def clipped_objective(
     ratio: Tensor, advantages: Tensor, clip: Tensor | None, dual_clip: Tensor | None = None
 ) -> Tensor:
-    """PPO's objective, to be maximised (Schulman et al. 2017, arXiv:1707.06347, equation 7).
+    """Return the clipped surrogate objective (Schulman et al. 2017, arXiv:1707.06347, equation 7).
 
     L = min(r A, clip(r, 1 - ε, 1 + ε) A)
 
@@ -28,12 +28,12 @@ def clipped_objective(
     return gain
 
 
-def importance(proximal: Tensor, behaviour: Tensor, present: Tensor) -> Tensor:
-    """PPO-EWMA's weight on the objective, from log-probabilities (arXiv:2110.00641).
+def importance(proximal: Tensor, behaviour: Tensor, current: Tensor) -> Tensor:
+    """Return the decoupled objective's weight, from log-probabilities (arXiv:2110.00641).
 
-    π_proximal / π_behaviour, with π_behaviour taken as at least a hundredth of π.
+    It is π_proximal / π_behaviour, where π_behaviour is at least a hundredth of the current π.
     """
-    return (proximal - torch.maximum(behaviour, present.detach() - _LOG_LARGEST_RATIO)).exp()
+    return (proximal - torch.maximum(behaviour, current.detach() - _LOG_LARGEST_RATIO)).exp()
 
 
 def value_loss(
@@ -55,28 +55,28 @@ def value_loss(
         if huber_delta is None:
             return functional.mse_loss(predictions, targets, reduction="none")
         size = (predictions - targets).abs()
-        near = size.clamp(max=huber_delta)
-        return near * (size - near / 2)
+        quadratic = size.clamp(max=huber_delta)
+        return quadratic * (size - quadratic / 2)
 
     loss = distance(values)
     if clip_range is not None:
-        held = values.clamp(old_values - clip_range, old_values + clip_range)
-        loss = torch.maximum(loss, distance(held))
+        clipped = values.clamp(old_values - clip_range, old_values + clip_range)
+        loss = torch.maximum(loss, distance(clipped))
     return loss if cap is None else loss.clamp(max=cap)
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:
-    """(r - 1) - log r: unbiased for KL(old ‖ new) over the old policy's actions, and never < 0."""
+    """Estimate KL(old ‖ new) as (r - 1) - log r, which is unbiased and never negative."""
     return log_ratio.expm1() - log_ratio
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """sum(m x) / sum(m), so that padding neither adds to a loss nor dilutes it."""
+    """Return the mean of the values where `mask` is 1, so that padding does not count."""
     return (values * mask).sum() / mask.sum().clamp(min=1)
 
 
 def kl_coeff_change(kl: float, target: float) -> float:
-    """The factor on the KL penalty's weight after an update, by RLlib's rule."""
+    """Return the factor on the KL penalty's weight after an update, by RLlib's rule."""
     if kl > 2 * target:
         return 1.5
     return 0.5 if kl < target / 2 else 1.0

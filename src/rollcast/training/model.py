@@ -19,17 +19,13 @@ class Model(abc.ABC):
     model refuses the settings that cannot work, so an experiment is checked by building one.
     """
 
-    networks: Mapping[str, nn.Module]
-    """By policy id, on the CPU."""
-    policy: Policy | None = None
-    """Acts with the current weights."""
-    sampling: Sampling | None = None
-    """What the env runners do. None if the learners read a dataset instead."""
+    networks: Mapping[str, nn.Module]  # by policy id, on the CPU
+    policy: Policy | None = None  # acts with the current weights
+    sampling: Sampling | None = None  # None if the learners read a dataset, with no env runners
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
-        self.counters: dict[str, int] = {}
-        """Lifetime counts of the algorithm's own, which are saved and reported."""
+        self.counters: dict[str, int] = {}  # any further lifetime counts to save and report
 
     @abc.abstractmethod
     def trainer_specs(self) -> dict[str, TrainerSpec]:
@@ -51,15 +47,15 @@ class Model(abc.ABC):
         """
 
     def trainer_states_in(self, document: dict[str, Any]) -> dict[str, Any]:
-        """What the trainers take from a saved policy on `init_from`, beside its weights."""
+        """Return what the trainers take from a saved policy on `init_from`, besides weights."""
         return {}
 
     def weights(self) -> dict[str, Weights]:
         return {policy_id: read_weights(network) for policy_id, network in self.networks.items()}
 
     def set_weights(self, weights: dict[str, Weights]) -> None:
-        for policy_id, own in weights.items():
-            write_weights(self.networks[policy_id], own)
+        for policy_id, arrays in weights.items():
+            write_weights(self.networks[policy_id], arrays)
 
     def after_update(self, learner_metrics: dict[str, Any]) -> dict[str, Any]:
         """Count the update in `counters`, and return any top-level metrics of the iteration."""
@@ -72,11 +68,11 @@ class Model(abc.ABC):
             self.sampling.settings = settings.sampling()
 
     def state(self) -> dict[str, Any]:
-        """What a checkpoint records of the model beside its policy, such as its data's hash."""
+        """Return what a checkpoint stores besides the policy, such as the dataset's hash."""
         return {}
 
     def check_can_resume(self, state: dict[str, Any]) -> None:
         """Refuse a checkpoint's `state` if training could not go on from it."""
 
     def check_envs(self) -> None:
-        """Try the envs further than building did, to find a fault before a cluster starts."""
+        """Reset the envs and read an observation, to find a fault before a cluster starts."""

@@ -25,7 +25,7 @@ class FlatAdam:
         betas: tuple[float, float] = (0.9, 0.999),
         decayed: Sequence[Tensor] | None = None,
     ) -> None:
-        """Weight decay acts on `decayed`: by default, on every matrix."""
+        """Weight decay acts on the parameters in `decayed`, which are by default all matrices."""
         named = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self._names, self.parameters = list(named), list(named.values())
         self.weights = _flatten([p.detach() for p in self.parameters])
@@ -61,13 +61,13 @@ class FlatAdam:
         self._steps += 1
         self._mean.lerp_(gradient, self._rates[0])
         self._square.lerp_(gradient * gradient, self._rates[1])
-        mean_share, square_share = (1 - self._betas.pow(self._steps)).float().unbind()
-        denominator = (self._square / square_share).sqrt_().add_(self._epsilon)
-        self.weights.addcdiv_(self._mean * (lr / mean_share), denominator, value=-1)
+        mean_correction, square_correction = (1 - self._betas.pow(self._steps)).float().unbind()
+        denominator = (self._square / square_correction).sqrt_().add_(self._epsilon)
+        self.weights.addcdiv_(self._mean * (lr / mean_correction), denominator, value=-1)
         return norm
 
     def buffers(self) -> list[Tensor]:
-        """Every tensor that a step changes."""
+        """Return every tensor that a step changes."""
         return [self.weights, self._mean, self._square, self._steps]
 
     @contextlib.contextmanager
@@ -83,7 +83,7 @@ class FlatAdam:
             raise
 
     def state(self) -> dict[str, Any]:
-        """Keyed by parameter, so that a checkpoint does not depend on the buffer's order."""
+        """Key the state by parameter, so that a checkpoint does not depend on their order."""
 
         def by_name(flat: Tensor) -> dict[str, Any]:
             views = zip(self._names, self._views(flat), strict=True)

@@ -1,7 +1,7 @@
 """The optimiser step that every algorithm takes: eager, compiled, or captured as a CUDA graph."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -15,10 +15,17 @@ from rollcast.training.optimizer import GRADIENT_NORM, FlatAdam
 from rollcast.training.trainer import Batch
 
 TOTAL_LOSS = "total_loss"
-ByStep = dict[str, list[float]]
 
 
 class OptimizerStep:
+    """Computes a minibatch's loss and gradient, all-reduces the gradient, and applies it.
+
+    `loss` returns a batch's metrics, among them `TOTAL_LOSS`. `apply` takes the gradient, changes
+    the weights and returns the gradient's norm. `accelerate` compiles `apply`, and also `loss` if
+    batches are regular, which means that they differ only in their number of rows. On a CPU the
+    network must be small too, since compiling does not speed up large matrix products.
+    """
+
     def __init__(
         self,
         loss: Callable[[Batch], dict[str, Tensor]],
@@ -29,48 +36,34 @@ class OptimizerStep:
         is_regular: bool = True,
         is_small: bool = True,
     ) -> None:
-        """`loss` gives a batch's metrics, with `TOTAL_LOSS`. `apply` takes the gradient, changes
-        the weights and returns its norm.
-
-        Only `apply` is accelerated unless batches are regular: tensors that differ in nothing but
-        their number of rows. On a CPU the network must also be small, as a large one spends its
-        time in matrix products, which compiling does not speed up.
-        """
-        is_whole = is_regular and (is_small or optimizer.weights.is_cuda)
-        self._loss, self._apply, self._optimizer, self._collectives = (
-            loss,
-            apply,
-            optimizer,
-            collectives,
-        )
-        self._whole: Function = self._both_halves
-        self._first: Function = self._gradient_and_metrics
-        self._second: Function = self._applied
-        self._is_split = collectives.size > 1 or (accelerate and not is_whole)
-        self.freezes_loss = accelerate and is_whole
-        """Whether the Python in `loss` runs only at first."""
-        self.names: list[str] = []
-        """Of what the latest call returned."""
+        self._loss, self._apply = loss, apply
+        self._optimizer, self._collectives = optimizer, collectives
+        self.compiles_loss = accelerate and is_regular and (is_small or optimizer.weights.is_cuda)
+        self._is_split = collectives.size > 1 or (accelerate and not self.compiles_loss)
+        self._names: list[str] = []  # of the metrics that a call returns
+        self._whole: Function = self._whole_step
+        self._first_half: Function = self._gradient_and_metrics
+        self._second_half: Function = self._apply_gradient
         if accelerate:
-            self._second = self._accelerated(self._second, rows_vary=False)
-            if is_whole:
-                self._whole, self._first = (
-                    self._accelerated(f) for f in (self._whole, self._first)
-                )
+            self._second_half = self._accelerated(self._second_half, rows_vary=False)
+        if self.compiles_loss:
+            self._whole = self._accelerated(self._whole)
+            self._first_half = self._accelerated(self._first_half)
 
     def __call__(self, batch: Batch, weight: float | Tensor) -> Tensor:
-        """Return the metrics' means, which like the gradient are over all learners by `weight`."""
+        """Take a step, and return the metrics' means followed by the gradient's norm.
+
+        Learners average by `weight`, their number of rows, to equal one step on the joined batch.
+        """
         self._layout = {k: list(v) if isinstance(v, dict) else None for k, v in batch.items()}
         parts = [p for v in batch.values() for p in (v.values() if isinstance(v, dict) else [v])]
         if not self._is_split:
             return self._whole(*parts)
-        joint = self._first(*parts)
-        if (
-            self._collectives.size > 1
-        ):  # so several learners take the step of one on the joined batch
+        joint = self._first_half(*parts)
+        if self._collectives.size > 1:
             joint = self._collectives.sum(torch.cat([joint, joint.new_ones(1)]) * weight)
             joint = joint[:-1] / joint[-1].clamp(min=1)
-        return self._second(joint)
+        return self._second_half(joint)
 
     def _accelerated(self, function: Function, rows_vary: bool = True) -> Function:
         if self._optimizer.weights.is_cuda:
@@ -78,14 +71,14 @@ class OptimizerStep:
         require_compiler()
         return CompiledFunction(function, rows_vary)
 
-    def _both_halves(self, *parts: Any) -> Tensor:
+    def _whole_step(self, *parts: Any) -> Tensor:
         gradient, metrics = self._differentiate(parts)
         return torch.cat([metrics, self._apply(gradient)[None]])
 
     def _gradient_and_metrics(self, *parts: Any) -> Tensor:
         return torch.cat(self._differentiate(parts))
 
-    def _applied(self, joint: Tensor) -> Tensor:
+    def _apply_gradient(self, joint: Tensor) -> Tensor:
         size = len(self._optimizer.weights)
         return torch.cat([joint[size:], self._apply(joint[:size])[None]])
 
@@ -96,32 +89,36 @@ class OptimizerStep:
             for name, keys in self._layout.items()
         }
         metrics = self._loss(batch)
-        self.names = [*metrics, GRADIENT_NORM]
+        self._names = [*metrics, GRADIENT_NORM]
         means = [
             v.detach().float().mean() if v.ndim else v.detach().float() for v in metrics.values()
         ]
         return self._optimizer.gradient(metrics[TOTAL_LOSS]), torch.stack(means)
 
     def by_name(self, results: list[Tensor]) -> dict[str, Tensor]:
-        """Each metric at each of these steps."""
-        if any(len(result) != len(self.names) for result in results):
+        """Turn the results of several steps into each metric's values, one for each step."""
+        if any(len(result) != len(self._names) for result in results):
             raise InputError("`loss` should return and log the same names for every minibatch.")
-        return dict(zip(self.names, torch.stack(results).unbind(1), strict=True))
+        return dict(zip(self._names, torch.stack(results).unbind(1), strict=True))
 
+    def checked_means(
+        self, by_name: dict[str, Tensor], where: str, unchecked: Container[str] = ()
+    ) -> dict[str, Any]:
+        """Return each metric's mean and `num_updates`, or raise if a step was not finite.
 
-def require_finite(by_step: ByStep, weights: Tensor, where: str) -> None:
-    """`where` ends the message, after "in optimiser step 3"."""
-    # A NaN spreads to everything in the next step, so only the first one tells its source.
-    step = 0
-    for step, values in enumerate(zip(*by_step.values(), strict=True), start=1):
-        for name, value in zip(by_step, values, strict=True):
-            if not math.isfinite(value):
-                source = "The gradient" if name == GRADIENT_NORM else f"The loss `{name}`"
-                raise NonFiniteError(f"{source} became {value} in optimiser step {step} {where}")
-    if not weights.isfinite().all():
-        raise NonFiniteError(f"The weights became NaN or infinite in optimiser step {step} {where}")
-
-
-def means(by_step: ByStep) -> dict[str, Any]:
-    result = {name: math.fsum(values) / len(values) for name, values in by_step.items()}
-    return result | {"num_updates": len(by_step[GRADIENT_NORM])}
+        `where` ends the error's message, after "in optimiser step 3".
+        """
+        by_step = {name: values.tolist() for name, values in by_name.items()}
+        # A NaN spreads to everything in the next step, so only the first one shows its source.
+        for step, values in enumerate(zip(*by_step.values(), strict=True), start=1):
+            for name, value in zip(by_step, values, strict=True):
+                if not math.isfinite(value) and name not in unchecked:
+                    what = "The gradient" if name == GRADIENT_NORM else f"The loss `{name}`"
+                    raise NonFiniteError(f"{what} became {value} in optimiser step {step} {where}")
+        count = len(by_step[GRADIENT_NORM])
+        if not self._optimizer.weights.isfinite().all():
+            raise NonFiniteError(
+                f"The weights became NaN or infinite in optimiser step {count} {where}"
+            )
+        means = {name: math.fsum(values) / count for name, values in by_step.items()}
+        return means | {"num_updates": count}

@@ -1,4 +1,4 @@
-"""What the driver keeps count of."""
+"""The counters and scores of a run, which the driver keeps."""
 
 import dataclasses
 import hashlib
@@ -19,13 +19,12 @@ class Progress:
     time_s: float = 0.0
     training_return: float | None = None
     episode_return: float | None = None
-    """The score of the present weights. With an evaluation interval, None between evaluations."""
-    scored_on: str = ""
-    """See `score_basis`."""
+    """The score of the current weights. It is None between evaluations, if there are any."""
+    scored_on: str = ""  # the `score_basis` of `episode_return`
 
 
 def score_basis(stored: dict[str, Any], evaluates: bool) -> str:
-    """A digest of the settings that decide what a return means. Only like scores are compared."""
+    """Hash the settings that decide what a return means. Scores compare only if this is equal."""
     keys = [key for key in EnvironmentSettings.names() if key != "python_path"]
     basis = [stored[key] for key in (*keys, "evaluation_config")]
     if target := stored.get("target_return"):

@@ -1,4 +1,4 @@
-"""Rewards as learning sees them. Reported returns never pass through here."""
+"""Scaling, clipping and normalising of rewards for training. Reported returns are unaffected."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def scale_and_clip(rewards: Array, scale: float, clip: bool | float) -> Array:
 def running_returns(
     rewards: Array, ended: Array, carried: Array, gamma: float
 ) -> tuple[Array, Array]:
-    """R[t] = γ R[t-1] + r[t] within each episode. Returns all R, and what to carry on with."""
+    """Compute R[t] = γ R[t-1] + r[t] within each episode. Also returns the next `carried`."""
     returns = np.empty_like(rewards)
     for step, (reward, is_over) in enumerate(zip(rewards, ended, strict=True)):
         returns[step] = gamma * carried + reward

@@ -16,17 +16,22 @@ _RAW = (RAW_VECTOR, UNDER_WAY, "env_actions")
 @dataclasses.dataclass(frozen=True)
 class Rollout:
     obs: Features
-    """As the network saw them, [time, env, ...]."""
+    """The observations as the network saw them, each part [time, env, ...]."""
     columns: dict[str, Array]
     """Each is [time, env, ...]: `actions` (before `to_env`), `rewards`, `terminateds`,
-    `truncateds`, `valid`, `tail`, and whatever an algorithm adds."""
+    `truncateds`, `valid` (false for a step that only resets the env) and `tail`."""
     tail_obs: Features
-    """Observations that no next row holds: those after an episode's or the rollout's last step.
-    The `tail` column has each row's index in here, or -1."""
+    """The observations after an episode's or the rollout's last step, which no next row holds. The
+    `tail` column has each row's index into these, or -1."""
 
     @property
     def num_envs(self) -> int:
         return int(self.columns["valid"].shape[1])
+
+    def flat_obs(self) -> Features:
+        """Return `obs` with its time and env axes merged into one."""
+        size = self.columns["valid"].size
+        return {key: part.reshape(size, *part.shape[2:]) for key, part in self.obs.items()}
 
     def without_raw(self) -> "Rollout":
         """Leave out the columns that `Sampling.keeps_raw` adds. A policy's loss uses none."""
@@ -61,7 +66,7 @@ def envs_of_learner(total: int, collectives: Collectives) -> int:
 
 
 def shards(num_runners: int, envs_each: int, num_learners: int) -> list[list[tuple[int, int, int]]]:
-    """Deal the envs out evenly. Each learner gets a list of (runner, first env, last env + 1)."""
+    """Split the envs evenly. Each learner gets a list of (runner, first env, last env + 1)."""
     total = num_runners * envs_each
     result = []
     for learner in range(num_learners):

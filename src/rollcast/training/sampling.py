@@ -20,18 +20,19 @@ from rollcast.training.collector import RolloutStats
 
 
 class RecentEpisodes:
+    """Keeps the latest training episodes, and advances the curriculum by their returns."""
+
     def __init__(self, settings: SamplingSettings) -> None:
         self._settings, self._size = settings, settings.metrics_num_episodes_for_smoothing
         self._all = collections.deque[Outcome](maxlen=self._size)
-        # Apart, so that a rare task's mean covers as many episodes as any other's.
+        # Each task has its own window, so that a rare task's mean covers as many episodes.
         self._by_task = {name: self._all.copy() for name in settings.task_names}
         self.lifetime_count = 0
-        self.level = 0
-        """The index of the newest task that a curriculum has unlocked."""
+        self.level = 0  # the index of the newest task that a curriculum has unlocked
 
-    def add(self, reports: Sequence[RolloutStats]) -> None:
+    def add(self, runner_stats: Sequence[RolloutStats]) -> None:
         # In the order they ended, so that a full window does not favour the last runner.
-        ended = sorted((e for report in reports for e in report.episodes), key=lambda e: e[0])
+        ended = sorted((e for each in runner_stats for e in each.episodes), key=lambda e: e[0])
         for _, outcome in ended:
             self._all.append(outcome)
             if outcome.task:
@@ -41,7 +42,8 @@ class RecentEpisodes:
         if curriculum and self.level + 1 < len(self._by_task):
             newest = list(self._by_task.values())[self.level]
             mean = sum(outcome.total for outcome in newest) / self._size
-            self.level += len(newest) == self._size and mean >= curriculum.threshold_at(self.level)
+            if len(newest) == self._size and mean >= curriculum.threshold_at(self.level):
+                self.level += 1
 
     def metrics(self) -> dict[str, Any]:
         result = Episodes(self._all, self._settings).metrics()
@@ -52,23 +54,23 @@ class RecentEpisodes:
     def state(self) -> dict[str, Any]:
         return {
             "episodes": [list(outcome) for outcome in self._all],
-            "by_task": {name: list(map(list, own)) for name, own in self._by_task.items()},
+            "by_task": {name: list(map(list, window)) for name, window in self._by_task.items()},
             "lifetime_count": self.lifetime_count,
             "level": self.level,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         saved = [state["episodes"], *(state["by_task"].get(name, []) for name in self._by_task)]
-        for own, outcomes in zip((self._all, *self._by_task.values()), saved, strict=True):
-            own.clear()
-            own.extend(map(Outcome._make, outcomes))
+        for window, outcomes in zip((self._all, *self._by_task.values()), saved, strict=True):
+            window.clear()
+            window.extend(map(Outcome._make, outcomes))
         self.lifetime_count = state["lifetime_count"]
         self.level = min(state["level"], max(len(self._by_task) - 1, 0))
 
 
 @dataclasses.dataclass(frozen=True)
 class SampleRequest:
-    """All that a runner needs from the driver travels with the call, so it is never stale."""
+    """Carries all that a runner needs for one rollout, so that a runner is never out of date."""
 
     steps: int
     seed: int
@@ -85,10 +87,8 @@ class SampleRequest:
 class Sampling:
     settings: SamplingSettings
     recipe: EnvRecipe
-    actor: Actor
-    """The runners act with its weights and its observation statistics."""
-    recent: RecentEpisodes | None = None
-    """None if the returns are not those of what is being learned, and so are not reported."""
+    actor: Actor  # the runners act with its weights and its observation statistics
+    recent: RecentEpisodes | None = None  # None if episode returns are not to be reported
     at_random: bool = False
     keeps_raw: bool = False
     """Whether rollouts also hold the observations before normalising, and the env's actions."""

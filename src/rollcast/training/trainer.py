@@ -12,19 +12,18 @@ from rollcast.preprocessing.spaces import Space
 from rollcast.training.collectives import Collectives
 from rollcast.training.rollout import Rollout
 
-Batch = dict[str, Any]  # a minibatch's columns: tensors, but for `obs`, which may be a dict of them
+Batch = dict[str, Any]  # a minibatch's columns: tensors, though `obs` may be a dict of them
 
 
 @dataclasses.dataclass(frozen=True)
 class UpdateRequest:
-    """Where the run stands before an update. Schedules and random streams follow from this."""
+    """The run's position before an update, which decides schedules and random streams."""
 
     seed: int
     iteration: int
     env_steps: int
     updates: int
-    counters: dict[str, int]
-    """The algorithm's own, from `Model.counters`."""
+    counters: dict[str, int]  # see `Model.counters`
 
 
 class Trainer(Protocol):
@@ -46,13 +45,13 @@ class Trainer(Protocol):
         """Return the values to log for one minibatch. `total_loss` is the one to minimise."""
 
     def state(self) -> dict[str, Any]:
-        """What a checkpoint needs beside the weights and is equal on all learners: Adam's, say."""
+        """Return the state to save that is equal on all learners, such as the optimiser's."""
 
     def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
-        """Take these weights and, if there is one, what `state` returned."""
+        """Load these weights, and a result of `state()` if there is one."""
 
     def buffer_state(self) -> dict[str, Any] | None:
-        """The experience that this learner keeps between updates, if it keeps any."""
+        """Return the experience that this learner keeps between updates, if it keeps any."""
         return None
 
     def load_buffer(self, state: dict[str, Any] | None) -> str | None:
@@ -65,8 +64,7 @@ class TrainerContext:
     policy_id: str
     settings: Any
     collectives: Collectives
-    config: Any = None
-    """RLlib's `AlgorithmConfig`, for users' hooks that ask for it."""
+    config: Any = None  # RLlib's `AlgorithmConfig`, for users' hooks that ask for it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,4 +75,4 @@ class TrainerSpec:
     action_space: Space
     build_network: Callable[[], nn.Module]
     build_trainer: Callable[[Any, TrainerContext], Trainer]
-    """It gets the network, which is already on the learner's device."""
+    """It is called with the network, which is already on the learner's device."""

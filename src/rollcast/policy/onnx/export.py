@@ -30,7 +30,7 @@ _STEPS_BEYOND_THE_CONTEXT = 8
 
 
 def export(policy: Policy, out: Path) -> dict[str, Any]:
-    """Return the graph's inputs and outputs, and the largest difference that the check found."""
+    """Write the file. Returns its inputs and outputs, and the check's largest difference."""
     for package in ("onnx", "onnxscript", "onnxruntime"):
         if not importlib.util.find_spec(package):
             raise missing_extra("Export", "onnx")
@@ -100,11 +100,11 @@ def _check(file: Path, graph: PolicyGraph, policy: Policy, count: int) -> float:
     actions: Any = [None] * count
     for step in range(graph.context_length + _STEPS_BEYOND_THE_CONTEXT):
         seen, rewards = [probes.draw() for _ in episodes], rng.uniform(-1, 1, count) * (step > 0)
-        given: dict[str, Any] = {"reward": rewards, "target_return": np.full(count, target or 0)}
-        given |= {name_of(place): [part_at(obs, place) for obs in seen] for place in leaves(space)}
+        values: dict[str, Any] = {"reward": rewards, "target_return": np.full(count, target or 0)}
+        values |= {name_of(place): [part_at(obs, place) for obs in seen] for place in leaves(space)}
         masks = [np.concatenate(probes.masks()) if MASK_KEY in feeds else None for _ in episodes]
-        given[MASK_KEY] = masks
-        feeds |= {k: np.array(v, feeds[k].dtype) for k, v in given.items() if k in feeds}
+        values[MASK_KEY] = masks
+        feeds |= {k: np.array(v, feeds[k].dtype) for k, v in values.items() if k in feeds}
         pairs = zip(episodes, seen, rewards, actions, masks, strict=True)
         expected = np.array(
             [e.act(obs, r, prev_action=a, action_mask=m) for e, obs, r, a, m in pairs]
@@ -121,7 +121,7 @@ def _check(file: Path, graph: PolicyGraph, policy: Policy, count: int) -> float:
 
 
 class Probes:
-    """Half lie where training's did. Far from there, a saturated network would hide a fault."""
+    """Draws test observations, half like those of training, as saturation would hide a fault."""
 
     def __init__(self, policy: Policy, graph: PolicyGraph) -> None:
         self._space, self._rng = copy.deepcopy(policy.observation_space), np.random.default_rng(0)
@@ -134,7 +134,7 @@ class Probes:
         return self._part(self._space, (), typical, is_typical=self._rng.random() < 0.5)
 
     def masks(self) -> list[Array]:
-        """One for each part of the action."""
+        """Draw a mask for each part of the action."""
         actions: Any = self._actions
         sizes = np.ravel(actions.n if isinstance(actions, gym_spaces.Discrete) else actions.nvec)
         return [self._rng.permutation(size) <= self._rng.integers(size) for size in sizes]

@@ -21,7 +21,7 @@ Signature = dict[str, tuple[tuple[int, ...], Any]]  # each input's shape after t
 
 
 def name_of(place: Place) -> str:
-    """Of the input that takes this part of the observation."""
+    """Return the name of the ONNX input that takes this part of the observation."""
     return ".".join(map(str, ("observation", *place)))
 
 
@@ -29,7 +29,7 @@ class PolicyGraph(nn.Module, abc.ABC):
     """Takes the tensors of `inputs` in order. Returns the action, then the next state's."""
 
     statistics: tuple[Array, Array]  # the mean and deviation of the flat features in training
-    context_length = 0  # the steps after which its state stops filling up
+    context_length = 0  # the number of past steps that its state can hold
 
     def __init__(
         self, observations: Space, others: Signature, images: Collection[Place] = ()
@@ -45,17 +45,17 @@ class PolicyGraph(nn.Module, abc.ABC):
         self.outputs = ["action", *(f"next_{name}" for name in others if name.startswith("state."))]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        given = dict(zip(self.inputs, tensors, strict=True))
+        by_name = dict(zip(self.inputs, tensors, strict=True))
         flat = [
-            _flattened(given.pop(name_of(place)), leaf)
+            _flattened(by_name.pop(name_of(place)), leaf)
             for place, leaf in self._leaves.items()
             if place not in self.unflattened
         ]
-        return self.act(torch.cat(flat, 1) if flat else None, given)
+        return self.act(torch.cat(flat, 1) if flat else None, by_name)
 
     @abc.abstractmethod
     def act(self, obs: Any, others: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        """`obs` is the flat part of the observation, if it has one."""
+        """Choose the action. `obs` is the flattened part of the observation, or None."""
 
 
 def _flattened(raw: Tensor, space: Any) -> Tensor:
@@ -94,27 +94,28 @@ class ActorCriticGraph(PolicyGraph):
 
     def act(self, obs: Any, others: dict[str, Tensor]) -> tuple[Tensor, ...]:
         actor, memory = self._actor, self._actor.memory
-        seen = {} if obs is None else {VECTOR: obs}
+        features = {} if obs is None else {VECTOR: obs}
         for key, image in actor.read.images.items():
             frames = others[name_of(actor.read.places[key])].float()
-            seen[key] = image.shrunk(image.arranged(frames, torch), torch)
+            features[key] = image.shrunk(image.arranged(frames, torch), torch)
         if actor.read.masks:
             parts = [
                 part.flatten(1) for name, part in others.items() if name.startswith(self._mask)
             ]
-            seen[MASK] = torch.cat(parts, 1) > 0
+            features[MASK] = torch.cat(parts, 1) > 0
         state = {key: others[f"state.{key}"] for key in memory.layout}
-        normalized = inputs = memory.recalled(seen, state, others.get("reward"), torch)
+        inputs = memory.recalled(features, state, others.get("reward"), torch)
+        normalized = inputs
         if actor.spec.normalize_observations:
             mean, deviation, limit = map(float_tensor, actor.normalizer)
             standardized = (inputs[VECTOR] - mean) / deviation
-            normalized = inputs | {
-                VECTOR: torch.minimum(torch.maximum(standardized, -limit), limit)
-            }
+            clipped = torch.minimum(torch.maximum(standardized, -limit), limit)
+            normalized = inputs | {VECTOR: clipped}
         outputs, hidden = self.network.act(normalized)
-        action, coded = self.network.head.traced(outputs), None
+        action = self.network.head.traced(outputs)
+        encoded = None
         if ACTION in state:
             center, radius = map(float_tensor, memory.action_scaling)
-            coded = (_flattened(action, actor.spec.action_space) - center) / radius
+            encoded = (_flattened(action, actor.spec.action_space) - center) / radius
         started = torch.ones_like(outputs[:, :1])
-        return action, *memory.after(inputs, hidden, coded, started).values()
+        return action, *memory.after(inputs, hidden, encoded, started).values()
