@@ -52,7 +52,7 @@ class AlgorithmDescription:
     """Where its experience comes from."""
     policy_kind: str = "actor_critic"
     """The `kind` that its saved policies record."""
-    policy_class: str | None = "rollcast.policy.actor_critic_policy:ActorCriticPolicy"
+    policy_class: str | None = "rollcast.policy.policy:ActorCriticPolicy"
     """The `Policy` that opens those. None if what it learns chooses no actions."""
     evaluation_envs: int = 1
     """The envs in which `rollcast evaluate` plays at once. It decides what a seed leads to."""

@@ -7,7 +7,7 @@ from rollcast import registry
 from rollcast.algorithms.dynamics.settings import DynamicsSettings
 from rollcast.settings.data import DataSettings
 from rollcast.settings.experiment import Experiment
-from rollcast.settings.section_keys import keys_by_section
+from rollcast.settings.sections import keys_by_section
 
 BUILT_IN = {each.name: each.settings_class for each in registry.descriptions()}
 

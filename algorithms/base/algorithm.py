@@ -33,7 +33,7 @@ from rollcast.settings import references, user_code
 from rollcast.settings.sections import EnvironmentSettings
 from rollcast.storage import migrations
 from rollcast.storage.checkpoints import Checkpoint
-from rollcast.training.progress import Progress, score_basis
+from rollcast.training.model import Progress, score_basis
 from rollcast.training.sampling import Sampling
 from rollcast.training.trainer import UpdateRequest
 

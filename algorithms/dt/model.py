@@ -112,9 +112,7 @@ class DTModel(Model):
                 section = result.setdefault("policies", {})[name] = played[0].metrics()
             if len(targets) > 1:
                 by_target = zip(targets, played, strict=True)
-                section["targets"] = {
-                    f"{target:.10g}": each.metrics() for target, each in by_target
-                }
+                section["targets"] = {f"{t:.10g}": episodes.metrics() for t, episodes in by_target}
         pooled = Episodes(scored, self._recipe.settings)
         return {"env_runners": {**pooled.metrics(), "num_episodes": len(scored)}, **result}
 

@@ -203,9 +203,7 @@ class DecisionTransformer(nn.Module):
         ]
         time = self.embed_time(batch["t"].clamp(0, self.spec.horizon - 1))
         x = self.embed_norm((torch.stack(tokens, 2) + time[:, :, None]).flatten(1, 2))
-        used = slice(
-            None if "returns_to_go" in heads else -1
-        )  # no other head needs the last action
+        used = slice(None if "returns_to_go" in heads else -1)  # only it reads the last action
         x = self.drop_embedding(x[:, used])
         bias = attention_bias(is_real.repeat_interleave(3, 1)[:, used])
 

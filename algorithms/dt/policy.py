@@ -214,25 +214,22 @@ def _check_keys(inputs: object) -> None:
 
 
 def _previous(inputs: InputDict, key: str, default: Any) -> Any:
-    return (
-        np.ravel(inputs[key])[-1] if np.size(inputs[key]) else inputs.get(_PREVIOUS[key], default)
-    )
+    values = np.ravel(inputs[key])
+    return values[-1] if values.size else inputs.get(_PREVIOUS[key], default)
 
 
 def _shifted(earlier: Array, newest: Array) -> Array:
     return np.concatenate([earlier.reshape(-1, *newest.shape), newest[None]])[1:]
 
 
-def _map_leaves(change: Callable[..., Array], space: Any, *trees: Any) -> Any:
-    """Apply `change` to each array of observations from a nested space."""
+def _map_leaves(fn: Callable[..., Array], space: Any, *trees: Any) -> Any:
+    """Apply `fn` to each array of observations from a nested space."""
     parts = getattr(space, "spaces", None)
     if parts is None:
-        return change(*map(np.asarray, trees))
+        return fn(*map(np.asarray, trees))
     try:
         if isinstance(parts, tuple):
-            return tuple(
-                _map_leaves(change, s, *(t[i] for t in trees)) for i, s in enumerate(parts)
-            )
-        return {key: _map_leaves(change, s, *(t[key] for t in trees)) for key, s in parts.items()}
+            return tuple(_map_leaves(fn, s, *(t[i] for t in trees)) for i, s in enumerate(parts))
+        return {key: _map_leaves(fn, s, *(t[key] for t in trees)) for key, s in parts.items()}
     except (KeyError, IndexError, TypeError):
         raise InputError(f"`input_dict['obs']` should have the parts of {space}.") from None

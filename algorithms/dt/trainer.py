@@ -25,7 +25,6 @@ from rollcast.training.rollout import Rollout
 from rollcast.training.trainer import Trainer, TrainerContext, UpdateRequest
 
 SEGMENTS = "num_segments_trained_lifetime"
-_ADAM_EPSILON = 1e-8
 _HELD_OUT_AT_ONCE = 128  # segments
 
 
@@ -73,7 +72,7 @@ class DTTrainer(Trainer):
         self._settings = settings
         keep_freed_memory()
         betas, decayed = settings.optimizer.betas, network.linear_weights()
-        self.optimizer = FlatAdam(network, _ADAM_EPSILON, (betas[0], betas[1]), decayed)
+        self.optimizer = FlatAdam(network, betas=(betas[0], betas[1]), decayed=decayed)
         self._device = self.optimizer.weights.device
         number = self.optimizer.weights.new_tensor
         coefficients = {

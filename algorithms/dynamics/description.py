@@ -43,7 +43,7 @@ class ForwardDynamicsDescription(AlgorithmDescription):
     def evaluate_on_data(
         self, document: dict[str, Any], data: str, overrides: Overrides, policy_id: str | None
     ) -> dict[str, Any]:
-        from rollcast.algorithms.dynamics.accuracy import errors_on_dataset
+        from rollcast.algorithms.dynamics.model import errors_on_dataset
 
         return errors_on_dataset(document, data, overrides, policy_id)
 

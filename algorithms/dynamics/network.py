@@ -166,9 +166,8 @@ class Standardizer(nn.Module):
     def gaussian(self, outputs: Tensor) -> Gaussian:
         """Turn a standardised mean and log-scale into a Gaussian in the quantity's units."""
         mean, log_scale = outputs.chunk(2, -1)
-        return Gaussian(
-            self.mean + self.deviation * mean, self.deviation.log() + _bounded(log_scale)
-        )
+        log_scale = self.deviation.log() + _bounded(log_scale)
+        return Gaussian(self.mean + self.deviation * mean, log_scale)
 
 
 def deviation_of(stats: RunningMeanStd, continuous: Array) -> Array:
@@ -275,9 +274,8 @@ class DynamicsNetwork(nn.Module):
         center, unit = self.reward.mean, self.reward.deviation
         reward = GaussianMixture(logits, center + unit * means, unit.log() + _bounded(log_scales))
         observation = self._observation(obs.flatten(0, 1), obs_outputs)
-        return Prediction(
-            observation, self.actions.distribution(action_outputs), reward, states[-1]
-        )
+        action = self.actions.distribution(action_outputs)
+        return Prediction(observation, action, reward, states[-1])
 
     def step(self, obs: Tensor, actions: Tensor, hidden: Tensor) -> Prediction:
         """Predict one step from each row."""

@@ -56,8 +56,7 @@ def open_data(
 
 def read_episode(data: TrainingSet, episode: int, network: DynamicsNetwork) -> Steps:
     obs, actions, rewards = data.read(episode)
-    encoded = actions.reshape(len(obs), -1)
-    return of_episode(network.embedding.embed_flat(obs), encoded, rewards)
+    return of_episode(network.embedding.embed_flat(obs), actions.reshape(len(obs), -1), rewards)
 
 
 class EpisodeReplay:

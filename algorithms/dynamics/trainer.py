@@ -28,7 +28,6 @@ from rollcast.training.rewards import NORMALIZED_LIMIT
 from rollcast.training.rollout import Rollout, envs_of_learner
 from rollcast.training.trainer import Trainer, TrainerContext, UpdateRequest
 
-_ADAM_EPSILON = 1e-8
 LOSSES = ("obs_loss", "action_loss", "reward_loss")
 
 
@@ -65,7 +64,7 @@ class DynamicsTrainer:
     ) -> None:
         self.network, self._settings, self._collectives = network, settings, collectives
         self._num_envs, self._policy_learns = num_envs, policy_learns
-        self.optimizer = FlatAdam(network, _ADAM_EPSILON)
+        self.optimizer = FlatAdam(network)
         self._device = self.optimizer.weights.device
         number = self.optimizer.weights.new_tensor
         self._coefficients = number([getattr(settings, f"{name}_coef") for name in LOSSES])
@@ -84,7 +83,8 @@ class DynamicsTrainer:
         """Add each env's new steps to the buffer. Returns the hidden state before each row."""
         network, steps = self.network, joined(by_env)
         bounds = np.cumsum([0, *(len(part["first"]) for part in by_env)])
-        filled = np.flatnonzero(np.diff(bounds))
+        filled = np.flatnonzero(np.diff(bounds))  # the envs that have new steps
+        # A sequence begins with each episode, and with each env's first new step.
         begins = steps["first"].copy()
         begins[bounds[filled]] = True
         self._update_standardizers(steps | {"first": begins})
@@ -178,9 +178,7 @@ class DynamicsTrainer:
     def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
         write_weights(self.network, weights)
         if state:
-            self._stats = {
-                name: RunningMeanStd(**saved) for name, saved in state["moments"].items()
-            }
+            self._stats = {k: RunningMeanStd(**saved) for k, saved in state["moments"].items()}
         if state and "optimizer" in state:  # `init_from` brings only the statistics
             self.optimizer.load_state(state["optimizer"])
             self._new_steps = state["new_steps"]

@@ -37,9 +37,8 @@ class TargetNetwork:
     def update(self) -> None:
         self._total.mul_(self._decay).add_(1)
         share = self._total.reciprocal()
-        for average, source in zip(
-            self.network.parameters(), self._source.parameters(), strict=True
-        ):
+        pairs = zip(self.network.parameters(), self._source.parameters(), strict=True)
+        for average, source in pairs:
             average.lerp_(source, share)
         self.copy_buffers()
 

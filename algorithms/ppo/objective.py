@@ -32,10 +32,9 @@ class PPOObjective(Objective[PPOSettings]):
             }
             weights = losses.importance(old["action_logp"], batch["action_logp"], log_probs)
         log_ratio = log_probs - old["action_logp"]
-        ratio, clip = log_ratio.exp(), current.get("clip_param")
-        surrogate = losses.clipped_objective(
-            ratio, batch["advantages"], clip, current.get("dual_clip")
-        )
+        ratio = log_ratio.exp()
+        clip, dual_clip = current.get("clip_param"), current.get("dual_clip")
+        surrogate = losses.clipped_objective(ratio, batch["advantages"], clip, dual_clip)
         surrogate = surrogate if weights is None else weights * surrogate
         value_loss = losses.value_loss(
             values,

@@ -172,9 +172,9 @@ class PPOTranslation(Translation):
         stated = {key: config[key] for key in sizes if key in config}
         if length == "auto":
             return
-        steps = (
-            None if search.has_space(stated) else PPOSettings.parse(stated, "config").steps_per_env
-        )
+        steps = None
+        if not search.has_space(stated):
+            steps = PPOSettings.parse(stated, "config").steps_per_env
         if length != steps:
             self.refusals.append(
                 f"`config.rollout_fragment_length: {length}` cuts advantages elsewhere than "

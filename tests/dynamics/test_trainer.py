@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from helpers import ENVS, settings
 from loops import collector, rng
 from rollcast import InputError, NonFiniteError
-from rollcast.algorithms.dynamics import accuracy
+from rollcast.algorithms.dynamics import model
 from rollcast.algorithms.dynamics.buffer import WindowBuffer, of_episode, transitions
 from rollcast.algorithms.dynamics.builders import build_network
 from rollcast.algorithms.dynamics.network import GaussianMixture
@@ -119,7 +119,7 @@ def test_an_epoch_draws_no_window_twice(monkeypatch):
 
 def test_stored_hidden_states_go_on_across_batches_and_restart_with_an_episode(monkeypatch):
     own = trainer(lanes=2)
-    monkeypatch.setattr(own, "_follow", lambda _: None)  # moving scales would change the inputs
+    monkeypatch.setattr(own, "_update_standardizers", lambda _: None)  # they would change inputs
     lengths = [(4, 1, 6), (9, 3)]
     lanes = [joined([episode(rng().normal(size=n), np.arange(n) % 2) for n in e]) for e in lengths]
     for part in (np.s_[:3], np.s_[3:7], np.s_[7:]):
@@ -206,10 +206,10 @@ def test_errors_by_hand():
     network = silenced(trainer().network)
     network.heads.bias.detach()[0] = 1  # it predicts a rise of 1
     episodes = [episode([0, 1, 4]), episode([3, 7])]  # the variance is 6
-    found = accuracy.errors(network, episodes, k=2)
+    found = model.errors(network, episodes, k=2)
     expected = [(0 + 4 + 9) / 3 / 6, (1 + 9 + 16) / 3 / 6, 4 / 6, 16 / 6]
-    assert [found[name] for name in accuracy.NAMES] == pytest.approx(expected)
-    assert math.isnan(accuracy.errors(network, episodes, k=3)["k_step_mse"])
+    assert [found[name] for name in model.ERROR_NAMES] == pytest.approx(expected)
+    assert math.isnan(model.errors(network, episodes, k=3)["k_step_mse"])
 
 
 def test_a_rollout_gives_raw_steps_and_each_episodes_last_observation():

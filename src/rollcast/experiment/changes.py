@@ -8,7 +8,7 @@ from rollcast.errors import InputError
 from rollcast.settings import overrides as overriding
 from rollcast.settings import spellings
 from rollcast.settings.algorithm import AlgorithmSettings
-from rollcast.settings.section_keys import keys_that_can_change
+from rollcast.settings.sections import keys_that_can_change
 
 
 def check_can_change(key: str, schema: type[AlgorithmSettings], name: str) -> None:

@@ -12,7 +12,7 @@ from rollcast.settings import overrides as overriding
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.experiment import InitFrom
 from rollcast.settings.overrides import Overrides
-from rollcast.settings.section_keys import keys_by_section
+from rollcast.settings.sections import keys_by_section
 from rollcast.storage import trees
 from rollcast.storage.formats import POLICY
 from rollcast.storage.locations import Location

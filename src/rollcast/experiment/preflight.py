@@ -9,7 +9,7 @@ from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.policy.policy import read_policy
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.compiler import require_compiler
-from rollcast.settings.section_keys import keys_by_section
+from rollcast.settings.sections import keys_by_section
 from rollcast.storage import migrations
 from rollcast.storage.formats import CHECKPOINT
 from rollcast.storage.locations import Location

@@ -17,10 +17,8 @@ def write_weights(network: nn.Module, weights: Weights) -> None:
     """Copy in place, so that flat buffers and NumPy views of the weights stay valid."""
     state = network.state_dict()
     for name in sorted(state.keys() | weights.keys()):
-        shapes = [
-            tuple(side[name].shape) if name in side else "absent" for side in (weights, state)
-        ]
-        if shapes[0] != shapes[1]:
-            raise InputError(f"The weight `{name}` is {shapes[0]}, but should be {shapes[1]}.")
+        found, needed = (tuple(s[name].shape) if name in s else "absent" for s in (weights, state))
+        if found != needed:
+            raise InputError(f"The weight `{name}` is {found}, but should be {needed}.")
     for name, value in state.items():
         value.copy_(torch.tensor(weights[name]))

@@ -95,14 +95,10 @@ class AlgorithmSettings(
         }
         # A limit on the return may be reached at any time, so it counts as no length.
         updates = min((end * per_unit.get(name, 0) for name, end in limits.items()), default=0)
-        is_worthwhile = math.isfinite(self.updates_to_repay_compiling)
-        if not self.num_gpus_per_learner:
-            is_worthwhile = (
-                is_worthwhile
-                and updates >= self.updates_to_repay_compiling
-                and not what_is_missing()
-            )
-        return self.model_copy(update={"compile": is_worthwhile})
+        compiles = math.isfinite(self.updates_to_repay_compiling)
+        if compiles and not self.num_gpus_per_learner:
+            compiles = updates >= self.updates_to_repay_compiling and not what_is_missing()
+        return self.model_copy(update={"compile": compiles})
 
     @property
     def steps_per_iteration(self) -> int:

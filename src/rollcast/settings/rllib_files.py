@@ -152,9 +152,8 @@ class Translation(abc.ABC):
         evaluation = config.pop("evaluation_config", None) or {}
         if isinstance(evaluation, dict):
             evaluation = dict(evaluation)
-            self._require_values(
-                evaluation, {"explore": False, "input": "sampler"}, "config.evaluation_config"
-            )
+            fixed = {"explore": False, "input": "sampler"}
+            self._require_values(evaluation, fixed, "config.evaluation_config")
             for key in [key for key in evaluation if key in keys.EXECUTION_ONLY]:
                 self._drop(evaluation, key)
         config["evaluation_config"] = evaluation

@@ -19,7 +19,7 @@ from rollcast.settings.base import (
 )
 from rollcast.settings.data import DataSettings
 from rollcast.settings.model import ModelSettings
-from rollcast.settings.tasks import Name, Tasks, names_of
+from rollcast.settings.tasks import Name, TaskMixSettings, Tasks, names_of
 
 
 class Wrapper(Settings):
@@ -267,3 +267,33 @@ class OfflineDataSettings(Settings):
     """Learn only from this share of the episodes, those with the highest returns."""
     held_out_fraction: Annotated[Number, Field(ge=0, lt=1)] | None = None
     """The share of episodes held out for validation. By default 0.1, but 0 for DT with an env."""
+
+
+_SECTIONS: list[tuple[str, type[Settings]]] = [
+    ("environment", EnvironmentSettings),
+    ("curriculum", TaskMixSettings),
+    ("offline_data", OfflineDataSettings),
+    ("preprocessing", ObservationSettings),
+    ("preprocessing", PreprocessingSettings),
+    ("env_runners", RunnerSettings),
+    ("learners", LearnerSettings),
+    ("resources", ResourceSettings),
+    ("evaluation", EvaluationSettings),
+    ("reporting", ReportingSettings),
+    ("debugging", DebuggingSettings),
+    ("model", NetworkSettings),
+]
+
+
+def keys_by_section(schema: type[Settings]) -> dict[str, list[str]]:
+    """Group an algorithm's keys. What no shared section holds belongs to `training`."""
+    shared = {name: group.names() for name, group in _SECTIONS if issubclass(schema, group)}
+    for name, keys in getattr(schema, "own_sections", {}).items():
+        shared[name] = shared.get(name, []) + keys
+    taken = {key for keys in shared.values() for key in keys}
+    return {**shared, "training": [key for key in schema.names() if key not in taken]}
+
+
+def keys_that_can_change(schema: type[Settings]) -> list[str]:
+    """Return the keys that can change mid-run: they affect no network, env, dataset or worker."""
+    return [*keys_by_section(schema)["training"], "reward_scale", "clip_rewards"]

@@ -21,9 +21,8 @@ def anchored(settings: SettingsT, folders: Sequence[Path]) -> SettingsT:
 
     values = _map_references(settings, anchor)
     python_path = [str((folders[0] / folder).resolve()) for folder in settings.python_path]
-    values["python_path"] = list(
-        dict.fromkeys(python_path + references.import_folders(named, folders))
-    )
+    python_path += references.import_folders(named, folders)
+    values["python_path"] = list(dict.fromkeys(python_path))
     if paths := values.get("input_config", {}).get("paths"):
         values["input_config"]["paths"] = [data.anchor(path, folders[0]) for path in paths]
     for place, path in _at(values, settings.policy_keys).items():

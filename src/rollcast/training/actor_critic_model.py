@@ -13,7 +13,7 @@ from rollcast.envs.wrappers import begin_task
 from rollcast.evaluation.episodes import MAX_ENVS, check_fits, play
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.policy.actor import Actor
-from rollcast.policy.actor_critic_policy import ActorCriticPolicy
+from rollcast.policy.policy import ActorCriticPolicy
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
 from rollcast.settings.sampling import SamplingSettings

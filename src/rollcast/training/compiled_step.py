@@ -15,7 +15,7 @@ import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ from rollcast.errors import InputError
 from rollcast.settings.compiler import native_target
 
 Function = Callable[..., Tensor]
+_Recording = tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]  # a graph, its inputs and its output
 _OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
 _CACHE_PREFIX = "rollcast-cpu-"
 _kernels: dict[object, Function] = {}
@@ -181,12 +182,6 @@ def _lift_attributes(module: fx.GraphModule, held: dict[fx.Node, Tensor]) -> lis
     return list(bases.values())
 
 
-class _Recording(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: list[Tensor]
-    output: Tensor
-
-
 class CudaGraphFunction:
     """Replays a function's GPU kernels as a CUDA graph. Each shape of arguments gets a graph."""
 
@@ -227,7 +222,7 @@ class CudaGraphFunction:
                 torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
                 tensors_only(),
             ):
-                return _Recording(graph, inputs, self._function(*inputs))
+                return graph, inputs, self._function(*inputs)
         except RuntimeError as error:
             if isinstance(cause := error.__context__ or error, torch.OutOfMemoryError):
                 raise cause from None
@@ -253,10 +248,8 @@ class AttributeSnapshot:
                 )
 
     def _current(self) -> dict[str, object]:
-        items = vars(self._objective).items()
-        return {
-            name: _identity(value) for name, value in items if name not in ("logged", "network")
-        }
+        values = vars(self._objective)
+        return {k: _identity(values[k]) for k in values if k not in ("logged", "network")}
 
 
 def _identity(value: Any) -> object:

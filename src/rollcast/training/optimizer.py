@@ -21,7 +21,7 @@ class FlatAdam:
     def __init__(
         self,
         network: nn.Module,
-        epsilon: float,
+        epsilon: float = 1e-8,
         betas: tuple[float, float] = (0.9, 0.999),
         decayed: Sequence[Tensor] | None = None,
     ) -> None:

@@ -90,9 +90,8 @@ class OptimizerStep:
         }
         metrics = self._loss(batch)
         self._names = [*metrics, GRADIENT_NORM]
-        means = [
-            v.detach().float().mean() if v.ndim else v.detach().float() for v in metrics.values()
-        ]
+        values = [value.detach().float() for value in metrics.values()]
+        means = [value.mean() if value.ndim else value for value in values]
         return self._optimizer.gradient(metrics[TOTAL_LOSS]), torch.stack(means)
 
     def by_name(self, results: list[Tensor]) -> dict[str, Tensor]:
