@@ -23,13 +23,18 @@ def learner_weights(algorithm):
 
 @pytest.mark.parametrize("over_tcp", [False, True])
 def test_two_learners_take_the_step_of_one_on_the_joined_batch(build, monkeypatch, over_tcp):
+    opened = []
     if over_tcp:  # as if they were on two nodes
-        call = WorkerGroup.call
-        monkeypatch.setattr(
-            WorkerGroup,
-            "call",
-            lambda self, name, *a, **k: [1, 2] if name == "node_id" else call(self, name, *a, **k),
-        )
+        gather = WorkerGroup.gather
+
+        def with_two_nodes(self, calls):
+            calls = list(calls)
+            if self.remote and calls[0].method == "open_rendezvous":
+                opened.extend(gather(self, calls))
+                return opened
+            return [1, 2] if self.remote and calls[0].method == "node_id" else gather(self, calls)
+
+        monkeypatch.setattr(WorkerGroup, "gather", with_two_nodes)
     # Three envs give the learners unequal shards. A large epsilon keeps Adam from hiding a
     # gradient of the wrong size.
     shared = {"num_envs_per_env_runner": 3, "adam_epsilon": 1.0, "lr": 0.1, "grad_clip": None}
@@ -38,6 +43,7 @@ def test_two_learners_take_the_step_of_one_on_the_joined_batch(build, monkeypatc
     start = weights_of(one)
     metrics = [algorithm.train()["learners"]["default_policy"] for algorithm in (one, two)]
 
+    assert [host for host, _ in opened] == (["127.0.0.1"] if over_tcp else [])
     assert same_weights(*learner_weights(two))
     assert not same_weights(weights_of(one), start)
     torch.testing.assert_close(weights_of(two), weights_of(one), atol=1e-6, rtol=1e-5)
@@ -162,8 +168,9 @@ def test_workers_get_their_own_bundles_and_learners_their_own_gpus(cluster):
     def trial():
         slots = bundle_indices(placement)
         kinds = zip((placement.runners, placement.learners), slots, strict=True)
-        teams = [WorkerGroup.launch(Reporter, *kind) for kind in kinds]
-        return [next(iter(s)) for s in bundle_indices(placement)], [t.call("where") for t in teams]
+        groups = [WorkerGroup(Reporter, *kind) for kind in kinds]
+        places = [group.foreach(lambda worker: worker.where()) for group in groups]
+        return [next(iter(s)) for s in bundle_indices(placement)], places
 
     first_slots, (runners, learners) = ray.get(trial.remote(), timeout=120)
     ray.util.remove_placement_group(group)

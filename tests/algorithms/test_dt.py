@@ -12,6 +12,7 @@ from helpers import ENVS, python, same_weights, weights_of
 from recordings import pick, save_csv, save_npz, save_parquet, table
 from rollcast import InputError, NonFiniteError, Policy
 from rollcast.algorithms import DT, PPO, DTConfig, MultiAgentSegmentationBuffer
+from rollcast.envs.recipe import EnvRecipe
 from rollcast.evaluation.episodes import play
 
 SMALL = {
@@ -227,7 +228,8 @@ def test_batched_evaluation_plays_as_the_loaded_policy_does(dt, tmp_path):
     algorithm = dt(
         table(LENGTHS, features=4) | {"obs": np.zeros((51, 4))}, env="CartPole-v1", horizon=9
     )
-    recipe, policy = algorithm._recipe, Policy.load(algorithm.save_to_path(tmp_path / "saved"))
+    recipe = EnvRecipe(algorithm.config.settings().evaluation_env())
+    policy = Policy.load(algorithm.save_to_path(tmp_path / "saved"))
     together = play(algorithm.get_policy(), recipe, 40, 5, num_envs=32)
     alone = play(policy, recipe, 1, 5)
     assert (len(together.returns), together.returns[0]) == (40, alone.returns[0])

@@ -166,7 +166,7 @@ def test_auto_is_settled_by_the_runs_length_and_the_machine(study_of, monkeypatc
         build(compile=True)
 
 
-def test_bf16_changes_a_cnns_update_a_little_and_needs_a_cnn():
+def test_bf16_changes_a_cnns_update_a_little_and_needs_a_cnn(build):
     exact, rough = (learned(**CASES["pixels"], bf16=choice) for choice in (False, True))
     assert (
         exact[0]["total_loss"]
@@ -175,4 +175,4 @@ def test_bf16_changes_a_cnns_update_a_little_and_needs_a_cnn():
     )
     assert rough[1][0].dtype == torch.float32
     with pytest.raises(InputError, match="`bf16` has no effect"):
-        learned(bf16=True)
+        build(bf16=True)

@@ -113,7 +113,8 @@ def test_a_state_env_is_rendered_and_its_policy_takes_raw_frames(build, tmp_path
 def test_drawing_with_pygame_needs_no_screen_and_prints_no_errors():
     code = """
 from helpers import settings
-from rollcast.envs import recipe, video
+from rollcast.envs import recipe
+from rollcast.evaluation import video
 import os
 os.dup2(1, 2)
 video.check(recipe.EnvRecipe(settings().evaluation_env()))
