@@ -20,7 +20,7 @@ def sampling(runners):
 
     def sample():
         before = algorithm.progress.env_steps
-        algorithm._sample(algorithm.config.settings().steps_per_env)
+        algorithm._sample(algorithm._runners, algorithm._model.sampling)
         return algorithm.progress.env_steps - before
 
     return sample

@@ -31,7 +31,6 @@ from rollcast.nn.weights import read_weights
 from rollcast.policy.policy import Policy, read_policy
 from rollcast.settings import references, user_code
 from rollcast.settings.sections import EnvironmentSettings
-from rollcast.storage import migrations
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.training.model import Progress, score_basis
 from rollcast.training.sampling import Sampling
@@ -122,6 +121,8 @@ class RollcastAlgorithm(  # type: ignore[misc]
 
     def reconfigure(self, settings: SettingsT) -> None:
         """Change the settings that can change mid-run. No worker and no episode is restarted."""
+        if settings.as_dict() == self._settings.as_dict():
+            return
         self._model.reconfigure(settings)
         self._use_settings(settings)
         self._learners.reconfigure(self.config, self._model.trainer_specs())
@@ -266,7 +267,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
 
     def inherit(self, donor: Checkpoint) -> None:
         """Take what another trial has learned, but keep this one's counters, envs and settings."""
-        state = migrations.checkpoint_state(donor.state)
+        state = donor.state
         self._model.load(donor.policy, resumes=True)
         self._learners.load(self._model.weights(), state["trainers"])
         if self._model.sampling and (recent := self._model.sampling.recent):
@@ -287,7 +288,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
 
     def _load(self, checkpoint: Checkpoint) -> None:
         self._check_algorithm(checkpoint)
-        model, state = self._model, migrations.checkpoint_state(checkpoint.state)
+        model, state = self._model, checkpoint.state
         model.check_can_resume(state)
         model.load(checkpoint.policy, resumes=True)
         model.counters = dict(state["counters"])

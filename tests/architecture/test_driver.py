@@ -5,9 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from helpers import ENVS, LSTM, same_weights, weights_of
+from helpers import ENVS, LSTM, history, rollcast, same_weights, weights_of, write_experiment
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.evaluation.episodes import play
+from rollcast.metrics import LEARNER
 from rollcast.policy.actor import Actor
 
 CHANGE = {"lr": 0.01, "reward_scale": 0.5, "train_batch_size_per_learner": 64}
@@ -38,6 +39,20 @@ def test_a_change_restarts_no_episode_even_of_an_env_that_cannot_be_saved(build,
     algorithm.reconfigure(algorithm.config.settings().replace(lr=0.01))
     assert algorithm.train()["env_runners"]["num_episodes"] == 4
     assert "restarted" not in caplog.text
+
+
+def test_a_pbt_member_goes_on_in_its_own_workers_and_episodes(cluster, tmp_path):
+    own = {"env_config": {"length": 40}, "lr": {"grid_search": [1e-3, 1e-2]}}
+    sweep = {"scheduler": "pbt", "interval_steps": 32, "metric": "total_loss", "mode": "min"}
+    file = write_experiment(tmp_path, own, env=f"{ENVS}:Unrepeatable", sweep=sweep)
+    done = rollcast("train", file, "--out", tmp_path / "run", "--address", cluster)
+    assert "restarted" not in done.stderr
+    rates = set()
+    for trial in ("00000", "00001"):  # each generation is 16 steps of each env
+        rows = history(tmp_path / "run", trial)
+        assert [row["env_runners/num_episodes"] for row in rows] == [0, 0, 2, 0]
+        rates |= {(trial, row[f"{LEARNER}default_optimizer_learning_rate"]) for row in rows}
+    assert len(rates) > 2  # so a member's did change
 
 
 def test_the_callers_global_generators_are_left_alone(build, tmp_path):

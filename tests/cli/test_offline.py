@@ -101,7 +101,7 @@ def test_bad_experiments_are_refused_before_anything_starts(cli, file, changes, 
 def test_a_change_to_one_key_of_a_group_keeps_the_others(file):
     changes = "changes=[{updates: 4, config: {optimizer: {weight_decay: 0.5}}}]"
     study, _ = resolve.load(file, overrides.parse([changes, "config.optimizer.betas=[0.1,0.2]"]))
-    optimizer = study.plan({}).settings_at(4).optimizer
+    optimizer = study.trial_spec({}).settings_at(4).optimizer
     assert (optimizer.weight_decay, optimizer.betas) == (0.5, [0.1, 0.2])
     assert study.values["changes"][0]["config"] == {"optimizer": {"weight_decay": 0.5}}
 
@@ -124,7 +124,7 @@ def test_resuming_with_moved_data_changes_and_an_env(cli, file, tmp_path):
 
     run = RunFolder.open(tmp_path / "parts")
     given = overrides.parse(["stop.updates=8", f"data.paths={moved}", DIAL])
-    direct(resume.plan_resume(run, given)[0], run.path)
+    direct(resume.resumed_spec(run, given)[0], run.path)
     assert same_weights(latest_weights(run.path), latest_weights(tmp_path / "whole"))
     rates = [
         row["learners/default_policy/default_optimizer_learning_rate"] for row in history(run.path)

@@ -28,7 +28,7 @@ from helpers import (
     same_weights,
 )
 from rollcast import Policy
-from rollcast.experiment.resume import plan_resume
+from rollcast.experiment.resume import resumed_spec
 from rollcast.policy.policy import read_policy
 from rollcast.settings import yaml_io
 from rollcast.storage.runs import RunFolder, find_checkpoint
@@ -154,7 +154,7 @@ def test_extending_a_moved_run_with_an_override(moved):
 )
 def test_extending_past_a_learning_rate_of_zero_is_told(moved, caplog, rate, is_spent):
     changes = {("stop", "env_steps"): 20_000, ("config", "lr"): rate}
-    plan_resume(RunFolder.open(moved), changes)
+    resumed_spec(RunFolder.open(moved), changes)
     assert ("`lr` is 0 from 19,200 env steps on" in caplog.text) == is_spent
 
 

@@ -163,5 +163,5 @@ def test_a_change_sets_only_the_keys_that_it_names(study_of, tmp_path):
     direct(study_of(config=config | {"curiosity": own}, changes=changes), tmp_path / "run")
     for key, weight in (("max_epochs", 0.5), ("env_reward_weight", 2)):
         given = {("stop", "env_steps"): 999, ("config", "curiosity", key): 2}
-        study, _ = resume.plan_resume(RunFolder.open(tmp_path / "run"), given)
-        assert study.plan({}).settings_at(500).curiosity.env_reward_weight == weight
+        study, _ = resume.resumed_spec(RunFolder.open(tmp_path / "run"), given)
+        assert study.trial_spec({}).settings_at(500).curiosity.env_reward_weight == weight

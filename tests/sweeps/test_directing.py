@@ -24,7 +24,7 @@ def run(tmp_path):
 
 
 def resumed(run, *changes):
-    return resume.plan_resume(RunFolder.open(run), overrides.parse(changes))[0]
+    return resume.resumed_spec(RunFolder.open(run), overrides.parse(changes))[0]
 
 
 def outcomes(controller):

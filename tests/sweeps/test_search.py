@@ -72,7 +72,7 @@ def test_every_draw_meets_the_whole_grid_and_a_seed_repeats_them(study_of):
     assert sweep(0).seeds == study.seeds != sweep(1).seeds
 
     last = proposals(study)[-1]
-    settings = study.plan(last).settings
+    settings = study.trial_spec(last).settings
     assert (settings.env, settings.model.fcnet_hiddens) == ("Acrobot-v1", [8])
     assert (settings.lr.start, settings.lr.env_steps) == (last["config.lr.start"], 128)
 
@@ -89,7 +89,7 @@ def test_optuna_moves_towards_what_scored_well(study_of, mode, best):
     study, trials = study_of(config=config, sweep=sweep), []
     for number in range(40):
         params = searchers.propose(study, number, trials)
-        study.plan(params)
+        study.trial_spec(params)
         score = params["config.env_config.pay"]
         trials.append(TrialRecord(str(number), 0, params, status="TERMINATED", score=score))
     assert np.median([abs(trial.score - best) for trial in trials[20:]]) < 2
@@ -150,7 +150,9 @@ def test_settings_are_ranked_not_runs(study_of):
 def test_every_metric_that_can_rank_is_reported(study_of, build):
     from rollcast.storage.history import flatten
 
-    plan = study_of(config={"evaluation_interval": 1}).plan({})
+    plan = study_of(config={"evaluation_interval": 1}).trial_spec({})
     assert set(sweep_metric.rankable(plan)) <= flatten(build(evaluation_interval=1).train()).keys()
     assert sweep_metric.key_of("episode_return", plan) == metrics.EVALUATION_RETURN
-    assert sweep_metric.key_of("episode_return", study_of().plan({})) == metrics.TRAINING_RETURN
+    assert (
+        sweep_metric.key_of("episode_return", study_of().trial_spec({})) == metrics.TRAINING_RETURN
+    )

@@ -46,7 +46,7 @@ def upload(run, **settings):
 
 
 def extended(run, steps):
-    return resume.plan_resume(RunFolder(run), {("stop", "env_steps"): steps})[0]
+    return resume.resumed_spec(RunFolder(run), {("stop", "env_steps"): steps})[0]
 
 
 def test_evaluation_videos_are_uploaded(study_of, cli, tmp_path):

@@ -1,14 +1,21 @@
-"""`submit` and `jobs`."""
+"""The commands `submit` and `jobs`."""
 
-import contextlib
 import shlex
 import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rollcast.cli.options import INTERRUPTED, AsJson, Experiment, Overrides
-from rollcast.errors import notices
+from rollcast import api
+from rollcast.cli import printing
+from rollcast.cli.options import (
+    INTERRUPTED,
+    AsJson,
+    Experiment,
+    Overrides,
+    output_to_stderr,
+    parse_overrides,
+)
 
 if TYPE_CHECKING:
     from rollcast.jobs.client import JobClient
@@ -44,23 +51,9 @@ def submit(
 ) -> None:
     """Check an experiment here, train it on a cluster, and follow its logs. Prints the job's id."""
     jobs = _connect(address)
-
-    from rollcast.cli import running
-    from rollcast.experiment.spec import ExperimentSpec
-    from rollcast.jobs.bundle import JobBundle
-
-    with contextlib.redirect_stdout(sys.stderr):
-        study, plans, run = running.checked(experiment, overrides or [], out, is_here=False)
-        run.check_writable()
-        location = run.store.name_of(run.path.absolute())
-        secret = study.wandb.api_key_file if study.wandb else None
-        if secret:
-            notices.warning("`wandb.api_key_file` stays here. The job uses the head node's key.")
-            study = ExperimentSpec(
-                study.values | {"wandb": study.values["wandb"] | {"api_key_file": None}}
-            )
-        job_id = jobs.train(study.as_yaml(), location, JobBundle.of(plans, secret))
-    _hand_over(jobs, job_id, no_wait)
+    with output_to_stderr():
+        job_id = api.submit(jobs, experiment, parse_overrides(overrides), out)
+    _follow(jobs, job_id, no_wait)
 
 
 @app.command()
@@ -68,16 +61,10 @@ def resume(
     job_id: JobId, overrides: Overrides = None, address: Dashboard = None, no_wait: NoWait = False
 ) -> None:
     """Continue or extend a job's run, as a new job."""
-    from rollcast.settings import overrides as overriding
-    from rollcast.settings.experiment import Experiment as Layout
-
-    for keys in overriding.parse(overrides or []):
-        Layout.check_has(keys)  # now, since every user of the cluster can read a job's command
-    jobs = _connect(address)
-    _hand_over(jobs, jobs.resume(job_id, overrides or []), no_wait)
+    _follow(*api.resume_job(address, job_id, overrides or []), no_wait)
 
 
-def _hand_over(jobs: "JobClient", job_id: str, no_wait: bool) -> None:
+def _follow(jobs: "JobClient", job_id: str, no_wait: bool) -> None:
     print(job_id, flush=True)
     if no_wait:
         return
@@ -96,8 +83,6 @@ def _hand_over(jobs: "JobClient", job_id: str, no_wait: bool) -> None:
 @app.command("list")
 def list_jobs(address: Dashboard = None, as_json: AsJson = False) -> None:
     """List Rollcast's jobs, oldest first."""
-    from rollcast.cli import printing
-
     found, columns = _connect(address).all(), ["id", "status", "started", "out"]
     if as_json:
         printing.as_json({"jobs": found})
@@ -108,8 +93,6 @@ def list_jobs(address: Dashboard = None, as_json: AsJson = False) -> None:
 @app.command()
 def status(job_id: JobId, address: Dashboard = None, as_json: AsJson = False) -> None:
     """Show how a job stands."""
-    from rollcast.cli import printing
-
     (printing.as_json if as_json else printing.pairs)(_connect(address).status(job_id))
 
 

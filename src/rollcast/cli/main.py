@@ -1,16 +1,15 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+"""The commands. Each parses its arguments, calls `rollcast.api` and prints the result."""
 
-import contextlib
 import functools
 import logging
-import secrets
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rollcast.cli import jobs
+from rollcast import api
+from rollcast.cli import jobs, printing
 from rollcast.cli.options import (
     BAD_INPUT,
     FAILED,
@@ -24,6 +23,8 @@ from rollcast.cli.options import (
     PolicyId,
     Saved,
     TargetReturn,
+    output_to_stderr,
+    parse_overrides,
 )
 from rollcast.errors import InputError, notices
 
@@ -54,9 +55,18 @@ def train(
     ] = False,
 ) -> None:
     """Train an experiment or a sweep, and print its run folder."""
-    from rollcast.cli import running
+    from rollcast.cli import training
 
-    raise typer.Exit(running.train(experiment, overrides or [], out, address, cpus, dry_run))
+    if dry_run:
+        with output_to_stderr():
+            text = api.dry_run(experiment, parse_overrides(overrides), out)
+        print(text, end="")
+        return
+    with output_to_stderr():
+        result = api.train(
+            experiment, parse_overrides(overrides), out, address, cpus, training.display
+        )
+    raise typer.Exit(training.conclude(result))
 
 
 @app.command()
@@ -67,9 +77,11 @@ def resume(
     cpus: Cpus = None,
 ) -> None:
     """Continue a stopped run, or extend a finished one."""
-    from rollcast.cli import running
+    from rollcast.cli import training
 
-    raise typer.Exit(running.resume(run, overrides or [], address, cpus))
+    with output_to_stderr():
+        result = api.resume(run, parse_overrides(overrides), address, cpus, training.display)
+    raise typer.Exit(training.conclude(result))
 
 
 @app.command()
@@ -97,25 +109,17 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Play greedy episodes with a saved policy, or measure a dynamics model's errors."""
-    from rollcast.cli import printing
-
     if data is not None:
-        from rollcast.evaluation.saved_policy import measure
-        from rollcast.settings import overrides as overriding
-
         if episodes or seed or env or render or video or target_return is not None:
             raise InputError("--data plays no episodes, so the options for playing have no effect.")
-        errors = measure(path, data, overriding.parse(overrides or []), policy_id, allow_code)
+        errors = api.evaluate_on_data(path, data, parse_overrides(overrides), policy_id, allow_code)
         (printing.as_json if as_json else printing.model_errors)(errors)
         return
     if overrides:
         raise InputError(f"`{overrides[0]}` says how to read a dataset, and there is no --data.")
-
-    from rollcast.evaluation.saved_policy import PolicyEvaluator
-
-    with contextlib.redirect_stdout(sys.stderr):  # an env may print
-        player = PolicyEvaluator.of(path, seed, target_return, policy_id, env, allow_code)
-        result = player.evaluate(episodes, render, video)
+    choice = api.PolicyChoice(path, policy_id, target_return, env, allow_code)
+    with output_to_stderr():
+        result = api.evaluate(choice, episodes, seed, render, video)
     (printing.as_json if as_json else printing.evaluation)(result)
 
 
@@ -137,13 +141,9 @@ def collect(
     allow_code: AllowCode = False,
 ) -> None:
     """Record a saved policy's episodes as a dataset, and print its path."""
-    from rollcast.cli import printing
-    from rollcast.evaluation.saved_policy import PolicyEvaluator
-
-    seed = secrets.randbits(31) if seed is None else seed
-    with contextlib.redirect_stdout(sys.stderr):
-        player = PolicyEvaluator.of(path, seed, target_return, policy_id, env, allow_code)
-        printing.evaluation(player.collect(out, episodes, explore, random_actions))
+    choice = api.PolicyChoice(path, policy_id, target_return, env, allow_code)
+    with output_to_stderr():
+        printing.evaluation(api.collect(choice, out, episodes, seed, explore, random_actions))
     print(out)
 
 
@@ -157,11 +157,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show what a run, a policy or a dataset holds."""
-    from rollcast.cli import printing
-    from rollcast.report import summary
-    from rollcast.settings import overrides as overriding
-
-    found = summary.inspect(path, overriding.parse(overrides or []))
+    found = api.inspect(path, parse_overrides(overrides))
     (printing.as_json if as_json else printing.inspection)(found)
 
 
@@ -173,9 +169,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page of curves and rankings, and print its path."""
-    from rollcast.report import page
-
-    print(page.write(runs, out))
+    print(api.report(runs, out))
 
 
 @app.command()
@@ -186,13 +180,8 @@ def export(
     allow_code: AllowCode = False,
 ) -> None:
     """Write a policy as one ONNX graph, check it in onnxruntime, and print its path."""
-    from rollcast.cli import printing
-    from rollcast.policy.onnx import export as exporting
-    from rollcast.policy.policy import Policy
-
-    with contextlib.redirect_stdout(sys.stderr):
-        policy = Policy.load(path, allow_code=allow_code).only(policy_id)
-        printing.exported(exporting.export(policy, out))
+    with output_to_stderr():
+        printing.exported(api.export(path, out, policy_id, allow_code))
     print(out)
 
 
@@ -214,28 +203,16 @@ def serve(
     allow_code: AllowCode = False,
 ) -> None:
     """Answer POST /act with a policy's actions. Prints the URL, and runs until Ctrl-C."""
-    from rollcast.serving import in_process
-    from rollcast.serving.app import RequestLimits
-    from rollcast.serving.handlers import read_servable
-
-    document = read_servable(path, allow_code)
-    guards = RequestLimits.of(max_body_mb, in_process.read_token(token_file))
-    if guards.token_sha256 is None and host not in ("127.0.0.1", "localhost", "::1"):
-        notices.warning("Whoever can reach %s can use the policy. --token-file limits that.", host)
     announce = functools.partial(print, file=sys.stdout, flush=True)
-    with contextlib.redirect_stdout(sys.stderr):
-        if address or replicas:
-            from rollcast.serving import on_ray
-
-            on_ray.serve(document, guards, (host, port), announce, address, replicas or 1)
-        else:
-            in_process.serve(document, guards, host, port, announce)
+    with output_to_stderr():
+        api.serve(
+            path, host, port, address, replicas, token_file, max_body_mb, allow_code, announce
+        )
 
 
 @app.command()
 def presets(name: Annotated[str | None, typer.Argument(help="Print this one.")] = None) -> None:
     """List the built-in experiments, or print one to start your own from."""
-    from rollcast.cli import printing
     from rollcast.experiment import presets
 
     if name:

@@ -1,6 +1,8 @@
 """The arguments that commands share, and their exit statuses."""
 
-from typing import Annotated
+import contextlib
+import sys
+from typing import Annotated, Any
 
 import typer
 
@@ -27,3 +29,14 @@ AllowCode = Annotated[
     bool, typer.Option("--allow-code", help="Import the custom encoder that the policy names.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def parse_overrides(arguments: list[str] | None) -> dict[tuple[str, ...], Any]:
+    from rollcast.settings import overrides  # not at the top, to keep `--help` quick
+
+    return overrides.parse(arguments or [])
+
+
+def output_to_stderr() -> contextlib.AbstractContextManager[object]:
+    """Keep stdout for the command's result, whatever the user's code and Ray print."""
+    return contextlib.redirect_stdout(sys.stderr)

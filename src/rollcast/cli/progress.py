@@ -33,10 +33,10 @@ _GROUPS = {
 
 
 class ProgressDisplay:
-    def __init__(self, study: ExperimentSpec) -> None:
-        stop, self._clock = study.stop, study.clock
+    def __init__(self, spec: ExperimentSpec) -> None:
+        stop, self._clock = spec.stop, spec.clock
         self._limits = {k: v for k, v in stop.limits().items() if not k.endswith("_return")}
-        self._scores = _RETURNS | {m.key: m.label for m in study.description.error_metrics}
+        self._scores = _RETURNS | {m.key: m.label for m in spec.description.error_metrics}
         self._console = Console(file=sys.stderr, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False)
         self._latest: Row = {}
@@ -58,8 +58,8 @@ class ProgressDisplay:
     def on_failure(self, trial: TrialRecord) -> None:
         """The command prints the cause once the display has closed."""
 
-    def on_result(self, trial: TrialRecord, news: TrialResult) -> None:
-        now, progress, self._latest = time.monotonic(), news.progress, news.latest
+    def on_result(self, trial: TrialRecord, result: TrialResult) -> None:
+        now, progress, self._latest = time.monotonic(), result.progress, result.latest
         self._reports.append((now, progress))
         if not self._latest:
             return

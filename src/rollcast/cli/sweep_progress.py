@@ -34,21 +34,21 @@ class SweepDisplay:
         if self._console.is_terminal:
             self._live.stop()
 
-    def on_result(self, trial: TrialRecord, news: TrialResult) -> None:
-        metric, clock = self._controller.study.sweep.metric, self._controller.study.clock
-        position = f"{news.progress[clock]:,} {clock.removeprefix('env_')}"
-        standing = f"{position}  {metric} {number(news.score)}"
-        self._running[trial.id] = self._line(trial, standing)
+    def on_result(self, trial: TrialRecord, result: TrialResult) -> None:
+        metric, clock = self._controller.spec.sweep.metric, self._controller.spec.clock
+        position = f"{result.progress[clock]:,} {clock.removeprefix('env_')}"
+        ranked = f"{position}  {metric} {number(result.score)}"
+        self._running[trial.id] = self._line(trial, ranked)
         if trial.status != "RUNNING":
             del self._running[trial.id]
         if trial.status == "TERMINATED":
             verb = "stopped" if trial.ended_by == "scheduler" else "finished"
-            self._print(f"{self._count()}  {self._line(trial, f'{verb} at {standing}')}")
+            self._print(f"{self._count()}  {self._line(trial, f'{verb} at {ranked}')}")
         if self._console.is_terminal:
             lines = [f"{self._count()} trials", *list(self._running.values())[:_MOST_SHOWN]]
             self._live.update(Text("\n".join(lines), no_wrap=True), refresh=True)
         elif time.monotonic() - self._printed_at >= _LINE_INTERVAL_S:
-            self._print(f"{self._count()}  {self._line(trial, f'is at {standing}')}")
+            self._print(f"{self._count()}  {self._line(trial, f'is at {ranked}')}")
 
     def on_failure(self, trial: TrialRecord) -> None:
         self._running.pop(trial.id, None)

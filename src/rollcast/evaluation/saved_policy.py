@@ -25,7 +25,6 @@ from rollcast.evaluation.episodes import (
 from rollcast.nn.custom_encoder import with_code
 from rollcast.policy.policy import Policy, policy_from, read_policy
 from rollcast.preprocessing.observation_reader import ObservationReader
-from rollcast.settings.overrides import Overrides
 from rollcast.settings.sections import EnvironmentSettings, EvaluationSettings
 from rollcast.storage import trees
 from rollcast.storage.locations import Location, PathOrUrl
@@ -47,22 +46,22 @@ class PolicyEvaluator:
         cls,
         path: PathOrUrl,
         seed: int,
-        target: float | None,
+        target_return: float | None,
         policy_id: str | None,
-        env_name: str | None,
+        env_override: str | None,
         allow_code: bool,
     ) -> "PolicyEvaluator":
         folder = find_policy(path)
         document = with_code(read_policy(folder), None, allow_code)
         exploration = seeding.generator(seed, seeding.Stream.EXPLORATION)
         policy = policy_from(document, exploration).only(policy_id)
-        policy.start_episode(target)  # refuses a target that it cannot take
+        policy.start_episode(target_return)  # refuses a target that it cannot take
         saved = document["trained_with"]["settings"]
         env, evaluation = (
             {key: saved[key] for key in section.names()}
             for section in (EnvironmentSettings, EvaluationSettings)
         )
-        env["env"] = env_name or env["env"]
+        env["env"] = env_override or env["env"]
         if env["env"] is None:
             raise InputError("This policy was trained with no `env`. Name one with --env.")
         if trees.holds_unsaved([env, evaluation]):
@@ -72,27 +71,31 @@ class PolicyEvaluator:
             )
         own = EvaluationSettings.parse(evaluation)
         recipe = EnvRecipe(own.evaluation_config.laid_over(EnvironmentSettings.parse(env)))
-        if target is None:
-            target = policy.actor.target_return
+        if target_return is None:
+            target_return = policy.actor.target_return
         num_envs = registry.describe_policy(document["spec"]["kind"]).evaluation_envs
-        return cls(folder, policy, recipe, own.evaluation_duration, seed, target, num_envs)
+        return cls(folder, policy, recipe, own.evaluation_duration, seed, target_return, num_envs)
 
-    def evaluate(self, episodes: int | None, render: bool, film: Path | None) -> dict[str, Any]:
+    def evaluate(
+        self, episodes: int | None, render: bool, video_file: Path | None
+    ) -> dict[str, Any]:
         policy, count = self.policy, episodes or self.usual_episodes
-        if film:
-            video.record(policy, self.recipe, self.seed, film, self.target_return)
+        if video_file:
+            video.record(policy, self.recipe, self.seed, video_file, self.target_return)
         num_envs, render_mode = (1, "human") if render else (self.num_envs, None)
         played = play(
             policy, self.recipe, count, self.seed, self.target_return, num_envs, render_mode
         )
         return {"policy": str(self.folder), **self._outcome(played)}
 
-    def collect(self, out: Path, episodes: int, explore: bool, random: float) -> dict[str, Any]:
-        """`random` is the chance that a step takes a random action in place of the policy's."""
-        if not 0 <= random <= 1:
-            raise InputError(f"--random-actions should be from 0 to 1, not {random}.")
+    def collect(
+        self, out: Path, episodes: int, explore: bool, random_actions: float
+    ) -> dict[str, Any]:
+        """`random_actions` is the chance that a step replaces the policy's action at random."""
+        if not 0 <= random_actions <= 1:
+            raise InputError(f"--random-actions should be from 0 to 1, not {random_actions}.")
         acting = "sampling" if explore else "greedy"
-        acting += f", {random:.0%} random actions" if random else ""
+        acting += f", {random_actions:.0%} random actions" if random_actions else ""
         outcomes: list[Outcome] = []
         spec = self.policy.actor.reader_spec
         if spec and ObservationReader(spec).graphs:
@@ -104,7 +107,7 @@ class PolicyEvaluator:
             for index in range(episodes):
                 seed = seed_of(index, self.seed, self.recipe)
                 game = EnvEpisode(env, self.recipe, seed, spec, index)
-                yield self._record(game, env, explore, random, rng)
+                yield self._record(game, env, explore, random_actions, rng)
                 outcomes.append(game.outcome())
 
         with contextlib.closing(self.recipe.make()) as env:
@@ -119,7 +122,7 @@ class PolicyEvaluator:
         game: EnvEpisode,
         env: Env,
         explore: bool,
-        random: float,
+        random_actions: float,
         rng: np.random.Generator,
     ) -> writers.Recording:
         episode, rewards = self.policy.start_episode(self.target_return), []
@@ -128,7 +131,7 @@ class PolicyEvaluator:
             action = game.ask(
                 episode, explore=explore, prev_action=actions[-1] if actions else None
             )
-            actions.append(game.random_action(rng) if rng.random() < random else action)
+            actions.append(game.random_action(rng) if rng.random() < random_actions else action)
             game.step(copy.copy(actions[-1]))  # an env may write to it, and reuse its observation
             observations.append(copy.deepcopy(game.observation))
             rewards.append(game.reward)
@@ -162,14 +165,3 @@ class PolicyEvaluator:
                 if own.returns
             },
         }
-
-
-def measure(
-    path: PathOrUrl, data: str, overrides: Overrides, policy_id: str | None, allow_code: bool
-) -> dict[str, Any]:
-    """Measure the predictions of a saved model on a dataset."""
-    folder = find_policy(path)
-    document = with_code(read_policy(folder), None, allow_code)
-    description = registry.describe_policy(document["spec"]["kind"])
-    errors = description.evaluate_on_data(document, data, overrides, policy_id)
-    return {"model": str(folder), **errors}

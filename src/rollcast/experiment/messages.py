@@ -1,4 +1,4 @@
-"""What the driver and a trial tell each other."""
+"""Messages between the sweep controller and a running trial."""
 
 import dataclasses
 from pathlib import Path
@@ -21,14 +21,14 @@ class TrialRequest:
     metric: str
     records_videos: bool = False
     milestones: list[int] = dataclasses.field(default_factory=list)
-    """Where on the algorithm's clock to evaluate, save and report at once, for a scheduler."""
+    """The env steps or updates at which to evaluate, save and report, for the scheduler."""
     pause_at: int | None = None
     inherit_at: int | None = None
-    """If the trial stands at this iteration, it first takes over its folder's inheritance."""
+    """PBT: at this iteration, the trial first loads the donor's checkpoint from its folder."""
 
     @property
     def run(self) -> RunFolder:
-        """As the trial's own node sees it."""
+        """The run's folder, as the trial's node sees it."""
         return RunFolder.at(self.location, "trial")
 
     @property
@@ -47,5 +47,5 @@ class TrialResult:
     """The last value of every metric."""
     score: float | None
     milestones: list[int]
-    """Those that the last iteration passed."""
+    """The milestones that the last iteration passed."""
     notices: list[str] = dataclasses.field(default_factory=list)

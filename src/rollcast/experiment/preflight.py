@@ -10,28 +10,29 @@ from rollcast.policy.policy import read_policy
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.compiler import require_compiler
 from rollcast.settings.sections import keys_by_section
-from rollcast.storage import migrations
-from rollcast.storage.formats import CHECKPOINT
+from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.locations import Location
 
 _MOST_ENVS_BUILT = 32
 
 
-def check_all(plans: Sequence[TrialSpec]) -> None:
+def check_all(trial_specs: Sequence[TrialSpec]) -> None:
     """Check each env and network that the plans hold, once."""
     distinct: dict[str, TrialSpec] = {}
-    for plan in plans:
-        training = set(keys_by_section(type(plan.settings))["training"])
-        training -= set(plan.settings.checked_on_build)
+    for trial_spec in trial_specs:
+        training = set(keys_by_section(type(trial_spec.settings))["training"])
+        training -= set(trial_spec.settings.checked_on_build)
         others = {
-            key: value for key, value in plan.settings.as_dict().items() if key not in training
+            key: value
+            for key, value in trial_spec.settings.as_dict().items()
+            if key not in training
         }
-        distinct.setdefault(repr(others), plan)
+        distinct.setdefault(repr(others), trial_spec)
     crashes = []
     checked = list(distinct.values())[:_MOST_ENVS_BUILT]
-    for plan in checked:
+    for trial_spec in checked:
         try:
-            check(plan)
+            check(trial_spec)
         except InputError:
             raise
         except Exception as crash:  # that of some settings only is a failed trial, not the sweep's
@@ -54,6 +55,8 @@ def check(trial: TrialSpec, checkpoint: Location | None = None) -> None:
     model = trial.description.build_model(settings, EnvRecipe)
     model.check_envs()
     if checkpoint:
-        model.check_can_resume(migrations.checkpoint_state(CHECKPOINT.read(checkpoint)["state"]))
-    if weights_from := checkpoint or trial.initial_weights:
-        model.load(read_policy(weights_from), resumes=checkpoint is not None)
+        saved = Checkpoint.read(checkpoint)
+        model.check_can_resume(saved.state)
+        model.load(saved.policy, resumes=True)
+    elif trial.initial_weights:
+        model.load(read_policy(trial.initial_weights), resumes=False)

@@ -45,33 +45,35 @@ def load(
     first = next(draft.extremes())
     grid = (first | point for point in itertools.islice(draft.grid_points(), _GRID_POINTS_CHECKED))
     points = [*draft.extremes(), *(grid if len(draft.grid) > 1 else ())]
-    plans = [draft.plan(params, folders) for params in points]
+    trial_specs = [draft.trial_spec(params, folders) for params in points]
 
-    study = ExperimentSpec(_template(draft, plans))
+    spec = ExperimentSpec(_template(draft, trial_specs))
     if not is_here and draft.experiment.config.get("compile", "auto") == "auto":
-        study = ExperimentSpec(overriding.apply(study.values, {("config", "compile"): "auto"}))
-    sweep_checks.check_against_plans(study, plans)
-    if study.sweep.scheduler != "none":
-        sweep = study.sweep.with_steps(sweep_checks.budget_of(study))
-        study = ExperimentSpec({**study.values, "sweep": sweep.as_dict()})
-        sweep_checks.check_milestones(study)
-    if not study.stop.limits():
+        spec = ExperimentSpec(overriding.apply(spec.values, {("config", "compile"): "auto"}))
+    sweep_checks.check_against_trials(spec, trial_specs)
+    if spec.sweep.scheduler != "none":
+        sweep = spec.sweep.with_steps(sweep_checks.budget_of(spec))
+        spec = ExperimentSpec({**spec.values, "sweep": sweep.as_dict()})
+        sweep_checks.check_milestones(spec)
+    if not spec.stop.limits():
         notices.warning("`stop` has no limit, so a trial runs until it is interrupted.")
-    return study, plans
+    return spec, trial_specs
 
 
-def warn_of_replaced_choices(study: ExperimentSpec, overrides: Overrides, plan: TrialSpec) -> None:
+def warn_of_replaced_choices(
+    spec: ExperimentSpec, overrides: Overrides, trial_spec: TrialSpec
+) -> None:
     """Whoever overrides or searches a preset's key may not know that `changes` sets it too."""
     if ("changes",) in overrides:
         return
-    chosen = [*overrides, *(space.path for space in study.spaces)]
-    changes = study.values.get("changes", [])
-    for change, place in changing.that_set(changes, chosen, type(plan.settings)):
+    chosen = [*overrides, *(space.path for space in spec.spaces)]
+    changes = spec.values.get("changes", [])
+    for change, place in changing.that_set(changes, chosen, type(trial_spec.settings)):
         notices.warning(
             "`changes` replaces `config.%s` at %s %s. To drop every change, add `changes=[]`.",
             ".".join(place),
-            f"{change[study.clock]:,}",
-            study.clock.replace("_", " "),
+            f"{change[spec.clock]:,}",
+            spec.clock.replace("_", " "),
         )
 
 
@@ -133,39 +135,41 @@ def _with_seeds(values: dict[str, Any]) -> dict[str, Any]:
             raise InputError("`config.seed` cannot be searched. List the seeds in `seeds`.")
         seed, seeds = None, seed["grid_search"]
     seed = DebuggingSettings.parse({"seed": seed}, "config").seed
-    study = ExperimentSpec({**values, "config": config, "seeds": seeds})
-    sweep_seed = study.sweep.seed
+    spec = ExperimentSpec({**values, "config": config, "seeds": seeds})
+    sweep_seed = spec.sweep.seed
     if seeds is None and seed is None:
         seed = secrets.randbits(31)
         if sweep_seed is not None:
             seed = seeding.draw_seed(seeding.generator(sweep_seed, seeding.Stream.SWEEP))
-    values = {**study.values, "config": config if seeds else {**config, "seed": seed}}
-    if study.is_sweep:
+    values = {**spec.values, "config": config if seeds else {**config, "seed": seed}}
+    if spec.is_sweep:
         sweep_seed = ExperimentSpec(values).seeds[0] if sweep_seed is None else sweep_seed
-        values["sweep"] = study.sweep.replace(seed=sweep_seed).as_dict()
+        values["sweep"] = spec.sweep.replace(seed=sweep_seed).as_dict()
     return values
 
 
-def _template(draft: ExperimentSpec, plans: list[TrialSpec]) -> dict[str, Any]:
+def _template(draft: ExperimentSpec, trial_specs: list[TrialSpec]) -> dict[str, Any]:
     """The first plan with every default written out, and the search spaces put back."""
-    values = plans[0].as_dict()
+    values = trial_specs[0].as_dict()
     config = values["config"]
-    config["compile"] = _compile_for_all([plan.settings for plan in plans])
-    config["python_path"] = list(dict.fromkeys(f for p in plans for f in p.settings.python_path))
+    config["compile"] = _compile_for_all([trial_spec.settings for trial_spec in trial_specs])
+    config["python_path"] = list(
+        dict.fromkeys(f for p in trial_specs for f in p.settings.python_path)
+    )
     if search.is_space(draft.values.get("env")):
         values["env"] = draft.values["env"]
     if search.has_space(draft.values.get("data")):
         values["data"] |= draft.values["data"]
-    for key in plans[0].description.settings_from_data:
-        if len({repr(getattr(plan.settings, key, None)) for plan in plans}) > 1:
+    for key in trial_specs[0].description.settings_from_data:
+        if len({repr(getattr(trial_spec.settings, key, None)) for trial_spec in trial_specs}) > 1:
             config[key] = draft.values["config"].get(key)
     for key, written in draft.values["config"].items():
         # An alias such as `train_batch_size` may depend on a searched key.
-        if search.has_space(written) or (draft.is_sweep and key in plans[0].settings.aliases):
+        if search.has_space(written) or (draft.is_sweep and key in trial_specs[0].settings.aliases):
             for spelling in spellings.other_spellings(key):
                 config.pop(spelling, None)
             config[key] = _with_lengths(written, draft.stop.env_steps)
-            group = getattr(plans[0].settings, key, None)
+            group = getattr(trial_specs[0].settings, key, None)
             if isinstance(group, Settings) and not search.is_space(written):
                 config[key] = group.as_dict() | {
                     name: _with_lengths(own, draft.stop.env_steps) for name, own in written.items()

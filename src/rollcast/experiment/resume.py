@@ -35,41 +35,41 @@ _PLACEMENT = (
 _SWEEP_KEYS_THAT_CAN_CHANGE = ("num_samples", "max_concurrent_trials", "time_budget_s", "confirm")
 
 
-def plan_resume(run: RunFolder, overrides: Overrides) -> tuple[ExperimentSpec, list[TrialSpec]]:
+def resumed_spec(run: RunFolder, overrides: Overrides) -> tuple[ExperimentSpec, list[TrialSpec]]:
     saved = ExperimentSpec.of(run)
-    study, plans = resolve.load(run.experiment_file, overrides)
-    _refuse_another_search(saved, study)
-    if study.logs_videos:
-        preflight.check_videos(plans[0].settings)
+    spec, trial_specs = resolve.load(run.experiment_file, overrides)
+    _refuse_another_search(saved, spec)
+    if spec.logs_videos:
+        preflight.check_videos(trial_specs[0].settings)
     started = [trial for trial in run.trials() if trial.latest_checkpoint()]
     if not started:
-        preflight.check_all(plans)
-        return study, plans
+        preflight.check_all(trial_specs)
+        return spec, trial_specs
 
     for keys in _ONLY_AT_THE_START:
-        if overriding.get(saved.values, keys) != overriding.get(study.values, keys):
+        if overriding.get(saved.values, keys) != overriding.get(spec.values, keys):
             raise InputError(
                 f"`{'.'.join(keys)}` only acts when a run starts, so a resume cannot change it. "
                 "Start a new run with `init_from`."
             )
-    if study.is_sweep:
-        _refuse_unequal_trials(saved, study)
+    if spec.is_sweep:
+        _refuse_unequal_trials(saved, spec)
     else:
-        study = _without_overridden_changes(study, overrides, plans[0])
+        spec = _without_overridden_changes(spec, overrides, trial_specs[0])
     for trial in started:
         _check_readable(trial)
     progress = started[0].progress()
-    if not study.is_sweep and overrides and progress and (reached := study.stop.reached(progress)):
-        study = ExperimentSpec({**study.values, "stop": _extended(study.stop, reached, overrides)})
+    if not spec.is_sweep and overrides and progress and (reached := spec.stop.reached(progress)):
+        spec = ExperimentSpec({**spec.values, "stop": _extended(spec.stop, reached, overrides)})
     if overrides or started[0].record().status != "TERMINATED":
-        preflight.check(study.trial_spec_of(started[0].record()), started[0].latest_checkpoint())
-    if study.stop != saved.stop:
-        _warn_of_a_spent_learning_rate(plans[0], study.stop)
-    return study, plans
+        preflight.check(spec.trial_spec_of(started[0].record()), started[0].latest_checkpoint())
+    if spec.stop != saved.stop:
+        _warn_of_a_spent_learning_rate(trial_specs[0], spec.stop)
+    return spec, trial_specs
 
 
-def _warn_of_a_spent_learning_rate(plan: TrialSpec, stop: Stop) -> None:
-    rate = schedules.schedules_in(plan.phases[-1][1]).get("lr", 0.0)
+def _warn_of_a_spent_learning_rate(trial_spec: TrialSpec, stop: Stop) -> None:
+    rate = schedules.schedules_in(trial_spec.phases[-1][1]).get("lr", 0.0)
     end = schedules.end_of(rate)
     if 0 < end < (stop.env_steps or math.inf) and not schedules.value_at(rate, end):
         notices.warning(
@@ -88,24 +88,22 @@ def _check_readable(trial: TrialFolder) -> None:
         raise InputError(f"{error}{hint}") from None
 
 
-def _refuse_another_search(saved: ExperimentSpec, study: ExperimentSpec) -> None:
+def _refuse_another_search(saved: ExperimentSpec, spec: ExperimentSpec) -> None:
     changed = [
-        s.name
-        for s in saved.spaces + study.spaces
-        if s not in saved.spaces or s not in study.spaces
+        s.name for s in saved.spaces + spec.spaces if s not in saved.spaces or s not in spec.spaces
     ]
     changed += [
         f"sweep.{name}"
-        for name, value in study.sweep
+        for name, value in spec.sweep
         if value != getattr(saved.sweep, name) and name not in _SWEEP_KEYS_THAT_CAN_CHANGE
     ]
-    before, after = saved.experiment.seeds or [], study.experiment.seeds or []
+    before, after = saved.experiment.seeds or [], spec.experiment.seeds or []
     if bool(before) != bool(after) or not set(before) <= set(after):
         changed.append("seeds")
-    if study.is_sweep != saved.is_sweep:
+    if spec.is_sweep != saved.is_sweep:
         changed.append("sweep")
-    fewer = study.sweep.num_samples < saved.sweep.num_samples
-    if fewer or (study.sweep.scheduler == "pbt" and study.num_proposals != saved.num_proposals):
+    fewer = spec.sweep.num_samples < saved.sweep.num_samples
+    if fewer or (spec.sweep.scheduler == "pbt" and spec.num_proposals != saved.num_proposals):
         changed.append("sweep.num_samples")
     if changed:
         raise InputError(
@@ -114,10 +112,10 @@ def _refuse_another_search(saved: ExperimentSpec, study: ExperimentSpec) -> None
         )
 
 
-def _refuse_unequal_trials(saved: ExperimentSpec, study: ExperimentSpec) -> None:
+def _refuse_unequal_trials(saved: ExperimentSpec, spec: ExperimentSpec) -> None:
     """Old and new trials are ranked together, so only where they run may differ."""
-    before, after = saved.values["config"], study.values["config"]
-    changed = [key for key in ("env", "changes") if saved.values.get(key) != study.values.get(key)]
+    before, after = saved.values["config"], spec.values["config"]
+    changed = [key for key in ("env", "changes") if saved.values.get(key) != spec.values.get(key)]
     changed += [
         f"config.{key}"
         for key in {**before, **after}
@@ -128,7 +126,7 @@ def _refuse_unequal_trials(saved: ExperimentSpec, study: ExperimentSpec) -> None
             f"A resume cannot change `{changed[0]}` in a sweep: its trials would no longer be "
             "comparable. Start a new run."
         )
-    for name, limit in study.stop.limits().items():
+    for name, limit in spec.stop.limits().items():
         if limit < saved.stop.limits().get(name, math.inf):
             raise InputError(
                 f"A resume cannot change `stop.{name}` to end a sweep's trials sooner: they would "
@@ -137,18 +135,18 @@ def _refuse_unequal_trials(saved: ExperimentSpec, study: ExperimentSpec) -> None
 
 
 def _without_overridden_changes(
-    study: ExperimentSpec, overrides: Overrides, plan: TrialSpec
+    spec: ExperimentSpec, overrides: Overrides, trial_spec: TrialSpec
 ) -> ExperimentSpec:
     """An override is to act now, and an entry in `changes` would hide it."""
-    changes, hidden = copy.deepcopy(study.values.get("changes", [])), set()
-    for change, place in changing.that_set(changes, overrides, type(plan.settings)):
+    changes, hidden = copy.deepcopy(spec.values.get("changes", [])), set()
+    for change, place in changing.that_set(changes, overrides, type(trial_spec.settings)):
         del overriding.get(change["config"], place[:-1])[place[-1]]
         hidden.add(".".join(place))
     if not hidden or ("changes",) in overrides:
-        return study
+        return spec
     notices.warning("`changes` no longer sets what you override: %s.", ", ".join(sorted(hidden)))
     return ExperimentSpec(
-        {**study.values, "changes": [change for change in changes if change["config"]]}
+        {**spec.values, "changes": [change for change in changes if change["config"]]}
     )
 
 

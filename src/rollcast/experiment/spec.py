@@ -113,7 +113,9 @@ class ExperimentSpec:
         stated: int | None = getattr(self.stop, self.clock)
         if stated or not self.stop.iterations:
             return stated
-        return self.stop.iterations * self.plan(next(self.extremes())).settings.iteration_length
+        return (
+            self.stop.iterations * self.trial_spec(next(self.extremes())).settings.iteration_length
+        )
 
     @functools.cached_property
     def milestones(self) -> list[int]:
@@ -146,7 +148,7 @@ class ExperimentSpec:
                 values["changes"].append({self.clock: change[self.clock], "config": changed})
         return values
 
-    def plan(self, params: Params, folders: list[Path] | None = None) -> TrialSpec:
+    def trial_spec(self, params: Params, folders: list[Path] | None = None) -> TrialSpec:
         return TrialSpec.resolve(self.trial_values(params), folders or [Path.cwd()])
 
     def trial_spec_of(self, trial: TrialRecord) -> TrialSpec:

@@ -27,12 +27,12 @@ def check_places(values: dict[str, Any]) -> None:
             )
 
 
-def check_search(study: ExperimentSpec) -> None:
-    sweep, seeds = study.sweep, study.experiment.seeds or []
-    trials = study.num_proposals * max(len(seeds), 1)
+def check_search(spec: ExperimentSpec) -> None:
+    sweep, seeds = spec.sweep, spec.experiment.seeds or []
+    trials = spec.num_proposals * max(len(seeds), 1)
     trials += sweep.confirm.top * sweep.confirm.seeds if sweep.confirm else 0
     if trials > MAX_TRIALS:
-        sizes = [f"`{space.name}` ({len(space.arguments)})" for space in study.grid]
+        sizes = [f"`{space.name}` ({len(space.arguments)})" for space in spec.grid]
         sizes += [f"`sweep.num_samples` ({sweep.num_samples})"] * (sweep.num_samples > 1)
         sizes += [f"`seeds` ({len(seeds)})"] * bool(seeds)
         raise InputError(
@@ -44,63 +44,63 @@ def check_search(study: ExperimentSpec) -> None:
             "Optuna and the schedulers search on one seed, so they cannot take `seeds`. Use "
             "`sweep.confirm: {top: K, seeds: N}` to retrain the best settings on fresh seeds."
         )
-    if seeds and sweep.num_samples > 1 and study.spaces == study.grid:
+    if seeds and sweep.num_samples > 1 and spec.spaces == spec.grid:
         raise InputError("`sweep.num_samples` would repeat the same trials. Add to `seeds`.")
-    if sweep.searcher == "optuna" and study.grid:
+    if sweep.searcher == "optuna" and spec.grid:
         raise InputError(
-            f"`{study.grid[0].name}`: Optuna cannot walk a `grid_search`. Use `choice`."
+            f"`{spec.grid[0].name}`: Optuna cannot walk a `grid_search`. Use `choice`."
         )
-    if sweep.searcher == "optuna" and not study.spaces:
+    if sweep.searcher == "optuna" and not spec.spaces:
         raise InputError("`sweep.searcher: optuna` has nothing to search. Add a search space.")
-    if sweep.scheduler != "none" and study.num_proposals < 2:
+    if sweep.scheduler != "none" and spec.num_proposals < 2:
         raise InputError(
             "`sweep.scheduler` compares trials, but there is one. Raise `sweep.num_samples`."
         )
 
 
-def check_against_plans(study: ExperimentSpec, plans: list[TrialSpec]) -> None:
-    for plan in plans if study.is_sweep else ():
-        sweep_metric.key_of(study.sweep.metric, plan)
-    if study.sweep.scheduler == "pbt":
-        _check_pbt(study, plans[0])
+def check_against_trials(spec: ExperimentSpec, trial_specs: list[TrialSpec]) -> None:
+    for trial_spec in trial_specs if spec.is_sweep else ():
+        sweep_metric.key_of(spec.sweep.metric, trial_spec)
+    if spec.sweep.scheduler == "pbt":
+        _check_pbt(spec, trial_specs[0])
 
 
-def _check_pbt(study: ExperimentSpec, plan: TrialSpec) -> None:
-    if not study.mutations:
+def _check_pbt(spec: ExperimentSpec, trial_spec: TrialSpec) -> None:
+    if not spec.mutations:
         raise InputError("PBT has nothing to mutate. Add search spaces, or `sweep.mutations`.")
-    if study.experiment.changes:
+    if spec.experiment.changes:
         raise InputError("PBT writes its own `changes`, so the experiment cannot have any.")
     # Members take over each other's weights and settings, so searched keys change mid-run too.
-    for space in study.mutations + study.spaces:
+    for space in spec.mutations + spec.spaces:
         key = "input_config" if space.path[0] == "data" else space.path[:2][-1]
-        check_can_change(key, type(plan.settings), space.name)
-    first = next(study.extremes())
-    for space in study.mutations:
-        start = first.get(space.name, overriding.get(study.values, space.path))
+        check_can_change(key, type(trial_spec.settings), space.name)
+    first = next(spec.extremes())
+    for space in spec.mutations:
+        start = first.get(space.name, overriding.get(spec.values, space.path))
         if space.kind not in search.LISTED and type(start) not in (int, float):
             raise InputError(f"`{space.name}` is {start!r}, which `{space.kind}` cannot mutate.")
         for value in space.extremes():
-            changes = [{study.clock: 1, "params": {space.name: value}}]
-            TrialSpec.resolve(study.trial_values(first, changes=changes), [Path.cwd()])
+            changes = [{spec.clock: 1, "params": {space.name: value}}]
+            TrialSpec.resolve(spec.trial_values(first, changes=changes), [Path.cwd()])
 
 
-def budget_of(study: ExperimentSpec) -> int:
-    if study.budget is None:
+def budget_of(spec: ExperimentSpec) -> int:
+    if spec.budget is None:
         raise InputError(
-            f"`sweep.scheduler` counts in {unit(study.clock)}, so it needs `stop.{study.clock}`."
+            f"`sweep.scheduler` counts in {unit(spec.clock)}, so it needs `stop.{spec.clock}`."
         )
-    return study.budget
+    return spec.budget
 
 
-def check_milestones(study: ExperimentSpec) -> None:
-    sweep, budget = study.sweep, budget_of(study)
+def check_milestones(spec: ExperimentSpec) -> None:
+    sweep, budget = spec.sweep, budget_of(spec)
     if budget / (sweep.interval_steps or budget) > _MAX_MILESTONES:
         raise InputError(
             f"`sweep.interval_steps` makes over {_MAX_MILESTONES:,} decisions a trial."
         )
-    if not study.milestones:
+    if not spec.milestones:
         name = "grace_steps" if sweep.grace_steps else "interval_steps"
         raise InputError(
-            f"`sweep.{name}` is not below a trial's {budget:,} {unit(study.clock)}, so the "
+            f"`sweep.{name}` is not below a trial's {budget:,} {unit(spec.clock)}, so the "
             "scheduler would never act."
         )

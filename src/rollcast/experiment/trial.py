@@ -1,9 +1,9 @@
-"""One trial's training, with its history and checkpoints written to its folder."""
+"""Train one trial, and write its history and checkpoints to its folder."""
 
 import contextlib
 import math
 import time
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from rollcast.errors import InputError, suggestion
 from rollcast.experiment.algorithm_lookup import algorithm_class
@@ -14,43 +14,57 @@ from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.history import flatten
 from rollcast.storage.runs import StopRequest
 
+if TYPE_CHECKING:
+    from rollcast.algorithms.base.algorithm import RollcastAlgorithm
+
 # What Tune adds to a result about the process, which is no part of a run's history.
 _NOT_METRICS = {
-    *("config", "date", "done", "hostname", "node_ip", "pid", "trial_id"),
-    *("iterations_since_restore", "time_since_restore"),
+    "config",
+    "date",
+    "done",
+    "hostname",
+    "node_ip",
+    "pid",
+    "trial_id",
+    "iterations_since_restore",
+    "time_since_restore",
 }
 
 
 class Trial:
-    """Goes on from the folder's latest checkpoint, if it has one."""
+    """Trains from the folder's latest checkpoint, or from the start if it has none."""
 
-    def __init__(self, job: TrialRequest) -> None:
-        self._job, self._folder = job, job.folder
-        self._stop_request = StopRequest(job.run)
-        self._plan = plan = TrialSpec.resolve(job.experiment, [job.working_folder])
-        self._evaluates = plan.settings.evaluates
-        folder = job.folder
-        with contextlib.ExitStack() as opened:
-            opened.enter_context(folder.lock())
-            latest = folder.latest_checkpoint()
-            checkpoint = Checkpoint.read(latest) if latest else None
-            position = checkpoint.progress[plan.settings.clock] if checkpoint else 0
-            self._settings = settings = plan.settings_at(position)
-            algorithm = algorithm_class(plan.experiment.run, settings.python_path)
-            self.algorithm = algorithm(settings.as_dict())
-            opened.callback(self.algorithm.stop)
-            if checkpoint:
-                self.algorithm.set_state(vars(checkpoint))
-            elif plan.initial_weights:
-                self.algorithm.init_from(plan.initial_weights)
+    def __init__(
+        self, request: TrialRequest, paused: "RollcastAlgorithm[Any] | None" = None
+    ) -> None:
+        """`paused` is this trial's algorithm from `detach`, to go on with in place of a new one."""
+        self._request = request
+        self._folder = folder = request.folder
+        self._stop_request = StopRequest(request.run)
+        self._spec = TrialSpec.resolve(request.experiment, [request.working_folder])
+        self._evaluates = self._spec.settings.evaluates
+        with contextlib.ExitStack() as files, contextlib.ExitStack() as workers:
+            files.enter_context(folder.lock())
+            progress = folder.progress()
+            position = progress[self._spec.settings.clock] if progress else 0
+            self._settings = settings = self._spec.settings_at(position)
+            algorithm = algorithm_class(self._spec.experiment.run, settings.python_path)
+            self.algorithm = paused or algorithm(settings.as_dict())
+            workers.callback(self.algorithm.stop)
+            if paused:
+                paused.reconfigure(settings)
+            elif latest := folder.latest_checkpoint():
+                self.algorithm.set_state(vars(Checkpoint.read(latest)))
+            elif self._spec.initial_weights:
+                self.algorithm.init_from(self._spec.initial_weights)
             iteration = self.algorithm.iteration
-            if iteration == job.inherit_at:
+            if iteration == request.inherit_at:
                 self.algorithm.inherit(Checkpoint.read(folder.inheritance))
             rewound = folder.history if folder.rewind(iteration) else None
-            self._events = opened.enter_context(
-                contextlib.closing(EventFile(folder, iteration, rewound))
-            )
-            self._opened = opened.pop_all()
+            self._events = EventFile(folder, iteration, rewound)
+            files.callback(self._events.close)
+            self._files = files.pop_all()
+            workers.pop_all()
         self._latest = folder.history.latest()
         self._best = max(folder.scores().values(), default=-math.inf)
         self._saved = (iteration, time.monotonic())
@@ -64,40 +78,46 @@ class Trial:
         if state != "training":
             self._save()
         return TrialResult(
-            state, self._progress, self._latest, self._latest.get(self._job.metric), passed
+            state, self._progress, self._latest, self._latest.get(self._request.metric), passed
         )
 
     def iterate(self) -> list[int]:
         """Run one iteration, and return the milestones that it passed."""
         before = self._position
-        if (settings := self._plan.settings_at(before)) is not self._settings:
+        if (settings := self._spec.settings_at(before)) is not self._settings:
             self._settings = settings
             self.algorithm.reconfigure(settings)
         result = self.algorithm.train()  # type: ignore[no-untyped-call]
         after = self._position
-        passed = [steps for steps in self._job.milestones if before < steps <= after]
-        is_judged = bool(passed) or self._is_finished()
-        if is_judged and self._evaluates and "evaluation" not in result:
+        passed = [steps for steps in self._request.milestones if before < steps <= after]
+        is_scored = bool(passed) or self._is_finished()
+        if is_scored and self._evaluates and "evaluation" not in result:
             result["evaluation"] = self.algorithm.evaluate()
-        if self._job.records_videos and "evaluation" in result:
+        if self._request.records_videos and "evaluation" in result:
             self._folder.add_video(self.algorithm.iteration, self.algorithm.record_video)
 
         row = flatten({key: value for key, value in result.items() if key not in _NOT_METRICS})
         self._folder.history.append(row)
         self._events.add(row)
         self._latest = self._latest | row
-        metric = self._job.metric
+        metric = self._request.metric
         is_waiting = row.get(f"{metric.rpartition('/')[0]}/num_updates") == 0
         if metric.startswith("learners/") and metric not in row and not is_waiting:
             raise InputError(
                 f"`sweep.metric`: trials report no `{metric}`.{suggestion(metric, row)}"
             )
-        if is_judged or self._checkpoint_is_due():
+        if is_scored or self._checkpoint_is_due():
             self._save()
         return passed
 
+    def detach(self) -> "RollcastAlgorithm[Any]":
+        """Release the trial's folder, and hand over the algorithm with its workers running."""
+        self._files.close()
+        return self.algorithm
+
     def close(self) -> None:
-        self._opened.close()
+        with self._files:
+            self.algorithm.stop()
 
     @property
     def _progress(self) -> dict[str, Any]:
@@ -108,12 +128,12 @@ class Trial:
         return int(self._progress[self._settings.clock])
 
     def _is_finished(self) -> bool:
-        return bool(self._plan.experiment.stop.reached(self._progress))
+        return bool(self._spec.experiment.stop.reached(self._progress))
 
     def _state(self) -> Literal["training", "paused", "finished"]:
         if self._is_finished():
             return "finished"
-        is_due = self._position >= (self._job.pause_at or math.inf)
+        is_due = self._position >= (self._request.pause_at or math.inf)
         return "paused" if is_due or self._stop_request.poll() else "training"
 
     def _save(self) -> None:
@@ -121,12 +141,12 @@ class Trial:
         if self.algorithm.iteration == self._saved[0]:
             return
         checkpoint = Checkpoint(**self.algorithm.get_state())
-        folder.add_checkpoint(checkpoint, self._plan.experiment.checkpoint.keep_best)
+        folder.add_checkpoint(checkpoint, self._spec.experiment.checkpoint.keep_best)
         self._best = max(folder.scores().values(), default=-math.inf)
         self._saved = (self.algorithm.iteration, time.monotonic())
 
     def _checkpoint_is_due(self) -> bool:
-        policy, score = self._plan.experiment.checkpoint, self.algorithm.progress.episode_return
+        policy, score = self._spec.experiment.checkpoint, self.algorithm.progress.episode_return
         is_record = self._evaluates and score is not None and score > self._best
         return (
             self.algorithm.iteration % policy.interval == 0

@@ -39,21 +39,25 @@ class JobBundle:
     """Files, folders and globs to leave behind, also where they lie in one of `paths`."""
 
     @classmethod
-    def of(cls, plans: Sequence[TrialSpec], secret: str | None) -> "JobBundle":
+    def of(cls, trial_specs: Sequence[TrialSpec], secret: str | None) -> "JobBundle":
         """The local folders and files that trials of these plans would read."""
         paths, left_out = list[str](), [glob.escape(secret)] if secret else []
-        for plan in plans:
-            for name in (plan.experiment.run, *user_code.named_in(plan.settings)):
+        for trial_spec in trial_specs:
+            for name in (trial_spec.experiment.run, *user_code.named_in(trial_spec.settings)):
                 if (source := references.split(name)[0]).endswith(".py"):
                     paths += [str(Path(source).parent), source]
-            paths += plan.settings.python_path
-            if isinstance(plan.settings, OfflineDataSettings):
-                local = [path for path in plan.settings.input_config.paths if not is_url(path)]
+            paths += trial_spec.settings.python_path
+            if isinstance(trial_spec.settings, OfflineDataSettings):
+                local = [
+                    path for path in trial_spec.settings.input_config.paths if not is_url(path)
+                ]
                 small = _small_data(local)
                 paths, left_out = paths + small, left_out + ([] if small else local)
-            paths += [path for path in user_code.policies_in(plan.settings) if not is_url(path)]
-            if plan.initial_weights and not is_url(plan.initial_weights):
-                paths.append(plan.initial_weights)
+            paths += [
+                path for path in user_code.policies_in(trial_spec.settings) if not is_url(path)
+            ]
+            if trial_spec.initial_weights and not is_url(trial_spec.initial_weights):
+                paths.append(trial_spec.initial_weights)
         return cls(list(dict.fromkeys(paths)), list(dict.fromkeys(left_out)))
 
     def pack(self, folder: Path) -> None:

@@ -27,12 +27,12 @@ class Curve:
 
 class RunContents:
     def __init__(self, run: RunFolder) -> None:
-        self.run, self.study, self.is_live = run, ExperimentSpec.of(run), run.is_locked()
+        self.run, self.spec, self.is_live = run, ExperimentSpec.of(run), run.is_locked()
         self.trials: list[TrialRecord] = []
         self.curves: dict[str, Curve] = {}
         self.steps: dict[str, int] = {}
-        clock = metrics.CLOCKS[self.study.clock]
-        self.plotted = self.study.description.learning_curve(self.study.experiment)
+        clock = metrics.CLOCKS[self.spec.clock]
+        self.plotted = self.spec.description.learning_curve(self.spec.experiment)
         key = self.plotted.key
         for folder in run.trials():
             trial, rows = folder.record(), list(folder.history)
@@ -52,7 +52,7 @@ class RunContents:
 
     @functools.cached_property
     def ranking(self) -> Ranking:
-        return Ranking.of(self.trials, self.study)
+        return Ranking.of(self.trials, self.spec)
 
     @property
     def searched(self) -> list[TrialRecord]:
@@ -60,7 +60,7 @@ class RunContents:
 
     def example(self) -> dict[str, Any] | None:
         """A held-out episode, beside what the best dynamics model predicts of it."""
-        if self.study.description.policy_class:
+        if self.spec.description.policy_class:
             return None
         for trial in self.run.ranked_trials():
             with contextlib.suppress(InputError):  # a live trial may be replacing it
@@ -68,5 +68,5 @@ class RunContents:
                     return dict(CHECKPOINT.read(folder)["state"].get("example", {})) or None
         return None
 
-    def curves_of(self, standing: RankedSetting) -> list[Curve]:
-        return [self.curves[trial.id] for trial in standing.trials if trial.id in self.curves]
+    def curves_of(self, ranked: RankedSetting) -> list[Curve]:
+        return [self.curves[trial.id] for trial in ranked.trials if trial.id in self.curves]

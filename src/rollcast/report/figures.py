@@ -53,7 +53,7 @@ def learning_curves(groups: Sequence[Sequence[Curve]], runs: Sequence[RunContent
     if not any(groups):
         return None
     figure, panels = _panels(2, per_row=2, height=3.1)
-    clock = " or ".join(dict.fromkeys(unit(run.study.clock) for run in runs))
+    clock = " or ".join(dict.fromkeys(unit(run.spec.clock) for run in runs))
     quantity = " or ".join(dict.fromkeys(run.plotted.label for run in runs))
     for axes, field, label in zip(
         panels, ("steps", "time_s"), (clock, "seconds of training"), strict=True
@@ -98,39 +98,39 @@ def intervals(labels: Sequence[str], scores: Sequence[Sequence[float]], metric: 
 
 
 def scores_by_setting(contents: RunContents) -> str | None:
-    study = contents.study
+    spec = contents.spec
     scored = [t for t in contents.searched if t.score is not None and t.status != "ERROR"]
-    if not scored or not study.spaces:
+    if not scored or not spec.spaces:
         return None
-    figure, panels = _panels(len(study.spaces), per_row=3, height=2.5)
-    for axes, space in zip(panels, study.spaces, strict=True):
+    figure, panels = _panels(len(spec.spaces), per_row=3, height=2.5)
+    for axes, space in zip(panels, spec.spaces, strict=True):
         for trial in scored:
             fill = COLORS[0] if trial.ended_by == "stop" else "none"
             position = _position(space, trial.latest_params[space.name])
             axes.plot(position, trial.score or 0.0, "o", mec=COLORS[0], mfc=fill, ms=5, alpha=0.8)
         _scale(axes, "x", space)
-        axes.set_ylabel(study.sweep.metric)
+        axes.set_ylabel(spec.sweep.metric)
     return _embedded(figure)
 
 
 def pbt_schedule(contents: RunContents) -> str | None:
     """Each member's values over the run, and in colour those that led to the winner's weights."""
-    study, winner = contents.study, contents.ranking.winner
-    if not study.mutations or winner is None:
+    spec, winner = contents.spec, contents.ranking.winner
+    if not spec.mutations or winner is None:
         return None
-    figure, panels = _panels(len(study.mutations), per_row=3, height=2.5)
+    figure, panels = _panels(len(spec.mutations), per_row=3, height=2.5)
     end = max(contents.steps.values())
     lines = [(trial.first_params or trial.params, trial.exploits, 0) for trial in contents.searched]
     lines.append((winner.trials[0].params, winner.trials[0].changes, 1))
-    for axes, space in zip(panels, study.mutations, strict=True):
+    for axes, space in zip(panels, spec.mutations, strict=True):
         for first, changes, is_winner in lines:
             params = [first, *(change["params"] for change in changes)]
-            values = [_position(space, pbt.value_of(study, each, space)) for each in params]
-            steps = [0, *(change[study.clock] for change in changes), end]
+            values = [_position(space, pbt.value_of(spec, each, space)) for each in params]
+            steps = [0, *(change[spec.clock] for change in changes), end]
             style: dict[str, Any] = {"color": COLORS[0], "lw": 2} if is_winner else {"color": GREY}
             axes.step(steps, [*values, values[-1]], where="post", **style)
         _scale(axes, "y", space)
-        axes.set_xlabel(unit(study.clock))
+        axes.set_xlabel(unit(spec.clock))
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     return _embedded(figure)
 

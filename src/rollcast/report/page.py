@@ -63,13 +63,13 @@ def _comparison(runs: Sequence[RunContents]) -> dict[str, Any]:
     names = [run.name for run in runs]
     if len(set(names)) < len(names):
         names = [str(run.run) for run in runs]
-    metric = " / ".join(dict.fromkeys(run.study.sweep.metric for run in runs))
+    metric = " / ".join(dict.fromkeys(run.spec.sweep.metric for run in runs))
     return {
         "rows": [
             {
                 "name": name,
-                "env": formatting.parameter(run.study.values.get("env", "no env")),
-                "metric": run.study.sweep.metric,
+                "env": formatting.parameter(run.spec.values.get("env", "no env")),
+                "metric": run.spec.sweep.metric,
                 "winner": winner.as_dict() if winner.trials else None,
             }
             for name, run, winner in zip(names, runs, winners, strict=True)
@@ -80,26 +80,26 @@ def _comparison(runs: Sequence[RunContents]) -> dict[str, Any]:
 
 
 def _section(run: RunContents) -> dict[str, Any]:
-    ranking, study = run.ranking, run.study
+    ranking, spec = run.ranking, run.spec
     outcomes = {"stop": "finished", "scheduler": "stopped early", "time_budget": "out of time"}
     others = {"ERROR": "failed", "RUNNING": "running" if run.is_live else "unfinished"}
     counts = collections.Counter(
         outcomes[t.ended_by] if t.ended_by else others.get(t.status, "unfinished")
         for t in run.trials
     )
-    stages = [("Search" if study.is_sweep else "Training", ranking.search)]
+    stages = [("Search" if spec.is_sweep else "Training", ranking.search)]
     if ranking.confirmed:
         stages.insert(0, ("Confirmation on fresh seeds", ranking.confirmed))
     return {
         "name": run.name,
-        "study": study,
-        "env": formatting.parameter(study.values.get("env", "no env")),
+        "spec": spec,
+        "env": formatting.parameter(spec.values.get("env", "no env")),
         "is_live": run.is_live,
         "counts": counts,
         "steps": sum(run.steps.values()),
         "is_confirmed": ranking.is_confirmed,
         "winner": ranking.winner and ranking.winner.as_dict(),
-        "stages": [_stage(run, title, standings) for title, standings in stages],
+        "stages": [_stage(run, title, ranked_settings) for title, ranked_settings in stages],
         "scores_by_setting": figures.scores_by_setting(run),
         "predictions": figures.predictions(run.example()),
         "pbt_schedule": figures.pbt_schedule(run),
@@ -110,16 +110,16 @@ def _section(run: RunContents) -> dict[str, Any]:
     }
 
 
-def _stage(run: RunContents, title: str, standings: list[RankedSetting]) -> dict[str, Any]:
-    leading = standings[: len(figures.COLORS)]
+def _stage(run: RunContents, title: str, ranked_settings: list[RankedSetting]) -> dict[str, Any]:
+    leading = ranked_settings[: len(figures.COLORS)]
     labels = [f"rank {rank}" for rank in range(1, len(leading) + 1)]
-    settings = [standing.as_dict() for standing in standings]
+    settings = [ranked.as_dict() for ranked in ranked_settings]
     return {
         "title": title,
         "settings": settings,
         "names": list(dict.fromkeys(name for setting in settings for name in setting["params"])),
         "curves": figures.learning_curves(
-            [run.curves_of(s) for s in standings[:_MOST_CURVES]], [run]
+            [run.curves_of(s) for s in ranked_settings[:_MOST_CURVES]], [run]
         ),
-        "intervals": figures.intervals(labels, [s.scores for s in leading], run.study.sweep.metric),
+        "intervals": figures.intervals(labels, [s.scores for s in leading], run.spec.sweep.metric),
     }

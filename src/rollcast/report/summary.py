@@ -48,25 +48,25 @@ def _refuse_what_is_no_dataset(given: Location) -> None:
 
 
 def inspect_run(run: RunFolder) -> dict[str, Any]:
-    study, is_live = ExperimentSpec.of(run), run.is_locked()
-    ranking = Ranking.of([trial.record() for trial in run.trials()], study)
+    spec, is_live = ExperimentSpec.of(run), run.is_locked()
+    ranking = Ranking.of([trial.record() for trial in run.trials()], spec)
     places = {trial_id: place for place, trial_id in enumerate(ranking.trial_ids())}
     trials = sorted(run.trials(), key=lambda trial: places.get(trial.name, len(places)))
     return {
         "kind": "run",
         "path": str(run),
-        "experiment": study.values,
+        "experiment": spec.values,
         "launches": run.launches(),
-        "ranking": describe_ranking(ranking, study) if study.is_sweep else None,
+        "ranking": describe_ranking(ranking, spec) if spec.is_sweep else None,
         "trials": [_trial(trial, is_live) for trial in trials],
     }
 
 
-def describe_ranking(ranking: Ranking, study: ExperimentSpec) -> dict[str, Any]:
+def describe_ranking(ranking: Ranking, spec: ExperimentSpec) -> dict[str, Any]:
     return {
-        "metric": study.sweep.metric,
+        "metric": spec.sweep.metric,
         "confirmed": ranking.is_confirmed,
-        "settings": [standing.as_dict() for standing in ranking.final],
+        "settings": [ranked.as_dict() for ranked in ranking.final],
     }
 
 

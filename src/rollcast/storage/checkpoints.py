@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from rollcast.errors import InputError
-from rollcast.storage import atomic
+from rollcast.storage import atomic, migrations
 from rollcast.storage.formats import CHECKPOINT, POLICY
 from rollcast.storage.locations import PathOrUrl, locate
 
@@ -18,6 +18,10 @@ class Checkpoint:
     settings: dict[str, Any]
     state: dict[str, Any]
     policy: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        # Here and not in `read`, since users may also have kept what `get_state` returned.
+        object.__setattr__(self, "state", migrations.checkpoint_state(self.state))
 
     def write(self, location: PathOrUrl) -> None:
         """Write it to a new or empty folder, or over an earlier checkpoint."""

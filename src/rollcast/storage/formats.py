@@ -81,7 +81,7 @@ SWEEP = Format("sweep", 1, ("ranking", "search_time_s"))
 TRIAL = Format("trial", 1, ("id", "status", "seed", "params", "config"))
 UPLOAD = Format("upload", 1, ("env_steps", "status", "mode", "settings"))
 CHECKPOINT = Format(
-    "checkpoint", 1, ("algorithm", "progress", "settings", "state"), "state.safetensors"
+    "checkpoint", 2, ("algorithm", "progress", "settings", "state"), "state.safetensors"
 )
 POLICY = Format("policy", 1, ("spec", "weights", "trained_with"), "weights.safetensors")
 DATA_CACHE = Format("index", 1, ("policies", "formats", "notices"), "index.safetensors")

@@ -1,4 +1,4 @@
-"""Decides which trial runs next, and keeps the run folder's records. It knows nothing of Tune."""
+"""Decides which trial runs next, and keeps the run's records. It does not depend on Tune."""
 
 import collections
 import itertools
@@ -27,10 +27,13 @@ _SAVE_INTERVAL_S = 2.0  # ranking takes longer with every trial, so it is not do
 
 
 class SweepController:
-    def __init__(self, study: ExperimentSpec, run: RunFolder) -> None:
-        self.study, self._run, self._sweep = study, run, study.sweep
+    def __init__(self, spec: ExperimentSpec, run: RunFolder) -> None:
+        self.spec, self.run, self._sweep = spec, run, spec.sweep
         self.trials = {folder.name: folder.record() for folder in run.trials()}
         self.live: set[str] = set()
+        """The trials that have been handed out, and have not paused or ended."""
+        self.held: set[str] = set()
+        """PBT members that wait for their next generation in an actor, and will go on there."""
         self.halted = False
         self._restarts = collections.Counter[str]()
         self._refreshed_at: dict[str, float] = {}
@@ -40,7 +43,7 @@ class SweepController:
         self._saved_at = 0.0
         self._queue = collections.deque(t for t in self._phase("search") if self._can_go_on(t))
         if self._sweep.scheduler == "pbt":
-            self._queue = collections.deque(pbt.still_to_train(study, run, list(self._queue)))
+            self._queue = collections.deque(pbt.still_to_train(spec, run, list(self._queue)))
         self._unproposed = (self._add(**fields) for fields in self._proposals())
         self._stopping = self._rebuilt_stopping()
 
@@ -56,9 +59,9 @@ class SweepController:
 
     @property
     def expected_trials(self) -> int:
-        confirm, study = self._sweep.confirm, self.study
-        retrained = min(confirm.top, study.num_proposals) * confirm.seeds if confirm else 0
-        return max(study.num_proposals * len(study.seeds) + retrained, len(self.trials))
+        confirm, spec = self._sweep.confirm, self.spec
+        retrained = min(confirm.top, spec.num_proposals) * confirm.seeds if confirm else 0
+        return max(spec.num_proposals * len(spec.seeds) + retrained, len(self.trials))
 
     def start(self) -> None:
         self._started_at = time.monotonic()
@@ -71,7 +74,7 @@ class SweepController:
         return any(not trial or self._can_go_on(trial) for _, _, trial in self._confirmations())
 
     def has_work(self) -> bool:
-        """Whether a job is ready now. If none is and none is live, the run is over."""
+        """Whether a trial is ready to run. If none is and none is live, the run is over."""
         if self.halted:
             return False
         if self.is_out_of_time:
@@ -85,44 +88,50 @@ class SweepController:
             self._queue.extend(self._confirmation_trials())
         return bool(self._queue)
 
-    def next_request(self) -> TrialRequest | None:
+    def next_request(self, held: str | None = None) -> TrialRequest | None:
+        """Take the next trial that needs an actor, or the `held` one if its turn has come."""
         limit = self._sweep.max_concurrent_trials
         while not (limit and len(self.live) >= limit) and self.has_work():
-            trial = self._queue.popleft()
+            ready = (t for t in self._queue if (t.id == held if held else t.id not in self.held))
+            if (trial := next(ready, None)) is None:
+                break
+            self._queue.remove(trial)
             try:
-                job = self._job_for(trial)
+                request = self._request_for(trial)
             except InputError as error:  # settings that are each valid may not fit together
                 self._set(trial, "ERROR", error=str(error))
                 notices.warning("Trial %s cannot run: %s", trial.id, error)
                 continue
             self._set(trial, "PENDING")
             self.live.add(trial.id)
-            return job
+            return request
         return None
 
     def on_start(self, trial_id: str) -> None:
         self._set(self.trials[trial_id], "RUNNING")
 
-    def on_result(self, trial_id: str, news: TrialResult) -> None:
+    def on_result(self, trial_id: str, result: TrialResult) -> None:
         trial = self.trials[trial_id]
-        trial.score = news.score
+        trial.score = result.score
         is_due = time.monotonic() - self._refreshed_at.get(trial_id, 0) > _REFRESH_INTERVAL_S
-        if is_due or news.milestones or news.state != "training":
+        if is_due or result.milestones or result.state != "training":
             self._refresh(trial_id)
         judge = self._stopping if trial.phase == "search" else None
-        verdicts = [judge.should_stop(trial_id, m, news.score) for m in news.milestones if judge]
-        if news.state == "finished":
+        verdicts = [
+            judge.should_stop(trial_id, m, result.score) for m in result.milestones if judge
+        ]
+        if result.state == "finished":
             self._set(trial, "TERMINATED", "stop")
         elif any(verdicts):
             self._set(trial, "TERMINATED", "scheduler")
-        elif news.state == "paused":
+        elif result.state == "paused":
             self._set(trial, "PAUSED")
         if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
             self._save_ranking()
 
     def on_failure(self, trial_id: str, cause: str, is_loss: bool = False) -> None:
         """`is_loss`: a process died, and the trial may restart from its last checkpoint."""
-        trial, limit = self.trials[trial_id], self.study.experiment.max_failures
+        trial, limit = self.trials[trial_id], self.spec.experiment.max_failures
         self._refresh(trial_id)
         # A signal that reaches Ray's own processes kills trials, which is not their fault.
         if self.halted:
@@ -140,7 +149,7 @@ class SweepController:
 
     def _refresh(self, trial_id: str) -> None:
         self._refreshed_at[trial_id] = time.monotonic()
-        self._run.trial(trial_id).refresh()
+        self.run.trial(trial_id).refresh()
 
     def finish(self) -> None:
         """Record how things stand, whether the run is over or was interrupted."""
@@ -148,12 +157,12 @@ class SweepController:
             self._refresh(trial_id)
             self._set(self.trials[trial_id], "PAUSED")
         self._save_ranking()
-        if self.study.is_sweep and (winner := self.ranking().winner):
-            best = self.study.trial_spec_of(winner.trials[0]).as_dict()
-            (self._run / BEST_FILE).write_text(yaml_io.dumps(best))
+        if self.spec.is_sweep and (winner := self.ranking().winner):
+            best = self.spec.trial_spec_of(winner.trials[0]).as_dict()
+            (self.run / BEST_FILE).write_text(yaml_io.dumps(best))
 
     def ranking(self) -> Ranking:
-        return Ranking.of(self.trials.values(), self.study)
+        return Ranking.of(self.trials.values(), self.spec)
 
     def _set(
         self,
@@ -165,13 +174,13 @@ class SweepController:
         trial.status, trial.ended_by, trial.error = status, ended_by, error
         if status not in ("PENDING", "RUNNING"):
             self.live.discard(trial.id)
-        self._run.trial(trial.id).write(trial)
+        self.run.trial(trial.id).write(trial)
 
     def _save_ranking(self) -> None:
         self._saved_at = time.monotonic()
-        if self.study.is_sweep:
+        if self.spec.is_sweep:
             ranking = self.ranking().trial_ids()
-            SWEEP.write(self._run, {"ranking": ranking, "search_time_s": self.search_time_s})
+            SWEEP.write(self.run, {"ranking": ranking, "search_time_s": self.search_time_s})
 
     def _phase(self, phase: str) -> list[TrialRecord]:
         return [trial for trial in self.trials.values() if trial.phase == phase]
@@ -179,28 +188,28 @@ class SweepController:
     def _can_go_on(self, trial: TrialRecord) -> bool:
         if trial.status != "TERMINATED":
             return True
-        progress = self._run.trial(trial.id).progress()
-        is_done = progress is not None and self.study.stop.reached(progress)
+        progress = self.run.trial(trial.id).progress()
+        is_done = progress is not None and self.spec.stop.reached(progress)
         return trial.ended_by != "scheduler" and not is_done
 
     def _add(self, seed: int, **fields: Any) -> TrialRecord:
         trial = TrialRecord(f"{len(self.trials):05d}", seed, **fields)
-        self._run.add_trial(trial)
+        self.run.add_trial(trial)
         self.trials[trial.id] = trial
         return trial
 
     def _proposals(self) -> Iterator[dict[str, Any]]:
         """The seed and the setting of each search trial that does not exist yet."""
-        study, earlier = self.study, self._phase("search")
+        spec, earlier = self.spec, self._phase("search")
         taken = collections.defaultdict(set)  # the seeds on which each setting has run
         for trial in earlier:
             taken[trial.setting].add(trial.seed)
         by_proposal = {trial.proposal: trial.params for trial in earlier}
-        for number in range(study.num_proposals):
-            if number in by_proposal and not study.experiment.seeds:
+        for number in range(spec.num_proposals):
+            if number in by_proposal and not spec.experiment.seeds:
                 continue
             params = by_proposal.get(number) or searchers.propose(
-                study, number, self._phase("search")
+                spec, number, self._phase("search")
             )
             used = taken[TrialRecord("", 0, params).setting]
             for seed in self._seeds_for(used):
@@ -209,17 +218,17 @@ class SweepController:
 
     def _seeds_for(self, used: set[int]) -> list[int]:
         """A setting that comes up again gets a new seed, since the same would tell nothing new."""
-        seeds = [seed for seed in self.study.seeds if seed not in used]
-        if seeds or self.study.experiment.seeds:
+        seeds = [seed for seed in self.spec.seeds if seed not in used]
+        if seeds or self.spec.experiment.seeds:
             return seeds
-        rng = seeding.generator(self.study.seeds[0], seeding.Stream.REPEATS, len(used))
+        rng = seeding.generator(self.spec.seeds[0], seeding.Stream.REPEATS, len(used))
         return [seeding.draw_seed(rng)]
 
     def _next_generation(self) -> list[TrialRecord]:
         members = [trial for trial in self._phase("search") if trial.status == "PAUSED"]
         behind: list[TrialRecord] = []
-        while members and not (behind := pbt.still_to_train(self.study, self._run, members)):
-            pbt.select(self.study, self._run, members)
+        while members and not (behind := pbt.still_to_train(self.spec, self.run, members)):
+            pbt.select(self.spec, self.run, members)
         return behind
 
     def _end_search(self) -> None:
@@ -232,13 +241,13 @@ class SweepController:
         """Each finalist on each fresh seed, with the trial that retrains it if there is one."""
         if not self._sweep.confirm:
             return
-        rng = seeding.generator(self.study.sweep_seed, seeding.Stream.CONFIRMATION)
+        rng = seeding.generator(self.spec.sweep_seed, seeding.Stream.CONFIRMATION)
         searched_on = {trial.seed for trial in self._phase("search")}
         draws = map(seeding.draw_seed, itertools.repeat(rng))
         fresh = (seed for seed in draws if seed not in searched_on)
         seeds = list(itertools.islice(fresh, self._sweep.confirm.seeds))
         existing = {(trial.setting, trial.seed): trial for trial in self._phase("confirm")}
-        sources = [standing.trials[0] for standing in finalists(self.ranking().search, self._sweep)]
+        sources = [ranked.trials[0] for ranked in finalists(self.ranking().search, self._sweep)]
         for source, seed in itertools.product(sources, seeds):
             yield source, seed, existing.get((source.setting, seed))
 
@@ -250,31 +259,31 @@ class SweepController:
             elif self._can_go_on(trial):
                 yield trial
 
-    def _job_for(self, trial: TrialRecord) -> TrialRequest:
-        plan = self.study.trial_spec_of(trial)
-        trial.config = plan.phases[-1][1].as_dict()
-        error_metric = None if self.study.is_sweep else self.study.default_metric
-        trial.metric = error_metric or sweep_metric.key_of(self._sweep.metric, plan)
+    def _request_for(self, trial: TrialRecord) -> TrialRequest:
+        trial_spec = self.spec.trial_spec_of(trial)
+        trial.config = trial_spec.phases[-1][1].as_dict()
+        error_metric = None if self.spec.is_sweep else self.spec.default_metric
+        trial.metric = error_metric or sweep_metric.key_of(self._sweep.metric, trial_spec)
         is_member = trial.phase == "search" and self._sweep.scheduler == "pbt"
         return TrialRequest(
-            location=str(self._run),
+            location=str(self.run),
             trial_id=trial.id,
             working_folder=Path.cwd(),
-            experiment=plan.as_dict(),
-            bundles=Placement.of(plan.settings).bundles,
+            experiment=trial_spec.as_dict(),
+            bundles=Placement.of(trial_spec.settings).bundles,
             metric=trial.metric,
-            records_videos=self.study.logs_videos,
-            milestones=self.study.milestones if trial.phase == "search" else [],
-            pause_at=pbt.pause_at(self.study, trial) if is_member else None,
+            records_videos=self.spec.logs_videos,
+            milestones=self.spec.milestones if trial.phase == "search" else [],
+            pause_at=pbt.pause_at(self.spec, trial) if is_member else None,
             inherit_at=trial.exploits[-1]["iteration"] if trial.exploits else None,
         )
 
     def _rebuilt_stopping(self) -> EarlyStopping | None:
         if self._sweep.scheduler not in ("asha", "median"):
             return None
-        stopping = EarlyStopping(self.study)
+        stopping = EarlyStopping(self.spec)
         for trial in self._phase("search"):
-            folder = self._run.trial(trial.id)
+            folder = self.run.trial(trial.id)
             if progress := folder.progress():  # later rows will be written, and reported, again
                 rows = itertools.islice(folder.history, progress["iterations"])
                 stopping.replay(trial.id, rows, trial.metric or "")

@@ -20,10 +20,10 @@ MIN_FOR_A_MEDIAN = 3
 class EarlyStopping:
     """Judges a trial at each of the study's milestones."""
 
-    def __init__(self, study: ExperimentSpec) -> None:
-        sweep, self._milestones = study.sweep, study.milestones
+    def __init__(self, spec: ExperimentSpec) -> None:
+        sweep, self._milestones = spec.sweep, spec.milestones
         self._factor, self._mode = sweep.reduction_factor, sweep.mode
-        self._clock = metrics.CLOCKS[study.clock]
+        self._clock = metrics.CLOCKS[spec.clock]
         self._is_asha = sweep.scheduler == "asha"
         self._scores: dict[str, dict[int, float]] = collections.defaultdict(dict)
 

@@ -1,4 +1,4 @@
-"""Run a study under Tune, on an embedded Ray or on a cluster."""
+"""Run an experiment's trials under Tune, on an embedded Ray or on a cluster."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from rollcast.algorithms.base.placement import Placement
 from rollcast.errors import InputError
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.storage.locations import is_url
-from rollcast.storage.runs import RunFolder, StopRequest
+from rollcast.storage.runs import StopRequest
 from rollcast.sweep.controller import SweepController
 from rollcast.sweep.interruption import Interruption
 from rollcast.sweep.trainable import TrialTrainable
@@ -41,17 +41,20 @@ _TUNE_SWITCHES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
-    interrupted: bool
-    had_bad_input: bool
+class LaunchResult:
+    has_trained: bool = False
+    interrupted: bool = False
+    had_bad_input: bool = False
 
 
 @contextlib.contextmanager
 def ray_for(
-    plans: Sequence[TrialSpec], address: str | None, cpus: int | None, out: str
+    trial_specs: Sequence[TrialSpec], address: str | None, cpus: int | None, out: str
 ) -> Iterator[None]:
-    """Join or start a Ray that can hold a trial of each plan, and whose nodes all see `out`."""
-    placements = {repr(p): p for p in (Placement.of(plan.settings) for plan in plans)}.values()
+    """Join or start a Ray that can hold each of these trials, and whose nodes all see `out`."""
+    placements = {
+        repr(p): p for p in (Placement.of(trial_spec.settings) for trial_spec in trial_specs)
+    }.values()
     if address and cpus:
         raise InputError("--cpus sizes the embedded Ray, so it has no effect with --address.")
     try:
@@ -99,17 +102,16 @@ def _check_is_shared(location: str) -> None:
         )
 
 
-def launch(controller: SweepController, run: RunFolder, observer: Observer) -> Outcome:
-    interruption = Interruption(StopRequest(run))
-    feeder = SearcherAdapter(controller)
-    relay = ResultCallback(controller, observer, interruption)
+def launch(controller: SweepController, observer: Observer) -> LaunchResult:
+    interruption = Interruption(StopRequest(controller.run))
+    callback = ResultCallback(controller, observer, interruption)
     with interruption.listening(), _quiet_tune() as scratch:
         controller.start()
         try:
             tune.Tuner(
                 TrialTrainable,
                 tune_config=tune.TuneConfig(
-                    search_alg=feeder,
+                    search_alg=SearcherAdapter(controller),
                     scheduler=SchedulerAdapter(controller, observer),
                     num_samples=-1,
                     reuse_actors=True,
@@ -117,17 +119,19 @@ def launch(controller: SweepController, run: RunFolder, observer: Observer) -> O
                 run_config=tune.RunConfig(
                     storage_path=scratch,
                     stop=StopOnInterruption(controller, interruption),
-                    callbacks=[relay],
+                    callbacks=[callback],
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     verbose=0,
                 ),
             ).fit()
         except tune.TuneError as error:
-            # Tune wraps what the director raises, such as a full disk, in a traceback's text.
+            # Tune wraps what the controller raises, such as a full disk, in a traceback's text.
             raise (error.__context__ or error) from None
         finally:
             controller.finish()
-    return Outcome(interruption.requested, relay.had_bad_input)
+    return LaunchResult(
+        has_trained=True, interrupted=interruption.requested, had_bad_input=callback.had_bad_input
+    )
 
 
 @contextlib.contextmanager

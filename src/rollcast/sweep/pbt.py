@@ -22,49 +22,49 @@ FACTORS = (0.8, 1.2)
 _TRIES = 20  # to find mutations that fit each other, such as a minibatch and its batch
 
 
-def pause_at(study: ExperimentSpec, member: TrialRecord) -> int | None:
+def pause_at(spec: ExperimentSpec, member: TrialRecord) -> int | None:
     """Where the member's present generation ends. The last one ends with the run."""
-    return next(iter(study.milestones[member.generation :]), None)
+    return next(iter(spec.milestones[member.generation :]), None)
 
 
 def still_to_train(
-    study: ExperimentSpec, run: RunFolder, members: list[TrialRecord]
+    spec: ExperimentSpec, run: RunFolder, members: list[TrialRecord]
 ) -> list[TrialRecord]:
     """Those of the earliest generation that do not yet wait at its end."""
 
     def is_waiting(member: TrialRecord) -> bool:
-        progress, end = run.trial(member.id).progress(), pause_at(study, member)
-        return bool(member.status == "PAUSED" and progress and end and progress[study.clock] >= end)
+        progress, end = run.trial(member.id).progress(), pause_at(spec, member)
+        return bool(member.status == "PAUSED" and progress and end and progress[spec.clock] >= end)
 
     earliest = min((member.generation for member in members), default=0)
     return [m for m in members if m.generation == earliest and not is_waiting(m)]
 
 
-def select(study: ExperimentSpec, run: RunFolder, members: list[TrialRecord]) -> None:
+def select(spec: ExperimentSpec, run: RunFolder, members: list[TrialRecord]) -> None:
     """Move the earliest generation, which waits at its milestone, on to the next."""
     generation = min(member.generation for member in members)
     # One that failed and is catching up after a resume has no peers to be compared with.
     is_catching_up = any(member.generation > generation + 1 for member in members)
-    sign = 1 if study.sweep.mode == "max" else -1
+    sign = 1 if spec.sweep.mode == "max" else -1
     scored = [(sign * m.score, m) for m in members if m.score is not None]
     scored.sort(key=lambda pair: pair[0])
-    count = min(math.ceil(len(scored) * study.sweep.quantile), len(scored) // 2)
+    count = min(math.ceil(len(scored) * spec.sweep.quantile), len(scored) // 2)
     bottom = {member.id: score for score, member in scored[:count]}
     for member in members:
         if member.generation > generation:
             continue  # already moved on when the sweep was killed
         if member.id in bottom and not is_catching_up:
             position = (generation, int(member.id))
-            rng = seeding.generator(study.sweep_seed, seeding.Stream.MUTATION, *position)
+            rng = seeding.generator(spec.sweep_seed, seeding.Stream.MUTATION, *position)
             score, donor = scored[-1 - rng.integers(count)]
             if score > bottom[member.id]:
-                _exploit(study, run, member, donor, study.milestones[generation], rng)
+                _exploit(spec, run, member, donor, spec.milestones[generation], rng)
         member.generation = generation + 1
         run.trial(member.id).write(member)
 
 
 def _exploit(
-    study: ExperimentSpec,
+    spec: ExperimentSpec,
     run: RunFolder,
     member: TrialRecord,
     donor: TrialRecord,
@@ -79,28 +79,28 @@ def _exploit(
 
     member.first_params, member.params = member.first_params or member.params, dict(donor.params)
     for _ in range(_TRIES):
-        change = {study.clock: milestone, "params": _mutated(study, donor, rng)}
+        change = {spec.clock: milestone, "params": _mutated(spec, donor, rng)}
         member.changes = [*donor.changes, change]
         try:
-            study.trial_spec_of(member)
+            spec.trial_spec_of(member)
             break
         except InputError:
             member.changes = list(donor.changes)
-    when = {study.clock: milestone, "iteration": progress["iterations"]}
+    when = {spec.clock: milestone, "iteration": progress["iterations"]}
     member.exploits.append({**when, "donor": donor.id, "params": member.latest_params})
 
 
-def _mutated(study: ExperimentSpec, donor: TrialRecord, rng: np.random.Generator) -> Params:
-    probability = study.sweep.resample_probability
+def _mutated(spec: ExperimentSpec, donor: TrialRecord, rng: np.random.Generator) -> Params:
+    probability = spec.sweep.resample_probability
     return {
-        space.name: mutate(space, value_of(study, donor.latest_params, space), probability, rng)
-        for space in study.mutations
+        space.name: mutate(space, value_of(spec, donor.latest_params, space), probability, rng)
+        for space in spec.mutations
     }
 
 
-def value_of(study: ExperimentSpec, params: Params, space: Space) -> Any:
+def value_of(spec: ExperimentSpec, params: Params, space: Space) -> Any:
     """A mutated key need not be searched. It then starts from its value in `config`."""
-    return params.get(space.name, overriding.get(study.values, space.path))
+    return params.get(space.name, overriding.get(spec.values, space.path))
 
 
 def mutate(space: Space, value: Any, resample_probability: float, rng: np.random.Generator) -> Any:

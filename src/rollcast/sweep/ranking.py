@@ -72,18 +72,16 @@ class Ranking:
     confirmed: list[RankedSetting]
 
     @classmethod
-    def of(cls, trials: Iterable[TrialRecord], study: ExperimentSpec) -> "Ranking":
-        trials, sweep = list(trials), study.sweep
-        searched = _standings([t for t in trials if t.phase == "search"], sweep, len(study.seeds))
-        wanted = {standing.trials[0].setting for standing in finalists(searched, sweep)}
+    def of(cls, trials: Iterable[TrialRecord], spec: ExperimentSpec) -> "Ranking":
+        trials, sweep = list(trials), spec.sweep
+        searched = _ranked([t for t in trials if t.phase == "search"], sweep, len(spec.seeds))
+        wanted = {ranked.trials[0].setting for ranked in finalists(searched, sweep)}
         retrained = [t for t in trials if t.phase == "confirm" and t.setting in wanted]
-        return cls(
-            searched, _standings(retrained, sweep, sweep.confirm.seeds if sweep.confirm else 1)
-        )
+        return cls(searched, _ranked(retrained, sweep, sweep.confirm.seeds if sweep.confirm else 1))
 
     @property
     def is_confirmed(self) -> bool:
-        return any(standing.is_complete for standing in self.confirmed)
+        return any(ranked.is_complete for ranked in self.confirmed)
 
     @property
     def final(self) -> list[RankedSetting]:
@@ -91,18 +89,18 @@ class Ranking:
 
     @property
     def winner(self) -> RankedSetting | None:
-        return next((standing for standing in self.final if standing.scores), None)
+        return next((ranked for ranked in self.final if ranked.scores), None)
 
     def trial_ids(self) -> list[str]:
         rest = self.search if self.is_confirmed else self.confirmed
-        return [trial.id for standing in (*self.final, *rest) for trial in standing.trials]
+        return [trial.id for ranked in (*self.final, *rest) for trial in ranked.trials]
 
 
 def finalists(searched: list[RankedSetting], sweep: Sweep) -> list[RankedSetting]:
     return [s for s in searched if s.scores][: sweep.confirm.top] if sweep.confirm else []
 
 
-def _standings(trials: list[TrialRecord], sweep: Sweep, seeds: int) -> list[RankedSetting]:
+def _ranked(trials: list[TrialRecord], sweep: Sweep, seeds: int) -> list[RankedSetting]:
     """Best first. A score from a shortened run, or from only some seeds, ranks below whole ones."""
     sign = -1 if sweep.mode == "max" else 1
 
@@ -115,5 +113,7 @@ def _standings(trials: list[TrialRecord], sweep: Sweep, seeds: int) -> list[Rank
     groups = collections.defaultdict(list)
     for trial in trials:
         groups[trial.setting].append(trial)
-    standings = [RankedSetting(sorted(group, key=trial_place), seeds) for group in groups.values()]
-    return sorted(standings, key=lambda standing: place(standing.is_complete, standing.score))
+    ranked_settings = [
+        RankedSetting(sorted(group, key=trial_place), seeds) for group in groups.values()
+    ]
+    return sorted(ranked_settings, key=lambda ranked: place(ranked.is_complete, ranked.score))

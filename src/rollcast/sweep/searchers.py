@@ -19,39 +19,39 @@ if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
 
 
-def propose(study: ExperimentSpec, number: int, trials: Iterable[TrialRecord]) -> Params:
-    if study.sweep.searcher == "optuna":
-        return _ask_optuna(study, _rng(study, number), trials)
+def propose(spec: ExperimentSpec, number: int, trials: Iterable[TrialRecord]) -> Params:
+    if spec.sweep.searcher == "optuna":
+        return _ask_optuna(spec, _rng(spec, number), trials)
     # Each draw of the random spaces meets the whole grid, so that grid points are compared fairly.
-    draw, point = divmod(number, study.grid_size)
-    rng, params = _rng(study, draw), {}
-    for space in reversed(study.grid):
+    draw, point = divmod(number, spec.grid_size)
+    rng, params = _rng(spec, draw), {}
+    for space in reversed(spec.grid):
         point, index = divmod(point, len(space.arguments))
         params[space.name] = space.arguments[index]
-    return {s.name: params[s.name] if s.name in params else s.sample(rng) for s in study.spaces}
+    return {s.name: params[s.name] if s.name in params else s.sample(rng) for s in spec.spaces}
 
 
-def _rng(study: ExperimentSpec, number: int) -> np.random.Generator:
-    return seeding.generator(study.sweep_seed, seeding.Stream.SEARCH, number)
+def _rng(spec: ExperimentSpec, number: int) -> np.random.Generator:
+    return seeding.generator(spec.sweep_seed, seeding.Stream.SEARCH, number)
 
 
 def _ask_optuna(
-    study: ExperimentSpec, rng: np.random.Generator, trials: Iterable[TrialRecord]
+    spec: ExperimentSpec, rng: np.random.Generator, trials: Iterable[TrialRecord]
 ) -> Params:
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    distributions = {space.name: _distribution(space) for space in study.spaces}
-    random_first = min(10, max(study.sweep.num_samples // 3, 2))
+    distributions = {space.name: _distribution(space) for space in spec.spaces}
+    random_first = min(10, max(spec.sweep.num_samples // 3, 2))
     sampler = optuna.samplers.TPESampler(n_startup_trials=random_first, seed=seeding.draw_seed(rng))
     model = optuna.create_study(sampler=sampler, direction="maximize")
-    sign = 1 if study.sweep.mode == "max" else -1
+    sign = 1 if spec.sweep.mode == "max" else -1
     for trial in trials:
         if trial.status in ("TERMINATED", "ERROR"):
             # A failure counts as the worst result, or the search would keep returning to it.
             failed = trial.status == "ERROR" or trial.score is None
             value = -np.inf if failed else sign * (trial.score or 0.0)
-            params = {s.name: _to_optuna(s, trial.params[s.name]) for s in study.spaces}
+            params = {s.name: _to_optuna(s, trial.params[s.name]) for s in spec.spaces}
             known = optuna.trial.create_trial(
                 params=params, distributions=distributions, value=value
             )
@@ -59,7 +59,7 @@ def _ask_optuna(
     asked = model.ask(distributions).params
     return {
         s.name: s.arguments[asked[s.name]] if s.kind in search.LISTED else s.nearest(asked[s.name])
-        for s in study.spaces
+        for s in spec.spaces
     }
 
 

@@ -31,60 +31,74 @@ def _unless_exiting(unraisable: Any) -> None:
 
 
 class TrialTrainable(tune.Trainable):
-    """`config["job"]` says what to train. After that it idles, until Tune reuses or ends it."""
+    """`config["request"]` says what to train. Afterwards it idles until it gets another."""
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        return tune.PlacementGroupFactory([dict(bundle) for bundle in config["job"].bundles])
+        return tune.PlacementGroupFactory([dict(bundle) for bundle in config["request"].bundles])
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._job: TrialRequest = config["job"]
-        self._training: Trial | None = None
-        self._is_over = False
+        self._request: TrialRequest = config["request"]
+        self._trial: Trial | None = None
+        self._paused: Any = None  # a PBT member's algorithm, between generations
+        self._is_idle = False
         self._notices = logging.handlers.BufferingHandler(capacity=1000)
         notices.handlers, notices.propagate = [self._notices], False
         sys.unraisablehook = _unless_exiting
         # Tune moves a trial into a scratch folder, which would break an env's relative paths.
         with contextlib.suppress(OSError):
-            os.chdir(self._job.working_folder)
+            os.chdir(self._request.working_folder)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
         self.setup(new_config)
         return True
 
+    def continue_with(self, request: TrialRequest) -> None:
+        """Train the paused trial's next generation, in the workers and episodes that it has."""
+        self._request, self._is_idle = request, False
+
     def step(self) -> dict[str, Any]:
-        if self._is_over:
+        if self._is_idle:
             time.sleep(_IDLE_S)
-            return {"news": None}
+            return {"result": None}
         try:
-            news = self._train()
+            result = self._train()
         except Exception as error:
             with contextlib.suppress(Exception):
                 self.cleanup()
             cause = failures.describe(error)
-            kinds = (isinstance(error, InputError), isinstance(error, WorkerLost))
-            raise failures.TrialFailure(cause, *kinds) from None
+            raise failures.TrialFailure(
+                cause,
+                is_bad_input=isinstance(error, InputError),
+                is_loss=isinstance(error, WorkerLost),
+            ) from None
         messages = [record.getMessage() for record in self._notices.buffer]
         self._notices.flush()
-        return {"news": dataclasses.replace(news, notices=messages)}
+        return {"result": dataclasses.replace(result, notices=messages)}
 
     def _train(self) -> TrialResult:
         # Built here, not in `setup`, where Ray would bury an error in an actor's death.
-        if self._training is None:
-            if not RUN.is_in(self._job.run):
+        if self._trial is None:
+            if not RUN.is_in(self._request.run):
                 raise InputError(
-                    f"The node of this trial cannot see {self._job.run}. On a cluster, --out "
+                    f"The node of this trial cannot see {self._request.run}. On a cluster, --out "
                     "must be a folder that all nodes share, or a bucket that all can read."
                 )
-            self._training = Trial(self._job)
-        news = self._training.run_for(REPORT_INTERVAL_S)
-        if news.state != "training":
+            paused, self._paused = self._paused, None
+            self._trial = Trial(self._request, paused)
+        result = self._trial.run_for(REPORT_INTERVAL_S)
+        self._is_idle = result.state != "training"
+        if result.state == "paused":
+            self._paused, self._trial = self._trial.detach(), None
+        elif result.state == "finished":
             self.cleanup()
-            self._is_over = True
-        return news
+        return result
 
     def cleanup(self) -> None:
-        training, self._training = self._training, None
-        if training:
-            training.close()
+        trial, paused = self._trial, self._paused
+        self._trial = self._paused = None
+        if trial:
+            trial.close()
+        if paused:
+            paused.stop()

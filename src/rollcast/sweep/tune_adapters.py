@@ -17,23 +17,23 @@ from rollcast.storage.records import TrialRecord
 from rollcast.sweep.controller import SweepController
 from rollcast.sweep.interruption import Interruption
 
-_QUIET_S = 5.0  # with no news from any trial, look whether one is waiting for room
+_QUIET_S = 5.0  # after this long without a result, check whether a trial waits for nodes
 
 
 class Observer(Protocol):
-    def on_result(self, trial: TrialRecord, news: TrialResult) -> None: ...
+    def on_result(self, trial: TrialRecord, result: TrialResult) -> None: ...
 
     def on_failure(self, trial: TrialRecord) -> None: ...
 
 
-class _Disposable:
-    """Tune pickles these into files that are never read."""
+class _NotPickled:
+    """Saves nothing, since the files that Tune pickles it into are never read."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
 
 
-class SearcherAdapter(_Disposable, Searcher):
+class SearcherAdapter(_NotPickled, Searcher):
     def __init__(self, controller: SweepController) -> None:
         super().__init__(metric="none", mode="max")
         self._controller = controller
@@ -45,13 +45,13 @@ class SearcherAdapter(_Disposable, Searcher):
         controller = self._controller
         pending = sum(controller.trials[each].status == "PENDING" for each in controller.live)
         is_full = pending and len(controller.live) >= self._slots
-        if not is_full and (job := controller.next_request()):
-            self._slots = self._cpus // max(sum(bundle["CPU"] for bundle in job.bundles), 0.1)
-            return {"job": job}
-        return None if controller.live else Searcher.FINISHED
+        if not is_full and (request := controller.next_request()):
+            self._slots = self._cpus // max(sum(bundle["CPU"] for bundle in request.bundles), 0.1)
+            return {"request": request}
+        return None if controller.live or controller.has_work() else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The director has heard of it already, through `SchedulerAdapter` or `ResultCallback`."""
+        """The controller already knows, through `SchedulerAdapter` or `ResultCallback`."""
 
     @property
     def metric(self) -> Any:
@@ -61,36 +61,47 @@ class SearcherAdapter(_Disposable, Searcher):
         return {}
 
 
-class SchedulerAdapter(_Disposable, FIFOScheduler):
+class SchedulerAdapter(_NotPickled, FIFOScheduler):
     def __init__(self, controller: SweepController, observer: Observer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._controller, self._observer = controller, observer
         self._told: set[str] = set()
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        controller, trial_id = self._controller, trial.config["job"].trial_id
-        news: TrialResult | None = result["news"]
-        if news:
-            for message in news.notices:
+        controller, trial_id = self._controller, trial.config["request"].trial_id
+        reported: TrialResult | None = result["result"]
+        if reported:
+            for message in reported.notices:
                 if message not in self._told:
                     self._told.add(message)
                     notices.warning("%s", message)
-            controller.on_result(trial_id, news)
-            self._observer.on_result(controller.trials[trial_id], news)
-            if news.state == "training":
+            controller.on_result(trial_id, reported)
+            self._observer.on_result(controller.trials[trial_id], reported)
+            if reported.state == "training":
                 return self.CONTINUE if trial_id in controller.live else self.STOP
+            if reported.state == "paused" and trial.config["request"].pause_at:
+                controller.held.add(trial_id)
+
+        if trial_id in controller.held and (request := controller.next_request(held=trial_id)):
+            controller.held.remove(trial_id)
+            trial.temporary_state.ray_actor.continue_with.remote(request)
+            controller.on_start(trial_id)
+            return self.CONTINUE
 
         # An actor takes seconds to start, and Tune ends one that no trial is waiting for. So an
-        # idle one is held until the next generation, or the confirmation, has work for it.
+        # idle one is kept until the next generation, or the confirmation, has work for it.
         is_wanted = any(
             other.status == "PENDING" and other.temporary_state.ray_actor is None
             for other in tune_controller.get_live_trials()
         )
         is_all_over = not controller.live and not controller.has_work()
-        return self.STOP if is_wanted or is_all_over or controller.halted else self.CONTINUE
+        if is_wanted or is_all_over or controller.halted:
+            controller.held.discard(trial_id)
+            return self.STOP
+        return self.CONTINUE
 
 
-class ResultCallback(_Disposable, tune.Callback):
+class ResultCallback(_NotPickled, tune.Callback):
     def __init__(
         self, controller: SweepController, observer: Observer, interruption: Interruption
     ) -> None:
@@ -115,10 +126,11 @@ class ResultCallback(_Disposable, tune.Callback):
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         # The search may have ended since this step began, and confirmation is not to be paused.
         self._interruption.pause_trials(self._controller.is_out_of_time)
-        self._controller.on_start(trial.config["job"].trial_id)
+        self._controller.on_start(trial.config["request"].trial_id)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        controller, trial_id = self._controller, trial.config["job"].trial_id
+        controller, trial_id = self._controller, trial.config["request"].trial_id
+        controller.held.discard(trial_id)
         if trial_id not in controller.live:
             return  # its actor died while idle
         # `get_pickled_error` looks in Tune's storage, which gets the file only much later.
@@ -133,7 +145,7 @@ class ResultCallback(_Disposable, tune.Callback):
         self._observer.on_failure(controller.trials[trial_id])
 
 
-class StopOnInterruption(_Disposable, tune.Stopper):
+class StopOnInterruption(_NotPickled, tune.Stopper):
     def __init__(self, controller: SweepController, interruption: Interruption) -> None:
         self._controller, self._interruption = controller, interruption
 

@@ -1,0 +1,64 @@
+"""What `train` and `resume` print before and after training, and their exit status."""
+
+import contextlib
+import shlex
+import sys
+from typing import TYPE_CHECKING, Any
+
+from rollcast.api import TrainResult
+from rollcast.cli import printing
+from rollcast.cli.options import BAD_INPUT, FAILED, INTERRUPTED
+from rollcast.formatting import parameters
+from rollcast.report.summary import describe_ranking
+
+if TYPE_CHECKING:
+    from rollcast.sweep.controller import SweepController
+
+_SETTINGS_SHOWN = 20
+
+
+def display(controller: "SweepController") -> Any:
+    from rollcast.cli.progress import ProgressDisplay
+    from rollcast.cli.sweep_progress import SweepDisplay
+
+    spec = controller.spec
+    what = f"{controller.expected_trials} trials of " if spec.is_sweep else ""
+    env = f" on {spec.experiment.env}" if spec.experiment.env else ""
+    print(f"Training {what}{spec.experiment.run}{env} in {shlex.quote(str(controller.run))}")
+    return SweepDisplay(controller) if spec.is_sweep else ProgressDisplay(spec)
+
+
+def conclude(result: TrainResult) -> int:
+    """Print the ranking, the errors and the run's location, and return the exit status."""
+    controller, spec = result.controller, result.controller.spec
+    failed = [trial for trial in controller.trials.values() if trial.error]
+    if spec.is_sweep:
+        printing.ranking(describe_ranking(controller.ranking(), spec), _SETTINGS_SHOWN)
+    with contextlib.redirect_stdout(sys.stderr):
+        for trial in failed:
+            if spec.is_sweep:
+                cause = str(trial.error).splitlines()[-1]
+                print(
+                    f"error: trial {trial.id} ({parameters(trial.latest_params)}) failed: {cause}"
+                )
+                continue
+            print(f"error: {trial.error}")
+            if latest := controller.run.trial(trial.id).latest_checkpoint():
+                print(f"The last good checkpoint is {latest}")
+        folder = shlex.quote(str(controller.run))
+        if result.launch.interrupted:
+            print(f"Interrupted. To continue: rollcast resume {folder}")
+        elif spec.is_sweep and controller.ranking().winner:
+            print(f"The winner is in {folder}/best.yaml. For curves: rollcast report {folder}")
+        elif spec.is_sweep:
+            print(f"No trial has a value of {spec.sweep.metric}, so there is no winner.")
+        elif not failed and spec.experiment.env and spec.description.policy_class:
+            print(f"Finished. To try the policy: rollcast evaluate {folder}")
+        elif not failed:
+            print(f"Finished. For curves: rollcast report {folder}")
+    print(result.location)
+    if result.launch.interrupted:
+        return INTERRUPTED
+    if not (failed and result.launch.has_trained):
+        return 0
+    return BAD_INPUT if result.launch.had_bad_input and not spec.is_sweep else FAILED
