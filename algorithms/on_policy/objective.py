@@ -69,13 +69,13 @@ class Objective(abc.ABC, Generic[SettingsT]):
         }
         self.state: dict[str, Tensor] = {}
         self.logged: dict[str, Tensor] = {}
-        self.target: TargetNetwork | None = None
+        self._added_target: TargetNetwork | None = None
 
     def add_target_network(self, decay: Tensor) -> ActorCritic:
         """Call this in `__init__` to get a copy of the network that is a moving average of it."""
-        self.target = TargetNetwork(self.network, decay)
-        self.state |= self.target.state
-        return self.target.network
+        self._added_target = TargetNetwork(self.network, decay)
+        self.state |= self._added_target.state
+        return self._added_target.network
 
     @abc.abstractmethod
     def loss(self, batch: Batch) -> dict[str, Tensor]:

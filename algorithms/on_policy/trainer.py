@@ -94,8 +94,8 @@ class OnPolicyTrainer(Trainer):
 
     def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
         write_weights(self.network, weights)
-        if self.objective.target:
-            self.objective.target.reset()
+        if self.objective._added_target:
+            self.objective._added_target.reset()
         if not state:
             return
         self.optimizer.load_state(state["optimizers"]["policy"])
@@ -155,8 +155,8 @@ class OnPolicyTrainer(Trainer):
         for buffer in self.network.buffers():
             if buffer.is_floating_point():
                 self._collectives.sum(buffer).div_(self._collectives.size)
-        if self.objective.target:
-            self.objective.target.copy_buffers()
+        if self.objective._added_target:
+            self.objective._added_target.copy_buffers()
 
     def _predict(self, rows: Minibatcher, actions: Tensor) -> Batch:
         """Run the network on all rows, a minibatch at a time if its activations are large."""
@@ -202,8 +202,8 @@ class OnPolicyTrainer(Trainer):
         current = self.objective.current
         decay = current["weight_decay"] if self._settings.weight_decay else None
         norm = self.optimizer.step(gradient, current["lr"], current.get("grad_clip"), decay)
-        if self.objective.target:
-            self.objective.target.update()
+        if self.objective._added_target:
+            self.objective._added_target.update()
         return norm
 
     def _to_device(self, array: Array) -> Tensor:

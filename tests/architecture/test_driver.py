@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from helpers import ENVS, LSTM, history, rollcast, same_weights, weights_of, write_experiment
+from loops import learning, rng
+from rollcast.algorithms.ppo.objective import PPOObjective
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.evaluation.episodes import play
 from rollcast.metrics import LEARNER
@@ -53,6 +55,18 @@ def test_a_pbt_member_goes_on_in_its_own_workers_and_episodes(cluster, tmp_path)
         assert [row["env_runners/num_episodes"] for row in rows] == [0, 0, 2, 0]
         rates |= {(trial, row[f"{LEARNER}default_optimizer_learning_rate"]) for row in rows}
     assert len(rates) > 2  # so a member's did change
+
+
+def test_an_objective_may_keep_its_target_network_under_any_name():
+    class Anchored(PPOObjective):
+        def __init__(self, network, settings):
+            super().__init__(network, settings)
+            self.target = self.add_target_network(self.current["gamma"])
+
+    trainer, rollout = learning(Anchored)
+    before = trainer.objective.target.value_head.weight.clone()
+    trainer.learn(rollout, 0, rng())
+    assert not trainer.objective.target.value_head.weight.equal(before)
 
 
 def test_the_callers_global_generators_are_left_alone(build, tmp_path):

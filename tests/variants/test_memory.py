@@ -85,7 +85,7 @@ def test_a_policys_state_is_checked(build):
 
 def test_the_target_network_is_the_weighted_mean_of_the_weights():
     updater, _ = learning(ewma_decay=0.5)
-    bias, target = updater.objective.network.value_head.bias, updater.objective.target
+    bias, target = updater.objective.network.value_head.bias, updater.objective._added_target
     for value in (3, 7):
         with torch.no_grad():
             bias.fill_(value)

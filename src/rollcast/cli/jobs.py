@@ -43,7 +43,7 @@ def submit(
     out: Annotated[
         str | None,
         typer.Option(
-            metavar="PATH",
+            metavar="<path>",
             help="A folder that all nodes see, s3://BUCKET/NAME or gs://BUCKET/NAME.",
         ),
     ] = None,

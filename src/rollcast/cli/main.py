@@ -44,7 +44,7 @@ def train(
     out: Annotated[
         str | None,
         typer.Option(
-            metavar="PATH",
+            metavar="<path>",
             help="A folder, s3://BUCKET/NAME or gs://BUCKET/NAME. By default, in runs/.",
         ),
     ] = None,
