@@ -40,7 +40,7 @@ from rollcast.training.trainer import UpdateRequest
 class RollcastAlgorithm(  # type: ignore[misc]
     Checkpointing, ray_private.AlgorithmInternals, Algorithm, Generic[SettingsT]
 ):
-    """A subclass only has to name its `description`, which says what to build and train."""
+    """The base of all algorithms. A subclass sets `description`, which says what to train."""
 
     description: ClassVar[AlgorithmDescription]
     config_class: ClassVar[type[RollcastConfig[Any]]] = SamplingConfig
@@ -70,9 +70,9 @@ class RollcastAlgorithm(  # type: ignore[misc]
     @classmethod
     def _as_config(cls, config: Any) -> RollcastConfig[SettingsT]:
         values = config if isinstance(config, dict) else config.to_dict()
-        own = cls.get_default_config().update_from_dict(values)
-        own.validate()
-        return own
+        checked = cls.get_default_config().update_from_dict(values)
+        checked.validate()
+        return checked
 
     def __init__(self, config: RollcastConfig[SettingsT] | dict[str, Any], **kwargs: Any) -> None:
         with contextlib.nullcontext() if ray.is_initialized() else ray_private.loopback_only():
@@ -169,14 +169,15 @@ class RollcastAlgorithm(  # type: ignore[misc]
         progress.updates += max(learner_metrics[name]["num_updates"] for name in weights)
         if not sampling:
             progress.env_steps += self._settings.steps_per_iteration
-        own = model.after_update(learner_metrics)
-        return {**result, "learners": learner_metrics, **own, **model.counters}
+        model_metrics = model.after_update(learner_metrics)
+        return {**result, "learners": learner_metrics, **model_metrics, **model.counters}
 
     def _sample(
         self, runners: EnvRunners, sampling: Sampling
     ) -> tuple[list[Shard], dict[str, Any]]:
         """Return each learner's share of a new batch, and the metrics of sampling it."""
-        progress, recent, started = self.progress, sampling.recent, time.perf_counter()
+        started = time.perf_counter()
+        progress, recent = self.progress, sampling.recent
         steps_before, episodes_before = progress.env_steps, recent.lifetime_count if recent else 0
         for is_warm_up in (True, False) if sampling.needs_warm_up else (False,):
             request = sampling.request(self._settings.run_seed, progress.iterations, is_warm_up)
@@ -225,7 +226,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         return seeding.draw_seed(rng)
 
     def _own_generators(self) -> contextlib.AbstractContextManager[None]:
-        """For the envs that the driver makes, which may draw from `random` or `np.random`."""
+        """Seed `random` and `np.random` for a block, since the driver's envs may use them."""
         rng = seeding.generator(self._settings.run_seed, seeding.Stream.DRIVER_GLOBALS)
         return seeding.GlobalGenerators(rng).active()
 
@@ -240,7 +241,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         return self._policy.compute_single_action(*args, **kwargs)
 
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> Any:
-        """The current weights, on the CPU. To change what is trained, use `set_weights`."""
+        """Return the driver's CPU copy of a module. Use `set_weights` to change the weights."""
         if module_id == DEFAULT_MODULE_ID and len(self._modules) == 1:
             (module_id,) = self._modules
         return self._modules.get(module_id)
@@ -251,22 +252,21 @@ class RollcastAlgorithm(  # type: ignore[misc]
 
     def set_weights(self, weights: dict[str, Any]) -> None:
         # A module's weights are its network's, under the name of that attribute.
-        self._model.set_weights(
-            {
-                name: {key.removeprefix("network."): value for key, value in own.items()}
-                for name, own in weights.items()
-            }
-        )
+        by_policy = {
+            name: {key.removeprefix("network."): value for key, value in arrays.items()}
+            for name, arrays in weights.items()
+        }
+        self._model.set_weights(by_policy)
         self._learners.load(self._model.weights(), {})
 
     def init_from(self, path: str | Path) -> None:
-        """Take the weights and normalisers of a run, trial, checkpoint or policy."""
+        """Load the weights and normalisers of a run, trial, checkpoint or policy."""
         document = read_policy(path)
         self._model.load(document, resumes=False)
         self._learners.load(self._model.weights(), self._model.trainer_states_in(document))
 
     def inherit(self, donor: Checkpoint) -> None:
-        """Take what another trial has learned, but keep this one's counters, envs and settings."""
+        """Load another trial's weights and optimiser for PBT, keeping counters and envs."""
         state = donor.state
         self._model.load(donor.policy, resumes=True)
         self._learners.load(self._model.weights(), state["trainers"])
@@ -306,7 +306,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         callbacks.fire(self, "on_checkpoint_loaded")
 
     def stop(self) -> None:
-        Algorithm.stop(self)
+        Algorithm.stop(self)  # `Checkpointing` comes first, and its `stop` is abstract
 
     def cleanup(self) -> None:
         self._stop_workers()
@@ -319,6 +319,6 @@ class RollcastAlgorithm(  # type: ignore[misc]
 
 
 def recipe_of(settings: EnvironmentSettings) -> EnvRecipe:
-    """An `EnvRecipe` that also knows the names from `tune.register_env`."""
+    """Return an `EnvRecipe` that also knows the names from `tune.register_env`."""
     create = ray_private.registered_env(settings.env) if isinstance(settings.env, str) else None
     return EnvRecipe(settings, Creator(create) if create else None)

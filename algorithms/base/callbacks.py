@@ -1,4 +1,4 @@
-"""RLlib's callbacks: those that run here, and a refusal of the others."""
+"""Run the RLlib callbacks that Rollcast supports, and refuse the others."""
 
 from typing import Any
 
@@ -31,8 +31,10 @@ def check(callback_class: Any) -> None:
     if not (isinstance(callback_class, type) and issubclass(callback_class, RLlibCallback)):
         raise InputError(f"`callbacks` should be RLlibCallback classes, not {callback_class!r}.")
     for name in dir(callback_class):
-        is_own = getattr(callback_class, name, None) is not getattr(RLlibCallback, name, None)
-        if name.startswith("on_") and name not in EVENTS and is_own:
+        is_overridden = getattr(callback_class, name, None) is not getattr(
+            RLlibCallback, name, None
+        )
+        if name.startswith("on_") and name not in EVENTS and is_overridden:
             raise refuse(name)
 
 

@@ -1,11 +1,9 @@
 """RLlib's and Tune's ways to save and restore, all routed to Rollcast's checkpoint format."""
 
 import abc
-import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -24,7 +22,7 @@ Location = str | os.PathLike[str] | tune.Checkpoint
 
 
 class Checkpointing(abc.ABC):
-    """A mixin for `Algorithm`."""
+    """Replaces `Algorithm`'s methods for saving and restoring."""
 
     settings_class: ClassVar[type[AlgorithmSettings]]
 
@@ -51,7 +49,7 @@ class Checkpointing(abc.ABC):
         return str(folder)
 
     def restore_from_path(self, path: Location) -> None:
-        """Go on from a checkpoint, with the settings that this algorithm was built with."""
+        """Continue from a checkpoint, with the settings that this algorithm was built with."""
         self._load(_read(path))
 
     @classmethod
@@ -73,13 +71,13 @@ class Checkpointing(abc.ABC):
             supplied = overriding.get(overrides, ("model", "custom_encoder")) or encoder
             encoder = supplied or getattr(cls, "encoder_class", None)
             allowed = with_code(checkpoint.policy, encoder, allow_code)["spec"]["model"]
-            own = {"custom_encoder": allowed["custom_encoder"]}
-            overrides["model"] = overrides.get("model", saved) | own
+            model = overrides.get("model", saved)
+            overrides["model"] = model | {"custom_encoder": allowed["custom_encoder"]}
         elif isinstance(encoder, type):
             raise InputError("`encoder` has no effect: no policy here has a custom one of its own.")
         elif encoder is not None:
             overrides["encoder"] = encoder  # a dynamics model's setting, and unknown to others
-        return cls._from(checkpoint, overrides)
+        return cls._build_from(checkpoint, overrides)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         self.save_to_path(checkpoint_dir)
@@ -88,7 +86,7 @@ class Checkpointing(abc.ABC):
         self.restore_from_path(checkpoint_dir)
 
     def get_state(self) -> dict[str, Any]:
-        """The content of a checkpoint, as plain data and NumPy arrays."""
+        """Return the content of a checkpoint, as plain data and NumPy arrays."""
         return dict(vars(self._checkpoint()))
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -96,14 +94,14 @@ class Checkpointing(abc.ABC):
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls._from(Checkpoint(**state), {})
+        return cls._build_from(Checkpoint(**state), {})
 
     @classmethod
-    def _from(cls, checkpoint: Checkpoint, overrides: dict[str, Any]) -> Self:
+    def _build_from(cls, checkpoint: Checkpoint, overrides: dict[str, Any]) -> Self:
         cls._check_algorithm(checkpoint)
         changes: overriding.Overrides = {("config", k): v for k, v in overrides.items()}
         values = overriding.apply({"config": checkpoint.settings}, changes)["config"]
-        if "input_config" in overrides:  # say new paths, for the same columns
+        if "input_config" in overrides:  # new paths, for example, keep the saved columns
             values["input_config"] = (
                 checkpoint.settings.get("input_config", {}) | overrides["input_config"]
             )
@@ -134,14 +132,7 @@ class Checkpointing(abc.ABC):
 
 
 def _read(location: Location) -> Checkpoint:
-    with _as_folder(location) as folder:
-        return Checkpoint.read(find_checkpoint(folder, "latest"))
-
-
-@contextlib.contextmanager
-def _as_folder(location: Location) -> Iterator[Path]:
     if isinstance(location, tune.Checkpoint):
         with location.as_directory() as folder:
-            yield Path(folder)
-    else:
-        yield Path(location).expanduser()
+            return _read(folder)
+    return Checkpoint.read(find_checkpoint(Path(location).expanduser(), "latest"))

@@ -45,7 +45,7 @@ def start_embedded(cpus: int | None = None, gpus: int | None = None) -> None:
 
 
 def connect(address: str) -> None:
-    is_loopback = address != "auto" and ipaddress.ip_address(_reach(address)).is_loopback
+    is_loopback = address != "auto" and ipaddress.ip_address(_answering_ip(address)).is_loopback
     try:
         with ray_private.loopback_only() if is_loopback else contextlib.nullcontext():
             ray.init(address=address, logging_level=logging.ERROR)
@@ -53,7 +53,7 @@ def connect(address: str) -> None:
         raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from None
 
 
-def _reach(address: str) -> str:
+def _answering_ip(address: str) -> str:
     """Return the IP address that answers. Ray itself would retry for minutes if none does."""
     try:
         parts = urllib.parse.urlsplit(f"//{address}")
@@ -75,5 +75,5 @@ def _import_folders() -> list[str]:
 
 
 def local_resources(cpus: int | None = None) -> dict[str, float]:
-    """What an embedded Ray would have."""
+    """Return the CPUs and GPUs that an embedded Ray would have."""
     return {"CPU": cpus or ray_private.available_cpus(), "GPU": torch.cuda.device_count()}

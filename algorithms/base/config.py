@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 # Keys whose attribute has another name.
 _ATTRIBUTES = {"lambda": "lambda_", "framework": "framework_str", "callbacks": "callbacks_class"}
 _KEYS = {attribute: key for key, attribute in _ATTRIBUTES.items()}
-# The other defaults of RLlib's `DefaultModelConfig` stand for "none", or are Rollcast's too.
-_STOCK_MODEL_VALUES_THAT_HOLD = ("fcnet_hiddens", "vf_share_layers", "free_log_std")
+# These defaults of RLlib's `DefaultModelConfig` differ from Rollcast's, so they are passed on.
+_RLLIB_DEFAULTS_TO_KEEP = ("fcnet_hiddens", "vf_share_layers", "free_log_std")
 _ADDED_BY_TUNE = (TRIAL_INFO, STDOUT_FILE, STDERR_FILE)
 SettingsT = TypeVar("SettingsT", bound=AlgorithmSettings)
 
@@ -53,7 +53,6 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         return [alias for alias in self.algorithm.settings_class.aliases if alias not in _KEYS]
 
     def settings(self) -> SettingsT:
-        """The validated settings."""
         schema = self.algorithm.settings_class
         values, defaults = self._values(), schema.defaults()
         for alias in self._aliases:
@@ -63,14 +62,14 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         return cast(SettingsT, schema.parse(values))
 
     def with_settings(self, settings: SettingsT) -> Self:
-        """A copy with these settings, and the callbacks of this one."""
+        """Return a copy that has these settings and keeps this config's callbacks."""
         config = self.copy(copy_frozen=False)
         for key, value in (dict.fromkeys(self._aliases) | settings.as_dict()).items():
             setattr(config, key, value)
         return config
 
     def unseeded(self) -> Self:
-        """A copy for RLlib's constructors, which change torch's global state if given a seed."""
+        """Return a copy with no seed, since RLlib's constructors would seed torch globally."""
         config = copy.copy(self)
         config.__dict__["seed"] = None
         return config
@@ -83,7 +82,7 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
             raise UnknownSettings([name.lstrip("_")], self.algorithm.settings_class.names())
         super().__setattr__(name, value)
         for alias in self._aliases if "_guarded" in self.__dict__ else ():
-            if self.algorithm.settings_class.own_spelling(alias) == name:  # the later one holds
+            if self.algorithm.settings_class.own_spelling(alias) == name:  # the last spelling wins
                 super().__setattr__(alias, None)
 
     def _is_allowed(self, name: str, value: object) -> bool:
@@ -100,9 +99,9 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
             if value is NotProvided:
                 continue
             if key in self.algorithm.settings_class.merged_keys:
-                both = (getattr(self, key), value)
-                if all(isinstance(each, dict) and "grid_search" not in each for each in both):
-                    value = both[0] | both[1]
+                old = getattr(self, key)
+                if all(isinstance(d, dict) and "grid_search" not in d for d in (old, value)):
+                    value = old | value
             setattr(self, key, value)
         return self
 
@@ -156,7 +155,7 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
 
 
 class SamplingConfig(RollcastConfig[Any]):
-    """For algorithms that train an actor-critic in an env."""
+    """The config of an algorithm that trains an actor-critic in an env."""
 
     def __init__(self, algo_class: type["RollcastAlgorithm[Any]"]) -> None:
         super().__init__(algo_class)
@@ -168,7 +167,7 @@ class SamplingConfig(RollcastConfig[Any]):
             model_config = {
                 key: value
                 for key, value in dataclasses.asdict(model_config).items()
-                if value != stock[key] or key in _STOCK_MODEL_VALUES_THAT_HOLD
+                if value != stock[key] or key in _RLLIB_DEFAULTS_TO_KEEP
             }
         return super().rl_module(model_config=model_config, **others)
 
@@ -182,7 +181,7 @@ class SamplingConfig(RollcastConfig[Any]):
 
 
 class DatasetConfig(RollcastConfig[SettingsT]):
-    """For algorithms that can read a dataset. It takes RLlib's `input_`, and spaces as objects."""
+    """The config of an algorithm that reads a dataset. It accepts `input_`, and `gym.Space`s."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_guarded" in self.__dict__ and name in spellings.INPUT_KEYS:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class StreamPosition(NamedTuple):
-    """What decides the episodes that a runner's envs begin with."""
+    """The values from which a runner's envs derive their seeds and tasks when they start."""
 
     seed: int
     iteration: int = 0
@@ -47,16 +47,15 @@ class ColumnEnvRunner(EnvRunner):
         self.collector: Collector | None = None
 
     def start(self, worker_index: int, position: StreamPosition) -> None:
-        """Not part of `__init__`, where Ray would report the env's error as the actor's death."""
+        """Build the envs. In `__init__`, Ray would report their errors as the actor's death."""
         settings, spec = self._settings, self._spec
         self.worker_index = worker_index
         rng = seeding.generator(settings.run_seed, seeding.Stream.GLOBALS, worker_index)
         self._globals = seeding.GlobalGenerators(rng)
         device = choose_device(settings.num_gpus_per_env_runner, "num_gpus_per_env_runner")
         with self._globals.active():
-            module: Any = ActorCriticModule.spec(
-                spec, network_builder(spec, settings.run_seed)
-            ).build()
+            build_network = network_builder(spec, settings.run_seed)
+            module: Any = ActorCriticModule.spec(spec, build_network).build()
             self.module = module.to(device)
             envs = make_vector_env(self._recipe, settings, spec, worker_index)
             actor = Actor(spec, module.network)
@@ -64,7 +63,7 @@ class ColumnEnvRunner(EnvRunner):
             self.collector.start(*position)
 
     def reconfigure(self, config: "RollcastConfig[Any]", settings: SamplingSettings) -> None:
-        """Go on with other settings, in the episodes that are under way."""
+        """Use new settings without restarting the running episodes."""
         self.config, self._settings = config, settings
         self._started().settings = settings
 
@@ -82,7 +81,7 @@ class ColumnEnvRunner(EnvRunner):
         return self._started().snapshot()
 
     def restore(self, snapshot: dict[str, Any] | None, position: StreamPosition) -> int:
-        """Go on with the saved episodes. Returns how many had to be restarted instead."""
+        """Continue the saved episodes, and return how many had to be restarted instead."""
         with self._globals.active():
             return self._started().restore(snapshot, *position)
 

@@ -21,7 +21,7 @@ from rollcast.training.sampling import SampleRequest, Sampling
 
 _LEAST_TIMEOUT_S = 15.0
 _FIRST_TIMEOUT_S = 600.0  # until a call has shown how long one takes
-_TIMES_THE_SLOWEST = 10
+_TIMEOUT_PER_SLOWEST_CALL = 10
 _POLL_S = 0.5
 
 
@@ -59,7 +59,7 @@ class EnvRunners(WorkerGroup[ColumnEnvRunner]):
             self[0].reconfigure(config, settings)
 
     def sample(self, request: SampleRequest) -> tuple[list[Any], list[RolloutStats]]:
-        """Remote rollouts come back as references, since only a learner needs their content."""
+        """Sample on each runner. Remote rollouts stay object references until a learner reads."""
         if not self.remote:
             rollout, stats = self[0].sample(request)
             return [rollout], [stats]
@@ -76,7 +76,7 @@ class EnvRunners(WorkerGroup[ColumnEnvRunner]):
         return [[(rollouts[runner], start, stop) for runner, start, stop in own] for own in ranges]
 
     def rllib_group(self) -> Any:
-        """RLlib's `EnvRunnerGroup` of the present runners."""
+        """Return RLlib's `EnvRunnerGroup` around the current runners."""
         if self._rllib_group is None:
             self._rllib_group = ray_private.env_runner_group(self._config, list(self.members))
         return self._rllib_group
@@ -95,7 +95,7 @@ class EnvRunners(WorkerGroup[ColumnEnvRunner]):
         saved_layout = (len(snapshots), state["envs_per_runner"])
         if saved_layout != (len(self), self._settings.num_envs_per_env_runner):
             snapshots, cause = [None] * len(self), "the number of envs has changed"
-        counts = self.foreach_with(snapshots, lambda runner, own: runner.restore(own, position))
+        counts = self.foreach_with(snapshots, lambda runner, saved: runner.restore(saved, position))
         if restarted := sum(counts):
             notices.warning(
                 f"{restarted} of {self._settings.num_envs} episodes in flight were restarted: "
@@ -136,15 +136,15 @@ class EnvRunners(WorkerGroup[ColumnEnvRunner]):
         return [answers[index] for index in sorted(answers)]
 
     def _timeout_s(self, failures: int) -> float:
-        """It doubles for each replacement, in case the env has only become slower."""
+        """Return how long to wait. It doubles at each failure, as the env may just be slower."""
         if self._settings.sample_timeout_s or self._slowest_s is None:
             return self._settings.sample_timeout_s or _FIRST_TIMEOUT_S
-        return max(_TIMES_THE_SLOWEST * self._slowest_s, _LEAST_TIMEOUT_S) * 2.0**failures
+        return max(_TIMEOUT_PER_SLOWEST_CALL * self._slowest_s, _LEAST_TIMEOUT_S) * 2.0**failures
 
-    def _restart(self, index: int, cause: str, times: int) -> Any:
+    def _restart(self, index: int, cause: str, failures: int) -> Any:
         """Replace a runner, and return a reference that is ready once the new one has started."""
         number, limit = self._first_number + index, self._settings.max_num_env_runner_restarts
-        if times > limit:
+        if failures > limit:
             raise GaveUp(
                 f"Env runner {number} {cause}, after {limit} replacements in a row "
                 "(`max_num_env_runner_restarts`). The env is the likely cause."
@@ -154,5 +154,5 @@ class EnvRunners(WorkerGroup[ColumnEnvRunner]):
         notices.warning(f"Env runner {number} {cause}. It is replaced, and its episodes restart.")
         actor = self.replace(index)
         started = actor.start.remote(number, self._position)
-        actor.reconfigure.remote(self._config, self._settings)  # it was built with the first ones
+        actor.reconfigure.remote(self._config, self._settings)  # `replace` uses the initial ones
         return started

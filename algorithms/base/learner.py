@@ -52,7 +52,7 @@ class RollcastLearner(TorchLearner):
     def start(
         self, collectives: Collectives, address: rendezvous.Address | None, weights: ByPolicy
     ) -> None:
-        """Not part of `__init__`, where Ray would report an error as the actor's death."""
+        """Build the trainers. In `__init__`, Ray would report an error as the actor's death."""
         settings = self.config.settings()
         device = runtime.choose_device(settings.num_gpus_per_learner, "num_gpus_per_learner")
         if address:
@@ -67,7 +67,7 @@ class RollcastLearner(TorchLearner):
     def reconfigure(
         self, config: "RollcastConfig[Any]", specs: dict[str, TrainerSpec]
     ) -> list[str]:
-        """Go on with other settings. Returns a notice for each buffer that could not be kept."""
+        """Use new settings. Return a warning for each buffer that could not be kept."""
         weights, states, buffers = self._weights(), self.trainer_states(), self.buffer_states()
         self.config, self._specs = config, specs
         self._build_trainers(self.device)
@@ -99,9 +99,10 @@ class RollcastLearner(TorchLearner):
         metrics: ByPolicy = {}
         with self._reproducibly(seeding.draw_seed(rng)), self._all_policies_or_none():
             for policy_id, trainer in self.trainers.items():
-                own = trainer.update(rollout, request, rng)
-                beside = {key: own.pop(key) for key in list(own) if isinstance(own[key], dict)}
-                metrics |= {**beside, policy_id: own}
+                result = trainer.update(rollout, request, rng)
+                # A nested dict, such as an auxiliary model's metrics, moves up beside the policy's.
+                metrics |= {k: v for k, v in result.items() if isinstance(v, dict)}
+                metrics[policy_id] = {k: v for k, v in result.items() if not isinstance(v, dict)}
         return metrics, {} if rank else self._weights()
 
     @contextlib.contextmanager
@@ -118,7 +119,7 @@ class RollcastLearner(TorchLearner):
 
     @contextlib.contextmanager
     def _all_policies_or_none(self) -> Iterator[None]:
-        """A trainer that fails undoes its own update. This undoes those of the ones before it."""
+        """If a trainer fails, roll back those that updated before it. It rolls itself back."""
         earlier = list(self.trainers.values())[:-1]
         saved = [(read_weights(trainer.network), trainer.state()) for trainer in earlier]
         try:
@@ -138,7 +139,6 @@ class RollcastLearner(TorchLearner):
         return {name: trainer.state() for name, trainer in self.trainers.items()}
 
     def buffer_states(self) -> ByPolicy:
-        """Those of the trainers that have a buffer."""
         states = {name: trainer.buffer_state() for name, trainer in self.trainers.items()}
         return {name: state for name, state in states.items() if state is not None}
 
@@ -156,7 +156,7 @@ class RollcastLearner(TorchLearner):
 
 
 class Learners(WorkerGroup[RollcastLearner]):
-    """All of an algorithm's learners. They hold equal weights, so the first speaks for all."""
+    """The group of learners. Their weights are equal, so only the first one's are read."""
 
     def __init__(
         self,
@@ -173,7 +173,7 @@ class Learners(WorkerGroup[RollcastLearner]):
             one_node = len(set(self.foreach(lambda learner: learner.node_id()))) == 1
             (address,) = self.gather([self[0].open_rendezvous(one_node)])
         ranks = [Collectives(rank, size) for rank in range(size)]
-        self.foreach_with(ranks, lambda learner, own: learner.start(own, address, weights))
+        self.foreach_with(ranks, lambda learner, rank: learner.start(rank, address, weights))
 
     def update(
         self, shards: list[Shard], request: UpdateRequest, return_stats: RunningMeanStd | None
@@ -183,7 +183,7 @@ class Learners(WorkerGroup[RollcastLearner]):
         return self.gather(results)[0]
 
     def reconfigure(self, config: "RollcastConfig[Any]", specs: dict[str, TrainerSpec]) -> None:
-        _tell(self.foreach(lambda learner: learner.reconfigure(config, specs)))
+        _warn_once_each(self.foreach(lambda learner: learner.reconfigure(config, specs)))
 
     def load(self, weights: ByPolicy, states: ByPolicy) -> None:
         self.foreach(lambda learner: learner.load(weights, states))
@@ -193,14 +193,16 @@ class Learners(WorkerGroup[RollcastLearner]):
         return {"trainers": trainers, "buffers": self.foreach(lambda each: each.buffer_states())}
 
     def load_buffers(self, buffers: list[ByPolicy]) -> None:
-        if len(buffers) != len(self):  # each held the steps of its own envs or episodes
+        if len(buffers) != len(self):  # a buffer cannot be shared out among other learners
             buffers = [dict.fromkeys(buffers[0])] * len(self)
-        _tell(self.foreach_with(buffers, lambda learner, own: learner.load_buffers(own)))
+        _warn_once_each(
+            self.foreach_with(buffers, lambda learner, saved: learner.load_buffers(saved))
+        )
 
 
 def _module_spec(config: "RollcastConfig[Any]", specs: dict[str, TrainerSpec]) -> MultiRLModuleSpec:
     module_class = config.algorithm.module_class
-    modules = {name: module_class.spec(own, own.build_network) for name, own in specs.items()}
+    modules = {name: module_class.spec(spec, spec.build_network) for name, spec in specs.items()}
     return MultiRLModuleSpec(rl_module_specs=modules)
 
 
@@ -212,6 +214,6 @@ def _fetch(shard: Shard) -> Rollout:
     return Rollout.side_by_side(parts)
 
 
-def _tell(notices_by_learner: list[list[str]]) -> None:
+def _warn_once_each(notices_by_learner: list[list[str]]) -> None:
     for notice in dict.fromkeys(notice for own in notices_by_learner for notice in own):
         notices.warning("%s", notice)

@@ -1,4 +1,4 @@
-"""What a trial reserves, and whether a cluster can ever hold it."""
+"""The resources that a trial reserves, and checks that a cluster can provide them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ class Placement:
     def check_fits(
         self, nodes: Sequence[Resources], with_main: bool = True, cpu_advice: str = ""
     ) -> None:
-        """Refuse what Ray would wait for without end."""
+        """Raise if the bundles can never be placed on these nodes, as Ray would wait for ever."""
         bundles = self.bundles if with_main else self.bundles[1:]
         for resource, advice in (("GPU", ""), ("CPU", cpu_advice)):
             need = sum(bundle[resource] for bundle in bundles)
@@ -91,14 +91,16 @@ class Placement:
         names = ["num_env_runners", f"{each}_env_runner"] if self.runners else []
         if resource == "GPU" and self.acts_on_gpu and not self.runners:
             names.append(f"{each}_env_runner")
-        names += [*(["num_learners"] if self.learners else []), f"{each}_learner"]
+        if self.learners:
+            names.append("num_learners")
+        names.append(f"{each}_learner")
         if resource == "CPU" and self.main["CPU"]:
             names.append("num_cpus_for_main_process")
         return " or ".join(f"`{name}`" for name in names)
 
 
 def awaited_resources() -> str | None:
-    """What a placement group needs that the cluster's nodes, all together, do not have."""
+    """Describe what a pending placement group needs, if the whole cluster has less than that."""
     supply = ray.cluster_resources()
     for group in ray.util.placement_group_table().values():
         need = {r: sum(b.get(r, 0) for b in group["bundles"].values()) for r in ("CPU", "GPU")}
@@ -124,10 +126,10 @@ def _bins(nodes: Sequence[Resources], resource: str) -> list[float]:
 
 
 def _can_pack(sizes: list[float], bins: list[float]) -> bool:
-    """Best fit, largest first."""
+    """Return whether the sizes fit in the bins, by best-fit decreasing."""
     for size in sorted(filter(None, sizes), reverse=True):
-        roomy = [index for index, free in enumerate(bins) if free + 1e-9 >= size]
-        if not roomy:
+        large_enough = [index for index, free in enumerate(bins) if free + 1e-9 >= size]
+        if not large_enough:
             return False
-        bins[min(roomy, key=bins.__getitem__)] -= size
+        bins[min(large_enough, key=bins.__getitem__)] -= size
     return True

@@ -1,4 +1,4 @@
-"""Every use of Ray's private names, each with its reason. `test_ray_private.py` holds them.
+"""Every use of Ray's private names, each with its reason. `test_ray_private.py` tests them.
 
 RLlib is imported inside the functions, since starting a cluster must not wait for it.
 """
@@ -24,7 +24,7 @@ def _do_nothing(*args: object, **kwargs: object) -> None: ...
 
 @contextlib.contextmanager
 def loopback_only() -> Iterator[None]:
-    """Without this, Ray finds its own address by opening a socket towards a public DNS server.
+    """Keep Ray from finding its own address by opening a socket towards a public DNS server.
 
     The public switch is an environment variable that is read once, when Ray is imported.
     """
@@ -34,7 +34,7 @@ def loopback_only() -> Iterator[None]:
 
 @contextlib.contextmanager
 def no_api_server() -> Iterator[None]:
-    """A head's API server asks cloud metadata addresses, even with usage statistics off."""
+    """Skip the head's API server, which asks cloud metadata addresses even with statistics off."""
     with patching.attribute(node.Node, "start_api_server", _do_nothing):
         yield
 
@@ -74,17 +74,17 @@ def run_ray_start() -> None:
 
 
 def available_cpus() -> int:
-    """Ray's own count, which respects a container's limit, without starting Ray to ask for it."""
+    """Return Ray's CPU count, which respects a container's limit, without starting Ray."""
     return int(utils.get_num_cpus(override_docker_cpu_warning=True))
 
 
 def import_folders_for_workers(folders: list[str]) -> Any:
-    """A job config that gives workers this process's `sys.path`, without a runtime env's delay."""
+    """Return a job config that gives workers this `sys.path`, without a slow runtime env."""
     return ray.job_config.JobConfig(_py_driver_sys_path=folders)
 
 
 def cluster_can_grow() -> bool:
-    """No public call says whether an autoscaler may add nodes."""
+    """Return whether an autoscaler may add nodes, which no public call tells."""
     config = cluster_state.state.get_cluster_config()
     return config is not None and any(group.max_count for group in config.node_group_configs)
 
@@ -98,7 +98,7 @@ def registered_env(name: str) -> Callable[[Any], Any] | None:
 
 
 class AlgorithmInternals:
-    """A mixin for `Algorithm`."""
+    """The parts of `RollcastAlgorithm` that use `Algorithm`'s private names."""
 
     _storage: Any
     _temporary_logdir: tempfile.TemporaryDirectory[str] | None = None
@@ -121,12 +121,12 @@ class AlgorithmInternals:
             self._temporary_logdir.cleanup()
 
     def adopt_trial_info(self, config: object) -> None:
-        """RLlib drops it with the config dict, after which `trial_id` is "default"."""
+        """Keep Tune's trial info. RLlib drops it, after which `trial_id` is "default"."""
         if isinstance(config, dict):
             self._trial_info = config.get(TRIAL_INFO)
 
     def set_tune_counters(self, iterations: int, time_s: float) -> None:
-        """Tune restores these only from its own pickles."""
+        """Restore the counters that Tune itself restores only from its own pickles."""
         self._iteration, self._time_total = iterations, time_s
 
 
@@ -136,12 +136,12 @@ def skip_module_config_warning() -> None:
 
 
 def mark_built(learner: Any, module: Any, device: Any) -> None:
-    """`Learner.build` would also add connectors, torch optimisers and DDP, which go unused."""
+    """Stand in for `Learner.build`, which would add unused connectors, optimisers and DDP."""
     learner._module, learner._device, learner._is_built = module, device, True
 
 
 def env_runner_group(config: Any, runners: Sequence[Any]) -> Any:
-    """RLlib's group around runners that exist already.
+    """Wrap existing runners in RLlib's `EnvRunnerGroup`.
 
     Left to itself it starts a cluster for a local runner, by `ray.put`, and only logs a runner's
     failure to start.
@@ -157,7 +157,7 @@ def env_runner_group(config: Any, runners: Sequence[Any]) -> Any:
 
 
 def learner_group(config: Any, learners: Sequence[Any]) -> Any:
-    """RLlib's group around learners that exist already.
+    """Wrap existing learners in RLlib's `LearnerGroup`.
 
     Left to itself it starts them through Ray Train, whose rendezvous listens on every interface
     and which cannot place a learner in a given bundle.

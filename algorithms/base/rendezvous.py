@@ -16,7 +16,7 @@ _TIMEOUT = datetime.timedelta(minutes=10)
 
 
 class Rendezvous:
-    """Opened by the first learner. Learners on one node meet in a file, and others over TCP.
+    """Where learners find each other: a file on one node, or else a port of the first learner.
 
     torch's TCP store looks its peers up in DNS, which an embedded Ray must not do.
     """

@@ -1,4 +1,4 @@
-"""Rollcast's networks as RLlib `RLModule`s."""
+"""Wrap Rollcast's networks as RLlib `RLModule`s."""
 
 from collections.abc import Callable
 from typing import Any, cast

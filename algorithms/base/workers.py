@@ -16,7 +16,7 @@ from rollcast.errors import InputError, NonFiniteError, WorkerLost
 from rollcast.settings import references
 from rollcast.settings.algorithm import AlgorithmSettings
 
-_PEER_S = 20.0  # Ray takes about this long to give up on a node
+_NODE_DEATH_TIMEOUT_S = 20.0  # Ray takes about this long to give up on a node
 WorkerT = TypeVar("WorkerT")
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
@@ -88,7 +88,7 @@ class WorkerGroup(Generic[WorkerT]):
             for worker in self:
                 shut_down(worker)
         elif ray.is_initialized():
-            # One that is stuck, say on a peer that has failed, is not waited for.
+            # A worker may be stuck on a peer that has failed, so the wait is short.
             with contextlib.suppress(ray.exceptions.RayError):
                 calls: list[Any] = [shut_down(worker) for worker in self]
                 ray.wait([call.reference for call in calls], num_returns=len(calls), timeout=3)
@@ -159,7 +159,7 @@ def _ensure_cluster(placement: Placement) -> None:
 
 
 def bundle_indices(placement: Placement) -> tuple[Iterable[int], Iterable[int]]:
-    """Where the runners and the learners go in the trial's placement group. -1 is anywhere."""
+    """Return the runners' and the learners' indices in the placement group. -1 is any bundle."""
     group = ray.util.get_current_placement_group() if ray.is_initialized() else None
     if group is None or group.bundle_specs != placement.for_tune().bundles:
         return itertools.repeat(-1), itertools.repeat(-1)
@@ -178,7 +178,10 @@ def _wait_for_all(references: list[Any]) -> list[Any]:
             if not any(name in str(error) for name in ("gloo", "NCCL")):
                 raise
             # A learner may notice a peer's death, as a broken connection, before Ray does.
-            others = pending and ray.wait(pending, num_returns=len(pending), timeout=_PEER_S)[0]
+            others = (
+                pending
+                and ray.wait(pending, num_returns=len(pending), timeout=_NODE_DEATH_TIMEOUT_S)[0]
+            )
             for other in others:
                 with contextlib.suppress(ray.exceptions.RayTaskError):
                     result_of(other)

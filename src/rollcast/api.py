@@ -5,6 +5,7 @@ Each function imports what it needs when it runs, so that `--help` waits for nei
 
 import contextlib
 import dataclasses
+import itertools
 import secrets
 import sys
 import time
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from rollcast.sweep.launcher import LaunchResult
     from rollcast.sweep.tune_adapters import Observer
 
-# Given the controller, it returns what is told of each trial's results while they train.
+# Makes the progress display, which is told of each result while the trials train.
 Display = Callable[["SweepController"], contextlib.AbstractContextManager["Observer"]]
 
 
@@ -33,7 +34,7 @@ class TrainResult:
     location: str
     """The run's path or URL, as the caller gave it."""
     controller: "SweepController"
-    """It has the experiment, the trials' records and their ranking."""
+    """The controller has the experiment, the trials' records and their ranking."""
     launch: "LaunchResult"
 
 
@@ -56,7 +57,7 @@ def train(
     cpus: int | None,
     display: Display,
 ) -> TrainResult:
-    """Train a preset or a file. It is checked first, then Ray starts, and then files appear."""
+    """Train a preset or a file. Nothing is written until the checks pass and Ray has started."""
     spec, trial_specs, place = _checked(experiment, overrides, out)
     place.check_writable()
 
@@ -117,7 +118,7 @@ def resume(
             launch = launcher.launch(controller, opened.enter_context(display(controller)))
         else:
             launch = launcher.LaunchResult()
-            controller.finish()  # a kill may have come just before it
+            controller.finish()  # the last launch may have been killed before it did this
             notices.warning("The run has finished. To extend it, raise a limit in `stop`.")
         return TrainResult(str(RunFolder.at(path)), controller, launch)
 
@@ -147,7 +148,7 @@ def resume_job(
     from rollcast.settings.overrides import parse
 
     for keys in parse(overrides):
-        Experiment.check_has(keys)  # now, since every user of the cluster can read a job's command
+        Experiment.check_has(keys)  # here, as a mistyped secret would show in the job's command
     client = JobClient(address)
     return client, client.resume(job_id, overrides)
 
@@ -155,7 +156,7 @@ def resume_job(
 def _checked(
     experiment: str, overrides: "Overrides", out: str | None, is_here: bool = True
 ) -> tuple["ExperimentSpec", list["TrialSpec"], "RunFolder"]:
-    """Refuse whatever can be found wrong before training. `is_here` is false for a job."""
+    """Load an experiment and check it before training. `is_here` is false for a Ray job."""
     from rollcast.experiment import presets, resolve
     from rollcast.storage.locations import is_url
     from rollcast.storage.runs import RunFolder
@@ -182,12 +183,9 @@ def _this_launch() -> dict[str, object]:
 
 
 def _unused_folder(name: str) -> Path:
-    stem, number = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}", 1
-    folder = Path("runs", stem)
-    while folder.exists():
-        number += 1
-        folder = Path("runs", f"{stem}-{number}")
-    return folder
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(Path("runs", each) for each in names if not Path("runs", each).exists())
 
 
 def evaluate(
@@ -227,9 +225,8 @@ def collect(
     from rollcast.evaluation.saved_policy import PolicyEvaluator
 
     seed = secrets.randbits(31) if seed is None else seed
-    return PolicyEvaluator.of(seed=seed, **vars(choice)).collect(
-        out, episodes, explore, random_actions
-    )
+    evaluator = PolicyEvaluator.of(seed=seed, **vars(choice))
+    return evaluator.collect(out, episodes, explore, random_actions)
 
 
 def inspect(path: str, overrides: "Overrides") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Numbers and settings as the terminal and the report show them."""
+"""Format numbers and settings for the terminal and the report."""
 
 import json
 from typing import Any

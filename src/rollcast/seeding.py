@@ -10,7 +10,7 @@ import numpy as np
 
 
 class Stream(enum.IntEnum):
-    """What a stream is for. The numbers decide what a seed means, so they never change."""
+    """The uses of randomness. Changing a number here would change what every seed gives."""
 
     WEIGHTS = 0
     ENV = 1

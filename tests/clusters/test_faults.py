@@ -65,7 +65,7 @@ def test_a_runner_that_dies_or_hangs_is_replaced(build, caplog, number):
 
 @pytest.mark.slow
 def test_a_short_warm_up_does_not_make_a_batch_look_hung(build, monkeypatch):
-    monkeypatch.setattr(env_runner_group, "_LEAST_PATIENCE_S", 0.01)
+    monkeypatch.setattr(env_runner_group, "_LEAST_TIMEOUT_S", 0.01)
     warm_up = {"normalize_observations": True, "normalizer_warmup_steps": 4}
     long = {"train_batch_size_per_learner": 40_000, "minibatch_size": None}
     result = build(env="Pendulum-v1", num_env_runners=1, **warm_up, **long).train()

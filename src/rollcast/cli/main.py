@@ -216,7 +216,7 @@ def presets(name: Annotated[str | None, typer.Argument(help="Print this one.")] 
     from rollcast.experiment import presets
 
     if name:
-        print(presets.path_of(name).read_text(), end="")
+        print(presets.path_of(name).read_text(encoding="utf-8-sig"), end="")
     else:
         printing.pairs(presets.summaries())
 
@@ -226,7 +226,7 @@ app.add_typer(jobs.app, name="jobs")
 
 
 class _ToStderr(logging.Handler):
-    """Each notice once: checking, the driver and every trial may all come upon the same thing."""
+    """Prints each notice once, since the checks, the driver and each trial may repeat it."""
 
     def __init__(self) -> None:
         super().__init__()

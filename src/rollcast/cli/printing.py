@@ -1,4 +1,4 @@
-"""Results on stdout, for people or as JSON."""
+"""Print results on stdout, as text or as JSON."""
 
 import itertools
 import json
@@ -14,19 +14,19 @@ _BAR_WIDTH = 40
 
 
 def as_json(data: dict[str, Any]) -> None:
-    print(json.dumps(_plain(data), indent=2, allow_nan=False))
+    print(json.dumps(_json_safe(data), indent=2, allow_nan=False))
 
 
-def _plain(value: Any) -> Any:
+def _json_safe(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_json_safe(item) for item in value]
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float) and math.isfinite(value):
         return value
-    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+    return _json_safe(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
 def pairs(items: Mapping[str, object]) -> None:
@@ -112,17 +112,10 @@ def _run(run: dict[str, Any]) -> None:
     print()
     score = ExperimentSpec(experiment).default_metric or "episode_return"
     header = ["trial", "status", "phase", "seed", "env steps", score.removeprefix("episode_")]
-    rows = [
-        [
-            t["id"],
-            t["status"],
-            t["phase"],
-            t["seed"],
-            f"{t['env_steps']:,}",
-            number(t.get(score)),
-        ]
-        for t in run["trials"]
-    ]
+    rows = []
+    for trial in run["trials"]:
+        identity = [trial[key] for key in ("id", "status", "phase", "seed")]
+        rows.append([*identity, f"{trial['env_steps']:,}", number(trial.get(score))])
     table(header, rows)
     print()
     ranking(run["ranking"])

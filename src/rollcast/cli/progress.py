@@ -1,7 +1,8 @@
-"""A single run's progress on stderr: redrawn in a terminal, and a line now and then in a log."""
+"""Show progress on stderr: redrawn in a terminal, and as a line now and then in a log."""
 
 import collections
 import datetime
+import itertools
 import sys
 import time
 from typing import Self
@@ -14,12 +15,15 @@ from rich.text import Text
 
 from rollcast.experiment.messages import TrialResult
 from rollcast.experiment.spec import ExperimentSpec
-from rollcast.formatting import number
+from rollcast.formatting import number, parameters
 from rollcast.metrics import EVALUATION_RETURN, TRAINING_RETURN
 from rollcast.storage.history import Row
 from rollcast.storage.records import TrialRecord
+from rollcast.sweep.controller import SweepController
 
 _LINE_INTERVAL_S = 2.0
+_SWEEP_LINE_INTERVAL_S = 10.0
+_MAX_TRIALS_SHOWN = 12
 _RATE_WINDOW = 40  # reports
 _RETURNS = {TRAINING_RETURN: "return", EVALUATION_RETURN: "evaluation"}
 _GROUPS = {
@@ -72,7 +76,7 @@ class ProgressDisplay:
             print(self._summary(), file=sys.stderr)
 
     def _rate(self, name: str) -> float:
-        """Per second of wall time, or of training time until there are two reports."""
+        """Return a counter's rate per second of wall time, or of training time at first."""
         (then, first), (now, last) = self._reports[0], self._reports[-1]
         if last[name] > first[name]:
             return float((last[name] - first[name]) / (now - then))
@@ -105,10 +109,64 @@ class ProgressDisplay:
             table.add_column(overflow="fold")
             table.add_column(justify="right", min_width=9)
         half = (len(cells) + 1) // 2
-        for index, left in enumerate(cells[:half]):
-            table.add_row(*left, *(cells[half + index] if half + index < len(cells) else ()))
+        for left, right in itertools.zip_longest(cells[:half], cells[half:], fillvalue=()):
+            table.add_row(*left, *right)
         return table
 
 
 def _shortened(name: str) -> str:
     return name.replace("default_optimizer_", "").replace("gradients_global", "gradient")
+
+
+class SweepDisplay:
+    """Prints a line for each trial that ends, and shows how far the running ones are."""
+
+    def __init__(self, controller: SweepController) -> None:
+        self._controller = controller
+        self._console = Console(file=sys.stderr, highlight=False)
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._running: dict[str, str] = {}
+        self._printed_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._live.stop()
+
+    def on_result(self, trial: TrialRecord, result: TrialResult) -> None:
+        metric, clock = self._controller.spec.sweep.metric, self._controller.spec.clock
+        position = f"{result.progress[clock]:,} {clock.removeprefix('env_')}"
+        status = f"{position}  {metric} {number(result.score)}"
+        self._running[trial.id] = self._line(trial, status)
+        if trial.status != "RUNNING":
+            del self._running[trial.id]
+        if trial.status == "TERMINATED":
+            verb = "stopped" if trial.ended_by == "scheduler" else "finished"
+            self._print(f"{self._count()}  {self._line(trial, f'{verb} at {status}')}")
+        if self._console.is_terminal:
+            lines = [f"{self._count()} trials", *list(self._running.values())[:_MAX_TRIALS_SHOWN]]
+            self._live.update(Text("\n".join(lines), no_wrap=True), refresh=True)
+        elif time.monotonic() - self._printed_at >= _SWEEP_LINE_INTERVAL_S:
+            self._print(f"{self._count()}  {self._line(trial, f'is at {status}')}")
+
+    def on_failure(self, trial: TrialRecord) -> None:
+        self._running.pop(trial.id, None)
+        if trial.error:
+            self._print(f"{self._count()}  {self._line(trial, 'failed')}\n{trial.error}")
+
+    def _line(self, trial: TrialRecord, what: str) -> str:
+        name = "confirming trial" if trial.phase == "confirm" else "trial"
+        return f"{name} {trial.id} {what}  {parameters(trial.latest_params)}".rstrip()
+
+    def _count(self) -> str:
+        trials = self._controller.trials.values()
+        ended = sum(trial.status in ("TERMINATED", "ERROR") for trial in trials)
+        return f"{ended}/{self._controller.expected_trials}"
+
+    def _print(self, line: str) -> None:
+        self._printed_at = time.monotonic()
+        print(line, file=sys.stderr)

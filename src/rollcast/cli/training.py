@@ -18,8 +18,7 @@ _SETTINGS_SHOWN = 20
 
 
 def display(controller: "SweepController") -> Any:
-    from rollcast.cli.progress import ProgressDisplay
-    from rollcast.cli.sweep_progress import SweepDisplay
+    from rollcast.cli.progress import ProgressDisplay, SweepDisplay
 
     spec = controller.spec
     what = f"{controller.expected_trials} trials of " if spec.is_sweep else ""
@@ -38,9 +37,8 @@ def conclude(result: TrainResult) -> int:
         for trial in failed:
             if spec.is_sweep:
                 cause = str(trial.error).splitlines()[-1]
-                print(
-                    f"error: trial {trial.id} ({parameters(trial.latest_params)}) failed: {cause}"
-                )
+                params = parameters(trial.latest_params)
+                print(f"error: trial {trial.id} ({params}) failed: {cause}")
                 continue
             print(f"error: {trial.error}")
             if latest := controller.run.trial(trial.id).latest_checkpoint():

@@ -1,1 +1,1 @@
-"""Playing episodes with a policy, to score it, record a dataset or make a video."""
+"""Run a policy in an env, to score it, record a dataset or make a video."""

@@ -20,7 +20,7 @@ from rollcast.preprocessing.spec import PolicySpec, layout
 
 # A greedy policy can walk into a wall for ever, in an env where a sampling one would not.
 STEP_LIMIT = 100_000
-MAX_ENVS = 32  # in which one evaluation plays at once
+MAX_ENVS = 32  # the most that one evaluation steps at once
 
 
 def check_fits(policy: Policy | PolicySpec, env: Env, which: str = "The evaluation env") -> None:
@@ -64,13 +64,13 @@ class EnvEpisode:
             raise self._not_finite("observation")
         return features
 
-    def ask(self, episode: Episode, **options: Any) -> Any:
+    def action_from(self, episode: Episode, **options: Any) -> Any:
         """Return the action that `episode` chooses for the current observation."""
         mask = self._read and self._read.separate_mask(self._info, self.steps)
         try:
             return episode.act(self.observation, self.reward, action_mask=mask, **options)
         except InputError:
-            self.features()  # if the env is at fault, this says so
+            self.features()  # raises a clearer error if the env is at fault
             raise
 
     def random_action(self, rng: np.random.Generator) -> Any:
@@ -104,7 +104,7 @@ class EnvEpisode:
 
 
 def seed_of(index: int, seed: int, recipe: EnvRecipe) -> int | None:
-    """Each task's first reset takes a seed, and its later episodes go on in that random stream."""
+    """Return an episode's reset seed: one for each task's first episode, and None afterwards."""
     if 0 < index < len(recipe.settings.tasks):
         return seeding.draw_seed(seeding.generator(seed, seeding.Stream.EVALUATION, index))
     return None if index else seed

@@ -16,12 +16,7 @@ from rollcast.envs.outcomes import Episodes, Outcome
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.errors import InputError
 from rollcast.evaluation import video
-from rollcast.evaluation.episodes import (
-    EnvEpisode,
-    check_fits,
-    play,
-    seed_of,
-)
+from rollcast.evaluation.episodes import EnvEpisode, check_fits, play, seed_of
 from rollcast.nn.custom_encoder import with_code
 from rollcast.policy.policy import Policy, policy_from, read_policy
 from rollcast.preprocessing.observation_reader import ObservationReader
@@ -36,7 +31,7 @@ class PolicyEvaluator:
     folder: Location
     policy: Policy
     recipe: EnvRecipe
-    usual_episodes: int
+    default_episodes: int
     seed: int
     target_return: float | None
     num_envs: int
@@ -79,7 +74,7 @@ class PolicyEvaluator:
     def evaluate(
         self, episodes: int | None, render: bool, video_file: Path | None
     ) -> dict[str, Any]:
-        policy, count = self.policy, episodes or self.usual_episodes
+        policy, count = self.policy, episodes or self.default_episodes
         if video_file:
             video.record(policy, self.recipe, self.seed, video_file, self.target_return)
         num_envs, render_mode = (1, "human") if render else (self.num_envs, None)
@@ -106,9 +101,9 @@ class PolicyEvaluator:
             env.action_space.seed(seeding.draw_seed(rng))
             for index in range(episodes):
                 seed = seed_of(index, self.seed, self.recipe)
-                game = EnvEpisode(env, self.recipe, seed, spec, index)
-                yield self._record(game, env, explore, random_actions, rng)
-                outcomes.append(game.outcome())
+                env_episode = EnvEpisode(env, self.recipe, seed, spec, index)
+                yield self._record(env_episode, env, explore, random_actions, rng)
+                outcomes.append(env_episode.outcome())
 
         with contextlib.closing(self.recipe.make()) as env:
             check_fits(self.policy, env)
@@ -119,29 +114,30 @@ class PolicyEvaluator:
 
     def _record(
         self,
-        game: EnvEpisode,
+        env_episode: EnvEpisode,
         env: Env,
         explore: bool,
         random_actions: float,
         rng: np.random.Generator,
     ) -> writers.Recording:
         episode, rewards = self.policy.start_episode(self.target_return), []
-        observations, actions = [copy.deepcopy(game.observation)], list[Any]()
-        while not game.is_over:
-            action = game.ask(
-                episode, explore=explore, prev_action=actions[-1] if actions else None
-            )
-            actions.append(game.random_action(rng) if rng.random() < random_actions else action)
-            game.step(copy.copy(actions[-1]))  # an env may write to it, and reuse its observation
-            observations.append(copy.deepcopy(game.observation))
-            rewards.append(game.reward)
-        game.features()
-        columns = (
+        observations, actions = [copy.deepcopy(env_episode.observation)], list[Any]()
+        while not env_episode.is_over:
+            previous = actions[-1] if actions else None
+            action = env_episode.action_from(episode, explore=explore, prev_action=previous)
+            if rng.random() < random_actions:
+                action = env_episode.random_action(rng)
+            actions.append(action)
+            env_episode.step(copy.copy(action))  # an env may write to it, and reuse its observation
+            observations.append(copy.deepcopy(env_episode.observation))
+            rewards.append(env_episode.reward)
+        env_episode.features()  # checks the last observation
+        stacked, taken = (
             concatenate(space, items, create_empty_array(space, len(items)))
             for space, items in ((env.observation_space, observations), (env.action_space, actions))
         )
-        stacked, taken = columns
-        return writers.Recording(stacked, np.asarray(taken), np.array(rewards), game.is_terminated)
+        terminated = env_episode.is_terminated
+        return writers.Recording(stacked, np.asarray(taken), np.array(rewards), terminated)
 
     def _outcome(self, played: Episodes) -> dict[str, Any]:
         tasks = {name: played.of_task(name) for name in self.recipe.settings.task_names}

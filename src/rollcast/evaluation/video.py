@@ -19,11 +19,11 @@ from rollcast.storage import atomic
 from rollcast.storage.locations import is_url
 
 _FORMATS = (".mp4", ".gif")
-_LEAST_SIDE = 256  # players blur a smaller picture
+_MIN_SIDE = 256  # video players blur a smaller picture
 
 
 def check(recipe: EnvRecipe) -> None:
-    """Refuse now what would stop a recording later."""
+    """Check that the env can be recorded, so that training does not fail on it later."""
     _require_extra()
     with contextlib.closing(recipe.make(render_mode="rgb_array")) as env:
         env.reset(seed=0)
@@ -40,7 +40,7 @@ def record(policy: Policy, recipe: EnvRecipe, seed: int, file: Path, target: Any
 
     with (
         contextlib.closing(recipe.make(render_mode="rgb_array")) as env,
-        tempfile.TemporaryDirectory() as scratch,  # the writer goes by a suffix, which drafts lack
+        tempfile.TemporaryDirectory() as scratch,  # imageio needs the file's real suffix
     ):
         check_fits(policy, env)
         rate = env.metadata.get("render_fps") or 30
@@ -48,12 +48,10 @@ def record(policy: Policy, recipe: EnvRecipe, seed: int, file: Path, target: Any
         options: dict[str, Any] = {"duration": 1000 / rate, "loop": 0}
         if file.suffix.lower() == ".mp4":
             options = {"fps": rate, "macro_block_size": 1}
-        game, written = (
-            EnvEpisode(env, recipe, seed, policy.actor.reader_spec),
-            Path(scratch, file.name),
-        )
+        env_episode = EnvEpisode(env, recipe, seed, policy.actor.reader_spec)
+        written = Path(scratch, file.name)
         with imageio.get_writer(written, **options) as writer:
-            for frame in _frames(game, policy.start_episode(target), env):
+            for frame in _frames(env_episode, policy.start_episode(target), env):
                 writer.append_data(frame)
         try:
             with atomic.new_file(file) as draft:
@@ -67,12 +65,12 @@ def _require_extra() -> None:
         raise missing_extra("A video", "video")
 
 
-def _frames(game: EnvEpisode, episode: Episode, env: Env) -> Iterator[Any]:
+def _frames(env_episode: EnvEpisode, episode: Episode, env: Env) -> Iterator[Any]:
     while True:
-        frame = picture_of(env, game.name)
-        zoom = max(_LEAST_SIDE // max(frame.shape[:2]), 1)
+        frame = picture_of(env, env_episode.name)
+        zoom = max(_MIN_SIDE // max(frame.shape[:2]), 1)
         frame = frame.repeat(zoom, 0).repeat(zoom, 1)
         yield np.pad(frame, [(0, side % 2) for side in (*frame.shape[:2], 0)], "edge")  # for H.264
-        if game.is_over:
+        if env_episode.is_over:
             return
-        game.step(game.ask(episode))
+        env_episode.step(env_episode.action_from(episode))

@@ -1,1 +1,1 @@
-"""Experiments: from a file to trials under Tune, and reading the results back."""
+"""Read an experiment file, check it, and train one of its trials."""

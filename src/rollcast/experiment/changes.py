@@ -1,4 +1,4 @@
-"""Settings that change mid-run. A group, such as `curiosity` or `optimizer`, does so key by key."""
+"""Apply `changes`, which set settings mid-run. A group such as `optimizer` changes key by key."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,7 @@ def check_can_change(key: str, schema: type[AlgorithmSettings], name: str) -> No
         )
 
 
-def applied(before: AlgorithmSettings, change: dict[str, Any], where: str) -> AlgorithmSettings:
+def apply(before: AlgorithmSettings, change: dict[str, Any], where: str) -> AlgorithmSettings:
     schema, old = type(before), before.as_dict()
     for key in change:
         check_can_change(key, schema, f"{where}.{key}")
@@ -38,7 +38,7 @@ def applied(before: AlgorithmSettings, change: dict[str, Any], where: str) -> Al
 
 
 def as_resolved(change: dict[str, Any], after: AlgorithmSettings) -> dict[str, Any]:
-    """The keys that `change` names, with the values that they came to have."""
+    """Return the keys that `change` sets, with their resolved values from `after`."""
     values = after.as_dict()
     resolved = {own: values[own] for own in map(after.own_spelling, change)}
     for name, given in change.items():
@@ -47,11 +47,11 @@ def as_resolved(change: dict[str, Any], after: AlgorithmSettings) -> dict[str, A
     return resolved
 
 
-def that_set(
+def find_setting(
     changes: list[dict[str, Any]], paths: Iterable[tuple[str, ...]], schema: type[AlgorithmSettings]
 ) -> Iterator[tuple[dict[str, Any], tuple[str, ...]]]:
-    """Each change that sets one of an experiment's `paths`, and where in its `config` it does."""
-    inner = [path[1:] for path in paths if path[:1] == ("config",) != path]
+    """Yield each change that sets one of `paths`, with that key's path in its `config`."""
+    inner = [path[1:] for path in paths if len(path) > 1 and path[0] == "config"]
     places = {path[: 2 if schema.group_at(path[0]) else 1] for path in inner}
     places |= {(other,) for path in inner for other in spellings.other_spellings(path[0])}
     for change, place in itertools.product(changes, sorted(places)):

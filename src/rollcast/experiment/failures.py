@@ -16,13 +16,13 @@ class TrialFailure(Exception):
     """Carries a described failure to the driver, which may be unable to unpickle the original."""
 
     def __init__(self, cause: str, is_bad_input: bool = False, is_loss: bool = False) -> None:
-        """`is_loss`: a process died, so a restart may help."""
+        """`is_loss` means that a process died, so that a restart may help."""
         super().__init__(cause, is_bad_input, is_loss)
         self.description, self.is_bad_input, self.is_loss = cause, is_bad_input, is_loss
 
 
 def describe(error: BaseException) -> str:
-    """One of Rollcast's own errors is its message. Any other gets its traceback."""
+    """Return the message of one of Rollcast's own errors, or the traceback of any other."""
     if isinstance(error, InputError | NonFiniteError | WorkerLost | GaveUp):
         return str(error)
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
@@ -35,7 +35,7 @@ def describe(error: BaseException) -> str:
     frames = list(report.stack)
     is_framework = [any(part in frame.filename for part in _FRAMEWORKS) for frame in frames]
     if not all(is_framework):
-        # Start where the last of the frameworks' frames calls out.
+        # Start at the last call from a framework into the user's code.
         calls_out = [i for i in range(1, len(frames)) if is_framework[i - 1] > is_framework[i]]
         report.stack = traceback.StackSummary.from_list(frames[max(calls_out, default=0) :])
     return "".join(report.format()).strip()

@@ -1,4 +1,4 @@
-"""From an experiment file and overrides to plain values that hold in any folder."""
+"""Read an experiment file, apply the overrides, and make its paths absolute."""
 
 import pkgutil
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def read(file: Location, overrides: Overrides) -> dict[str, Any]:
             values = _translation_for(entry, overrides).translate(entry_values, overrides)
         except InputError as error:
             env = overrides.get(("env",), entry.get("env"))
-            raise InputError("\n".join([*_problems_of_id(env), str(error)])) from None
+            raise InputError("\n".join([*_env_id_errors(env), str(error)])) from None
     else:
         values = overriding.apply(_anchored(_with_data(values), folder), overrides)
     return _anchored(_with_data(values), Path.cwd())
@@ -47,7 +47,7 @@ def _translation_for(entry: dict[str, Any], overrides: Overrides) -> rllib_files
 
 
 def _data_path(path: tuple[str, ...], value: object) -> tuple[str, ...]:
-    """An override's path, with RLlib's names for the dataset turned into `data`."""
+    """Return an override's path, with RLlib's names for the dataset turned into `data`."""
     if path[:2] == ("config", "input_config"):
         return ("data", *path[2:])
     if len(path) == 2 and path[0] == "config" and path[1] in spellings.INPUT_KEYS:
@@ -56,7 +56,7 @@ def _data_path(path: tuple[str, ...], value: object) -> tuple[str, ...]:
 
 
 def _with_data(values: dict[str, Any]) -> dict[str, Any]:
-    """Bring the dataset to `data`, in its long form, from wherever it is named."""
+    """Move the dataset's settings to `data`, as a mapping, from wherever they are written."""
     values, config = dict(values), values.get("config")
     if isinstance(config, dict) and config.get("input") != "sampler":
         config = values["config"] = spellings.with_one_input(config)
@@ -69,8 +69,8 @@ def _with_data(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _problems_of_id(env: object) -> list[str]:
-    """An old file's env is often retired too, and one round of mending should be enough."""
+def _env_id_errors(env: object) -> list[str]:
+    """Check the env id too: an old RLlib file's is often retired, and all errors show at once."""
     from rollcast.envs.recipe import registered
 
     try:
@@ -112,28 +112,28 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     changes: Overrides = {}
     for keys, anchor in anchors:
         if (found := overriding.get(values, keys)) is not None:
-            changes[keys] = _each_name(found, anchor)
+            changes[keys] = _anchor_names(found, anchor)
     return overriding.apply(values, changes)
 
 
-def _each_name(value: Any, anchor: Callable[[str], str]) -> Any:
-    """What has the wrong type passes, for validation to report."""
+def _anchor_names(value: Any, anchor: Callable[[str], str]) -> Any:
+    """Anchor every name in `value`. Values of a wrong type are left for validation to report."""
     if isinstance(value, list):
-        return [_each_name(item, anchor) for item in value]
+        return [_anchor_names(item, anchor) for item in value]
     if isinstance(value, dict):
         named = ("name", "path", *search.LISTED)
-        return {k: _each_name(v, anchor) if k in named else v for k, v in value.items()}
+        return {k: _anchor_names(v, anchor) if k in named else v for k, v in value.items()}
     return anchor(value) if isinstance(value, str) else value
 
 
 def with_carried(
     config: dict[str, Any], source: InitFrom, schema: type[AlgorithmSettings]
 ) -> dict[str, Any]:
-    """`config`, with what it leaves out of the carried sections taken from the source."""
+    """Fill in `config` with the settings that `init_from.carry` takes from the earlier run."""
     saved = POLICY.read(find_policy(source.path))["trained_with"]["settings"]
     saved = user_code.without_consent(saved, schema)
     groups = {key: [key] for key in schema.names()} | keys_by_section(schema)
-    own = set(map(schema.own_spelling, config))
+    given_keys = set(map(schema.own_spelling, config))
     result = dict(config)
     for name in source.carry:
         if name not in groups:
@@ -143,11 +143,11 @@ def with_carried(
                 f"{suggestion(name, groups)}"
             )
         for key in groups[name]:
-            if key == "model" and key in own and isinstance(config[key], dict):
+            if key == "model" and key in given_keys and isinstance(config[key], dict):
                 result[key] = (
                     config[key] if search.is_space(config[key]) else saved[key] | config[key]
                 )
-            elif key in own or (key not in saved and key != name):
+            elif key in given_keys or (key not in saved and key != name):
                 continue
             elif key not in saved or trees.holds_unsaved(saved[key]):
                 raise InputError(f"`init_from.carry`: {source.path} does not store `{key}`.")

@@ -10,7 +10,7 @@ from rollcast.storage.runs import RunFolder, TrialFolder
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrialRequest:
-    """Train one trial from its latest checkpoint on."""
+    """Asks an actor to train one trial, from its latest checkpoint if it has one."""
 
     location: str
     """The run's path or URL."""
@@ -24,7 +24,7 @@ class TrialRequest:
     """The env steps or updates at which to evaluate, save and report, for the scheduler."""
     pause_at: int | None = None
     inherit_at: int | None = None
-    """PBT: at this iteration, the trial first loads the donor's checkpoint from its folder."""
+    """The iteration at which a PBT member loads the donor's checkpoint from its own folder."""
 
     @property
     def run(self) -> RunFolder:

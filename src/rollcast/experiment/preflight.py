@@ -17,16 +17,12 @@ _MOST_ENVS_BUILT = 32
 
 
 def check_all(trial_specs: Sequence[TrialSpec]) -> None:
-    """Check each env and network that the plans hold, once."""
+    """Check each distinct env and network of these trials once."""
     distinct: dict[str, TrialSpec] = {}
     for trial_spec in trial_specs:
-        training = set(keys_by_section(type(trial_spec.settings))["training"])
-        training -= set(trial_spec.settings.checked_on_build)
-        others = {
-            key: value
-            for key, value in trial_spec.settings.as_dict().items()
-            if key not in training
-        }
+        settings = trial_spec.settings
+        ignored = set(keys_by_section(type(settings))["training"]) - set(settings.checked_on_build)
+        others = {key: value for key, value in settings.as_dict().items() if key not in ignored}
         distinct.setdefault(repr(others), trial_spec)
     crashes = []
     checked = list(distinct.values())[:_MOST_ENVS_BUILT]
@@ -35,7 +31,7 @@ def check_all(trial_specs: Sequence[TrialSpec]) -> None:
             check(trial_spec)
         except InputError:
             raise
-        except Exception as crash:  # that of some settings only is a failed trial, not the sweep's
+        except Exception as crash:  # this only fails the sweep if every trial crashes
             crashes.append(crash)
     if len(crashes) == len(checked):
         raise crashes[0]

@@ -10,9 +10,9 @@ _FOLDER = Path(tune_configs.__file__).parent
 
 
 def summaries() -> dict[str, str]:
-    """Each preset's name, and the comment on its first line."""
-    files = sorted(_FOLDER.glob("*.yaml"))
-    return {file.stem: file.read_text().partition("\n")[0].lstrip("# ") for file in files}
+    """Map each preset's name to the comment on its first line."""
+    texts = {f.stem: f.read_text(encoding="utf-8-sig") for f in sorted(_FOLDER.glob("*.yaml"))}
+    return {name: text.partition("\n")[0].lstrip("# ") for name, text in texts.items()}
 
 
 def path_of(name: str) -> Path:
@@ -24,7 +24,7 @@ def path_of(name: str) -> Path:
 
 
 def find_experiment(name: str) -> Location:
-    """A file of that name if there is one, and otherwise a preset."""
+    """Return the file of that name if there is one, and otherwise the preset."""
     file = locate(name)
     if file.is_file() or file.path.is_fifo() or file.path.is_char_device():
         file.refresh()

@@ -1,4 +1,4 @@
-"""Settle everything that an experiment leaves open, once, into the study that is saved."""
+"""Fill in an experiment's defaults and seeds once, to give the `ExperimentSpec` that is saved."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 from rollcast import seeding
 from rollcast.errors import InputError, notices
-from rollcast.experiment import changes as changing
+from rollcast.experiment import changes as mid_run
 from rollcast.experiment import sweep_checks
 from rollcast.experiment.files import read, with_carried
 from rollcast.experiment.spec import ExperimentSpec
@@ -28,16 +28,16 @@ _GRID_POINTS_CHECKED = 500
 def load(
     file: PathOrUrl, overrides: Overrides, is_here: bool = True
 ) -> tuple[ExperimentSpec, list[TrialSpec]]:
-    """Return the study, and plans that between them cover its search spaces.
+    """Return the experiment, and example trials that together cover its search spaces.
 
-    What depends on the machine stays open if the study is to run elsewhere.
+    If `is_here` is false, it will run on another machine, so `compile: auto` is left unresolved.
     """
     file = locate(file)
     folders = [file.path.resolve().parent, Path.cwd()]
     values = read(file, overrides)
     if values.get("stop") is None and values.keys() <= set(Experiment.names()):
         raise InputError("`stop` is required, such as `stop: {env_steps: 100_000}`.")
-    sweep_checks.check_places(values)
+    sweep_checks.check_searched_keys(values)
     values = _with_seeds(_with_metric(_with_carried(_with_mutated_keys(values), folders)))
     draft = ExperimentSpec(values)
     sweep_checks.check_search(draft)
@@ -63,12 +63,12 @@ def load(
 def warn_of_replaced_choices(
     spec: ExperimentSpec, overrides: Overrides, trial_spec: TrialSpec
 ) -> None:
-    """Whoever overrides or searches a preset's key may not know that `changes` sets it too."""
+    """Warn where `changes` will replace a value that the user overrides or searches."""
     if ("changes",) in overrides:
         return
     chosen = [*overrides, *(space.path for space in spec.spaces)]
     changes = spec.values.get("changes", [])
-    for change, place in changing.that_set(changes, chosen, type(trial_spec.settings)):
+    for change, place in mid_run.find_setting(changes, chosen, type(trial_spec.settings)):
         notices.warning(
             "`changes` replaces `config.%s` at %s %s. To drop every change, add `changes=[]`.",
             ".".join(place),
@@ -83,7 +83,8 @@ def _with_carried(values: dict[str, Any], folders: list[Path]) -> dict[str, Any]
         raise InputError("`env` belongs at the top of the experiment, not under `config`.")
     config, source = dict(experiment.config), experiment.init_from
     if source and source.carry:
-        config |= {"env": values["env"]} if values.get("env") else {}
+        if values.get("env"):
+            config["env"] = values["env"]
         config = with_carried(config, source, find_algorithm(experiment, folders)[0].settings_class)
         values = {**values, "env": config.pop("env", None), "init_from": source.path}
         if carried := config.pop("input_config", None):
@@ -111,7 +112,7 @@ def _with_mutated_keys(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_metric(values: dict[str, Any]) -> dict[str, Any]:
-    """Where there is no return, a sweep ranks by an error on held-out episodes."""
+    """Default the sweep's metric to an error on held-out data, if trials earn no return."""
     spec = ExperimentSpec(values)
     if not spec.is_sweep:
         return values
@@ -124,7 +125,7 @@ def _with_metric(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_seeds(values: dict[str, Any]) -> dict[str, Any]:
-    """Whichever seed is given decides the others, so one number repeats the whole sweep."""
+    """Derive the missing seeds from the given one, so one number repeats the whole sweep."""
     config = dict(values["config"])
     seed: Any = config.pop("seed", None)
     seeds = values.get("seeds")
@@ -149,13 +150,12 @@ def _with_seeds(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _template(draft: ExperimentSpec, trial_specs: list[TrialSpec]) -> dict[str, Any]:
-    """The first plan with every default written out, and the search spaces put back."""
+    """Return the first trial with every default written out, and the search spaces put back."""
     values = trial_specs[0].as_dict()
     config = values["config"]
     config["compile"] = _compile_for_all([trial_spec.settings for trial_spec in trial_specs])
-    config["python_path"] = list(
-        dict.fromkeys(f for p in trial_specs for f in p.settings.python_path)
-    )
+    folders = (folder for each in trial_specs for folder in each.settings.python_path)
+    config["python_path"] = list(dict.fromkeys(folders))
     if search.is_space(draft.values.get("env")):
         values["env"] = draft.values["env"]
     if search.has_space(draft.values.get("data")):
@@ -180,10 +180,10 @@ def _template(draft: ExperimentSpec, trial_specs: list[TrialSpec]) -> dict[str, 
     return values | {key: whole_run[key] for key in ("seeds", "sweep", "wandb") if whole_run[key]}
 
 
-def _compile_for_all(each: list[AlgorithmSettings]) -> bool:
-    """If it pays for some trials, unless that would trace a user's code unasked."""
-    may = all(own.compile or math.isfinite(own.updates_to_repay_compiling) for own in each)
-    return may and any(own.compile for own in each)
+def _compile_for_all(trials: list[AlgorithmSettings]) -> bool:
+    """Compile if that pays for some trial, unless it would trace a user's code unasked."""
+    is_allowed = all(t.compile or math.isfinite(t.updates_to_repay_compiling) for t in trials)
+    return is_allowed and any(t.compile for t in trials)
 
 
 def _with_lengths(value: Any, env_steps: int | None) -> Any:

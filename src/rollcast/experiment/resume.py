@@ -1,10 +1,10 @@
-"""Work out what a resumed run does, and refuse what it could not honour."""
+"""Apply a resume's overrides to the saved experiment, and refuse those that cannot work."""
 
 import copy
 import math
 
 from rollcast.errors import InputError, notices
-from rollcast.experiment import changes as changing
+from rollcast.experiment import changes as mid_run
 from rollcast.experiment import preflight, resolve
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec
@@ -22,7 +22,7 @@ _ONLY_AT_THE_START = (
     ("config", "normalizer_warmup_steps"),
     ("config", "model", "log_std_init"),
 )
-_PLACEMENT = (
+_RESOURCE_PREFIXES = (
     "num_cpus_",
     "num_gpus_",
     "num_env_runners",
@@ -38,7 +38,7 @@ _SWEEP_KEYS_THAT_CAN_CHANGE = ("num_samples", "max_concurrent_trials", "time_bud
 def resumed_spec(run: RunFolder, overrides: Overrides) -> tuple[ExperimentSpec, list[TrialSpec]]:
     saved = ExperimentSpec.of(run)
     spec, trial_specs = resolve.load(run.experiment_file, overrides)
-    _refuse_another_search(saved, spec)
+    _check_search_is_unchanged(saved, spec)
     if spec.logs_videos:
         preflight.check_videos(trial_specs[0].settings)
     started = [trial for trial in run.trials() if trial.latest_checkpoint()]
@@ -53,22 +53,24 @@ def resumed_spec(run: RunFolder, overrides: Overrides) -> tuple[ExperimentSpec, 
                 "Start a new run with `init_from`."
             )
     if spec.is_sweep:
-        _refuse_unequal_trials(saved, spec)
+        _check_trials_stay_comparable(saved, spec)
     else:
         spec = _without_overridden_changes(spec, overrides, trial_specs[0])
     for trial in started:
         _check_readable(trial)
     progress = started[0].progress()
     if not spec.is_sweep and overrides and progress and (reached := spec.stop.reached(progress)):
-        spec = ExperimentSpec({**spec.values, "stop": _extended(spec.stop, reached, overrides)})
+        spec = ExperimentSpec(
+            {**spec.values, "stop": _extended_limits(spec.stop, reached, overrides)}
+        )
     if overrides or started[0].record().status != "TERMINATED":
         preflight.check(spec.trial_spec_of(started[0].record()), started[0].latest_checkpoint())
     if spec.stop != saved.stop:
-        _warn_of_a_spent_learning_rate(trial_specs[0], spec.stop)
+        _warn_if_lr_is_zero(trial_specs[0], spec.stop)
     return spec, trial_specs
 
 
-def _warn_of_a_spent_learning_rate(trial_spec: TrialSpec, stop: Stop) -> None:
+def _warn_if_lr_is_zero(trial_spec: TrialSpec, stop: Stop) -> None:
     rate = schedules.schedules_in(trial_spec.phases[-1][1]).get("lr", 0.0)
     end = schedules.end_of(rate)
     if 0 < end < (stop.env_steps or math.inf) and not schedules.value_at(rate, end):
@@ -88,7 +90,7 @@ def _check_readable(trial: TrialFolder) -> None:
         raise InputError(f"{error}{hint}") from None
 
 
-def _refuse_another_search(saved: ExperimentSpec, spec: ExperimentSpec) -> None:
+def _check_search_is_unchanged(saved: ExperimentSpec, spec: ExperimentSpec) -> None:
     changed = [
         s.name for s in saved.spaces + spec.spaces if s not in saved.spaces or s not in spec.spaces
     ]
@@ -112,14 +114,14 @@ def _refuse_another_search(saved: ExperimentSpec, spec: ExperimentSpec) -> None:
         )
 
 
-def _refuse_unequal_trials(saved: ExperimentSpec, spec: ExperimentSpec) -> None:
-    """Old and new trials are ranked together, so only where they run may differ."""
+def _check_trials_stay_comparable(saved: ExperimentSpec, spec: ExperimentSpec) -> None:
+    """Allow only changes of resources in a sweep, as old and new trials are ranked together."""
     before, after = saved.values["config"], spec.values["config"]
     changed = [key for key in ("env", "changes") if saved.values.get(key) != spec.values.get(key)]
     changed += [
         f"config.{key}"
         for key in {**before, **after}
-        if before.get(key) != after.get(key) and not key.startswith(_PLACEMENT)
+        if before.get(key) != after.get(key) and not key.startswith(_RESOURCE_PREFIXES)
     ]
     if changed:
         raise InputError(
@@ -137,21 +139,20 @@ def _refuse_unequal_trials(saved: ExperimentSpec, spec: ExperimentSpec) -> None:
 def _without_overridden_changes(
     spec: ExperimentSpec, overrides: Overrides, trial_spec: TrialSpec
 ) -> ExperimentSpec:
-    """An override is to act now, and an entry in `changes` would hide it."""
+    """Drop the entries of `changes` that would replace an override's value."""
     changes, hidden = copy.deepcopy(spec.values.get("changes", [])), set()
-    for change, place in changing.that_set(changes, overrides, type(trial_spec.settings)):
+    for change, place in mid_run.find_setting(changes, overrides, type(trial_spec.settings)):
         del overriding.get(change["config"], place[:-1])[place[-1]]
         hidden.add(".".join(place))
     if not hidden or ("changes",) in overrides:
         return spec
     notices.warning("`changes` no longer sets what you override: %s.", ", ".join(sorted(hidden)))
-    return ExperimentSpec(
-        {**spec.values, "changes": [change for change in changes if change["config"]]}
-    )
+    remaining = [change for change in changes if change["config"]]
+    return ExperimentSpec({**spec.values, "changes": remaining})
 
 
-def _extended(stop: Stop, reached: list[str], overrides: Overrides) -> dict[str, float]:
-    """Raising one limit asks for more training, so the others that are already met give way."""
+def _extended_limits(stop: Stop, reached: list[str], overrides: Overrides) -> dict[str, float]:
+    """Return the limits without those already reached, if the overrides raise another."""
     if all(path[0] == "wandb" for path in overrides):
         return stop.limits()
     raised = [name for name in stop.limits() if {("stop", name), ("stop",)} & overrides.keys()]

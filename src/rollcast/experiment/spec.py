@@ -1,7 +1,4 @@
-"""A whole experiment: a template with search spaces, from which each trial's plan is made.
-
-A single run is a study with no spaces and one trial.
-"""
+"""An experiment with its search spaces. A single run is one with no spaces and one trial."""
 
 import dataclasses
 import functools
@@ -33,7 +30,7 @@ class ExperimentSpec:
 
     @classmethod
     def of(cls, run: RunFolder) -> "ExperimentSpec":
-        """As it was saved. Reading it imports none of the user's code."""
+        """Read a run's saved experiment, without importing any of the user's code."""
         return cls(yaml_io.load(run.experiment_file.path, str(run.experiment_file)))
 
     @functools.cached_property
@@ -67,7 +64,7 @@ class ExperimentSpec:
 
     @property
     def default_metric(self) -> str | None:
-        """The error metric that stands in for the return, where trials earn none."""
+        """The error metric to rank by if trials earn no return, and otherwise None."""
         return self.description.default_metric(has_env=self.values.get("env") is not None)
 
     @property
@@ -104,25 +101,24 @@ class ExperimentSpec:
 
     @property
     def clock(self) -> Clock:
-        """What schedulers and `changes` count."""
+        """The unit that schedulers and `changes` count in: env steps or updates."""
         return self.description.settings_class.clock
 
     @functools.cached_property
     def budget(self) -> int | None:
-        """A trial's length on the clock, as far as `stop` tells."""
+        """A trial's length in env steps or updates, if `stop` determines it."""
         stated: int | None = getattr(self.stop, self.clock)
         if stated or not self.stop.iterations:
             return stated
-        return (
-            self.stop.iterations * self.trial_spec(next(self.extremes())).settings.iteration_length
-        )
+        settings = self.trial_spec(next(self.extremes())).settings
+        return self.stop.iterations * settings.iteration_length
 
     @functools.cached_property
     def milestones(self) -> list[int]:
         return [] if self.sweep.scheduler == "none" else self.sweep.milestones(self.budget or 0)
 
     def extremes(self) -> Iterator[Params]:
-        """Settings that between them try every listed value and both ends of every range."""
+        """Yield params that together try every listed value and both ends of every range."""
         first = {space.name: space.extremes()[0] for space in self.spaces}
         yield first
         for space in self.spaces:

@@ -1,4 +1,4 @@
-"""Sweeps that cannot work, refused before their first trial."""
+"""Refuse a sweep that cannot work, before its first trial."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from rollcast.settings.sweep import MAX_TRIALS
 _MAX_MILESTONES = 10_000
 
 
-def check_places(values: dict[str, Any]) -> None:
+def check_searched_keys(values: dict[str, Any]) -> None:
     for space in search.find(values):
         is_mutation = space.path[:2] == ("sweep", "mutations")
         in_config = space.path[:1] in (("config",), ("data",)) and len(space.path) > 1
@@ -33,8 +33,10 @@ def check_search(spec: ExperimentSpec) -> None:
     trials += sweep.confirm.top * sweep.confirm.seeds if sweep.confirm else 0
     if trials > MAX_TRIALS:
         sizes = [f"`{space.name}` ({len(space.arguments)})" for space in spec.grid]
-        sizes += [f"`sweep.num_samples` ({sweep.num_samples})"] * (sweep.num_samples > 1)
-        sizes += [f"`seeds` ({len(seeds)})"] * bool(seeds)
+        if sweep.num_samples > 1:
+            sizes.append(f"`sweep.num_samples` ({sweep.num_samples})")
+        if seeds:
+            sizes.append(f"`seeds` ({len(seeds)})")
         raise InputError(
             f"The sweep has {trials:,} trials, and the limit is {MAX_TRIALS:,}: "
             f"{' × '.join(sizes) or '`sweep.confirm`'}."

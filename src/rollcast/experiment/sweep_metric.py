@@ -13,7 +13,7 @@ _SHORT_NAMES = {
 
 
 def rankable(trial: TrialSpec) -> list[str]:
-    """The metrics that this trial is known to report."""
+    """Return the metrics that this trial is known to report."""
     settings = trial.settings
     evaluated = metrics.episode_keys(settings.evaluation_env()) if settings.evaluates else []
     return [
@@ -28,7 +28,7 @@ def rankable(trial: TrialSpec) -> list[str]:
 
 
 def key_of(metric: str, trial: TrialSpec) -> str:
-    """The history's key for `metric`. A key's last part will do, and evaluation comes first."""
+    """Return the full key of `metric`. Its last part is enough, and evaluation's goes first."""
     keys = rankable(trial)
     names = {key.rpartition("/")[2]: key for key in reversed(keys)} | {key: key for key in keys}
     names |= {name: key for name, key in _SHORT_NAMES.items() if key in keys}

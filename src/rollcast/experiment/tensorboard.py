@@ -1,4 +1,4 @@
-"""A trial's metrics as TensorBoard events, on an env-step axis."""
+"""Write a trial's metrics as TensorBoard events, on an env-step axis."""
 
 import time
 
@@ -12,7 +12,7 @@ from rollcast.storage.runs import TrialFolder
 
 class EventFile:
     def __init__(self, folder: TrialFolder, iteration: int, rewound: History | None) -> None:
-        """After a rewind the events start over from the history, so that no step is there twice."""
+        """If a resume cut the history to `rewound`, rewrite the events so that none repeats."""
         if rewound:
             folder.remove_event_files()
         name = f"events.out.tfevents.{int(time.time())}.{iteration:06d}"

@@ -6,10 +6,9 @@ import time
 from typing import TYPE_CHECKING, Any, Literal
 
 from rollcast.errors import InputError, suggestion
-from rollcast.experiment.algorithm_lookup import algorithm_class
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.tensorboard import EventFile
-from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.experiment.trial_spec import TrialSpec, algorithm_class
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.history import flatten
 from rollcast.storage.runs import StopRequest
@@ -37,7 +36,7 @@ class Trial:
     def __init__(
         self, request: TrialRequest, paused: "RollcastAlgorithm[Any] | None" = None
     ) -> None:
-        """`paused` is this trial's algorithm from `detach`, to go on with in place of a new one."""
+        """`paused` is this trial's algorithm from `detach`, to reuse in place of a new one."""
         self._request = request
         self._folder = folder = request.folder
         self._stop_request = StopRequest(request.run)
@@ -67,7 +66,7 @@ class Trial:
             workers.pop_all()
         self._latest = folder.history.latest()
         self._best = max(folder.scores().values(), default=-math.inf)
-        self._saved = (iteration, time.monotonic())
+        self._saved_iteration, self._saved_at = iteration, time.monotonic()
 
     def run_for(self, seconds: float) -> TrialResult:
         """Train for at least that long, but return at once at a milestone or at the end."""
@@ -77,9 +76,8 @@ class Trial:
             passed = self.iterate()
         if state != "training":
             self._save()
-        return TrialResult(
-            state, self._progress, self._latest, self._latest.get(self._request.metric), passed
-        )
+        score = self._latest.get(self._request.metric)
+        return TrialResult(state, self._progress, self._latest, score, passed)
 
     def iterate(self) -> list[int]:
         """Run one iteration, and return the milestones that it passed."""
@@ -101,8 +99,8 @@ class Trial:
         self._events.add(row)
         self._latest = self._latest | row
         metric = self._request.metric
-        is_waiting = row.get(f"{metric.rpartition('/')[0]}/num_updates") == 0
-        if metric.startswith("learners/") and metric not in row and not is_waiting:
+        has_not_updated = row.get(f"{metric.rpartition('/')[0]}/num_updates") == 0
+        if metric.startswith("learners/") and metric not in row and not has_not_updated:
             raise InputError(
                 f"`sweep.metric`: trials report no `{metric}`.{suggestion(metric, row)}"
             )
@@ -138,18 +136,18 @@ class Trial:
 
     def _save(self) -> None:
         folder = self._folder
-        if self.algorithm.iteration == self._saved[0]:
+        if self.algorithm.iteration == self._saved_iteration:
             return
         checkpoint = Checkpoint(**self.algorithm.get_state())
         folder.add_checkpoint(checkpoint, self._spec.experiment.checkpoint.keep_best)
         self._best = max(folder.scores().values(), default=-math.inf)
-        self._saved = (self.algorithm.iteration, time.monotonic())
+        self._saved_iteration, self._saved_at = self.algorithm.iteration, time.monotonic()
 
     def _checkpoint_is_due(self) -> bool:
-        policy, score = self._spec.experiment.checkpoint, self.algorithm.progress.episode_return
-        is_record = self._evaluates and score is not None and score > self._best
+        settings, score = self._spec.experiment.checkpoint, self.algorithm.progress.episode_return
+        is_best = self._evaluates and score is not None and score > self._best
         return (
-            self.algorithm.iteration % policy.interval == 0
-            or time.monotonic() - self._saved[1] >= policy.interval_s
-            or (is_record and policy.keep_best > 0)
+            self.algorithm.iteration % settings.interval == 0
+            or time.monotonic() - self._saved_at >= settings.interval_s
+            or (is_best and settings.keep_best > 0)
         )

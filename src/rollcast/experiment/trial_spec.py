@@ -1,18 +1,22 @@
-"""One trial's experiment, with nothing left open."""
+"""One trial's settings, with defaults filled in and no search spaces, and its algorithm."""
 
 import dataclasses
+import pkgutil
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollcast import registry
 from rollcast.algorithms.description import AlgorithmDescription
-from rollcast.errors import InputError
-from rollcast.experiment import changes as changing
-from rollcast.experiment.algorithm_lookup import description_of
+from rollcast.errors import InputError, suggestion
+from rollcast.experiment import changes as mid_run
 from rollcast.settings import references, shipped, user_code
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.data import DataSettings
 from rollcast.settings.experiment import Experiment
+
+if TYPE_CHECKING:
+    from rollcast.algorithms.base.algorithm import RollcastAlgorithm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,11 +24,11 @@ class TrialSpec:
     experiment: Experiment
     description: AlgorithmDescription
     phases: list[tuple[int, AlgorithmSettings]]
-    """The settings from each point of the algorithm's clock on. `changes` add to the first."""
+    """Pairs of (env step or update, settings from then on). Each of `changes` adds one."""
 
     @classmethod
     def resolve(cls, values: dict[str, Any], folders: list[Path]) -> "TrialSpec":
-        """Validate, and fill in what is left to the run. `folders` may hold the user's code."""
+        """Validate the values and fill in defaults. `folders` may hold the user's code."""
         experiment = Experiment.parse(values)
         description, algorithm_path = find_algorithm(experiment, folders)
         schema = description.settings_class
@@ -51,9 +55,9 @@ class TrialSpec:
             where, before = f"changes.{index}.config", phases[-1][1]
             if change.as_dict().keys() != {schema.clock, "config"}:
                 raise InputError(f"`changes.{index}` should have `{schema.clock}` and `config`.")
-            after = changing.applied(before, change.config, where).resolved(length)
+            after = mid_run.apply(before, change.config, where).resolved(length)
             phases.append((change.at, after))
-            changes.append(change.replace(config=changing.as_resolved(change.config, after)))
+            changes.append(change.replace(config=mid_run.as_resolved(change.config, after)))
         return cls(experiment.model_copy(update={"changes": changes}), description, phases)
 
     @property
@@ -69,7 +73,7 @@ class TrialSpec:
         return shipped.located(source.path) if source else None
 
     def as_dict(self) -> dict[str, Any]:
-        """In the layout of an experiment file."""
+        """Return the trial in the layout of an experiment file."""
         config = self.settings.as_dict()
         values = {**self.experiment.as_dict(), "env": config.pop("env"), "config": config}
         values["data"] = config.pop("input_config", None)
@@ -82,7 +86,30 @@ def find_algorithm(
     experiment: Experiment, folders: list[Path]
 ) -> tuple[AlgorithmDescription, list[str]]:
     """Return the algorithm's description, and those of `folders` that its module needs."""
+    if experiment.run in registry.BUILT_IN:  # this spares the import of RLlib
+        return registry.describe(experiment.run), []
     given = experiment.config.get("python_path")
     given = [str(folder) for folder in given] if isinstance(given, list) else []
     found = references.import_folders([experiment.run], folders)
-    return description_of(experiment.run, given + found), found
+    return algorithm_class(experiment.run, given + found).description, found
+
+
+def algorithm_class(run: str, python_path: Sequence[str]) -> type["RollcastAlgorithm[Any]"]:
+    from rollcast.algorithms.base.algorithm import RollcastAlgorithm
+
+    names = registry.BUILT_IN
+    if run in names:
+        found = pkgutil.resolve_name(registry.describe(run).algorithm_class)
+    elif references.split(run)[0]:
+        found = references.load(run, python_path)
+    else:
+        raise InputError(
+            f"`run: {run}` is not an algorithm. Give {', '.join(names)} or "
+            f"`my_algo.py:MyAlgo`.{suggestion(run.upper(), names) or suggestion(run, names)}"
+        )
+    # A saved run is read without the user's code, which assumes one source of experience.
+    if not (isinstance(found, type) and issubclass(found, RollcastAlgorithm)) or (
+        run not in names and found.description.source == "both"
+    ):
+        raise InputError(f"`{run}` is not a subclass of rollcast.algorithms.OnPolicyAlgorithm.")
+    return found

@@ -1,4 +1,4 @@
-"""What a job takes along: Rollcast itself, the user's code, and small datasets."""
+"""The files that are uploaded with a job: Rollcast, the user's code and small datasets."""
 
 import collections
 import dataclasses
@@ -22,7 +22,7 @@ from rollcast.storage.runs import find_policy
 
 UPLOAD_LIMIT = 100 << 20  # that of Ray's dashboard
 SMALL_DATASET = 50 << 20
-_NEVER = ("__pycache__", "node_modules", "wandb", "runs")
+_SKIPPED_FOLDERS = ("__pycache__", "node_modules", "wandb", "runs")
 _SECRET_FILES = (
     "RAY_AUTH_TOKEN_PATH",
     "AWS_SHARED_CREDENTIALS_FILE",
@@ -40,24 +40,22 @@ class JobBundle:
 
     @classmethod
     def of(cls, trial_specs: Sequence[TrialSpec], secret: str | None) -> "JobBundle":
-        """The local folders and files that trials of these plans would read."""
+        """List the local folders and files that these trials would read."""
         paths, left_out = list[str](), [glob.escape(secret)] if secret else []
-        for trial_spec in trial_specs:
-            for name in (trial_spec.experiment.run, *user_code.named_in(trial_spec.settings)):
+        for trial in trial_specs:
+            settings = trial.settings
+            for name in (trial.experiment.run, *user_code.named_in(settings)):
                 if (source := references.split(name)[0]).endswith(".py"):
                     paths += [str(Path(source).parent), source]
-            paths += trial_spec.settings.python_path
-            if isinstance(trial_spec.settings, OfflineDataSettings):
-                local = [
-                    path for path in trial_spec.settings.input_config.paths if not is_url(path)
-                ]
-                small = _small_data(local)
-                paths, left_out = paths + small, left_out + ([] if small else local)
-            paths += [
-                path for path in user_code.policies_in(trial_spec.settings) if not is_url(path)
-            ]
-            if trial_spec.initial_weights and not is_url(trial_spec.initial_weights):
-                paths.append(trial_spec.initial_weights)
+            paths += settings.python_path
+            if isinstance(settings, OfflineDataSettings):
+                local = [path for path in settings.input_config.paths if not is_url(path)]
+                if small := _small_data(local):
+                    paths += small
+                else:
+                    left_out += local
+            policies = [*user_code.policies_in(settings), trial.initial_weights]
+            paths += [path for path in policies if path and not is_url(path)]
         return cls(list(dict.fromkeys(paths)), list(dict.fromkeys(left_out)))
 
     def pack(self, folder: Path) -> None:
@@ -96,13 +94,14 @@ def _small_data(local: list[str]) -> list[str]:
         return [source.name for source in found]
     notices.warning(
         "The dataset is over %d MB and is not shipped. Every node must see it at %s.",
-        *(SMALL_DATASET >> 20, local[0]),
+        SMALL_DATASET >> 20,
+        local[0],
     )
     return []
 
 
 def _files_in(top: Path, left_out: Container[Path]) -> Iterator[Path]:
-    """Without what is hidden or in a .gitignore, and without virtual envs and runs."""
+    """Yield the files under `top`, except hidden and git-ignored ones, virtual envs and runs."""
     if top.is_file():
         yield top
     seen, rules = set(), dict[Path, GitIgnoreSpec]()
@@ -123,8 +122,9 @@ def _files_in(top: Path, left_out: Container[Path]) -> Iterator[Path]:
             continue
         seen.add(here.resolve())
         if (ignored := here / ".gitignore").is_file():
-            rules[here] = GitIgnoreSpec.from_lines(ignored.read_text(errors="replace").splitlines())
-        folders[:] = [f for f in folders if f not in _NEVER and is_wanted(here / f, "/")]
+            text = ignored.read_text(encoding="utf-8-sig", errors="replace")
+            rules[here] = GitIgnoreSpec.from_lines(text.splitlines())
+        folders[:] = [f for f in folders if f not in _SKIPPED_FOLDERS and is_wanted(here / f, "/")]
         files = (here / name for name in names if not name.endswith(".env"))
         yield from (file for file in files if file.is_file() and is_wanted(file, ""))
 
@@ -134,9 +134,7 @@ def _check_size(folder_of: dict[Path, Path]) -> None:
     for file, folder in folder_of.items():
         sizes[folder] += file.stat().st_size
     if sizes.total() > UPLOAD_LIMIT:
-        biggest = ", ".join(
-            f"{path} ({size / 2**20:.0f} MB)" for path, size in sizes.most_common(3)
-        )
+        biggest = ", ".join(f"{path} ({n / 2**20:.0f} MB)" for path, n in sizes.most_common(3))
         raise InputError(
             f"The upload is {sizes.total() / 2**20:.0f} MB, and Ray's limit is "
             f"{UPLOAD_LIMIT >> 20} MB. The biggest folders are {biggest}."

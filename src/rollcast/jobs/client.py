@@ -33,7 +33,7 @@ class JobClient:
         self.url = url = _url_of(address or os.environ.get("RAY_API_SERVER_ADDRESS"))
         token = _token()
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        with self._reaching():  # Ray's client would wait without a limit
+        with self._as_input_errors():  # Ray's client would wait without a limit
             answer = requests.get(f"{url}/api/version", headers=headers, timeout=5)
         if answer.status_code in (401, 403):
             raise InputError(
@@ -43,7 +43,7 @@ class JobClient:
         if not answer.ok or "ray_version" not in answer.text:
             raise InputError(f"{url} is not a Ray dashboard: it answers {answer.status_code}.")
         logging.getLogger("ray.dashboard").setLevel(logging.ERROR)
-        with self._reaching(), contextlib.ExitStack() as stack:
+        with self._as_input_errors(), contextlib.ExitStack() as stack:
             for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # these would override `url`
                 if name in os.environ:
                     stack.callback(os.environ.__setitem__, name, os.environ.pop(name))
@@ -53,7 +53,7 @@ class JobClient:
         return self._submit(["train", _EXPERIMENT, "--out", out], out, bundle, experiment_yaml)
 
     def resume(self, job_id: str, overrides: Sequence[str]) -> str:
-        """Ship the same folders again, as they are now."""
+        """Submit a job that resumes this one's run, with the same folders uploaded afresh."""
         job = self._details(job_id)
         if not job.status.is_terminal():
             raise InputError(f"The job {job_id} is still {job.status.value.lower()}.")
@@ -66,7 +66,7 @@ class JobClient:
             bundle.pack(Path(folder))
             Path(folder, _EXPERIMENT).write_text(yaml)
             words = ["exec", "python", "-m", "rollcast", *command, "--address", "auto"]
-            with self._reaching():
+            with self._as_input_errors():
                 return self._client.submit_job(
                     entrypoint=shlex.join(words),
                     submission_id=f"rollcast-{secrets.token_hex(4)}",
@@ -75,19 +75,19 @@ class JobClient:
                 )
 
     def all(self) -> list[dict[str, Any]]:
-        with self._reaching():
+        with self._as_input_errors():
             jobs = [job for job in self._client.list_jobs() if "shipped" in (job.metadata or {})]
-        return [_described(job) for job in sorted(jobs, key=lambda job: job.start_time or 0)]
+        return [_describe(job) for job in sorted(jobs, key=lambda job: job.start_time or 0)]
 
     def status(self, job_id: str) -> dict[str, Any]:
-        return _described(self._details(job_id))
+        return _describe(self._details(job_id))
 
     def logs(self, job_id: str, follow: bool) -> Iterator[str]:
-        """What the job has printed, and with `follow` what it goes on to print."""
+        """Yield the job's output so far, and with `follow` the rest until it ends."""
         shown = 0
         while True:
             is_over = self._details(job_id).status.is_terminal()
-            with self._reaching():
+            with self._as_input_errors():
                 text = self._client.get_job_logs(job_id)
             yield text[shown:]
             shown = len(text)
@@ -96,15 +96,15 @@ class JobClient:
             time.sleep(_POLL_S + shown / 1e6)  # each call brings the whole log
 
     def stop(self, job_id: str) -> None:
-        """Returns once the job has saved and ended."""
+        """Stop a job, and wait until it has saved and ended."""
         self._details(job_id)
-        with self._reaching():
+        with self._as_input_errors():
             self._client.stop_job(job_id)
         while not self._details(job_id).status.is_terminal():
             time.sleep(_POLL_S)
 
     def _details(self, job_id: str) -> JobDetails:
-        with self._reaching():
+        with self._as_input_errors():
             try:
                 job = self._client.get_job_info(urllib.parse.quote(job_id, safe=""))
             except RuntimeError as error:
@@ -116,7 +116,7 @@ class JobClient:
         return job
 
     @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _as_input_errors(self) -> Iterator[None]:
         try:
             yield
         except (requests.RequestException, ConnectionError):
@@ -126,7 +126,7 @@ class JobClient:
             raise InputError(f"The cluster at {self.url} refused the request: {cause}") from None
 
 
-def _described(job: JobDetails) -> dict[str, Any]:
+def _describe(job: JobDetails) -> dict[str, Any]:
     ends = {JobStatus.SUCCEEDED: 0, JobStatus.STOPPED: _STOPPED, JobStatus.FAILED: 1}
     own_code = job.status == JobStatus.FAILED and job.driver_exit_code in (2, _STOPPED)
     started = datetime.datetime.fromtimestamp((job.start_time or 0) / 1000).astimezone()
@@ -143,12 +143,8 @@ def _described(job: JobDetails) -> dict[str, Any]:
 def _url_of(address: str | None) -> str:
     with contextlib.suppress(ValueError):
         parts = urllib.parse.urlsplit(address or "")
-        if (
-            parts.scheme in ("http", "https")
-            and parts.hostname
-            and parts.port != 0
-            and not parts.username
-        ):
+        is_http = parts.scheme in ("http", "https")
+        if is_http and parts.hostname and parts.port != 0 and not parts.username:
             return parts.geturl().rstrip("/")
     raise InputError(
         "Give the URL of the cluster's dashboard, like http://127.0.0.1:8265, with no password in "
@@ -157,15 +153,14 @@ def _url_of(address: str | None) -> str:
 
 
 def _token() -> str | None:
-    """From where Ray itself looks."""
+    """Read the auth token from the places where Ray looks for it."""
     if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
         return None  # such a cluster refuses a request that has one
-    named = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    token, named = os.environ.get("RAY_AUTH_TOKEN", ""), os.environ.get("RAY_AUTH_TOKEN_PATH")
     file = Path(named or "~/.ray/auth_token").expanduser()
     try:
-        token = os.environ.get("RAY_AUTH_TOKEN") or (
-            file.read_text() if named or file.exists() else ""
-        )
+        if not token and (named or file.exists()):
+            token = file.read_text(encoding="utf-8-sig")
     except (OSError, ValueError):
         raise InputError(f"Cannot read Ray's token from {file}.") from None
     if not (token.strip().isascii() and token.strip().isprintable()):

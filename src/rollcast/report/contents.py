@@ -1,4 +1,4 @@
-"""What the report shows of a run, read without running any of the user's code."""
+"""Read what the report shows of a run, without running any of the user's code."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from rollcast.sweep.ranking import RankedSetting, Ranking
 @dataclasses.dataclass(frozen=True)
 class Curve:
     steps: Array
-    """On the study's clock."""
+    """Env steps or updates, whichever the algorithm counts."""
     time_s: Array
     values: Array
 
@@ -59,7 +59,7 @@ class RunContents:
         return [trial for trial in self.trials if trial.phase == "search"]
 
     def example(self) -> dict[str, Any] | None:
-        """A held-out episode, beside what the best dynamics model predicts of it."""
+        """Return a held-out episode and the best model's predictions, if the run has no policy."""
         if self.spec.description.policy_class:
             return None
         for trial in self.run.ranked_trials():

@@ -1,4 +1,4 @@
-"""What a dataset holds, as plain data."""
+"""Summarise a dataset as plain data, for `rollcast inspect`."""
 
 from typing import Any
 
@@ -26,19 +26,19 @@ def describe(path: str, overrides: overriding.Overrides) -> dict[str, Any]:
     values = overriding.apply({"data": {"paths": [path]}}, overrides)["data"]
     dataset = Dataset.open(DataSettings.parse(values, "data"))
     summaries = {name: episodes.summary for name, episodes in dataset.policies.items()}
-    policies = {name: _figures([own]) | _spaces(own) for name, own in summaries.items()}
+    policies = {name: _statistics([own]) | _spaces(own) for name, own in summaries.items()}
+    first, *others = policies.values()
+    overall = _statistics(list(summaries.values())) if others else first
     return {
         "kind": "dataset",
         "files": dataset.files,
         "formats": dataset.formats,
-        **(
-            next(iter(policies.values())) if len(policies) == 1 else _figures([*summaries.values()])
-        ),
+        **overall,
         "policies": policies,
     }
 
 
-def _figures(summaries: list[Summary]) -> dict[str, Any]:
+def _statistics(summaries: list[Summary]) -> dict[str, Any]:
     lengths, returns, terminated = (
         np.concatenate([getattr(summary, name) for summary in summaries])
         for name in ("lengths", "returns", "terminated")

@@ -1,4 +1,4 @@
-"""The report's figures. Each is returned as the address of an embedded SVG image."""
+"""Draw the report's figures. Each is returned as a data URL of an SVG image."""
 
 import base64
 import contextlib
@@ -49,15 +49,14 @@ def color(index: int) -> str:
 
 
 def learning_curves(groups: Sequence[Sequence[Curve]], runs: Sequence[RunContents]) -> str | None:
-    """A line for each group's interquartile mean, in a band from its lowest to its highest seed."""
+    """Plot each group's interquartile mean, in a band from its lowest to its highest seed."""
     if not any(groups):
         return None
     figure, panels = _panels(2, per_row=2, height=3.1)
     clock = " or ".join(dict.fromkeys(unit(run.spec.clock) for run in runs))
     quantity = " or ".join(dict.fromkeys(run.plotted.label for run in runs))
-    for axes, field, label in zip(
-        panels, ("steps", "time_s"), (clock, "seconds of training"), strict=True
-    ):
+    x_labels = {"steps": clock, "time_s": "seconds of training"}
+    for axes, (field, label) in zip(panels, x_labels.items(), strict=True):
         for index, curves in reversed(list(enumerate(groups))):
             if curves:
                 _band(axes, [(getattr(curve, field), curve.values) for curve in curves], index)
@@ -114,7 +113,7 @@ def scores_by_setting(contents: RunContents) -> str | None:
 
 
 def pbt_schedule(contents: RunContents) -> str | None:
-    """Each member's values over the run, and in colour those that led to the winner's weights."""
+    """Plot each member's values over the run, highlighting those that led to the winner."""
     spec, winner = contents.spec, contents.ranking.winner
     if not spec.mutations or winner is None:
         return None
@@ -143,7 +142,7 @@ def predictions(example: dict[str, Any] | None) -> str | None:
     for (name, own), style in zip(example.items(), ("-", "--"), strict=True):
         columns = [*own["observations"].T[:shown], own["rewards"]]
         for axes, values in zip(panels, columns, strict=True):
-            shade = COLORS[name == "predicted"]
+            shade = COLORS[1] if name == "predicted" else COLORS[0]
             axes.plot(np.arange(len(values)) + 1, values, style, color=shade, label=name)
     for index, axes in enumerate(panels):
         axes.set(xlabel="steps ahead", ylabel=f"feature {index}" if index < shown else "reward")

@@ -1,4 +1,4 @@
-"""Fill the template. It escapes everything, and the page allows no script and no request."""
+"""Render the report's template, which escapes all text and allows no script or request."""
 
 import collections
 import datetime
@@ -18,7 +18,7 @@ from rollcast.storage.locations import PathOrUrl, is_url, locate
 from rollcast.storage.runs import RunFolder
 from rollcast.sweep.ranking import RankedSetting
 
-_MARK = '<meta name="generator" content="Rollcast">'
+_MARK = b'<meta name="generator" content="Rollcast">'
 _MOST_CURVES = 100
 
 
@@ -29,7 +29,7 @@ def write(paths: Sequence[PathOrUrl], out: Path | None) -> Path:
     if is_url(out):
         raise InputError("--out is a URL, but a report is written to a local file.")
     try:
-        if out.exists() and out.stat().st_size and _MARK not in out.read_text(errors="replace"):
+        if out.exists() and out.stat().st_size and _MARK not in out.read_bytes():
             raise InputError(f"{out} exists and is not a report. Choose another --out.")
         out.parent.mkdir(parents=True, exist_ok=True)
         atomic.replace_file(out, render(runs))
@@ -58,7 +58,7 @@ def render(runs: Sequence[RunContents]) -> str:
 
 
 def _comparison(runs: Sequence[RunContents]) -> dict[str, Any]:
-    """Each run by its winner. They stay in the given order, as their metrics may differ."""
+    """Compare the runs' winners. They keep the given order, as their metrics may differ."""
     winners = [run.ranking.winner or RankedSetting([]) for run in runs]
     names = [run.name for run in runs]
     if len(set(names)) < len(names):
@@ -114,12 +114,11 @@ def _stage(run: RunContents, title: str, ranked_settings: list[RankedSetting]) -
     leading = ranked_settings[: len(figures.COLORS)]
     labels = [f"rank {rank}" for rank in range(1, len(leading) + 1)]
     settings = [ranked.as_dict() for ranked in ranked_settings]
+    curves = [run.curves_of(ranked) for ranked in ranked_settings[:_MOST_CURVES]]
     return {
         "title": title,
         "settings": settings,
         "names": list(dict.fromkeys(name for setting in settings for name in setting["params"])),
-        "curves": figures.learning_curves(
-            [run.curves_of(s) for s in ranked_settings[:_MOST_CURVES]], [run]
-        ),
+        "curves": figures.learning_curves(curves, [run]),
         "intervals": figures.intervals(labels, [s.scores for s in leading], run.spec.sweep.metric),
     }

@@ -1,4 +1,4 @@
-"""What a run, a trial, a checkpoint, a policy or a dataset holds, as plain data."""
+"""Summarise a run, a trial, a checkpoint, a policy or a dataset as plain data."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
     if kind is None:
         from rollcast.report import dataset_summary
 
-        _refuse_what_is_no_dataset(path)
+        _check_may_be_dataset(path)
         return dataset_summary.describe(given, overrides)
     if overrides:
         raise InputError(f"Overrides say how to read a dataset, and {given} is none.")
@@ -36,7 +36,7 @@ def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
     return {"kind": "checkpoint", **checkpoint.progress, **policy}
 
 
-def _refuse_what_is_no_dataset(given: Location) -> None:
+def _check_may_be_dataset(given: Location) -> None:
     if given.path.suffix.lower() in (".yaml", ".yml") and given.is_file():
         raise InputError(f"To see an experiment's settings: rollcast train {given} --dry-run")
     for kind in (RUN, TRIAL, CHECKPOINT):
@@ -71,7 +71,7 @@ def describe_ranking(ranking: Ranking, spec: ExperimentSpec) -> dict[str, Any]:
 
 
 def error_labels() -> dict[str, str]:
-    """The error metrics that any algorithm reports, with what to call each."""
+    """Map the key of every algorithm's error metrics to its label."""
     return {m.key: m.label for each in registry.descriptions() for m in each.error_metrics}
 
 
@@ -102,12 +102,14 @@ def _policy(folder: Location, document: dict[str, Any]) -> dict[str, Any]:
         "policy": str(folder.resolve()),
         "algorithm": document["trained_with"]["algorithm"],
         "env": document["trained_with"]["settings"]["env"],
-        "parameters": _size(document["weights"]),
+        "parameters": _count_parameters(document["weights"]),
         "network": document["spec"]["kind"],
         **{key: value for key, value in document["spec"].items() if key != "kind"},
         "config": document["trained_with"]["settings"],
     }
 
 
-def _size(weights: Any) -> int:
-    return sum(map(_size, weights.values())) if isinstance(weights, dict) else int(weights.size)
+def _count_parameters(weights: Any) -> int:
+    if isinstance(weights, dict):
+        return sum(map(_count_parameters, weights.values()))
+    return int(weights.size)

@@ -1,4 +1,4 @@
-"""Decides which trial runs next, and keeps the run's records. It does not depend on Tune."""
+"""The sweep controller decides which trial runs next and keeps the records, without Tune."""
 
 import collections
 import itertools
@@ -22,7 +22,7 @@ from rollcast.sweep.early_stopping import EarlyStopping
 from rollcast.sweep.ranking import Ranking, finalists
 
 BEST_FILE = "best.yaml"
-_REFRESH_INTERVAL_S = 10.0  # of a running trial's folder, for W&B to follow
+_REFRESH_INTERVAL_S = 10.0  # how often a running trial's folder is downloaded, for W&B
 _SAVE_INTERVAL_S = 2.0  # ranking takes longer with every trial, so it is not done after each
 
 
@@ -33,19 +33,20 @@ class SweepController:
         self.live: set[str] = set()
         """The trials that have been handed out, and have not paused or ended."""
         self.held: set[str] = set()
-        """PBT members that wait for their next generation in an actor, and will go on there."""
-        self.halted = False
+        """The PBT members that keep their actor while they wait for the next generation."""
+        self.is_interrupted = False
         self._restarts = collections.Counter[str]()
         self._refreshed_at: dict[str, float] = {}
         self._earlier_s = run.sweep()["search_time_s"]
         self._started_at: float | None = None
         self._search_is_over = False
         self._saved_at = 0.0
-        self._queue = collections.deque(t for t in self._phase("search") if self._can_go_on(t))
+        unfinished = list(filter(self._can_continue, self._trials_in("search")))
         if self._sweep.scheduler == "pbt":
-            self._queue = collections.deque(pbt.still_to_train(spec, run, list(self._queue)))
+            unfinished = pbt.still_to_train(spec, run, unfinished)
+        self._queue = collections.deque(unfinished)
         self._unproposed = (self._add(**fields) for fields in self._proposals())
-        self._stopping = self._rebuilt_stopping()
+        self._stopping = self._restore_early_stopping()
 
     @property
     def search_time_s(self) -> float:
@@ -68,14 +69,14 @@ class SweepController:
 
     def would_train(self) -> bool:
         """Whether a launch has anything to do. Unlike `has_work`, this writes nothing."""
-        is_unfinished = any(map(self._can_go_on, self._phase("search"))) or any(self._proposals())
-        if is_unfinished and not self.is_out_of_time:
+        can_continue = any(map(self._can_continue, self._trials_in("search")))
+        if (can_continue or any(self._proposals())) and not self.is_out_of_time:
             return True
-        return any(not trial or self._can_go_on(trial) for _, _, trial in self._confirmations())
+        return any(not trial or self._can_continue(trial) for _, _, trial in self._confirmations())
 
     def has_work(self) -> bool:
         """Whether a trial is ready to run. If none is and none is live, the run is over."""
-        if self.halted:
+        if self.is_interrupted:
             return False
         if self.is_out_of_time:
             self._queue.clear()
@@ -89,7 +90,7 @@ class SweepController:
         return bool(self._queue)
 
     def next_request(self, held: str | None = None) -> TrialRequest | None:
-        """Take the next trial that needs an actor, or the `held` one if its turn has come."""
+        """Return the next trial that needs an actor or, given `held`, that trial if it is ready."""
         limit = self._sweep.max_concurrent_trials
         while not (limit and len(self.live) >= limit) and self.has_work():
             ready = (t for t in self._queue if (t.id == held if held else t.id not in self.held))
@@ -99,16 +100,16 @@ class SweepController:
             try:
                 request = self._request_for(trial)
             except InputError as error:  # settings that are each valid may not fit together
-                self._set(trial, "ERROR", error=str(error))
+                self._set_status(trial, "ERROR", error=str(error))
                 notices.warning("Trial %s cannot run: %s", trial.id, error)
                 continue
-            self._set(trial, "PENDING")
+            self._set_status(trial, "PENDING")
             self.live.add(trial.id)
             return request
         return None
 
     def on_start(self, trial_id: str) -> None:
-        self._set(self.trials[trial_id], "RUNNING")
+        self._set_status(self.trials[trial_id], "RUNNING")
 
     def on_result(self, trial_id: str, result: TrialResult) -> None:
         trial = self.trials[trial_id]
@@ -116,46 +117,46 @@ class SweepController:
         is_due = time.monotonic() - self._refreshed_at.get(trial_id, 0) > _REFRESH_INTERVAL_S
         if is_due or result.milestones or result.state != "training":
             self._refresh(trial_id)
-        judge = self._stopping if trial.phase == "search" else None
-        verdicts = [
-            judge.should_stop(trial_id, m, result.score) for m in result.milestones if judge
-        ]
+        stopped_early = False
+        if self._stopping and trial.phase == "search":
+            for milestone in result.milestones:
+                stopped_early |= self._stopping.should_stop(trial_id, milestone, result.score)
         if result.state == "finished":
-            self._set(trial, "TERMINATED", "stop")
-        elif any(verdicts):
-            self._set(trial, "TERMINATED", "scheduler")
+            self._set_status(trial, "TERMINATED", "stop")
+        elif stopped_early:
+            self._set_status(trial, "TERMINATED", "scheduler")
         elif result.state == "paused":
-            self._set(trial, "PAUSED")
+            self._set_status(trial, "PAUSED")
         if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
             self._save_ranking()
 
     def on_failure(self, trial_id: str, cause: str, is_loss: bool = False) -> None:
-        """`is_loss`: a process died, and the trial may restart from its last checkpoint."""
+        """`is_loss` means that a process died, so the trial may restart from its checkpoint."""
         trial, limit = self.trials[trial_id], self.spec.experiment.max_failures
         self._refresh(trial_id)
         # A signal that reaches Ray's own processes kills trials, which is not their fault.
-        if self.halted:
-            self._set(trial, "PAUSED")
+        if self.is_interrupted:
+            self._set_status(trial, "PAUSED")
         elif is_loss and self._restarts[trial_id] < limit:
             self._restarts[trial_id] += 1
             count = f"{self._restarts[trial_id]} of {limit}"
             notices.warning("Trial %s restarts (%s). %s", trial_id, count, cause.splitlines()[0])
-            self._set(trial, "PAUSED")
+            self._set_status(trial, "PAUSED")
             self._queue.appendleft(trial)
-            self._stopping = self._rebuilt_stopping()
+            self._stopping = self._restore_early_stopping()
         else:
             note = f" It has restarted {limit} times (`max_failures`)." if is_loss and limit else ""
-            self._set(trial, "ERROR", error=cause + note)
+            self._set_status(trial, "ERROR", error=cause + note)
 
     def _refresh(self, trial_id: str) -> None:
         self._refreshed_at[trial_id] = time.monotonic()
         self.run.trial(trial_id).refresh()
 
     def finish(self) -> None:
-        """Record how things stand, whether the run is over or was interrupted."""
+        """Save the trials' statuses and the ranking, whether the run ended or was interrupted."""
         for trial_id in sorted(self.live):
             self._refresh(trial_id)
-            self._set(self.trials[trial_id], "PAUSED")
+            self._set_status(self.trials[trial_id], "PAUSED")
         self._save_ranking()
         if self.spec.is_sweep and (winner := self.ranking().winner):
             best = self.spec.trial_spec_of(winner.trials[0]).as_dict()
@@ -164,7 +165,7 @@ class SweepController:
     def ranking(self) -> Ranking:
         return Ranking.of(self.trials.values(), self.spec)
 
-    def _set(
+    def _set_status(
         self,
         trial: TrialRecord,
         status: Status,
@@ -182,10 +183,10 @@ class SweepController:
             ranking = self.ranking().trial_ids()
             SWEEP.write(self.run, {"ranking": ranking, "search_time_s": self.search_time_s})
 
-    def _phase(self, phase: str) -> list[TrialRecord]:
+    def _trials_in(self, phase: str) -> list[TrialRecord]:
         return [trial for trial in self.trials.values() if trial.phase == phase]
 
-    def _can_go_on(self, trial: TrialRecord) -> bool:
+    def _can_continue(self, trial: TrialRecord) -> bool:
         if trial.status != "TERMINATED":
             return True
         progress = self.run.trial(trial.id).progress()
@@ -199,8 +200,8 @@ class SweepController:
         return trial
 
     def _proposals(self) -> Iterator[dict[str, Any]]:
-        """The seed and the setting of each search trial that does not exist yet."""
-        spec, earlier = self.spec, self._phase("search")
+        """Yield the seed and the params of each search trial that does not exist yet."""
+        spec, earlier = self.spec, self._trials_in("search")
         taken = collections.defaultdict(set)  # the seeds on which each setting has run
         for trial in earlier:
             taken[trial.setting].add(trial.seed)
@@ -208,16 +209,15 @@ class SweepController:
         for number in range(spec.num_proposals):
             if number in by_proposal and not spec.experiment.seeds:
                 continue
-            params = by_proposal.get(number) or searchers.propose(
-                spec, number, self._phase("search")
-            )
+            so_far = self._trials_in("search")
+            params = by_proposal.get(number) or searchers.propose(spec, number, so_far)
             used = taken[TrialRecord("", 0, params).setting]
             for seed in self._seeds_for(used):
                 used.add(seed)
                 yield {"seed": seed, "params": params, "proposal": number}
 
     def _seeds_for(self, used: set[int]) -> list[int]:
-        """A setting that comes up again gets a new seed, since the same would tell nothing new."""
+        """Return the seeds to run. Params that are proposed again get a new seed."""
         seeds = [seed for seed in self.spec.seeds if seed not in used]
         if seeds or self.spec.experiment.seeds:
             return seeds
@@ -225,28 +225,28 @@ class SweepController:
         return [seeding.draw_seed(rng)]
 
     def _next_generation(self) -> list[TrialRecord]:
-        members = [trial for trial in self._phase("search") if trial.status == "PAUSED"]
+        members = [trial for trial in self._trials_in("search") if trial.status == "PAUSED"]
         behind: list[TrialRecord] = []
         while members and not (behind := pbt.still_to_train(self.spec, self.run, members)):
             pbt.select(self.spec, self.run, members)
         return behind
 
     def _end_search(self) -> None:
-        for trial in self._phase("search"):
+        for trial in self._trials_in("search"):
             if trial.status not in ("TERMINATED", "ERROR"):
-                self._set(trial, "TERMINATED", "time_budget")
+                self._set_status(trial, "TERMINATED", "time_budget")
         self._earlier_s, self._started_at, self._search_is_over = self.search_time_s, None, True
 
     def _confirmations(self) -> Iterator[tuple[TrialRecord, int, TrialRecord | None]]:
-        """Each finalist on each fresh seed, with the trial that retrains it if there is one."""
+        """Yield each of the best trials with each fresh seed, and its rerun if there is one."""
         if not self._sweep.confirm:
             return
         rng = seeding.generator(self.spec.sweep_seed, seeding.Stream.CONFIRMATION)
-        searched_on = {trial.seed for trial in self._phase("search")}
+        searched_on = {trial.seed for trial in self._trials_in("search")}
         draws = map(seeding.draw_seed, itertools.repeat(rng))
         fresh = (seed for seed in draws if seed not in searched_on)
         seeds = list(itertools.islice(fresh, self._sweep.confirm.seeds))
-        existing = {(trial.setting, trial.seed): trial for trial in self._phase("confirm")}
+        existing = {(trial.setting, trial.seed): trial for trial in self._trials_in("confirm")}
         sources = [ranked.trials[0] for ranked in finalists(self.ranking().search, self._sweep)]
         for source, seed in itertools.product(sources, seeds):
             yield source, seed, existing.get((source.setting, seed))
@@ -256,7 +256,7 @@ class SweepController:
             if trial is None:
                 same = {name: getattr(source, name) for name in ("params", "changes", "proposal")}
                 yield self._add(seed, phase="confirm", **same)
-            elif self._can_go_on(trial):
+            elif self._can_continue(trial):
                 yield trial
 
     def _request_for(self, trial: TrialRecord) -> TrialRequest:
@@ -278,11 +278,11 @@ class SweepController:
             inherit_at=trial.exploits[-1]["iteration"] if trial.exploits else None,
         )
 
-    def _rebuilt_stopping(self) -> EarlyStopping | None:
+    def _restore_early_stopping(self) -> EarlyStopping | None:
         if self._sweep.scheduler not in ("asha", "median"):
             return None
         stopping = EarlyStopping(self.spec)
-        for trial in self._phase("search"):
+        for trial in self._trials_in("search"):
             folder = self.run.trial(trial.id)
             if progress := folder.progress():  # later rows will be written, and reported, again
                 rows = itertools.islice(folder.history, progress["iterations"])

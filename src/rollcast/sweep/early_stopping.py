@@ -18,7 +18,7 @@ MIN_FOR_A_MEDIAN = 3
 
 
 class EarlyStopping:
-    """Judges a trial at each of the study's milestones."""
+    """Decides at each milestone whether a trial should stop."""
 
     def __init__(self, spec: ExperimentSpec) -> None:
         sweep, self._milestones = spec.sweep, spec.milestones
@@ -28,7 +28,7 @@ class EarlyStopping:
         self._scores: dict[str, dict[int, float]] = collections.defaultdict(dict)
 
     def should_stop(self, trial_id: str, milestone: int, score: float | None) -> bool:
-        """A trial with no score yet is neither judged nor compared with."""
+        """Record a score and decide. A trial with no score is neither stopped nor counted."""
         if score is None:
             return False
         own = self._scores[trial_id]
@@ -40,7 +40,7 @@ class EarlyStopping:
         return is_below_the_median(list(own.values()), so_far)
 
     def replay(self, trial_id: str, rows: Iterable[Row], metric: str) -> None:
-        """Take note of what a trial reported before a resume."""
+        """Record the scores that a trial reported before a resume."""
         ahead = list(self._milestones)
         for row in rows:
             while ahead and row[self._clock] >= ahead[0]:

@@ -9,7 +9,7 @@ from types import FrameType
 from rollcast.errors import notices
 from rollcast.storage.runs import StopRequest
 
-SIGTERM_GRACE_S = 25.0  # schedulers commonly follow SIGTERM with SIGKILL after 30 s
+SIGTERM_GRACE_S = 25.0  # cluster managers commonly follow SIGTERM with SIGKILL after 30 s
 
 
 class Interruption:
@@ -29,11 +29,11 @@ class Interruption:
         return time.monotonic() >= self._deadline
 
     def pause_trials(self, wanted: bool) -> None:
-        """Ask trials to save and stop for another reason than a signal, or withdraw that."""
+        """Ask trials to save and stop, as when time is up, or withdraw that unless signalled."""
         if (wanted or self.requested) != self._is_pausing:
-            self._ask(wanted or self.requested)
+            self._set_stop_request(wanted or self.requested)
 
-    def _ask(self, to_stop: bool) -> None:
+    def _set_stop_request(self, to_stop: bool) -> None:
         self._is_pausing = to_stop
         if to_stop:
             self._stop_request.set()
@@ -42,14 +42,14 @@ class Interruption:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        self._ask(False)
+        self._set_stop_request(False)
         before = {n: signal.signal(n, self._handle) for n in (signal.SIGINT, signal.SIGTERM)}
         try:
             yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-            self._ask(False)
+            self._set_stop_request(False)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         now = time.monotonic()

@@ -30,7 +30,7 @@ from rollcast.sweep.tune_adapters import (
     StopOnInterruption,
 )
 
-_TUNE_SWITCHES = {
+_TUNE_VARIABLES = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner even when silenced
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # trials write their own history
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Tune's would stop without a checkpoint
@@ -52,9 +52,8 @@ def ray_for(
     trial_specs: Sequence[TrialSpec], address: str | None, cpus: int | None, out: str
 ) -> Iterator[None]:
     """Join or start a Ray that can hold each of these trials, and whose nodes all see `out`."""
-    placements = {
-        repr(p): p for p in (Placement.of(trial_spec.settings) for trial_spec in trial_specs)
-    }.values()
+    each_trial = (Placement.of(trial_spec.settings) for trial_spec in trial_specs)
+    placements = {repr(placement): placement for placement in each_trial}.values()
     if address and cpus:
         raise InputError("--cpus sizes the embedded Ray, so it has no effect with --address.")
     try:
@@ -80,24 +79,22 @@ def _check_is_shared(location: str) -> None:
         return
     out = Path(location).expanduser().absolute()
     existed = out.exists()
-    with contextlib.ExitStack() as undoing:
+    with contextlib.ExitStack() as cleanup:
         try:
             out.mkdir(parents=True, exist_ok=True)
             if not existed:
-                undoing.callback(out.rmdir)
-            probe = undoing.enter_context(
-                tempfile.NamedTemporaryFile(dir=out, prefix=".probe-")
-            ).name
+                cleanup.callback(out.rmdir)
+            file = cleanup.enter_context(tempfile.NamedTemporaryFile(dir=out, prefix=".probe-"))
         except OSError as error:
             raise InputError(f"Cannot write to {out}: {error.strerror}.") from None
-        look: Any = ray.remote(num_cpus=0)(lambda: Path(probe).exists())
+        probe = Path(file.name)
+        look: Any = ray.remote(num_cpus=0)(lambda: probe.exists())
         places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in others)
         seen = ray.get([look.options(scheduling_strategy=place).remote() for place in places])
-    if blind := [
-        node["NodeManagerAddress"] for node, sees in zip(others, seen, strict=True) if not sees
-    ]:
+    if not all(seen):
+        blind = others[seen.index(False)]["NodeManagerAddress"]
         raise InputError(
-            f"The node {blind[0]} cannot see {out}. On a cluster of several nodes, --out must be a "
+            f"The node {blind} cannot see {out}. On a cluster of several nodes, --out must be a "
             "folder that all share, or s3://BUCKET/NAME or gs://BUCKET/NAME."
         )
 
@@ -140,10 +137,7 @@ def _quiet_tune() -> Iterator[str]:
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            patching.environment(_TUNE_SWITCHES),
-        ):
+        with tempfile.TemporaryDirectory() as scratch, patching.environment(_TUNE_VARIABLES):
             yield scratch
     finally:
         logger.setLevel(level)

@@ -1,7 +1,7 @@
 """Population-based training (Jaderberg et al. 2017, arXiv:1711.09846), in generations.
 
-All members train to a milestone, and then the worst take over from the best. Every choice comes
-from the sweep's seed and the members' scores, so a sweep repeats, also across a kill.
+All members train to a milestone, and then the worst copy the best. Every choice comes from the
+sweep's seed and the members' scores, so a sweep is reproducible, even if killed and resumed.
 """
 
 import math
@@ -23,14 +23,14 @@ _TRIES = 20  # to find mutations that fit each other, such as a minibatch and it
 
 
 def pause_at(spec: ExperimentSpec, member: TrialRecord) -> int | None:
-    """Where the member's present generation ends. The last one ends with the run."""
+    """Return the milestone that ends the member's generation, or None in the last one."""
     return next(iter(spec.milestones[member.generation :]), None)
 
 
 def still_to_train(
     spec: ExperimentSpec, run: RunFolder, members: list[TrialRecord]
 ) -> list[TrialRecord]:
-    """Those of the earliest generation that do not yet wait at its end."""
+    """Return the members of the earliest generation that have not reached its end."""
 
     def is_waiting(member: TrialRecord) -> bool:
         progress, end = run.trial(member.id).progress(), pause_at(spec, member)
@@ -41,7 +41,7 @@ def still_to_train(
 
 
 def select(spec: ExperimentSpec, run: RunFolder, members: list[TrialRecord]) -> None:
-    """Move the earliest generation, which waits at its milestone, on to the next."""
+    """End the earliest generation: its worst members copy the best, and mutate their params."""
     generation = min(member.generation for member in members)
     # One that failed and is catching up after a resume has no peers to be compared with.
     is_catching_up = any(member.generation > generation + 1 for member in members)
@@ -99,7 +99,7 @@ def _mutated(spec: ExperimentSpec, donor: TrialRecord, rng: np.random.Generator)
 
 
 def value_of(spec: ExperimentSpec, params: Params, space: Space) -> Any:
-    """A mutated key need not be searched. It then starts from its value in `config`."""
+    """Return a space's value in `params`, or in `config` if it is mutated but not searched."""
     return params.get(space.name, overriding.get(spec.values, space.path))
 
 

@@ -1,4 +1,4 @@
-"""Rank settings, not runs: by the interquartile mean over seeds (Agarwal et al. 2021)."""
+"""Rank hyperparameter settings by their interquartile mean over seeds (Agarwal et al. 2021)."""
 
 import collections
 import dataclasses
@@ -13,14 +13,14 @@ from rollcast.storage.records import TrialRecord
 
 
 def interquartile_mean(scores: Any, axis: int = 0) -> Any:
-    """The mean of the middle half. Under four scores, it is the plain mean."""
+    """Return the mean of the middle half, which for under four scores is the plain mean."""
     from scipy import stats
 
     return stats.trim_mean(scores, 0.25, axis=axis)
 
 
 def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float] | None:
-    """The 95% percentile interval of the interquartile mean. One score has none."""
+    """Return the 95% percentile interval of the interquartile mean, or None for one score."""
     from scipy import stats
 
     if len(scores) < 2:
@@ -44,15 +44,15 @@ class RankedSetting:
     @property
     def score(self) -> float | None:
         scores = self.scores
-        if len(scores) < 2:  # most settings of a search, which is ranked after every trial
+        if len(scores) < 2:  # the usual case in a search, and much faster without SciPy
             return next(iter(scores), None)
         return float(interquartile_mean(np.array(scores)))
 
     @property
     def is_complete(self) -> bool:
         """Whether every seed ran to its end and has a score."""
-        are_whole = all(t.ended_by == "stop" and t.score is not None for t in self.trials)
-        return are_whole and len(self.trials) >= self.seeds_wanted
+        all_finished = all(t.ended_by == "stop" and t.score is not None for t in self.trials)
+        return all_finished and len(self.trials) >= self.seeds_wanted
 
     def as_dict(self) -> dict[str, Any]:
         best = self.trials[0]
@@ -101,19 +101,17 @@ def finalists(searched: list[RankedSetting], sweep: Sweep) -> list[RankedSetting
 
 
 def _ranked(trials: list[TrialRecord], sweep: Sweep, seeds: int) -> list[RankedSetting]:
-    """Best first. A score from a shortened run, or from only some seeds, ranks below whole ones."""
+    """Rank best first. A setting that stopped early or lacks seeds goes below complete ones."""
     sign = -1 if sweep.mode == "max" else 1
 
-    def place(is_whole: bool, score: float | None) -> tuple[bool, bool, float]:
-        return score is None, not is_whole, sign * (score or 0.0)
+    def sort_key(is_complete: bool, score: float | None) -> tuple[bool, bool, float]:
+        return score is None, not is_complete, sign * (score or 0.0)
 
-    def trial_place(trial: TrialRecord) -> tuple[bool, bool, float]:
-        return place(trial.ended_by == "stop", None if trial.status == "ERROR" else trial.score)
+    def trial_key(trial: TrialRecord) -> tuple[bool, bool, float]:
+        return sort_key(trial.ended_by == "stop", None if trial.status == "ERROR" else trial.score)
 
     groups = collections.defaultdict(list)
     for trial in trials:
         groups[trial.setting].append(trial)
-    ranked_settings = [
-        RankedSetting(sorted(group, key=trial_place), seeds) for group in groups.values()
-    ]
-    return sorted(ranked_settings, key=lambda ranked: place(ranked.is_complete, ranked.score))
+    settings = [RankedSetting(sorted(group, key=trial_key), seeds) for group in groups.values()]
+    return sorted(settings, key=lambda ranked: sort_key(ranked.is_complete, ranked.score))

@@ -1,4 +1,4 @@
-"""Who proposes the next setting.
+"""Searchers propose each trial's hyperparameters: at random, on a grid or with Optuna.
 
 A proposal depends only on the sweep's seed, its number and the finished trials. So a searcher has
 no state of its own, and a resumed sweep proposes what an unbroken one would.
@@ -44,7 +44,7 @@ def _ask_optuna(
     distributions = {space.name: _distribution(space) for space in spec.spaces}
     random_first = min(10, max(spec.sweep.num_samples // 3, 2))
     sampler = optuna.samplers.TPESampler(n_startup_trials=random_first, seed=seeding.draw_seed(rng))
-    model = optuna.create_study(sampler=sampler, direction="maximize")
+    study = optuna.create_study(sampler=sampler, direction="maximize")
     sign = 1 if spec.sweep.mode == "max" else -1
     for trial in trials:
         if trial.status in ("TERMINATED", "ERROR"):
@@ -52,11 +52,10 @@ def _ask_optuna(
             failed = trial.status == "ERROR" or trial.score is None
             value = -np.inf if failed else sign * (trial.score or 0.0)
             params = {s.name: _to_optuna(s, trial.params[s.name]) for s in spec.spaces}
-            known = optuna.trial.create_trial(
-                params=params, distributions=distributions, value=value
+            study.add_trial(
+                optuna.create_trial(params=params, distributions=distributions, value=value)
             )
-            model.add_trial(known)
-    asked = model.ask(distributions).params
+    asked = study.ask(distributions).params
     return {
         s.name: s.arguments[asked[s.name]] if s.kind in search.LISTED else s.nearest(asked[s.name])
         for s in spec.spaces

@@ -1,4 +1,4 @@
-"""The Tune trainable that hosts a `Trial`, and then the next one.
+"""The Tune trainable. Its actor runs one `Trial` after another.
 
 The run folder is the record. Tune only places and drives trials, and its own files are thrown away.
 """
@@ -31,7 +31,7 @@ def _unless_exiting(unraisable: Any) -> None:
 
 
 class TrialTrainable(tune.Trainable):
-    """`config["request"]` says what to train. Afterwards it idles until it gets another."""
+    """Trains the `TrialRequest` in `config["request"]`, and then idles until it gets another."""
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
@@ -55,7 +55,7 @@ class TrialTrainable(tune.Trainable):
         return True
 
     def continue_with(self, request: TrialRequest) -> None:
-        """Train the paused trial's next generation, in the workers and episodes that it has."""
+        """Train a PBT member's next generation, keeping its workers and running episodes."""
         self._request, self._is_idle = request, False
 
     def step(self) -> dict[str, Any]:

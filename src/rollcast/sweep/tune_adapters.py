@@ -1,4 +1,4 @@
-"""The `SweepController` in Tune's terms: a searcher, a scheduler, a callback and a stopper."""
+"""Connect the `SweepController` to Tune as a searcher, a scheduler, a callback and a stopper."""
 
 import time
 from pathlib import Path
@@ -17,7 +17,7 @@ from rollcast.storage.records import TrialRecord
 from rollcast.sweep.controller import SweepController
 from rollcast.sweep.interruption import Interruption
 
-_QUIET_S = 5.0  # after this long without a result, check whether a trial waits for nodes
+_NO_RESULT_S = 5.0  # after this long without a result, check whether a trial waits for nodes
 
 
 class Observer(Protocol):
@@ -41,7 +41,7 @@ class SearcherAdapter(_NotPickled, Searcher):
         self._slots = 1.0
 
     def suggest(self, trial_id: str) -> Any:
-        # Enough to fill the cluster at once, and then one ahead: later proposals know more.
+        # Fill the cluster, then stay one trial ahead, so that proposals see the most results.
         controller = self._controller
         pending = sum(controller.trials[each].status == "PENDING" for each in controller.live)
         is_full = pending and len(controller.live) >= self._slots
@@ -65,15 +65,15 @@ class SchedulerAdapter(_NotPickled, FIFOScheduler):
     def __init__(self, controller: SweepController, observer: Observer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._controller, self._observer = controller, observer
-        self._told: set[str] = set()
+        self._notices_shown: set[str] = set()
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         controller, trial_id = self._controller, trial.config["request"].trial_id
         reported: TrialResult | None = result["result"]
         if reported:
             for message in reported.notices:
-                if message not in self._told:
-                    self._told.add(message)
+                if message not in self._notices_shown:
+                    self._notices_shown.add(message)
                     notices.warning("%s", message)
             controller.on_result(trial_id, reported)
             self._observer.on_result(controller.trials[trial_id], reported)
@@ -90,12 +90,12 @@ class SchedulerAdapter(_NotPickled, FIFOScheduler):
 
         # An actor takes seconds to start, and Tune ends one that no trial is waiting for. So an
         # idle one is kept until the next generation, or the confirmation, has work for it.
-        is_wanted = any(
+        is_actor_needed = any(
             other.status == "PENDING" and other.temporary_state.ray_actor is None
             for other in tune_controller.get_live_trials()
         )
         is_all_over = not controller.live and not controller.has_work()
-        if is_wanted or is_all_over or controller.halted:
+        if is_actor_needed or is_all_over or controller.is_interrupted:
             controller.held.discard(trial_id)
             return self.STOP
         return self.CONTINUE
@@ -107,21 +107,21 @@ class ResultCallback(_NotPickled, tune.Callback):
     ) -> None:
         self._controller, self._observer, self._interruption = controller, observer, interruption
         self.had_bad_input = False
-        self._heard_at = time.monotonic()
+        self._last_result_at = time.monotonic()
 
     def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
         controller = self._controller
-        controller.halted = self._interruption.requested
+        controller.is_interrupted = self._interruption.requested
         self._interruption.pause_trials(controller.is_out_of_time)
-        if time.monotonic() - self._heard_at > _QUIET_S:
-            self._heard_at = time.monotonic()
+        if time.monotonic() - self._last_result_at > _NO_RESULT_S:
+            self._last_result_at = time.monotonic()
             if need := awaited_resources():
                 notices.warning("A trial is waiting for nodes with %s.", need)
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
     ) -> None:
-        self._heard_at = time.monotonic()
+        self._last_result_at = time.monotonic()
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         # The search may have ended since this step began, and confirmation is not to be paused.
@@ -140,7 +140,7 @@ class ResultCallback(_NotPickled, tune.Callback):
         if not isinstance(cause, TrialFailure):
             cause = TrialFailure(f"The trial's process died. {error or ''}".strip(), is_loss=True)
         self.had_bad_input |= cause.is_bad_input
-        controller.halted = self._interruption.requested
+        controller.is_interrupted = self._interruption.requested
         controller.on_failure(trial_id, cause.description, cause.is_loss)
         self._observer.on_failure(controller.trials[trial_id])
 
@@ -156,4 +156,4 @@ class StopOnInterruption(_NotPickled, tune.Stopper):
         # A pending trial has nothing to save, and on a busy cluster it may never start.
         controller = self._controller
         is_saving = any(controller.trials[each].status == "RUNNING" for each in controller.live)
-        return self._interruption.is_overdue or (controller.halted and not is_saving)
+        return self._interruption.is_overdue or (controller.is_interrupted and not is_saving)

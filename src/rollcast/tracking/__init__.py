@@ -1,1 +1,1 @@
-"""Weights & Biases. A process of its own follows the run folder, so training never waits for it."""
+"""Log to Weights & Biases from a separate process, so that training never waits for it."""

@@ -15,12 +15,12 @@ from rollcast.errors import InputError, notices
 from rollcast.settings.experiment import Wandb
 from rollcast.storage.runs import RunFolder
 
-PATIENCE_S = 20.0  # for the service, once training has ended
-_START_S = 60.0
+FINISH_TIMEOUT_S = 20.0  # how long to wait for W&B once training has ended
+_START_TIMEOUT_S = 60.0
 
 
 class WandbLogger:
-    """With no `wandb` section it does nothing. Entering it reports a missing key."""
+    """Runs the uploader, if there is a `wandb` section. Entering it raises if there is no key."""
 
     def __init__(self, settings: Wandb | None) -> None:
         self._settings = settings
@@ -36,12 +36,12 @@ class WandbLogger:
             stdout=subprocess.PIPE,
             env=uploader_environment(self._settings),
             text=True,
-            start_new_session=True,  # Ctrl-C is for the training; this finishes when that has
+            start_new_session=True,  # Ctrl-C must stop only the training
         )
         assert process.stdout
         try:
             self._send(self._settings.as_dict())
-            has_answered, _, _ = select.select([process.stdout], [], [], _START_S)
+            has_answered, _, _ = select.select([process.stdout], [], [], _START_TIMEOUT_S)
             line = process.stdout.readline() if has_answered else ""
             answer = json.loads(line or '{"problem": "its client did not start"}')
             if answer["problem"]:
@@ -60,8 +60,8 @@ class WandbLogger:
         if self._process is None:
             return
         try:
-            # The end of its input is its sign to finish, which also works after a `kill -9`.
-            self._process.communicate(timeout=None if self._is_offline else PATIENCE_S + 3)
+            # The uploader finishes when its stdin closes, which a `kill -9` here also causes.
+            self._process.communicate(timeout=None if self._is_offline else FINISH_TIMEOUT_S + 3)
         except (subprocess.TimeoutExpired, KeyboardInterrupt):
             kill_with_children(self._process.pid)
             self._process.wait()
