@@ -33,11 +33,9 @@ class EnvRunners(WorkerGroup[ColumnEnvRunner]):
         bundles: Sequence[Resources],
         bundle_indices: Iterable[int],
     ) -> None:
-        settings, recipe = sampling.settings, sampling.recipe
-        shared = {"config": config, "settings": settings, "recipe": recipe}
-        super().__init__(
-            ColumnEnvRunner, bundles, bundle_indices, **shared, spec=sampling.actor.spec
-        )
+        settings, recipe, spec = sampling.settings, sampling.recipe, sampling.actor.spec
+        arguments = {"config": config, "settings": settings, "recipe": recipe, "spec": spec}
+        super().__init__(ColumnEnvRunner, bundles, bundle_indices, **arguments)
         self._config, self._settings, self._env_name = config, settings, recipe.name
         self._rllib_group: Any = None
         self.restarts = 0

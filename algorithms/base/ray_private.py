@@ -3,10 +3,10 @@
 RLlib is imported inside the functions, since starting a cluster must not wait for it.
 """
 
-import contextlib
 import tempfile
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -22,30 +22,24 @@ from rollcast import patching
 def _do_nothing(*args: object, **kwargs: object) -> None: ...
 
 
-@contextlib.contextmanager
-def loopback_only() -> Iterator[None]:
+def loopback_only() -> AbstractContextManager[None]:
     """Keep Ray from finding its own address by opening a socket towards a public DNS server.
 
     The public switch is an environment variable that is read once, when Ray is imported.
     """
-    with patching.attribute(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        yield
+    return patching.attribute(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
-@contextlib.contextmanager
-def no_api_server() -> Iterator[None]:
+def no_api_server() -> AbstractContextManager[None]:
     """Skip the head's API server, which asks cloud metadata addresses even with statistics off."""
-    with patching.attribute(node.Node, "start_api_server", _do_nothing):
-        yield
+    return patching.attribute(node.Node, "start_api_server", _do_nothing)
 
 
-@contextlib.contextmanager
-def without_cluster_output() -> Iterator[None]:
+def without_cluster_output() -> AbstractContextManager[None]:
     """Serve's controller warns of its own deprecated call as it starts, and ends by killing itself,
     which is reported as a failure. `log_to_driver` would hide the replicas' errors too.
     """
-    with patching.attribute(worker, "print_worker_logs", _do_nothing):
-        yield
+    return patching.attribute(worker, "print_worker_logs", _do_nothing)
 
 
 def run_ray_start() -> None:

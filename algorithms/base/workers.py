@@ -200,6 +200,7 @@ def result_of(reference: Any) -> Any:
         if isinstance(error.cause, lost):
             raise WorkerLost("lost its batch, with the node that held it") from None
         raise
-    except (*lost, ray.exceptions.OutOfMemoryError) as error:
-        is_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
-        raise WorkerLost("ran out of memory" if is_memory else "died") from None
+    except ray.exceptions.OutOfMemoryError:
+        raise WorkerLost("ran out of memory") from None
+    except lost:
+        raise WorkerLost("died") from None

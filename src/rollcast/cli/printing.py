@@ -69,24 +69,14 @@ def model_errors(result: dict[str, Any]) -> None:
 
 
 def exported(graph: dict[str, Any]) -> None:
-    pairs(
-        {f"input {name}": kind for name, kind in graph["inputs"].items()}
-        | {
-            "outputs": ", ".join(graph["outputs"]),
-            "checked": f"in onnxruntime, within {graph['difference']:.1g} of the policy's actions",
-        }
-    )
+    inputs = {f"input {name}": kind for name, kind in graph["inputs"].items()}
+    checked = f"in onnxruntime, within {graph['difference']:.1g} of the policy's actions"
+    pairs(inputs | {"outputs": ", ".join(graph["outputs"]), "checked": checked})
 
 
 def inspection(found: dict[str, Any]) -> None:
-    if found["kind"] == "run":
-        _run(found)
-    elif found["kind"] == "trial":
-        _trial(found)
-    elif found["kind"] == "dataset":
-        _dataset(found)
-    else:
-        _policy(found)
+    printers = {"run": _run, "trial": _trial, "dataset": _dataset}
+    printers.get(found["kind"], _policy)(found)
 
 
 def _run(run: dict[str, Any]) -> None:

@@ -47,7 +47,7 @@ def as_resolved(change: dict[str, Any], after: AlgorithmSettings) -> dict[str, A
     return resolved
 
 
-def find_setting(
+def find_changes(
     changes: list[dict[str, Any]], paths: Iterable[tuple[str, ...]], schema: type[AlgorithmSettings]
 ) -> Iterator[tuple[dict[str, Any], tuple[str, ...]]]:
     """Yield each change that sets one of `paths`, with that key's path in its `config`."""

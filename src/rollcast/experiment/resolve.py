@@ -68,7 +68,7 @@ def warn_of_replaced_choices(
         return
     chosen = [*overrides, *(space.path for space in spec.spaces)]
     changes = spec.values.get("changes", [])
-    for change, place in mid_run.find_setting(changes, chosen, type(trial_spec.settings)):
+    for change, place in mid_run.find_changes(changes, chosen, type(trial_spec.settings)):
         notices.warning(
             "`changes` replaces `config.%s` at %s %s. To drop every change, add `changes=[]`.",
             ".".join(place),

@@ -141,7 +141,7 @@ def _without_overridden_changes(
 ) -> ExperimentSpec:
     """Drop the entries of `changes` that would replace an override's value."""
     changes, hidden = copy.deepcopy(spec.values.get("changes", [])), set()
-    for change, place in mid_run.find_setting(changes, overrides, type(trial_spec.settings)):
+    for change, place in mid_run.find_changes(changes, overrides, type(trial_spec.settings)):
         del overriding.get(change["config"], place[:-1])[place[-1]]
         hidden.add(".".join(place))
     if not hidden or ("changes",) in overrides:

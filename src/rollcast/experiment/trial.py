@@ -5,13 +5,17 @@ import math
 import time
 from typing import TYPE_CHECKING, Any, Literal
 
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import RecordWriter
+
+from rollcast import metrics
 from rollcast.errors import InputError, suggestion
 from rollcast.experiment.messages import TrialRequest, TrialResult
-from rollcast.experiment.tensorboard import EventFile
 from rollcast.experiment.trial_spec import TrialSpec, algorithm_class
 from rollcast.storage.checkpoints import Checkpoint
-from rollcast.storage.history import flatten
-from rollcast.storage.runs import StopRequest
+from rollcast.storage.history import History, Row, flatten
+from rollcast.storage.runs import StopRequest, TrialFolder
 
 if TYPE_CHECKING:
     from rollcast.algorithms.base.algorithm import RollcastAlgorithm
@@ -151,3 +155,32 @@ class Trial:
             or time.monotonic() - self._saved_at >= settings.interval_s
             or (is_best and settings.keep_best > 0)
         )
+
+
+class EventFile:
+    """Writes a trial's metrics as TensorBoard events, on an env-step axis."""
+
+    def __init__(self, folder: TrialFolder, iteration: int, rewound: History | None) -> None:
+        """If a resume cut the history to `rewound`, rewrite the events so that none repeats."""
+        if rewound:
+            folder.remove_event_files()
+        name = f"events.out.tfevents.{int(time.time())}.{iteration:06d}"
+        self._writer = RecordWriter(str(folder.path / name))
+        self._writer.write(Event(file_version="brain.Event:2").SerializeToString())
+        for row in rewound or ():
+            self.add(row)
+
+    def add(self, row: Row) -> None:
+        # One event per row: `SummaryWriter` sends each number through a queue on its own.
+        values = [
+            Summary.Value(tag=key, simple_value=value)
+            for key, value in row.items()
+            if isinstance(value, int | float) and key != "timestamp"
+        ]
+        step = row[metrics.ENV_STEPS]
+        event = Event(wall_time=row["timestamp"], step=step, summary=Summary(value=values))
+        self._writer.write(event.SerializeToString())
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()

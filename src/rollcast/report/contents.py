@@ -28,6 +28,7 @@ class Curve:
 class RunContents:
     def __init__(self, run: RunFolder) -> None:
         self.run, self.spec, self.is_live = run, ExperimentSpec.of(run), run.is_locked()
+        self.name = run.name
         self.trials: list[TrialRecord] = []
         self.curves: dict[str, Curve] = {}
         self.steps: dict[str, int] = {}
@@ -45,10 +46,6 @@ class RunContents:
             if trial.status != "TERMINATED" and trial.metric:
                 values = (row[trial.metric] for row in reversed(rows) if trial.metric in row)
                 trial.score = next(values, None)
-
-    @property
-    def name(self) -> str:
-        return self.run.name
 
     @functools.cached_property
     def ranking(self) -> Ranking:

@@ -79,6 +79,7 @@ def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
     record, latest = trial.record(), trial.history.latest()
     if record.status in ("PENDING", "RUNNING") and not is_live:
         record.status = "PAUSED"  # killed before it could say so
+    training_return = latest.get(metrics.TRAINING_RETURN)
     checkpoint, best = trial.latest_checkpoint(), trial.best_checkpoint()
     return {
         **vars(record),
@@ -88,9 +89,7 @@ def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
         "held_out_loss": latest.get(metrics.HELD_OUT_LOSS),
         **{key: latest[key] for key in latest if key.removeprefix("baseline_") in error_labels()},
         "time_s": latest.get(metrics.TIME, 0.0),
-        "episode_return": latest.get(
-            metrics.EVALUATION_RETURN, latest.get(metrics.TRAINING_RETURN)
-        ),
+        "episode_return": latest.get(metrics.EVALUATION_RETURN, training_return),
         "checkpoint": checkpoint and str(checkpoint),
         "best_checkpoint": best and str(best),
         "best_episode_return": max(trial.scores().values(), default=None),

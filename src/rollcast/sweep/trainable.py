@@ -67,9 +67,8 @@ class TrialTrainable(tune.Trainable):
         except Exception as error:
             with contextlib.suppress(Exception):
                 self.cleanup()
-            cause = failures.describe(error)
             raise failures.TrialFailure(
-                cause,
+                failures.describe(error),
                 is_bad_input=isinstance(error, InputError),
                 is_loss=isinstance(error, WorkerLost),
             ) from None
