@@ -8,9 +8,9 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 from rollcast.envs import atari
 from rollcast.envs.recipe import EnvRecipe
-from rollcast.envs.replayable import Ending
+from rollcast.envs.replayable import EpisodeEnd
 from rollcast.envs.vector import Step, Streams, VectorEnv
-from rollcast.preprocessing.features import Features, picked
+from rollcast.preprocessing.features import Features, index_features
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import PolicySpec
@@ -49,7 +49,9 @@ class NativeEnvs(VectorEnv):
         valid = ~self._ended
         self._observations = observations
         self._ended = np.logical_or(terminated, truncated)
-        endings = [Ending(picked(observations, i), None, {}) for i in self._ended.nonzero()[0]]
+        endings = [
+            EpisodeEnd(index_features(observations, i), None, {}) for i in self._ended.nonzero()[0]
+        ]
         return Step(observations, rewards, terminated, truncated, valid, endings)
 
     def snapshot(self) -> Any:

@@ -10,21 +10,21 @@ import numpy as np
 from rollcast.settings.sections import EnvironmentSettings
 
 
-class Outcome(NamedTuple):
-    total: float
+class EpisodeResult(NamedTuple):
+    episode_return: float
     length: int
     task: str | None
     info: dict[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
-class Episodes:
-    outcomes: Sequence[Outcome]
+class EpisodeResults:
+    outcomes: Sequence[EpisodeResult]
     settings: EnvironmentSettings
 
     @property
     def returns(self) -> list[float]:
-        return [outcome.total for outcome in self.outcomes]
+        return [outcome.episode_return for outcome in self.outcomes]
 
     @property
     def lengths(self) -> list[int]:
@@ -44,8 +44,8 @@ class Episodes:
             result["tasks"] = {name: self.of_task(name).means() for name in names}
         return result
 
-    def of_task(self, name: str) -> "Episodes":
-        return Episodes([each for each in self.outcomes if each.task == name], self.settings)
+    def of_task(self, name: str) -> "EpisodeResults":
+        return EpisodeResults([each for each in self.outcomes if each.task == name], self.settings)
 
     def means(self) -> dict[str, Any]:
         result: dict[str, Any] = {

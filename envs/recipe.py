@@ -82,10 +82,10 @@ class EnvRecipe:
             env = self._wrap(env, wrapper)
         return env
 
-    def longest_episode(self) -> int | None:
+    def time_limit(self) -> int | None:
         """Return the time limit, the largest of all tasks, or None if there is none."""
         if self.settings.tasks:
-            limits = [self._of_task(i).longest_episode() for i in range(len(self.settings.tasks))]
+            limits = [self._of_task(i).time_limit() for i in range(len(self.settings.tasks))]
             return None if None in limits else max(filter(None, limits))
         limit = self.settings.max_episode_steps
         return limit or getattr(self._resolve(), "max_episode_steps", None)

@@ -19,14 +19,14 @@ from rollcast.seeding import draw_seed
 MAX_REPLAY_STEPS = 100_000  # bounds the memory and the restore time of an endless episode
 
 
-class Ending(NamedTuple):
+class EpisodeEnd(NamedTuple):
     observation: Features  # the episode's last observation
     task: str | None
     info: dict[str, float]
 
 
 # The observation to act on, reward, terminated, truncated, and how an episode ended.
-Transition = tuple[Features, float, bool, bool, Ending | None]
+Transition = tuple[Features, float, bool, bool, EpisodeEnd | None]
 
 
 class ReplayableEnv:
@@ -39,7 +39,7 @@ class ReplayableEnv:
         self._task_names = recipe.settings.task_names
         self._shares: Sequence[float] | None = None
 
-    def share_tasks(self, shares: Sequence[float]) -> None:
+    def set_task_probabilities(self, shares: Sequence[float]) -> None:
         self._shares = shares
 
     def start(self, seeds: np.random.Generator) -> Features:
@@ -50,7 +50,7 @@ class ReplayableEnv:
         reward, terminated, truncated, info = self._advance(action)
         if terminated or truncated:
             numbers = info_numbers(info, self._info_metrics, self._name)
-            ending = Ending(self._observation, self._task, numbers)
+            ending = EpisodeEnd(self._observation, self._task, numbers)
             return self._begin_next_episode(), reward, terminated, truncated, ending
         return self._observation, reward, False, False, None
 

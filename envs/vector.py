@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollcast.envs.replayable import Ending, ReplayableEnv
-from rollcast.preprocessing.features import Features, stacked
+from rollcast.envs.replayable import EpisodeEnd, ReplayableEnv
+from rollcast.preprocessing.features import Features, stack_features
 from rollcast.preprocessing.spaces import Array
 
 Streams = Callable[[int], np.random.Generator]  # the random stream of the env at an index
@@ -20,7 +20,7 @@ class Step(NamedTuple):
     truncated: Array
     valid: Array
     """False where a native env spent this step on a reset, which is no transition."""
-    endings: Sequence[Ending]
+    endings: Sequence[EpisodeEnd]
     """One for each episode that has just ended, in the order of the envs."""
 
 
@@ -28,7 +28,7 @@ class VectorEnv(abc.ABC):
     kind: str  # a snapshot can be restored only into a vector env of the same kind
     num_envs: int
 
-    def share_tasks(self, shares: Sequence[float]) -> None:
+    def set_task_probabilities(self, shares: Sequence[float]) -> None:
         """Set the probability with which each task is drawn for a new episode."""
         raise NotImplementedError(f"A {self.kind} env has no tasks.")
 
@@ -63,24 +63,26 @@ class SeparateEnvs(VectorEnv):
     def _call(self, method: str, *arguments: Iterable[Any]) -> list[Any]:
         """Call a method of `ReplayableEnv` on every env, as `map` would."""
 
-    def share_tasks(self, shares: Sequence[float]) -> None:
+    def set_task_probabilities(self, shares: Sequence[float]) -> None:
         self._call("share_tasks", [shares] * self.num_envs)
 
     def start(self, streams: Streams) -> Features:
-        return stacked(self._call("start", map(streams, range(self.num_envs))))
+        return stack_features(self._call("start", map(streams, range(self.num_envs))))
 
     def step(self, actions: Array) -> Step:
         observations, *columns, endings = zip(*self._call("step", actions), strict=True)
         rewards, terminated, truncated = map(np.array, columns)
         ended = [ending for ending in endings if ending is not None]
-        return Step(stacked(observations), rewards, terminated, truncated, self._all_valid, ended)
+        return Step(
+            stack_features(observations), rewards, terminated, truncated, self._all_valid, ended
+        )
 
     def snapshot(self) -> Any:
         return self._call("snapshot")
 
     def restore(self, snapshot: Any) -> tuple[Features, Array]:
         observations, continued = zip(*self._call("restore", snapshot), strict=True)
-        return stacked(observations), np.array(continued)
+        return stack_features(observations), np.array(continued)
 
 
 class InProcessEnvs(SeparateEnvs):

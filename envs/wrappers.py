@@ -65,17 +65,17 @@ class RenderedObservation(gym.ObservationWrapper[Any, Any, Any]):
         own = env.observation_space
         self._has_mask = isinstance(own, gym.spaces.Dict) and MASK_KEY in own.spaces
         env.reset(seed=0)  # nothing else tells the picture's size
-        self.observation_space = gym.spaces.Box(0, 255, picture_of(env, name).shape, np.uint8)
+        self.observation_space = gym.spaces.Box(0, 255, render_frame(env, name).shape, np.uint8)
         if isinstance(own, gym.spaces.Dict) and self._has_mask:
             parts = {"pixels": self.observation_space, MASK_KEY: own[MASK_KEY]}
             self.observation_space = gym.spaces.Dict(parts)
 
     def observation(self, observation: Any) -> Any:
-        picture = picture_of(self.env, self._name)
+        picture = render_frame(self.env, self._name)
         return {"pixels": picture, MASK_KEY: observation[MASK_KEY]} if self._has_mask else picture
 
 
-def picture_of(env: Env, name: str) -> Any:
+def render_frame(env: Env, name: str) -> Any:
     try:
         frame: Any = env.render()
     except NotImplementedError:

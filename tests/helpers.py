@@ -18,7 +18,7 @@ from rollcast.preprocessing.spec import PolicySpec
 from rollcast.settings import compiler, yaml_io
 from rollcast.storage.runs import find_checkpoint
 
-needs_compiler = pytest.mark.skipif(bool(compiler.what_is_missing()), reason="needs a compiler")
+needs_compiler = pytest.mark.skipif(bool(compiler.missing_requirement()), reason="needs a compiler")
 ROOT = Path(__file__).parent.parent
 PUBLIC = ROOT.parent / "shared/data"
 ENVS = Path(__file__).with_name("tiny_envs.py")

@@ -21,7 +21,7 @@ from rollcast.algorithms.dt.settings import DTSettings
 from rollcast.data.dataset import Dataset, check_learner_data
 from rollcast.data.training_set import TrainingSet, training_sets
 from rollcast.errors import InputError
-from rollcast.preprocessing.features import joined
+from rollcast.preprocessing.features import concat_features
 from rollcast.settings import references
 from rollcast.training.collectives import Collectives
 from rollcast.training.minibatches import EpisodeOrder
@@ -37,7 +37,7 @@ class EpisodeLoader:
     def __init__(self, data: TrainingSet, context: TrainerContext) -> None:
         settings, collectives = context.settings, context.collectives
         self._data, self._context = data, context
-        self._share = data.share(collectives.rank, collectives.size)
+        self._share = data.shard(collectives.rank, collectives.size)
         self._streams = len(self._share) > (settings.replay_buffer_config.capacity or math.inf)
         num_segments = len(range(collectives.rank, settings.segments_per_update, collectives.size))
         self._batch_steps = num_segments * settings.model.max_seq_len
@@ -140,7 +140,7 @@ def held_out_segments(data: TrainingSet, size: int, collectives: Collectives) ->
         ends = steps[episode_of_step == index] - (stops[index] - lengths[index])
         starts = np.zeros_like(ends)
         parts.append(gather(episode, starts, np.full_like(ends, len(rewards)), ends, size))
-    return joined(parts) if parts else None
+    return concat_features(parts) if parts else None
 
 
 class BatchHook:

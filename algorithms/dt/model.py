@@ -25,7 +25,7 @@ from rollcast.algorithms.dt.settings import DTSettings
 from rollcast.algorithms.dt.trainer import SEGMENTS, DTTrainer
 from rollcast.data.dataset import Dataset, check_same_data
 from rollcast.data.training_set import TrainingSet, choose_spaces, training_sets
-from rollcast.envs.outcomes import Episodes, Outcome
+from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.errors import InputError, notices
 from rollcast.evaluation.episodes import MAX_ENVS, play
 from rollcast.metrics import HELD_OUT_LOSS
@@ -101,7 +101,7 @@ class DTModel(Model):
             raise InputError("There is no `env` to evaluate in.")
         count = self.settings.evaluation_duration
         result: dict[str, Any] = {}
-        scored: list[Outcome] = []
+        scored: list[EpisodeResult] = []
         for name in self._specs:
             targets = self.settings.targets_of(name) or [None]
             policy = self.policy.only(name)
@@ -113,7 +113,7 @@ class DTModel(Model):
             if len(targets) > 1:
                 by_target = zip(targets, played, strict=True)
                 section["targets"] = {f"{t:.10g}": episodes.metrics() for t, episodes in by_target}
-        pooled = Episodes(scored, self._recipe.settings)
+        pooled = EpisodeResults(scored, self._recipe.settings)
         return {"env_runners": {**pooled.metrics(), "num_episodes": len(scored)}, **result}
 
     def document(self, trainer_states: dict[str, Any]) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Buffer(Settings):
     """The length of the longest episode. It is optional, and must equal `horizon`."""
 
     @classmethod
-    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
         kind = values.pop("type", _BUFFER_TYPES[0])
         if getattr(kind, "__name__", str(kind).rpartition(".")[2]) not in _BUFFER_TYPES:
             raise ValueError(f"`type` can only be {' or '.join(_BUFFER_TYPES)}, not {kind!r}.")
@@ -154,8 +154,8 @@ class DTSettings(
     """A function, or `my_hook.py:function`, that takes each batch and returns the one to use."""
 
     @classmethod
-    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return super().respell(spellings.with_one_input(values))
+    def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return super().resolve_aliases(spellings.with_one_input(values))
 
     @field_validator("lr_schedule", mode="plain")
     @classmethod

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollcast.algorithms.dynamics.network import DynamicsNetwork
-from rollcast.preprocessing.features import RAW_VECTOR, VECTOR, Features, picked
+from rollcast.preprocessing.features import RAW_VECTOR, VECTOR, Features, index_features
 from rollcast.preprocessing.spaces import Array
 from rollcast.training.rollout import UNDER_WAY, Rollout
 
@@ -52,7 +52,7 @@ def transitions(rollout: Rollout, network: DynamicsNetwork) -> Transitions:
         times = np.flatnonzero(columns["valid"][:, env])
         times = times.repeat(1 + ended[times, env])  # an episode's last step gets a second row
         is_final = np.diff(times, prepend=-1) == 0
-        steps = picked(grid, (times, env))
+        steps = index_features(grid, (times, env))
         steps["obs"][is_final] = next_obs[times[is_final], env]
         first = np.append(~columns[UNDER_WAY][0, env], is_final)[:-1]
         flags = {"first": first, "acted": ~is_final, "observed": np.ones_like(is_final)}

@@ -16,7 +16,7 @@ from rollcast.policy.policy import policy_from, read_policy
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import KIND, PolicySpec, layout
 from rollcast.settings import shipped
-from rollcast.settings.model import FOR_MEMORY, ModelSettings
+from rollcast.settings.model import RNN_SETTINGS, ModelSettings
 
 
 def build_network(settings: DynamicsSettings, source: PolicySpec, run_seed: int) -> DynamicsNetwork:
@@ -45,7 +45,7 @@ def build_network(settings: DynamicsSettings, source: PolicySpec, run_seed: int)
 
 
 def check_window_in_env(settings: DynamicsSettings, recipe: EnvRecipe) -> None:
-    settings.check_window(recipe.longest_episode(), f"`{recipe.name}` ends them after")
+    settings.check_window(recipe.time_limit(), f"`{recipe.name}` ends them after")
 
 
 def encoder_actor(settings: DynamicsSettings) -> Actor | None:
@@ -57,7 +57,7 @@ def encoder_actor(settings: DynamicsSettings) -> Actor | None:
 
 def saved_actor(setting: str, path: str, allow_code: bool) -> Actor:
     try:
-        document = read_policy(shipped.located(path))
+        document = read_policy(shipped.local_path(path))
         if document["spec"].get("kind") != KIND:
             raise InputError(f"{path} holds no actor-critic, such as PPO trains.")
         policy = policy_from(with_code(document, None, allow_code), np.random.default_rng(0))
@@ -103,5 +103,5 @@ def _saved_encoder_spec(saved: PolicySpec, source: PolicySpec) -> PolicySpec:
                 f"The `encoder` does not fit the observations: it was trained with `{name}` "
                 f"{needed}, and here it is {found}."
             )
-    model = {k: v for k, v in saved.model if k not in (*FOR_MEMORY, "use_lstm", "use_gru")}
+    model = {k: v for k, v in saved.model if k not in (*RNN_SETTINGS, "use_lstm", "use_gru")}
     return dataclasses.replace(saved, model=ModelSettings.parse(model))

@@ -20,7 +20,7 @@ from rollcast.data.dataset import check_same_data
 from rollcast.errors import InputError, notices
 from rollcast.nn import runtime
 from rollcast.nn.weights import Weights, read_weights
-from rollcast.preprocessing.features import joined
+from rollcast.preprocessing.features import concat_features
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
@@ -175,10 +175,10 @@ def _chunks(episodes: Iterable[Steps]) -> Iterator[Steps]:
     for episode in episodes:
         block.append(episode)
         if (rows := rows + len(episode["obs"])) >= _ROWS_AT_ONCE:
-            yield joined(block)
+            yield concat_features(block)
             block, rows = [], 0
     if block:
-        yield joined(block)
+        yield concat_features(block)
 
 
 def errors_on_dataset(

@@ -19,7 +19,7 @@ from rollcast.nn.recurrent import gru_cell
 from rollcast.nn.runtime import reproducible
 from rollcast.nn.trunk import Trunk
 from rollcast.preprocessing import spaces
-from rollcast.preprocessing.features import VECTOR, Features, picked
+from rollcast.preprocessing.features import VECTOR, Features, index_features
 from rollcast.preprocessing.masks import MASK_KEY
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.observations import flattener, leaves
@@ -105,7 +105,7 @@ class Embedding(nn.Module):
         self.trunk.eval()
         parts = [np.zeros((0, len(self.continuous)), np.float32)]
         for start in range(0, len(newest[VECTOR]), _ROWS_AT_ONCE):
-            rows = picked(newest, slice(start, start + _ROWS_AT_ONCE))
+            rows = index_features(newest, slice(start, start + _ROWS_AT_ONCE))
             inputs = to_inputs(rows, self.normalizer.device)
             if self._spec.normalize_observations:
                 mean, deviation, limit = self.normalizer

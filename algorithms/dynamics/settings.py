@@ -182,8 +182,8 @@ class ForwardDynamicsSettings(
     """New steps per learner and iteration, from the envs or from the dataset."""
 
     @classmethod
-    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return super().respell(spellings.with_one_input(values))
+    def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return super().resolve_aliases(spellings.with_one_input(values))
 
     @property
     def reads_data(self) -> bool:

@@ -21,7 +21,7 @@ from rollcast.evaluation.episodes import check_fits
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.nn.weights import read_weights
 from rollcast.policy.actor import Actor
-from rollcast.preprocessing.features import digest, joined, picked
+from rollcast.preprocessing.features import concat_features, digest, index_features
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import PolicySpec, layout
 from rollcast.training.collectives import Collectives
@@ -69,7 +69,7 @@ class EpisodeReplay:
         self, data: TrainingSet, network: DynamicsNetwork, collectives: Collectives
     ) -> None:
         self._data, self._network = data, network
-        self._order = EpisodeOrder(data.share(collectives.rank, collectives.size), collectives.rank)
+        self._order = EpisodeOrder(data.shard(collectives.rank, collectives.size), collectives.rank)
         self.position = (0, 0)  # episodes finished over all passes, and steps into the next
         self._current: tuple[int, Steps] | None = None
 
@@ -80,11 +80,11 @@ class EpisodeReplay:
             episode = self._episode(finished, seed)
             length = len(episode["obs"]) - 1
             stop = min(start + count, length)
-            parts.append(picked(episode, slice(start, stop + (stop == length))))
+            parts.append(index_features(episode, slice(start, stop + (stop == length))))
             count -= stop - start
             finished, start = (finished + 1, 0) if stop == length else (finished, stop)
         self.position = (finished, start)
-        return joined(parts)
+        return concat_features(parts)
 
     def drop_embeddings(self) -> None:
         """Call this after the encoder's weights have changed."""
@@ -111,7 +111,7 @@ class DatasetSource:
 
     def check_window(self, settings: ForwardDynamicsSettings) -> None:
         learners = max(settings.num_learners, 1)
-        shares = (self.data.share(rank, learners) for rank in range(learners))
+        shares = (self.data.shard(rank, learners) for rank in range(learners))
         longest = min(self.data.lengths[share].max() for share in shares)
         settings.check_window(int(longest), "the longest that each learner would train on has")
 
@@ -164,8 +164,8 @@ class EnvSource:
                 rollout, _ = collector.collect(_STEPS_AT_ONCE, rng, at_random, keeps_raw=True)
                 parts.append(transitions(rollout, self.network).by_env)
                 has_ended |= [not steps["acted"].all() for steps in parts[-1]]
-        by_env = map(joined, zip(*parts, strict=True))
-        return [picked(steps, steps["first"].cumsum() == 1) for steps in by_env]
+        by_env = map(concat_features, zip(*parts, strict=True))
+        return [index_features(steps, steps["first"].cumsum() == 1) for steps in by_env]
 
 
 def _with_encoder_preprocessing(settings: ForwardDynamicsSettings, spec: PolicySpec) -> PolicySpec:

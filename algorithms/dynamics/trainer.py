@@ -15,7 +15,7 @@ from rollcast.algorithms.dynamics.settings import CuriositySettings, DynamicsSet
 from rollcast.data.dataset import check_learner_data
 from rollcast.errors import InputError, notices
 from rollcast.nn.weights import Weights, read_weights, write_weights
-from rollcast.preprocessing.features import joined
+from rollcast.preprocessing.features import concat_features
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.schedules import value_at
@@ -81,7 +81,7 @@ class DynamicsTrainer:
 
     def add(self, by_env: Sequence[Steps]) -> Tensor:
         """Add each env's new steps to the buffer. Returns the hidden state before each row."""
-        network, steps = self.network, joined(by_env)
+        network, steps = self.network, concat_features(by_env)
         bounds = np.cumsum([0, *(len(part["first"]) for part in by_env)])
         filled = np.flatnonzero(np.diff(bounds))  # the envs that have new steps
         # A sequence begins with each episode, and with each env's first new step.
@@ -293,7 +293,7 @@ class Curiosity:
         """Buffer the rollout, and return -log p(next observation) of each step, env by env."""
         network = self.trainer.network
         by_env, next_obs = transitions(rollout, network)
-        hidden, steps = self.trainer.add(by_env), joined(by_env)
+        hidden, steps = self.trainer.add(by_env), concat_features(by_env)
         obs, actions = (network.tensor(steps[name][steps["acted"]]) for name in ("obs", "actions"))
         predicted = network.step(obs, actions, hidden[network.tensor(steps["acted"])]).observation
         return -predicted.log_prob(network.tensor(next_obs)).numpy(force=True)

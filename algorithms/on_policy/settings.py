@@ -45,11 +45,11 @@ class OnPolicySettings(SamplingSettings):
     `encoder` and `training` settings, except its batch size."""
 
     @classmethod
-    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
         model = values.get("model", {})
         if cls.encoder_class and isinstance(model, dict) and not model.get("custom_encoder"):
             values = values | {"model": model | {"custom_encoder": cls.encoder_class}}
-        return super().respell(values)
+        return super().resolve_aliases(values)
 
     @model_validator(mode="after")
     def _batch_fits(self) -> Self:

@@ -37,7 +37,7 @@ class OnPolicyTrainer(Trainer):
         self._settings, self.network = objective.settings, objective.network
         self.optimizer = FlatAdam(self.network, self._settings.adam_epsilon)
         self._device = self.optimizer.weights.device
-        if not self.network.trunk.is_plain:
+        if not self.network.trunk.has_numpy_forward:
             keep_freed_memory()
         self.network.use_bf16(self._settings.bf16)
         self._attributes = AttributeSnapshot(objective)
@@ -161,7 +161,7 @@ class OnPolicyTrainer(Trainer):
     def _predict(self, rows: Minibatcher, actions: Tensor) -> Batch:
         """Run the network on all rows, a minibatch at a time if its activations are large."""
         self.network.eval()
-        count = 1 if self.network.trunk.is_plain else self._settings.num_minibatches
+        count = 1 if self.network.trunk.has_numpy_forward else self._settings.num_minibatches
         (sizes,) = minibatch_sizes([len(rows)], count)
         parts, observations = [], rows.observations(np.arange(len(rows)), sizes.tolist())
         for obs, taken in zip(observations, actions.split(sizes.tolist()), strict=True):

@@ -19,7 +19,7 @@ from rollcast.algorithms.dynamics.builders import build_network
 from rollcast.algorithms.dynamics.network import GaussianMixture
 from rollcast.algorithms.dynamics.settings import DynamicsSettings
 from rollcast.algorithms.dynamics.trainer import DynamicsTrainer, losses
-from rollcast.preprocessing.features import joined, picked
+from rollcast.preprocessing.features import concat_features, index_features
 from rollcast.preprocessing.spec import PolicySpec
 from rollcast.training.collectives import Collectives
 
@@ -121,9 +121,12 @@ def test_stored_hidden_states_go_on_across_batches_and_restart_with_an_episode(m
     own = trainer(lanes=2)
     monkeypatch.setattr(own, "_update_standardizers", lambda _: None)  # they would change inputs
     lengths = [(4, 1, 6), (9, 3)]
-    lanes = [joined([episode(rng().normal(size=n), np.arange(n) % 2) for n in e]) for e in lengths]
+    lanes = [
+        concat_features([episode(rng().normal(size=n), np.arange(n) % 2) for n in e])
+        for e in lengths
+    ]
     for part in (np.s_[:3], np.s_[3:7], np.s_[7:]):
-        own.add([picked(lanes[0], part), picked(lanes[1], part)])
+        own.add([index_features(lanes[0], part), index_features(lanes[1], part)])
     for lane in own.buffer.contents():
         for row, (obs, action) in enumerate(zip(lane["obs"], lane["actions"], strict=True)):
             if lane["first"][row]:
@@ -166,9 +169,9 @@ def test_a_non_finite_gradient_stops_training_and_spares_the_weights():
 
 def test_a_window_longer_than_every_episode_is_refused():
     own = trainer(window_length=5)
-    own.add([picked(episode(range(3)), np.s_[:3])])
+    own.add([index_features(episode(range(3)), np.s_[:3])])
     assert own.train(0, rng())["num_updates"] == 0  # that episode may yet grow
-    own.add([joined([episode(range(3))] * 4)])
+    own.add([concat_features([episode(range(3))] * 4)])
     with pytest.raises(InputError, match="`window_length` .5. is longer than every episode"):
         own.train(0, rng())
 
@@ -195,7 +198,7 @@ def test_the_hidden_state_carries_what_the_observation_lacks():
     own, random = trainer(window_length=8, max_epochs=40, lr=0.02, model={"cell_size": 16}), rng()
     for _ in range(6):
         bits = random.integers(2, size=(20, 7))
-        own.add([joined([episode(b, None, np.r_[0, 0, 0, b[:-3]]) for b in bits])])
+        own.add([concat_features([episode(b, None, np.r_[0, 0, 0, b[:-3]]) for b in bits])])
         own.train(0, random)
     obs = torch.tensor([1.0, 0, 1, 0, 0, 0, 0]).view(7, 1, 1)
     predicted = own.network(obs, obs * 0, own.network.initial_hidden(1)).reward.mean
@@ -231,7 +234,7 @@ def test_a_native_envs_reset_steps_stay_out():
     source = collector(max_episode_steps=3)
     network = build_network(DynamicsSettings(), source.actor.spec, 0)
     parts = [transitions(source.collect(n, rng(), keeps_raw=True)[0], network) for n in (3, 5)]
-    lane = joined([part.by_env[0] for part in parts])
+    lane = concat_features([part.by_env[0] for part in parts])
     assert lane["first"].tolist() == [True, False, False, False] * 2
     moved = lane["obs"][:-1, 0] + 0.02 * lane["obs"][:-1, 1]  # CartPole's own rule
     np.testing.assert_allclose(

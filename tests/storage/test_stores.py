@@ -40,7 +40,7 @@ def _gcs():
 
 
 @dataclasses.dataclass
-class Place:
+class KeyPath:
     """An unused name for a run, and access to it that goes around the store."""
 
     scheme: str
@@ -65,9 +65,9 @@ class Place:
 @pytest.fixture(params=["local", "s3", "gs"])
 def place(request, s3, tmp_path):
     if request.param == "local":
-        return Place("local", fs.LocalFileSystem(), str(tmp_path / "first"))
+        return KeyPath("local", fs.LocalFileSystem(), str(tmp_path / "first"))
     key = f"bucket/{secrets.token_hex(4)}/first"
-    return Place(request.param, filesystems.connect(request.param, "bucket"), key)
+    return KeyPath(request.param, filesystems.connect(request.param, "bucket"), key)
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_another_machine_resumes_exactly(place, study_of, new_machine, tmp_path)
     direct(study_of(**common, stop={"iterations": 9}), place.url)
     new_machine()
     assert same_weights(latest_weights(place.url), latest_weights(tmp_path / "whole"))
-    whole = Place("local", fs.LocalFileSystem(), str(tmp_path / "whole"))
+    whole = KeyPath("local", fs.LocalFileSystem(), str(tmp_path / "whole"))
     assert [f for f in place.files() if "checkpoints/" in f] == [
         f for f in whole.files() if "checkpoints/" in f
     ]

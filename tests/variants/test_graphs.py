@@ -13,7 +13,7 @@ from rollcast import InputError
 from rollcast.nn.inputs import to_inputs
 from rollcast.policy.actor import Actor
 from rollcast.policy.policy import ActorCriticPolicy
-from rollcast.preprocessing.features import stacked
+from rollcast.preprocessing.features import stack_features
 
 GRAPH = spaces.Graph(spaces.Discrete(3), spaces.Box(-1, 1, (2,)))
 INDEX = {"low": -1, "high": 2**31, "dtype": np.int64}
@@ -61,7 +61,7 @@ def test_renumbering_nodes_and_reordering_edges_changes_nothing(readout):
 def test_any_selection_from_a_batch_gives_each_graphs_own_scores(sizes):
     policy = policy_for(graph_readout="mean", graph_layers=1)
     observations = [drawn(seed, *size) for seed, size in enumerate(sizes)]
-    batch = to_inputs(stacked([policy.actor.read(each) for each in observations]), "cpu")
+    batch = to_inputs(stack_features([policy.actor.read(each) for each in observations]), "cpu")
     rows = rng().integers(len(sizes), size=4)
     inputs = {"graph_0": batch["graph_0"].select(rows), "mask": batch["mask"][rows]}
     with torch.no_grad():

@@ -144,7 +144,7 @@ def test_atari_reports_whole_unclipped_games_and_learns_from_clipped_rewards():
     end, outcome = report.episodes[0]
     rewards = rollout.columns["rewards"][: end + 1]
     assert set(rewards.ravel()) == {0, 1}
-    assert outcome.total >= 5 * rewards.sum()  # the least that a hit earns
+    assert outcome.episode_return >= 5 * rewards.sum()  # the least that a hit earns
     assert outcome.length > 250  # more than one life lasts
 
 

@@ -127,7 +127,7 @@ def _is_minari(filesystem: fs.FileSystem, folder: str) -> bool:
 def _filesystem(given: str) -> tuple[fs.FileSystem, str, str]:
     """Also returns the path on it, and what to put before such a path to get a source's name."""
     if not is_url(given):
-        return fs.LocalFileSystem(), shipped.located(str(Path(given).expanduser().resolve())), ""
+        return fs.LocalFileSystem(), shipped.local_path(str(Path(given).expanduser().resolve())), ""
     scheme, _, path = given.partition("://")
     if scheme not in SCHEMES:
         raise InputError(

@@ -21,7 +21,7 @@ _TOLERANCE = 1e-4  # the relative tolerance of a bound, such as pi, in data with
 _MAX_DISCRETE_ACTIONS = 1000  # larger whole numbers are taken for a Box action
 
 
-def spaces_of(summary: Summary, actions_are_normalized: bool = False) -> tuple[Space, Space]:
+def infer_spaces(summary: Summary, actions_are_normalized: bool = False) -> tuple[Space, Space]:
     """Return the spaces that the files state, or else infer them from the data."""
     if summary.spaces:
         return spaces.build(summary.spaces[0]), spaces.build(summary.spaces[1])

@@ -8,7 +8,7 @@ import numpy as np
 from rollcast import seeding
 from rollcast.data.dataset import Dataset
 from rollcast.data.episodes import Episodes, Steps
-from rollcast.data.space_fit import ActionConverter, ObservationConverter, spaces_of
+from rollcast.data.space_fit import ActionConverter, ObservationConverter, infer_spaces
 from rollcast.errors import InputError, notices
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.actions import ActionCoding
@@ -63,7 +63,7 @@ class TrainingSet:
                 f"{len(self.trained_on)} to train on."
             )
 
-    def share(self, rank: int, learners: int) -> Array:
+    def shard(self, rank: int, learners: int) -> Array:
         """Return one learner's episodes, chosen so that each has about as many steps."""
         longest_first = np.argsort(-self.lengths[self.trained_on], kind="stable")
         return np.sort(self.trained_on[longest_first[rank::learners]])
@@ -93,7 +93,7 @@ def choose_spaces(
     chosen = {}
     for policy_id, episodes in dataset.policies.items():
         summary = episodes.summary
-        pair = list(of_env or spaces_of(summary, settings.actions_in_input_normalized))
+        pair = list(of_env or infer_spaces(summary, settings.actions_in_input_normalized))
         for index, name in enumerate(("observation_space", "action_space")):
             if (stated := getattr(settings, name)) is None:
                 continue

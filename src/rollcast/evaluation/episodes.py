@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from rollcast import seeding
-from rollcast.envs.outcomes import Episodes, Outcome
+from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.steps import EnvReader, checked_reset, checked_step, info_numbers
 from rollcast.envs.wrappers import begin_task, check_tasks
 from rollcast.errors import InputError, NonFiniteError, notices
 from rollcast.policy.policy import Episode, Policy
-from rollcast.preprocessing.features import VECTOR, Features, picked, stacked
+from rollcast.preprocessing.features import VECTOR, Features, index_features, stack_features
 from rollcast.preprocessing.observations import Flattener, flattener
 from rollcast.preprocessing.spec import PolicySpec, layout
 
@@ -92,9 +92,9 @@ class EnvEpisode:
                 "An evaluation episode was cut at %d steps. Set `max_episode_steps`.", self._limit
             )
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> EpisodeResult:
         numbers = info_numbers(self._info, self._info_metrics, self.name)
-        return Outcome(self.total, self.steps, self._task, numbers)
+        return EpisodeResult(self.total, self.steps, self._task, numbers)
 
     def _not_finite(self, what: str) -> NonFiniteError:
         return NonFiniteError(
@@ -118,7 +118,7 @@ def play(
     target_return: float | None = None,
     num_envs: int = 1,
     render_mode: str | None = None,
-) -> Episodes:
+) -> EpisodeResults:
     """Play greedy episodes in new envs, up to `num_envs` at a time, with one batched call a step.
 
     The first reset takes `seed`. A single env goes on in that random stream. With more, each
@@ -143,17 +143,17 @@ def play(
             ]
             _play_to_the_end(policy, batch, target_return)
             played += batch
-    return Episodes([episode.outcome() for episode in played], recipe.settings)
+    return EpisodeResults([episode.outcome() for episode in played], recipe.settings)
 
 
 def _play_to_the_end(policy: Policy, running: list[EnvEpisode], target: float | None) -> None:
     actor, space = policy.actor, policy.action_space
     state = actor.initial_state(len(running), target)
     while running:
-        observations = stacked([episode.features() for episode in running])
+        observations = stack_features([episode.features() for episode in running])
         step = actor.step(observations, state, np.array([each.reward or 0.0 for each in running]))
         step.require_finite()
         for index, episode in enumerate(running):
             episode.step(step.action_of(index, space))
-        state = picked(step.state, [not episode.is_over for episode in running])
+        state = index_features(step.state, [not episode.is_over for episode in running])
         running = [episode for episode in running if not episode.is_over]

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rollcast import registry, seeding
 from rollcast.data import writers
-from rollcast.envs.outcomes import Episodes, Outcome
+from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.errors import InputError
 from rollcast.evaluation import video
@@ -91,7 +91,7 @@ class PolicyEvaluator:
             raise InputError(f"--random-actions should be from 0 to 1, not {random_actions}.")
         acting = "sampling" if explore else "greedy"
         acting += f", {random_actions:.0%} random actions" if random_actions else ""
-        outcomes: list[Outcome] = []
+        outcomes: list[EpisodeResult] = []
         spec = self.policy.actor.reader_spec
         if spec and ObservationReader(spec).graphs:
             raise InputError("A dataset cannot hold the Graph observations of this policy's env.")
@@ -109,7 +109,7 @@ class PolicyEvaluator:
             check_fits(self.policy, env)
             origin = f"A Rollcast policy in {self.recipe.name}: {acting}, from seed {self.seed}."
             writers.write(out, recordings(env), env.observation_space, env.action_space, origin)
-        outcome = self._outcome(Episodes(outcomes, self.recipe.settings))
+        outcome = self._outcome(EpisodeResults(outcomes, self.recipe.settings))
         return {"policy": str(self.folder), **outcome, "acting": acting}
 
     def _record(
@@ -139,7 +139,7 @@ class PolicyEvaluator:
         terminated = env_episode.is_terminated
         return writers.Recording(stacked, np.asarray(taken), np.array(rewards), terminated)
 
-    def _outcome(self, played: Episodes) -> dict[str, Any]:
+    def _outcome(self, played: EpisodeResults) -> dict[str, Any]:
         tasks = {name: played.of_task(name) for name in self.recipe.settings.task_names}
         return {
             "env": self.recipe.name,

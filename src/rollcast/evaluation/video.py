@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.envs.recipe import Env, EnvRecipe
-from rollcast.envs.wrappers import picture_of
+from rollcast.envs.wrappers import render_frame
 from rollcast.errors import InputError, missing_extra
 from rollcast.evaluation.episodes import EnvEpisode, check_fits
 from rollcast.policy.policy import Episode, Policy
@@ -27,7 +27,7 @@ def check(recipe: EnvRecipe) -> None:
     _require_extra()
     with contextlib.closing(recipe.make(render_mode="rgb_array")) as env:
         env.reset(seed=0)
-        picture_of(env, recipe.name)
+        render_frame(env, recipe.name)
 
 
 def record(policy: Policy, recipe: EnvRecipe, seed: int, file: Path, target: Any = None) -> None:
@@ -67,7 +67,7 @@ def _require_extra() -> None:
 
 def _frames(env_episode: EnvEpisode, episode: Episode, env: Env) -> Iterator[Any]:
     while True:
-        frame = picture_of(env, env_episode.name)
+        frame = render_frame(env, env_episode.name)
         zoom = max(_MIN_SIDE // max(frame.shape[:2]), 1)
         frame = frame.repeat(zoom, 0).repeat(zoom, 1)
         yield np.pad(frame, [(0, side % 2) for side in (*frame.shape[:2], 0)], "edge")  # for H.264

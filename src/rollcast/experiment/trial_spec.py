@@ -70,7 +70,7 @@ class TrialSpec:
     @property
     def initial_weights(self) -> str | None:
         source = self.experiment.init_from
-        return shipped.located(source.path) if source else None
+        return shipped.local_path(source.path) if source else None
 
     def as_dict(self) -> dict[str, Any]:
         """Return the trial in the layout of an experiment file."""

@@ -49,7 +49,7 @@ class ActionHead(nn.Module, abc.ABC):
     def to_env(self, actions: Array) -> Array: ...
 
     @abc.abstractmethod
-    def traced(self, outputs: Tensor) -> Tensor:
+    def greedy_env_action(self, outputs: Tensor) -> Tensor:
         """Compute `to_env(mode(outputs))` in torch, for the ONNX export."""
 
 
@@ -69,7 +69,7 @@ class DiscreteHead(ActionHead):
     def to_env(self, actions: Array) -> Array:
         return actions + self._start if self._start else actions.copy()
 
-    def traced(self, outputs: Tensor) -> Tensor:
+    def greedy_env_action(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1) + self._start
 
 
@@ -90,7 +90,7 @@ class MultiDiscreteHead(ActionHead):
         space = self._space
         return np.asarray(actions.reshape(-1, *space.shape) + space.start, space.dtype)
 
-    def traced(self, outputs: Tensor) -> Tensor:
+    def greedy_env_action(self, outputs: Tensor) -> Tensor:
         chosen = torch.stack([part.argmax(1) for part in outputs.split(self._sizes, 1)], 1)
         return chosen.reshape(-1, *self._space.shape) + torch.tensor(self._space.start).long()
 
@@ -112,7 +112,7 @@ class MultiBinaryHead(ActionHead):
     def to_env(self, actions: Array) -> Array:
         return actions.reshape(-1, *self._shape).astype(np.int8)
 
-    def traced(self, outputs: Tensor) -> Tensor:
+    def greedy_env_action(self, outputs: Tensor) -> Tensor:
         return (outputs > 0).reshape(-1, *self._shape).long()
 
 
@@ -171,7 +171,7 @@ class BoxHead(ActionHead):
         clipped: Array = np.minimum(np.maximum(scaled, self._low), self._high)
         return clipped.astype(self._space.dtype).reshape(-1, *self._space.shape)
 
-    def traced(self, outputs: Tensor) -> Tensor:
+    def greedy_env_action(self, outputs: Tensor) -> Tensor:
         constants = (self._center, self._radius, self._low, self._high)
         center, radius, low, high = (torch.tensor(c, dtype=torch.float32) for c in constants)
         means = outputs[:, : self._size]

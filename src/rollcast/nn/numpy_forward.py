@@ -29,7 +29,9 @@ _ACTIVATIONS["swish"] = _ACTIVATIONS["silu"]
 
 def fastest_act(network: ActorCritic) -> Act:
     is_on_cpu = network.value_head.weight.device.type == "cpu"
-    return numpy_act(network) if network.trunk.is_plain and is_on_cpu else torch_act(network)
+    return (
+        numpy_act(network) if network.trunk.has_numpy_forward and is_on_cpu else torch_act(network)
+    )
 
 
 def torch_act(network: ActorCritic) -> Act:

@@ -53,10 +53,10 @@ class Trunk(nn.Module):
             self.features = self.memory.features
             size = self.memory.state_size
             self.own_state = slice(index * size, (index + 1) * size)
-        self.is_plain = not (reader.places or self.custom)
+        self.has_numpy_forward = not (reader.places or self.custom)
         """Whether it has only an MLP and perhaps an RNN, so that it can also run in NumPy."""
         # Lets `forward` skip lookups of submodules, each of which costs as much as a small layer.
-        self._only_reads_a_vector = self.is_plain and not model.is_recurrent
+        self._only_reads_a_vector = self.has_numpy_forward and not model.is_recurrent
 
     def forward(self, inputs: Inputs) -> Encoded:
         vector = self.vector

@@ -74,7 +74,7 @@ class Actor(BatchActor):
     def initial_state(self, episodes: int, target_return: float | None = None) -> State:
         if target_return is not None:
             raise InputError("Only a return-conditioned policy takes a `target_return`.")
-        return self.memory.blank(episodes)
+        return self.memory.initial_state(episodes)
 
     def step(
         self,
@@ -89,7 +89,7 @@ class Actor(BatchActor):
         `at_random` samples as if the network's outputs were all zero, but still obeys the masks.
         """
         head, memory = self.head, self.memory
-        inputs = memory.recalled(observations, state, rewards)
+        inputs = memory.add_to_inputs(observations, state, rewards)
         outputs, hidden = self.forward(self.normalize(inputs))
         if at_random:
             outputs = np.where(outputs <= ILLEGAL, outputs, 0)
@@ -97,8 +97,8 @@ class Actor(BatchActor):
         env_actions = head.to_env(actions)
         if state:
             started = np.ones((len(actions), 1), np.float32)
-            encoded = memory.coded(env_actions, (len(actions),))
-            state = memory.after(inputs, hidden, encoded, started)
+            encoded = memory.encode_actions(env_actions, (len(actions),))
+            state = memory.next_state(inputs, hidden, encoded, started)
         return ActorStep(env_actions, state, inputs, outputs, actions)
 
     def set_observation_stats(self, stats: RunningMeanStd) -> None:

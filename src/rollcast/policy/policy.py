@@ -256,7 +256,10 @@ class ActorCriticPolicy(Policy):
                     "After an episode's first step, this policy needs the previous reward."
                 )
             if prev_action is not None and ACTION in state:
-                encoded, shape = actor.memory.coded(prev_action, ()), state[ACTION].shape[1:]
+                encoded, shape = (
+                    actor.memory.encode_actions(prev_action, ()),
+                    state[ACTION].shape[1:],
+                )
                 state = state | {ACTION: checked_numbers(encoded, shape, "`prev_action`")[None]}
         rewards = _NO_REWARD
         if state and prev_reward is not None:

@@ -28,15 +28,15 @@ class Graph:
     marked: Array  # the cursor's node, if there is one, and then the nodes of the pointer actions
 
 
-def stacked(items: Sequence[Features]) -> Features:
+def stack_features(items: Sequence[Features]) -> Features:
     return {name: np.array([item[name] for item in items]) for name in items[0]}
 
 
-def joined(parts: Sequence[Features], axis: int = 0) -> Features:
+def concat_features(parts: Sequence[Features], axis: int = 0) -> Features:
     return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
 
 
-def picked(features: Features, index: Any) -> Features:
+def index_features(features: Features, index: Any) -> Features:
     return {name: array[index] for name, array in features.items()}
 
 

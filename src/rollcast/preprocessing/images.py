@@ -37,18 +37,20 @@ class ImageReader:
         self._overlaps = list(map(_overlaps, self._raw_size, self.shape[:2]))
 
     def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
-        frames = self.arranged(self._checked(observation, batch).reshape(-1, *self.raw_shape), np)
+        frames = self.channels_last(
+            self._checked(observation, batch).reshape(-1, *self.raw_shape), np
+        )
         if self.is_greyed or self.is_resized:
-            frames = self.shrunk(frames.astype(np.float32), np)
+            frames = self.downscale(frames.astype(np.float32), np)
         return np.array(frames, np.uint8, order="C").reshape(*batch, *self.shape)
 
-    def arranged(self, frames: Any, xp: Any) -> Any:
+    def channels_last(self, frames: Any, xp: Any) -> Any:
         """Move the channels last. `xp` is NumPy, or torch for the ONNX export."""
         if self._is_channels_first:
             frames = xp.moveaxis(frames, 1, 3)
         return frames.reshape(-1, *self._raw_size, self._channels)
 
-    def shrunk(self, frames: Any, xp: Any) -> Any:
+    def downscale(self, frames: Any, xp: Any) -> Any:
         """Apply grayscale and resizing. Sums are exact in float32, so all runtimes agree."""
         height, width = self._raw_size
         channels = self.shape[2]

@@ -43,10 +43,10 @@ class Memory:
         if self.layout:
             self.layout[STARTED] = ((1,), np.float32)
 
-    def blank(self, count: int) -> State:
+    def initial_state(self, count: int) -> State:
         return {key: np.zeros((count, *shape), kind) for key, (shape, kind) in self.layout.items()}
 
-    def recalled(self, seen: Features, state: State, rewards: Any, xp: Any = np) -> Features:
+    def add_to_inputs(self, seen: Features, state: State, rewards: Any, xp: Any = np) -> Features:
         """Add the state to an observation. An episode's first frame fills the whole frame stack."""
         if not self.layout:
             return seen
@@ -67,13 +67,13 @@ class Memory:
             inputs[STATE] = state[HIDDEN]
         return inputs
 
-    def after(self, inputs: Features, hidden: Any, coded_actions: Any, started: Any) -> State:
-        """Return the next state. `inputs` come from `recalled`, and `started` is all ones."""
+    def next_state(self, inputs: Features, hidden: Any, coded_actions: Any, started: Any) -> State:
+        """Return the next state. `inputs` come from `add_to_inputs`, and `started` is all ones."""
         parts = {key: inputs[key][..., width:] for key, width in self._widths.items()}
         parts |= {ACTION: coded_actions, HIDDEN: hidden, STARTED: started}
         return {key: parts[key] for key in self.layout}
 
-    def coded(self, actions: Any, batch: tuple[int, ...]) -> Array | None:
+    def encode_actions(self, actions: Any, batch: tuple[int, ...]) -> Array | None:
         """Encode the env's actions as network inputs: one-hot, or a Box scaled to [-1, 1]."""
         if ACTION not in self.layout:
             return None
@@ -81,7 +81,7 @@ class Memory:
         return np.asarray((self._flatten_action(actions, batch) - center) / radius, np.float32)
 
 
-def forgetting(state: State, is_over: Array) -> State:
+def reset_finished(state: State, is_over: Array) -> State:
     """Zero the state of the episodes that have ended."""
     kept = ~is_over
     return {k: part * kept.reshape(-1, *[1] * (part.ndim - 1)) for k, part in state.items()}

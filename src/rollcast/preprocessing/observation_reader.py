@@ -10,7 +10,7 @@ from rollcast.preprocessing.features import MASK, VECTOR, Features
 from rollcast.preprocessing.graphs import CURSOR_KEY, POINTERS_KEY, GraphReader
 from rollcast.preprocessing.images import ImageReader, is_image
 from rollcast.preprocessing.masks import MASK_KEY, MaskReader
-from rollcast.preprocessing.observations import Place, flattener, leaves, part_at
+from rollcast.preprocessing.observations import KeyPath, flattener, leaves, part_at
 from rollcast.preprocessing.spaces import Space
 from rollcast.preprocessing.spec import PolicySpec
 
@@ -21,7 +21,7 @@ class ObservationReader:
         self._spec = spec
         name = f"observation{origin}"
         parts = leaves(spec.observation_space)
-        taken: list[Place] = [(MASK_KEY,)] if spec.action_mask_source == "observation" else []
+        taken: list[KeyPath] = [(MASK_KEY,)] if spec.action_mask_source == "observation" else []
         graphs = [place for place, part in parts.items() if isinstance(part, spaces.Graph)]
         indices: dict[Any, Space] = {}
         for graph in filter(None, graphs):
@@ -33,7 +33,7 @@ class ObservationReader:
 
         self.images: dict[str, ImageReader] = {}
         self.graphs: dict[str, GraphReader] = {}
-        self.places: dict[str, Place] = {}
+        self.places: dict[str, KeyPath] = {}
         for place, part in parts.items():
             part_name = name + "".join(f"[{key!r}]" for key in place)
             if isinstance(part, spaces.Graph):

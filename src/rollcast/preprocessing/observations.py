@@ -13,7 +13,7 @@ from gymnasium import spaces
 from rollcast.errors import InputError
 from rollcast.preprocessing.spaces import Array, Space, as_array
 
-Place = tuple[Any, ...]  # the keys that lead to a part of an observation
+KeyPath = tuple[Any, ...]  # the keys that lead to a part of an observation
 
 
 class Flattener(abc.ABC):
@@ -92,7 +92,7 @@ class _EmptyFlattener(Flattener):
 
 class _NestedFlattener(Flattener):
     def __init__(
-        self, space: spaces.Dict | spaces.Tuple, name: str, without: Collection[Place]
+        self, space: spaces.Dict | spaces.Tuple, name: str, without: Collection[KeyPath]
     ) -> None:
         super().__init__(name)
         self._is_dict = isinstance(space, spaces.Dict)
@@ -124,19 +124,19 @@ def _parts_of(space: spaces.Dict | spaces.Tuple) -> dict[Any, Space]:
     return space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
 
 
-def leaves(space: Space) -> dict[Place, Space]:
+def leaves(space: Space) -> dict[KeyPath, Space]:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return {(): space}
     parts = _parts_of(space).items()
     return {(key, *place): leaf for key, part in parts for place, leaf in leaves(part).items()}
 
 
-def part_at(observation: Any, place: Place) -> Any:
+def part_at(observation: Any, place: KeyPath) -> Any:
     return functools.reduce(operator.getitem, place, observation)
 
 
 def flattener(
-    space: Space, name: str = "observation", without: Collection[Place] = ()
+    space: Space, name: str = "observation", without: Collection[KeyPath] = ()
 ) -> Flattener:
     """Return the `Flattener` for a space. It skips the parts at the key paths in `without`."""
     if () in without:

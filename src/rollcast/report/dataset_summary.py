@@ -6,7 +6,7 @@ import numpy as np
 
 from rollcast.data.dataset import Dataset
 from rollcast.data.episodes import Summary
-from rollcast.data.space_fit import spaces_of
+from rollcast.data.space_fit import infer_spaces
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
 from rollcast.settings import overrides as overriding
@@ -59,5 +59,5 @@ def _statistics(summaries: list[Summary]) -> dict[str, Any]:
 
 
 def _spaces(summary: Summary) -> dict[str, Any]:
-    observations, actions = map(spaces.describe, spaces_of(summary))
+    observations, actions = map(spaces.describe, infer_spaces(summary))
     return {"observation_space": observations, "action_space": actions, "sha256": summary.sha256}

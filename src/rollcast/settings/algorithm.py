@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from rollcast.settings import sections, spellings
-from rollcast.settings.compiler import what_is_missing
+from rollcast.settings.compiler import missing_requirement
 
 _SECONDS_TO_REPAY_COMPILING = 60
 Clock = Literal["env_steps", "updates"]
@@ -43,8 +43,8 @@ class AlgorithmSettings(
     """The `allow_code` settings, which allow those policies' code to be imported."""
 
     @classmethod
-    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return spellings.respell(values, cls.aliases, cls.fixed)
+    def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return spellings.resolve_aliases(values, cls.aliases, cls.fixed)
 
     @classmethod
     def own_spelling(cls, key: str) -> str:
@@ -97,7 +97,7 @@ class AlgorithmSettings(
         updates = min((end * per_unit.get(name, 0) for name, end in limits.items()), default=0)
         compiles = math.isfinite(self.updates_to_repay_compiling)
         if compiles and not self.num_gpus_per_learner:
-            compiles = updates >= self.updates_to_repay_compiling and not what_is_missing()
+            compiles = updates >= self.updates_to_repay_compiling and not missing_requirement()
         return self.model_copy(update={"compile": compiles})
 
     @property

@@ -98,7 +98,7 @@ class Settings(pydantic.BaseModel):
         return bool(getattr(self, name) == default)
 
     @classmethod
-    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Replace aliases of keys, such as RLlib's older names, with the fields' own keys."""
         return values
 
@@ -107,7 +107,7 @@ class Settings(pydantic.BaseModel):
     def _known_keys_only(cls, values: object) -> object:
         if not isinstance(values, dict):
             return values
-        values = cls.respell(dict(values))
+        values = cls.resolve_aliases(dict(values))
         known = cls.names()
         if unknown := [key for key in values if key not in known]:
             raise UnknownSettings(unknown, known)

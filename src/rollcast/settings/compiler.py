@@ -21,7 +21,7 @@ def native_target() -> bytes:
     return b"\n".join(sorted(macros.splitlines()))
 
 
-def what_is_missing() -> str | None:
+def missing_requirement() -> str | None:
     compiler = _compiler()
     if not shutil.which(compiler):
         return f"a C++ compiler, and `{compiler}` is not on the PATH"
@@ -31,5 +31,5 @@ def what_is_missing() -> str | None:
 
 
 def require_compiler() -> None:
-    if missing := what_is_missing():
+    if missing := missing_requirement():
         raise InputError(f"`compile: true` needs {missing}. Or set `compile: false`.")

@@ -48,7 +48,7 @@ class ColumnMap(Settings):
     """Which policy the row trains."""
 
     @classmethod
-    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {_COLUMN_SPELLINGS.get(key, key): value for key, value in values.items()}
 
     @field_validator("*")

@@ -141,7 +141,7 @@ class Experiment(Settings):
         return self
 
     @classmethod
-    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
         version = values.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise ValueError(

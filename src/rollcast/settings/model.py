@@ -9,7 +9,7 @@ from rollcast.settings.base import Items, Number, PositiveInt, Settings
 Activation = Literal["tanh", "relu", "elu", "silu", "swish", "linear"]
 Filters = Items[Annotated[Items[PositiveInt], Field(min_length=3, max_length=3)]]
 NATURE_FILTERS = [[32, 8, 4], [64, 4, 2], [64, 3, 1]]
-FOR_MEMORY = ("lstm_cell_size", "max_seq_len", "lstm_use_prev_action", "lstm_use_prev_reward")
+RNN_SETTINGS = ("lstm_cell_size", "max_seq_len", "lstm_use_prev_action", "lstm_use_prev_reward")
 
 
 class ModelSettings(Settings):
@@ -70,7 +70,7 @@ class ModelSettings(Settings):
     def _options_fit(self) -> Self:
         if self.use_lstm and self.use_gru:
             raise ValueError("`use_lstm` and `use_gru` exclude each other.")
-        for name in FOR_MEMORY:
+        for name in RNN_SETTINGS:
             if not self.is_recurrent and not self.is_default(name):
                 raise ValueError(f"`{name}` has no effect without `use_lstm` or `use_gru`.")
         if not self.head_fcnet_hiddens and not self.is_default("head_fcnet_activation"):

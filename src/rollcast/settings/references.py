@@ -93,14 +93,14 @@ def allowed_folders() -> list[str]:
 
 def allow_imports_from(*folders: str) -> None:
     for folder in folders:
-        _allowed[shipped.original(folder)] = None
+        _allowed[shipped.submitter_path(folder)] = None
         # Last in line, so that a user's `random.py` cannot replace a module that Ray needs.
-        if (here := shipped.located(folder)) not in sys.path:
+        if (here := shipped.local_path(folder)) not in sys.path:
             sys.path.append(here)
 
 
 def _find_file(source: str) -> Path:
-    path = Path(shipped.located(str(working_folder() / source)))
+    path = Path(shipped.local_path(str(working_folder() / source)))
     if path.is_file():
         return path.resolve()
     moved = working_folder() / path.name

@@ -209,9 +209,9 @@ class EvaluationEnv(Settings):
     """Tasks in place of the training ones. Evaluation plays them in turn."""
 
     @classmethod
-    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
         # RLlib's files have to state these values, which here are the only ones.
-        return spellings.respell(
+        return spellings.resolve_aliases(
             values, {}, dict.fromkeys(spellings.INPUT_KEYS, "sampler") | {"explore": False}
         )
 

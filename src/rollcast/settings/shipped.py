@@ -9,7 +9,7 @@ FOLDER = "_shipped"
 _ROOT = Path(__file__).absolute().parents[2] / FOLDER
 
 
-def located(path: str) -> str:
+def local_path(path: str) -> str:
     """Return the path of the job's copy of a file, folder or glob, or `path` if it has none."""
     if not (path.startswith("/") and _ROOT.is_dir()):
         return path
@@ -17,8 +17,8 @@ def located(path: str) -> str:
     return copy if Path(copy).exists() or any(_ROOT.glob(path.lstrip("/"))) else path
 
 
-def original(path: str) -> str:
-    """Return the submitter's path for the path of a copy. This is the reverse of `located`."""
+def submitter_path(path: str) -> str:
+    """Return the submitter's path for the path of a copy. This is the reverse of `local_path`."""
     for root in (_ROOT, _ROOT.resolve()):
         if Path(path).is_relative_to(root):
             return str("/" / Path(path).relative_to(root))

@@ -64,7 +64,9 @@ OFFLINE_ALIASES: Aliases = {
 }
 
 
-def respell(values: dict[str, Any], aliases: Aliases, fixed: dict[str, object]) -> dict[str, Any]:
+def resolve_aliases(
+    values: dict[str, Any], aliases: Aliases, fixed: dict[str, object]
+) -> dict[str, Any]:
     """Return `values` with aliases replaced by Rollcast's keys, and fixed settings removed."""
     result = {}
     for key, value in values.items():

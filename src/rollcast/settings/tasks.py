@@ -73,7 +73,7 @@ class TaskMixSettings(Settings):
     def _task_count(self) -> int:
         return len(dict(self)["tasks"])
 
-    def task_shares(self, level: int) -> list[float]:
+    def task_probabilities(self, level: int) -> list[float]:
         """Return each task's probability. `level` is the index of the newest unlocked task."""
         weights = self.task_weights or [1.0] * self._task_count
         if self.curriculum:

@@ -7,13 +7,20 @@ from typing import Any
 import numpy as np
 
 from rollcast import seeding
-from rollcast.envs.outcomes import Outcome
-from rollcast.envs.replayable import Ending
+from rollcast.envs.outcomes import EpisodeResult
+from rollcast.envs.replayable import EpisodeEnd
 from rollcast.envs.vector import VectorEnv
 from rollcast.errors import NonFiniteError
 from rollcast.policy.actor import Actor
-from rollcast.preprocessing.features import RAW_VECTOR, VECTOR, Features, joined, picked, stacked
-from rollcast.preprocessing.memory import State, forgetting
+from rollcast.preprocessing.features import (
+    RAW_VECTOR,
+    VECTOR,
+    Features,
+    concat_features,
+    index_features,
+    stack_features,
+)
+from rollcast.preprocessing.memory import State, reset_finished
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.sampling import SamplingSettings
@@ -28,7 +35,7 @@ class RolloutStats:
     """The statistics of a rollout, for the driver. The rollout itself goes to a learner."""
 
     env_steps: int
-    episodes: list[tuple[int, Outcome]]  # each with the step that ended it
+    episodes: list[tuple[int, EpisodeResult]]  # each with the step that ended it
     observations: RunningMeanStd
     returns: RunningMeanStd
 
@@ -46,13 +53,13 @@ class Collector:
         count = self.envs.num_envs
         self.follow_level(level)
         self._observations = self.envs.start(functools.partial(seeding.generator, *stream))
-        self._state = self.actor.memory.blank(count)
+        self._state = self.actor.memory.initial_state(count)
         self._so_far = {name: np.zeros(count) for name in _SO_FAR}
 
     def follow_level(self, level: int) -> None:
         """Choose the tasks of new episodes as the curriculum does at this level."""
         if self.settings.tasks:
-            self.envs.share_tasks(self.settings.task_shares(level))
+            self.envs.set_task_probabilities(self.settings.task_probabilities(level))
 
     def collect(
         self, steps: int, rng: np.random.Generator, at_random: bool = False, keeps_raw: bool = False
@@ -64,7 +71,7 @@ class Collector:
         terminated, truncated, valid = np.empty((3, *shape), bool)
         seen: list[Features] = []
         actions: list[Array] = []
-        endings: list[Ending] = []
+        endings: list[EpisodeEnd] = []
         last_states: list[State] = []
 
         reward = self._so_far["reward"]
@@ -81,17 +88,17 @@ class Collector:
             endings += ended
             if state:
                 if ended:
-                    last_states.append(picked(state, terminated[t] | truncated[t]))
+                    last_states.append(index_features(state, terminated[t] | truncated[t]))
                 self._require_finite("reward", np.where(valid[t], reward, 0))
-                self._state = forgetting(state, terminated[t] | truncated[t] | ~valid[t])
-        inputs = memory.recalled(self._observations, self._state, reward)
+                self._state = reset_finished(state, terminated[t] | truncated[t] | ~valid[t])
+        inputs = memory.add_to_inputs(self._observations, self._state, reward)
 
         is_over = terminated | truncated
         finals = []
         if endings:
-            last = stacked([ending.observation for ending in endings])
-            state = joined(last_states) if last_states else {}
-            finals = [memory.recalled(last, state, rewards[is_over])]
+            last = stack_features([ending.observation for ending in endings])
+            state = concat_features(last_states) if last_states else {}
+            finals = [memory.add_to_inputs(last, state, rewards[is_over])]
         tail, tail_obs = _tails(is_over, finals, inputs)
         largest = abs(tail_obs[VECTOR]).max(1, initial=0)
         self._require_finite("observation", np.where(tail >= 0, largest[tail], 0).T)
@@ -99,7 +106,7 @@ class Collector:
         self._require_finite("reward", rewards.T)
         self._so_far["reward"] = rewards[-1].copy()
 
-        settings, raw = self.settings, stacked(seen)
+        settings, raw = self.settings, stack_features(seen)
         shaped = shaping.scale_and_clip(rewards, settings.reward_scale, settings.reward_clipping)
         columns = {
             "actions": np.array(actions),
@@ -135,7 +142,7 @@ class Collector:
             return self.envs.num_envs
         self._observations, continued = self.envs.restore(snapshot["envs"])
         self._so_far = {name: np.where(continued, v, 0.0) for name, v in snapshot["so_far"].items()}
-        self._state = forgetting(snapshot["state"], ~continued)
+        self._state = reset_finished(snapshot["state"], ~continued)
         return int((~continued).sum())
 
     def _require_finite(self, what: str, by_env: Array) -> None:
@@ -145,8 +152,8 @@ class Collector:
             raise NonFiniteError(f"The env `{self._name}` gave a NaN or infinite {what} ({where}).")
 
     def _finished_episodes(
-        self, rewards: Array, ended: Array, valid: Array, endings: list[Ending]
-    ) -> list[tuple[int, Outcome]]:
+        self, rewards: Array, ended: Array, valid: Array, endings: list[EpisodeEnd]
+    ) -> list[tuple[int, EpisodeResult]]:
         returns, lengths = self._so_far["return"], self._so_far["length"]
         starts = [0] * self.envs.num_envs
         episodes = []
@@ -154,7 +161,7 @@ class Collector:
             rows = slice(starts[env], t + 1)
             length = int(lengths[env]) + np.count_nonzero(valid[rows, env])
             total = float(returns[env] + rewards[rows, env].sum())
-            episodes.append((t, Outcome(total, int(length), ending.task, ending.info)))
+            episodes.append((t, EpisodeResult(total, int(length), ending.task, ending.info)))
             returns[env], lengths[env], starts[env] = 0.0, 0.0, t + 1
         unfinished = np.arange(len(rewards))[:, None] >= starts
         returns += (rewards * unfinished).sum(0)
@@ -176,4 +183,4 @@ def _tails(ended: Array, finals: list[Features], last: Features) -> tuple[Array,
     tail[ended] = np.arange(ended.sum())
     running = ~ended[-1]
     tail[-1, running] = ended.sum() + np.arange(running.sum())
-    return tail, joined([*finals, picked(last, running)])
+    return tail, concat_features([*finals, index_features(last, running)])

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollcast.preprocessing.features import RAW_VECTOR, VECTOR, Features, joined, picked
+from rollcast.preprocessing.features import (
+    RAW_VECTOR,
+    VECTOR,
+    Features,
+    concat_features,
+    index_features,
+)
 from rollcast.preprocessing.spaces import Array
 from rollcast.training.collectives import Collectives
 
@@ -41,10 +47,12 @@ class Rollout:
     def envs(self, start: int, stop: int) -> "Rollout":
         if (start, stop) == (0, self.num_envs):
             return self
-        obs, columns = (picked(each, np.s_[:, start:stop]) for each in (self.obs, self.columns))
+        obs, columns = (
+            index_features(each, np.s_[:, start:stop]) for each in (self.obs, self.columns)
+        )
         tail = columns["tail"] = columns["tail"].copy()
         has_tail = tail >= 0
-        tail_obs = picked(self.tail_obs, tail[has_tail])
+        tail_obs = index_features(self.tail_obs, tail[has_tail])
         tail[has_tail] = np.arange(has_tail.sum())
         return Rollout(obs, columns, tail_obs)
 
@@ -56,8 +64,10 @@ class Rollout:
             tail = part.columns["tail"]
             tables.append({**part.columns, "tail": np.where(tail >= 0, tail + offset, -1)})
             offset += len(part.tail_obs[VECTOR])
-        obs = joined([part.obs for part in parts], axis=1)
-        return cls(obs, joined(tables, axis=1), joined([part.tail_obs for part in parts]))
+        obs = concat_features([part.obs for part in parts], axis=1)
+        return cls(
+            obs, concat_features(tables, axis=1), concat_features([part.tail_obs for part in parts])
+        )
 
 
 def envs_of_learner(total: int, collectives: Collectives) -> int:

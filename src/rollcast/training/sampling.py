@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rollcast import seeding
-from rollcast.envs.outcomes import Episodes, Outcome
+from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.nn.weights import Weights, read_weights
@@ -24,7 +24,7 @@ class RecentEpisodes:
 
     def __init__(self, settings: SamplingSettings) -> None:
         self._settings, self._size = settings, settings.metrics_num_episodes_for_smoothing
-        self._all = collections.deque[Outcome](maxlen=self._size)
+        self._all = collections.deque[EpisodeResult](maxlen=self._size)
         # Each task has its own window, so that a rare task's mean covers as many episodes.
         self._by_task = {name: self._all.copy() for name in settings.task_names}
         self.lifetime_count = 0
@@ -41,14 +41,14 @@ class RecentEpisodes:
         curriculum = self._settings.curriculum
         if curriculum and self.level + 1 < len(self._by_task):
             newest = list(self._by_task.values())[self.level]
-            mean = sum(outcome.total for outcome in newest) / self._size
+            mean = sum(outcome.episode_return for outcome in newest) / self._size
             if len(newest) == self._size and mean >= curriculum.threshold_at(self.level):
                 self.level += 1
 
     def metrics(self) -> dict[str, Any]:
-        result = Episodes(self._all, self._settings).metrics()
+        result = EpisodeResults(self._all, self._settings).metrics()
         for name, outcomes in self._by_task.items():
-            result["tasks"][name] = Episodes(outcomes, self._settings).means()
+            result["tasks"][name] = EpisodeResults(outcomes, self._settings).means()
         return result | ({"curriculum_level": self.level} if self._settings.curriculum else {})
 
     def state(self) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class RecentEpisodes:
         saved = [state["episodes"], *(state["by_task"].get(name, []) for name in self._by_task)]
         for window, outcomes in zip((self._all, *self._by_task.values()), saved, strict=True):
             window.clear()
-            window.extend(map(Outcome._make, outcomes))
+            window.extend(map(EpisodeResult._make, outcomes))
         self.lifetime_count = state["lifetime_count"]
         self.level = min(state["level"], max(len(self._by_task) - 1, 0))
 

@@ -19,7 +19,7 @@ from rollcast.policy.onnx.graphs import PolicyGraph, name_of
 from rollcast.policy.policy import Policy
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.masks import MASK_KEY
-from rollcast.preprocessing.observations import Place, leaves, part_at
+from rollcast.preprocessing.observations import KeyPath, leaves, part_at
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.storage import atomic, trees
 from rollcast.storage.locations import is_url
@@ -139,7 +139,9 @@ class Probes:
         sizes = np.ravel(actions.n if isinstance(actions, gym_spaces.Discrete) else actions.nvec)
         return [self._rng.permutation(size) <= self._rng.integers(size) for size in sizes]
 
-    def _part(self, space: Space, place: Place, features: Iterator[float], is_typical: bool) -> Any:
+    def _part(
+        self, space: Space, place: KeyPath, features: Iterator[float], is_typical: bool
+    ) -> Any:
         if place == (MASK_KEY,) and any(p[:1] == place for p in self._graph.unflattened if p):
             if isinstance(space, gym_spaces.Tuple):
                 return tuple(self.masks())

@@ -14,13 +14,13 @@ from rollcast.policy.actor import Actor
 from rollcast.preprocessing.features import MASK, VECTOR
 from rollcast.preprocessing.masks import MASK_KEY
 from rollcast.preprocessing.memory import ACTION
-from rollcast.preprocessing.observations import Place, leaves
+from rollcast.preprocessing.observations import KeyPath, leaves
 from rollcast.preprocessing.spaces import Array, Space
 
 Signature = dict[str, tuple[tuple[int, ...], Any]]  # each input's shape after the batch, and type
 
 
-def name_of(place: Place) -> str:
+def name_of(place: KeyPath) -> str:
     """Return the name of the ONNX input that takes this part of the observation."""
     return ".".join(map(str, ("observation", *place)))
 
@@ -32,7 +32,7 @@ class PolicyGraph(nn.Module, abc.ABC):
     context_length = 0  # the number of past steps that its state can hold
 
     def __init__(
-        self, observations: Space, others: Signature, images: Collection[Place] = ()
+        self, observations: Space, others: Signature, images: Collection[KeyPath] = ()
     ) -> None:
         super().__init__()
         self._leaves = leaves(observations)
@@ -97,14 +97,14 @@ class ActorCriticGraph(PolicyGraph):
         features = {} if obs is None else {VECTOR: obs}
         for key, image in actor.read.images.items():
             frames = others[name_of(actor.read.places[key])].float()
-            features[key] = image.shrunk(image.arranged(frames, torch), torch)
+            features[key] = image.downscale(image.channels_last(frames, torch), torch)
         if actor.read.masks:
             parts = [
                 part.flatten(1) for name, part in others.items() if name.startswith(self._mask)
             ]
             features[MASK] = torch.cat(parts, 1) > 0
         state = {key: others[f"state.{key}"] for key in memory.layout}
-        inputs = memory.recalled(features, state, others.get("reward"), torch)
+        inputs = memory.add_to_inputs(features, state, others.get("reward"), torch)
         normalized = inputs
         if actor.spec.normalize_observations:
             mean, deviation, limit = map(float_tensor, actor.normalizer)
@@ -112,10 +112,10 @@ class ActorCriticGraph(PolicyGraph):
             clipped = torch.minimum(torch.maximum(standardized, -limit), limit)
             normalized = inputs | {VECTOR: clipped}
         outputs, hidden = self.network.act(normalized)
-        action = self.network.head.traced(outputs)
+        action = self.network.head.greedy_env_action(outputs)
         encoded = None
         if ACTION in state:
             center, radius = map(float_tensor, memory.action_scaling)
             encoded = (_flattened(action, actor.spec.action_space) - center) / radius
         started = torch.ones_like(outputs[:, :1])
-        return action, *memory.after(inputs, hidden, encoded, started).values()
+        return action, *memory.next_state(inputs, hidden, encoded, started).values()
