@@ -63,6 +63,9 @@ class AlgorithmDescription:
     rllib_translation: str | None = None
     """The `Translation` of RLlib's experiment files for it, if RLlib has this algorithm."""
 
+    def check_complete(self) -> None:
+        """Refuse a user's subclass that leaves out a part that it must define."""
+
     def build_model(self, settings: Any, make_recipe: MakeRecipe) -> "Model":
         model: Model = pkgutil.resolve_name(self.model_class)(settings, make_recipe)
         return model

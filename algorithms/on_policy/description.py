@@ -17,10 +17,13 @@ class OnPolicyDescription(AlgorithmDescription):
     model_class: str = "rollcast.algorithms.on_policy.model:OnPolicyModel"
     objective_class: str | type | None = None
 
-    def build_model(self, settings: Any, make_recipe: MakeRecipe) -> "Model":
-        objective = self.objective_class
-        if objective is None:
+    def check_complete(self) -> None:
+        if self.objective_class is None:
             raise InputError(f"{self.name} needs an `objective_class`.")
+
+    def build_model(self, settings: Any, make_recipe: MakeRecipe) -> "Model":
+        self.check_complete()
+        objective = self.objective_class
         if isinstance(objective, str):
             objective = pkgutil.resolve_name(objective)
         model: Model = pkgutil.resolve_name(self.model_class)(settings, make_recipe, objective)

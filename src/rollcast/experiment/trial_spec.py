@@ -112,4 +112,5 @@ def algorithm_class(run: str, python_path: Sequence[str]) -> type["RollcastAlgor
         run not in names and found.description.source == "both"
     ):
         raise InputError(f"`{run}` is not a subclass of rollcast.algorithms.OnPolicyAlgorithm.")
+    found.description.check_complete()
     return found
