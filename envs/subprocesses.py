@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -46,7 +46,7 @@ class SubprocessEnvs(SeparateEnvs):
             self.close()
             raise
 
-    def _call(self, method: str, *arguments: Iterable[Any]) -> list[Any]:
+    def _call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
         for (_, pipe), *row in zip(self._workers, *arguments, strict=True):
             with contextlib.suppress(ConnectionError):  # reported when its answer is missing
                 pipe.send((method, row))
@@ -87,7 +87,7 @@ def _worker(pipe: Connection) -> None:
         with contextlib.closing(env):
             while (request := _next_request(pipe)) is not None:
                 method, arguments = request
-                pipe.send((None, getattr(env, method)(*arguments)))
+                pipe.send((None, method(env, *arguments)))
     except InputError as error:
         pipe.send((InputError, str(error)))
     except Exception:

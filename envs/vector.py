@@ -60,17 +60,17 @@ class SeparateEnvs(VectorEnv):
         self._all_valid = np.ones(num_envs, bool)
 
     @abc.abstractmethod
-    def _call(self, method: str, *arguments: Iterable[Any]) -> list[Any]:
+    def _call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
         """Call a method of `ReplayableEnv` on every env, as `map` would."""
 
     def set_task_probabilities(self, shares: Sequence[float]) -> None:
-        self._call("share_tasks", [shares] * self.num_envs)
+        self._call(ReplayableEnv.set_task_probabilities, [shares] * self.num_envs)
 
     def start(self, streams: Streams) -> Features:
-        return stack_features(self._call("start", map(streams, range(self.num_envs))))
+        return stack_features(self._call(ReplayableEnv.start, map(streams, range(self.num_envs))))
 
     def step(self, actions: Array) -> Step:
-        observations, *columns, endings = zip(*self._call("step", actions), strict=True)
+        observations, *columns, endings = zip(*self._call(ReplayableEnv.step, actions), strict=True)
         rewards, terminated, truncated = map(np.array, columns)
         ended = [ending for ending in endings if ending is not None]
         return Step(
@@ -78,10 +78,10 @@ class SeparateEnvs(VectorEnv):
         )
 
     def snapshot(self) -> Any:
-        return self._call("snapshot")
+        return self._call(ReplayableEnv.snapshot)
 
     def restore(self, snapshot: Any) -> tuple[Features, Array]:
-        observations, continued = zip(*self._call("restore", snapshot), strict=True)
+        observations, continued = zip(*self._call(ReplayableEnv.restore, snapshot), strict=True)
         return stack_features(observations), np.array(continued)
 
 
@@ -90,9 +90,8 @@ class InProcessEnvs(SeparateEnvs):
         super().__init__(len(envs))
         self.envs = envs
 
-    def _call(self, method: str, *arguments: Iterable[Any]) -> list[Any]:
-        call = getattr(ReplayableEnv, method)
-        return [call(*row) for row in zip(self.envs, *arguments, strict=True)]
+    def _call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+        return [method(*row) for row in zip(self.envs, *arguments, strict=True)]
 
     def close(self) -> None:
-        self._call("close")
+        self._call(ReplayableEnv.close)

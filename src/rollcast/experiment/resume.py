@@ -94,11 +94,12 @@ def _check_search_is_unchanged(saved: ExperimentSpec, spec: ExperimentSpec) -> N
     changed = [
         s.name for s in saved.spaces + spec.spaces if s not in saved.spaces or s not in spec.spaces
     ]
-    changed += [
-        f"sweep.{name}"
-        for name, value in spec.sweep
-        if value != getattr(saved.sweep, name) and name not in _SWEEP_KEYS_THAT_CAN_CHANGE
-    ]
+    if spec.is_sweep:  # a single run's metric is only a default, which follows its `env`
+        changed += [
+            f"sweep.{name}"
+            for name, value in spec.sweep
+            if value != getattr(saved.sweep, name) and name not in _SWEEP_KEYS_THAT_CAN_CHANGE
+        ]
     before, after = saved.experiment.seeds or [], spec.experiment.seeds or []
     if bool(before) != bool(after) or not set(before) <= set(after):
         changed.append("seeds")
