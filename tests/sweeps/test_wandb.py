@@ -99,7 +99,7 @@ def test_rows_that_a_kill_made_a_trial_repeat_are_logged_once(study_of, tmp_path
     direct(study, run)
     upload(run, mode="offline")
     upload(run, mode="offline")  # nothing is new, so no run is opened
-    RunFolder(run).trial("00000").checkpoints()[-1].rename(tmp_path / "lost")
+    RunFolder(run).trial("00000").checkpoints()[-1].path.rename(tmp_path / "lost")
     direct(extended(run, 192), run)
     upload(run, mode="offline")
     (found,) = offline_runs(run).values()

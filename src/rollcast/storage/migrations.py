@@ -7,7 +7,7 @@ _ONLY_POLICY = "default_policy"
 
 def checkpoint_state(state: dict[str, Any]) -> dict[str, Any]:
     """Version 1 had a layout for each algorithm. Version 2 has one, which goes by policy id."""
-    if "trainers" in state:
+    if not state.keys() & {"learner", "feeds"}:
         return state
     state = dict(state)
     if "learner" in state:

@@ -20,7 +20,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.overrides import TorchFunctionMode
@@ -92,6 +91,9 @@ class CompiledFunction:
 
 def use_cache_of_this_cpu() -> None:
     """Keep a compile cache for each CPU model, since another one's kernels can crash."""
+    # Imported here, since it brings in all of torch's compiler, which takes over a second.
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
     shared = Path(cache_dir())
     if shared.name.startswith(_CACHE_PREFIX):  # set here before, or by a parent process
         shared = shared.parent
