@@ -108,7 +108,8 @@ class Trial:
             raise InputError(
                 f"`sweep.metric`: trials report no `{metric}`.{suggestion(metric, row)}"
             )
-        if is_scored or self._checkpoint_is_due():
+        score = self._record_score(row)
+        if is_scored or self._checkpoint_is_due(score):
             self._save()
         return passed
 
@@ -147,9 +148,23 @@ class Trial:
         self._best = max(folder.scores().values(), default=-math.inf)
         self._saved_iteration, self._saved_at = self.algorithm.iteration, time.monotonic()
 
-    def _checkpoint_is_due(self) -> bool:
-        settings, score = self._spec.experiment.checkpoint, self.algorithm.progress.episode_return
-        is_best = self._evaluates and score is not None and score > self._best
+    def _record_score(self, row: Row) -> float | None:
+        """Return the score of the current weights, which their checkpoint will be ranked by."""
+        progress, request = self.algorithm.progress, self._request
+        usual = metrics.EVALUATION_RETURN if self._evaluates else metrics.TRAINING_RETURN
+        if request.mode is None or (request.metric, request.mode) == (usual, "max"):
+            progress.score_metric = progress.score = None
+            return progress.episode_return
+        value, sign = row.get(request.metric), 1 if request.mode == "max" else -1
+        progress.score_metric = request.metric
+        progress.score = None if value is None else sign * value
+        return progress.score
+
+    def _checkpoint_is_due(self, score: float | None) -> bool:
+        settings = self._spec.experiment.checkpoint
+        # A metric of training may improve in every iteration, which would be too often to save.
+        is_evaluated = self._request.metric.startswith("evaluation/")
+        is_best = is_evaluated and score is not None and score > self._best
         return (
             self.algorithm.iteration % settings.interval == 0
             or time.monotonic() - self._saved_at >= settings.interval_s

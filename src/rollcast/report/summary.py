@@ -92,7 +92,7 @@ def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
         "episode_return": latest.get(metrics.EVALUATION_RETURN, training_return),
         "checkpoint": checkpoint and str(checkpoint),
         "best_checkpoint": best and str(best),
-        "best_episode_return": max(trial.scores().values(), default=None),
+        "best_episode_return": trial.best_episode_return(),
     }
 
 

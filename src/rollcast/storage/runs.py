@@ -71,26 +71,36 @@ class TrialFolder(Location):
         return next(reversed(self.checkpoints()), None)
 
     def best_checkpoint(self) -> Location | None:
-        """The one with the best return, or the latest if none has a return."""
+        """The one with the best score, or the latest if none has a score."""
         return next(iter(self.scores()), None) or self.latest_checkpoint()
 
-    def scores(self) -> dict[Location, float]:
-        """The checkpoints that have a return, best first. Of two equals, the later is better.
+    def best_episode_return(self) -> float | None:
+        """The return of the best checkpoint."""
+        best = next(iter(self.scores()), None)
+        return read_progress(best)["episode_return"] if best else None
 
-        Those from before a resume changed the env or the evaluation are left out.
+    def scores(self) -> dict[Location, float]:
+        """The checkpoints that have a score, best first. Of two equals, the later is better.
+
+        The score is the run's metric, which by default is the return, and higher is always better.
+        Checkpoints from before a resume changed the env or the evaluation are left out.
         """
         found = {}
         for folder in reversed(self.checkpoints()):
             try:
-                found[folder] = read_progress(folder)
+                progress = read_progress(folder)
             except InputError:
                 if folder.path.exists():  # otherwise a live trial has just pruned it
                     raise
-        basis = next((progress["scored_on"] for progress in found.values()), None)
+                continue
+            metric = progress.get("score_metric")
+            score = progress["score" if metric else "episode_return"]
+            found[folder] = ((metric, progress["scored_on"]), score)
+        latest_basis = next((basis for basis, _ in found.values()), None)
         scored = [
-            (folder, progress["episode_return"])
-            for folder, progress in found.items()
-            if progress["episode_return"] is not None and progress["scored_on"] == basis
+            (folder, score)
+            for folder, (basis, score) in found.items()
+            if score is not None and basis == latest_basis
         ]
         return dict(sorted(scored, key=lambda item: -item[1]))
 

@@ -272,6 +272,7 @@ class SweepController:
             experiment=trial_spec.as_dict(),
             bundles=Placement.of(trial_spec.settings).bundles,
             metric=trial.metric,
+            mode=self._sweep.mode if self.spec.is_sweep else None,
             records_videos=self.spec.logs_videos,
             milestones=self.spec.milestones if trial.phase == "search" else [],
             pause_at=pbt.pause_at(self.spec, trial) if is_member else None,

@@ -6,6 +6,7 @@ It reads two lines of JSON, its settings and then the run's path, and finishes w
 import json
 import os
 import sys
+import tempfile
 import threading
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from rollcast.formatting import parameters
 from rollcast.settings.experiment import Wandb
 from rollcast.storage import locks
 from rollcast.storage.checkpoints import POLICY_FOLDER
-from rollcast.storage.formats import TRIAL, UPLOAD
+from rollcast.storage.formats import POLICY, TRIAL, UPLOAD
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder, TrialFolder
 from rollcast.tracking.client import FINISH_TIMEOUT_S, kill_with_children
@@ -151,15 +152,17 @@ class TrialUpload:
             "ended_by": trial.ended_by,
             "error": trial.error,
             "score": trial.score,
-            "best_episode_return": max(folder.scores().values(), default=None),
+            "best_episode_return": folder.best_episode_return(),
         }
         run.summary.update(summary)
-        latest = folder.latest_checkpoint()
-        if self._session.settings.log_policy and trial.status == "TERMINATED" and latest:
+        best = folder.best_checkpoint()
+        if self._session.settings.log_policy and trial.status == "TERMINATED" and best:
             artifact = wandb.Artifact(
                 f"policy-{run.id}", type="policy", metadata={"score": trial.score}
             )
-            artifact.add_dir(str(latest / POLICY_FOLDER))
+            with tempfile.TemporaryDirectory() as copy:  # a bucket's weights are not on this disk
+                POLICY.write(copy, POLICY.read(best / POLICY_FOLDER))
+                artifact.add_dir(copy)
             run.log_artifact(artifact)
         if trial.status not in _ENDED:
             run.mark_preempting()

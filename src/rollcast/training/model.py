@@ -95,6 +95,10 @@ class Progress:
     episode_return: float | None = None
     """The score of the current weights. It is None between evaluations, if there are any."""
     scored_on: str = ""  # the `score_basis` of `episode_return`
+    score_metric: str | None = None
+    """The history's key by which checkpoints are compared, if that is not the highest return."""
+    score: float | None = None
+    """Its value for the current weights, negated if lower is better."""
 
 
 def score_basis(stored: dict[str, Any], evaluates: bool) -> str:
