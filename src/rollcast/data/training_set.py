@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from gymnasium import spaces as gym_spaces
 
 from rollcast import seeding
 from rollcast.data.dataset import Dataset
@@ -110,6 +111,14 @@ def choose_spaces(
             raise InputError(
                 f"{summary.first_place}: the actions are from {recorded}, which does not fit the "
                 f"action space {pair[1]}."
+            )
+        is_guessed = not (of_env or summary.spaces or settings.action_space)
+        choices = int(pair[1].n) if isinstance(pair[1], gym_spaces.Discrete) else 0
+        if is_guessed and choices > 2:
+            notices.warning(
+                f"The actions are whole numbers from {summary.action_extremes.low[0]:g} to "
+                f"{choices - 1}, so they are taken as the choices of {pair[1]}. If they are "
+                "quantities, state a Box as `action_space`, or name the `env`."
             )
         chosen[policy_id] = (pair[0], pair[1])
     return chosen

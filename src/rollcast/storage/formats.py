@@ -84,4 +84,4 @@ CHECKPOINT = Format(
     "checkpoint", 2, ("algorithm", "progress", "settings", "state"), "state.safetensors"
 )
 POLICY = Format("policy", 1, ("spec", "weights", "trained_with"), "weights.safetensors")
-DATA_CACHE = Format("index", 1, ("policies", "formats", "notices"), "index.safetensors")
+DATA_CACHE = Format("index", 2, ("policies", "formats", "notices"), "index.safetensors")

@@ -2,9 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
 import h5py
 import numpy as np
+import pyarrow.dataset
+from gymnasium import spaces as gym_spaces
+from minari.dataset._storages.arrow_storage import ArrowStorage, _decode_space
 from minari.dataset.minari_storage import MinariStorage
 
 from rollcast.data.cells import Column
@@ -13,13 +17,23 @@ from rollcast.data.files import File
 from rollcast.data.readers.hdf5 import datasets_in
 from rollcast.errors import InputError
 
+# What `data.columns` may say of a Minari dataset, apart from `obs`.
+_OWN_COLUMNS = {
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminations",
+    "truncated": "truncations",
+}
+
 
 def read(file: File) -> Iterator[Chunk]:
     with file.parsing(KeyError, TypeError, RuntimeError, AssertionError, IndexError):
         _check_is_safe(file)
         storage = MinariStorage.read(file.path)
-        spaces = (storage.observation_space, storage.action_space)
-        for episode in storage.get_episodes(range(storage.total_episodes)):
+        _check_columns(file)
+        observation_space, parts = _chosen_observations(storage.observation_space, file)
+        steps = 0
+        for episode in _episodes(storage):
             place = f"{file.name}, episode {episode['id']}"
             locate = rows_from(place, 0, "step")
             columns = {
@@ -27,8 +41,12 @@ def read(file: File) -> Iterator[Chunk]:
                 for name, cells in episode.items()
             }
             rewards, actions = columns["rewards"].scalars(), columns["actions"].numbers()
-            observations = columns["observations"].leaves()
+            leaves = columns["observations"].leaves()
+            observations = {
+                keys: leaves[keys] for part in parts for keys in leaves if keys[: len(part)] == part
+            }
             terminated = columns["terminations"].flags()
+            steps += len(rewards)
             yield Chunk(
                 locate,
                 without_last_observation(place, observations, actions, rewards, terminated),
@@ -36,8 +54,64 @@ def read(file: File) -> Iterator[Chunk]:
                 rewards,
                 ends=np.arange(len(rewards)) == len(rewards) - 1,
                 terminated=terminated,
-                spaces=spaces,
+                spaces=(observation_space, storage.action_space),
             )
+        if steps != (stated := storage.metadata.get("total_steps", steps)):
+            notice = f"{file.name} says that it has {stated:,} steps, but it holds {steps:,}."
+            file.notify("total_steps", notice)
+
+
+def _episodes(storage: Any) -> Iterator[dict[str, Any]]:
+    if not isinstance(storage, ArrowStorage):
+        yield from storage.get_episodes(range(storage.total_episodes))
+        return
+    # minari takes each record batch for an episode, but a long episode is stored in several.
+    jpeg = storage.jpeg_encoding
+    for number in range(storage.total_episodes):
+        files = pyarrow.dataset.dataset(
+            storage.data_path / str(number),
+            format=storage.FORMAT,
+            ignore_prefixes=["_", ".", "metadata.json"],
+        )
+        table = files.to_table(columns=["observations", "actions", "rewards", "terminations"])
+        rows = {name: table[name].combine_chunks() for name in table.column_names}
+        yield {
+            "id": number,
+            "observations": _decode_space(storage.observation_space, rows["observations"], jpeg),
+            # The last row holds only the final observation.
+            "actions": _decode_space(storage.action_space, rows["actions"][:-1], jpeg),
+            "rewards": np.asarray(rows["rewards"])[:-1],
+            "terminations": np.asarray(rows["terminations"])[:-1],
+        }
+
+
+def _check_columns(file: File) -> None:
+    for role, named in file.settings.columns:
+        is_absent_anyway = named is False and role not in _OWN_COLUMNS
+        if not (role == "obs" or named in (None, _OWN_COLUMNS.get(role)) or is_absent_anyway):
+            raise InputError(
+                f"`data.columns.{role}` cannot be {named!r} for {file.name}: a Minari dataset has "
+                "fixed columns. Only `data.columns.obs` can choose, among the observation's parts."
+            )
+
+
+def _chosen_observations(space: Any, file: File) -> tuple[Any, list[tuple[str, ...]]]:
+    """Return the space of what `data.columns.obs` chooses, and the key path of each chosen part."""
+    named = file.settings.columns.obs or "observations"
+    names = [named] if isinstance(named, str) else named
+    if names == ["observations"]:
+        return space, [()]
+    parts = getattr(space, "spaces", {})
+    pairs = parts.items() if isinstance(parts, dict) else enumerate(parts)
+    known = {f"observations.{key}": (str(key), part) for key, part in pairs}
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"`data.columns.obs`: {file.name} has no `{name}`. Choose from: "
+                f"{', '.join(known) or 'observations'}."
+            )
+    chosen = [known[name] for name in names]
+    return gym_spaces.Dict(chosen), [(key,) for key, _ in chosen]
 
 
 def _check_is_safe(file: File) -> None:
