@@ -24,9 +24,12 @@ _CONFIG_PARAMETERS = {"config", "env_config", "cfg", "ctx", "env_ctx", "context"
 class EnvContext(dict[str, Any]):
     """`env_config` as an RLlib env expects it: a dict that also says where the env runs."""
 
-    def __init__(self, config: dict[str, Any], worker_index: int, vector_index: int) -> None:
+    def __init__(
+        self, config: dict[str, Any], worker_index: int, vector_index: int, num_workers: int
+    ) -> None:
         super().__init__(config)
         self.worker_index, self.vector_index = worker_index, vector_index
+        self.num_workers = num_workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Creator:
 
 
 class EnvRecipe:
+    num_workers = 0
+    """The number of remote env runners, for the env's context."""
+    worker_index = 0
+    """The `worker_index` of envs that belong to no env runner."""
+
     def __init__(self, settings: EnvironmentSettings, creator: Creator | None = None) -> None:
         self.settings = settings
         env = settings.env
@@ -48,7 +56,7 @@ class EnvRecipe:
         self._source = creator or (registered(env) if is_registered else env)
 
     def make(
-        self, worker_index: int = 0, vector_index: int = 0, render_mode: str | None = None
+        self, worker_index: int | None = None, vector_index: int = 0, render_mode: str | None = None
     ) -> Env:
         """Build one env. Innermost first: no-ops, frame skip, rendering, time limit, `wrappers`."""
         settings = self.settings
@@ -64,7 +72,9 @@ class EnvRecipe:
         if render_mode == "rgb_array":
             _use_dummy_sdl_drivers()
         config = {**settings.env_config, **({"render_mode": render_mode} if render_mode else {})}
-        env: Env = self._construct(self._resolve(), EnvContext(config, worker_index, vector_index))
+        worker = self.worker_index if worker_index is None else worker_index
+        context = EnvContext(config, worker, vector_index, self.num_workers)
+        env: Env = self._construct(self._resolve(), context)
         if not isinstance(env, gym.Env):
             raise InputError(f"`{self.name}` made a {type(env).__name__}, not a gymnasium.Env.")
         for space in ("observation_space", "action_space"):
@@ -81,6 +91,17 @@ class EnvRecipe:
         for wrapper in settings.wrappers:
             env = self._wrap(env, wrapper)
         return env
+
+    def among_runners(self, num_env_runners: int, runs_beside_them: bool = False) -> "EnvRecipe":
+        """Return a copy whose envs know how many remote runners there are.
+
+        Envs that are open beside the runners' own get a `worker_index` that no runner has, since
+        simulators often choose their port by it. A local runner has 0, and remote ones 1 and up.
+        """
+        recipe = copy.copy(self)
+        recipe.num_workers = num_env_runners
+        recipe.worker_index = 1 if runs_beside_them and not num_env_runners else 0
+        return recipe
 
     def time_limit(self) -> int | None:
         """Return the time limit, the largest of all tasks, or None if there is none."""

@@ -1,6 +1,7 @@
 """Calls `reset` and `step`, with a clear error when an env does not follow Gymnasium's API."""
 
 import functools
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +19,17 @@ MASK_METHOD = "action_masks"
 
 
 def checked_reset(env: Env, seed: int | None, name: str) -> tuple[Any, Any]:
-    result = env.reset(seed=seed)
+    try:
+        result = env.reset(seed=seed)
+    except TypeError as error:
+        if not re.search(
+            r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)
+        ):
+            raise
+        raise InputError(
+            f"`reset` of `{name}` follows the old Gym API. Gymnasium's is "
+            "`reset(self, *, seed=None, options=None)`, which returns (observation, info)."
+        ) from None
     if not (isinstance(result, tuple) and len(result) == 2):
         raise InputError(
             f"`reset` of `{name}` should return (observation, info), not {reprlib.repr(result)}."

@@ -218,6 +218,8 @@ class RollcastAlgorithm(  # type: ignore[misc]
         """Write an evaluation's first episode to an .mp4 or a .gif file."""
         policy = self._policy.only(self._policy.policy_ids[0])
         recipe = recipe_of(self._settings.evaluation_env())
+        if sampling := self._model.sampling:
+            recipe = recipe.among_runners(sampling.recipe.num_workers, runs_beside_them=True)
         with self._own_generators():
             video.record(policy, recipe, self._evaluation_seed(), Path(file))
 

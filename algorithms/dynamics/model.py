@@ -40,7 +40,9 @@ _OVERRIDABLE = ("actions_in_input_normalized", "clip_actions", "prediction_steps
 class ForwardDynamicsModel(Model):
     def __init__(self, settings: ForwardDynamicsSettings, make_recipe: MakeRecipe) -> None:
         super().__init__(settings)
-        recipe = make_recipe(settings.training_env()) if settings.env else None
+        recipe = None
+        if settings.env:
+            recipe = make_recipe(settings.training_env()).among_runners(settings.num_env_runners)
         source_class = sources.DatasetSource if settings.reads_data else sources.EnvSource
         source = source_class(settings, recipe)
         source.check_window(settings)

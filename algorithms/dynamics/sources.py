@@ -145,6 +145,7 @@ class EnvSource:
     def held_out(self) -> list[Steps]:
         """Play one episode in each of some new envs. They do not depend on the run's seed."""
         recipe = self.recipe.with_settings(self.settings.evaluation_env())
+        recipe = recipe.among_runners(recipe.num_workers, runs_beside_them=True)
         with contextlib.closing(recipe.make()) as env:
             check_fits(self.actor.spec, env)
         changes = {
@@ -155,7 +156,9 @@ class EnvSource:
         sampling = self.settings.sampling().model_copy(update=changes)
         rng = seeding.generator(0, seeding.Stream.HELD_OUT, 2)
         parts: list[list[Steps]] = []
-        with contextlib.closing(make_vector_env(recipe, sampling, self.actor.spec, 0)) as envs:
+        with contextlib.closing(
+            make_vector_env(recipe, sampling, self.actor.spec, recipe.worker_index)
+        ) as envs:
             collector = Collector(envs, self.actor, sampling, recipe.name, 0)
             collector.start(0, _NEVER_REACHED)
             has_ended = np.zeros(envs.num_envs, bool)

@@ -132,7 +132,7 @@ def play(
     played: list[EnvEpisode] = []
     with contextlib.ExitStack() as opened:
         envs = [
-            opened.enter_context(contextlib.closing(recipe.make(0, index, render_mode)))
+            opened.enter_context(contextlib.closing(recipe.make(None, index, render_mode)))
             for index in range(min(episodes, num_envs))
         ]
         check_fits(policy, envs[0])

@@ -21,7 +21,7 @@ from rollcast.storage.runs import find_policy
 
 def read(file: Location, overrides: Overrides) -> dict[str, Any]:
     """Paths in the file start from its folder, and paths in overrides from the working one."""
-    values, folder = yaml_io.load(file.path, str(file)), file.path.resolve().parent
+    values, folder = yaml_io.load(file.path, str(file), notify=True), file.path.resolve().parent
     overrides = {_data_path(path, value): value for path, value in overrides.items()}
     overrides.pop(("config", "input"), None)
     if (entry := rllib_files.entry_of(values)) is not None:

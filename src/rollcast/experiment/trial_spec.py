@@ -100,7 +100,7 @@ def algorithm_class(run: str, python_path: Sequence[str]) -> type["RollcastAlgor
     names = registry.BUILT_IN
     if run in names:
         found = pkgutil.resolve_name(registry.describe(run).algorithm_class)
-    elif references.split(run)[0]:
+    elif all(references.split(run)):
         found = references.load(run, python_path)
     else:
         raise InputError(

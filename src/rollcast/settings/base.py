@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self, TypeVar, get_args, get_origin
@@ -107,7 +108,10 @@ class Settings(pydantic.BaseModel):
     def _known_keys_only(cls, values: object) -> object:
         if not isinstance(values, dict):
             return values
-        values = cls.resolve_aliases(dict(values))
+        # In YAML, a heading with nothing under it is null.
+        headings = {f.alias or name for name, f in cls.model_fields.items() if f.default_factory}
+        values = {k: v for k, v in values.items() if v is not None or k not in headings}
+        values = cls.resolve_aliases(values)
         known = cls.names()
         if unknown := [key for key in values if key not in known]:
             raise UnknownSettings(unknown, known)
@@ -149,4 +153,9 @@ def _describe(problem: Mapping[str, Any], where: str) -> str:
     expected = problem["msg"].removeprefix("Input ")
     if problem["type"] in ("model_type", "dict_type"):
         expected = "should be a mapping of keys to values"
-    return f"`{key}` {expected}, not {reprlib.repr(problem['input'])}."
+    given = problem["input"]
+    has_comma = isinstance(given, str) and re.fullmatch(r"[-+]?\d+(,\d+)+", given)
+    hint = (
+        " Write numbers with a decimal point, and with `_` between thousands." if has_comma else ""
+    )
+    return f"`{key}` {expected}, not {reprlib.repr(given)}.{hint}"

@@ -48,7 +48,7 @@ class Checkpoints(Settings):
     interval_s: Positive = 60.0
     """Save a checkpoint after this many seconds, if that comes sooner than `interval`."""
     keep_best: Count = 3
-    """Keep this many checkpoints with the best return, beside the latest."""
+    """Keep this many checkpoints with the best return, or a sweep's metric, beside the latest."""
 
 
 class InitFrom(Settings):
@@ -91,7 +91,7 @@ class Wandb(Settings):
     api_key_file: str | None = None
     """A file that holds the API key, in place of `WANDB_API_KEY` or `wandb login`."""
     log_policy: bool = False
-    """Upload each finished trial's final policy as an artifact."""
+    """Upload each finished trial's best policy as an artifact."""
     log_videos: bool = False
     """Record an episode at each evaluation, and upload it."""
 
@@ -148,6 +148,4 @@ class Experiment(Settings):
                 f"The experiment has format version {version}, and this Rollcast reads up to "
                 f"{FORMAT_VERSION}. Upgrade Rollcast."
             )
-        # A heading with nothing under it is null in YAML.
-        headings = ("config", "checkpoint", "changes")
-        return {k: v for k, v in values.items() if not (k in headings and v is None)}
+        return values

@@ -22,7 +22,7 @@ def parse(arguments: Sequence[str]) -> Overrides:
             raise InputError(f"`{key}=` has no value. To unset it, write `{key}=null`.")
         if path in overrides:
             raise InputError(f"`{key}` is overridden twice.")
-        overrides[path] = yaml_io.loads(text, f"The value of `{key}`")
+        overrides[path] = yaml_io.loads(text, f"The value of `{key}`", path, notify=True)
     return overrides
 
 

@@ -131,5 +131,10 @@ def _import_file(path: Path) -> ModuleType:
         del sys.modules[name]
         if isinstance(error, ModuleNotFoundError):
             raise InputError(f"Cannot import {path}: {error}.") from None
+        if isinstance(error, ImportError) and "relative import" in str(error):
+            raise InputError(
+                f"{path} has a relative import, which works only inside a package. Name it as a "
+                f"module, like `{path.parent.name}.{path.stem}:Name`."
+            ) from None
         raise
     return module

@@ -1,16 +1,21 @@
 """Reads and writes YAML files that hold only plain data, within limits on their size."""
 
+import itertools
 import json
+import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml._yaml import CParser
 
-from rollcast.errors import InputError
+from rollcast.errors import InputError, notices
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000  # with aliases expanded
+MAX_CHARACTERS = 2_000_000  # likewise
 MAX_DEPTH = 50
 
 _TAG = "tag:yaml.org,2002:"
@@ -21,19 +26,43 @@ _FLOAT = re.compile(
 )
 
 
-class _Loader(yaml.SafeLoader):
-    """Unlike PyYAML's own, reads `3e-4` and `010` as decimal numbers, and `1:30` as text."""
+# Keys under which the values go to the user's own code, so that no schema says what they should be.
+_FREE_FORM = {"env_config", "kwargs", "custom_encoder_config"}
+# Keys whose values are text even if they look like numbers, as in `tags: [2026]`.
+_TEXT_KEYS = re.compile(r"wandb\.(project|entity|group|notes|tags)|(.*\.)?tasks\.name")
+_LOOKS_LIKE_A_VALUE = re.compile(r"(None|NONE|none|\(.*,.*\)|[-+]?\d+,\d+)$")
+_NO_BREAK_SPACE = re.compile("[\u00a0\u2007\u202f]")
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
+
+class _Loader(
+    yaml.composer.Composer,
+    CParser,
+    yaml.constructor.SafeConstructor,
+    yaml.resolver.Resolver,
+):
+    """Unlike PyYAML's own, reads `3e-4` and `010` as decimal numbers, and `1:30` as text.
+
+    It parses with libyaml, since PyYAML's own parser refuses tabs where YAML allows them.
+    """
+
+    def __init__(self, text: str, keys: Sequence[str]) -> None:
+        CParser.__init__(self, text)
+        yaml.composer.Composer.__init__(self)
+        yaml.constructor.SafeConstructor.__init__(self)
+        yaml.resolver.Resolver.__init__(self)
+        self.doubts: list[tuple[int, str]] = []  # a line, and what may not be read as it was meant
+        self._keys = list(keys)  # of the mappings around the node that is being read
         self._depth = 0
-        self._values = 0
-        self._extents: dict[int, tuple[int, int]] = {}  # node id -> (value count, height)
+        self._values = self._characters = 0
+        self._extents: dict[int, tuple[int, int, int]] = {}  # node id -> values, characters, height
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         # Counted as the file is read, so that a huge document is refused before it is built.
         is_alias = self.check_event(yaml.AliasEvent)
-        before = self._values
+        values, characters = self._values, self._characters
+        outer_keys = self._keys
+        if isinstance(index, yaml.ScalarNode):
+            self._keys = [*outer_keys, index.value]
         self._depth += 1
         self._check_extent(self._depth)
         node: Any = super().compose_node(parent, index)
@@ -42,12 +71,19 @@ class _Loader(yaml.SafeLoader):
             raise yaml.YAMLError("an alias refers to the value that holds it")
         if is_alias:
             self._values += self._extents[id(node)][0]
+            self._characters += self._extents[id(node)][1]
         else:
             self._values += 1
-            heights = [self._extents[id(child)][1] for child in _children(node)]
-            self._extents[id(node)] = (self._values - before, 1 + max(heights, default=0))
+            if isinstance(node, yaml.ScalarNode):
+                self._characters += len(node.value)
+            if isinstance(node, yaml.ScalarNode) and not node.style:  # not in quotes
+                self._review(node, is_key=isinstance(parent, yaml.MappingNode) and index is None)
+            height = 1 + max((self._extents[id(child)][2] for child in _children(node)), default=0)
+            self._extents[id(node)] = (self._values - values, self._characters - characters, height)
             _refuse_duplicate_keys(node)
-        self._check_extent(self._depth + self._extents[id(node)][1])
+            _refuse_decimal_commas(node)
+        self._check_extent(self._depth + self._extents[id(node)][2])
+        self._keys = outer_keys
         return node
 
     def _check_extent(self, depth: int) -> None:
@@ -55,6 +91,24 @@ class _Loader(yaml.SafeLoader):
             raise yaml.YAMLError(f"it is nested more than {MAX_DEPTH} levels deep")
         if self._values > MAX_VALUES:
             raise yaml.YAMLError(f"with aliases expanded it holds over {MAX_VALUES:,} values")
+        if self._characters > MAX_CHARACTERS:
+            raise yaml.YAMLError("with aliases expanded it holds over 2 MB of text")
+
+    def _review(self, node: yaml.ScalarNode, is_key: bool) -> None:
+        """Keep as text what can only be text, and note what may have been meant another way."""
+        text, kind, keys = node.value, node.tag.removeprefix(_TAG), self._keys
+        is_free_form = bool(_FREE_FORM.intersection(keys))
+        doubt = None
+        if is_key and kind == "bool" and (not is_free_form or keys[-1] in _FREE_FORM):
+            node.tag = _TAG + "str"  # the name of a setting or an argument, such as `on`
+        elif not is_key and kind != "null" and _TEXT_KEYS.fullmatch(".".join(keys)):
+            node.tag = _TAG + "str"
+        elif _NO_BREAK_SPACE.search(text):
+            doubt = f"{text!r} holds a no-break space, which YAML does not take for a space"
+        elif is_free_form and (meaning := _surprising_meaning(text, kind)):
+            doubt = f"`{text}` is read as {meaning}. If it is text, put it in quotes"
+        if doubt:
+            self.doubts.append((node.start_mark.line + 1, doubt))
 
     def construct_int(self, node: yaml.ScalarNode) -> int:
         digits = node.value.replace("_", "")
@@ -66,6 +120,34 @@ class _Loader(yaml.SafeLoader):
             problem=f"the tag {tag} is not allowed: only plain data is",
             problem_mark=node.start_mark,
         )
+
+
+def _surprising_meaning(text: str, kind: str) -> str | None:
+    if kind == "bool" and text.lower() not in ("true", "false"):
+        return "true" if text.lower() in ("yes", "on") else "false"
+    if kind == "int" and re.fullmatch(r"0\d+", text):
+        return f"the number {int(text)}"
+    if kind == "float" and text[-1].isdigit() and math.isinf(float(text.replace("_", ""))):
+        return "infinity"
+    if kind == "str" and _LOOKS_LIKE_A_VALUE.match(text):
+        return "text. YAML writes `null`, `[4, 4]` and `1.5`"
+    return None
+
+
+def _refuse_decimal_commas(node: yaml.Node) -> None:
+    """`{gamma: 0,99}` is valid YAML, for a `gamma` of 0 and a key 99 that has no value."""
+    pairs = node.value if isinstance(node, yaml.MappingNode) and node.flow_style else []
+    for (_, whole), (key, value) in itertools.pairwise(pairs):
+        if (
+            whole.tag == _TAG + "int"
+            and key.tag in (_TAG + "int", _TAG + "float")
+            and value.value == ""
+        ):
+            raise yaml.MarkedYAMLError(
+                problem=f"the comma in `{whole.value},{key.value}` ends the value. Write numbers "
+                "with a decimal point, and with `_` between thousands",
+                problem_mark=key.start_mark,
+            )
 
 
 def _children(node: yaml.Node) -> list[yaml.Node]:
@@ -112,23 +194,47 @@ _Loader.yaml_constructors = {
     None: _Loader.refuse_tag,
 }
 _Dumper.add_representer(list, _Dumper.represent_list)
+_Dumper.add_implicit_resolver(_TAG + "null", _LOOKS_LIKE_A_VALUE, None)  # so that these get quotes
 for _class in (_Loader, _Dumper):  # the dumper must quote text that the loader takes for a number
     _class.add_implicit_resolver(_TAG + "int", _INT, list("-+0123456789"))
     _class.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
 
 
-def loads(text: str, source: str) -> Any:
+def loads(text: str, source: str, keys: Sequence[str] = (), notify: bool = False) -> Any:
+    """`keys` say where in an experiment the text belongs, if it is not a whole file.
+
+    With `notify`, there is a notice for each value that YAML may not read as its writer meant.
+    """
     try:
-        return yaml.load(text, _Loader)
+        loader = _Loader(text, keys)
+        values = loader.get_single_data()
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(part for part in (error.context, error.problem) if part)
-        raise InputError(f"{source}{line}: {cause}.") from None
+        mark = error.problem_mark
+        if mark and mark.line >= len(text.splitlines()):  # what was opened there never ended
+            mark = error.context_mark or mark
+        line = f", line {mark.line + 1}" if mark else ""
+        raise InputError(f"{source}{line}: {cause}.{_invisible_cause(text, error)}") from None
     except (yaml.YAMLError, ValueError, KeyError) as error:  # `!!int x` raises a ValueError
         raise InputError(f"{source} cannot be read: {' '.join(str(error).split())}.") from None
+    for number, doubt in loader.doubts if notify else ():
+        notices.warning("%s%s: %s.", source, "" if keys else f", line {number}", doubt)
+    return values
 
 
-def load(path: Path, name: str | None = None) -> dict[str, Any]:
+def _invisible_cause(text: str, error: yaml.MarkedYAMLError) -> str:
+    """Name a character that looks like a space, in the lines that the error is about."""
+    marked = [mark.line for mark in (error.context_mark, error.problem_mark) if mark] or [0]
+    first = max(min(marked) - 1, 0)
+    for number, line in enumerate(text.splitlines()[first : max(marked) + 1], start=first + 1):
+        if _NO_BREAK_SPACE.search(line):
+            return f" Line {number} has a no-break space. Type a plain space in its place."
+        if re.match(r" *\t", line):
+            return f" Line {number} is indented with a tab, and YAML needs spaces."
+    return ""
+
+
+def load(path: Path, name: str | None = None, notify: bool = False) -> dict[str, Any]:
     """Errors call the file `name`, if that is given."""
     name = name or str(path)
     try:
@@ -144,7 +250,7 @@ def load(path: Path, name: str | None = None) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None
-    values = loads(text, name)
+    values = loads(text, name, notify=notify)
     if values is None:
         raise InputError(f"{name} is empty.")
     if not isinstance(values, dict):

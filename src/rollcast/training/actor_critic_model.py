@@ -35,7 +35,7 @@ class ActorCriticModel(Model):
         self, settings: SamplingSettings, make_recipe: Callable[[EnvironmentSettings], EnvRecipe]
     ) -> None:
         super().__init__(settings)
-        recipe = make_recipe(settings.training_env())
+        recipe = make_recipe(settings.training_env()).among_runners(settings.num_env_runners)
         self.spec = probe(recipe, settings)
         self._build_network = network_builder(self.spec, settings.run_seed)
         actor = Actor(self.spec, self._build_network())
@@ -44,7 +44,9 @@ class ActorCriticModel(Model):
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
         self.policy = ActorCriticPolicy(actor, exploration)
         self.sampling = Sampling(settings, recipe, actor, RecentEpisodes(settings))
-        self._evaluation_recipe = make_recipe(settings.evaluation_env())
+        self._evaluation_recipe = make_recipe(settings.evaluation_env()).among_runners(
+            settings.num_env_runners, runs_beside_them=True
+        )
         if settings.evaluation_interval:  # an env that does not fit is refused now, not after hours
             with contextlib.closing(self._evaluation_recipe.make()) as env:
                 check_fits(self.spec, env)
