@@ -103,7 +103,8 @@ def supervise(pid, connection):
     def kill_when_the_client_ends():
         with contextlib.suppress(OSError):
             connection.recv(1)
-        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
     threading.Thread(target=kill_when_the_client_ends, daemon=True).start()
     with contextlib.suppress(OSError):

@@ -48,6 +48,8 @@ class TrialTrainable(tune.Trainable):
         # Tune moves a trial into a scratch folder, which would break an env's relative paths.
         with contextlib.suppress(OSError):
             os.chdir(self._request.working_folder)
+            # Tune sets this to where the worker started, which on a cluster is another folder.
+            os.environ["TUNE_ORIG_WORKING_DIR"] = str(self._request.working_folder)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
