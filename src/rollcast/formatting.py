@@ -1,6 +1,7 @@
 """Format numbers and settings for the terminal and the report."""
 
 import json
+import re
 from typing import Any
 
 
@@ -31,3 +32,9 @@ def parameter(value: Any) -> str:
 
 def parameters(params: dict[str, Any]) -> str:
     return " ".join(f"{short_name(name)}={parameter(value)}" for name, value in params.items())
+
+
+def printable(text: str) -> str:
+    """Drop colour codes, and spell out other control characters, which a terminal would obey."""
+    plain = re.sub(r"\x1b\[[\d;]*m", "", text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], plain)

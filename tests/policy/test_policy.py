@@ -62,7 +62,7 @@ def test_a_policy_can_be_sent_to_another_process(saved):
 def test_policies_and_trainers_work_without_ray_and_without_pickle(saved):
     code = """
 import importlib, pathlib, pickle, sys
-sys.modules["ray"] = None
+sys.modules["ray"] = sys.modules["fcntl"] = None  # Windows has no fcntl
 import rollcast.registry
 root = pathlib.Path(rollcast.__file__).parent
 packages = ["settings", "storage", "preprocessing", "nn", "policy", "envs", "evaluation"]

@@ -99,3 +99,10 @@ def test_a_reset_that_takes_no_seed_is_told_of_gymnasiums_api(dry_run, tmp_path)
     done = dry_run(START, "env=old.py:Old")
     assert done.status == 2
     assert "follows the old Gym API" in done.err
+
+
+def test_escape_codes_in_an_envs_error_do_not_reach_the_terminal(dry_run, tmp_path):
+    (tmp_path / "loud.py").write_text(r"def make(): raise OSError('\x1b[31mred\x1b[0m \x1b[2J\r')")
+    error = dry_run(START, "env=loud.py:make").err
+    assert r"OSError: red \x1b[2J" in error
+    assert "\x1b" not in error

@@ -20,6 +20,8 @@ from rollcast import Policy
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.policy.policy import read_policy
 from rollcast.storage.runs import RunFolder
+from rollcast.sweep.controller import SweepController
+from rollcast.sweep.tune_adapters import SearcherAdapter
 from sweep_helpers import direct
 
 PID_ENV = """
@@ -101,3 +103,12 @@ def test_the_time_budget_ends_a_search_that_would_not(cluster, tmp_path, cli):
     (trial,) = trials_of(cli, "run")
     assert (trial["status"], trial["ended_by"]) == ("TERMINATED", "time_budget")
     assert "has finished" in cli("resume", "run").err
+
+
+def test_optuna_waits_for_results_when_gpus_limit_the_trials(cluster, study_of, tmp_path):
+    config = {"num_gpus_per_learner": 1, "lr": {"uniform": [0, 1]}}
+    spec = study_of(config=config, sweep={"searcher": "optuna", "num_samples": 20})
+    controller = SweepController(spec, RunFolder.create(tmp_path / "run", spec.as_yaml(), {}))
+    searcher = SearcherAdapter(controller)
+    proposed = [searcher.suggest(str(number)) for number in range(20)]
+    assert len(list(filter(None, proposed))) == 2  # the cluster has 2 GPUs, and 8 CPUs

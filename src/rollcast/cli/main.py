@@ -27,6 +27,7 @@ from rollcast.cli.options import (
     parse_overrides,
 )
 from rollcast.errors import InputError, notices
+from rollcast.formatting import printable
 
 app = typer.Typer(
     help="Reinforcement-learning experiments on Ray, with saved runs you can trust.",
@@ -236,7 +237,7 @@ class _ToStderr(logging.Handler):
         if (message := record.getMessage()) not in self._shown:
             self._shown.add(message)
             # Looked up each time: the live display swaps the stream to print above itself.
-            print(f"notice: {message}", file=sys.stderr)
+            print(f"notice: {printable(message)}", file=sys.stderr)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import rollcast
 from rollcast.errors import GaveUp, InputError, NonFiniteError, WorkerLost
+from rollcast.formatting import printable
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OWN_CODE = str(Path(rollcast.__file__).parent)
@@ -23,6 +24,10 @@ class TrialFailure(Exception):
 
 def describe(error: BaseException) -> str:
     """Return the message of one of Rollcast's own errors, or the traceback of any other."""
+    return printable(_cause_of(error))
+
+
+def _cause_of(error: BaseException) -> str:
     if isinstance(error, InputError | NonFiniteError | WorkerLost | GaveUp):
         return str(error)
     if isinstance(error, OSError) and error.errno in _NO_ROOM:

@@ -1,6 +1,5 @@
 """File locks, which the system releases when their process dies, however it dies."""
 
-import fcntl
 import time
 from pathlib import Path
 from typing import IO
@@ -17,7 +16,7 @@ def acquire(folder: Path, patience_s: float, name: str | None = None) -> IO[str]
     except OSError as error:
         raise InputError(f"Cannot write to {name or folder}: {error.strerror}.") from None
     deadline = time.monotonic() + patience_s
-    while not _try_lock(file, fcntl.LOCK_EX):
+    while not _try_lock(file, exclusive=True):
         if time.monotonic() >= deadline:
             file.close()
             raise InputError(f"{name or folder} is being trained by another process.")
@@ -28,12 +27,15 @@ def acquire(folder: Path, patience_s: float, name: str | None = None) -> IO[str]
 def is_held(folder: Path) -> bool:
     try:
         with (folder / _LOCK_FILE).open() as file:
-            return not _try_lock(file, fcntl.LOCK_SH)
+            return not _try_lock(file, exclusive=False)
     except OSError:
         return False
 
 
-def _try_lock(file: IO[str], mode: int) -> bool:
+def _try_lock(file: IO[str], exclusive: bool) -> bool:
+    import fcntl  # Windows has none, and needs no lock to load a policy
+
+    mode = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -33,11 +33,17 @@ class _NotPickled:
         return {}
 
 
+def trials_that_fit(bundles: list[dict[str, float]], cluster: dict[str, float]) -> float:
+    """How many such trials can run at once, by the resource that runs out first."""
+    needs = {name: sum(bundle[name] for bundle in bundles) for name in ("CPU", "GPU")}
+    return min((cluster.get(name, 0) + 1e-9) // need for name, need in needs.items() if need)
+
+
 class SearcherAdapter(_NotPickled, Searcher):
     def __init__(self, controller: SweepController) -> None:
         super().__init__(metric="none", mode="max")
         self._controller = controller
-        self._cpus = ray.cluster_resources().get("CPU", 0)
+        self._resources = ray.cluster_resources()
         self._slots = 1.0
 
     def suggest(self, trial_id: str) -> Any:
@@ -46,7 +52,7 @@ class SearcherAdapter(_NotPickled, Searcher):
         pending = sum(controller.trials[each].status == "PENDING" for each in controller.live)
         is_full = pending and len(controller.live) >= self._slots
         if not is_full and (request := controller.next_request()):
-            self._slots = self._cpus // max(sum(bundle["CPU"] for bundle in request.bundles), 0.1)
+            self._slots = trials_that_fit(request.bundles, self._resources)
             return {"request": request}
         return None if controller.live or controller.has_work() else Searcher.FINISHED
 
