@@ -48,6 +48,11 @@ class Trial:
         self._evaluates = self._spec.settings.evaluates
         with contextlib.ExitStack() as files, contextlib.ExitStack() as workers:
             files.enter_context(folder.lock())
+            if folder.has_only_damaged_checkpoints():  # starting over would replace its history
+                raise InputError(
+                    f"Every checkpoint of {folder} is damaged. To train it again from the start, "
+                    "move its `checkpoints` folder away."
+                )
             progress = folder.progress()
             position = progress[self._spec.settings.clock] if progress else 0
             self._settings = settings = self._spec.settings_at(position)

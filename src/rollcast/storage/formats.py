@@ -12,6 +12,10 @@ from rollcast.storage import atomic, trees
 from rollcast.storage.locations import Location, PathOrUrl, locate
 
 
+class NewerFormat(InputError):
+    """A later release wrote the file. Unlike a damaged one, it is never skipped."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Format:
     kind: str
@@ -67,7 +71,7 @@ class Format:
         if not isinstance(version, int) or version < 1:
             raise InputError(f"{path} is damaged: it has no valid format version.")
         if version > self.version:
-            raise InputError(
+            raise NewerFormat(
                 f"{path} has format version {version}, which is newer than this Rollcast reads "
                 f"({self.version}). Upgrade Rollcast."
             )

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from rollcast.errors import InputError
+from rollcast.errors import notices
+from rollcast.metrics import ITERATION
 from rollcast.storage import atomic
 from rollcast.storage.locations import Location
 
@@ -44,10 +45,10 @@ class History:
             for line in file:
                 if not line.endswith(b"\n"):  # being written, or cut short by a crash
                     break
-                try:
-                    rows.append(json.loads(line))
-                except ValueError:
-                    raise InputError(f"{self._file} is damaged at byte {offset}.") from None
+                if row := _parsed(line):
+                    rows.append(row)
+                elif line.strip():
+                    notices.warning("%s: a damaged row at byte %d is skipped.", self._file, offset)
                 offset += len(line)
         return rows, (identity, offset)
 
@@ -66,10 +67,21 @@ class History:
 
     def rewind(self, iteration: int) -> bool:
         """Drop the rows after `iteration`, which a resume writes again. True if there were any."""
-        # Rows are counted, not parsed: after a power cut, the unsynced ones may be garbage.
         lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
-        if len(lines) <= iteration:
-            return False
-        kept = b"".join(line for line in lines[:iteration] if line.endswith(b"\n"))
-        atomic.replace_file(self.path, kept.decode(errors="replace"))
-        return True
+        # After a power cut, the rows that were not yet synced may be garbage, so they go by count.
+        # Earlier rows may be missing, so those that can be read go by their own number.
+        kept = [line for line in lines[:iteration] if _parsed(line).get(ITERATION, 0) <= iteration]
+        content = b"".join(line if line.endswith(b"\n") else line + b"\n" for line in kept)
+        if content != b"".join(lines):  # a row that was cut short stays, on a line of its own
+            with atomic.new_file(self.path) as draft:
+                draft.write_bytes(content)
+        return len(kept) < len(lines)
+
+
+def _parsed(line: bytes) -> Row:
+    """Empty if the line is damaged."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return {}
+    return row if isinstance(row, dict) else {}

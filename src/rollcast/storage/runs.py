@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from rollcast.errors import InputError
+from rollcast.errors import InputError, notices
 from rollcast.storage import atomic, locks
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint, read_progress
-from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, SWEEP, TRIAL
+from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, SWEEP, TRIAL, NewerFormat
 from rollcast.storage.history import History
 from rollcast.storage.locations import Location, PathOrUrl, Role, locate
 from rollcast.storage.records import TrialRecord
@@ -57,18 +57,34 @@ class TrialFolder(Location):
 
     def progress(self) -> dict[str, Any] | None:
         """The counters of the latest checkpoint, from which a resume goes on."""
-        latest = self.latest_checkpoint()
-        return read_progress(latest) if latest else None
+        return next((progress for _, progress in self._readable_checkpoints()), None)
 
     def checkpoints(self) -> list[Location]:
-        """Oldest first."""
-        names = (folder.name for folder in self.path.glob("checkpoints/[0-9]*"))
-        return [
-            self / "checkpoints" / name for name in sorted(filter(str.isdecimal, names), key=int)
-        ]
+        """Oldest first, without the damaged ones."""
+        return [folder for folder, _ in self._readable_checkpoints()][::-1]
 
     def latest_checkpoint(self) -> Location | None:
-        return next(reversed(self.checkpoints()), None)
+        return next((folder for folder, _ in self._readable_checkpoints()), None)
+
+    def has_only_damaged_checkpoints(self) -> bool:
+        return bool(self._checkpoint_folders()) and not self.latest_checkpoint()
+
+    def _checkpoint_folders(self) -> list[Location]:
+        """Latest first."""
+        names = [folder.name for folder in self.path.glob("checkpoints/[0-9]*")]
+        ordered = sorted(filter(str.isdecimal, names), key=int, reverse=True)
+        return [self / "checkpoints" / name for name in ordered]
+
+    def _readable_checkpoints(self) -> Iterator[tuple[Location, dict[str, Any]]]:
+        """Each with its counters, latest first. A damaged one is skipped with a notice."""
+        for folder in self._checkpoint_folders():
+            try:
+                yield folder, read_progress(folder)
+            except NewerFormat:
+                raise
+            except InputError as error:
+                if folder.path.exists():  # otherwise a live trial has just pruned it
+                    notices.warning("A checkpoint is skipped. %s", error)
 
     def best_checkpoint(self) -> Location | None:
         """The one with the best score, or the latest if none has a score."""
@@ -86,13 +102,7 @@ class TrialFolder(Location):
         Checkpoints from before a resume changed the env or the evaluation are left out.
         """
         found = {}
-        for folder in reversed(self.checkpoints()):
-            try:
-                progress = read_progress(folder)
-            except InputError:
-                if folder.path.exists():  # otherwise a live trial has just pruned it
-                    raise
-                continue
+        for folder, progress in self._readable_checkpoints():
             metric = progress.get("score_metric")
             score = progress["score" if metric else "episode_return"]
             found[folder] = ((metric, progress["scored_on"]), score)
@@ -110,6 +120,8 @@ class TrialFolder(Location):
         self.history.sync()
         for metrics in (self.history.path, *self.path.glob(_EVENT_FILES)):
             self.store.upload(metrics)
+        if folder.path.exists() and folder not in self.checkpoints():
+            folder.path.rename(folder.path.with_suffix(f".damaged-{secrets.token_hex(2)}"))
         checkpoint.write(folder)
         keep = {folder, *list(self.scores())[:keep_best]}
         for old in set(self.checkpoints()) - keep:

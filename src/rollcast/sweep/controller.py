@@ -13,6 +13,7 @@ from rollcast.errors import InputError, notices
 from rollcast.experiment import sweep_metric
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.spec import ExperimentSpec
+from rollcast.metrics import ITERATION
 from rollcast.settings import yaml_io
 from rollcast.storage.formats import SWEEP
 from rollcast.storage.records import EndedBy, Status, TrialRecord
@@ -189,7 +190,10 @@ class SweepController:
     def _can_continue(self, trial: TrialRecord) -> bool:
         if trial.status != "TERMINATED":
             return True
-        progress = self.run.trial(trial.id).progress()
+        folder = self.run.trial(trial.id)
+        if folder.has_only_damaged_checkpoints():  # it keeps its score
+            return False
+        progress = folder.progress()
         is_done = progress is not None and self.spec.stop.reached(progress)
         return trial.ended_by != "scheduler" and not is_done
 
@@ -286,6 +290,6 @@ class SweepController:
         for trial in self._trials_in("search"):
             folder = self.run.trial(trial.id)
             if progress := folder.progress():  # later rows will be written, and reported, again
-                rows = itertools.islice(folder.history, progress["iterations"])
+                rows = (row for row in folder.history if row[ITERATION] <= progress["iterations"])
                 stopping.replay(trial.id, rows, trial.metric or "")
         return stopping
