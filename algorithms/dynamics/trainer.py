@@ -15,7 +15,7 @@ from rollcast.algorithms.dynamics.settings import CuriositySettings, DynamicsSet
 from rollcast.data.dataset import check_learner_data
 from rollcast.errors import InputError, notices
 from rollcast.nn.weights import Weights, read_weights, write_weights
-from rollcast.preprocessing.features import concat_features
+from rollcast.preprocessing.features import concat_features, digest
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.schedules import value_at
@@ -176,7 +176,10 @@ class DynamicsTrainer:
         }
 
     def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
+        encoder = digest(read_weights(self.network.embedding))
         write_weights(self.network, weights)
+        if digest(read_weights(self.network.embedding)) != encoder:
+            DynamicsTrainer.load_buffer(self, None)  # its steps hold the old encoder's features
         if state:
             self._stats = {k: RunningMeanStd(**saved) for k, saved in state["moments"].items()}
         if state and "optimizer" in state:  # `init_from` brings only the statistics

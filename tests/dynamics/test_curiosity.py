@@ -10,6 +10,7 @@ from rollcast.algorithms.dynamics.builders import build_network
 from rollcast.algorithms.dynamics.settings import CuriositySettings
 from rollcast.algorithms.dynamics.trainer import Curiosity
 from rollcast.experiment import resume
+from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.runs import RunFolder
 from rollcast.training.collectives import Collectives
 from sweep_helpers import direct
@@ -165,3 +166,14 @@ def test_a_change_sets_only_the_keys_that_it_names(study_of, tmp_path):
         given = {("stop", "env_steps"): 999, ("config", "curiosity", key): 2}
         study, _ = resume.resumed_spec(RunFolder.open(tmp_path / "run"), given)
         assert study.trial_spec({}).settings_at(500).curiosity.env_reward_weight == weight
+
+
+@pytest.mark.parametrize(("donors_seed", "keeps_steps"), [(0, True), (1, False)])
+def test_steps_are_dropped_when_pbt_brings_another_encoder(build, donors_seed, keeps_steps):
+    curiosity = CURIOUS | {"encoder": "random", "buffer_size": 1000}
+    member, donor = (build(curiosity=curiosity, seed=seed) for seed in (0, donors_seed))
+    before = member.train()["learners"]["curiosity"]["buffer_steps"]
+    donor.train()
+    member.inherit(Checkpoint(**donor.get_state()))
+    after = member.train()["learners"]["curiosity"]["buffer_steps"]
+    assert after == pytest.approx(before * (1 + keeps_steps), abs=5)
