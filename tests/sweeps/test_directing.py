@@ -1,5 +1,6 @@
 """Whole sweeps with real trials, run in this process."""
 
+import contextlib
 import itertools
 
 import numpy as np
@@ -9,6 +10,7 @@ from helpers import history, pays, same_weights
 from rollcast import InputError
 from rollcast.algorithms.ppo.objective import PPOObjective
 from rollcast.experiment import resolve, resume
+from rollcast.experiment.trial import Trial
 from rollcast.policy.policy import read_policy
 from rollcast.settings import overrides
 from rollcast.storage.runs import RunFolder, find_checkpoint
@@ -85,6 +87,18 @@ def test_schedulers_remember_what_came_before_a_kill(study_of, run, scheduler, s
     }
     assert len(history(run, "00003")) == 1
     assert not killed or history(run, "00000") == before
+
+
+@pytest.mark.parametrize(("pay", "ended_by", "iterations"), [(1, "scheduler", 1), (20, "stop", 4)])
+def test_a_decision_that_a_kill_came_before_is_made_on_resume(
+    study_of, run, pay, ended_by, iterations
+):
+    study = study_of(config=pays(9, pay), sweep={"scheduler": "asha", "grace_steps": 32})
+    controller = direct(study, run, until=lambda controller: not controller.live)
+    with contextlib.closing(Trial(controller.next_request())) as trial:
+        assert trial.run_for(60).milestones == [32]  # and the controller never hears of it
+    assert outcomes(direct(resumed(run), run)) == {9: "stop", pay: ended_by}
+    assert len(history(run, "00001")) == iterations
 
 
 def test_confirmation_ranks_on_fresh_seeds_alone(study_of, run):

@@ -30,6 +30,8 @@ class TrialRecord:
     """PBT: when this trial took over another's weights, whose, and with what `params`."""
     first_params: dict[str, Any] | None = None
     """PBT: its own `params`, once it has taken over another's."""
+    scheduled_until: int | None = None
+    """The last milestone at which the scheduler has decided. Version 1 did not record this."""
     generation: int = 0
     """PBT: how many rounds of selection it has been through."""
     config: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -98,6 +98,9 @@ class SweepController:
             if (trial := next(ready, None)) is None:
                 break
             self._queue.remove(trial)
+            if self._is_stopped_at_its_checkpoint(trial):
+                self._set_status(trial, "TERMINATED", "scheduler")
+                continue
             try:
                 request = self._request_for(trial)
             except InputError as error:  # settings that are each valid may not fit together
@@ -118,18 +121,36 @@ class SweepController:
         is_due = time.monotonic() - self._refreshed_at.get(trial_id, 0) > _REFRESH_INTERVAL_S
         if is_due or result.milestones or result.state != "training":
             self._refresh(trial_id)
-        stopped_early = False
-        if self._stopping and trial.phase == "search":
-            for milestone in result.milestones:
-                stopped_early |= self._stopping.should_stop(trial_id, milestone, result.score)
+        stopped_early = self._should_stop(trial, result.milestones)
         if result.state == "finished":
             self._set_status(trial, "TERMINATED", "stop")
         elif stopped_early:
             self._set_status(trial, "TERMINATED", "scheduler")
         elif result.state == "paused":
             self._set_status(trial, "PAUSED")
+        elif result.milestones:
+            self.run.trial(trial_id).write(trial)
         if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
             self._save_ranking()
+
+    def _should_stop(self, trial: TrialRecord, milestones: list[int]) -> bool:
+        """Let the scheduler decide at each of the milestones, by the trial's present score."""
+        if not (self._stopping and trial.phase == "search" and milestones):
+            return False
+        trial.scheduled_until = milestones[-1]
+        decisions = [self._stopping.should_stop(trial.id, each, trial.score) for each in milestones]
+        return any(decisions)
+
+    def _is_stopped_at_its_checkpoint(self, trial: TrialRecord) -> bool:
+        """A kill may have come after a trial saved at a milestone, and before the decision."""
+        folder, decided = self.run.trial(trial.id), trial.scheduled_until
+        if not self._stopping or decided is None or not (progress := folder.progress()):
+            return False
+        undecided = [m for m in self.spec.milestones if decided < m <= progress[self.spec.clock]]
+        if not undecided or self.spec.stop.reached(progress):
+            return False
+        trial.score = folder.history.latest().get(trial.metric or "")
+        return self._should_stop(trial, undecided)
 
     def on_failure(self, trial_id: str, cause: str, is_loss: bool = False) -> None:
         """`is_loss` means that a process died, so the trial may restart from its checkpoint."""
@@ -198,7 +219,7 @@ class SweepController:
         return trial.ended_by != "scheduler" and not is_done
 
     def _add(self, seed: int, **fields: Any) -> TrialRecord:
-        trial = TrialRecord(f"{len(self.trials):05d}", seed, **fields)
+        trial = TrialRecord(f"{len(self.trials):05d}", seed, scheduled_until=0, **fields)
         self.run.add_trial(trial)
         self.trials[trial.id] = trial
         return trial
