@@ -13,7 +13,7 @@ import numpy as np
 from rollcast.algorithms.dynamics.network import DynamicsNetwork
 from rollcast.preprocessing.features import RAW_VECTOR, VECTOR, Features, index_features
 from rollcast.preprocessing.spaces import Array
-from rollcast.training.rollout import UNDER_WAY, Rollout
+from rollcast.training.rollout import RAW_REWARDS, UNDER_WAY, Rollout
 
 Steps = dict[str, Array]
 
@@ -45,7 +45,7 @@ def transitions(rollout: Rollout, network: DynamicsNetwork) -> Transitions:
     next_obs[tail >= 0] = tails[tail[tail >= 0]]
     actions = network.actions.encode(columns["env_actions"]).reshape(length, envs, -1)
     ended = columns["terminateds"] | columns["truncateds"]
-    grid = {"obs": obs, "actions": actions, "rewards": columns["rewards"]}
+    grid = {"obs": obs, "actions": actions, "rewards": columns[RAW_REWARDS]}
 
     by_env = []
     for env in range(envs):

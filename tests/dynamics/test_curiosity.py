@@ -177,3 +177,12 @@ def test_steps_are_dropped_when_pbt_brings_another_encoder(build, donors_seed, k
     member.inherit(Checkpoint(**donor.get_state()))
     after = member.train()["learners"]["curiosity"]["buffer_steps"]
     assert after == pytest.approx(before * (1 + keeps_steps), abs=5)
+
+
+def test_the_model_predicts_rewards_as_they_were_before_normalising(build):
+    algorithm = build(curiosity=CURIOUS, normalize_rewards=True, reward_scale=0.5)
+    for _ in range(2):
+        algorithm.train()
+    trainer = algorithm.get_state()["state"]["trainers"]["default_policy"]
+    rewards = trainer["curiosity"]["moments"]["rewards"]
+    assert (rewards["mean"], rewards["variance"]) == (0.5, 0)  # CartPole pays 1 for each step

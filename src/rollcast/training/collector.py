@@ -25,7 +25,7 @@ from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.training import rewards as shaping
-from rollcast.training.rollout import UNDER_WAY, Rollout
+from rollcast.training.rollout import RAW_REWARDS, UNDER_WAY, Rollout
 
 _SO_FAR = ("return", "length", "discounted_return", "reward")  # for each env's unfinished episode
 
@@ -118,6 +118,7 @@ class Collector:
         }
         if keeps_raw:
             columns["env_actions"] = np.array([head.to_env(each) for each in actions])
+            columns[RAW_REWARDS] = columns["rewards"]
             columns[UNDER_WAY] = np.tile(self._so_far["length"] > 0, (steps, 1))
             raw[RAW_VECTOR], tail_obs[RAW_VECTOR] = raw[VECTOR], tail_obs[VECTOR]
         stats = RolloutStats(

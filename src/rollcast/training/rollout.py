@@ -16,7 +16,8 @@ from rollcast.preprocessing.spaces import Array
 from rollcast.training.collectives import Collectives
 
 UNDER_WAY = "under_way"  # whether the env was in the middle of an episode when the rollout began
-_RAW = (RAW_VECTOR, UNDER_WAY, "env_actions")
+RAW_REWARDS = "raw_rewards"  # scaled and clipped, but never normalised
+_RAW = (RAW_VECTOR, RAW_REWARDS, UNDER_WAY, "env_actions")
 
 
 @dataclasses.dataclass(frozen=True)
