@@ -46,6 +46,7 @@ def test_a_change_restarts_no_episode_even_of_an_env_that_cannot_be_saved(build,
 def test_a_pbt_member_goes_on_in_its_own_workers_and_episodes(cluster, tmp_path):
     own = {"env_config": {"length": 40}, "lr": {"grid_search": [1e-3, 1e-2]}}
     sweep = {"scheduler": "pbt", "interval_steps": 32, "metric": "total_loss", "mode": "min"}
+    sweep["mutations"] = {"lr": {"loguniform": [1e-4, 1e-1]}}  # a listed one may mutate back
     file = write_experiment(tmp_path, own, env=f"{ENVS}:Unrepeatable", sweep=sweep)
     done = rollcast("train", file, "--out", tmp_path / "run", "--address", cluster)
     assert "restarted" not in done.stderr
