@@ -26,7 +26,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from rollcast.errors import InputError
+from rollcast.errors import InputError, notices
 from rollcast.settings.compiler import native_target
 
 Function = Callable[..., Tensor]
@@ -35,6 +35,7 @@ _OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
 _CACHE_PREFIX = "rollcast-cpu-"
 _kernels: dict[object, Function] = {}
 _WARM_UP_CALLS = 2  # cuDNN and cuBLAS choose their kernels and take their memory in these
+MAX_CUDA_GRAPHS = 32  # of one function. Each holds a copy of a minibatch
 _ADVICE = "Keep it in a tensor of `state` and change that in place, or set `compile: false`."
 
 
@@ -185,21 +186,29 @@ def _lift_attributes(module: fx.GraphModule, held: dict[fx.Node, Tensor]) -> lis
 
 
 class CudaGraphFunction:
-    """Replays a function's GPU kernels as a CUDA graph. Each shape of arguments gets a graph."""
+    """Replays a function's GPU kernels as a CUDA graph. Each shape of arguments gets a graph.
+
+    If a capture fails, the function is called normally from then on.
+    """
 
     def __init__(self, function: Function) -> None:
-        self._function = function
+        self._function, self._has_failed = function, False
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         self._calls = collections.Counter[object]()
         self._recordings: dict[object, _Recording] = {}
 
     def __call__(self, *arguments: Tensor) -> Tensor:
+        if self._has_failed:
+            return self._function(*arguments)
         shapes = tuple(argument.shape for argument in arguments)
+        if shapes not in self._recordings and len(self._recordings) == MAX_CUDA_GRAPHS:
+            self._drop_graphs()
         self._calls[shapes] += 1
         if self._calls[shapes] <= _WARM_UP_CALLS:
             return self._warm_up(arguments)
-        if shapes not in self._recordings:
-            self._recordings[shapes] = self._record(arguments)
+        if shapes not in self._recordings and not self._record(shapes, arguments):
+            self._stop_capturing()
+            return self._function(*arguments)
         graph, inputs, output = self._recordings[shapes]
         for static_input, argument in zip(inputs, arguments, strict=True):
             static_input.copy_(argument)
@@ -214,24 +223,57 @@ class CudaGraphFunction:
         torch.cuda.current_stream().wait_stream(self._stream)
         return output.clone()
 
-    def _record(self, arguments: Sequence[Tensor]) -> _Recording:
-        """Capture the function's kernels without running them."""
-        graph, inputs = torch.cuda.CUDAGraph(), [argument.clone() for argument in arguments]
+    def _record(self, shapes: object, arguments: Sequence[Tensor]) -> bool:
+        """Capture the function's kernels. None of them runs, so a failure changes no weight."""
         gc.collect()  # an earlier algorithm's graphs must not be destroyed during a capture
         try:
-            with (
-                torch.cuda.stream(self._stream),  # a failed capture would leave it current
-                torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
-                tensors_only(),
-            ):
-                return graph, inputs, self._function(*inputs)
-        except RuntimeError as error:
-            if isinstance(cause := error.__context__ or error, torch.OutOfMemoryError):
-                raise cause from None
-            raise InputError(
-                "The step cannot be captured as a CUDA graph. A loss must not wait for the GPU, as "
-                f"`.item()` does. Set `compile: false`. {cause}".splitlines()[0]
-            ) from error
+            graph, inputs = torch.cuda.CUDAGraph(), [argument.clone() for argument in arguments]
+            with self._capturing(graph), _without_waiting(), tensors_only():
+                output = self._function(*inputs)
+        except RuntimeError as error:  # which includes running out of memory
+            cause = str(error.__context__ or error).partition("\n")[0]
+            notices.warning(
+                "The optimiser step cannot be captured as a CUDA graph, so training goes on with "
+                "the plain step, which is slower. %s",
+                cause,
+            )
+            return False
+        self._recordings[shapes] = graph, inputs, output
+        return True
+
+    @contextlib.contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        with (
+            torch.cuda.stream(self._stream),  # a failed capture would leave it current
+            torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
+        ):
+            yield
+
+    def _drop_graphs(self) -> None:
+        """Drop them all, since destroying one frees the cuBLAS workspace that the others use."""
+        torch.cuda.synchronize()
+        self._recordings.clear()
+        self._calls.clear()
+        self._pool = torch.cuda.graph_pool_handle()  # a pool cannot be used after its last graph
+
+    def _stop_capturing(self) -> None:
+        self._has_failed = True
+        self._drop_graphs()
+        # After a capture that CUDA broke off, torch 2.11 draws no random number until one succeeds.
+        with self._capturing(torch.cuda.CUDAGraph()):
+            torch.zeros(1, device=self._stream.device)
+
+
+@contextlib.contextmanager
+def _without_waiting() -> Iterator[None]:
+    """Have torch refuse to wait for the GPU. CUDA would too, but by breaking the capture off."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 class AttributeSnapshot:
