@@ -61,6 +61,7 @@ class Objective(abc.ABC, Generic[SettingsT]):
 
     def __init__(self, network: ActorCritic, settings: SettingsT) -> None:
         self.network, self.settings = network, settings
+        network.use_bf16(settings.bf16)  # before a subclass copies it, so that both round alike
         device = next(network.parameters()).device
         floats = {name: value for name, value in settings if isinstance(value, float)}
         starts = {name: value_at(schedule, 0) for name, schedule in schedules_in(settings).items()}

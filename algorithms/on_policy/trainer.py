@@ -39,7 +39,6 @@ class OnPolicyTrainer(Trainer):
         self._device = self.optimizer.weights.device
         if not self.network.trunk.has_numpy_forward:
             keep_freed_memory()
-        self.network.use_bf16(self._settings.bf16)
         self._attributes = AttributeSnapshot(objective)
         self.step = OptimizerStep(
             self.losses,

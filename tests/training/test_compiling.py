@@ -176,3 +176,9 @@ def test_bf16_changes_a_cnns_update_a_little_and_needs_a_cnn(build):
     assert rough[1][0].dtype == torch.float32
     with pytest.raises(InputError, match="`bf16` has no effect"):
         build(bf16=True)
+
+
+def test_with_bf16_the_proximal_policy_starts_equal_to_the_trained_one():
+    updater, rollout = learning(**CASES["pixels"], bf16=True, ewma_decay=0.9)
+    steps, _ = updater.train(rollout, rng())
+    assert steps["mean_kl_loss"][0] == 0 < steps["mean_kl_loss"][1]
