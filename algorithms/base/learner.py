@@ -108,10 +108,9 @@ class RollcastLearner(TorchLearner):
     @contextlib.contextmanager
     def _reproducibly(self, seed: int) -> Iterator[None]:
         threads = math.ceil(self._settings.num_cpus_per_learner)
-        is_deterministic = self._settings.deterministic_cuda
         with (
             runtime.reproducible(seed, threads, self.device),
-            runtime.deterministic_kernels() if is_deterministic else contextlib.nullcontext(),
+            runtime.deterministic_kernels(self._settings.deterministic_cuda),
             self._globals.active(),
             torch.enable_grad(),
         ):

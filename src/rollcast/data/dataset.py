@@ -10,16 +10,18 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rollcast.data import cache_builder, sources
 from rollcast.data.episodes import ColumnFiles, Episodes, Summary
-from rollcast.data.sources import Source
 from rollcast.errors import InputError, notices
 from rollcast.settings.data import DataSettings
 from rollcast.settings.sections import OfflineDataSettings
 from rollcast.storage import atomic, locks
 from rollcast.storage.caches import cache_folder
 from rollcast.storage.formats import DATA_CACHE
+
+if TYPE_CHECKING:
+    from rollcast.data.sources import Source
 
 _MAX_UNUSED_S = 30 * 24 * 3600
 
@@ -33,6 +35,8 @@ class Dataset:
     @classmethod
     def open(cls, settings: DataSettings, quietly: bool = False) -> "Dataset":
         """`quietly` leaves out the notices about how the files were read."""
+        from rollcast.data import sources  # only here, so that trainers import without pyarrow
+
         notify: Callable[[str], None] = (lambda _: None) if quietly else notices.warning
         found = sources.find(settings.paths, notify)
         request = _digest([settings.replace(paths=[]).as_dict(), [source.name for source in found]])
@@ -86,7 +90,7 @@ def _digest(values: object) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
 
 
-def _read(entry: Path, found: Sequence[Source]) -> tuple[Dataset, list[str]] | None:
+def _read(entry: Path, found: Sequence["Source"]) -> tuple[Dataset, list[str]] | None:
     """Return a cached dataset and its notices, or None if the entry has to be built again."""
     policies = {}
     try:
@@ -102,7 +106,9 @@ def _read(entry: Path, found: Sequence[Source]) -> tuple[Dataset, list[str]] | N
     return Dataset(policies, document["formats"], [s.name for s in found]), document["notices"]
 
 
-def _build(entry: Path, found: Sequence[Source], settings: DataSettings) -> None:
+def _build(entry: Path, found: Sequence["Source"], settings: DataSettings) -> None:
+    from rollcast.data import cache_builder
+
     _remove_content(entry.parent)
     for other in cache_folder("datasets").iterdir():
         with contextlib.suppress(InputError, OSError):  # another process holds its lock

@@ -20,7 +20,8 @@ def choose_device(gpu_share: float, setting: str) -> torch.device:
     if not torch.cuda.is_available():
         raise InputError(
             f"`{setting}: {gpu_share:g}` needs a GPU, but torch {torch.__version__} finds none "
-            f"here. Set `{setting}` to 0."
+            "here. Its builds for CUDA 13, such as PyPI's, need NVIDIA driver 580 or later. "
+            f"To use the CPU, set `{setting}` to 0."
         )
     return torch.device("cuda", 0)
 
@@ -42,7 +43,11 @@ def reproducible(seed: int, threads: int = 1, device: torch.device = CPU) -> Ite
 
 
 @contextlib.contextmanager
-def deterministic_kernels() -> Iterator[None]:
+def deterministic_kernels(is_wanted: bool) -> Iterator[None]:
+    """Run the block with only those GPU kernels that give the same bits every time."""
+    if not is_wanted:
+        yield
+        return
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS demands it for this
     before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
     torch.use_deterministic_algorithms(True)

@@ -170,9 +170,9 @@ class LearnerSettings(Settings):
     num_cpus_per_learner: Positive = 1.0
     """CPUs reserved for each learner. Rounded up, it is also the number of torch threads."""
     num_gpus_per_learner: Fraction = 0.0
-    """The share of a GPU on which each learner runs."""
+    """The share of a GPU on which each learner runs. There, CNNs and RNNs may compute in TF32."""
     deterministic_cuda: bool = False
-    """Use deterministic CUDA kernels only, so that a seed repeats a GPU run. It is slower."""
+    """Learn and act with deterministic CUDA kernels, so that a seed repeats a GPU run. Slower."""
     compile: bool | Literal["auto"] = "auto"
     """Compile the optimiser step, or on a GPU capture it. `auto`: if the run is long enough."""
     bf16: bool = False
