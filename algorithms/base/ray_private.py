@@ -3,6 +3,7 @@
 RLlib is imported inside the functions, since starting a cluster must not wait for it.
 """
 
+import json
 import tempfile
 import types
 from collections.abc import Callable, Sequence
@@ -12,7 +13,8 @@ from typing import Any
 
 import ray
 from ray._private import node, ray_constants, utils, worker
-from ray._private import state as cluster_state
+from ray.autoscaler._private.util import format_readonly_node_type
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.tune import registry
 from ray.tune.result import TRIAL_INFO
 
@@ -78,9 +80,23 @@ def import_folders_for_workers(folders: list[str]) -> Any:
 
 
 def cluster_can_grow() -> bool:
-    """Return whether an autoscaler may add nodes, which no public call tells."""
-    config = cluster_state.state.get_cluster_config()
-    return config is not None and any(group.max_count for group in config.node_group_configs)
+    """Return whether an autoscaler may add nodes, which no public call tells.
+
+    Neither version of the autoscaler publishes its config. Version 1 runs on fixed clusters too,
+    but its status then has only node types that it made up. Version 2 needs every node to have a
+    cloud instance id, which `ray up` and KubeRay set and a bare `ray start` does not.
+    """
+    gcs = worker.global_worker.gcs_client
+    status = gcs.internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS.encode())
+    if report := json.loads(status or "{}").get("autoscaler_report"):
+        node_types = report["node_type_mapping"].items()
+        return any(name != format_readonly_node_type(node_id) for node_id, name in node_types)
+    return any(state.instance_id for state in get_cluster_resource_state(gcs).node_states)
+
+
+def end_cached_actors(tune_controller: Any) -> None:
+    """Tune keeps one stopped trial's actor, with all its resources, until the search is over."""
+    tune_controller._tune_controller._cleanup_cached_actors(force_all=True)
 
 
 def registered_env(name: str) -> Callable[[Any], Any] | None:

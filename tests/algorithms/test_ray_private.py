@@ -4,12 +4,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import ray
-from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
+from ray.experimental.internal_kv import _internal_kv_get
 from ray.tune.result import TRIAL_INFO
 
 from helpers import SMALL
 from rollcast.algorithms import PPO
 from rollcast.algorithms.base import ray_private
+from servers import wait_until
 
 
 def test_the_embedded_ray_is_on_loopback_without_an_api_server(cluster):
@@ -26,10 +27,10 @@ def test_workers_can_import_what_the_driver_can(cluster):
     assert ray.get(ray.remote(module_file).remote()) == module_file()
 
 
-def test_an_autoscalers_node_groups_mean_that_the_cluster_can_grow(monkeypatch):
-    config = ClusterConfig(node_group_configs=[NodeGroupConfig(max_count=3)])
-    monkeypatch.setattr(ray._private.state.state, "get_cluster_config", lambda: config)
-    assert ray_private.cluster_can_grow()
+def test_the_autoscaler_that_only_watches_a_fixed_cluster_cannot_grow_it(cluster):
+    """`clusters/test_autoscaling.py` has the ones that can."""
+    wait_until(lambda: b"autoscaler_report" in (_internal_kv_get("__autoscaling_status") or b""))
+    assert not ray_private.cluster_can_grow()
 
 
 def test_cpus_and_unregistered_envs():

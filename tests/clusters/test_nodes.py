@@ -1,4 +1,4 @@
-"""Nodes that share nothing, and nodes that are not there yet."""
+"""Nodes that share no address and no folder."""
 
 import json
 import os
@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from helpers import COMMAND, ROOT, history, python, write_experiment
-from servers import RAY_START, local_cluster, namespace, running, wait_until
+from helpers import COMMAND, ROOT
+from servers import namespace
 
 pytestmark = pytest.mark.slow
 
@@ -61,30 +61,3 @@ def test_nothing_relies_on_one_machine(s3, tmp_path):
     assert not (tmp_path / "unshared").exists()
     assert [status for status, _, _ in others] == [0] * 4, [told for _, _, told in others]
     assert others[2][1] == others[3][1]
-
-
-ANNOUNCE_A_NODE_GROUP = """
-import sys, ray
-from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
-group = NodeGroupConfig(name="workers", resources={"CPU": 2}, max_count=1)
-config = ClusterConfig(node_group_configs=[group]).SerializeToString()
-ray._raylet.GcsClient(sys.argv[1]).report_cluster_config(config)
-"""
-
-
-def test_a_trial_waits_for_an_autoscalers_nodes_and_says_so(tmp_path):
-    """The test plays the autoscaler: it tells the head what it may add, and later adds it."""
-    config = {"num_env_runners": 3, "env_config": {"pay": 1}}
-    file, told = write_experiment(tmp_path, config), tmp_path / "stderr"
-    with local_cluster(workers=0, cpus=1) as (terminal, _), told.open("w") as stderr:
-        head, terminal = terminal["RAY_HEAD"], terminal | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        python(ANNOUNCE_A_NODE_GROUP, head, env=terminal)
-        train = [*COMMAND, "train", file, "--out", tmp_path / "run", "--address", head]
-        with running(*train, env=terminal, stderr=stderr) as driver:
-            wait_until(lambda: "waiting" in told.read_text() or driver.poll() is not None)
-            assert "nodes with 3 CPUs, and the cluster now has 1 CPUs" in told.read_text()
-            ports = ["--min-worker-port=0", "--max-worker-port=0"]
-            node = [*RAY_START, "--block", f"--address={head}", "--num-cpus=2", *ports]
-            with running(*node, env=terminal):
-                assert driver.wait(300) == 0, told.read_text()
-    assert len(history(tmp_path / "run")) == 4

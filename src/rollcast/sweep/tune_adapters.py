@@ -9,6 +9,7 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
+from rollcast.algorithms.base import ray_private
 from rollcast.algorithms.base.placement import awaited_resources
 from rollcast.errors import notices
 from rollcast.experiment.failures import TrialFailure
@@ -18,6 +19,7 @@ from rollcast.sweep.controller import SweepController
 from rollcast.sweep.interruption import Interruption
 
 _NO_RESULT_S = 5.0  # after this long without a result, check whether a trial waits for nodes
+_KEEP_IDLE_S = 30.0  # when no trial has ended for this long, idle actors give their resources back
 
 
 class Observer(Protocol):
@@ -43,7 +45,9 @@ class SearcherAdapter(_NotPickled, Searcher):
     def __init__(self, controller: SweepController) -> None:
         super().__init__(metric="none", mode="max")
         self._controller = controller
-        self._resources = ray.cluster_resources()
+        # A new node takes minutes, so ask for as many at once as the user allows.
+        limit = controller.spec.sweep.max_concurrent_trials
+        self._slots_to_come = limit if limit and ray_private.cluster_can_grow() else 0
         self._slots = 1.0
 
     def suggest(self, trial_id: str) -> Any:
@@ -52,7 +56,8 @@ class SearcherAdapter(_NotPickled, Searcher):
         pending = sum(controller.trials[each].status == "PENDING" for each in controller.live)
         is_full = pending and len(controller.live) >= self._slots
         if not is_full and (request := controller.next_request()):
-            self._slots = trials_that_fit(request.bundles, self._resources)
+            present = trials_that_fit(request.bundles, ray.cluster_resources())
+            self._slots = max(present, self._slots_to_come)
             return {"request": request}
         return None if controller.live or controller.has_work() else Searcher.FINISHED
 
@@ -72,6 +77,16 @@ class SchedulerAdapter(_NotPickled, FIFOScheduler):
         super().__init__()  # type: ignore[no-untyped-call]
         self._controller, self._observer = controller, observer
         self._notices_shown: set[str] = set()
+        self._last_end_at = time.monotonic()
+
+    @property
+    def _keeps_idle_actors(self) -> bool:
+        return time.monotonic() - self._last_end_at < _KEEP_IDLE_S
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        if not self._keeps_idle_actors:
+            ray_private.end_cached_actors(tune_controller)
+        return super().choose_trial_to_run(tune_controller)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         controller, trial_id = self._controller, trial.config["request"].trial_id
@@ -83,6 +98,8 @@ class SchedulerAdapter(_NotPickled, FIFOScheduler):
                     notices.warning("%s", message)
             controller.on_result(trial_id, reported)
             self._observer.on_result(controller.trials[trial_id], reported)
+            if trial_id not in controller.live:
+                self._last_end_at = time.monotonic()
             if reported.state == "training":
                 return self.CONTINUE if trial_id in controller.live else self.STOP
             if reported.state == "paused" and trial.config["request"].pause_at:
@@ -95,13 +112,14 @@ class SchedulerAdapter(_NotPickled, FIFOScheduler):
             return self.CONTINUE
 
         # An actor takes seconds to start, and Tune ends one that no trial is waiting for. So an
-        # idle one is kept until the next generation, or the confirmation, has work for it.
+        # idle one is kept for PBT's next generation, and for a while for any other trial.
         is_actor_needed = any(
             other.status == "PENDING" and other.temporary_state.ray_actor is None
             for other in tune_controller.get_live_trials()
         )
         is_all_over = not controller.live and not controller.has_work()
-        if is_actor_needed or is_all_over or controller.is_interrupted:
+        is_kept = trial_id in controller.held or self._keeps_idle_actors
+        if is_actor_needed or is_all_over or controller.is_interrupted or not is_kept:
             controller.held.discard(trial_id)
             return self.STOP
         return self.CONTINUE
