@@ -42,7 +42,11 @@ def offline_runs(run):
 
 
 class Service(http.server.ThreadingHTTPServer):
-    """Keeps what the client sends. While `answering` is clear, requests hang."""
+    """Keeps what the client sends. While `answering` is clear, requests hang.
+
+    Offsets are treated as in wandb's own test server (`wandb_backend_spy`): a line replaces the one
+    at its offset.
+    """
 
     daemon_threads = True
 
@@ -51,6 +55,13 @@ class Service(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.answering, self.was_asked = threading.Event(), threading.Event()
         self.rows, self.exit_codes = collections.defaultdict(list), {}
+        self.on_upsert = lambda run_id: None  # may return an HTTP status and a message, to refuse
+
+    def delete(self, run_id, status):
+        """The id stays taken. The client tries again after a 409, and gives up after a 410."""
+        del self.rows[run_id]
+        refusal = (status, f"run {run_id} was previously created and deleted; try a new run id")
+        self.on_upsert = {run_id: refusal}.get
 
     def handle_error(self, request, client_address):
         """A client that has given up is expected."""
@@ -76,8 +87,9 @@ class Service(http.server.ThreadingHTTPServer):
         return {"viewer": {"entity": "e"}, "model": {**project, "bucket": None}}
 
     def file_stream(self, run_id, body):
-        lines = body.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
-        self.rows[run_id] += map(json.loads, lines)
+        if chunk := body.get("files", {}).get("wandb-history.jsonl"):
+            start, lines = chunk["offset"], chunk["content"]
+            self.rows[run_id][start : start + len(lines)] = map(json.loads, lines)
         if body.get("complete"):
             self.exit_codes[run_id] = body.get("exitcode")
 
@@ -88,13 +100,17 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = json.loads(gzip.decompress(raw) if self.headers["Content-Encoding"] else raw)
         self.server.was_asked.set()
         self.server.answering.wait(600)
-        answer = {}
+        status, answer, variables = 200, {}, body.get("variables") or {}
         if self.path.endswith("file_stream"):
             self.server.file_stream(self.path.split("/")[-2], body)
+        elif "upsertBucket" in body["query"] and (
+            refusal := self.server.on_upsert(variables.get("name"))
+        ):
+            status, answer = refusal[0], {"errors": [{"message": refusal[1]}]}
         else:
-            answer = {"data": self.server.graphql(body["query"], body.get("variables") or {})}
+            answer = {"data": self.server.graphql(body["query"], variables)}
         content = json.dumps(answer).encode()
-        self.send_response(200)
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()

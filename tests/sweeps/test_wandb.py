@@ -2,6 +2,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 
@@ -14,7 +15,8 @@ from rollcast import InputError
 from rollcast.experiment import resume
 from rollcast.settings.experiment import Wandb
 from rollcast.storage.runs import RunFolder
-from rollcast.tracking.client import WandbLogger
+from rollcast.tracking.client import FINISH_TIMEOUT_S, WandbLogger, uploader_environment
+from servers import kill, wait_until
 from sweep_helpers import direct
 from wandb_doubles import items, offline_runs
 
@@ -43,6 +45,24 @@ def service(monkeypatch):
 def upload(run, **settings):
     with WandbLogger(Wandb.parse(settings)) as tracker:
         tracker.follow(RunFolder(run))
+
+
+@pytest.fixture
+def online(service, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    service.answering.set()
+    return service
+
+
+@pytest.fixture
+def run(study_of, tmp_path):
+    """A finished run of one trial, with 128 steps."""
+    direct(study_of(config={"env_config": {"pay": 1}}), tmp_path / "run")
+    return tmp_path / "run"
+
+
+def steps_in(service):
+    return {name: [row[STEPS] for row in rows] for name, rows in service.rows.items()}
 
 
 def extended(run, steps):
@@ -94,22 +114,40 @@ def test_an_offline_sweep_and_its_resume(cluster, tmp_path):
     assert (good["exit"][-1].exit_code, failed["exit"][-1].exit_code) == (0, 1)
 
 
-def test_rows_that_a_kill_made_a_trial_repeat_are_logged_once(study_of, tmp_path):
-    run, study = tmp_path / "run", study_of(config={"env_config": {"pay": 1}})
-    direct(study, run)
+def sync(run):
+    command = [sys.executable, "-m", "wandb", "sync", *run.glob("wandb/offline-run-*")]
+    subprocess.run(command, cwd=run, env=uploader_environment(Wandb()), check=True, timeout=120)
+
+
+def test_an_offline_resume_is_synced_with_every_step_once(online, run, tmp_path):
     upload(run, mode="offline")
     upload(run, mode="offline")  # nothing is new, so no run is opened
     RunFolder(run).trial("00000").checkpoints()[-1].path.rename(tmp_path / "lost")
     direct(extended(run, 192), run)
     upload(run, mode="offline")
-    (found,) = offline_runs(run).values()
+    ((run_id, found),) = offline_runs(run).items()
     assert len(found["run"]) == 2
     assert [items(record.item)[STEPS] for record in found["history"]] == list(range(32, 193, 32))
+    sync(run)
+    assert steps_in(online) == {run_id: list(range(32, 193, 32))}
 
 
-def test_another_project_gets_the_whole_history(study_of, tmp_path):
-    run = tmp_path / "run"
-    direct(study_of(config={"env_config": {"pay": 1}}), run)
+@pytest.mark.slow
+def test_an_offline_uploader_that_was_killed_leaves_no_step_twice(online, run):
+    upload(run, mode="offline")
+    direct(longer := extended(run, 3200), run, until=lambda _: len(history(run)) >= 80)
+    before = set(psutil.Process().children(recursive=True))
+    with WandbLogger(Wandb(mode="offline")) as tracker:
+        tracker.follow(RunFolder(run))
+        wait_until(lambda: sum(len(r["history"]) for r in offline_runs(run).values()) > 4)
+        kill(*set(psutil.Process().children(recursive=True)) - before)
+    direct(longer, run)
+    upload(run, mode="offline")
+    sync(run)
+    assert list(steps_in(online).values()) == [list(range(32, 3201, 32))]
+
+
+def test_another_project_gets_the_whole_history(run):
     for project in ("one", "two"):
         upload(run, mode="offline", project=project)
     (found,) = offline_runs(run).values()
@@ -119,20 +157,55 @@ def test_another_project_gets_the_whole_history(study_of, tmp_path):
     )
 
 
-def test_online_a_resume_goes_on_from_what_the_service_has(
-    service, study_of, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("WANDB_API_KEY", KEY)
-    service.answering.set()
-    run = tmp_path / "run"
-    direct(study_of(config={"env_config": {"pay": 1}}), run)
+def test_online_a_resume_goes_on_from_what_the_service_has(online, run):
     upload(run)
-    ((run_id, rows),) = service.rows.items()
+    ((run_id, rows),) = online.rows.items()
     del rows[2:]  # as if the connection had dropped
     direct(extended(run, 192), run)
     upload(run)
     assert [row[STEPS] for row in rows] == list(range(32, 193, 32))
-    assert service.exit_codes == {run_id: 0}
+    assert online.exit_codes == {run_id: 0}
+
+
+def test_a_run_that_could_not_be_opened_is_tried_again(online, run, capfd, caplog):
+    refusals = iter([(400, "not just now")])
+    online.on_upsert = lambda _: next(refusals, None)
+    upload(run)
+    assert steps_in(online) == {f"{RunFolder(run).id}-00000": [32, 64, 96, 128]}
+    printed = capfd.readouterr().err + caplog.text
+    assert ("not just now" in printed, "did not get everything" in printed) == (True, False)
+
+
+@pytest.mark.parametrize("status", [410, pytest.param(409, marks=pytest.mark.slow)])
+def test_a_deleted_run_goes_on_under_another_id(online, run, status):
+    deleted = f"{RunFolder(run).id}-00000"
+    online.rows[deleted] = [{STEPS: 32}]
+    online.delete(deleted, status)
+    upload(run)
+    assert steps_in(online) == {f"{deleted}-2": [32, 64, 96, 128]}
+
+
+@pytest.mark.slow
+def test_a_sweep_may_take_longer_than_the_timeout_while_it_advances(online, study_of, tmp_path):
+    direct(study_of(config=pays(*range(6))), run := tmp_path / "run")
+    online.on_upsert = lambda name: time.sleep(FINISH_TIMEOUT_S / 4 if name else 0)
+    upload(run)
+    assert list(steps_in(online).values()) == [[32, 64, 96, 128]] * 6
+    assert list(online.exit_codes.values()) == [0] * 6
+
+
+def test_wandbs_variables_fill_in_what_the_section_leaves_out(study_of, tmp_path, monkeypatch):
+    for name, value in {"PROJECT": "p", "TAGS": "a, b,", "RUN_GROUP": "g", "NOTES": "n"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    study = study_of(config={"env_config": {"pay": 1}}, wandb={"mode": "offline", "notes": "own"})
+    direct(study, run := tmp_path / "run")
+    monkeypatch.setenv("WANDB_PROJECT", "not/one")
+    upload(run, **extended(run, 192).wandb.as_dict())  # a resume stays where the run began
+    ((opened,),) = (found["run"] for found in offline_runs(run).values())
+    assert (opened.project, opened.run_group, opened.notes) == ("p", "g", "own")
+    assert list(opened.tags) == ["a", "b"]
+    with pytest.raises(InputError, match=r"WANDB_PROJECT.*W&B needs 1 to 128"):
+        study_of(wandb={})
 
 
 @pytest.mark.slow

@@ -1,15 +1,24 @@
 """The layout of an experiment file."""
 
 import itertools
+import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from rollcast import registry
+from rollcast.errors import InputError
 from rollcast.settings.base import Count, Items, Number, Positive, PositiveInt, Seed, Settings
 from rollcast.settings.sweep import Sweep
 
 FORMAT_VERSION = 1
+WANDB_VARIABLES = {
+    "project": "WANDB_PROJECT",
+    "entity": "WANDB_ENTITY",
+    "group": "WANDB_RUN_GROUP",
+    "tags": "WANDB_TAGS",
+    "notes": "WANDB_NOTES",
+}
 
 
 class Stop(Settings):
@@ -77,15 +86,15 @@ class Change(Settings):
 
 class Wandb(Settings):
     project: str = "rollcast"
-    """The W&B project."""
+    """The W&B project. If it is left out, `WANDB_PROJECT` comes before the default."""
     entity: str | None = None
-    """The W&B team or user that owns the project."""
+    """The W&B team or user that owns the project. By default, `WANDB_ENTITY`."""
     group: str | None = None
-    """The W&B group. By default, the run's name and id, so that each sweep is a group."""
+    """The W&B group. By default, `WANDB_RUN_GROUP`, or else the run's name and id."""
     tags: Items[Annotated[str, Field(min_length=1, max_length=64)]] = Field(default_factory=list)
-    """Tags for every trial."""
+    """Tags for every trial. By default, those in `WANDB_TAGS`."""
     notes: str | None = None
-    """Notes for every trial."""
+    """Notes for every trial. By default, `WANDB_NOTES`."""
     mode: Literal["online", "offline"] | None = None
     """`online` or `offline`. By default, what `WANDB_MODE` or wandb's own settings say."""
     api_key_file: str | None = None
@@ -94,6 +103,23 @@ class Wandb(Settings):
     """Upload each finished trial's best policy as an artifact."""
     log_videos: bool = False
     """Record an episode at each evaluation, and upload it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_variables(cls, values: object) -> object:
+        """Fill in missing keys from wandb's variables. A run saves them, so a resume keeps them."""
+        if not isinstance(values, dict):
+            return values
+        for key, variable in WANDB_VARIABLES.items():
+            if key not in values and (text := os.environ.get(variable)):
+                tags = [tag.strip() for tag in text.split(",") if tag.strip()]
+                given = {key: tags if key == "tags" else text}
+                try:
+                    cls.parse(cls.defaults() | given)
+                except InputError as error:
+                    raise ValueError(f"{variable} cannot be used. {error}") from None
+                values = values | given
+        return values
 
     @field_validator("project")
     @classmethod

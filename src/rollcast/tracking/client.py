@@ -12,10 +12,11 @@ from typing import Self
 import psutil
 
 from rollcast.errors import InputError, notices
-from rollcast.settings.experiment import Wandb
+from rollcast.settings.experiment import WANDB_VARIABLES, Wandb
 from rollcast.storage.runs import RunFolder
 
-FINISH_TIMEOUT_S = 20.0  # how long to wait for W&B once training has ended
+FINISH_TIMEOUT_S = 20.0  # once training has ended, how long to wait for an upload that is stuck
+_QUIET_WAIT_S = 10.0
 _START_TIMEOUT_S = 60.0
 
 
@@ -25,7 +26,6 @@ class WandbLogger:
     def __init__(self, settings: Wandb | None) -> None:
         self._settings = settings
         self._process: subprocess.Popen[str] | None = None
-        self._is_offline = False
 
     def __enter__(self) -> Self:
         if self._settings is None:
@@ -50,7 +50,6 @@ class WandbLogger:
             kill_with_children(process.pid)
             process.communicate()
             raise
-        self._is_offline = answer["offline"]
         return self
 
     def follow(self, run: RunFolder) -> None:
@@ -61,8 +60,12 @@ class WandbLogger:
             return
         try:
             # The uploader finishes when its stdin closes, which a `kill -9` here also causes.
-            self._process.communicate(timeout=None if self._is_offline else FINISH_TIMEOUT_S + 3)
-        except (subprocess.TimeoutExpired, KeyboardInterrupt):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.communicate(timeout=_QUIET_WAIT_S)
+            if self._process.returncode is None:
+                notices.warning("Waiting for W&B. Ctrl-C skips the rest of the upload.")
+                self._process.wait()
+        except KeyboardInterrupt:
             kill_with_children(self._process.pid)
             self._process.wait()
         if self._process.returncode:
@@ -88,6 +91,9 @@ def kill_with_children(pid: int) -> None:
 def uploader_environment(settings: Wandb) -> dict[str, str]:
     # Left on, wandb reports its own errors to a third party, even offline.
     environment = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true", **os.environ}
+    for key, variable in WANDB_VARIABLES.items():
+        if getattr(settings, key) is not None:  # wandb would check even a value that is not used
+            environment.pop(variable, None)
     if settings.mode:
         environment["WANDB_MODE"] = settings.mode
     if settings.api_key_file and settings.mode != "offline":

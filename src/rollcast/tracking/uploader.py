@@ -3,11 +3,14 @@
 It reads two lines of JSON, its settings and then the run's path, and finishes when its input ends.
 """
 
+import itertools
 import json
+import math
 import os
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,7 @@ from rollcast.storage.runs import RunFolder, TrialFolder
 from rollcast.tracking.client import FINISH_TIMEOUT_S, kill_with_children
 
 _POLL_S = 0.5
+_RETRY_S = 60.0
 _INIT_TIMEOUT_S = 15.0
 _ENDED = ("TERMINATED", "ERROR")
 
@@ -37,42 +41,61 @@ class WandbSession:
         self.run, self.folder = run, run.path / "wandb"
         self.folder.mkdir(exist_ok=True)
         self.training_is_over = threading.Event()
-        self.has_failed = False
+        self.failed_trials: set[str] = set()
+        self.deadline = 0.0  # once training is over, the uploader gives up at this time
         self._opening = threading.Lock()
 
-    def open(self, trial: TrialRecord) -> wandb.Run:
-        settings, name = self.settings, self.run.name
+    def open(self, trial: TrialRecord, resume: bool) -> wandb.Run:
+        """Open the trial's W&B run. The id of a deleted one stays taken, so the next is tried."""
+        run_id = first_id = f"{self.run_id}-{trial.id}"
+        numbers = itertools.count(2)
         with self._opening:
-            return wandb.init(
-                id=f"{self.run_id}-{trial.id}",
-                resume=None if self.is_offline else "allow",
-                project=settings.project,
-                entity=settings.entity,
-                group=settings.group or f"{name[:100]}-{self.run_id}",
-                job_type=trial.phase,
-                name=f"{trial.id} {parameters(trial.params) or name}"[:128],
-                tags=settings.tags,
-                notes=settings.notes,
-                dir=self.run.path,
-                reinit="create_new",
-                # What wandb would record by itself describes the uploader, not the training.
-                settings=wandb.Settings(
-                    console="off",
-                    disable_git=True,
-                    disable_code=True,
-                    x_disable_meta=True,
-                    x_disable_stats=True,
-                    x_save_requirements=False,
-                    symlink=False,
-                    init_timeout=_INIT_TIMEOUT_S,
-                ),
-            )
+            while True:
+                try:
+                    return self._init(run_id, trial, resume)
+                except wandb.Error as error:
+                    # After a failed `init`, wandb would refuse this id as "in use".
+                    wandb.setup().assert_service().inform_finish(run_id)
+                    if "previously created and deleted" not in str(error):
+                        raise
+                self.note_progress()
+                run_id = f"{first_id}-{next(numbers)}"
 
-    def report(self, error: Exception) -> None:
-        if not self.has_failed:
+    def _init(self, run_id: str, trial: TrialRecord, resume: bool) -> wandb.Run:
+        settings, name = self.settings, self.run.name
+        return wandb.init(
+            id=run_id,
+            resume="allow" if resume else None,
+            project=settings.project,
+            entity=settings.entity,
+            group=settings.group or f"{name[:100]}-{self.run_id}",
+            job_type=trial.phase,
+            name=f"{trial.id} {parameters(trial.params) or name}"[:128],
+            tags=settings.tags,
+            notes=settings.notes,
+            dir=self.run.path,
+            reinit="create_new",
+            # What wandb would record by itself describes the uploader, not the training.
+            settings=wandb.Settings(
+                console="off",
+                disable_git=True,
+                disable_code=True,
+                x_disable_meta=True,
+                x_disable_stats=True,
+                x_save_requirements=False,
+                symlink=False,
+                init_timeout=_INIT_TIMEOUT_S,
+            ),
+        )
+
+    def note_progress(self) -> None:
+        self.deadline = time.monotonic() + FINISH_TIMEOUT_S
+
+    def report(self, trial_id: str, error: Exception) -> None:
+        if not self.failed_trials:
             message = str(error).replace(os.environ.get("WANDB_API_KEY") or "\0", "<key>")
             print(f"notice: W&B failed, and training goes on: {message}", file=sys.stderr)
-        self.has_failed = True
+        self.failed_trials.add(trial_id)
 
 
 class TrialUpload:
@@ -85,17 +108,23 @@ class TrialUpload:
 
     def run(self) -> None:
         """Follow the trial until it ends, or until training does. A failure is tried again."""
-        over = self._session.training_is_over
-        while True:
+        session, over = self._session, self._session.training_is_over
+        for retry in itertools.count():
+            is_last = retry > 0 and over.is_set()
             try:
-                return self._upload()
+                self._upload()
             except Exception as error:
-                self._session.report(error)
-                if over.wait(60):
-                    return None
+                session.report(self._folder.name, error)
+                if is_last:
+                    return
+                over.wait(_RETRY_S)
+            else:
+                session.failed_trials.discard(self._folder.name)
+                session.note_progress()
+                return
 
     def _upload(self) -> None:
-        folder, over = self._folder, self._session.training_is_over
+        session, folder = self._session, self._folder
         trial = folder.record()
         sent = UPLOAD.read(folder.path) if UPLOAD.is_in(folder.path) else {}
         steps = folder.history.latest().get(metrics.ENV_STEPS, 0)
@@ -104,12 +133,29 @@ class TrialUpload:
         if is_current or not has_started:
             return
 
-        run = self._session.open(trial)
-        # Online, W&B says which steps it has. Offline, each resume starts a new file.
-        if self._session.is_offline:
+        if session.is_offline:
+            # Each resume starts a new file. `wandb sync` appends it if it was opened with `resume`,
+            # and otherwise writes it over the earlier rows.
             self._sent_steps = sent["env_steps"] if self._is_same_run(sent) else 0
+            (folder.path / UPLOAD.file).unlink(missing_ok=True)  # after a kill, start from row one
+            run = session.open(trial, resume=self._sent_steps > 0)
         else:
-            self._sent_steps = max(run.step - 1, 0)
+            run = session.open(trial, resume=True)
+            self._sent_steps = max(run.step - 1, 0)  # W&B says which steps it has
+        session.note_progress()
+        try:
+            trial = self._follow(run)
+            self._send_results(run, trial)
+        finally:  # a run that stayed open could not be opened again
+            if trial.status not in _ENDED:
+                run.mark_preempting()
+            run.finish(exit_code={"TERMINATED": 0, "ERROR": 1}.get(trial.status, 130))
+        state = {"env_steps": self._sent_steps, "status": trial.status, **self._destination}
+        UPLOAD.write(folder.path, state)
+
+    def _follow(self, run: wandb.Run) -> TrialRecord:
+        """Send rows until the trial or all training ends, and return the trial's last record."""
+        folder, over = self._folder, self._session.training_is_over
         self._position = (0, 0)
         run.define_metric("*", step_metric=metrics.ENV_STEPS)
         config: dict[str, Any] = {}
@@ -121,11 +167,8 @@ class TrialUpload:
                 run.config.update(config, allow_val_change=True)  # type: ignore[no-untyped-call]
             self._send_new_rows(run)
             if is_last or trial.status in _ENDED:
-                break
+                return trial
             over.wait(_POLL_S)
-        self._finish(run, trial)
-        state = {"env_steps": self._sent_steps, "status": trial.status, **self._destination}
-        UPLOAD.write(folder.path, state)
 
     def _is_same_run(self, sent: dict[str, Any]) -> bool:
         own = self._destination["settings"]
@@ -144,8 +187,9 @@ class TrialUpload:
                 if self._session.settings.log_videos and video.exists():
                     known["evaluation/video"] = wandb.Video(str(video), format="mp4")
                 run.log(known, step=self._sent_steps, commit=True)
+                self._session.note_progress()
 
-    def _finish(self, run: wandb.Run, trial: TrialRecord) -> None:
+    def _send_results(self, run: wandb.Run, trial: TrialRecord) -> None:
         folder = self._folder
         summary = {
             "status": trial.status,
@@ -164,18 +208,13 @@ class TrialUpload:
                 POLICY.write(copy, POLICY.read(best / POLICY_FOLDER))
                 artifact.add_dir(copy)
             run.log_artifact(artifact)
-        if trial.status not in _ENDED:
-            run.mark_preempting()
-        run.finish(exit_code={"TERMINATED": 0, "ERROR": 1}.get(trial.status, 130))
 
 
 def main() -> int:
     os.nice(10)
     settings = Wandb.parse(json.loads(sys.stdin.readline()))
     mode = wandb.setup().settings.mode
-    is_offline = mode != "online"
-    problem = None if is_offline else _key_problem()
-    print(json.dumps({"problem": problem, "offline": is_offline}), flush=True)
+    print(json.dumps({"problem": _key_problem() if mode == "online" else None}), flush=True)
     os.dup2(2, 1)
     if not (line := sys.stdin.readline()):
         return 0
@@ -183,9 +222,9 @@ def main() -> int:
     run = RunFolder(Path(json.loads(line)))
     session = WandbSession(settings, run, mode)
     threading.Thread(target=_wait_for_end_of_input, args=(session,), daemon=True).start()
-    with locks.acquire(session.folder, patience_s=FINISH_TIMEOUT_S + 5):  # an old one may linger
+    with locks.acquire(session.folder, patience_s=math.inf):  # an old uploader may be finishing
         _follow(run, session)
-    return int(session.has_failed)
+    return int(bool(session.failed_trials))
 
 
 def _key_problem() -> str | None:
@@ -205,9 +244,10 @@ def _wait_for_end_of_input(session: WandbSession) -> None:
         pass
     session.training_is_over.set()
     if not session.is_offline:
-        timer = threading.Timer(FINISH_TIMEOUT_S, kill_with_children, [os.getpid()])
-        timer.daemon = True
-        timer.start()
+        session.note_progress()
+        while (left_s := session.deadline - time.monotonic()) > 0:
+            time.sleep(left_s)
+        kill_with_children(os.getpid())
 
 
 def _follow(run: RunFolder, session: WandbSession) -> None:
