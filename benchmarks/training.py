@@ -50,9 +50,10 @@ def env_alone(workload):
 
     recipe, count = EnvRecipe(EnvironmentSettings(env=workload.env)), workload.num_envs
     is_native = not recipe.why_not_native()
-    envs = (
-        recipe.make_native(count) if is_native else gym.vector.SyncVectorEnv([recipe.make] * count)
-    )
+    if is_native:
+        envs = recipe.make_native(count, threads=os.cpu_count())
+    else:
+        envs = gym.vector.SyncVectorEnv([recipe.make] * count)
     envs.reset(seed=0)
     actions = [envs.action_space.sample() for _ in range(workload.steps_per_env)]
     return lambda: count * len([envs.step(each) and None for each in actions])

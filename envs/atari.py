@@ -26,7 +26,7 @@ _RESERVED_KEYS = {
 }
 
 
-def make_vector_env(spec: EnvSpec, settings: EnvironmentSettings, count: int) -> Any:
+def make_vector_env(spec: EnvSpec, settings: EnvironmentSettings, count: int, threads: int) -> Any:
     from ale_py.vector_env import AtariVectorEnv
 
     known = inspect.signature(AtariVectorEnv).parameters
@@ -39,6 +39,7 @@ def make_vector_env(spec: EnvSpec, settings: EnvironmentSettings, count: int) ->
         "frameskip": settings.frame_skip or 4,
         "noop_max": 30 if settings.noop_max is None else settings.noop_max,
         "reward_clipping": False,
+        "num_threads": min(threads, count),  # by default ALE takes every core of the machine
     }
     return AtariVectorEnv(num_envs=count, **{**spec.kwargs, **own, **settings.env_config})
 
@@ -57,7 +58,7 @@ class SingleAtariEnv(gym.Env[Any, Any]):
     def __init__(self, spec: EnvSpec, settings: EnvironmentSettings, render_mode: Any) -> None:
         if render_mode == "human":
             raise InputError("Atari cannot be shown in a window. Record it with --video.")
-        self._envs = make_vector_env(spec, settings, 1)
+        self._envs = make_vector_env(spec, settings, 1, 1)
         self.render_mode = render_mode
         self.metadata = {"render_fps": 60 / (settings.frame_skip or 4)}
         self.observation_space = self._envs.single_observation_space

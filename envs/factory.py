@@ -1,12 +1,14 @@
 """Choose and build the vector env that the settings ask for."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Literal
 
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
+from rollcast.envs.generators import restoring_globals
 from rollcast.envs.native import NativeEnvs
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.replayable import ReplayableEnv
@@ -47,10 +49,12 @@ def make_vector_env(
 ) -> VectorEnv:
     mode, num_envs = settings.gym_env_vectorize_mode, settings.num_envs_per_env_runner
     if mode not in ("sync", "async") and not _why_not_native(recipe, spec):
-        return NativeEnvs(recipe.make_native(num_envs), recipe, spec)
+        return NativeEnvs(recipe.make_native(num_envs, settings.sampling_threads), recipe, spec)
     if mode == "async":
-        return SubprocessEnvs(recipe, spec, num_envs, worker_index)
-    return InProcessEnvs([ReplayableEnv(recipe, spec, worker_index, i) for i in range(num_envs)])
+        return SubprocessEnvs(recipe, spec, settings.run_seed, worker_index, num_envs)
+    build = functools.partial(ReplayableEnv, recipe, spec, settings.run_seed, worker_index)
+    with restoring_globals():
+        return InProcessEnvs([build(index) for index in range(num_envs)])
 
 
 def _mask_source(env: Env, name: str, asked: Literal["auto", MaskSource]) -> MaskSource:

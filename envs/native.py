@@ -10,6 +10,7 @@ from rollcast.envs import atari
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.replayable import EpisodeEnd
 from rollcast.envs.vector import Step, Streams, VectorEnv
+from rollcast.envs.watchdog import watched
 from rollcast.preprocessing.features import Features, index_features
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spaces import Array
@@ -36,6 +37,7 @@ class NativeEnvs(VectorEnv):
         self._is_atari = recipe.settings.is_atari
         self._attributes = _STATE_ATTRIBUTES.get(type(env))
 
+    @watched
     def start(self, streams: Streams) -> Features:
         seed = draw_seed(streams(0))
         raw, _ = self.env.reset(seed=seed % atari.SEEDS if self._is_atari else seed)
@@ -43,6 +45,7 @@ class NativeEnvs(VectorEnv):
         self._observations = self._read(raw, batch=(self.num_envs,))
         return self._observations
 
+    @watched
     def step(self, actions: Array) -> Step:
         raw, rewards, terminated, truncated, _ = self.env.step(actions)
         observations = self._read(raw, batch=(self.num_envs,))

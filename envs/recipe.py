@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
-from rollcast.envs import atari, families
+from rollcast.envs import atari, families, watchdog
 from rollcast.envs.mujoco_warnings import quiet_model_compiler
 from rollcast.envs.wrappers import Env, FrameSkip, NoopReset, RenderedObservation, TaskSwitch
 from rollcast.errors import InputError, missing_extra, suggestion
@@ -55,10 +55,12 @@ class EnvRecipe:
         is_registered = isinstance(env, str) and env in gym.registry and not families.is_known(env)
         self._source = creator or (registered(env) if is_registered else env)
 
+    @watchdog.watched
     def make(
         self, worker_index: int | None = None, vector_index: int = 0, render_mode: str | None = None
     ) -> Env:
         """Build one env. Innermost first: no-ops, frame skip, rendering, time limit, `wrappers`."""
+        watchdog.start()
         settings = self.settings
         if settings.tasks:
             return TaskSwitch(
@@ -125,9 +127,11 @@ class EnvRecipe:
             used.append("additional_wrappers")
         return f"`{used[0]}` cannot be put inside a native vector env" if used else None
 
-    def make_native(self, num_envs: int) -> gym.vector.VectorEnv[Any, Any, Any]:
+    @watchdog.watched
+    def make_native(self, num_envs: int, threads: int = 1) -> gym.vector.VectorEnv[Any, Any, Any]:
+        watchdog.start()
         if self.settings.is_atari:
-            return atari.make_vector_env(self._resolve(), self.settings, num_envs)  # type: ignore[no-any-return]
+            return atari.make_vector_env(self._resolve(), self.settings, num_envs, threads)  # type: ignore[no-any-return]
         limit = self.settings.max_episode_steps
         arguments = {**self.settings.env_config, **({"max_episode_steps": limit} if limit else {})}
         return gym.make_vec(self._resolve(), num_envs, "vector_entry_point", **arguments)

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollcast import seeding
+from rollcast.envs.generators import EnvGenerators
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.steps import EnvReader, checked_reset, checked_step, info_numbers
+from rollcast.envs.watchdog import watched
 from rollcast.envs.wrappers import begin_task
 from rollcast.preprocessing.features import Features, digest
 from rollcast.preprocessing.spec import PolicySpec
-from rollcast.seeding import draw_seed
 
 MAX_REPLAY_STEPS = 100_000  # bounds the memory and the restore time of an endless episode
 
@@ -30,11 +32,17 @@ Transition = tuple[Features, float, bool, bool, EpisodeEnd | None]
 
 
 class ReplayableEnv:
+    """Build and use it within `generators.restoring_globals`."""
+
     def __init__(
-        self, recipe: EnvRecipe, spec: PolicySpec, worker_index: int, vector_index: int
+        self, recipe: EnvRecipe, spec: PolicySpec, seed: int, worker_index: int, vector_index: int
     ) -> None:
         self._name, self._info_metrics = recipe.name, recipe.settings.info_metrics
-        self._env = recipe.make(worker_index, vector_index)
+        rng = seeding.generator(seed, seeding.Stream.ENV_GLOBALS, worker_index, vector_index)
+        self._building_seed = seeding.draw_seed(rng)
+        self._generators = EnvGenerators(self._building_seed)
+        with self._generators:
+            self._env = recipe.make(worker_index, vector_index)
         self._read = EnvReader(self._env, spec, self._name)
         self._task_names = recipe.settings.task_names
         self._shares: Sequence[float] | None = None
@@ -74,12 +82,13 @@ class ReplayableEnv:
             return self._observation, True
         return self._begin_next_episode(), False
 
+    @watched
     def close(self) -> None:
         self._env.close()
 
     def _begin_next_episode(self) -> Features:
         names = self._task_names
-        seed = draw_seed(self._seeds)
+        seed = seeding.draw_seed(self._seeds)
         task = names[self._seeds.choice(len(names), p=self._shares)] if names else None
         return self._begin_episode(seed, task)
 
@@ -87,9 +96,12 @@ class ReplayableEnv:
         self._episode_seed, self._task = seed, task
         self._return, self._steps = 0.0, 0
         self._actions: list[Any] | None = []
-        if task:
-            begin_task(self._env, self._task_names.index(task))
-        self._observation = self._read(*checked_reset(self._env, seed, self._name), step=0)
+        with self._generators:
+            if task:
+                self._generators.seed(self._building_seed)  # the task's env may be built only now
+                begin_task(self._env, self._task_names.index(task))
+            self._generators.seed(seed)
+            self._observation = self._read(*checked_reset(self._env, seed, self._name), step=0)
         return self._observation
 
     def _advance(self, action: Any) -> tuple[float, bool, bool, Any]:
@@ -97,10 +109,11 @@ class ReplayableEnv:
             self._actions.append(action.copy())  # an env may change its action in place
             if len(self._actions) > MAX_REPLAY_STEPS:
                 self._actions = None
-        raw, reward, terminated, truncated, info = checked_step(self._env, action, self._name)
-        self._return += reward
         self._steps += 1
-        self._observation = self._read(raw, info, self._steps, terminated or truncated)
+        with self._generators:
+            raw, reward, terminated, truncated, info = checked_step(self._env, action, self._name)
+            self._observation = self._read(raw, info, self._steps, terminated or truncated)
+        self._return += reward
         return reward, terminated, truncated, info
 
     def _replay(self, snapshot: dict[str, Any]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.envs.recipe import Env
+from rollcast.envs.watchdog import watched
 from rollcast.errors import InputError, notices, suggestion
 from rollcast.preprocessing.features import MASK, Features
 from rollcast.preprocessing.masks import MASK_KEY
@@ -18,6 +19,7 @@ from rollcast.preprocessing.spec import PolicySpec
 MASK_METHOD = "action_masks"
 
 
+@watched
 def checked_reset(env: Env, seed: int | None, name: str) -> tuple[Any, Any]:
     try:
         result = env.reset(seed=seed)
@@ -37,6 +39,7 @@ def checked_reset(env: Env, seed: int | None, name: str) -> tuple[Any, Any]:
     return result
 
 
+@watched
 def checked_step(env: Env, action: Any, name: str) -> tuple[Any, float, bool, bool, Any]:
     result = env.step(action)
     try:
@@ -99,6 +102,7 @@ class EnvReader:
         masks = self._read.masks
         return masks.draw(features[MASK], rng) if masks else self._env.action_space.sample()
 
+    @watched
     def separate_mask(self, info: Any, step: int) -> Any:
         """Return the mask from `info` or `action_masks()`, or None if the policy uses neither."""
         if self._source == "method":

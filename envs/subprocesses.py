@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 
+from rollcast.envs import watchdog
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.replayable import ReplayableEnv
 from rollcast.envs.vector import SeparateEnvs
@@ -26,7 +27,7 @@ from rollcast.preprocessing.spec import PolicySpec
 
 class SubprocessEnvs(SeparateEnvs):
     def __init__(
-        self, recipe: EnvRecipe, spec: PolicySpec, num_envs: int, worker_index: int
+        self, recipe: EnvRecipe, spec: PolicySpec, seed: int, worker_index: int, num_envs: int
     ) -> None:
         super().__init__(num_envs)
         self._name = recipe.name
@@ -40,7 +41,7 @@ class SubprocessEnvs(SeparateEnvs):
                     process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
                 self._workers.append((process, ours))
                 ours.send(sys.path)
-                ours.send_bytes(cloudpickle.dumps((recipe, spec, worker_index, index)))
+                ours.send_bytes(cloudpickle.dumps((recipe, spec, seed, worker_index, index)))
             self._receive_all()
         except BaseException:
             self.close()
@@ -81,6 +82,7 @@ class SubprocessEnvs(SeparateEnvs):
 def _worker(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the owner still needs a snapshot
     sys.path[:] = pipe.recv()
+    watchdog.report_to_stderr()
     try:
         env = ReplayableEnv(*pipe.recv())
         pipe.send((None, None))

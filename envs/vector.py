@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollcast.envs.generators import restoring_globals
 from rollcast.envs.replayable import EpisodeEnd, ReplayableEnv
 from rollcast.preprocessing.features import Features, stack_features
 from rollcast.preprocessing.spaces import Array
@@ -91,7 +92,8 @@ class InProcessEnvs(SeparateEnvs):
         self.envs = envs
 
     def _call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
-        return [method(*row) for row in zip(self.envs, *arguments, strict=True)]
+        with restoring_globals():
+            return [method(*row) for row in zip(self.envs, *arguments, strict=True)]
 
     def close(self) -> None:
         self._call(ReplayableEnv.close)

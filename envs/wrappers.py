@@ -6,6 +6,7 @@ from typing import Any, SupportsFloat, TypeAlias
 import gymnasium as gym
 import numpy as np
 
+from rollcast.envs.watchdog import watched
 from rollcast.errors import InputError, missing_extra
 from rollcast.preprocessing.masks import MASK_KEY
 from rollcast.preprocessing.spec import layout
@@ -75,6 +76,7 @@ class RenderedObservation(gym.ObservationWrapper[Any, Any, Any]):
         return {"pixels": picture, MASK_KEY: observation[MASK_KEY]} if self._has_mask else picture
 
 
+@watched
 def render_frame(env: Env, name: str) -> Any:
     try:
         frame: Any = env.render()

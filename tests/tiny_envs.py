@@ -2,6 +2,9 @@
 
 import itertools
 import os
+import random
+import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -256,3 +259,36 @@ class Wage(gym.Env):
     def step(self, action):
         info = {"rich": self.pay > 1, "mood": "fine"}
         return self.observation_space.low.copy(), self.pay, False, False, info
+
+
+class Dice(Counter):
+    """Draws from the global generators when it is built, reset and stepped."""
+
+    def __init__(self, seeds_itself=False):
+        super().__init__()
+        self.seeds_itself, self.offset = seeds_itself, np.random.rand() + random.random()
+
+    def reset(self, *, seed=None, options=None):
+        if self.seeds_itself:
+            np.random.seed(seed)
+        self.length = np.random.randint(5, 40)
+        return super().reset()
+
+    def observe(self):
+        self.reward = np.random.randn() + self.offset
+        return np.array([random.gauss(0, 1) if self.steps > 2 else 0], np.float32)
+
+
+class Stuck(Counter):
+    """From its `after`-th step on, it waits until the file `release` exists."""
+
+    def __init__(self, release, after=1):
+        super().__init__(length=2)
+        self.release, self.after, self.clock = release, after, itertools.count(1)
+
+    def step(self, action):
+        if next(self.clock) >= self.after:
+            Path(f"{self.release}.awaited").touch()
+            while not Path(self.release).exists():
+                time.sleep(0.01)
+        return super().step(action)

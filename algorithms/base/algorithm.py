@@ -87,6 +87,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
             self._model = self.description.build_model(self._settings, recipe_of)
         self._use_settings(self._model.settings)
         self.progress = Progress()
+        self._earlier_basis: dict[str, str] = {}
         self._start_workers()
         self.callbacks = callbacks.build(config)
         callbacks.fire(self, "on_algorithm_init", metrics_logger=self.metrics)
@@ -220,8 +221,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         recipe = recipe_of(self._settings.evaluation_env())
         if sampling := self._model.sampling:
             recipe = recipe.among_runners(sampling.recipe.num_workers, runs_beside_them=True)
-        with self._own_generators():
-            video.record(policy, recipe, self._evaluation_seed(), Path(file))
+        video.record(policy, recipe, self._evaluation_seed(), Path(file))
 
     def _evaluation_seed(self) -> int:
         rng = seeding.generator(self._settings.run_seed, seeding.Stream.EVALUATION)
@@ -279,6 +279,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         model, name = self._model, type(self).__name__
         settings = user_code.storable(self._settings)
         basis = score_basis(settings, self._settings.evaluates)
+        basis = self._earlier_basis.get(basis, basis)
         state = {**self._learners.state(), **model.state(), "counters": dict(model.counters)}
         if self._runners is not None:
             state |= self._runners.state()
@@ -297,6 +298,11 @@ class RollcastAlgorithm(  # type: ignore[misc]
         self._learners.load(model.weights(), state["trainers"])
         self._learners.load_buffers(state["buffers"])
         self.progress = progress = Progress(**checkpoint.progress)
+        # An earlier release hashed the same settings in another way.
+        saved = self._settings.model_copy(update=checkpoint.settings)
+        self._earlier_basis = {
+            score_basis(checkpoint.settings, saved.evaluates): progress.scored_on
+        }
         if self._seed_was_drawn:
             self._use_settings(self._settings.replace(seed=checkpoint.settings["seed"]))
         if self._runners is not None and (sampling := model.sampling):

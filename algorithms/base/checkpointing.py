@@ -16,6 +16,7 @@ from rollcast.settings import user_code
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.storage import trees
 from rollcast.storage.checkpoints import Checkpoint
+from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import find_checkpoint
 
 Location = str | os.PathLike[str] | tune.Checkpoint
@@ -135,4 +136,7 @@ def _read(location: Location) -> Checkpoint:
     if isinstance(location, tune.Checkpoint):
         with location.as_directory() as folder:
             return _read(folder)
-    return Checkpoint.read(find_checkpoint(Path(location).expanduser(), "latest"))
+    found = find_checkpoint(Path(location).expanduser(), "latest")
+    checkpoint, moved = Checkpoint.read(found), Relocation(found.path).settings
+    policy = checkpoint.policy | {"spec": moved(checkpoint.policy["spec"])}
+    return dataclasses.replace(checkpoint, settings=moved(checkpoint.settings), policy=policy)

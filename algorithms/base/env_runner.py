@@ -1,6 +1,7 @@
 """The env runner. It returns columns, skipping RLlib's episodes and connectors."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -50,10 +51,8 @@ class ColumnEnvRunner(EnvRunner):
         """Build the envs. In `__init__`, Ray would report their errors as the actor's death."""
         settings, spec = self._settings, self._spec
         self.worker_index = worker_index
-        rng = seeding.generator(settings.run_seed, seeding.Stream.GLOBALS, worker_index)
-        self._globals = seeding.GlobalGenerators(rng)
         device = choose_device(settings.num_gpus_per_env_runner, "num_gpus_per_env_runner")
-        with self._globals.active():
+        with self._own_generators(position.seed, position.iteration):
             build_network = network_builder(spec, settings.run_seed)
             module: Any = ActorCriticModule.spec(spec, build_network).build()
             self.module = module.to(device)
@@ -71,19 +70,25 @@ class ColumnEnvRunner(EnvRunner):
         collector = self._started()
         write_weights(collector.actor.network, request.weights)
         collector.actor.set_observation_stats(request.observation_stats)
-        collector.follow_level(request.curriculum_level)
         position = (self.worker_index, request.iteration, request.at_random)
         rng = seeding.generator(request.seed, seeding.Stream.ACTIONS, *position)
-        with self._globals.active():
+        with self._own_generators(request.seed, request.iteration):
+            collector.follow_level(request.curriculum_level)
             return collector.collect(request.steps, rng, request.at_random, request.keeps_raw)
 
     def snapshot(self) -> dict[str, Any]:
-        return self._started().snapshot()
+        with self._own_generators(0, 0):
+            return self._started().snapshot()
 
     def restore(self, snapshot: dict[str, Any] | None, position: StreamPosition) -> int:
         """Continue the saved episodes, and return how many had to be restarted instead."""
-        with self._globals.active():
+        with self._own_generators(position.seed, position.iteration):
             return self._started().restore(snapshot, *position)
+
+    def _own_generators(self, seed: int, iteration: int) -> AbstractContextManager[None]:
+        """Seed `random` and `np.random` for a block, for encoders and native vector envs."""
+        rng = seeding.generator(seed, seeding.Stream.GLOBALS, self.worker_index, iteration)
+        return seeding.GlobalGenerators(rng).active()
 
     def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # RLlib's own logs an exception, sleeps for a minute and exits.
@@ -98,7 +103,8 @@ class ColumnEnvRunner(EnvRunner):
 
     def stop(self) -> None:
         if self.collector:
-            self.collector.envs.close()
+            with self._own_generators(0, 0):
+                self.collector.envs.close()
             self.collector = None
 
     def _started(self) -> Collector:

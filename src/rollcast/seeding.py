@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -29,6 +30,7 @@ class Stream(enum.IntEnum):
     WINDOWS = 14
     LEARNER_GLOBALS = 15
     DRIVER_GLOBALS = 16
+    ENV_GLOBALS = 17
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
@@ -42,6 +44,17 @@ def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
 def draw_seed(rng: np.random.Generator) -> int:
     """Draw a seed of 32 bits, the most that every simulator accepts."""
     return int(rng.integers(2**32))
+
+
+def seed_globals(seed: int) -> None:
+    """Seed `random` and `np.random`. This is for use inside `GlobalGenerators.active`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def global_state() -> object:
+    """Return a value that changes whenever `random` or `np.random` is seeded or drawn from."""
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 class GlobalGenerators:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,11 @@ class EnvEpisode:
         self._read = spec and EnvReader(env, spec, self.name)
         own_limit = (env.spec and env.spec.max_episode_steps) or 0
         self._limit = settings.max_episode_steps or max(STEP_LIMIT, own_limit)
+        if seed is not None:
+            seeding.seed_globals(seed)
+        before = seeding.global_state()
         self.observation, self._info = checked_reset(env, seed, self.name)
+        self.uses_global_generators = seeding.global_state() != before
         self.reward: float | None = None
         self.total, self.steps = 0.0, 0
         self.is_over = self.is_terminated = False
@@ -103,11 +108,23 @@ class EnvEpisode:
         )
 
 
-def seed_of(index: int, seed: int, recipe: EnvRecipe) -> int | None:
-    """Return an episode's reset seed: one for each task's first episode, and None afterwards."""
-    if 0 < index < len(recipe.settings.tasks):
+def own_generators(seed: int) -> contextlib.AbstractContextManager[None]:
+    """Seed `random` and `np.random` for a block that builds envs and plays `EnvEpisode`s."""
+    return seeding.GlobalGenerators(seeding.generator(seed, seeding.Stream.ENV_GLOBALS)).active()
+
+
+def seed_of(index: int, seed: int, recipe: EnvRecipe, earlier: Sequence[EnvEpisode]) -> int | None:
+    """Return an episode's reset seed: one for each task's first episode, and None afterwards.
+
+    An env that uses the global generators always gets a seed, since it may pass None on to
+    `np.random.seed`, which then starts from a new random state.
+    """
+    if not index:
+        return seed
+    tasks = len(recipe.settings.tasks)
+    if index < tasks or any(each.uses_global_generators for each in earlier[: tasks or 1]):
         return seeding.draw_seed(seeding.generator(seed, seeding.Stream.EVALUATION, index))
-    return None if index else seed
+    return None
 
 
 def play(
@@ -124,23 +141,22 @@ def play(
     The first reset takes `seed`. A single env goes on in that random stream. With more, each
     episode has a seed of its own, so that it does not matter which env plays it.
     """
-    if num_envs == 1:
-        seeds = [seed_of(index, seed, recipe) for index in range(episodes)]
-    else:
-        rng = seeding.generator(seed, seeding.Stream.EVALUATION)
-        seeds = [seed, *(seeding.draw_seed(rng) for _ in range(episodes - 1))]
+    rng = seeding.generator(seed, seeding.Stream.EVALUATION)
+    seeds = [seed, *(seeding.draw_seed(rng) for _ in range(episodes - 1))]
     played: list[EnvEpisode] = []
-    with contextlib.ExitStack() as opened:
+
+    def begin(env: Env, index: int) -> EnvEpisode:
+        own_seed = seed_of(index, seed, recipe, played) if num_envs == 1 else seeds[index]
+        return EnvEpisode(env, recipe, own_seed, policy.actor.reader_spec, index)
+
+    with own_generators(seed), contextlib.ExitStack() as opened:
         envs = [
             opened.enter_context(contextlib.closing(recipe.make(None, index, render_mode)))
             for index in range(min(episodes, num_envs))
         ]
         check_fits(policy, envs[0])
         for first in range(0, episodes, num_envs):
-            batch = [
-                EnvEpisode(env, recipe, seeds[index], policy.actor.reader_spec, index)
-                for index, env in zip(range(first, episodes), envs, strict=False)
-            ]
+            batch = list(map(begin, envs, range(first, episodes)))
             _play_to_the_end(policy, batch, target_return)
             played += batch
     return EpisodeResults([episode.outcome() for episode in played], recipe.settings)

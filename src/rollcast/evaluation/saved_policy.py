@@ -12,17 +12,18 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rollcast import registry, seeding
 from rollcast.data import writers
-from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
+from rollcast.envs.outcomes import EpisodeResults
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.errors import InputError
 from rollcast.evaluation import video
-from rollcast.evaluation.episodes import EnvEpisode, check_fits, play, seed_of
+from rollcast.evaluation.episodes import EnvEpisode, check_fits, own_generators, play, seed_of
 from rollcast.nn.custom_encoder import with_code
 from rollcast.policy.policy import Policy, policy_from, read_policy
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.settings.sections import EnvironmentSettings, EvaluationSettings
 from rollcast.storage import trees
 from rollcast.storage.locations import Location, PathOrUrl
+from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import find_policy
 
 
@@ -52,6 +53,7 @@ class PolicyEvaluator:
         policy = policy_from(document, exploration).only(policy_id)
         policy.start_episode(target_return)  # refuses a target that it cannot take
         saved = document["trained_with"]["settings"]
+        saved = Relocation(folder.path).settings(saved | ({"env": None} if env_override else {}))
         env, evaluation = (
             {key: saved[key] for key in section.names()}
             for section in (EnvironmentSettings, EvaluationSettings)
@@ -91,7 +93,7 @@ class PolicyEvaluator:
             raise InputError(f"--random-actions should be from 0 to 1, not {random_actions}.")
         acting = "sampling" if explore else "greedy"
         acting += f", {random_actions:.0%} random actions" if random_actions else ""
-        outcomes: list[EpisodeResult] = []
+        played: list[EnvEpisode] = []
         spec = self.policy.actor.reader_spec
         if spec and ObservationReader(spec).graphs:
             raise InputError("A dataset cannot hold the Graph observations of this policy's env.")
@@ -100,15 +102,16 @@ class PolicyEvaluator:
             rng = seeding.generator(self.seed, seeding.Stream.ACTIONS)
             env.action_space.seed(seeding.draw_seed(rng))
             for index in range(episodes):
-                seed = seed_of(index, self.seed, self.recipe)
+                seed = seed_of(index, self.seed, self.recipe, played)
                 env_episode = EnvEpisode(env, self.recipe, seed, spec, index)
                 yield self._record(env_episode, env, explore, random_actions, rng)
-                outcomes.append(env_episode.outcome())
+                played.append(env_episode)
 
-        with contextlib.closing(self.recipe.make()) as env:
+        with own_generators(self.seed), contextlib.closing(self.recipe.make()) as env:
             check_fits(self.policy, env)
             origin = f"A Rollcast policy in {self.recipe.name}: {acting}, from seed {self.seed}."
             writers.write(out, recordings(env), env.observation_space, env.action_space, origin)
+        outcomes = [episode.outcome() for episode in played]
         outcome = self._outcome(EpisodeResults(outcomes, self.recipe.settings))
         return {"policy": str(self.folder), **outcome, "acting": acting}
 

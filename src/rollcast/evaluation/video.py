@@ -13,7 +13,7 @@ import numpy as np
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.wrappers import render_frame
 from rollcast.errors import InputError, missing_extra
-from rollcast.evaluation.episodes import EnvEpisode, check_fits
+from rollcast.evaluation.episodes import EnvEpisode, check_fits, own_generators
 from rollcast.policy.policy import Episode, Policy
 from rollcast.storage import atomic
 from rollcast.storage.locations import is_url
@@ -39,6 +39,7 @@ def record(policy: Policy, recipe: EnvRecipe, seed: int, file: Path, target: Any
     import imageio.v2 as imageio
 
     with (
+        own_generators(seed),
         contextlib.closing(recipe.make(render_mode="rgb_array")) as env,
         tempfile.TemporaryDirectory() as scratch,  # imageio needs the file's real suffix
     ):

@@ -14,14 +14,17 @@ from rollcast.settings.experiment import InitFrom
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.sections import keys_by_section
 from rollcast.storage import trees
-from rollcast.storage.formats import POLICY
+from rollcast.storage.formats import POLICY, RUN
 from rollcast.storage.locations import Location
+from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import find_policy
 
 
 def read(file: Location, overrides: Overrides) -> dict[str, Any]:
     """Paths in the file start from its folder, and paths in overrides from the working one."""
     values, folder = yaml_io.load(file.path, str(file), notify=True), file.path.resolve().parent
+    if RUN.is_in(folder):  # a run's own `experiment.yaml` or `best.yaml`
+        values = Relocation(folder).settings(values)
     overrides = {_data_path(path, value): value for path, value in overrides.items()}
     overrides.pop(("config", "input"), None)
     if (entry := rllib_files.entry_of(values)) is not None:

@@ -13,6 +13,7 @@ from rollcast.settings import schedules
 from rollcast.settings.experiment import Stop
 from rollcast.settings.overrides import Overrides
 from rollcast.storage.checkpoints import Checkpoint
+from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import RunFolder, TrialFolder
 
 _ONLY_AT_THE_START = (
@@ -36,7 +37,7 @@ _SWEEP_KEYS_THAT_CAN_CHANGE = ("num_samples", "max_concurrent_trials", "time_bud
 
 
 def resumed_spec(run: RunFolder, overrides: Overrides) -> tuple[ExperimentSpec, list[TrialSpec]]:
-    saved = ExperimentSpec.of(run)
+    saved = ExperimentSpec(Relocation(run.path).settings(ExperimentSpec.of(run).values))
     spec, trial_specs = resolve.load(run.experiment_file, overrides)
     _check_search_is_unchanged(saved, spec)
     if spec.logs_videos:

@@ -15,6 +15,7 @@ from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.trial_spec import TrialSpec, algorithm_class
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.history import History, Row, flatten
+from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import StopRequest, TrialFolder
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ class Trial:
         self._request = request
         self._folder = folder = request.folder
         self._stop_request = StopRequest(request.run)
-        self._spec = TrialSpec.resolve(request.experiment, [request.working_folder])
+        experiment = Relocation(request.run.path).settings(request.experiment)  # a searched `env`
+        self._spec = TrialSpec.resolve(experiment, [request.working_folder])
         self._evaluates = self._spec.settings.evaluates
         with contextlib.ExitStack() as files, contextlib.ExitStack() as workers:
             files.enter_context(folder.lock())

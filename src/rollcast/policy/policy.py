@@ -25,6 +25,7 @@ from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
 from rollcast.storage.formats import POLICY
+from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import find_policy
 
 _NO_REWARD = np.zeros(1)
@@ -202,7 +203,9 @@ def check_finite_observation(observation: Array) -> None:
 
 
 def read_policy(path: str | os.PathLike[str]) -> dict[str, Any]:
-    return POLICY.read(find_policy(path))
+    folder = find_policy(path)
+    document = POLICY.read(folder)
+    return document | {"spec": Relocation(folder.path).settings(document["spec"])}
 
 
 def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:

@@ -68,6 +68,14 @@ class SamplingSettings(
         return max(self.num_env_runners, 1) * self.num_envs_per_env_runner
 
     @property
+    def sampling_threads(self) -> int:
+        """How many threads a native vector env may use: the CPUs of the process that it runs in."""
+        if self.num_env_runners:
+            return math.ceil(self.num_cpus_per_env_runner)
+        local_learner = 1 if self.num_learners else self.num_cpus_per_learner
+        return math.ceil(self.num_cpus_for_main_process or local_learner)
+
+    @property
     def steps_per_env(self) -> int:
         total = self.train_batch_size_per_learner * max(self.num_learners, 1)
         return math.ceil(total / self.num_envs)

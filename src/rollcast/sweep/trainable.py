@@ -13,6 +13,7 @@ from typing import Any
 
 from ray import tune
 
+from rollcast.envs import watchdog
 from rollcast.errors import InputError, WorkerLost, notices
 from rollcast.experiment import failures
 from rollcast.experiment.messages import TrialRequest, TrialResult
@@ -44,6 +45,7 @@ class TrialTrainable(tune.Trainable):
         self._is_idle = False
         self._notices = logging.handlers.BufferingHandler(capacity=1000)
         notices.handlers, notices.propagate = [self._notices], False
+        watchdog.report_to_stderr()  # a trial that hangs sends no notices
         sys.unraisablehook = _unless_exiting
         # Tune moves a trial into a scratch folder, which would break an env's relative paths.
         with contextlib.suppress(OSError):

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -108,4 +109,5 @@ def score_basis(stored: dict[str, Any], evaluates: bool) -> str:
     if target := stored.get("target_return"):
         basis.append(target[0] if isinstance(target, list) else target)
     text = json.dumps(trees.split([evaluates, *basis])[0])
+    text = re.sub(r'"/[^"]*/([^"/]*\.py:)', r'"\1', text)  # code is the same in another folder
     return hashlib.sha256(text.encode()).hexdigest()[:12]
