@@ -273,7 +273,11 @@ def serve(
         notices.warning("Whoever can reach %s can use the policy. --token-file limits that.", host)
     if address or replicas:
         from rollcast.serving import on_ray
+        from rollcast.serving.encoder_files import EncoderFiles
 
-        on_ray.serve(document, limits, (host, port), announce, address, replicas or 1)
+        encoder = EncoderFiles.of(document)
+        if encoder and address:
+            encoder = encoder.read(path, token_file)
+        on_ray.serve(document, encoder, limits, (host, port), announce, address, replicas or 1)
     else:
         in_process.serve(document, limits, host, port, announce)

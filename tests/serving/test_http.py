@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from helpers import forked_command
 from rollcast import Policy
-from servers import over_http, play, running, serving
+from servers import over_http, play, running, serving, wait_until
 
 OBS = [100.0, 95.0, 104.0]
 TOKEN = {"Authorization": "Bearer s3cret"}
@@ -159,3 +159,21 @@ def test_an_empty_token_does_not_leave_the_server_open(trained, cli, monkeypatch
     monkeypatch.setenv("ROLLCAST_SERVE_TOKEN", " ")
     done = cli("serve", trained("mlp").path)
     assert (done.status, "is empty" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_clients_that_leave_or_stall_cause_no_traceback_and_no_hang(trained, tmp_path, on_ray):
+    command = [*forked_command(), "serve", trained("mlp").path, "--port", 0]
+    command += ["--replicas", 1] if on_ray else []
+    with (tmp_path / "log").open("w") as log, running(*command, stderr=log) as process:
+        url = process.stdout.readline().strip()
+        address = ("127.0.0.1", int(url.rpartition(":")[2]))
+        with socket.create_connection(address) as gone, socket.create_connection(address) as stuck:
+            for client in (gone, stuck):
+                client.sendall(b"POST /act HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
+            assert post(url, {"observation": OBS}).ok
+            gone.close()
+            wait_until(lambda: counted(url).get(("rollcast_requests_total", "499")), 30)
+            process.terminate()
+            assert process.wait(60) == 0
+    assert "Traceback" not in (tmp_path / "log").read_text()

@@ -3,12 +3,9 @@
 import collections
 import dataclasses
 import glob
-import os
 import shutil
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
 
 import rollcast
 from rollcast.data import sources
@@ -16,20 +13,13 @@ from rollcast.errors import InputError, notices
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.settings import references, shipped, user_code
 from rollcast.settings.sections import OfflineDataSettings
+from rollcast.storage import user_files
 from rollcast.storage.formats import RUN, TRIAL
 from rollcast.storage.locations import is_url
 from rollcast.storage.runs import find_policy
 
 UPLOAD_LIMIT = 100 << 20  # that of Ray's dashboard
 SMALL_DATASET = 50 << 20
-_SKIPPED_FOLDERS = ("__pycache__", "node_modules", "wandb", "runs")
-_SECRET_FILES = (
-    "RAY_AUTH_TOKEN_PATH",
-    "AWS_SHARED_CREDENTIALS_FILE",
-    "AWS_CONFIG_FILE",
-    "GOOGLE_APPLICATION_CREDENTIALS",
-    "NETRC",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +50,10 @@ class JobBundle:
 
     def pack(self, folder: Path) -> None:
         """Fill `folder`, to be a job's working directory."""
-        package, left_out = Path(rollcast.__file__).parent, self._files_left_out()
-        copies = {Path("rollcast", f.relative_to(package)): f for f in _files_in(package, ())}
+        package, left_out = Path(rollcast.__file__).parent, user_files.secrets_and(self.left_out)
+        copies = {
+            Path("rollcast", f.relative_to(package)): f for f in user_files.files_in(package, ())
+        }
         groups: dict[Path, Path] = {}
         for path in map(Path, self.paths):
             if not path.exists():
@@ -69,7 +61,7 @@ class JobBundle:
             root = path
             if RUN.is_in(path) or TRIAL.is_in(path):
                 root = find_policy(path).path  # no more than this is read
-            for file in _files_in(root, left_out):
+            for file in user_files.files_in(root, left_out):
                 inner = file.relative_to(root)
                 copies[Path(shipped.FOLDER, *path.parts[1:], inner)] = file
                 groups.setdefault(file, path.joinpath(*inner.parent.parts[:1]))
@@ -80,12 +72,6 @@ class JobBundle:
                 shutil.copy(file, folder / target)
             except OSError as error:
                 raise InputError(f"Cannot ship {file}: {error.strerror}.") from None
-
-    def _files_left_out(self) -> set[Path]:
-        named = [os.environ[name] for name in _SECRET_FILES if os.environ.get(name)]
-        for pattern in self.left_out:
-            named += [pattern, *glob.glob(pattern, recursive=True)]  # noqa: PTH207
-        return {Path(name).expanduser().resolve() for name in named}
 
 
 def _small_data(local: list[str]) -> list[str]:
@@ -98,35 +84,6 @@ def _small_data(local: list[str]) -> list[str]:
         local[0],
     )
     return []
-
-
-def _files_in(top: Path, left_out: Container[Path]) -> Iterator[Path]:
-    """Yield the files under `top`, except hidden and git-ignored ones, virtual envs and runs."""
-    if top.is_file():
-        yield top
-    seen, rules = set(), dict[Path, GitIgnoreSpec]()
-
-    def is_wanted(path: Path, end: str) -> bool:
-        is_ignored = any(
-            rules[parent].match_file(f"{path.relative_to(parent)}{end}")
-            for parent in path.parents
-            if parent in rules
-        )
-        return not (is_ignored or path.name.startswith(".") or path.resolve() in left_out)
-
-    for parent, folders, names in os.walk(top, followlinks=True):
-        here = Path(parent)
-        is_env = "pyvenv.cfg" in names or "conda-meta" in folders
-        if here.resolve() in seen or (here != top and (is_env or RUN.is_in(here))):
-            folders.clear()
-            continue
-        seen.add(here.resolve())
-        if (ignored := here / ".gitignore").is_file():
-            text = ignored.read_text(encoding="utf-8-sig", errors="replace")
-            rules[here] = GitIgnoreSpec.from_lines(text.splitlines())
-        folders[:] = [f for f in folders if f not in _SKIPPED_FOLDERS and is_wanted(here / f, "/")]
-        files = (here / name for name in names if not name.endswith(".env"))
-        yield from (file for file in files if file.is_file() and is_wanted(file, ""))
 
 
 def _check_size(folder_of: dict[Path, Path]) -> None:

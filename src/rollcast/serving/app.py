@@ -13,6 +13,7 @@ from typing import Any
 import prometheus_client as prometheus
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exception_handlers import http_exception_handler
+from starlette.requests import ClientDisconnect
 
 from rollcast.errors import InputError
 from rollcast.serving.handlers import ActHandler, Answer, Step
@@ -109,6 +110,10 @@ def build_app(document: dict[str, Any], limits: RequestLimits) -> FastAPI:
             response = await http_exception_handler(request, error)
         except InputError as error:
             response = _json({"detail": str(error)}, 422)
+        except ClientDisconnect:
+            response = Response(status_code=499)  # nginx's code for it. Only the metrics see it
+        except asyncio.CancelledError:  # uvicorn would log a traceback
+            response = _json({"detail": "The server is shutting down."}, 503)
         requests.labels(process, response.status_code).inc()
         latency.observe(time.perf_counter() - started)
         return response

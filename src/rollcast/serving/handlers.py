@@ -54,15 +54,16 @@ class Answer(BaseModel):
 
 
 def read_servable(path: str | Path, allow_code: bool) -> dict[str, Any]:
-    """Read a policy, and refuse one that cannot act before a port is opened or a replica starts."""
-    document = with_code(read_policy(path), None, allow_code)
-    policy_from(document, np.random.default_rng())
+    """Read a policy, and refuse one that cannot act or whose code is not allowed to run."""
+    document = read_policy(path)
+    policy_from(with_code(document, None, allow_code), np.random.default_rng())
     return document
 
 
 class ActHandler:
     def __init__(self, document: dict[str, Any]) -> None:
-        self._policy = policy_from(document, np.random.default_rng())
+        """`document` comes from `read_servable`, which has asked for permission to run its code."""
+        self._policy = policy_from(with_code(document, None, True), np.random.default_rng())
         self._trained_with = document["trained_with"]
         digest = hashlib.sha256()
         for weight in trees.split(document["weights"])[1].values():

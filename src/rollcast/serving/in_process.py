@@ -14,6 +14,7 @@ from rollcast.errors import InputError
 from rollcast.serving.app import RequestLimits, build_app
 
 TOKEN_VARIABLE = "ROLLCAST_SERVE_TOKEN"
+_SHUTDOWN_TIMEOUT_S = 3  # for requests under way. Without it, a stalled client blocks the exit
 
 
 def read_token(file: Path | None) -> str | None:
@@ -56,6 +57,11 @@ def serve(
     """Serve until Ctrl-C or SIGTERM. `announce` gets the URL once requests can be sent."""
     exit_on_sigterm()
     with listen(host, port) as listener:
-        config = uvicorn.Config(build_app(document, limits), log_level="warning", access_log=False)
+        config = uvicorn.Config(
+            build_app(document, limits),
+            log_level="warning",
+            access_log=False,
+            timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_S,
+        )
         announce(url_of(host, listener.getsockname()[1]))
         uvicorn.Server(config).run([listener])

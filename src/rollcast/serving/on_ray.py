@@ -3,6 +3,7 @@
 import logging
 import secrets
 import signal
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -14,28 +15,34 @@ from rollcast.algorithms.base.placement import check_replicas_fit
 from rollcast.errors import InputError
 from rollcast.serving import in_process
 from rollcast.serving.app import RequestLimits, build_app
+from rollcast.serving.encoder_files import EncoderFiles
 from rollcast.serving.handlers import read_servable
-from rollcast.settings import references
 
 _ARGUMENTS = ("path", "replicas", "max_body_mb", "allow_code")
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class _Replica:
-    def __init__(self, document: dict[str, Any], limits: RequestLimits) -> None:
+    def __init__(
+        self, document: dict[str, Any], encoder: EncoderFiles | None, limits: RequestLimits
+    ) -> None:
+        if encoder:
+            self._copies = tempfile.TemporaryDirectory(prefix="rollcast-encoder-")
+            document = encoder.install(document, self._copies.name)
         self._document, self._limits = document, limits
 
     def __serve_build_asgi_app__(self) -> Any:
         return build_app(self._document, self._limits)
 
 
-def _application(document: dict[str, Any], limits: RequestLimits, replicas: int) -> Any:
+def _application(
+    document: dict[str, Any], encoder: EncoderFiles | None, limits: RequestLimits, replicas: int
+) -> Any:
     """Build the Serve application. It holds the weights, so nodes need no access to the run."""
-    for module in references.loaded_files():  # such as the file of a custom encoder
-        ray.cloudpickle.register_pickle_by_value(module)
     options: dict[str, Any] = {"num_replicas": replicas, "max_ongoing_requests": 128}
     ingress: Any = ray_serve.ingress()(type("policy", (_Replica,), {}))
-    return ray_serve.deployment(ingress, logging_config=_QUIET, **options).bind(document, limits)
+    deployment = ray_serve.deployment(ingress, logging_config=_QUIET, **options)
+    return deployment.bind(document, encoder, limits)
 
 
 def application(arguments: dict[str, Any]) -> Any:
@@ -44,11 +51,14 @@ def application(arguments: dict[str, Any]) -> Any:
         raise InputError(f"`{min(unknown)}` is not one of {', '.join(_ARGUMENTS)}.")
     document = read_servable(arguments["path"], arguments.get("allow_code") is True)
     limits = RequestLimits.of(float(arguments.get("max_body_mb", 1)), in_process.read_token(None))
-    return _application(document, limits, int(arguments.get("replicas", 1)))
+    if encoder := EncoderFiles.of(document):
+        encoder = encoder.read(arguments["path"], None)
+    return _application(document, encoder, limits, int(arguments.get("replicas", 1)))
 
 
 def serve(
     document: dict[str, Any],
+    encoder: EncoderFiles | None,
     limits: RequestLimits,
     where: tuple[str, int],
     announce: Callable[[str], None],
@@ -76,7 +86,7 @@ def serve(
     try:
         with ray_private.without_cluster_output():
             _start_proxy(host, port)
-            ray_serve.run(_application(document, limits, replicas), name=name)
+            ray_serve.run(_application(document, encoder, limits, replicas), name=name)
         announce(in_process.url_of(host, port))
         while True:
             signal.pause()
