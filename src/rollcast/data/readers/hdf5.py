@@ -1,11 +1,13 @@
 """Reads HDF5 files with one array for each column, as D4RL and d3rlpy write them."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import h5py
 
 from rollcast.data.chunks import Chunk
+from rollcast.data.columns import ColumnRoles
 from rollcast.data.files import File
 from rollcast.data.readers.arrays import chunks_of
 from rollcast.errors import InputError
@@ -20,6 +22,24 @@ def read(file: File) -> Iterator[Chunk]:
         if any(name.startswith("episode_0/") for name in arrays):
             raise InputError(f"{file.name} is part of a Minari dataset, without its metadata.json.")
         yield from chunks_of(arrays, file)
+        # Only observations, since a writer may well leave out rewards and flags that are zero.
+        for name in ColumnRoles.among(list(arrays), file).names("obs"):
+            if (share := _share_written(arrays[name])) < 1:
+                file.notify(
+                    "unwritten",
+                    f"{file.name}: `{name}` says that it has {len(arrays[name]):,} rows, but only "
+                    f"about {int(100 * share)}% of it was ever written. The rest is read as "
+                    f"{arrays[name].fillvalue}. If the recording stopped early, cut the arrays.",
+                )
+
+
+def _share_written(array: h5py.Dataset) -> float:
+    """HDF5 stores a chunk when it is first written to, and makes up the others on reading."""
+    if not array.chunks:
+        return float(array.id.get_storage_size() > 0)
+    counts = (math.ceil(size / step) for size, step in zip(array.shape, array.chunks, strict=True))
+    needed = math.prod(counts)
+    return array.id.get_num_chunks() / needed if needed else 1.0
 
 
 def datasets_in(group: h5py.Group, file: File) -> dict[str, h5py.Dataset]:

@@ -18,16 +18,23 @@ from rollcast.preprocessing.spaces import Array
 
 
 class _StreamedArray:
-    def __init__(self, stream: IO[bytes], name: str) -> None:
+    def __init__(self, stream: IO[bytes], size: int, name: str) -> None:
         is_first_version = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         self.shape, self._is_fortran_order, self.dtype = read_header(stream)
         self._stream, self._name = stream, name
+        self._stored_bytes = size - stream.tell()
         self._whole: Array | None = None
 
     def __getitem__(self, rows: slice) -> Array:
         if self.dtype.hasobject:
             raise InputError(f"{self._name} holds pickled objects, which could run code.")
+        # zipfile tests its checksum at a member's end, which too small a shape would not reach.
+        if (stated := math.prod(self.shape) * self.dtype.itemsize) != self._stored_bytes:
+            raise InputError(
+                f"{self._name} says that it has the shape {self.shape}, which takes {stated:,} "
+                f"bytes, but it holds {self._stored_bytes:,}."
+            )
         if not self._is_fortran_order:
             return self._next((min(rows.stop, self.shape[0]) - rows.start, *self.shape[1:]))
         if self._whole is None:
@@ -44,8 +51,8 @@ def read(file: File) -> Iterator[Chunk]:
     with file.parsing(*errors), contextlib.ExitStack() as opened:
         archive = opened.enter_context(zipfile.ZipFile(file.path))
         arrays = {}
-        for member in archive.namelist():
-            name = member.removesuffix(".npy")
+        for member in archive.infolist():
+            name = member.filename.removesuffix(".npy")
             stream = opened.enter_context(archive.open(member))
-            arrays[name] = _StreamedArray(stream, f"{file.name}: `{name}`")
+            arrays[name] = _StreamedArray(stream, member.file_size, f"{file.name}: `{name}`")
         yield from chunks_of(arrays, file)

@@ -45,6 +45,11 @@ def read(file: File) -> Iterator[Chunk]:
                 continue
             for index, record in enumerate(batch.column(0).to_pylist()):
                 yield rllib_episodes.chunk_of(record, locate(index), file)
+        if start < metadata.num_rows:  # Arrow stops without a word where a row group says to
+            raise InputError(
+                f"{file.name} is damaged: it says that it has {metadata.num_rows:,} rows, but only "
+                f"{start:,} can be read."
+            )
 
 
 def _partitions(file: File) -> dict[str, str]:

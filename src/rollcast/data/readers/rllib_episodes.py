@@ -35,6 +35,8 @@ def _chunk(state: dict[str, Any], place: str, file: File) -> Chunk:
 
     rewards, actions = column("rewards").scalars(), column("actions").numbers()
     steps = len(rewards)
+    if steps != (stated := state["t"] - state["t_started"]):
+        raise InputError(f"{place} says that it has {stated:,} steps, but it holds {steps:,}.")
     is_last = np.arange(steps) == steps - 1
     return Chunk(
         locate,
