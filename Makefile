@@ -2,9 +2,10 @@ PYTHON ?= python3.11
 EXTRAS ?= dev,mujoco,onnx,atari,graph,video
 WORKERS ?= 2
 BIN := .venv/bin
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: setup demo test test-slow lint format bench docs
+.PHONY: setup demo test test-slow lint format bench gpu-check docs
 
 setup: .venv/.installed
 
@@ -37,6 +38,10 @@ format: setup
 bench: setup
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[bench]'
 	$(BIN)/python benchmarks/run.py $(ONLY)
+
+# No `setup`, since a machine with a GPU may have its own torch and no network.
+gpu-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) benchmarks/gpu_check.py $(ONLY)
 
 docs: setup
 	$(BIN)/python docs/settings.py > docs/settings.md
