@@ -136,7 +136,7 @@ def submit(client: "JobClient", experiment: str, overrides: "Overrides", out: st
         wandb = spec.values["wandb"] | {"api_key_file": None}
         spec = ExperimentSpec(spec.values | {"wandb": wandb})
     location = run.store.name_of(run.path.absolute())
-    return client.train(spec.as_yaml(), location, JobBundle.of(trial_specs, key_file))
+    return client.train(spec, location, JobBundle.of(trial_specs, key_file))
 
 
 def resume_job(

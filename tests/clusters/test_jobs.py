@@ -1,9 +1,12 @@
 """`submit` and `jobs`, against the cluster that `cluster/local.py` starts."""
 
+import contextlib
+import http.server
 import json
 import runpy
 import shutil
 import socket
+import threading
 import time
 from pathlib import Path
 
@@ -16,9 +19,12 @@ import requests
 import recordings
 import wandb_doubles
 from helpers import ROOT, history, latest_weights, rollcast
-from rollcast import Policy
+from rollcast import InputError, Policy
+from rollcast.algorithms.ppo.settings import PPOSettings
 from rollcast.experiment import resolve
-from rollcast.jobs import bundle
+from rollcast.jobs import bundle, client
+from rollcast.jobs.overrides import check_config
+from rollcast.settings import overrides
 from servers import local_cluster, over_http, play, serving, wait_until
 
 WANDB_KEY = "0123456789abcdef" * 2 + "01234567"
@@ -66,7 +72,36 @@ def followed(cli, job_id):
     return json.loads(cli("jobs", "status", job_id, "--json").out), logs
 
 
-def test_a_submitted_job_trains_from_the_files_that_it_was_sent(here, project, tmp_path):
+@contextlib.contextmanager
+def unreliable(dashboard, faults):
+    """Yield the URL of a proxy whose answers about jobs suffer these faults, one each."""
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            fault = faults.pop(0) if faults and self.path.startswith("/api/jobs/") else None
+            if fault == "silence":
+                self.rfile.read()  # until the client gives up
+            elif fault == "bad gateway":
+                self.send_error(502)
+            elif fault != "drop":
+                answer = requests.get(dashboard + self.path, headers=dict(self.headers))
+                self.send_response(answer.status_code)
+                self.send_header("Content-Length", str(len(answer.content)))
+                self.end_headers()
+                self.wfile.write(answer.content[: 5 if fault == "cut" else None])
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{proxy.server_port}"
+        proxy.shutdown()
+
+
+def test_a_submitted_job_trains_from_the_files_that_it_was_sent(
+    here, terminal, project, tmp_path, monkeypatch
+):
     changes = ["config.lr=3e-4", "config.num_env_runners=0", "config.num_learners=0"]
     changes += ["stop.env_steps=1024", "--out", tmp_path / "run"]
     job_id = here("submit", project / "sweep.yaml", *changes, "--no-wait").out.strip()
@@ -77,6 +112,32 @@ def test_a_submitted_job_trains_from_the_files_that_it_was_sent(here, project, t
     (trial,) = json.loads(here("inspect", "run", "--json").out)["trials"]
     assert (trial["status"], trial["env_steps"]) == ("TERMINATED", 1024)
     assert json.loads(here("jobs", "list", "--json").out)["jobs"][-1] == status
+
+    done = here("jobs", "resume", job_id, "config.api_key=secret")
+    assert (done.status, "`config.api_key` is not" in done.err) == (2, True), done.err
+    assert json.loads(here("jobs", "list", "--json").out)["jobs"][-1] == status
+
+    monkeypatch.setattr(client, "_POLL_S", 0.01)
+    monkeypatch.setattr(client, "_REQUEST_TIMEOUT_S", 1)
+    faults = ["drop", "bad gateway", None, "silence", "cut"]
+    with unreliable(terminal["RAY_API_SERVER_ADDRESS"], faults) as url:
+        assert here("jobs", "logs", job_id, "--follow", "--address", url).out == logs
+        assert not faults
+        monkeypatch.setattr(client, "_PATIENCE_S", 0.1)
+        faults += ["drop"] * 100
+        assert "No Ray dashboard" in here("jobs", "logs", job_id, "--follow", "--address", url).err
+
+
+def test_a_resumes_config_is_checked_as_far_as_it_can_be_without_the_run():
+    def check(*arguments):
+        check_config(overrides.parse([f"config.{each}" for each in arguments]), PPOSettings)
+
+    for bad in ("lrr=1", "lr=fast", "gamma=2", "model.use_lsmt=true", "model={use_lsmt: true}"):
+        with pytest.raises(InputError, match=f"`config.{bad.partition('=')[0]}"):
+            check(bad)
+    check("lambda_=0.9", "framework=torch", "env_config.any=1", "gamma.choice=[0.9]")
+    # These depend on the saved settings, and do not fit the defaults.
+    check("lr.end=0", "minibatch_size=100_000", "model.lstm_use_prev_action=true")
 
 
 @pytest.mark.slow
@@ -137,7 +198,8 @@ def test_a_stopped_job_leaves_a_checkpoint_and_resumes(here, project, out):
     )
     assert "Interrupted" in here("jobs", "logs", job_id).out
 
-    done = here("jobs", "resume", job_id, f"stop.env_steps={stopped['env_steps'] + 1024}")
+    changes = [f"stop.env_steps={stopped['env_steps'] + 1024}", "config.lr=1e-4"]
+    done = here("jobs", "resume", job_id, *changes)
     assert done.status == 0, done.err
     assert (trial()["status"], trial()["env_steps"]) == ("TERMINATED", stopped["env_steps"] + 1024)
     jobs = json.loads(here("jobs", "list", "--json").out)["jobs"][-2:]
@@ -182,6 +244,7 @@ def test_an_own_algorithm_and_encoder_travel_with_the_job(here, project, tmp_pat
     status, logs = followed(here, job_id)
     assert status["status"] == "SUCCEEDED", logs
     away.rename(project)
+    assert "`config.lrr` is not" in here("jobs", "resume", job_id, "config.lrr=1").err
     with serving(tmp_path / "run", "--allow-code", "--replicas", 1) as server:
         assert play(gym.make("CartPole-v1"), over_http(server))[1] > 0
 

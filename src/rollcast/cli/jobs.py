@@ -16,6 +16,7 @@ from rollcast.cli.options import (
     output_to_stderr,
     parse_overrides,
 )
+from rollcast.errors import InputError
 
 if TYPE_CHECKING:
     from rollcast.jobs.client import JobClient
@@ -71,6 +72,11 @@ def _follow(jobs: "JobClient", job_id: str, no_wait: bool) -> None:
     try:
         for text in jobs.logs(job_id, follow=True):
             print(text, end="", file=sys.stderr, flush=True)
+    except InputError as error:
+        command = shlex.join(
+            ["rollcast", "jobs", "logs", job_id, "--follow", "--address", jobs.url]
+        )
+        raise InputError(f"{error} The job may still run. To follow it: {command}") from None
     except KeyboardInterrupt:
         command = shlex.join(["rollcast", "jobs", "stop", job_id, "--address", jobs.url])
         print(f"\nThe job goes on. To stop it: {command}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import json
 import logging
 import os
@@ -17,12 +18,19 @@ from typing import Any
 import requests
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
-from rollcast.errors import InputError
+from rollcast import registry
+from rollcast.errors import InputError, notices
+from rollcast.experiment.spec import ExperimentSpec
+from rollcast.experiment.trial_spec import algorithm_class
 from rollcast.jobs.bundle import JobBundle
+from rollcast.jobs.overrides import check_config
+from rollcast.settings.overrides import parse
 from rollcast.sweep.interruption import SIGTERM_GRACE_S
 
 _EXPERIMENT = "experiment.yaml"
 _POLL_S = 0.5
+_REQUEST_TIMEOUT_S = 30.0
+_PATIENCE_S = 120.0  # how long the dashboard may be away while a command waits for a job
 _STOPPED = 130
 # Ray would kill a stopped job after 3 s, before it has saved.
 _VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": f"{SIGTERM_GRACE_S + 15:.0f}", "PYTHONUNBUFFERED": "1"}
@@ -32,7 +40,7 @@ class JobClient:
     def __init__(self, address: str | None) -> None:
         self.url = url = _url_of(address or os.environ.get("RAY_API_SERVER_ADDRESS"))
         token = _token()
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._headers = headers = {"Authorization": f"Bearer {token}"} if token else {}
         with self._as_input_errors():  # Ray's client would wait without a limit
             answer = requests.get(f"{url}/api/version", headers=headers, timeout=5)
         if answer.status_code in (401, 403):
@@ -49,8 +57,9 @@ class JobClient:
                     stack.callback(os.environ.__setitem__, name, os.environ.pop(name))
             self._client = JobSubmissionClient(url, headers=headers)
 
-    def train(self, experiment_yaml: str, out: str, bundle: JobBundle) -> str:
-        return self._submit(["train", _EXPERIMENT, "--out", out], out, bundle, experiment_yaml)
+    def train(self, spec: ExperimentSpec, out: str, bundle: JobBundle) -> str:
+        metadata = {"out": out, "run": spec.experiment.run, "shipped": json.dumps(vars(bundle))}
+        return self._submit(["train", _EXPERIMENT, "--out", out], metadata, spec.as_yaml())
 
     def resume(self, job_id: str, overrides: Sequence[str]) -> str:
         """Submit a job that resumes this one's run, with the same folders uploaded afresh."""
@@ -58,12 +67,18 @@ class JobClient:
         if not job.status.is_terminal():
             raise InputError(f"The job {job_id} is still {job.status.value.lower()}.")
         own = job.metadata or {}
-        command = ["resume", own["out"], *overrides]
-        return self._submit(command, own["out"], JobBundle(**json.loads(own["shipped"])))
+        changes = {keys: value for keys, value in parse(overrides).items() if keys[0] == "config"}
+        if changes and (run := own.get("run")):  # the first release's jobs do not name it
+            if run in registry.BUILT_IN:  # this spares the import of RLlib
+                description = registry.describe(run)
+            else:
+                description = algorithm_class(run, _bundle_of(own).paths).description
+            check_config(changes, description.settings_class)
+        return self._submit(["resume", own["out"], *overrides], own)
 
-    def _submit(self, command: list[str], out: str, bundle: JobBundle, yaml: str = "") -> str:
+    def _submit(self, command: list[str], metadata: dict[str, str], yaml: str = "") -> str:
         with tempfile.TemporaryDirectory() as folder:
-            bundle.pack(Path(folder))
+            _bundle_of(metadata).pack(Path(folder))
             Path(folder, _EXPERIMENT).write_text(yaml)
             words = ["exec", "python", "-m", "rollcast", *command, "--address", "auto"]
             with self._as_input_errors():
@@ -71,7 +86,7 @@ class JobClient:
                     entrypoint=shlex.join(words),
                     submission_id=f"rollcast-{secrets.token_hex(4)}",
                     runtime_env={"working_dir": folder, "env_vars": _VARIABLES},
-                    metadata={"out": out, "shipped": json.dumps(vars(bundle))},
+                    metadata=metadata,
                 )
 
     def all(self) -> list[dict[str, Any]]:
@@ -87,8 +102,7 @@ class JobClient:
         shown = 0
         while True:
             is_over = self._details(job_id).status.is_terminal()
-            with self._as_input_errors():
-                text = self._client.get_job_logs(job_id)
+            text = self._get(job_id, "/logs", _PATIENCE_S if follow else 0)["logs"]
             yield text[shown:]
             shown = len(text)
             if is_over or not follow:
@@ -104,16 +118,32 @@ class JobClient:
             time.sleep(_POLL_S)
 
     def _details(self, job_id: str) -> JobDetails:
-        with self._as_input_errors():
-            try:
-                job = self._client.get_job_info(urllib.parse.quote(job_id, safe=""))
-            except RuntimeError as error:
-                if "404" not in str(error):
-                    raise
-                job = None
-        if job is None or "shipped" not in (job.metadata or {}):
-            raise InputError(f"There is no job `{job_id}`. `rollcast jobs list` shows them.")
+        job = JobDetails(**self._get(job_id, "", _PATIENCE_S))
+        if "shipped" not in (job.metadata or {}):
+            raise _no_such_job(job_id)
         return job
+
+    def _get(self, job_id: str, route: str, patience_s: float) -> Any:
+        """Ask the REST API about a job. Ray's client has no timeout, and never asks again."""
+        url = f"{self.url}/api/jobs/{urllib.parse.quote(job_id, safe='')}{route}"
+        deadline = time.monotonic() + patience_s
+        with self._as_input_errors():
+            for failures in itertools.count():
+                try:
+                    answer = requests.get(url, headers=self._headers, timeout=_REQUEST_TIMEOUT_S)
+                    if answer.status_code < 500 or time.monotonic() >= deadline:
+                        break
+                except requests.RequestException:
+                    if time.monotonic() >= deadline:
+                        raise
+                if failures == 3:
+                    notices.warning("%s does not answer. Trying again.", self.url)
+                time.sleep(min(_POLL_S * (failures + 1), 5))
+            if answer.status_code == 404:
+                raise _no_such_job(job_id)
+            if not answer.ok:
+                raise RuntimeError(answer.text.strip() or answer.status_code)
+            return answer.json()
 
     @contextlib.contextmanager
     def _as_input_errors(self) -> Iterator[None]:
@@ -124,6 +154,14 @@ class JobClient:
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[-1]
             raise InputError(f"The cluster at {self.url} refused the request: {cause}") from None
+
+
+def _bundle_of(metadata: dict[str, str]) -> JobBundle:
+    return JobBundle(**json.loads(metadata["shipped"]))
+
+
+def _no_such_job(job_id: str) -> InputError:
+    return InputError(f"There is no job `{job_id}`. `rollcast jobs list` shows them.")
 
 
 def _describe(job: JobDetails) -> dict[str, Any]:
