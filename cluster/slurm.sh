@@ -2,6 +2,7 @@
 # Run one rollcast command on a Ray cluster that spans the allocation. With the virtual env active:
 #   sbatch cluster/slurm.sh train my.yaml --out /shared/runs/first
 #   sbatch cluster/slurm.sh resume /shared/runs/first
+# For GPUs, add --gpus-per-node=N after `sbatch`. The nodes need NVIDIA's driver 580 or later.
 #SBATCH --job-name=rollcast
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -17,8 +18,9 @@ export RAY_AUTH_TOKEN
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 head="${nodes[0]}:$((20000 + SLURM_JOB_ID % 10000))"
 
+# Slurm 22.05's srun does not inherit --cpus-per-task, and may bind the whole node to one CPU.
 start() {
-  srun --nodes=1 --ntasks=1 --nodelist="$1" \
+  srun --nodes=1 --ntasks=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --nodelist="$1" \
     ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" "${@:2}" &
 }
 
