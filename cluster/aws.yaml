@@ -1,6 +1,5 @@
 # ray up cluster/aws.yaml
-# First push the image, create the instance profile (with access to your bucket), and write a token:
-#   ray get-auth-token --generate
+# docs/clusters.md says what to prepare: the image, the AMI, two instance profiles and a token.
 cluster_name: rollcast
 max_workers: 12
 idle_timeout_minutes: 5
@@ -14,7 +13,10 @@ auth:
 docker:
   image: YOUR_REGISTRY/rollcast:latest
   container_name: rollcast
-  run_options: ["--ulimit nofile=65536:65536", "--env RAY_AUTH_MODE=token"]
+  run_options:
+    - --ulimit nofile=65536:65536
+    - --env RAY_AUTH_MODE=token
+    - --env NVIDIA_VISIBLE_DEVICES=all  # Ray picks NVIDIA's runtime, which shows no GPU without this
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
 
@@ -25,16 +27,19 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      # With Docker and NVIDIA's driver 580 or later. Ray's default AMI dates from CUDA 11.
+      ImageId: &ami YOUR_AMI
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 150}}]
-      IamInstanceProfile: &profile {Name: YOUR_INSTANCE_PROFILE}
+      IamInstanceProfile: {Name: YOUR_HEAD_PROFILE}
   runners:
     min_workers: 0
     max_workers: 8
     resources: {CPU: 16}
     node_config:
       InstanceType: c6i.4xlarge
+      ImageId: *ami
       BlockDeviceMappings: *disk
-      IamInstanceProfile: *profile
+      IamInstanceProfile: &profile {Name: YOUR_WORKER_PROFILE}
       InstanceMarketOptions: {MarketType: spot}
   learners:
     min_workers: 0
@@ -42,6 +47,7 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     node_config:
       InstanceType: g5.2xlarge
+      ImageId: *ami
       BlockDeviceMappings: *disk
       IamInstanceProfile: *profile
 

@@ -1,10 +1,10 @@
 # A cluster to submit to. docs/clusters.md says what the secret `rollcast` holds.
 #   kubectl apply -f cluster/kuberay/cluster.yaml
-#   kubectl port-forward service/rollcast-head-svc 8265
+#   kubectl port-forward service/rollcast-cluster-head-svc 8265
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
-  name: rollcast
+  name: rollcast-cluster  # KubeRay keeps Ray's token in a secret of this name, so not `rollcast`
 spec:
   authOptions: {mode: token}
   rayVersion: "2.61.0"
@@ -32,7 +32,7 @@ spec:
               envFrom: [{secretRef: {name: rollcast}}]
               resources:
                 limits: {cpu: "8", memory: 16Gi}
-    - groupName: learners
+    - groupName: learners  # their nodes need NVIDIA's driver 580 or later, and no V100
       minReplicas: 0
       maxReplicas: 4
       rayStartParams: {}

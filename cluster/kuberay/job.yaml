@@ -38,7 +38,7 @@ spec:
                 envFrom: [{secretRef: {name: rollcast}}]
                 resources:
                   limits: {cpu: "8", memory: 16Gi}
-      - groupName: learners
+      - groupName: learners  # their nodes need NVIDIA's driver 580 or later, and no V100
         minReplicas: 0
         maxReplicas: 4
         rayStartParams: {}

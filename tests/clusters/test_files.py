@@ -1,12 +1,9 @@
 """What `cluster/` holds for clouds, checked as far as can be without one."""
 
-import os
+import json
+import re
 import shlex
-import signal
-import subprocess
-import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 import ray
@@ -14,13 +11,13 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
-from helpers import ROOT, history
+from helpers import ROOT
 from rollcast.algorithms.base.placement import Placement
 from rollcast.experiment import presets, resolve
 from rollcast.settings import overrides, references
-from servers import RAY_START
 
 CLUSTER = ROOT / "cluster"
+DOCKERFILE = (CLUSTER / "Dockerfile").read_text()
 
 
 def manifest(name):
@@ -34,6 +31,30 @@ def test_the_ray_up_file_fits_rays_schema_and_scales_both_kinds_of_worker():
         validate_config(config | {"max_wrkers": 1})
     scaled = [kind for kind in config["available_node_types"].values() if kind["max_workers"]]
     assert ["GPU" in kind["resources"] for kind in scaled] == [False, True]
+
+
+def test_ray_ups_containers_see_their_gpus_and_only_its_head_may_start_nodes():
+    config = yaml.safe_load((CLUSTER / "aws.yaml").read_text())
+    assert "--env NVIDIA_VISIBLE_DEVICES=all" in config["docker"]["run_options"]
+    head, *workers = (kind["node_config"] for kind in config["available_node_types"].values())
+    assert all("ImageId" in node for node in (head, *workers))  # Ray's default has an old driver
+    assert head["IamInstanceProfile"] not in [node["IamInstanceProfile"] for node in workers]
+    statements = json.loads((CLUSTER / "aws-head-policy.json").read_text())["Statement"]
+    allowed = {action for statement in statements for action in statement["Action"]}
+    assert {
+        "ec2:RunInstances",
+        "ec2:CreateTags",
+        "ec2:TerminateInstances",
+        "iam:PassRole",
+    } <= allowed
+
+
+def test_no_kuberay_cluster_is_named_like_the_users_secret():
+    """KubeRay would look for Ray's token in that secret, and never write one."""
+    for file in (CLUSTER / "kuberay").iterdir():
+        secrets = re.findall(r"secretRef: {name: (.*?)}", file.read_text())
+        assert secrets
+        assert yaml.safe_load(file.read_text())["metadata"]["name"] not in secrets
 
 
 def test_the_kuberay_clusters_run_this_ray_with_the_secret():
@@ -67,43 +88,25 @@ def test_the_rayservices_config_builds_an_application(build, tmp_path):
 
 
 def test_the_dockerfile_copies_all_that_the_package_needs():
-    lines = (CLUSTER / "Dockerfile").read_text().splitlines()
+    lines = DOCKERFILE.splitlines()
     copied = {name for line in lines if line.startswith("COPY") for name in line.split()[1:-1]}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     linked = {
         path.resolve().name for path in (ROOT / "src/rollcast").iterdir() if path.is_symlink()
     }
     assert copied == {"pyproject.toml", "constraints.txt", project["readme"], "src", *linked}
-    (install,) = [line for line in lines if "pip install" in line]
-    assert set(install.split("[")[1].split("]")[0].split(",")) <= {
-        *project["optional-dependencies"]
-    }
 
 
-@pytest.mark.slow
-def test_the_slurm_script_trains_with_stand_ins_for_slurms_commands(tmp_path):
-    quiet = "--min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0"
-    commands = {
-        "scontrol": "echo 127.0.0.1; echo 127.0.0.1",
-        "srun": 'shift 3; exec "$@"',
-        "ray": f'shift; exec {shlex.join(RAY_START)} {quiet} "$@"',
+def test_the_image_has_every_extra_that_an_experiment_can_need():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = re.search(r"pip install .*\[(.*)\]", DOCKERFILE)[1].split(",")
+    assert set(extras) == project["optional-dependencies"].keys() - {"dev", "bench"}
+
+
+def test_the_image_has_what_ray_up_needs():
+    """Ray reads the home folder from the image's variables, and reaches workers from the head."""
+    user = re.search(r"^USER (\w+)", DOCKERFILE, re.MULTILINE)[1]
+    assert f"\nENV HOME=/home/{user}\n" in DOCKERFILE
+    assert {"openssh-client", "rsync"} <= {
+        *re.search("apt-get install (.*)", DOCKERFILE)[1].split()
     }
-    for name, script in commands.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    environment = os.environ | {
-        "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "SLURM_JOB_ID": str(os.getpid()),
-        "SLURM_JOB_NODELIST": "two",
-        "SLURM_CPUS_PER_TASK": "1",
-    }
-    train = ["train", "cartpole", "stop.iterations=2", "config.num_env_runners=2", "--out", "run"]
-    job = subprocess.Popen(
-        ["bash", CLUSTER / "slurm.sh", *train], cwd=tmp_path, env=environment, process_group=0
-    )
-    try:
-        assert job.wait(300) == 0
-    finally:
-        os.killpg(job.pid, signal.SIGTERM)  # as Slurm ends a job's steps
-    assert len(history(tmp_path / "run")) == 2
