@@ -15,6 +15,7 @@ import ray
 from ray._private import node, ray_constants, utils, worker
 from ray.autoscaler._private.util import format_readonly_node_type
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.tune import registry
 from ray.tune.result import TRIAL_INFO
 
@@ -86,7 +87,7 @@ def cluster_can_grow() -> bool:
     but its status then has only node types that it made up. Version 2 needs every node to have a
     cloud instance id, which `ray up` and KubeRay set and a bare `ray start` does not.
     """
-    gcs = worker.global_worker.gcs_client
+    gcs = internal_kv_get_gcs_client()
     status = gcs.internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS.encode())
     if report := json.loads(status or "{}").get("autoscaler_report"):
         node_types = report["node_type_mapping"].items()
