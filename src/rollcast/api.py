@@ -70,7 +70,7 @@ def train(
         WandbLogger(spec.wandb) as logger,
         launcher.ray_for(trial_specs, address, cpus, str(place)),
     ):
-        run = RunFolder.create(place, spec.as_yaml(), _this_launch())
+        run = RunFolder.create(place, spec.as_yaml(), _this_launch(place))
         with run.lock():
             logger.follow(run)
             controller = SweepController(spec, run)
@@ -112,7 +112,7 @@ def resume(
         if has_work:
             opened.enter_context(launcher.ray_for(trial_specs, address, cpus, path))
         if has_work or overrides:
-            run.relaunch(spec.as_yaml(), _this_launch())
+            run.relaunch(spec.as_yaml(), _this_launch(run))
         logger.follow(run)
         if has_work:
             launch = launcher.launch(controller, opened.enter_context(display(controller)))
@@ -176,10 +176,10 @@ def _checked(
     return spec, trial_specs, run
 
 
-def _this_launch() -> dict[str, object]:
+def _this_launch(run: "RunFolder") -> dict[str, object]:
     from rollcast.storage.provenance import describe_launch
 
-    return describe_launch(["rollcast", *sys.argv[1:]], Path.cwd())
+    return describe_launch(["rollcast", *sys.argv[1:]], Path.cwd(), run)
 
 
 def _unused_folder(name: str) -> Path:

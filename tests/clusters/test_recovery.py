@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from helpers import (
+    ENVS,
     assert_same_run,
     forked_command,
     history,
@@ -74,6 +75,20 @@ def test_a_run_resumes_exactly_after_kill_9(train, cluster, tmp_path):
     assert len(history(run)) == ITERATIONS
     assert_same_run(run, tmp_path / "whole")
     assert learning_history(run) == learning_history(tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_a_trial_that_hangs_is_reported_and_killed_when_time_is_up(cluster, tmp_path):
+    config = {"env_config": {"release": str(tmp_path / "release")}}
+    file = write_experiment(tmp_path, config, env=f"{ENVS}:Stuck")
+    command = [*forked_command(), "train", file, "--address", cluster, "--out", tmp_path / "run"]
+    with running(*command, stderr=subprocess.PIPE) as driver:
+        wait_until((tmp_path / "release.awaited").exists)
+        (trial,) = actors("Trainable")
+        next(line for line in driver.stderr if f'File "{ENVS}"' in line)
+        driver.terminate()
+        assert driver.wait(120) == 130
+    wait_until(lambda: not trial.is_running())
 
 
 def test_a_trial_that_loses_a_learner_restarts_and_ends_as_an_unbroken_one(train, tmp_path):

@@ -8,12 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rollcast.storage.locations import Location, is_url
 
-def describe_launch(command: Sequence[str], code_folder: Path) -> dict[str, Any]:
+
+def describe_launch(
+    command: Sequence[str], code_folder: Path, run: Location | None = None
+) -> dict[str, Any]:
     packages = {package.name: package.version for package in importlib.metadata.distributions()}
     return {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "command": list(command),
+        "folder": str(run.path.resolve()) if run and not is_url(run) else None,
         "git": _git_state(code_folder),
         "python": platform.python_version(),
         "platform": platform.platform(),

@@ -135,12 +135,18 @@ class ResultCallback(_NotPickled, tune.Callback):
 
     def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
         controller = self._controller
+        self._actors = list(filter(None, (trial.temporary_state.ray_actor for trial in trials)))
         controller.is_interrupted = self._interruption.requested
         self._interruption.pause_trials(controller.is_out_of_time)
         if time.monotonic() - self._last_result_at > _NO_RESULT_S:
             self._last_result_at = time.monotonic()
             if need := awaited_resources():
                 notices.warning("A trial is waiting for nodes with %s.", need)
+
+    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+        if self._interruption.is_overdue:  # Tune would wait many more seconds for one that hangs
+            for actor in self._actors:
+                ray.kill(actor)
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
