@@ -1,6 +1,8 @@
 """Real servers and clusters in processes of their own, and ways to wait for them."""
 
 import contextlib
+import http.client
+import http.server
 import os
 import re
 import runpy
@@ -8,12 +10,15 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 import time
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 import pytest
 import requests
+from werkzeug.serving import DechunkedInput
 
 from helpers import COMMAND, ROOT, forked_command
 
@@ -94,6 +99,68 @@ def local_cluster(workers, cpus, head_cpus=None):
         else:
             raise AssertionError("the cluster did not start")
         yield environment, [psutil.Process(int(pid)) for pid in re.findall(r"\d+", line)]
+
+
+class Exchange(NamedTuple):
+    method: str
+    path: str
+    size: int
+    """The bytes of the request's body and of the answer's."""
+
+
+class Relay(http.server.ThreadingHTTPServer):
+    """Stands before a local HTTP server, notes each request, and fails when it is told to.
+
+    `fault` gets each request's handler. It returns None to pass the request on, "drop" to close the
+    connection, "hang" to never answer, or an answer's status, headers and body.
+    """
+
+    request_queue_size = 64
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Relayed)
+        self.upstream = upstream.removeprefix("http://")
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.exchanges, self.fault, self.is_closed = [], lambda request: None, threading.Event()
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def server_close(self):
+        self.is_closed.set()
+        self.shutdown()
+        super().server_close()
+
+
+class _Relayed(http.server.BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def relay(self):
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.headers["Transfer-Encoding"] == "chunked":
+            sent = DechunkedInput(self.rfile).read()
+        answer = self.server.fault(self)
+        if answer == "hang":
+            self.server.is_closed.wait()
+        if answer in ("drop", "hang"):
+            self.close_connection = True
+            return
+        status, headers, body = answer or self.ask_upstream(sent)
+        self.server.exchanges.append(Exchange(self.command, self.path, len(sent) + len(body)))
+        self.send_response_only(status)
+        for name, value in {"content-length": len(body), **headers}.items():
+            if name not in ("connection", "transfer-encoding"):
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def ask_upstream(self, body):
+        own = ("expect", "transfer-encoding")
+        headers = {name: value for name, value in self.headers.items() if name.lower() not in own}
+        with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as connection:
+            connection.request(self.command, self.path, body, headers)
+            answer = connection.getresponse()
+            return answer.status, {k.lower(): v for k, v in answer.getheaders()}, answer.read()
 
 
 def as_json(value):

@@ -1,11 +1,18 @@
-"""A sweep on Ray that is stored on S3, against a local server."""
+"""Runs on Ray that are stored on S3, against a local server."""
 
+import contextlib
 import json
+import os
+import secrets
+import signal
+import time
 
 import pytest
 
-from helpers import assert_acts_like, pays, rollcast, write_experiment
+from helpers import COMMAND, assert_acts_like, pays, rollcast, write_experiment
 from rollcast import Policy
+from rollcast.storage.runs import RunFolder
+from servers import Relay, running, wait_until
 
 
 @pytest.fixture
@@ -34,3 +41,56 @@ def test_every_command_reads_a_run_that_was_trained_on_s3(cluster, s3, cli, new_
         new_machine()
         assert_acts_like(Policy.load(path), best["checkpoint"], [1])
     assert "already holds a run" in cli("train", file, "--out", url).err
+
+
+@contextlib.contextmanager
+def training_behind_a_relay(folder):
+    """Yield an endless run's URL, its command and the relay, once it has saved a checkpoint."""
+    url = f"s3://bucket/{secrets.token_hex(4)}"
+    file = write_experiment(folder, {"env_config": {"pay": 1}}, stop={"iterations": 10**6})
+    with Relay(os.environ["AWS_ENDPOINT_URL"]) as relay, (folder / "stderr").open("w") as stderr:
+        options = {"env": os.environ | {"AWS_ENDPOINT_URL": relay.url}, "stderr": stderr}
+        with running(*COMMAND, "train", file, "--out", url, **options) as command:
+            wait_for_checkpoints(relay, command)
+            yield url, command, relay
+
+
+def wait_for_checkpoints(relay, command):
+    def count():
+        return sum(e.method == "PUT" and "checkpoint.json" in e.path for e in relay.exchanges)
+
+    before = count()
+    wait_until(lambda: count() > before + 2 or command.poll() is not None)
+    assert command.poll() is None
+
+
+@pytest.mark.slow
+def test_two_minutes_of_outage_are_ridden_out_and_more_can_be_resumed(s3, tmp_path):
+    with training_behind_a_relay(tmp_path) as (url, command, relay):
+        relay.fault = lambda request: "drop"
+        time.sleep(118)
+        relay.fault = lambda request: None
+        wait_for_checkpoints(relay, command)
+        relay.fault = lambda request: "drop"
+        assert command.wait(200) == 1
+    printed = (tmp_path / "stderr").read_text()
+    assert "error: s3://bucket has been unavailable for" in printed
+    assert "Traceback" not in printed
+    end = RunFolder.open(url).trial("00000").progress()["iterations"] + 2
+    rollcast("resume", url, f"stop.iterations={end}")
+    rows = RunFolder.open(url).trial("00000").history
+    assert [row["training_iteration"] for row in rows] == list(range(1, end + 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "number"), [("drop", signal.SIGINT), ("hang", signal.SIGTERM)])
+def test_a_signal_ends_the_command_during_an_outage(s3, tmp_path, fault, number):
+    with training_behind_a_relay(tmp_path) as (_, command, relay):
+        asked = []
+        relay.fault = lambda request: asked.append(request.path) or fault
+        wait_until(lambda: any(path.endswith(".lease") for path in asked))
+        command.send_signal(number)
+        assert command.wait(60) == 1
+    printed = (tmp_path / "stderr").read_text()
+    assert "`rollcast resume` continues" in printed
+    assert "Traceback" not in printed

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import secrets
 import socket
 from pathlib import Path
@@ -13,13 +14,15 @@ from pyarrow import fs
 from helpers import pays, rollcast, same_weights, write_experiment
 from recordings import episodes_of, read, save_csv, table
 from rollcast import Policy
-from rollcast.errors import InputError
+from rollcast.errors import GaveUp, InputError
 from rollcast.policy.policy import read_policy
-from rollcast.storage import filesystems, object_store
+from rollcast.storage import filesystems, leases, parts, retries
+from rollcast.storage.buckets import Buckets
 from rollcast.storage.caches import cache_folder
 from rollcast.storage.locations import locate
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder, StopRequest, find_checkpoint
+from servers import Relay
 from sweep_helpers import direct
 
 PAID = {"env_config": {"pay": 1}}
@@ -87,10 +90,10 @@ def test_every_command_reads_a_run(place, study_of, cli, new_machine, tmp_path):
     best, _ = json.loads(cli("inspect", url, "--json").out)["trials"]
     assert (best["status"], best["episode_return"]) == ("TERMINATED", 3)
     assert best["checkpoint"] == f"{url}/trials/00001/checkpoints/000004"
-    parts = {"/run.json": "run", "/trials/00001": "trial"}
-    parts["/trials/00001/checkpoints/000004"] = "checkpoint"
-    parts["/trials/00001/checkpoints/000004/policy"] = "policy"
-    for part, kind in parts.items():
+    kinds = {"/run.json": "run", "/trials/00001": "trial"}
+    kinds["/trials/00001/checkpoints/000004"] = "checkpoint"
+    kinds["/trials/00001/checkpoints/000004/policy"] = "policy"
+    for part, kind in kinds.items():
         new_machine()
         assert json.loads(cli("inspect", url + part, "--json").out)["kind"] == kind
     played = json.loads(cli("evaluate", url, "--json").out)
@@ -117,7 +120,8 @@ def test_python_takes_a_url_as_text_or_as_a_path(place, study_of, build, new_mac
     restored.init_from(Path(checkpoint))
 
 
-def test_another_machine_resumes_exactly(place, study_of, new_machine, tmp_path):
+def test_another_machine_resumes_exactly(place, study_of, new_machine, tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "FULL_BYTES", 3000)
     common = {"env": "Pendulum-v1", "config": {"seed": 0}, "checkpoint": {"interval": 1}}
     direct(study_of(**common, stop={"iterations": 9}), tmp_path / "whole")
     direct(study_of(**common, stop={"iterations": 4}), place.url)
@@ -134,6 +138,9 @@ def test_another_machine_resumes_exactly(place, study_of, new_machine, tmp_path)
     assert [f for f in place.files() if "checkpoints/" in f] == [
         f for f in whole.files() if "checkpoints/" in f
     ]
+    assert [f for f in place.files() if "metrics" in f] == ["trials/00000/metrics.jsonl"]
+    rows = RunFolder.open(place.url).trial("00000").history
+    assert [row["training_iteration"] for row in rows] == list(range(1, 10))
 
 
 @pytest.mark.parametrize("place", [pytest.param("s3", marks=pytest.mark.slow), "gs"], indirect=True)
@@ -153,27 +160,28 @@ def test_pbt_passes_checkpoints_through_a_bucket(place, study_of, new_machine, t
 
 @in_buckets
 def test_the_marker_goes_up_last_and_is_deleted_first(place, study_of, monkeypatch, new_machine):
-    calls = {"_put": [], "_delete": [], "_get": []}
+    calls = {"put": [], "delete": [], "get": []}
+    calls["delete_folder"] = calls["delete"]
     for method, paths in calls.items():
-        original = getattr(object_store.ObjectStore, method)
+        original = getattr(Buckets, method)
 
         def noting(store, file, *content, original=original, paths=paths):
             paths.append(file)
             return original(store, file, *content)
 
-        monkeypatch.setattr(object_store.ObjectStore, method, noting)
+        monkeypatch.setattr(Buckets, method, noting)
     direct(study_of(config=PAID, checkpoint={"interval": 2, "keep_best": 0}), place.url)
-    put, deleted = ([f.name for f in calls[m] if "000002" in f.parts] for m in ("_put", "_delete"))
+    put, deleted = ([f.name for f in calls[m] if "000002" in f.parts] for m in ("put", "delete"))
     assert (len(put), put[-1]) == (4, "checkpoint.json")
-    assert (len(deleted), deleted[0]) == (4, "checkpoint.json")
+    assert deleted == ["checkpoint.json", "000002"]
     new_machine()
     Policy.load(place.url)
-    arrays = [file.name for file in calls["_get"] if file.suffix == ".safetensors"]
+    arrays = [file.name for file in calls["get"] if file.suffix == ".safetensors"]
     assert arrays == ["weights.safetensors"]
 
 
 def test_a_second_machine_cannot_train_a_live_run(place, new_machine, monkeypatch):
-    monkeypatch.setattr(object_store, "_LEASE_LAPSES_S", 1.0)
+    monkeypatch.setattr(leases, "_LAPSES_S", 1.0)
     first = RunFolder.create(place.url, "", {})
     new_machine()
     second = RunFolder.at(place.url, "driver")
@@ -203,7 +211,7 @@ def test_a_resume_reads_what_was_written_while_it_waited(place, new_machine, mon
     def last_write(seconds):
         place.put("experiment.yaml", b"second")
 
-    monkeypatch.setattr(object_store, "time", SimpleNamespace(sleep=last_write, time=lambda: 0))
+    monkeypatch.setattr(leases, "time", SimpleNamespace(sleep=last_write, monotonic=lambda: 0))
     new_machine()
     with RunFolder.taken_over(place.url) as taken:
         assert taken.experiment_file.read_bytes() == b"second"
@@ -245,10 +253,10 @@ def test_a_folder_in_the_cache_is_an_ordinary_local_run(study_of, s3, cli, new_m
 
 
 def test_datasets(place, tmp_path):
-    parts = [table(seed=seed) for seed in range(3)]
-    for name, part in zip(("a.csv", "may/b.csv", "may/late/c.csv"), parts, strict=True):
+    tables = [table(seed=seed) for seed in range(3)]
+    for name, part in zip(("a.csv", "may/b.csv", "may/late/c.csv"), tables, strict=True):
         place.put(name, save_csv(tmp_path / "part.csv", part).read_bytes())
-    first, second, third = map(episodes_of, parts)
+    first, second, third = map(episodes_of, tables)
     assert read(f"{place.url}/") == first + second + third
     assert read(f"{place.url}/?.csv") == first
     assert read(f"{place.url}/m*/*.csv") == second
@@ -276,6 +284,23 @@ def test_storage_that_cannot_be_used_is_one_line(s3, cli, monkeypatch, scheme, v
         assert f"Cannot use {scheme}://bucket/run" in refusal(f"{scheme}://bucket/run")
         closed.listen()  # now it accepts, and never answers
         assert "Timeout" in refusal(f"{scheme}://bucket/run")
+
+
+@pytest.mark.slow  # pyarrow pauses for a second or two after each failure
+def test_an_outage_of_gcs_is_waited_for_and_then_a_failure(monkeypatch):
+    monkeypatch.setattr(retries, "_PAUSE_S", 0.01)
+    with Relay(os.environ["STORAGE_EMULATOR_HOST"]) as relay:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", relay.url)
+        run = RunFolder.create(f"gs://bucket/{secrets.token_hex(4)}", "first", {})
+        faults = iter(["drop", "drop", (503, {}, b""), (429, {}, b"")])
+        relay.fault = lambda request: next(faults, None)
+        run.experiment_file.write_text("second")
+        assert run.experiment_file.is_file()
+        assert not list(faults)
+        monkeypatch.setattr(retries, "PATIENCE_S", 0)
+        relay.fault = lambda request: "drop"
+        with pytest.raises(GaveUp, match="gs://bucket has been unavailable"):
+            run.experiment_file.is_file()
 
 
 @pytest.mark.slow

@@ -1,14 +1,16 @@
 """A trial's metrics: one JSON object a line, one line an iteration."""
 
+import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from rollcast.errors import notices
 from rollcast.metrics import ITERATION
-from rollcast.storage import atomic
+from rollcast.storage import atomic, parts
 from rollcast.storage.locations import Location
 
 Row = dict[str, Any]
@@ -28,6 +30,8 @@ def flatten(result: Row, prefix: str = "") -> Row:
 
 
 class History:
+    """In a bucket, or in a copy of one, a history that is still growing may be in `parts`."""
+
     def __init__(self, file: Location) -> None:
         self._file, self.path = file, file.path
 
@@ -38,28 +42,55 @@ class History:
         """Return the rows after `position`, and the next position. After a rewind, all rows."""
         if not self.path.exists():
             return [], position
-        rows = []
-        with self.path.open("rb") as file:
-            identity = os.fstat(file.fileno()).st_ino
-            offset = file.seek(position[1] if position[0] == identity else 0)
-            for line in file:
-                if not line.endswith(b"\n"):  # being written, or cut short by a crash
-                    break
-                if row := _parsed(line):
-                    rows.append(row)
-                elif line.strip():
-                    notices.warning("%s: a damaged row at byte %d is skipped.", self._file, offset)
-                offset += len(line)
+        rows, identity = [], self.path.stat().st_ino
+        offset = position[1] if position[0] == identity else 0
+        for start, line in self._lines(offset):
+            if not line.endswith(b"\n"):  # being written, or cut short by a crash
+                continue
+            if row := _parsed(line):
+                rows.append(row)
+            elif line.strip():
+                notices.warning("%s: a damaged row at byte %d is skipped.", self._file, start)
+            offset = start + len(line)
         return rows, (identity, offset)
 
+    def _lines(self, offset: int = 0) -> Iterator[tuple[int, bytes]]:
+        """The lines from that byte on, each with its own. Parts overlap while they are joined."""
+        with contextlib.suppress(FileNotFoundError):
+            for part in parts.of(self.path):
+                with part.open("rb") as file:
+                    offset = max(offset, parts.start_of(part))
+                    file.seek(offset - parts.start_of(part))
+                    for line in file:
+                        yield offset, line
+                        offset += len(line)
+                        if not line.endswith(b"\n"):  # or its rest might pass for a line
+                            break
+
+    @property
+    def last_part(self) -> Path:
+        return parts.of(self.path)[-1]
+
     def append(self, row: Row) -> None:
-        with self.path.open("a") as file:
+        with self.last_part.open("a") as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")
 
     def sync(self) -> None:
         """Put the rows on disk, so that no checkpoint gets ahead of them."""
-        with self.path.open("a") as file:
+        with self.last_part.open("a") as file:
             os.fsync(file.fileno())
+
+    def join_parts(self) -> None:
+        """Make it one file, for other programs to read."""
+        if self.last_part != self.path:
+            self._replace(_joined(line for _, line in self._lines()))
+
+    def _replace(self, content: bytes) -> None:
+        with atomic.new_file(self.path) as draft:
+            draft.write_bytes(content)
+        self._file.store.upload(self.path)
+        for part in parts.of(self.path)[1:]:
+            self._file.store.remove(part)
 
     def latest(self) -> Row:
         """The last value of every metric. Evaluation's are not in every row."""
@@ -67,15 +98,18 @@ class History:
 
     def rewind(self, iteration: int) -> bool:
         """Drop the rows after `iteration`, which a resume writes again. True if there were any."""
-        lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
+        lines = [line for _, line in self._lines()]
         # After a power cut, the rows that were not yet synced may be garbage, so they go by count.
         # Earlier rows may be missing, so those that can be read go by their own number.
         kept = [line for line in lines[:iteration] if _parsed(line).get(ITERATION, 0) <= iteration]
-        content = b"".join(line if line.endswith(b"\n") else line + b"\n" for line in kept)
-        if content != b"".join(lines):  # a row that was cut short stays, on a line of its own
-            with atomic.new_file(self.path) as draft:
-                draft.write_bytes(content)
+        if (content := _joined(kept)) != b"".join(lines):
+            self._replace(content)
         return len(kept) < len(lines)
+
+
+def _joined(lines: Iterable[bytes]) -> bytes:
+    """A row that was cut short stays, on a line of its own."""
+    return b"".join(line if line.endswith(b"\n") else line + b"\n" for line in lines)
 
 
 def _parsed(line: bytes) -> Row:

@@ -4,17 +4,14 @@ import dataclasses
 import os
 import re
 from pathlib import Path
-from typing import Literal
 
 from rollcast.errors import InputError
 from rollcast.storage import atomic
 from rollcast.storage.caches import cache_folder
-from rollcast.storage.store import Store
+from rollcast.storage.store import Role, Store
 
 SCHEMES = ("s3", "gs")
 PathOrUrl = str | os.PathLike[str]
-Role = Literal["driver", "trial", "reader"]
-"""Each role has its own working copy of a bucket, so that none disturbs another's files."""
 
 _URL = re.compile(r"([a-z][a-z0-9]+):/+(.*)")  # `Path` turns "//" into "/"
 
@@ -94,4 +91,4 @@ def locate(location: PathOrUrl, role: Role = "reader") -> Location:
     from rollcast.storage.object_store import ObjectStore  # pyarrow is slow to import
 
     root = (cache_folder("runs") / role / scheme).resolve()
-    return Location(root / key, ObjectStore(scheme, root))
+    return Location(root / key, ObjectStore(scheme, root, role))

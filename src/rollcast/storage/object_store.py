@@ -1,27 +1,25 @@
-"""Runs on S3 and Google Cloud Storage, through `pyarrow.fs`."""
+"""Runs on S3 and Google Cloud Storage."""
 
 import contextlib
 import os
 import re
-import secrets
 import shutil
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pyarrow import fs
 
-from rollcast.errors import InputError
-from rollcast.storage import atomic, filesystems
-from rollcast.storage.store import Store
+from rollcast.storage import atomic, parts
+from rollcast.storage.buckets import Buckets
+from rollcast.storage.leases import Lease
+from rollcast.storage.retries import in_parallel
+from rollcast.storage.store import Role, Store
 
 _MARKER = "checkpoint.json"
 _CHECKPOINT = re.compile(r"/trials/\d+/(checkpoints/\d+|inherited)$")
 _LOCAL_ONLY = re.compile(r"(^|/)(\.|wandb/|upload\.json$)")
 _SETTLED_S = 5.0  # S3's times are in whole seconds, so a file this new may change unnoticed
-_LEASE_FILE = ".lease"
-_LEASE_LAPSES_S = 10.0
 
 
 class ObjectStore(Store):
@@ -31,16 +29,20 @@ class ObjectStore(Store):
     a checkpoint counts once its `checkpoint.json` exists, which is uploaded last and deleted first.
     """
 
-    poll_interval_s = 1.0
+    poll_interval_s = 5.0
 
-    def __init__(self, scheme: str, root: Path) -> None:
-        self._scheme, self._root = scheme, root
+    def __init__(self, scheme: str, root: Path, role: Role) -> None:
+        # Every command begins as a reader, so the other roles have a bucket that was checked.
+        self._buckets = Buckets(scheme, root, is_known_to_work=role != "reader")
+        self._role = role
+        self._stored: dict[Path, tuple[int, int]] = {}
+        """For each file, where its last part in the bucket starts and ends."""
 
     def name_of(self, path: Path) -> str:
-        return f"{self._scheme}://{path.relative_to(self._root)}"
+        return self._buckets.url(path)
 
     def is_file(self, path: Path) -> bool:
-        return bool(self._info(path).is_file)
+        return bool(self._buckets.info(path).is_file)
 
     def holds_anything(self, path: Path) -> bool:
         return bool(self._listing(path))
@@ -49,30 +51,65 @@ class ObjectStore(Store):
 
     def read_bytes(self, file: Path) -> bytes:
         """What `download` leaves out is read from the bucket."""
-        content = None if file.exists() else self._get(file)
+        content = None if file.exists() else self._buckets.get(file)
         return file.read_bytes() if content is None else content
 
     def upload(self, path: Path) -> None:
+        if path.is_file():
+            self._stored[path] = (0, path.stat().st_size)
         files = [path] if path.is_file() else [f for f in path.rglob("[!.]*") if f.is_file()]
-        for file in sorted(files, key=lambda file: file.name == _MARKER):
-            self._put(file, file.read_bytes())
+        for group in _markers_last(files):
+            list(in_parallel(lambda file: self._buckets.put(file, file.read_bytes()), group))
+
+    def upload_appended(self, files: Sequence[Path]) -> None:
+        def upload(file: Path) -> None:
+            start, end = self._stored.get(file, (0, 0))
+            start = end if end - start >= parts.FULL_BYTES else start
+            with file.open("rb") as source:
+                source.seek(start)
+                content = source.read()
+            self._buckets.put(parts.after(file, start), content)
+            self._stored[file] = (start, start + len(content))
+
+        grown = [file for file in files if file.stat().st_size > self._stored.get(file, (0, 0))[1]]
+        list(in_parallel(upload, grown))
 
     def download(self, path: Path) -> None:
         """Make the working copy equal to the bucket, less arrays and half-uploaded checkpoints."""
         listing = self._listing(path)
-        current = set()
-        for file in sorted(listing, key=lambda file: file.name == _MARKER):
-            is_wanted = file.suffix != ".safetensors" and _is_complete(file, path, listing)
-            if is_wanted and self._update(file, listing[file]):
-                current.add(file)
+        wanted = [f for f in listing if self._is_needed(f) and _is_complete(f, path, listing)]
+        others, markers = _markers_last(sorted(wanted))
+        stale = [file for file in others + markers if not _is_current(file, listing[file])]
+        current = set(wanted)
+        for file, content in zip(stale, in_parallel(self._buckets.get, stale), strict=True):
+            if content is None:
+                current.remove(file)  # a live trial has pruned it
+            else:
+                _save(file, content, listing[file])
+        if self._role == "trial":
+            self._stored |= {file: (0, file.stat().st_size) for file in current}
         for entry in sorted(path.rglob("*"), reverse=True):
             if entry not in current and not _LOCAL_ONLY.search(str(entry.relative_to(path))):
                 with contextlib.suppress(OSError):  # a folder that still holds something
                     entry.rmdir() if entry.is_dir() else entry.unlink()
 
+    def download_appended(self, file: Path) -> None:
+        part = parts.of(file)[-1]
+        while True:
+            if not _is_full(part) and (content := self._buckets.get(part)) is not None:
+                _save(part, content)
+            if not _is_full(part):
+                return
+            part = parts.after(part, part.stat().st_size)
+
     def remove(self, path: Path) -> None:
-        for file in sorted(self._listing(path), key=lambda file: file.name != _MARKER):
-            self._delete(file)
+        kind = fs.FileType.Directory if path.is_dir() else self._buckets.info(path).type
+        if kind == fs.FileType.File:
+            self._buckets.delete(path)
+        elif kind == fs.FileType.Directory:
+            self._buckets.delete(path / _MARKER)
+            self._buckets.delete_folder(path)
+        self._stored.pop(path, None)
         super().remove(path)
 
     def prepare(self, run: Path) -> None:
@@ -80,104 +117,56 @@ class ObjectStore(Store):
 
     def check_writable(self, run: Path) -> None:
         """To a listing, a bucket that is missing or read-only looks like an empty one."""
-        with self._request(run) as (filesystem, key):
-            filesystem.open_output_stream(f"{key}/.probe", compression=None).close()
-            filesystem.delete_file(f"{key}/.probe")
+        self._buckets.put(run / ".probe", b"")
+        self._buckets.delete(run / ".probe")
 
     @contextlib.contextmanager
     def lock(self, run: Path) -> Iterator[None]:
-        """Other machines see a lease: an object that is rewritten as long as the block runs."""
-        lease, is_over = run / _LEASE_FILE, threading.Event()
-
-        def renew() -> None:
-            self._put(lease, secrets.token_hex(8).encode())
-
-        def keep_renewing() -> None:
-            while not is_over.wait(_LEASE_LAPSES_S / 4):
-                with contextlib.suppress(InputError):  # an outage shows in the run's own writes
-                    renew()
-
         run.mkdir(parents=True, exist_ok=True)
-        with super().lock(run):
-            if (seen := self._get(lease)) is not None:  # watched, since clocks may differ
-                time.sleep(_LEASE_LAPSES_S)
-                if self._get(lease) not in (None, seen):
-                    raise InputError(f"{self.name_of(run)} is being trained by another process.")
-            renew()
-            renewing = threading.Thread(target=keep_renewing, daemon=True)
-            renewing.start()
-            try:
-                yield
-            finally:
-                is_over.set()
-                renewing.join()
-                self._delete(lease)
+        with super().lock(run), Lease(self._buckets, run).held():
+            yield
 
     def is_locked(self, run_or_trial: Path) -> bool:
         is_trial = run_or_trial.parent.name == "trials"
-        lease = self._info((run_or_trial.parents[1] if is_trial else run_or_trial) / _LEASE_FILE)
-        return bool(lease.is_file and time.time() - lease.mtime_ns / 1e9 < 3 * _LEASE_LAPSES_S)
+        return Lease(self._buckets, run_or_trial.parents[1] if is_trial else run_or_trial).is_held()
 
-    def _update(self, file: Path, info: fs.FileInfo) -> bool:
-        """Download a file unless the copy is current. Returns whether the bucket still has it."""
-        own = file.stat() if file.is_file() else None
-        if own and (own.st_size, own.st_mtime_ns) == (info.size, info.mtime_ns):
-            return True
-        if (content := self._get(file)) is None:
-            return False  # a live trial has pruned it
-        with atomic.new_file(file) as draft:
-            draft.write_bytes(content)
-        if time.time() - info.mtime_ns / 1e9 > _SETTLED_S:
-            os.utime(file, ns=(info.mtime_ns, info.mtime_ns))
-        return True
+    def check_usable(self) -> None:
+        self._buckets.retries.check()
+
+    def hurry(self) -> None:
+        self._buckets.retries.is_hurried = True
+
+    def _is_needed(self, file: Path) -> bool:
+        if ".tfevents." in file.name:
+            return self._role == "trial"  # which may have to replace them
+        return file.suffix != ".safetensors"
 
     def _listing(self, path: Path) -> dict[Path, fs.FileInfo]:
         """The file at `path`, or the files below it."""
-        with self._request(path) as (filesystem, key):
-            selector = fs.FileSelector(key, allow_not_found=True, recursive=True)
-            found = filesystem.get_file_info(selector)
-        if not found and (single := self._info(path)).is_file:
+        found = self._buckets.files(path, recursive=True)
+        if not found and (single := self._buckets.info(path)).is_file:
             return {path: single}
-        names = {info.path.removeprefix(f"{key}/"): info for info in found if info.is_file}
-        return {
-            path / name: info
-            for name, info in names.items()
-            if not _LOCAL_ONLY.search(name) and not name.startswith("/")
-        }
+        return {f: i for f, i in found.items() if not _LOCAL_ONLY.search(str(f.relative_to(path)))}
 
-    def _info(self, path: Path) -> fs.FileInfo:
-        with self._request(path) as (filesystem, key):
-            return filesystem.get_file_info(key)
 
-    def _get(self, file: Path) -> bytes | None:
-        with (
-            self._request(file) as (filesystem, key),
-            contextlib.suppress(FileNotFoundError),
-            filesystem.open_input_stream(key, compression=None) as stream,
-        ):
-            return bytes(stream.read())
-        return None
+def _markers_last(files: list[Path]) -> tuple[list[Path], list[Path]]:
+    return [f for f in files if f.name != _MARKER], [f for f in files if f.name == _MARKER]
 
-    def _put(self, file: Path, content: bytes) -> None:
-        with (
-            self._request(file) as (filesystem, key),
-            filesystem.open_output_stream(key, compression=None) as stream,
-        ):
-            stream.write(content)
 
-    def _delete(self, file: Path) -> None:
-        with self._request(file) as (filesystem, key), contextlib.suppress(FileNotFoundError):
-            filesystem.delete_file(key)
+def _save(file: Path, content: bytes, info: fs.FileInfo | None = None) -> None:
+    with atomic.new_file(file) as draft:
+        draft.write_bytes(content)
+    if info and time.time() - info.mtime_ns / 1e9 > _SETTLED_S:
+        os.utime(file, ns=(info.mtime_ns, info.mtime_ns))
 
-    @contextlib.contextmanager
-    def _request(self, path: Path) -> Iterator[tuple[fs.FileSystem, str]]:
-        """Yield the file system and the key of `path`. Every request to a bucket is made in it."""
-        key = path.relative_to(self._root)
-        try:
-            yield filesystems.connect(self._scheme, key.parts[0]), str(key)
-        except (OSError, ValueError) as error:
-            cause = filesystems.cause_of(error)
-            raise InputError(f"Cannot use {self.name_of(path)}: {cause}") from None
+
+def _is_current(file: Path, info: fs.FileInfo) -> bool:
+    own = file.stat() if file.is_file() else None
+    return own is not None and (own.st_size, own.st_mtime_ns) == (info.size, info.mtime_ns)
+
+
+def _is_full(part: Path) -> bool:
+    return part.exists() and part.stat().st_size >= parts.FULL_BYTES
 
 
 def _is_complete(file: Path, top: Path, listing: dict[Path, fs.FileInfo]) -> bool:

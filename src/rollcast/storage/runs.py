@@ -15,8 +15,9 @@ from rollcast.storage import atomic, locks
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint, read_progress
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, SWEEP, TRIAL, NewerFormat
 from rollcast.storage.history import History
-from rollcast.storage.locations import Location, PathOrUrl, Role, locate
+from rollcast.storage.locations import Location, PathOrUrl, locate
 from rollcast.storage.records import TrialRecord
+from rollcast.storage.store import Role
 
 _EVENT_FILES = "events.out.tfevents.*"  # TensorBoard's
 
@@ -46,6 +47,13 @@ class TrialFolder(Location):
         with locks.acquire(self.path, patience_s=30, name=str(self)):
             self.refresh()
             yield
+
+    def catch_up(self, with_videos: bool) -> None:
+        """Like `refresh` but cheaper, for a trial that has only trained on since the last one."""
+        (self / "checkpoints").refresh()
+        if with_videos:
+            (self / "videos").refresh()
+        self.store.download_appended(self.history.path)
 
     def record(self) -> TrialRecord:
         document = TRIAL.read(self)
@@ -118,8 +126,7 @@ class TrialFolder(Location):
         """Save it after the metrics that lead up to it, and remove the checkpoints it outdates."""
         folder = self / "checkpoints" / f"{checkpoint.progress['iterations']:06d}"
         self.history.sync()
-        for metrics in (self.history.path, *self.path.glob(_EVENT_FILES)):
-            self.store.upload(metrics)
+        self.store.upload_appended([self.history.last_part, *self.path.glob(_EVENT_FILES)])
         if folder.path.exists() and folder not in self.checkpoints():
             folder.path.rename(folder.path.with_suffix(f".damaged-{secrets.token_hex(2)}"))
         checkpoint.write(folder)
@@ -164,7 +171,9 @@ class StopRequest:
     def set(self, in_signal_handler: bool = False) -> None:
         """A signal handler must not wait for the network, so it needs a second call to follow."""
         self._file.path.touch()
-        if not in_signal_handler:
+        if in_signal_handler:
+            self._file.store.hurry()
+        else:
             self._file.store.upload(self._file.path)
 
     def clear(self) -> None:
@@ -213,8 +222,9 @@ class RunFolder(Location):
     @contextlib.contextmanager
     def taken_over(cls, location: PathOrUrl) -> Iterator["RunFolder"]:
         """Lock a run and only then read it, as its last driver may write until the lock is free."""
-        with cls.at(cls.open(location), "driver").lock():
-            yield cls.open(location, "driver")
+        run = cls.at(cls.open(location), "driver")
+        with run.lock():
+            yield cls.open(run)
 
     def check_free(self) -> None:
         """Refuse a place where no new run can be created."""

@@ -1,9 +1,14 @@
 """Where runs are kept. This is the local form, on which the object store builds."""
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from rollcast.storage import atomic, locks
+
+Role = Literal["driver", "trial", "reader"]
+"""Each role has its own working copy of a bucket, so that none disturbs another's files."""
 
 
 class Store:
@@ -37,6 +42,12 @@ class Store:
     def download(self, path: Path) -> None:
         """Let this process see what other machines have written to a file or a folder."""
 
+    def upload_appended(self, files: Sequence[Path]) -> None:
+        """Like `upload` for files that only grow, at a cost that does not depend on their size."""
+
+    def download_appended(self, file: Path) -> None:
+        """Like `download`, for a file that has only grown since it was last downloaded."""
+
     def remove(self, path: Path) -> None:
         if path.is_dir():
             atomic.remove_folder(path)
@@ -55,3 +66,9 @@ class Store:
 
     def is_locked(self, run_or_trial: Path) -> bool:
         return locks.is_held(run_or_trial)
+
+    def check_usable(self) -> None:
+        """Raise if the lock has been lost, or if an outage has lasted too long."""
+
+    def hurry(self) -> None:
+        """Stop waiting long for an outage to end. A signal handler may call this."""

@@ -116,6 +116,7 @@ class SweepController:
         self._set_status(self.trials[trial_id], "RUNNING")
 
     def on_result(self, trial_id: str, result: TrialResult) -> None:
+        self.run.store.check_usable()
         trial = self.trials[trial_id]
         trial.score = result.score
         is_due = time.monotonic() - self._refreshed_at.get(trial_id, 0) > _REFRESH_INTERVAL_S
@@ -130,7 +131,8 @@ class SweepController:
             self._set_status(trial, "PAUSED")
         elif result.milestones:
             self.run.trial(trial_id).write(trial)
-        if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
+        interval_s = max(_SAVE_INTERVAL_S, self.run.store.poll_interval_s)
+        if time.monotonic() - self._saved_at >= interval_s:
             self._save_ranking()
 
     def _should_stop(self, trial: TrialRecord, milestones: list[int]) -> bool:
@@ -156,6 +158,7 @@ class SweepController:
         """`is_loss` means that a process died, so the trial may restart from its checkpoint."""
         trial, limit = self.trials[trial_id], self.spec.experiment.max_failures
         self._refresh(trial_id)
+        del self._refreshed_at[trial_id]
         # A signal that reaches Ray's own processes kills trials, which is not their fault.
         if self.is_interrupted:
             self._set_status(trial, "PAUSED")
@@ -171,8 +174,12 @@ class SweepController:
             self._set_status(trial, "ERROR", error=cause + note)
 
     def _refresh(self, trial_id: str) -> None:
+        folder = self.run.trial(trial_id)
+        if trial_id in self._refreshed_at:
+            folder.catch_up(self.spec.logs_videos)
+        else:  # a trial that starts, or restarts, may cut its history back
+            folder.refresh()
         self._refreshed_at[trial_id] = time.monotonic()
-        self.run.trial(trial_id).refresh()
 
     def finish(self) -> None:
         """Save the trials' statuses and the ranking, whether the run ended or was interrupted."""
@@ -183,6 +190,8 @@ class SweepController:
         if self.spec.is_sweep and (winner := self.ranking().winner):
             best = self.spec.trial_spec_of(winner.trials[0]).as_dict()
             (self.run / BEST_FILE).write_text(yaml_io.dumps(best))
+        for folder in self.run.trials():
+            folder.history.join_parts()
 
     def ranking(self) -> Ranking:
         return Ranking.of(self.trials.values(), self.spec)
