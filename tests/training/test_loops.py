@@ -200,7 +200,8 @@ def test_a_gpu_takes_the_cpus_step(changes):
     results = []
     for device in ("cpu", "cuda"):
         updater, rollout = learning(device=device, **changes)
-        updater.learn(rollout, 0, rng())
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            updater.learn(rollout, 0, rng())
         results.append(updater.optimizer.weights.cpu())
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
