@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.callbacks.utils import make_callback
-from ray.rllib.utils import force_list
 
 from rollcast.errors import InputError
 
@@ -38,8 +36,8 @@ def check(callback_class: Any) -> None:
             raise refuse(name)
 
 
-def build(config: AlgorithmConfig) -> list[RLlibCallback]:
-    return [callback_class() for callback_class in force_list(config.callbacks_class)]
+def build(config: Any) -> list[RLlibCallback]:
+    return [callback_class() for callback_class in config.callback_classes()]
 
 
 def fire(algorithm: Any, event: str, **arguments: Any) -> None:

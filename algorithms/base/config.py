@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 import gymnasium as gym
@@ -14,8 +15,9 @@ from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 from rollcast.algorithms.base import callbacks
 from rollcast.algorithms.base.env_runner import ColumnEnvRunner
 from rollcast.algorithms.base.learner import RollcastLearner
+from rollcast.errors import InputError, notices
 from rollcast.preprocessing import spaces
-from rollcast.settings import spellings
+from rollcast.settings import references, rllib_keys, rllib_model, spellings
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.base import UnknownSettings
 
@@ -25,8 +27,16 @@ if TYPE_CHECKING:
 # Keys whose attribute has another name.
 _ATTRIBUTES = {"lambda": "lambda_", "framework": "framework_str", "callbacks": "callbacks_class"}
 _KEYS = {attribute: key for key, attribute in _ATTRIBUTES.items()}
-# These defaults of RLlib's `DefaultModelConfig` differ from Rollcast's, so they are passed on.
-_RLLIB_DEFAULTS_TO_KEEP = ("fcnet_hiddens", "vf_share_layers", "free_log_std")
+_INTERNAL = ("_is_frozen", "_is_atari", "_train_batch_size_per_learner", "algo_class")
+# RLlib's keys that mean nothing here while they have this value.
+_WITHOUT_EFFECT = {
+    "num_gpus": 0,
+    "num_aggregator_actors_per_learner": 0,
+    "count_steps_by": "env_steps",
+}
+# Given a name such as "PPO", Tune runs RLlib's algorithm, which would ignore Rollcast's settings.
+# It fails to import this instead, and its error quotes it.
+_NOT_BY_NAME = {"callbacks_class": "rollcast: give Tune the algorithm's class, and not its name"}
 _ADDED_BY_TUNE = (TRIAL_INFO, STDOUT_FILE, STDERR_FILE)
 SettingsT = TypeVar("SettingsT", bound=AlgorithmSettings)
 
@@ -35,12 +45,22 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
     """Each setting is an attribute. An unknown name is refused at once; values are checked when
     the algorithm is built, since until then they may be Tune search spaces."""
 
+    rllib_values: dict[str, Any]
+    """The keys that the settings pass on to one of RLlib's own algorithms."""
+    execution_values: dict[str, Any]
+    """The keys that only steer RLlib's own workers, such as `log_level`."""
+    python_path: list[str]
+    callback_references: list[str]
+    """The `callbacks` that were given by name, which unlike classes are saved with the settings."""
+
     def __init__(self, algo_class: type["RollcastAlgorithm[SettingsT]"]) -> None:
         super().__init__(algo_class)
         self.log_sys_usage = self.restart_failed_env_runners = False
         schema, unset = algo_class.settings_class, dict.fromkeys(self._aliases)
         for key, value in (schema.fixed | unset | schema.defaults()).items():
-            setattr(self, _ATTRIBUTES.get(key, key), value)
+            if key != "callbacks":
+                setattr(self, _ATTRIBUTES.get(key, key), value)
+        self.rllib_values, self.execution_values, self.callback_references = {}, {}, []
         self.__dict__["_guarded"] = True
 
     @property
@@ -65,8 +85,13 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         """Return a copy that has these settings and keeps this config's callbacks."""
         config = self.copy(copy_frozen=False)
         for key, value in (dict.fromkeys(self._aliases) | settings.as_dict()).items():
-            setattr(config, key, value)
+            if key != "callbacks" or value:
+                setattr(config, key, value)
         return config
+
+    def callback_classes(self) -> list[Any]:
+        named = [references.load(each, self.python_path) for each in self.callback_references]
+        return [*force_list(self.callbacks_class), *named]
 
     def unseeded(self) -> Self:
         """Return a copy with no seed, since RLlib's constructors would seed torch globally."""
@@ -75,24 +100,50 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         return config
 
     def __setattr__(self, name: str, value: Any) -> None:
-        name = _ATTRIBUTES.get(name, name)
-        if "_guarded" in self.__dict__ and not self._is_allowed(name, value):
-            if name.startswith("callbacks_on_"):
-                raise callbacks.refuse(name.removeprefix("callbacks_"))
-            raise UnknownSettings([name.lstrip("_")], self.algorithm.settings_class.names())
-        super().__setattr__(name, value)
-        for alias in self._aliases if "_guarded" in self.__dict__ else ():
-            if self.algorithm.settings_class.own_spelling(alias) == name:  # the last spelling wins
-                super().__setattr__(alias, None)
-
-    def _is_allowed(self, name: str, value: object) -> bool:
-        key, schema = _KEYS.get(name, name), self.algorithm.settings_class
-        if key in schema.fixed:
+        if "_guarded" not in self.__dict__ or name in (*_INTERNAL, *callbacks.CONFIG_KEYS):
+            super().__setattr__(_ATTRIBUTES.get(name, name), value)
+            return
+        key, schema = self._own_name(_KEYS.get(name, name)), self.algorithm.settings_class
+        if key == "callbacks":
+            self.callbacks(value)
+        elif key in (*schema.names(), *self._aliases):
+            super().__setattr__(_ATTRIBUTES.get(key, key), value)
+            for alias in self._aliases:
+                if schema.own_spelling(alias) == key:  # the last spelling wins
+                    super().__setattr__(alias, None)
+        elif schema.accepts(key):
+            self._keep_in("rllib_values", key, value)
+        elif key in schema.fixed:
             spellings.check_fixed(key, value, schema.fixed)
-            return True
-        internal = ("_is_frozen", "_train_batch_size_per_learner", "algo_class")
-        known = (*schema.names(), *self._aliases, *internal)
-        return key in known or name in callbacks.CONFIG_KEYS
+        elif key in (*rllib_keys.EXECUTION_ONLY, "clip_actions"):
+            self._keep_in("execution_values", key, value)
+        elif key.startswith("callbacks_on_"):
+            raise callbacks.refuse(key.removeprefix("callbacks_"))
+        elif key == "num_gpus" and value:
+            raise InputError("`num_gpus` is of RLlib's old API stack. Set `num_gpus_per_learner`.")
+        elif (key, value) not in _WITHOUT_EFFECT.items():
+            raise UnknownSettings([key.lstrip("_")], schema.known_keys())
+
+    def _own_name(self, key: str) -> str:
+        """Return the present name of a key that RLlib has renamed, or keeps under `_key`."""
+        schema = self.algorithm.settings_class
+        names = (key, key.lstrip("_"), rllib_keys.RENAMED.get(key, key))
+        return next((n for n in names if schema.accepts(n) or n in schema.fixed), key)
+
+    def _keep_in(self, group: str, key: str, value: Any) -> None:
+        super().__setattr__(group, {**getattr(self, group), key: value})
+        for attribute in self.__dict__.keys() & {key, f"_{key}"}:  # so that it can be read back
+            self.__dict__[attribute] = value
+
+    def callbacks(self, callbacks_class: Any = NotProvided, **functions: Any) -> Self:
+        """Also takes `hooks.py:MyCallbacks` in place of a class."""
+        if callbacks_class is not NotProvided:
+            given = force_list(callbacks_class)
+            named = [each for each in given if isinstance(each, str)]
+            super().__setattr__("callback_references", named)
+            if named or not given:
+                callbacks_class = [each for each in given if each not in named] or None
+        return super().callbacks(callbacks_class, **functions)
 
     def _set(self, **settings: Any) -> Self:
         for key, value in settings.items():
@@ -124,26 +175,46 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         return RollcastLearner
 
     def validate(self) -> None:
-        self.settings()
-        for callback_class in force_list(self.callbacks_class):
+        if self.settings().runs_on_rllib:
+            return
+        for callback_class in self.callback_classes():
             callbacks.check(callback_class)
+        if self.execution_values:
+            _tell_of_ignored_keys(*self.execution_values)
 
     def update_from_dict(self, config_dict: dict[str, Any]) -> Self:
-        return self._set(**{k: v for k, v in config_dict.items() if k not in _ADDED_BY_TUNE})
+        given = {k: v for k, v in config_dict.items() if k not in _ADDED_BY_TUNE}
+        return self._set(**{k: v for k, v in given.items() if (k, v) not in _NOT_BY_NAME.items()})
 
     def to_dict(self) -> dict[str, Any]:
         """Return only the keys that can be set, since Tune sends this with every result."""
         hooks = {_KEYS.get(name, name): getattr(self, name) for name in callbacks.CONFIG_KEYS}
-        return copy.deepcopy(self._values()) | {k: v for k, v in hooks.items() if v is not None}
+        if self.callback_references:
+            hooks["callbacks"] = [*force_list(self.callbacks_class), *self.callback_references]
+        given = {key: value for key, value in hooks.items() if value is not None}
+        return copy.deepcopy(self._values() | self.execution_values) | given | _NOT_BY_NAME
 
     def _values(self) -> dict[str, Any]:
         names = self.algorithm.settings_class.names()
         aliases = [alias for alias in self._aliases if self._given(alias) is not None]
-        return {key: self._given(key) for key in names + aliases}
+        values = {key: self._given(key) for key in names + aliases}
+        return values | self.rllib_defaults() | self.rllib_values
+
+    def rllib_defaults(self) -> dict[str, Any]:
+        """Return the module and the learner that a subclass of the config names."""
+        found = {}
+        for key in ("rl_module_spec", "learner_class"):
+            method = f"get_default_{key}"
+            if getattr(type(self), method) is not getattr(RollcastConfig, method):
+                if not self.algorithm.settings_class.accepts(key):
+                    raise InputError(f"{self.algorithm.__name__} would never call `{method}`.")
+                found[key] = getattr(self, method)()
+        return found
 
     def _given(self, key: str) -> Any:
         # RLlib's property of this name works out a value if there is none.
         hidden = {"train_batch_size_per_learner": "_train_batch_size_per_learner"}
+        hidden["callbacks"] = "callback_references"
         return getattr(self, (_ATTRIBUTES | hidden).get(key, key))
 
     def get_state(self) -> dict[str, Any]:
@@ -152,6 +223,12 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Any:
         return state["algo_class"].get_default_config().update_from_dict(state)
+
+
+@functools.cache
+def _tell_of_ignored_keys(*keys: str) -> None:
+    listed = ", ".join(f"`{key}`" for key in keys)
+    notices.warning("Left out, as they only steer RLlib's execution: %s.", listed)
 
 
 class SamplingConfig(RollcastConfig[Any]):
@@ -163,12 +240,8 @@ class SamplingConfig(RollcastConfig[Any]):
 
     def rl_module(self, *, model_config: Any = NotProvided, **others: Any) -> Self:
         if isinstance(model_config, DefaultModelConfig):
-            stock = dataclasses.asdict(DefaultModelConfig())
-            model_config = {
-                key: value
-                for key, value in dataclasses.asdict(model_config).items()
-                if value != stock[key] or key in _RLLIB_DEFAULTS_TO_KEEP
-            }
+            both = map(dataclasses.asdict, (model_config, DefaultModelConfig()))
+            model_config = rllib_model.from_default_model_config(*both)
         return super().rl_module(model_config=model_config, **others)
 
     @property

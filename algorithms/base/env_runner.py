@@ -12,7 +12,7 @@ from rollcast import seeding
 from rollcast.algorithms.base.rl_module import ActorCriticModule
 from rollcast.envs.factory import make_vector_env
 from rollcast.envs.recipe import EnvRecipe
-from rollcast.nn.runtime import choose_device
+from rollcast.nn.runtime import choose_device, deterministic_kernels
 from rollcast.nn.weights import write_weights
 from rollcast.policy.actor import Actor
 from rollcast.preprocessing.spec import PolicySpec
@@ -34,6 +34,8 @@ class StreamPosition(NamedTuple):
 
 
 class ColumnEnvRunner(EnvRunner):
+    config: "RollcastConfig[Any]"
+
     def __init__(
         self,
         *,
@@ -52,6 +54,8 @@ class ColumnEnvRunner(EnvRunner):
         settings, spec = self._settings, self._spec
         self.worker_index = worker_index
         device = choose_device(settings.num_gpus_per_env_runner, "num_gpus_per_env_runner")
+        # From the config, since an algorithm's `sampling()` may leave the learners' keys out.
+        self._is_deterministic = device.type == "cuda" and self.config.settings().deterministic_cuda
         with self._own_generators(position.seed, position.iteration):
             build_network = network_builder(spec, settings.run_seed)
             module: Any = ActorCriticModule.spec(spec, build_network).build()
@@ -72,7 +76,10 @@ class ColumnEnvRunner(EnvRunner):
         collector.actor.set_observation_stats(request.observation_stats)
         position = (self.worker_index, request.iteration, request.at_random)
         rng = seeding.generator(request.seed, seeding.Stream.ACTIONS, *position)
-        with self._own_generators(request.seed, request.iteration):
+        with (
+            self._own_generators(request.seed, request.iteration),
+            deterministic_kernels(self._is_deterministic),
+        ):
             collector.follow_level(request.curriculum_level)
             return collector.collect(request.steps, rng, request.at_random, request.keeps_raw)
 

@@ -23,6 +23,14 @@ class Placement:
 
     @classmethod
     def of(cls, settings: AlgorithmSettings) -> "Placement":
+        if settings.runs_on_rllib:
+            config = settings.rllib_config()
+            request = config.algo_class.default_resource_request(config)
+            bundles = [{"CPU": 0, "GPU": 0, **each} for each in request.bundles]
+            if request.head_bundle_is_empty:
+                bundles.insert(0, {"CPU": 0, "GPU": 0})
+            first_learner = len(bundles) - settings.num_learners
+            return cls(bundles[0], bundles[1:first_learner], bundles[first_learner:])
         acting = settings if isinstance(settings, RunnerSettings) else RunnerSettings()
         runner = {"CPU": acting.num_cpus_per_env_runner, "GPU": acting.num_gpus_per_env_runner}
         learner = {"CPU": settings.num_cpus_per_learner, "GPU": settings.num_gpus_per_learner}

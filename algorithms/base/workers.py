@@ -141,13 +141,13 @@ def prepare_cluster(settings: AlgorithmSettings) -> tuple[Placement, Iterable[in
     """Start or join a Ray if the workers need one. Returns their placement and bundle indices."""
     placement = Placement.of(settings)
     if placement.runners or placement.learners:
-        _ensure_cluster(placement)
-        for module in references.loaded_files():
-            ray.cloudpickle.register_pickle_by_value(module)
+        ensure_cluster(placement)
     return placement, *bundle_indices(placement)
 
 
-def _ensure_cluster(placement: Placement) -> None:
+def ensure_cluster(placement: Placement) -> None:
+    for module in references.loaded_files():
+        ray.cloudpickle.register_pickle_by_value(module)
     if not ray.is_initialized():
         if address := os.environ.get("RAY_ADDRESS"):
             cluster.connect(address)

@@ -1,16 +1,23 @@
 """The settings that PPO adds to those of the on-policy loop."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from rollcast.algorithms.on_policy.settings import OnPolicySettings
+from rollcast.algorithms.ppo.rllib_keys import RLLIB_ONLY
+from rollcast.algorithms.stock.settings import CODE_KEYS
+from rollcast.settings.algorithm import KeyPaths
 from rollcast.settings.base import NonNegative, Number, Positive
 from rollcast.settings.schedules import Schedule, ScheduleOrOff
 
 
 class PPOSettings(OnPolicySettings):
+    model_config = ConfigDict(extra="allow")  # for the keys in `RLLIB_ONLY`
+    code_keys: ClassVar[KeyPaths] = (*OnPolicySettings.code_keys, *CODE_KEYS)
+    rllib_config_builder: ClassVar[str] = "rollcast.algorithms.ppo.on_rllib:config_of"
+
     clip_param: ScheduleOrOff = 0.2
     """Clip the probability ratio to within this of 1. Takes a schedule, or null for no clipping."""
     dual_clip: Annotated[Number, Field(gt=1)] | None = None
@@ -30,7 +37,8 @@ class PPOSettings(OnPolicySettings):
     vf_clip_param: Positive | None = None
     """As in RLlib, a cap on each step's value loss. A step above it gives no gradient."""
     use_kl_loss: bool = False
-    """Add a penalty on the KL from the old policy, with a weight that adapts."""
+    """Add a penalty on the KL from the old policy, with a weight that adapts. Giving `kl_coeff`
+    or `kl_target` turns it on."""
     kl_coeff: NonNegative = 0.2
     """The initial weight of the KL penalty."""
     kl_target: Positive = 0.01
@@ -38,9 +46,35 @@ class PPOSettings(OnPolicySettings):
     target_kl: Positive | None = None
     """Skip the remaining epochs once an epoch's mean KL from the old policy exceeds this."""
 
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [*cls.names(), *RLLIB_ONLY]
+
+    @classmethod
+    def accepts(cls, key: str) -> bool:
+        return key in RLLIB_ONLY or super().accepts(key)
+
+    @classmethod
+    def needs_rllib(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Return those of `values` that only RLlib's own PPO can act on."""
+        return {k: v for k, v in values.items() if k in RLLIB_ONLY and v != RLLIB_ONLY[k]}
+
+    @classmethod
+    def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
+        own = {key: value for key, value in values.items() if key not in RLLIB_ONLY}
+        if own.get("kl_coeff", "kl_target" in own):
+            own.setdefault("use_kl_loss", True)  # as it is in RLlib
+        return super().resolve_aliases(own) | cls.needs_rllib(values)
+
+    def resolved(self, run_length: int | None = None) -> Self:
+        if self.env is None and "env_runner_cls" in self.rllib_values:  # it needs no env of ours
+            with_env = self.model_copy(update={"env": ""}).resolved(run_length)
+            return with_env.model_copy(update={"env": None})
+        return super().resolved(run_length)
+
     @property
     def updates_to_repay_compiling(self) -> float:
-        if self.model.custom_encoder:
+        if self.model.custom_encoder or self.runs_on_rllib:
             return math.inf
         return (200_000 if self.model.is_recurrent else 40_000) + (60_000 if self.curiosity else 0)
 
@@ -52,6 +86,6 @@ class PPOSettings(OnPolicySettings):
         if self.ewma_decay and not has_trust_region:
             raise ValueError("`ewma_decay` has no effect without `clip_param` or `use_kl_loss`.")
         for name in ("kl_coeff", "kl_target"):
-            if not self.use_kl_loss and not self.is_default(name):
+            if not self.use_kl_loss and self.kl_coeff and not self.is_default(name):
                 raise ValueError(f"`{name}` has no effect without `use_kl_loss`.")
         return self

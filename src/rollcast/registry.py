@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rollcast.algorithms.description import AlgorithmDescription
+    from rollcast.algorithms.stock.description import StockDescription
 
 # What `run` can name in an experiment, and the package that holds its `description.py`.
 BUILT_IN = {
@@ -13,11 +14,18 @@ BUILT_IN = {
     "ForwardDynamics": "rollcast.algorithms.dynamics",
 }
 DEFAULT = "PPO"
+_STOCK = "rollcast.algorithms.stock.description:DESCRIPTION"
 
 
 def describe(name: str) -> "AlgorithmDescription":
     """Return a built-in algorithm's description. This imports neither Ray nor torch."""
     found: AlgorithmDescription = pkgutil.resolve_name(f"{BUILT_IN[name]}.description:DESCRIPTION")
+    return found
+
+
+def describe_stock() -> "StockDescription":
+    """Return the description that all of RLlib's own algorithms share."""
+    found: StockDescription = pkgutil.resolve_name(_STOCK)
     return found
 
 
@@ -38,4 +46,4 @@ def describe_run(run: str, has_data: bool) -> "AlgorithmDescription":
 
 def describe_policy(kind: str) -> "AlgorithmDescription":
     """Find the description that can open a saved policy of this kind, or raise KeyError."""
-    return {each.policy_kind: each for each in reversed(descriptions())}[kind]
+    return {each.policy_kind: each for each in [*reversed(descriptions()), describe_stock()]}[kind]

@@ -19,7 +19,7 @@ from rollcast.settings import yaml_io
         ("train cartpole stop.env_step=1", "Did you mean `env_steps`"),
         ("train cartpole confg.lr=1", "Did you mean `config`"),
         ("train cartpole config.num_epochs=many", "should be a valid integer, not 'many'"),
-        ("train cartpole config.callbacks=mine", "`config.callbacks` is not a supported"),
+        ("train cartpole config.callbacks=mine", "`mine` should be like `my_file.py:Name`"),
         ("train cartpole config.env=Acrobot-v1", "belongs at the top"),
         ("train cartpole stop=null", "`stop` is required"),
         ("train cartpole stop.env_steps=null stop.iterations=3", "has no length"),

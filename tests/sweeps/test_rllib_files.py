@@ -35,6 +35,7 @@ def test_what_a_file_leaves_out_is_as_in_the_installed_rllib(dry_run):
         "num_cpus_per_learner",
         "num_cpus_for_main_process",
         "gym_env_vectorize_mode",
+        "callbacks",
         "sample_timeout_s",
         "max_num_env_runner_restarts",
     }
@@ -147,7 +148,7 @@ def test_stop_metrics(dry_run, metric, interval, key):
         ({"min_time_s_per_iteration": 9}, {"stop": {"training_iteration": 2}}, "longer than one"),
         ({}, {"stop": {"episodes_total": 9}}, "`stop.episodes_total`"),
         ({}, {"stop": {"evaluation/episode_reward_mean": 9}}, "`evaluation_interval` is off"),
-        ({}, {"run": "SAC"}, "`run: SAC`"),
+        ({}, {"run": "A3C"}, "`run: A3C`"),
         ({}, {"restore": "x"}, "`restore`"),
     ],
 )

@@ -163,6 +163,12 @@ def play(
 
 
 def _play_to_the_end(policy: Policy, running: list[EnvEpisode], target: float | None) -> None:
+    if not policy.acts_in_batches:
+        for env_episode in running:
+            own = policy.start_episode(target)
+            while not env_episode.is_over:
+                env_episode.step(env_episode.action_from(own))
+        return
     actor, space = policy.actor, policy.action_space
     state = actor.initial_state(len(running), target)
     while running:

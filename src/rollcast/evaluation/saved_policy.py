@@ -1,14 +1,12 @@
 """Play a saved policy in the env that it was evaluated in during training."""
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rollcast import registry, seeding
 from rollcast.data import writers
@@ -17,14 +15,14 @@ from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.errors import InputError
 from rollcast.evaluation import video
 from rollcast.evaluation.episodes import EnvEpisode, check_fits, own_generators, play, seed_of
+from rollcast.evaluation.recording import record
 from rollcast.nn.custom_encoder import with_code
-from rollcast.policy.policy import Policy, policy_from, read_policy
+from rollcast.policy.policy import Policy, locate_policy, policy_from, read_policy
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.settings.sections import EnvironmentSettings, EvaluationSettings
 from rollcast.storage import trees
 from rollcast.storage.locations import Location, PathOrUrl
 from rollcast.storage.relocation import Relocation
-from rollcast.storage.runs import find_policy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +45,7 @@ class PolicyEvaluator:
         env_override: str | None,
         allow_code: bool,
     ) -> "PolicyEvaluator":
-        folder = find_policy(path)
+        folder = locate_policy(path)
         document = with_code(read_policy(folder), None, allow_code)
         exploration = seeding.generator(seed, seeding.Stream.EXPLORATION)
         policy = policy_from(document, exploration).only(policy_id)
@@ -104,7 +102,14 @@ class PolicyEvaluator:
             for index in range(episodes):
                 seed = seed_of(index, self.seed, self.recipe, played)
                 env_episode = EnvEpisode(env, self.recipe, seed, spec, index)
-                yield self._record(env_episode, env, explore, random_actions, rng)
+                yield record(
+                    self.policy.start_episode(self.target_return),
+                    env_episode,
+                    env,
+                    explore,
+                    random_actions,
+                    rng,
+                )
                 played.append(env_episode)
 
         with own_generators(self.seed), contextlib.closing(self.recipe.make()) as env:
@@ -114,33 +119,6 @@ class PolicyEvaluator:
         outcomes = [episode.outcome() for episode in played]
         outcome = self._outcome(EpisodeResults(outcomes, self.recipe.settings))
         return {"policy": str(self.folder), **outcome, "acting": acting}
-
-    def _record(
-        self,
-        env_episode: EnvEpisode,
-        env: Env,
-        explore: bool,
-        random_actions: float,
-        rng: np.random.Generator,
-    ) -> writers.Recording:
-        episode, rewards = self.policy.start_episode(self.target_return), []
-        observations, actions = [copy.deepcopy(env_episode.observation)], list[Any]()
-        while not env_episode.is_over:
-            previous = actions[-1] if actions else None
-            action = env_episode.action_from(episode, explore=explore, prev_action=previous)
-            if rng.random() < random_actions:
-                action = env_episode.random_action(rng)
-            actions.append(action)
-            env_episode.step(copy.copy(action))  # an env may write to it, and reuse its observation
-            observations.append(copy.deepcopy(env_episode.observation))
-            rewards.append(env_episode.reward)
-        env_episode.features()  # checks the last observation
-        stacked, taken = (
-            concatenate(space, items, create_empty_array(space, len(items)))
-            for space, items in ((env.observation_space, observations), (env.action_space, actions))
-        )
-        terminated = env_episode.is_terminated
-        return writers.Recording(stacked, np.asarray(taken), np.array(rewards), terminated)
 
     def _outcome(self, played: EpisodeResults) -> dict[str, Any]:
         tasks = {name: played.of_task(name) for name in self.recipe.settings.task_names}

@@ -41,11 +41,11 @@ def read(file: Location, overrides: Overrides) -> dict[str, Any]:
 
 def _translation_for(entry: dict[str, Any], overrides: Overrides) -> rllib_files.Translation:
     run = overrides.get(("run",), entry.get("run", registry.DEFAULT))
-    known = {d.name: d.rllib_translation for d in registry.descriptions() if d.rllib_translation}
-    if run not in list(known):
-        names = " and ".join(known)
-        raise InputError(f"`run: {run}` is not available. RLlib's files can run {names}.")
-    translation: rllib_files.Translation = pkgutil.resolve_name(known[run])()
+    is_own = run in list(registry.BUILT_IN)
+    description = registry.describe(run) if is_own else registry.describe_stock()
+    if not description.rllib_translation:
+        raise InputError(f"RLlib has no `run: {run}`. Write the file in Rollcast's layout.")
+    translation: rllib_files.Translation = pkgutil.resolve_name(description.rllib_translation)()
     return translation
 
 

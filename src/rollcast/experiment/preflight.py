@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from rollcast import registry
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
 from rollcast.evaluation import video
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.policy.policy import read_policy
+from rollcast.settings import references
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.compiler import require_compiler
 from rollcast.settings.sections import keys_by_section
@@ -46,6 +48,13 @@ def check_videos(settings: AlgorithmSettings) -> None:
 def check(trial: TrialSpec, checkpoint: Location | None = None) -> None:
     """Build the trial's model, and load into it the `checkpoint` to resume from, or `init_from`."""
     settings = trial.settings
+    if settings.runs_on_rllib:
+        registry.describe_stock().check(settings)
+        return
+    for name in settings.callbacks:
+        from rollcast.algorithms.base import callbacks
+
+        callbacks.check(references.load(name, settings.python_path))
     if settings.compile is True and not settings.num_gpus_per_learner:
         require_compiler()
     model = trial.description.build_model(settings, EnvRecipe)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from typing import Any
 
 from rollcast.errors import InputError, notices
 from rollcast.experiment import changes as mid_run
@@ -9,7 +10,7 @@ from rollcast.experiment import preflight, resolve
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.settings import overrides as overriding
-from rollcast.settings import schedules
+from rollcast.settings import schedules, search
 from rollcast.settings.experiment import Stop
 from rollcast.settings.overrides import Overrides
 from rollcast.storage.checkpoints import Checkpoint
@@ -54,7 +55,7 @@ def resumed_spec(run: RunFolder, overrides: Overrides) -> tuple[ExperimentSpec, 
                 "Start a new run with `init_from`."
             )
     if spec.is_sweep:
-        _check_trials_stay_comparable(saved, spec)
+        _check_trials_stay_comparable(saved, spec, trial_specs[0].settings.defaults())
     else:
         spec = _without_overridden_changes(spec, overrides, trial_specs[0])
     for trial in started:
@@ -116,9 +117,18 @@ def _check_search_is_unchanged(saved: ExperimentSpec, spec: ExperimentSpec) -> N
         )
 
 
-def _check_trials_stay_comparable(saved: ExperimentSpec, spec: ExperimentSpec) -> None:
+def _with_defaults(values: Any, defaults: Any) -> Any:
+    """Fill in the settings that did not exist yet when these were saved."""
+    if not (isinstance(values, dict) and isinstance(defaults, dict)) or search.is_space(values):
+        return values
+    return defaults | {key: _with_defaults(v, defaults.get(key)) for key, v in values.items()}
+
+
+def _check_trials_stay_comparable(
+    saved: ExperimentSpec, spec: ExperimentSpec, defaults: dict[str, Any]
+) -> None:
     """Allow only changes of resources in a sweep, as old and new trials are ranked together."""
-    before, after = saved.values["config"], spec.values["config"]
+    before, after = (_with_defaults(each.values["config"], defaults) for each in (saved, spec))
     changed = [key for key in ("env", "changes") if saved.values.get(key) != spec.values.get(key)]
     changed += [
         f"config.{key}"

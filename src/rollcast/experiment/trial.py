@@ -3,7 +3,8 @@
 import contextlib
 import math
 import time
-from typing import TYPE_CHECKING, Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
@@ -12,14 +13,14 @@ from tensorboardX.record_writer import RecordWriter
 from rollcast import metrics
 from rollcast.errors import InputError, suggestion
 from rollcast.experiment.messages import TrialRequest, TrialResult
-from rollcast.experiment.trial_spec import TrialSpec, algorithm_class
+from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.history import History, Row, flatten
 from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import StopRequest, TrialFolder
 
 if TYPE_CHECKING:
-    from rollcast.algorithms.base.algorithm import RollcastAlgorithm
+    from rollcast.training.model import Progress
 
 # What Tune adds to a result about the process, which is no part of a run's history.
 _NOT_METRICS = {
@@ -35,12 +36,28 @@ _NOT_METRICS = {
 }
 
 
+class TrialAlgorithm(Protocol):
+    """What a trial needs of an algorithm. `RollcastAlgorithm` describes the methods."""
+
+    progress: "Progress"
+
+    @property
+    def iteration(self) -> int: ...
+    def train(self) -> dict[str, Any]: ...
+    def evaluate(self) -> dict[str, Any]: ...
+    def record_video(self, file: Path) -> None: ...
+    def reconfigure(self, settings: Any) -> None: ...
+    def get_state(self) -> dict[str, Any]: ...
+    def set_state(self, state: dict[str, Any]) -> None: ...
+    def init_from(self, path: str) -> None: ...
+    def inherit(self, donor: Checkpoint) -> None: ...
+    def stop(self) -> None: ...
+
+
 class Trial:
     """Trains from the folder's latest checkpoint, or from the start if it has none."""
 
-    def __init__(
-        self, request: TrialRequest, paused: "RollcastAlgorithm[Any] | None" = None
-    ) -> None:
+    def __init__(self, request: TrialRequest, paused: TrialAlgorithm | None = None) -> None:
         """`paused` is this trial's algorithm from `detach`, to reuse in place of a new one."""
         self._request = request
         self._folder = folder = request.folder
@@ -58,8 +75,7 @@ class Trial:
             progress = folder.progress()
             position = progress[self._spec.settings.clock] if progress else 0
             self._settings = settings = self._spec.settings_at(position)
-            algorithm = algorithm_class(self._spec.experiment.run, settings.python_path)
-            self.algorithm = paused or algorithm(settings.as_dict())
+            self.algorithm = paused or self._spec.build_algorithm(settings)
             workers.callback(self.algorithm.stop)
             if paused:
                 paused.reconfigure(settings)
@@ -96,7 +112,7 @@ class Trial:
         if (settings := self._spec.settings_at(before)) is not self._settings:
             self._settings = settings
             self.algorithm.reconfigure(settings)
-        result = self.algorithm.train()  # type: ignore[no-untyped-call]
+        result = self.algorithm.train()
         after = self._position
         passed = [steps for steps in self._request.milestones if before < steps <= after]
         is_scored = bool(passed) or self._is_finished()
@@ -120,7 +136,7 @@ class Trial:
             self._save()
         return passed
 
-    def detach(self) -> "RollcastAlgorithm[Any]":
+    def detach(self) -> TrialAlgorithm:
         """Release the trial's folder, and hand over the algorithm with its workers running."""
         self._files.close()
         return self.algorithm

@@ -16,7 +16,7 @@ from rollcast.settings.data import DataSettings
 from rollcast.settings.experiment import Experiment
 
 if TYPE_CHECKING:
-    from rollcast.algorithms.base.algorithm import RollcastAlgorithm
+    from rollcast.experiment.trial import TrialAlgorithm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,9 @@ class TrialSpec:
         settings = schema.parse(user_code.storable(settings))  # an `encoder_class` by its name
         settings = user_code.anchored(settings, folders)
         settings = description.resolve(settings, experiment.stop)
+        if settings.runs_on_rllib:
+            description = dataclasses.replace(registry.describe_stock(), settings_class=schema)
+            settings = description.resolve(settings, experiment.stop)
         phases = [(0, settings)]
 
         changes = []
@@ -66,6 +69,14 @@ class TrialSpec:
 
     def settings_at(self, position: int) -> AlgorithmSettings:
         return next(settings for start, settings in reversed(self.phases) if start <= position)
+
+    def build_algorithm(self, settings: AlgorithmSettings) -> "TrialAlgorithm":
+        if settings.runs_on_rllib:
+            return registry.describe_stock().build(settings)
+        built: TrialAlgorithm = algorithm_class(self.experiment.run, settings.python_path)(
+            settings.as_dict()
+        )
+        return built
 
     @property
     def initial_weights(self) -> str | None:
@@ -91,15 +102,29 @@ def find_algorithm(
     given = experiment.config.get("python_path")
     given = [str(folder) for folder in given] if isinstance(given, list) else []
     found = references.import_folders([experiment.run], folders)
-    return algorithm_class(experiment.run, given + found).description, found
+    algorithm = algorithm_class(experiment.run, given + found)
+    if not hasattr(algorithm, "description"):
+        return registry.describe_stock().of(algorithm), found
+    if algorithm.get_default_config().rllib_defaults():
+        raise InputError(
+            f"The config of `{experiment.run}` has its own default module or learner. In an "
+            "experiment, name them as `config.rl_module_spec` and `config.learner_class`."
+        )
+    return algorithm.description, found
 
 
-def algorithm_class(run: str, python_path: Sequence[str]) -> type["RollcastAlgorithm[Any]"]:
+def algorithm_class(run: str, python_path: Sequence[str]) -> Any:
+    """Return one of Rollcast's algorithms, one of RLlib's, or a user's subclass of either."""
+    from ray.rllib.algorithms import Algorithm
+    from ray.rllib.algorithms.registry import ALGORITHMS
+
     from rollcast.algorithms.base.algorithm import RollcastAlgorithm
 
-    names = registry.BUILT_IN
-    if run in names:
+    names = list(dict.fromkeys([*registry.BUILT_IN, *ALGORITHMS]))
+    if run in registry.BUILT_IN:
         found = pkgutil.resolve_name(registry.describe(run).algorithm_class)
+    elif run in ALGORITHMS:
+        found = ALGORITHMS[run]()[0]  # type: ignore[no-untyped-call]
     elif all(references.split(run)):
         found = references.load(run, python_path)
     else:
@@ -107,10 +132,16 @@ def algorithm_class(run: str, python_path: Sequence[str]) -> type["RollcastAlgor
             f"`run: {run}` is not an algorithm. Give {', '.join(names)} or "
             f"`my_algo.py:MyAlgo`.{suggestion(run.upper(), names) or suggestion(run, names)}"
         )
+    is_algorithm = isinstance(found, type) and issubclass(found, Algorithm)
+    is_rollcasts = is_algorithm and issubclass(found, RollcastAlgorithm)
     # A saved run is read without the user's code, which assumes one source of experience.
-    if not (isinstance(found, type) and issubclass(found, RollcastAlgorithm)) or (
-        run not in names and found.description.source == "both"
+    if not is_algorithm or (
+        is_rollcasts and run not in names and found.description.source == "both"
     ):
-        raise InputError(f"`{run}` is not a subclass of rollcast.algorithms.OnPolicyAlgorithm.")
-    found.description.check_complete()
+        raise InputError(
+            f"`{run}` is not a subclass of rollcast.algorithms.OnPolicyAlgorithm, or of one of "
+            "RLlib's algorithms."
+        )
+    if is_rollcasts:
+        found.description.check_complete()
     return found

@@ -1,11 +1,13 @@
 """Builds a user's own encoder, and imports a saved policy's only with the caller's permission."""
 
 import copy
+import pkgutil
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rollcast import registry
 from rollcast.errors import InputError
 from rollcast.nn.inputs import Inputs
 from rollcast.preprocessing.features import VECTOR
@@ -59,7 +61,12 @@ class CustomEncoder(nn.Module):
 
 
 def with_code(document: dict[str, Any], encoder: Any, allow_code: bool) -> dict[str, Any]:
-    """Return a saved policy or model with its encoder's class in place of the class's name."""
+    """Return a saved policy or model with its encoder's class in place of the class's name.
+
+    This is where code that a saved policy names is allowed or refused, RLlib's pickles included.
+    """
+    if "pickles" in document:
+        return _unpickled(document, encoder, allow_code)
     spec = copy.deepcopy(document["spec"])
     policy_spec = spec.get("reading", spec)
     named = policy_spec.get("model", {}).get("custom_encoder")
@@ -76,3 +83,15 @@ def with_code(document: dict[str, Any], encoder: Any, allow_code: bool) -> dict[
         encoder = references.load(encoder or named, policy_spec["python_path"])
     policy_spec["model"]["custom_encoder"] = encoder
     return document | {"spec": spec}
+
+
+def _unpickled(document: dict[str, Any], encoder: Any, allow_code: bool) -> dict[str, Any]:
+    if encoder is not None:
+        raise InputError("RLlib trained this policy, so `encoder` has no effect.")
+    if not allow_code:
+        raise InputError(
+            "RLlib saved this policy as pickles, and loading those can run any code. If you trust "
+            "them, allow that with `allow_code` (--allow-code)."
+        )
+    policy_class = pkgutil.resolve_name(str(registry.describe_stock().policy_class))
+    return dict(policy_class.unpickled(document))

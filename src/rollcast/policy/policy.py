@@ -25,6 +25,7 @@ from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
 from rollcast.storage.formats import POLICY
+from rollcast.storage.locations import Location, PathOrUrl, locate
 from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import find_policy
 
@@ -36,6 +37,8 @@ class Policy(abc.ABC):
 
     onnx_graph_class: ClassVar[str]
     """The `PolicyGraph` that exports it, as "module:Class"."""
+    acts_in_batches: ClassVar[bool] = True
+    """Whether its actor has a `step`. Otherwise only an `Episode` can act, on raw observations."""
 
     def __init__(self, actors: Mapping[str, BatchActor], rng: np.random.Generator) -> None:
         self._actors, self._rng = actors, rng
@@ -202,8 +205,19 @@ def check_finite_observation(observation: Array) -> None:
         raise InputError("The observation holds a NaN or an infinity.")
 
 
+def locate_policy(path: PathOrUrl) -> Location:
+    """Return the policy folder that `path` leads to, or the checkpoint if RLlib wrote it."""
+    folder = locate(path)
+    if any((folder / f"algorithm_state.{kind}").is_file() for kind in ("pkl", "msgpack")):
+        folder.refresh()
+        return folder
+    return find_policy(folder)
+
+
 def read_policy(path: str | os.PathLike[str]) -> dict[str, Any]:
-    folder = find_policy(path)
+    folder = locate_policy(path)
+    if any(folder.path.glob("algorithm_state.*")):
+        return registry.describe_stock().read_checkpoint(folder.path)
     document = POLICY.read(folder)
     return document | {"spec": Relocation(folder.path).settings(document["spec"])}
 

@@ -1,7 +1,9 @@
 """What every algorithm's settings have in common."""
 
 import abc
+import copy
 import math
+import pkgutil
 import secrets
 from typing import Any, ClassVar, Literal, Self
 
@@ -18,6 +20,7 @@ KeyPaths = tuple[tuple[str, ...], ...]  # each a key, or the keys down to one in
 class AlgorithmSettings(
     # pydantic lists the last base's fields first, and files follow that order.
     sections.DebuggingSettings,
+    sections.CallbackSettings,
     sections.EvaluationSettings,
     sections.ResourceSettings,
     sections.LearnerSettings,
@@ -35,12 +38,14 @@ class AlgorithmSettings(
     """Dicts that an `AlgorithmConfig` updates key by key, as in RLlib, and does not replace."""
     checked_on_build: ClassVar[tuple[str, ...]] = ()
     """The `training` keys that only building the model can check, so a sweep tries each value."""
-    code_keys: ClassVar[KeyPaths] = (("env",), ("model", "custom_encoder"))
-    """The settings that name the user's code."""
+    code_keys: ClassVar[KeyPaths] = (("env",), ("model", "custom_encoder"), ("callbacks",))
+    """The settings that name the user's code, with one reference or a list of them."""
     policy_keys: ClassVar[KeyPaths] = ()
     """The settings that hold the path of a saved policy."""
     consent_keys: ClassVar[KeyPaths] = ()
     """The `allow_code` settings, which allow those policies' code to be imported."""
+    rllib_config_builder: ClassVar[str]
+    """The function behind `rllib_config`, as "module:name"."""
 
     @classmethod
     def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -50,6 +55,25 @@ class AlgorithmSettings(
     def own_spelling(cls, key: str) -> str:
         """Return Rollcast's name for a key that may be one of RLlib's aliases."""
         return cls.aliases[key][0] if key in cls.aliases else key
+
+    @property
+    def rllib_values(self) -> dict[str, Any]:
+        """The keys that are no fields here, and are passed on to one of RLlib's own algorithms."""
+        return dict(self.model_extra or {})
+
+    @property
+    def runs_on_rllib(self) -> bool:
+        """Whether RLlib's own algorithm trains, with its own env runners and learners."""
+        return bool(self.rllib_values)
+
+    def rllib_config(self) -> Any:
+        """Return RLlib's `AlgorithmConfig` for settings that run on RLlib. This imports Ray."""
+        return pkgutil.resolve_name(self.rllib_config_builder)(self)
+
+    def as_dict(self) -> dict[str, Any]:
+        # pydantic would turn RLlib's dataclasses into dicts.
+        own = self.model_dump(by_alias=True, serialize_as_any=True, exclude=set(self.rllib_values))
+        return own | copy.deepcopy(self.rllib_values)
 
     @property
     @abc.abstractmethod

@@ -67,6 +67,15 @@ class Settings(pydantic.BaseModel):
         return [field.alias or name for name, field in cls.model_fields.items()]
 
     @classmethod
+    def known_keys(cls) -> list[str]:
+        """Return the keys to suggest in place of a misspelt one."""
+        return cls.names()
+
+    @classmethod
+    def accepts(cls, key: str) -> bool:
+        return key in cls.names()
+
+    @classmethod
     def group_at(cls, key: str) -> type["Settings"] | None:
         """Return the `Settings` class nested under `key`, or None for a value, list or schedule."""
         field = dict(zip(cls.names(), cls.model_fields.values(), strict=True)).get(key)
@@ -79,7 +88,7 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def check_has(cls, keys: Sequence[str], where: str = "") -> None:
         """Refuse a dotted key that the schema lacks. Below a free-form mapping, any will do."""
-        if keys[0] not in cls.names():
+        if not cls.accepts(keys[0]):
             raise InputError(UnknownSettings(keys[:1], cls.names()).at(where))
         if keys[1:] and (group := cls.group_at(keys[0])):
             group.check_has(keys[1:], _join(where, keys[0]))
@@ -112,8 +121,8 @@ class Settings(pydantic.BaseModel):
         headings = {f.alias or name for name, f in cls.model_fields.items() if f.default_factory}
         values = {k: v for k, v in values.items() if v is not None or k not in headings}
         values = cls.resolve_aliases(values)
-        known = cls.names()
-        if unknown := [key for key in values if key not in known]:
+        known = cls.known_keys()
+        if unknown := [key for key in values if key not in known and not cls.accepts(key)]:
             raise UnknownSettings(unknown, known)
         return values
 

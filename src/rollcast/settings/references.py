@@ -55,6 +55,8 @@ def name_of(value: Any) -> str:
 
 def load(reference: str, python_path: Sequence[str] = ()) -> Any:
     source, name = split(reference)
+    if not source:
+        raise InputError(f"`{reference}` should be like `my_file.py:Name` or `module:Name`.")
     return attribute(import_source(source, python_path), name, source)
 
 

@@ -119,7 +119,8 @@ class Translation(abc.ABC):
             del values["sweep"]
         config, schema = values["config"], self.settings_class
         self._translate_config(values, config)
-        self._refuse_unknown(config, [*schema.names(), *schema.aliases, *schema.fixed], "config")
+        known = [*schema.known_keys(), *schema.aliases, *schema.fixed]
+        self._refuse_unknown(config, [*known, *filter(schema.accepts, config)], "config")
         return values
 
     @abc.abstractmethod

@@ -59,8 +59,9 @@ def schedules_in(settings: Settings) -> dict[str, Schedule]:
     fields = type(settings).model_fields
     return {
         name: value
-        for name, value in settings
-        if value is not None and any(each in fields[name].metadata for each in _VALIDATORS)
+        for name, field in fields.items()
+        if any(each in field.metadata for each in _VALIDATORS)
+        if (value := getattr(settings, name)) is not None
     }
 
 

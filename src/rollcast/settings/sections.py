@@ -186,8 +186,12 @@ class LearnerSettings(Settings):
                 f"{self.num_learners} learners land on one GPU, where NCCL cannot connect them. "
                 "Ask for more than 0.5 each, or use one learner."
             )
-        if self.deterministic_cuda and not self.num_gpus_per_learner:
-            raise ValueError("`deterministic_cuda` has no effect without `num_gpus_per_learner`.")
+        uses_gpu = self.num_gpus_per_learner or getattr(self, "num_gpus_per_env_runner", 0)
+        if self.deterministic_cuda and not uses_gpu:
+            raise ValueError(
+                "`deterministic_cuda` has no effect without `num_gpus_per_learner` or "
+                "`num_gpus_per_env_runner`."
+            )
         return self
 
 
@@ -211,9 +215,9 @@ class EvaluationEnv(Settings):
     @classmethod
     def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
         # RLlib's files have to state these values, which here are the only ones.
-        return spellings.resolve_aliases(
-            values, {}, dict.fromkeys(spellings.INPUT_KEYS, "sampler") | {"explore": False}
-        )
+        greedy = dict.fromkeys(("explore", "exploration"), False)
+        fixed: dict[str, object] = {**dict.fromkeys(spellings.INPUT_KEYS, "sampler"), **greedy}
+        return spellings.resolve_aliases(values, {}, fixed)
 
     def laid_over(self, training: EnvironmentSettings) -> EnvironmentSettings:
         changes = {name: value for name, value in self if value is not None}
@@ -234,6 +238,15 @@ class EvaluationSettings(Settings):
     """The number of episodes in an evaluation, and the default for `rollcast evaluate`."""
     evaluation_config: EvaluationEnv = Field(default_factory=EvaluationEnv)
     """What evaluation changes about the env."""
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+class CallbackSettings(Settings):
+    callbacks: Annotated[Items[str], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Your `RLlibCallback` classes, each as `hooks.py:MyCallbacks` or `module:Class`."""
 
 
 class ReportingSettings(Settings):
@@ -279,6 +292,7 @@ _SECTIONS: list[tuple[str, type[Settings]]] = [
     ("learners", LearnerSettings),
     ("resources", ResourceSettings),
     ("evaluation", EvaluationSettings),
+    ("callbacks", CallbackSettings),
     ("reporting", ReportingSettings),
     ("debugging", DebuggingSettings),
     ("model", NetworkSettings),

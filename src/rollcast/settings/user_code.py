@@ -32,7 +32,11 @@ def anchored(settings: SettingsT, folders: Sequence[Path]) -> SettingsT:
 
 def storable(settings: AlgorithmSettings) -> dict[str, Any]:
     """Return the settings as plain data, with each class or function replaced by its name."""
-    return _map_references(settings, lambda r: r if isinstance(r, str) else references.name_of(r))
+    return _map_references(settings, _name_of)
+
+
+def _name_of(value: Any) -> Any:
+    return references.name_of(value) if callable(value) else value
 
 
 def named_in(settings: AlgorithmSettings) -> list[str]:
@@ -59,7 +63,9 @@ def _at(values: dict[str, Any], places: KeyPaths) -> dict[tuple[str, ...], Any]:
 def _map_references(settings: AlgorithmSettings, change: Callable[[Any], Any]) -> dict[str, Any]:
     values = settings.as_dict()
     for place, reference in _at(values, settings.code_keys).items():
-        get(values, place[:-1])[place[-1]] = change(reference)
+        is_list = isinstance(reference, list)
+        changed = list(map(change, reference)) if is_list else change(reference)
+        get(values, place[:-1])[place[-1]] = changed
     for wrapper in (*values["wrappers"], *(values["evaluation_config"]["wrappers"] or ())):
         wrapper["name"] = change(wrapper["name"])
     return values

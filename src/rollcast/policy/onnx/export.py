@@ -34,6 +34,8 @@ def export(policy: Policy, out: Path) -> dict[str, Any]:
     for package in ("onnx", "onnxscript", "onnxruntime"):
         if not importlib.util.find_spec(package):
             raise missing_extra("Export", "onnx")
+    if not hasattr(policy, "onnx_graph_class"):
+        raise InputError("RLlib trained this policy, and its connectors cannot be exported.")
     if is_url(out):
         raise InputError("--out is a URL, but the graph is written to a local or mounted folder.")
     if out.exists():

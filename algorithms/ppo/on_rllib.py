@@ -1,0 +1,130 @@
+"""PPO on RLlib's own env runners and learners, for settings that need those."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from ray.rllib.algorithms import ppo
+from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.utils import force_list
+
+from rollcast.algorithms.base.placement import Placement
+from rollcast.algorithms.base.workers import ensure_cluster
+from rollcast.algorithms.ppo.settings import PPOSettings
+from rollcast.algorithms.stock import checkpoints, config
+from rollcast.errors import InputError
+from rollcast.policy.policy import Policy
+from rollcast.settings import schedules
+from rollcast.settings.algorithm import AlgorithmSettings
+
+_SAME_MEANING = (
+    *("gamma", "lambda_", "num_epochs", "train_batch_size_per_learner", "grad_clip"),
+    *("vf_loss_coeff", "use_kl_loss", "kl_coeff", "kl_target", "normalize_actions"),
+    *("num_env_runners", "num_envs_per_env_runner", "num_cpus_per_env_runner"),
+    *("num_gpus_per_env_runner", "sample_timeout_s", "metrics_num_episodes_for_smoothing"),
+)
+_CONVERTED = (
+    *("lr", "entropy_coeff", "clip_param", "vf_clip_param", "minibatch_size", "clip_rewards"),
+    *("gym_env_vectorize_mode", "model", "normalize_observations", "observation_clip"),
+)
+_COSINE_POINTS = 65
+
+
+def config_of(settings: PPOSettings) -> ppo.PPOConfig:
+    """Return RLlib's config with the same hyperparameters, and refuse those that it lacks."""
+    _check_has_an_equivalent(settings)
+    values = {name: getattr(settings, name) for name in _SAME_MEANING}
+    mode, batch = settings.gym_env_vectorize_mode, settings.train_batch_size_per_learner
+    values |= {
+        "lr": _schedule(settings.lr),
+        "entropy_coeff": _schedule(settings.entropy_coeff),
+        "clip_param": math.inf if settings.clip_param is None else settings.clip_param,
+        "vf_clip_param": settings.vf_clip_param or math.inf,
+        "minibatch_size": settings.minibatch_size or math.ceil(batch / settings.num_minibatches),
+        "clip_rewards": settings.reward_clipping or None,
+        "gym_env_vectorize_mode": mode if mode == "async" else "sync",
+        "clip_actions": True,
+    }
+    values |= settings.rllib_values | {"model_config": _model_config(settings)}
+    result: Any = config.configured(ppo.PPOConfig(RLlibPPO), settings, values)
+    if settings.normalize_observations:
+        own, clip = result._env_to_module_connector, settings.observation_clip or math.inf
+        result.env_runners(env_to_module_connector=functools.partial(_with_filter, own, clip))
+    return result  # type: ignore[no-any-return]
+
+
+def _check_has_an_equivalent(settings: PPOSettings) -> None:
+    handled = {*_SAME_MEANING, *_CONVERTED, *AlgorithmSettings.model_fields}
+    handled -= {"bf16", "deterministic_cuda"}
+    names = [name for name in PPOSettings.model_fields if name not in handled]
+    lacking = [name for name in names if not settings.is_default(name)]
+    lacking += ["compile"] if settings.compile is True else []
+    lacking += [] if isinstance(settings.clip_param, float | None) else ["clip_param as a schedule"]
+    stock = {field.name for field in dataclasses.fields(DefaultModelConfig)}
+    model = settings.model
+    lacking += [
+        f"model.{key}" for key, _ in model if key not in stock and not model.is_default(key)
+    ]
+    if lacking:
+        raise InputError(
+            f"`{lacking[0]}` needs Rollcast's own env runners and learners, and "
+            f"`{next(iter(settings.rllib_values))}` needs RLlib's. Choose one."
+        )
+
+
+def _model_config(settings: PPOSettings) -> dict[str, Any]:
+    """A user's module gets only what the user gave. RLlib's default one gets Rollcast's sizes."""
+    model, given = settings.model, settings.rllib_values.get("model_config", {})
+    values = {key: value for key, value in model if not model.is_default(key)}
+    if "rl_module_spec" not in settings.rllib_values:
+        config.check_model_keys(given)
+        values = {"fcnet_hiddens": model.fcnet_hiddens, "max_seq_len": model.max_seq_len} | values
+    return values | dict(given)
+
+
+def _schedule(schedule: schedules.Schedule) -> Any:
+    if not isinstance(schedule, schedules.Ramp):
+        return schedule
+    count = _COSINE_POINTS if schedule.schedule == "cosine" else 2
+    steps = np.unique(np.linspace(0, schedules.end_of(schedule), count).astype(int)).tolist()
+    return [[step, schedules.value_at(schedule, step)] for step in steps]
+
+
+def _with_filter(own: Any, clip: float, env: Any, spaces: Any, device: Any) -> list[Any]:
+    return [*force_list(own and own(env, spaces, device)), MeanStdFilter(clip_by_value=clip)]
+
+
+class RLlibPPO(ppo.PPO):
+    """RLlib's PPO, with a `compute_single_action` that works."""
+
+    _policy: Policy | None = None
+
+    def setup(self, config: Any) -> None:
+        ensure_cluster(Placement({}, [], []))  # else RLlib starts one that listens to the network
+        super().setup(config)
+
+    def compute_single_action(self, *args: Any, **kwargs: Any) -> Any:
+        """See `Policy.compute_single_action`."""
+        return self._current_policy().compute_single_action(*args, **kwargs)
+
+    def step(self) -> Any:
+        self._policy = None
+        return super().step()
+
+    def set_state(self, state: Any) -> None:
+        self._policy = None
+        super().set_state(state)
+
+    def restore_from_path(self, *args: Any, **kwargs: Any) -> None:
+        self._policy = None
+        super().restore_from_path(*args, **kwargs)
+
+    def _current_policy(self) -> Policy:
+        if self._policy is None:
+            with checkpoints.written({}) as folder:
+                self.save_to_path(folder)
+                self._policy = Policy.load(folder, allow_code=True)
+        return self._policy

@@ -1,0 +1,227 @@
+"""Drives one of RLlib's own algorithms for a trial, as a Rollcast algorithm would be driven."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core import DEFAULT_MODULE_ID
+
+from rollcast import metrics
+from rollcast.algorithms.base.algorithm import recipe_of
+from rollcast.algorithms.base.placement import Placement
+from rollcast.algorithms.base.workers import ensure_cluster
+from rollcast.algorithms.stock import checkpoints
+from rollcast.algorithms.stock.config import as_input_error
+from rollcast.algorithms.stock.policy import StockPolicy
+from rollcast.envs.steps import checked_reset
+from rollcast.errors import InputError, WorkerLost, notices
+from rollcast.evaluation import video
+from rollcast.policy.policy import read_policy
+from rollcast.preprocessing import spaces
+from rollcast.settings import overrides, references, shipped, user_code
+from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.storage import trees
+from rollcast.storage.checkpoints import Checkpoint
+from rollcast.training.model import Progress, score_basis
+
+_MODULES = ("learner_group", "learner", "rl_module")
+_STEPS_TRAINED = ("learners", "__all_modules__", "num_env_steps_trained_lifetime")
+
+
+def check(settings: AlgorithmSettings) -> None:
+    config = settings.rllib_config()
+    with as_input_error():
+        config.validate()
+        config.get_evaluation_config_object().validate()
+    if settings.env is not None and config.env_runner_cls is None:
+        recipe = recipe_of(settings.training_env())
+        with contextlib.closing(recipe.make()) as env:
+            checked_reset(env, 0, recipe.name)
+    elif settings.env is None and config.is_online and config.env_runner_cls is None:
+        raise InputError("`env` is required.")
+
+
+def prepare_ray(settings: AlgorithmSettings) -> None:
+    """RLlib needs a cluster even with no remote workers, and they cannot import the user's code."""
+    ensure_cluster(Placement.of(settings))
+    folders = [Path(shipped.local_path(each)) for each in references.allowed_folders()]
+    for module in list(sys.modules.values()):
+        file = Path(vars(module).get("__file__") or "/") if module else Path("/")
+        top = file.parents[module.__name__.count(".") + (file.stem == "__init__") :][:1]
+        if top and top[0] in folders and module.__name__.partition(".")[0] != "rollcast":
+            ray.cloudpickle.register_pickle_by_value(module)
+
+
+class StockAlgorithm:
+    def __init__(self, settings: AlgorithmSettings) -> None:
+        self.progress = Progress()
+        self._start(settings)
+
+    def _start(self, settings: AlgorithmSettings) -> None:
+        self._settings = settings
+        config: AlgorithmConfig = settings.rllib_config()
+        prepare_ray(settings)
+        self.algorithm: Any = config.build_algo()
+        self._first_rates = self._on_learners(_learning_rates)
+
+    @property
+    def iteration(self) -> int:
+        return self.progress.iterations
+
+    def train(self) -> dict[str, Any]:
+        try:
+            result = _numbers_in(self.algorithm.train())
+        except ray.exceptions.RayActorError as error:
+            raise WorkerLost(f"One of RLlib's workers died. {error}") from None
+        progress = self.progress
+        progress.iterations += 1
+        progress.time_s += result["time_this_iter_s"]
+        steps = result[metrics.ENV_STEPS] or overrides.get(result, _STEPS_TRAINED) or 0
+        progress.env_steps = max(progress.env_steps, int(steps))
+        progress.training_return = _mean_return(result)
+        is_evaluated = self._settings.evaluates
+        scored = result.get("evaluation", {}) if is_evaluated else result
+        interval = self._settings.evaluation_interval
+        if interval and progress.iterations % interval:  # RLlib repeats the last evaluation
+            scored = {}
+            result.pop("evaluation", None)
+        progress.episode_return = _mean_return(scored)
+        counters = {metrics.ENV_STEPS: progress.env_steps, metrics.TIME: progress.time_s}
+        return result | counters | {metrics.ITERATION: progress.iterations}
+
+    def evaluate(self) -> dict[str, Any]:
+        result = _numbers_in(self.algorithm.evaluate())
+        self.progress.episode_return = _mean_return(result)
+        return result
+
+    def record_video(self, file: str | Path) -> None:
+        document = StockPolicy.unpickled(self.get_state()["policy"])
+        policy = StockPolicy.from_document(document, np.random.default_rng(0))
+        recipe = recipe_of(self._settings.evaluation_env())
+        video.record(policy, recipe, self._settings.run_seed, Path(file))
+
+    def get_state(self) -> dict[str, Any]:
+        """Return the content of a Rollcast checkpoint, with RLlib's own inside."""
+        with checkpoints.written({}) as folder:
+            self.algorithm.save_to_path(folder)
+            files = checkpoints.read_files(folder)
+        name, settings = type(self.algorithm).__name__, user_code.storable(self._settings)
+        policy = checkpoints.policy_document(files, name, settings)
+        policy["spec"] |= self._describe_module()
+        # Plain copies, so that `inspect` and `init_from` need not unpickle.
+        policy |= {"weights": self._weights(), "connectors": self._connector_states()}
+        basis = score_basis(settings, self._settings.evaluates)
+        state = {"files": files, "first_learning_rates": self._first_rates}
+        progress = dataclasses.asdict(self.progress) | {"scored_on": basis}
+        return dict(vars(Checkpoint(name, progress, settings, state, policy)))
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        checkpoint = Checkpoint(**state)
+        self._restore(checkpoint)
+        self.progress = Progress(**checkpoint.progress)
+
+    def reconfigure(self, settings: AlgorithmSettings) -> None:
+        """RLlib cannot change a setting in place, so the algorithm is built again."""
+        if settings.as_dict() != self._settings.as_dict():
+            saved = Checkpoint(**self.get_state())
+            self.stop()
+            self._start(settings)
+            self._restore(saved)
+
+    def inherit(self, donor: Checkpoint) -> None:
+        """Load another trial's weights and optimiser for PBT, keeping the counters."""
+        own = self.algorithm.get_state(components=["metrics_logger"])
+        self._restore(donor)
+        self.algorithm.set_state(own)
+
+    def init_from(self, path: str | Path) -> None:
+        document = read_policy(path)
+        if document["spec"]["kind"] != checkpoints.KIND or not document["weights"]:
+            raise InputError(
+                f"`init_from` needs a run that RLlib's own algorithm trained in Rollcast, and "
+                f"{path} is none."
+            )
+        saved, own = document["weights"], self._weights()
+        for name in sorted(saved.keys() | own.keys()):
+            if name not in saved or name not in own or saved[name].shape != own[name].shape:
+                raise InputError(f"The saved weights do not fit: `{name}` differs.")
+        state = overrides.apply({}, {(*_MODULES, DEFAULT_MODULE_ID): saved})
+        if trees.holds_unsaved(document["connectors"]):
+            notices.warning("`init_from` leaves out the connectors' state, which is a pickle.")
+        elif document["connectors"]:
+            state["env_runner"] = document["connectors"]
+        self.algorithm.set_state(state)
+
+    def stop(self) -> None:
+        self.algorithm.stop()
+        with contextlib.suppress(OSError):  # RLlib leaves an empty folder in ~/ray_results
+            Path(self.algorithm.logdir).rmdir()
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        if "files" not in checkpoint.state:
+            raise InputError(
+                "The checkpoint is of Rollcast's own env runners and learners, and these settings "
+                "need RLlib's. Start a new run."
+            )
+        with checkpoints.written(checkpoint.state["files"]) as folder:
+            self.algorithm.load_checkpoint(str(folder))
+        # RLlib restores the old learning rates with the optimisers, whatever the config says.
+        if (rates := self._first_rates) != checkpoint.state["first_learning_rates"]:
+            self._on_learners(lambda learner: _set_learning_rates(learner, rates))
+
+    def _on_learners(self, call: Any) -> Any:
+        return next(iter(self.algorithm.learner_group.foreach_learner(call))).get()
+
+    def _weights(self) -> dict[str, Any]:
+        state = self.algorithm.get_state(components="/".join(_MODULES))
+        return dict(overrides.get(state, (*_MODULES, DEFAULT_MODULE_ID)))
+
+    def _connector_states(self) -> dict[str, Any]:
+        state = self.algorithm.get_state(not_components=["learner_group", "eval_env_runner"])
+        state = state.get("env_runner", state)
+        return {name: state[name] for name in checkpoints.CONNECTORS if name in state}
+
+    def _describe_module(self) -> dict[str, Any]:
+        name = self._on_learners(lambda each: type(each.module[DEFAULT_MODULE_ID].unwrapped()))
+        described = {"module": name.__name__}
+        with contextlib.suppress(InputError, KeyError, TypeError):  # RLlib takes any space
+            pair = map(spaces.describe, self.algorithm.spaces["__env_single__"])
+            described |= dict(zip(("observation_space", "action_space"), pair, strict=True))
+        return described
+
+
+def _optimizer_groups(learner: Any) -> list[dict[str, Any]]:
+    optimizers = learner.get_optimizers_for_module(DEFAULT_MODULE_ID)
+    return [group for _, optimizer in optimizers for group in optimizer.param_groups]
+
+
+def _learning_rates(learner: Any) -> list[float]:
+    return [float(group["lr"]) for group in _optimizer_groups(learner)]
+
+
+def _set_learning_rates(learner: Any, rates: list[float]) -> None:
+    for group, rate in zip(_optimizer_groups(learner), rates, strict=True):
+        group["lr"] = rate
+
+
+def _mean_return(result: dict[str, Any]) -> float | None:
+    value: float | None = result.get("env_runners", {}).get("episode_return_mean")
+    return None if value is None or math.isnan(value) else value
+
+
+def _numbers_in(result: dict[Any, Any]) -> dict[str, Any]:
+    """Leave out what a history cannot hold, such as the config and videos."""
+    kept: dict[str, Any] = {}
+    for key, value in result.items():
+        if isinstance(value, dict) and key != "config":
+            kept[str(key)] = _numbers_in(value)
+        elif isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+            kept[str(key)] = np.asarray(value).item()
+    return kept

@@ -1,0 +1,56 @@
+"""The files of RLlib's own checkpoints. They are pickles, so reading them is not loading them."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from rollcast.errors import InputError
+from rollcast.preprocessing.spaces import Array
+
+KIND = "rllib"
+CONSTRUCTOR = "class_and_ctor_args.pkl"
+MODULE = "learner_group/learner/rl_module/default_policy"
+CONNECTORS = ("env_to_module_connector", "module_to_env_connector")
+Files = dict[str, Array]  # the bytes of each, by its path in the checkpoint
+
+
+def read_files(folder: Path) -> Files:
+    files = (file for file in sorted(folder.rglob("*")) if file.is_file())
+    return {file.relative_to(folder).as_posix(): np.fromfile(file, np.uint8) for file in files}
+
+
+@contextlib.contextmanager
+def written(files: Files) -> Iterator[Path]:
+    """Yield a temporary folder that holds the files, for RLlib to load."""
+    with tempfile.TemporaryDirectory(prefix="rollcast-") as folder:
+        for name, content in files.items():
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                raise InputError(f"The checkpoint is damaged: it names the file {name}.")
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            content.tofile(Path(folder, name))
+        yield Path(folder)
+
+
+def policy_document(files: Files, algorithm: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a saved policy with the files that acting needs: the config, module and connectors."""
+    parts = (CONSTRUCTOR, MODULE, *CONNECTORS, "env_runner/", "eval_env_runner/")
+    return {
+        "spec": {"kind": KIND},
+        "weights": {},
+        "pickles": {name: content for name, content in files.items() if name.startswith(parts)},
+        "trained_with": {"algorithm": algorithm, "settings": settings},
+    }
+
+
+def read_as_policy(folder: Path) -> dict[str, Any]:
+    """Read a checkpoint that RLlib wrote outside Rollcast."""
+    if not (folder / MODULE).is_dir():
+        raise InputError(
+            f"{folder} has no {MODULE}. Of RLlib's checkpoints, those of a single-agent "
+            "algorithm on the new API stack can be opened."
+        )
+    return policy_document(read_files(folder), "RLlib", {"env": None})

@@ -1,0 +1,150 @@
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ray.rllib.algorithms import ppo
+
+import rllib_parts
+from helpers import SMALL, history, latest_weights, rollcast, same_weights
+from rollcast import InputError, Policy
+from rollcast.experiment import resolve
+from rollcast.serving.handlers import ActHandler, read_servable
+from rollcast.settings import yaml_io
+from rollcast.storage.checkpoints import Checkpoint
+
+PARTS = Path(rllib_parts.__file__)
+DQN = {"run": f"{PARTS}:SmallDQN", "env": "CartPole-v1", "stop": {"iterations": 2}}
+LR = "learners/default_policy/default_optimizer_learning_rate"
+
+
+def write(folder, experiment):
+    (file := folder / "experiment.yaml").write_text(yaml_io.dumps(experiment))
+    return file
+
+
+def test_a_sweep_of_a_stock_subclass_resumes_and_plays(cluster, tmp_path, cli):
+    config = {"lr": {"grid_search": [0.0, 1e-3]}, "callbacks": f"{PARTS}:Counting"}
+    sweep = {"metric": "env_runners/ends", "max_concurrent_trials": 1}
+    run, file = tmp_path / "run", write(tmp_path, DQN | {"config": config, "sweep": sweep})
+    rollcast("train", file, "--out", run, "--address", cluster)
+    rollcast("resume", run, "stop.iterations=3", "--address", cluster)
+    for trial, rate in (("00000", 0), ("00001", 1e-3)):
+        rows = history(run, trial)
+        assert [row["num_env_steps_sampled_lifetime"] for row in rows] == [40, 80, 120]
+        assert rows[-1][LR] == rate
+        assert rows[-1]["env_runners/ends"] == rows[-1]["env_runners/num_episodes_lifetime"]
+    assert (cli("report", run).status, cli("inspect", run).status) == (0, 0)
+    assert "--allow-code" in cli("evaluate", run).err
+    played = json.loads(cli("evaluate", run, "--allow-code", "--episodes", 2, "--json").out)
+    assert played["returns"] == played["lengths"]
+
+
+def test_a_file_gives_ppo_a_module_and_a_learner_by_reference(cluster, tmp_path):
+    config = {key: value for key, value in SMALL.items() if key != "env"} | {
+        "rl_module_spec": {
+            "module_class": f"{PARTS.name}:Recurrent",
+            "model_config": {"width": 4, "max_seq_len": 5},
+        },
+        "learner_class": f"{PARTS.name}:Shrinking",
+        "learner_config_dict": {"weight": 1.0},
+    }
+    (tmp_path / PARTS.name).write_text(PARTS.read_text())
+    file = write(tmp_path, {"env": "CartPole-v1", "stop": {"iterations": 1}, "config": config})
+    run = tmp_path / "run"
+    assert rollcast("train", file, "--out", run, "--address", cluster).stderr.count("slower") == 1
+    before = latest_weights(run)
+    rollcast("resume", run, "stop.iterations=2", "config.lr=0", "--address", cluster)
+    assert same_weights(latest_weights(run), before)  # RLlib alone would bring back the old rate
+    assert history(run)[-1]["learners/default_policy/size"] > 0
+
+    handler, episode = ActHandler(read_servable(run, True)), Policy.load(run, allow_code=True)
+    state, own = None, episode.start_episode()
+    for observation in np.random.default_rng(0).normal(0, 30, (8, 4)).tolist():
+        answer = handler.answer({"observation": observation, "state": state})
+        assert answer["action"] == own.act(observation)
+        state = answer["state"]
+
+
+def test_a_trial_can_take_over_anothers_weights(cluster, tmp_path, request):
+    def started(seed, **others):
+        file = write(tmp_path, DQN | {"config": {"seed": seed, **others}})
+        (trial,) = resolve.load(file, {})[1]
+        algorithm = trial.build_algorithm(trial.settings)
+        request.addfinalizer(algorithm.stop)
+        return trial, algorithm
+
+    (_, donor), (trial, heir) = started(0), started(1)
+    donor.train(), donor.train(), heir.train()
+    saved = Checkpoint(**donor.get_state())
+    heir.inherit(saved)
+    heir.reconfigure(trial.settings.replace(lr=0.0))
+    result = heir.train()
+    assert (result["training_iteration"], result["num_env_steps_sampled_lifetime"]) == (2, 80)
+    online = {key: value for key, value in saved.policy["weights"].items() if "target" not in key}
+    weights = heir.get_state()["policy"]["weights"]
+    assert same_weights({key: weights[key] for key in online}, online)
+
+    saved.write(tmp_path / "saved")
+    fresh = started(2)[1]
+    fresh.init_from(tmp_path / "saved")
+    assert same_weights(fresh.get_state()["policy"]["weights"], saved.policy["weights"])
+
+
+def test_a_checkpoint_that_rllib_wrote_opens_only_with_consent(cluster, tmp_path, cli, monkeypatch):
+    config = (
+        ppo.PPOConfig().environment("CartPole-v1").rl_module(model_config={"fcnet_hiddens": [8]})
+    )
+    config.env_runners(num_env_runners=0, env_to_module_connector=rllib_parts.with_history)
+    algorithm = config.training(train_batch_size_per_learner=128, num_epochs=1).build_algo()
+    algorithm.train()
+    saved = algorithm.save_to_path(tmp_path / "stock")
+    algorithm.stop()
+
+    with monkeypatch.context() as patch:
+        for name in ("load", "loads"):
+            patch.setattr(pickle, name, lambda *_, **__: pytest.fail("unpickled"))
+        for command in (["evaluate"], ["serve"], ["export", "--out", "a.onnx"]):
+            assert "--allow-code" in cli(command[0], saved, *command[1:]).err
+    assert json.loads(cli("evaluate", saved, "--allow-code", "--json").out)["env"] == "CartPole-v1"
+    assert "cannot be exported" in cli("export", saved, "--allow-code", "--out", "a.onnx").err
+
+    policy = Policy.load(saved, allow_code=True, seed=0)
+    action, state, _ = policy.compute_single_action([0, 0, 0, 0])
+    with pytest.raises(InputError, match="previous reward"):
+        policy.compute_single_action([0, 0, 0, 0], state)
+    with pytest.raises(InputError, match="observation should be"):
+        policy.compute_single_action([0, 0, 0])
+    sampled = {policy.compute_single_action([0, 0, 0, 0], explore=True)[0] for _ in range(20)}
+    assert (type(action), sampled) == (int, {0, 1})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"config": {"vtrce": True}},
+            "`config.vtrce` is not a supported setting. Did you mean `vtrace`",
+        ),
+        ({"config": {"model": {"fcnet_hiden": [8]}}}, "Did you mean `fcnet_hiddens`"),
+        ({"config": {"observation_filter": "MeanStdFilter"}}, "`config.observation_filter` is not"),
+        ({"config": {"bf16": True}}, "`bf16` has no effect"),
+        ({"config": {"gym_env_vectorize_mode": "auto"}}, "RLlib refuses these settings"),
+        ({"stop": {"updates": 5}}, "does not count its updates"),
+        ({"run": "APO"}, "Did you mean `APPO`"),
+        ({"env": None}, "`env` is required"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, cli, changes, message):
+    done = cli("train", write(tmp_path, DQN | {"run": "APPO"} | changes), "--dry-run")
+    assert (done.status, message in done.err) == (2, True), done.err
+
+
+def test_rllibs_layout_runs_its_other_algorithms(tmp_path, cli):
+    entry = {"run": "IMPALA", "env": "CartPole-v1", "stop": {"timesteps_total": 1000}}
+    entry["config"] = {"num_workers": 1, "framework": "tf", "vtrace_clip_rho_threshold": 2.0}
+    config = yaml_io.loads(cli("train", write(tmp_path, {"a": entry}), "--dry-run").out, "")[
+        "config"
+    ]
+    assert (config["num_env_runners"], config["vtrace_clip_rho_threshold"]) == (1, 2)
