@@ -135,6 +135,7 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         for attribute in self.__dict__.keys() & {key, f"_{key}"}:  # so that it can be read back
             self.__dict__[attribute] = value
 
+    @functools.wraps(AlgorithmConfig.callbacks, assigned=())  # for its signature
     def callbacks(self, callbacks_class: Any = NotProvided, **functions: Any) -> Self:
         """Also takes `hooks.py:MyCallbacks` in place of a class."""
         if callbacks_class is not NotProvided:
