@@ -287,3 +287,13 @@ def test_the_buckets_region_wins_over_the_variable(relay, url, monkeypatch):
     monkeypatch.setenv("AWS_REGION", "us-west-2")
     RunFolder.create(url, "first", {})
     assert RunFolder.open(url).experiment_file.read_bytes() == b"first"
+
+
+def test_a_large_file_is_whole_after_one_of_its_parts_failed(relay, s3, url):
+    file, content = RunFolder.create(url, "", {}) / "large", os.urandom(11 * 2**20)
+    file.path.write_bytes(content)
+    faults = iter(["drop"])
+    relay.fault = lambda request: next(faults, None) if "partNumber=2" in request.path else None
+    file.store.upload(file.path)
+    assert not list(faults)
+    assert objects(s3, url)["large"] == content
