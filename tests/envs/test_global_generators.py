@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import ENVS, same_weights, weights_of
-from rollcast import api
+from rollcast.api import policies as api
 from rollcast.envs.generators import EnvGenerators, restoring_globals
 
 DICE = {"env": f"{ENVS}:Dice", "num_envs_per_env_runner": 2, "train_batch_size_per_learner": 64}

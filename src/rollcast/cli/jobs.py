@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rollcast import api
+from rollcast.api import training as api
 from rollcast.cli import printing
 from rollcast.cli.options import (
     INTERRUPTED,

@@ -5,7 +5,7 @@ import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
-from rollcast.api import TrainResult
+from rollcast.api.training import TrainResult
 from rollcast.cli import printing
 from rollcast.cli.options import BAD_INPUT, FAILED, INTERRUPTED
 from rollcast.formatting import parameters

@@ -1,0 +1,173 @@
+"""Train, resume and submit experiments."""
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rollcast.errors import InputError, notices
+
+if TYPE_CHECKING:
+    from rollcast.experiment.spec import ExperimentSpec
+    from rollcast.experiment.trial_spec import TrialSpec
+    from rollcast.jobs.client import JobClient
+    from rollcast.settings.overrides import Overrides
+    from rollcast.storage.runs import RunFolder
+    from rollcast.sweep.controller import SweepController
+    from rollcast.sweep.launcher import LaunchResult
+    from rollcast.sweep.tune_adapters import Observer
+
+# Makes the progress display, which is told of each result while the trials train.
+Display = Callable[["SweepController"], contextlib.AbstractContextManager["Observer"]]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    location: str
+    """The run's path or URL, as the caller gave it."""
+    controller: "SweepController"
+    """The controller has the experiment, the trials' records and their ranking."""
+    launch: "LaunchResult"
+
+
+def train(
+    experiment: str,
+    overrides: "Overrides",
+    out: str | None,
+    address: str | None,
+    cpus: int | None,
+    display: Display,
+) -> TrainResult:
+    """Train a preset or a file. Nothing is written until the checks pass and Ray has started."""
+    spec, trial_specs, place = _checked(experiment, overrides, out)
+    place.check_writable()
+
+    from rollcast.storage.runs import RunFolder
+    from rollcast.sweep import launcher
+    from rollcast.sweep.controller import SweepController
+    from rollcast.tracking.client import WandbLogger
+
+    with (
+        WandbLogger(spec.wandb) as logger,
+        launcher.ray_for(trial_specs, address, cpus, str(place)),
+    ):
+        run = RunFolder.create(place, spec.as_yaml(), _this_launch(place))
+        with run.lock():
+            logger.follow(run)
+            controller = SweepController(spec, run)
+            with display(controller) as observer:
+                return TrainResult(str(place), controller, launcher.launch(controller, observer))
+
+
+def dry_run(experiment: str, overrides: "Overrides", out: str | None) -> str:
+    """Check an experiment as `train` does, and return it as YAML with every default filled in."""
+    from rollcast.tracking.client import uploader_environment
+
+    spec, _, _ = _checked(experiment, overrides, out)
+    if spec.wandb:
+        uploader_environment(spec.wandb)  # refuses a bad key file
+    return spec.as_yaml()
+
+
+def resume(
+    path: str, overrides: "Overrides", address: str | None, cpus: int | None, display: Display
+) -> TrainResult:
+    """Continue a stopped run, or extend a finished one."""
+    from rollcast.storage.runs import RunFolder
+
+    with RunFolder.taken_over(path) as run, contextlib.ExitStack() as opened:
+        from rollcast.experiment.resume import resumed_spec
+        from rollcast.sweep import launcher
+        from rollcast.sweep.controller import SweepController
+        from rollcast.tracking.client import WandbLogger
+
+        spec, trial_specs = resumed_spec(run, overrides)
+        controller = SweepController(spec, run)
+        has_work = controller.would_train()
+        if not has_work and any(keys[0] != "wandb" for keys in overrides):
+            raise InputError(
+                "The sweep has finished, and these overrides give it nothing to train. Raise "
+                "`sweep.num_samples`, `sweep.time_budget_s` or a limit in `stop`."
+            )
+        logger = opened.enter_context(WandbLogger(spec.wandb))
+        if has_work:
+            opened.enter_context(launcher.ray_for(trial_specs, address, cpus, path))
+        if has_work or overrides:
+            run.relaunch(spec.as_yaml(), _this_launch(run))
+        logger.follow(run)
+        if has_work:
+            launch = launcher.launch(controller, opened.enter_context(display(controller)))
+        else:
+            launch = launcher.LaunchResult()
+            controller.finish()  # the last launch may have been killed before it did this
+            notices.warning("The run has finished. To extend it, raise a limit in `stop`.")
+        return TrainResult(str(RunFolder.at(path)), controller, launch)
+
+
+def submit(client: "JobClient", experiment: str, overrides: "Overrides", out: str | None) -> str:
+    """Check an experiment here, send it to a cluster as a Ray job, and return the job's id."""
+    from rollcast.experiment.spec import ExperimentSpec
+    from rollcast.jobs.bundle import JobBundle
+
+    spec, trial_specs, run = _checked(experiment, overrides, out, is_here=False)
+    run.check_writable()
+    key_file = spec.wandb.api_key_file if spec.wandb else None
+    if key_file:
+        notices.warning("`wandb.api_key_file` stays here. The job uses the head node's key.")
+        wandb = spec.values["wandb"] | {"api_key_file": None}
+        spec = ExperimentSpec(spec.values | {"wandb": wandb})
+    location = run.store.name_of(run.path.absolute())
+    return client.train(spec, location, JobBundle.of(trial_specs, key_file))
+
+
+def resume_job(
+    address: str | None, job_id: str, overrides: Sequence[str]
+) -> tuple["JobClient", str]:
+    """Continue a job's run as a new job. Returns the client and the new job's id."""
+    from rollcast.jobs.client import JobClient
+    from rollcast.settings.experiment import Experiment
+    from rollcast.settings.overrides import parse
+
+    for keys in parse(overrides):
+        Experiment.check_has(keys)  # here, as a mistyped secret would show in the job's command
+    client = JobClient(address)
+    return client, client.resume(job_id, overrides)
+
+
+def _checked(
+    experiment: str, overrides: "Overrides", out: str | None, is_here: bool = True
+) -> tuple["ExperimentSpec", list["TrialSpec"], "RunFolder"]:
+    """Load an experiment and check it before training. `is_here` is false for a Ray job."""
+    from rollcast.experiment import presets, resolve
+    from rollcast.storage.locations import is_url
+    from rollcast.storage.runs import RunFolder
+
+    file = presets.find_experiment(experiment)
+    spec, trial_specs = resolve.load(file, overrides, is_here)
+    resolve.warn_of_replaced_choices(spec, overrides, trial_specs[0])
+    run = RunFolder.at(_unused_folder(file.path.stem) if out is None else out)
+    if is_here or is_url(run) or run.exists():  # a cluster's folder need not exist here
+        run.check_free()
+
+    from rollcast.experiment import preflight
+
+    preflight.check_all(trial_specs)
+    if spec.logs_videos:
+        preflight.check_videos(trial_specs[0].settings)
+    return spec, trial_specs, run
+
+
+def _this_launch(run: "RunFolder") -> dict[str, object]:
+    from rollcast.storage.provenance import describe_launch
+
+    return describe_launch(["rollcast", *sys.argv[1:]], Path.cwd(), run)
+
+
+def _unused_folder(name: str) -> Path:
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(Path("runs", each) for each in names if not Path("runs", each).exists())
