@@ -3,13 +3,14 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rollcast.errors import InputError
 from rollcast.preprocessing.spaces import Array
+from rollcast.storage.checkpoints import write_files
 
 KIND = "rllib"
 CONSTRUCTOR = "class_and_ctor_args.pkl"
@@ -27,11 +28,7 @@ def read_files(folder: Path) -> Files:
 def written(files: Files) -> Iterator[Path]:
     """Yield a temporary folder that holds the files, for RLlib to load."""
     with tempfile.TemporaryDirectory(prefix="rollcast-") as folder:
-        for name, content in files.items():
-            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-                raise InputError(f"The checkpoint is damaged: it names the file {name}.")
-            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-            content.tofile(Path(folder, name))
+        write_files(Path(folder), files)
         yield Path(folder)
 
 

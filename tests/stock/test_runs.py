@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ray.rllib.algorithms import ppo
+from ray.rllib.algorithms import Algorithm, ppo
 
 import rllib_parts
 from helpers import SMALL, history, latest_weights, rollcast, same_weights
@@ -87,9 +87,15 @@ def test_a_trial_can_take_over_anothers_weights(cluster, tmp_path, request):
     assert same_weights({key: weights[key] for key in online}, online)
 
     saved.write(tmp_path / "saved")
+    restored = Algorithm.from_checkpoint(str(tmp_path / "saved/rllib"))
+    request.addfinalizer(restored.stop)
+    assert restored.iteration == 2
     fresh = started(2)[1]
     fresh.init_from(tmp_path / "saved")
     assert same_weights(fresh.get_state()["policy"]["weights"], saved.policy["weights"])
+    (tmp_path / "saved/rllib/algorithm_state.pkl").write_bytes(b"")
+    with pytest.raises(InputError, match="checksum"):
+        Checkpoint.read(tmp_path / "saved")
 
 
 def test_a_checkpoint_that_rllib_wrote_opens_only_with_consent(cluster, tmp_path, cli, monkeypatch):

@@ -1,7 +1,11 @@
 """A checkpoint: everything needed to go on training, with a policy folder inside."""
 
 import dataclasses
+import hashlib
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rollcast.errors import InputError
 from rollcast.storage import atomic, migrations
@@ -9,6 +13,7 @@ from rollcast.storage.formats import CHECKPOINT, POLICY
 from rollcast.storage.locations import PathOrUrl, locate
 
 POLICY_FOLDER = "policy"
+RLLIB_FOLDER = "rllib"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +22,7 @@ class Checkpoint:
     progress: dict[str, Any]
     settings: dict[str, Any]
     state: dict[str, Any]
+    """Its `files`, if any, are RLlib's own checkpoint. They are stored as RLlib opens them."""
     policy: dict[str, Any]
 
     def __post_init__(self) -> None:
@@ -29,7 +35,7 @@ class Checkpoint:
         own = {CHECKPOINT.file, CHECKPOINT.arrays_file, POLICY_FOLDER}
         if folder.path.exists():
             entries = {e.name for e in folder.path.iterdir()} if folder.path.is_dir() else None
-            if entries not in (set(), own):
+            if entries not in (set(), own, own | {RLLIB_FOLDER}):
                 raise InputError(
                     f"{folder} holds something other than a checkpoint, which saving would "
                     "replace. Choose a new or empty folder."
@@ -37,14 +43,39 @@ class Checkpoint:
         with atomic.new_folder(folder.path, CHECKPOINT.file) as draft:
             (draft / POLICY_FOLDER).mkdir()
             POLICY.write(draft / POLICY_FOLDER, self.policy)
-            CHECKPOINT.write(draft, {key: getattr(self, key) for key in CHECKPOINT.required})
+            content = {key: getattr(self, key) for key in CHECKPOINT.required}
+            if files := self.state.get("files"):
+                write_files(draft / RLLIB_FOLDER, files)
+                hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+                content["state"] = self.state | {"files": hashes}
+            CHECKPOINT.write(draft, content)
         folder.store.upload(folder.path)
 
     @classmethod
     def read(cls, folder: PathOrUrl) -> "Checkpoint":
         document = CHECKPOINT.read(folder)
         content = {key: document[key] for key in CHECKPOINT.required}
+        files = content["state"].get("files", {})
+        for name, sha256 in files.items():
+            file = locate(folder) / RLLIB_FOLDER / _checked_name(name)
+            files[name] = np.frombuffer(file.read_bytes(), np.uint8)
+            if hashlib.sha256(files[name]).hexdigest() != sha256:
+                raise InputError(f"{file} is truncated or damaged: its checksum does not match.")
         return cls(**content, policy=POLICY.read(locate(folder) / POLICY_FOLDER))
+
+
+def write_files(folder: Path, files: dict[str, Any]) -> None:
+    """Write each array of bytes to its relative path."""
+    for name, content in files.items():
+        file = folder / _checked_name(name)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        atomic.write_synced(file, content.tobytes())
+
+
+def _checked_name(name: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise InputError(f"The checkpoint is damaged: it names the file {name}.")
+    return name
 
 
 def read_progress(folder: PathOrUrl) -> dict[str, Any]:
