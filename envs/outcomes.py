@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollcast.settings.info_metrics import key_of
 from rollcast.settings.sections import EnvironmentSettings
 
 
@@ -52,10 +53,16 @@ class EpisodeResults:
             "episode_return_mean": _mean(self.returns),
             "episode_len_mean": _mean(self.lengths),
         }
-        for key in self.settings.info_metrics:
-            values = [each.info[key] for each in self.outcomes if key in each.info]
-            result.setdefault("info", {})[key] = _mean(values)
+        for name, values in self.info().items():
+            result.setdefault("info", {})[name] = _mean([v for v in values if v is not None])
         return result
+
+    def info(self) -> dict[str, list[float | None]]:
+        """Return each episode's value of each of the `info_metrics`, or None where it has none."""
+        return {
+            name: [each.info.get(key_of(name, reduction)) for each in self.outcomes]
+            for name, reduction in self.settings.info_reductions.items()
+        }
 
 
 def _mean(values: Sequence[float]) -> float:

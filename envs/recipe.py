@@ -11,6 +11,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from rollcast.envs import atari, families, watchdog
+from rollcast.envs.info_metrics import InfoReducer, ReducedInfo
 from rollcast.envs.mujoco_warnings import quiet_model_compiler
 from rollcast.envs.wrappers import Env, FrameSkip, NoopReset, RenderedObservation, TaskSwitch
 from rollcast.errors import InputError, missing_extra, suggestion
@@ -84,15 +85,16 @@ class EnvRecipe:
                 raise InputError(f"`{self.name}` has no Gymnasium `{space}`.")
         if settings.noop_max and not settings.is_atari:
             env = NoopReset(env, settings.noop_max)
+        reducer = InfoReducer(settings.info_reductions, self.name)
         if (repeats := settings.frame_skip or 1) > 1 and not settings.is_atari:
-            env = FrameSkip(env, repeats)
+            env = FrameSkip(env, repeats, reducer.add_frame if reducer.reductions else None)
         if settings.render_observations:
             env = RenderedObservation(env, self.name)
         if settings.max_episode_steps:
             env = gym.wrappers.TimeLimit(env, settings.max_episode_steps)
         for wrapper in settings.wrappers:
             env = self._wrap(env, wrapper)
-        return env
+        return ReducedInfo(env, reducer) if reducer.reductions else env
 
     def among_runners(self, num_env_runners: int, runs_beside_them: bool = False) -> "EnvRecipe":
         """Return a copy whose envs know how many remote runners there are.

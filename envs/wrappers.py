@@ -17,15 +17,20 @@ _MAX_RESET_ATTEMPTS = 100
 
 
 class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Env, repeats: int) -> None:
+    def __init__(
+        self, env: Env, repeats: int, on_info: Callable[[Any], None] | None = None
+    ) -> None:
+        """`on_info` is called with the `info` of every step, the skipped ones too."""
         super().__init__(env)
-        self._repeats = repeats
+        self._repeats, self._on_info = repeats, on_info
 
     def step(self, action: Any) -> _StepResult:
         total: Any = 0.0
         for _ in range(self._repeats):
             observation, reward, terminated, truncated, info = self.env.step(action)
             total += reward
+            if self._on_info:
+                self._on_info(info)
             if terminated or truncated:
                 break
         return observation, total, terminated, truncated, info

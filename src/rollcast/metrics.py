@@ -1,5 +1,7 @@
 """The keys of the metrics that algorithms share, as a trial's history has them."""
 
+from typing import Any
+
 from rollcast.settings.sections import EnvironmentSettings
 
 ENV_STEPS = "num_env_steps_sampled_lifetime"
@@ -9,6 +11,8 @@ ITERATION = "training_iteration"
 TIME = "time_total_s"
 TRAINING_RETURN = "env_runners/episode_return_mean"
 EVALUATION_RETURN = f"evaluation/{TRAINING_RETURN}"
+TRAINING_INFO = "env_runners/info/"
+EVALUATION_INFO = f"evaluation/{TRAINING_INFO}"
 HELD_OUT_LOSS = "held_out_loss"
 LEARNER = "learners/default_policy/"
 
@@ -17,6 +21,14 @@ def episode_keys(env: EnvironmentSettings) -> list[str]:
     """The keys of the metrics that summarise episodes of this env."""
     spread = [f"episode_return_{name}" for name in ("median", "min", "max")]
     means = ["episode_return_mean", "episode_len_mean"]
-    means += [f"info/{key}" for key in env.info_metrics]
+    means += [f"info/{key}" for key in env.info_reductions]
     by_task = [f"tasks/{name}/{key}" for name in env.task_names for key in means]
     return [f"env_runners/{key}" for key in means + spread + by_task]
+
+
+def info_in(row: dict[str, Any]) -> dict[str, float | None]:
+    """The `info_metrics` in a row of a history, by name: evaluation's, or else training's."""
+    found = {}
+    for prefix in (TRAINING_INFO, EVALUATION_INFO):
+        found |= {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
+    return found

@@ -102,16 +102,22 @@ def _run(run: dict[str, Any]) -> None:
     print()
     score = ExperimentSpec(experiment).default_metric or "episode_return"
     header = ["trial", "status", "phase", "seed", "env steps", score.removeprefix("episode_")]
+    info = _info_names(run["trials"])
     rows = []
     for trial in run["trials"]:
         identity = [trial[key] for key in ("id", "status", "phase", "seed")]
-        rows.append([*identity, f"{trial['env_steps']:,}", number(trial.get(score))])
-    table(header, rows)
+        values = map(number, (trial.get(score), *map(trial["info"].get, info)))
+        rows.append([*identity, f"{trial['env_steps']:,}", *values])
+    table([*header, *info], rows)
     print()
     ranking(run["ranking"])
     for trial in run["trials"]:
         if trial["error"]:
             print(f"\ntrial {trial['id']} failed: {trial['error']}")
+
+
+def _info_names(rows: list[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row["info"]))
 
 
 def table(header: list[str], rows: list[list[Any]]) -> None:
@@ -126,13 +132,15 @@ def ranking(found: dict[str, Any], most: int | None = None) -> None:
     names = list(dict.fromkeys(name for setting in settings for name in setting["params"]))
     source = "the fresh seeds of the confirmation" if found["confirmed"] else "the search"
     print(f"Ranked by the interquartile mean of {found['metric']} over {source}:")
-    header = ["rank", "IQM", "95% interval", "seeds", "best trial", *map(short_name, names)]
+    info = _info_names(settings)
+    header = ["rank", "IQM", "95% interval", "seeds", *info, "best trial", *map(short_name, names)]
     rows = [
         [
             rank,
             number(setting["score"]) + ("" if setting["complete"] else " *"),
             interval(setting["interval"]),
             len(setting["scores"]),
+            *(number(setting["info"].get(name)) for name in info),
             setting["trials"][0],
             *(parameter(setting["params"].get(name, "-")) for name in names),
         ]
@@ -156,6 +164,7 @@ def _trial(trial: dict[str, Any]) -> None:
             "trial": f"{trial['id']} {trial['status']}",
             "env steps": f"{trial['env_steps']:,} in {trial['time_s']:,.0f} s",
             "return": number(trial["episode_return"]) if has_return else None,
+            **{f"info {name}": number(mean) for name, mean in trial["info"].items()},
             **errors,
             "latest": trial["checkpoint"],
             "best": best and f"{best} (return {number(trial['best_episode_return'])})",

@@ -24,6 +24,12 @@ class Curve:
     time_s: Array
     values: Array
 
+    @classmethod
+    def of(cls, rows: list[dict[str, Any]], clock: str, key: str) -> "Curve | None":
+        columns = (clock, metrics.TIME, key)
+        points = [[row[c] for c in columns] for row in rows if row.get(key) is not None]
+        return cls(*np.array(points, float).T) if points else None
+
 
 class RunContents:
     def __init__(self, run: RunFolder) -> None:
@@ -32,17 +38,22 @@ class RunContents:
         self.trials: list[TrialRecord] = []
         self.curves: dict[str, Curve] = {}
         self.steps: dict[str, int] = {}
+        self.info: dict[str, dict[str, float | None]] = {}
+        """The latest values of the `info_metrics`, by trial id."""
+        self.info_curves: dict[str, dict[str, Curve]] = {}
+        """Their curves in training, by name and then by trial id."""
         clock = metrics.CLOCKS[self.spec.clock]
         self.plotted = self.spec.description.learning_curve(self.spec.experiment)
-        key = self.plotted.key
         for folder in run.trials():
             trial, rows = folder.record(), list(folder.history)
             self.trials.append(trial)
             self.steps[trial.id] = rows[-1][clock] if rows else 0
-            columns = (clock, metrics.TIME, key)
-            points = [[row[c] for c in columns] for row in rows if row.get(key) is not None]
-            if points:
-                self.curves[trial.id] = Curve(*np.array(points, float).T)
+            if curve := Curve.of(rows, clock, self.plotted.key):
+                self.curves[trial.id] = curve
+            self.info[trial.id] = metrics.info_in({k: v for row in rows for k, v in row.items()})
+            for name in self.info[trial.id]:
+                if curve := Curve.of(rows, clock, metrics.TRAINING_INFO + name):
+                    self.info_curves.setdefault(name, {})[trial.id] = curve
             if trial.status != "TERMINATED" and trial.metric:
                 values = (row[trial.metric] for row in reversed(rows) if trial.metric in row)
                 trial.score = next(values, None)

@@ -19,7 +19,7 @@ from rollcast.report.contents import Curve, RunContents
 from rollcast.settings import search
 from rollcast.settings.search import Space
 from rollcast.sweep import pbt
-from rollcast.sweep.ranking import bootstrap_interval, interquartile_mean
+from rollcast.sweep.ranking import RankedSetting, bootstrap_interval, interquartile_mean
 
 COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7b61c9", "#8c6d31")
 GREY = "#c3c8cf"
@@ -66,6 +66,20 @@ def learning_curves(groups: Sequence[Sequence[Curve]], runs: Sequence[RunContent
             axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
             axes.yaxis.set_minor_formatter(ticker.NullFormatter())
     panels[0].xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    return _embedded(figure)
+
+
+def info_curves(run: RunContents, settings: Sequence[RankedSetting]) -> str | None:
+    """Plot each of the `info_metrics` in training, as `learning_curves` plots the return."""
+    if not run.info_curves:
+        return None
+    figure, panels = _panels(len(run.info_curves), per_row=3, height=2.5)
+    for axes, (name, by_trial) in zip(panels, run.info_curves.items(), strict=True):
+        for index, ranked in reversed(list(enumerate(settings))):
+            if curves := [by_trial[trial.id] for trial in ranked.trials if trial.id in by_trial]:
+                _band(axes, [(curve.steps, curve.values) for curve in curves], index)
+        axes.set(xlabel=unit(run.spec.clock), ylabel=_clipped(name))
+        axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     return _embedded(figure)
 
 

@@ -13,6 +13,7 @@ from rollcast import formatting
 from rollcast.errors import InputError
 from rollcast.report import figures
 from rollcast.report.contents import RunContents
+from rollcast.report.summary import describe_setting
 from rollcast.storage import atomic
 from rollcast.storage.locations import PathOrUrl, is_url, locate
 from rollcast.storage.runs import RunFolder
@@ -64,15 +65,20 @@ def _comparison(runs: Sequence[RunContents]) -> dict[str, Any]:
     if len(set(names)) < len(names):
         names = [str(run.run) for run in runs]
     metric = " / ".join(dict.fromkeys(run.spec.sweep.metric for run in runs))
+    described = [
+        describe_setting(winner, run.info) if winner.trials else None
+        for run, winner in zip(runs, winners, strict=True)
+    ]
     return {
+        "info": list(dict.fromkeys(name for each in described if each for name in each["info"])),
         "rows": [
             {
                 "name": name,
                 "env": formatting.parameter(run.spec.values.get("env", "no env")),
                 "metric": run.spec.sweep.metric,
-                "winner": winner.as_dict() if winner.trials else None,
+                "winner": winner,
             }
-            for name, run, winner in zip(names, runs, winners, strict=True)
+            for name, run, winner in zip(names, runs, described, strict=True)
         ],
         "curves": figures.learning_curves(list(map(RunContents.curves_of, runs, winners)), runs),
         "intervals": figures.intervals(names, [winner.scores for winner in winners], metric),
@@ -113,12 +119,14 @@ def _section(run: RunContents) -> dict[str, Any]:
 def _stage(run: RunContents, title: str, ranked_settings: list[RankedSetting]) -> dict[str, Any]:
     leading = ranked_settings[: len(figures.COLORS)]
     labels = [f"rank {rank}" for rank in range(1, len(leading) + 1)]
-    settings = [ranked.as_dict() for ranked in ranked_settings]
+    settings = [describe_setting(ranked, run.info) for ranked in ranked_settings]
     curves = [run.curves_of(ranked) for ranked in ranked_settings[:_MOST_CURVES]]
     return {
         "title": title,
         "settings": settings,
         "names": list(dict.fromkeys(name for setting in settings for name in setting["params"])),
+        "info": list(dict.fromkeys(name for setting in settings for name in setting["info"])),
         "curves": figures.learning_curves(curves, [run]),
+        "info_curves": figures.info_curves(run, ranked_settings[:_MOST_CURVES]),
         "intervals": figures.intervals(labels, [s.scores for s in leading], run.spec.sweep.metric),
     }

@@ -10,7 +10,7 @@ from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
 from rollcast.storage.locations import Location, locate
 from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint, find_policy
-from rollcast.sweep.ranking import Ranking
+from rollcast.sweep.ranking import RankedSetting, Ranking, interquartile_mean
 
 
 def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
@@ -57,17 +57,32 @@ def inspect_run(run: RunFolder) -> dict[str, Any]:
         "path": str(run),
         "experiment": spec.values,
         "launches": run.launches(),
-        "ranking": describe_ranking(ranking, spec) if spec.is_sweep else None,
+        "ranking": describe_ranking(ranking, spec, run) if spec.is_sweep else None,
         "trials": [_trial(trial, is_live) for trial in trials],
     }
 
 
-def describe_ranking(ranking: Ranking, spec: ExperimentSpec) -> dict[str, Any]:
+def describe_ranking(
+    ranking: Ranking, spec: ExperimentSpec, run: RunFolder | None = None
+) -> dict[str, Any]:
+    """With `run`, each setting also has the `info` that its trials' histories end with."""
+    trials = run.trials() if run and spec.values["config"].get("info_metrics") else []
+    info = {trial.name: metrics.info_in(trial.history.latest()) for trial in trials}
     return {
         "metric": spec.sweep.metric,
         "confirmed": ranking.is_confirmed,
-        "settings": [ranked.as_dict() for ranked in ranking.final],
+        "settings": [describe_setting(ranked, info) for ranked in ranking.final],
     }
+
+
+def describe_setting(ranked: RankedSetting, info: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Add the interquartile mean over seeds of each value in `info`, which is by trial id."""
+    own = [info.get(trial.id, {}) for trial in ranked.trials if trial.status != "ERROR"]
+    means = {}
+    for name in dict.fromkeys(name for each in own for name in each):
+        values = [each[name] for each in own if each.get(name) is not None]
+        means[name] = float(interquartile_mean(values)) if values else None
+    return ranked.as_dict() | {"info": means}
 
 
 def error_labels() -> dict[str, str]:
@@ -90,6 +105,7 @@ def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
         **{key: latest[key] for key in latest if key.removeprefix("baseline_") in error_labels()},
         "time_s": latest.get(metrics.TIME, 0.0),
         "episode_return": latest.get(metrics.EVALUATION_RETURN, training_return),
+        "info": metrics.info_in(latest),
         "checkpoint": checkpoint and str(checkpoint),
         "best_checkpoint": best and str(best),
         "best_episode_return": trial.best_episode_return(),

@@ -18,8 +18,9 @@ from rollcast.settings.base import (
     Settings,
 )
 from rollcast.settings.data import DataSettings
+from rollcast.settings.info_metrics import InfoMetrics, Reduction, reductions_in
 from rollcast.settings.model import ModelSettings
-from rollcast.settings.tasks import Name, TaskMixSettings, Tasks, names_of
+from rollcast.settings.tasks import TaskMixSettings, Tasks, names_of
 
 
 class Wrapper(Settings):
@@ -55,8 +56,14 @@ class EnvironmentSettings(Settings):
     """Gymnasium wrappers, innermost first: each a name, or `{name: ..., kwargs: {...}}`."""
     tasks: Tasks = Field(default_factory=list)
     """Variants of the env, each `{name: ..., env_config: {...}, max_episode_steps: ...}`."""
-    info_metrics: Items[Name] = Field(default_factory=list)
-    """Keys in the `info` of an episode's last step, such as `success`, whose means are reported."""
+    info_metrics: InfoMetrics = Field(default_factory=list)
+    """Numbers in `info` to report, each as its `sum`, `mean`, `min`, `max` or `last` value in an
+    episode: `{cost: sum, level: mean}`. A list of keys means `last`."""
+
+    @property
+    def info_reductions(self) -> dict[str, Reduction]:
+        """How each of the `info_metrics` is reduced, by its name."""
+        return reductions_in(self.info_metrics)
 
     @property
     def is_atari(self) -> bool:
