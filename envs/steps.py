@@ -11,12 +11,14 @@ import numpy as np
 from rollcast.envs.recipe import Env
 from rollcast.envs.watchdog import watched
 from rollcast.errors import InputError, notices, suggestion
+from rollcast.preprocessing.action_spaces import is_nested, unflatten_action
 from rollcast.preprocessing.features import MASK, Features
 from rollcast.preprocessing.masks import MASK_KEY
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import PolicySpec
 
 MASK_METHOD = "action_masks"
+_FLAT = np.dtype(np.float64)
 
 
 @watched
@@ -41,6 +43,11 @@ def checked_reset(env: Env, seed: int | None, name: str) -> tuple[Any, Any]:
 
 @watched
 def checked_step(env: Env, action: Any, name: str) -> tuple[Any, float, bool, bool, Any]:
+    """`action` is what the env takes, or the flat form of a Dict or Tuple action."""
+    # The space is looked at last, since asking for it through every wrapper is slow.
+    is_row = type(action) is np.ndarray and action.dtype == _FLAT and action.ndim == 1
+    if is_row and is_nested(space := env.action_space):
+        action = unflatten_action(space, action)
     result = env.step(action)
     try:
         observation, reward, terminated, truncated, info = result
@@ -99,8 +106,8 @@ class EnvReader:
         return not self._read.masks or self._read.masks.allows(features[MASK], action)
 
     def random_action(self, features: Features, rng: np.random.Generator) -> Any:
-        masks = self._read.masks
-        return masks.draw(features[MASK], rng) if masks else self._env.action_space.sample()
+        masks, sample = self._read.masks, self._env.action_space.sample()
+        return masks.draw(features[MASK], rng, sample) if masks else sample
 
     @watched
     def separate_mask(self, info: Any, step: int) -> Any:

@@ -116,7 +116,7 @@ class DTGraph(PolicyGraph):
         if spec.return_conditioning:
             others["state.returns_to_go"] = ((length,), np.float32)
             others |= {"reward": ((), np.float32), "target_return": ((), np.float32)}
-        super().__init__(spec.observation_space, others)
+        super().__init__(spec, others)
         self.context_length = length
         self.network, self._coding = actor.network, actor.coding
         mean, deviation = actor.network.observation_mean, actor.network.observation_deviation

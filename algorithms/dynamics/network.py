@@ -1,24 +1,23 @@
 """The recurrent network that predicts an episode's next step, with its encoder and its heads."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from gymnasium import spaces as gym_spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rollcast.algorithms.dynamics.settings import DynamicsNetworkSettings
 from rollcast.errors import InputError
-from rollcast.nn.distributions import Bernoulli, Distribution, Gaussian, MultiCategorical
+from rollcast.nn.distributions import Bernoulli, Distribution, Gaussian, Joint, MultiCategorical
 from rollcast.nn.inputs import to_inputs, to_tensor
 from rollcast.nn.layers import MLP, orthogonal
 from rollcast.nn.recurrent import gru_cell
 from rollcast.nn.runtime import reproducible
 from rollcast.nn.trunk import Trunk
 from rollcast.preprocessing import spaces
+from rollcast.preprocessing.action_spaces import action_parts
 from rollcast.preprocessing.features import VECTOR, Features, index_features
 from rollcast.preprocessing.masks import MASK_KEY
 from rollcast.preprocessing.observation_reader import ObservationReader
@@ -163,11 +162,11 @@ class Standardizer(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) / self.deviation
 
-    def gaussian(self, outputs: Tensor) -> Gaussian:
+    def gaussian(self, outputs: Tensor, columns: slice) -> Gaussian:
         """Turn a standardised mean and log-scale into a Gaussian in the quantity's units."""
         mean, log_scale = outputs.chunk(2, -1)
-        log_scale = self.deviation.log() + _bounded(log_scale)
-        return Gaussian(self.mean + self.deviation * mean, log_scale)
+        center, unit = self.mean[columns], self.deviation[columns]
+        return Gaussian(center + unit * mean, unit.log() + _bounded(log_scale))
 
 
 def deviation_of(stats: RunningMeanStd, continuous: Array) -> Array:
@@ -180,33 +179,39 @@ class ActionCodec(nn.Module):
 
     def __init__(self, space: Space) -> None:
         super().__init__()
-        self._is_box, self._start = isinstance(space, gym_spaces.Box), getattr(space, "start", 0)
-        self._sizes: list[int] = []
-        if isinstance(space, gym_spaces.Discrete | gym_spaces.MultiDiscrete):
-            sizes = space.n if isinstance(space, gym_spaces.Discrete) else space.nvec
-            self._sizes = np.ravel(sizes).tolist()
-        self.columns = math.prod(space.shape or ())
-        self.inputs = sum(self._sizes) or self.columns
-        self.outputs = 2 * self.inputs if self._is_box else self.inputs
-        self.scale = Standardizer(np.full(self.columns, self._is_box))
+        self._parts = action_parts(space)
+        self._starts = np.concatenate([part.starts for part in self._parts])
+        self._widths = [part.width for part in self._parts]
+        self.columns = sum(self._widths)
+        self.inputs = sum(sum(part.sizes) or part.width for part in self._parts)
+        self._output_sizes = [
+            sum(part.sizes) or part.width * (1 + part.is_continuous) for part in self._parts
+        ]
+        self.outputs = sum(self._output_sizes)
+        self.scale = Standardizer(np.repeat([p.is_continuous for p in self._parts], self._widths))
 
     def encode(self, env_actions: Array) -> Array:
-        return np.asarray(env_actions - self._start, np.float32).reshape(-1, self.columns)
+        return np.asarray(env_actions.reshape(-1, self.columns) - self._starts, np.float32)
 
     def forward(self, actions: Tensor) -> Tensor:
-        if not self._sizes:
-            return self.scale.forward(actions)
-        choices = zip(actions.long().unbind(-1), self._sizes, strict=True)
-        return torch.cat([functional.one_hot(*choice) for choice in choices], -1).float()
+        inputs = []
+        standardized = self.scale.forward(actions).split(self._widths, -1)  # indices do not change
+        for part, own in zip(self._parts, standardized, strict=True):
+            if part.sizes:
+                choices = zip(own.long().unbind(-1), part.sizes, strict=True)
+                inputs += [functional.one_hot(*choice).float() for choice in choices]
+            else:
+                inputs.append(own)
+        return torch.cat(inputs, -1)
 
     def distribution(self, outputs: Tensor) -> Distribution:
-        if self._sizes:
-            return MultiCategorical(outputs, self._sizes)
-        return self.scale.gaussian(outputs) if self._is_box else Bernoulli(outputs)
-
-    def target(self, actions: Tensor) -> Tensor:
-        """Convert encoded actions to the type that the distribution's `log_prob` takes."""
-        return actions.long() if self._sizes else actions
+        parts: list[Distribution] = []
+        for part, own in zip(self._parts, outputs.split(self._output_sizes, -1), strict=True):
+            if part.is_continuous:
+                parts.append(self.scale.gaussian(own, part.columns))
+            else:
+                parts.append(MultiCategorical(own, part.sizes) if part.sizes else Bernoulli(own))
+        return Joint(parts, self._widths) if len(parts) > 1 else parts[0]
 
 
 class GaussianMixture:

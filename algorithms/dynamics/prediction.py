@@ -13,7 +13,7 @@ from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import with_code
 from rollcast.nn.weights import write_weights
 from rollcast.policy.policy import check_finite_observation, read_policy
-from rollcast.preprocessing.observations import flattener
+from rollcast.preprocessing.action_spaces import action_parts, flatten_action
 from rollcast.preprocessing.spaces import Array, Space
 
 
@@ -67,12 +67,16 @@ class DynamicsModel:
         space = self.action_space
         if not (isinstance(actions, Sequence) or np.ndim(actions)) or not len(actions):
             raise InputError("`actions` should be a list of at least one action.")
+        rows = []
         for index, action in enumerate(actions):
-            if not np.isfinite(flattener(space, f"action at index {index}")(action)).all():
+            rows.append(flatten_action(space, action, f"action at index {index}"))
+            if not np.isfinite(rows[-1].astype(np.float32)).all():
                 raise InputError(f"The action at index {index} holds a NaN or an infinity.")
-        taken = np.array(actions)
-        if isinstance(space, spaces.Box):  # the actions in training were clipped too
-            taken = taken.clip(space.low, space.high)
+        taken = np.array(rows)
+        for part in action_parts(space):
+            if part.is_continuous:  # the actions in training were clipped too
+                bounds = (part.space.low.ravel(), part.space.high.ravel())
+                taken[:, part.columns] = taken[:, part.columns].clip(*bounds)
         return self._network.actions.encode(taken)
 
     def _shaped(self, rows: Array) -> Array:

@@ -44,7 +44,7 @@ def losses(network: DynamicsNetwork, windows: dict[str, Tensor]) -> Tensor:
     )
     log_likelihoods = (
         masked_mean(predicted.observation.log_prob(obs), observed),
-        masked_mean(predicted.action.log_prob(network.actions.target(actions)), acted),
+        masked_mean(predicted.action.log_prob(actions), acted),
         predicted.reward.log_prob(windows["rewards"][:-1].flatten()).mean(),
     )
     return -torch.stack(log_likelihoods)

@@ -109,8 +109,10 @@ def test_box_actions_are_scaled_where_there_are_bounds():
 @pytest.mark.parametrize(
     ("space", "changes", "message"),
     [
-        (spaces.Dict(a=VECTOR), {}, "unsupported"),
-        (spaces.Box(0, 5, (1,), np.int64), {}, "unsupported"),
+        (spaces.Dict(a=spaces.Text(3)), {}, r"part \['a'\] of the action, Text.* is unsupported"),
+        (spaces.Dict(), {}, "unsupported"),
+        (spaces.Box(0, np.inf, (1,), np.int64), {}, "too many values"),
+        (spaces.Box(0, 5, (1,), np.int64), {"normalize_actions": False}, "no Box of floats"),
         (spaces.Box(0, np.inf, (1,)), {"model": {"squash_actions": True}}, "finite bounds"),
         (spaces.Discrete(2), {"model": {"squash_actions": True}}, "no effect"),
         (spaces.Discrete(2), {"normalize_actions": False}, "no effect"),

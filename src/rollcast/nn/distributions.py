@@ -56,7 +56,7 @@ class MultiCategorical(Distribution):
         self._parts = [Categorical(part) for part in logits.split(self._sizes, -1)]
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        columns = zip(self._parts, actions.unbind(-1), strict=True)
+        columns = zip(self._parts, actions.long().unbind(-1), strict=True)
         return torch.stack([part.log_prob(column) for part, column in columns]).sum(0)
 
     def entropy(self) -> Tensor:
@@ -129,6 +129,28 @@ class SquashedGaussian(Gaussian):
         nodes, weights = self._quadrature.to(self.mean.dtype).unbind()
         points = self.mean.unsqueeze(-1) + self._log_std.exp().unsqueeze(-1) * nodes
         return super().entropy() + (_log_tanh_slope(points) @ weights).sum(-1)
+
+
+class Joint(Distribution):
+    """Independent parts. Each takes `widths[i]` columns of an action, with indices as floats."""
+
+    def __init__(self, parts: Sequence[Distribution], widths: Sequence[int]) -> None:
+        self._parts, self._widths = parts, list(widths)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        pairs = zip(self._parts, actions.split(self._widths, -1), strict=True)
+        return torch.stack([part.log_prob(columns) for part, columns in pairs]).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self._parts]).sum(0)
+
+    def inputs(self) -> Tensor:
+        return torch.cat([part.inputs() for part in self._parts], -1)
+
+    def kl_from(self, inputs: Tensor) -> Tensor:
+        sizes = [part.inputs().shape[-1] for part in self._parts]
+        pairs = zip(self._parts, inputs.split(sizes, -1), strict=True)
+        return torch.stack([part.kl_from(other) for part, other in pairs]).sum(0)
 
 
 def gauss_hermite() -> Tensor:

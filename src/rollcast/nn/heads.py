@@ -6,6 +6,7 @@ they become actions in NumPy, which `to_env` converts to the env's action space.
 
 import abc
 import warnings
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from rollcast.errors import InputError
 from rollcast.nn import distributions
 from rollcast.nn.layers import orthogonal
+from rollcast.preprocessing.action_spaces import ActionPart, action_parts, is_nested
 from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.spaces import Array, Space, is_real_bound
 from rollcast.settings.model import ModelSettings
@@ -74,11 +76,12 @@ class DiscreteHead(ActionHead):
 
 
 class MultiDiscreteHead(ActionHead):
-    def __init__(self, features: int, space: spaces.MultiDiscrete) -> None:
-        sizes: list[int] = space.nvec.ravel().tolist()
-        super().__init__(features, sum(sizes))
-        self._space, self._sizes = space, sizes
-        self._splits = np.cumsum(sizes)[:-1]
+    """One categorical choice for each entry: of a MultiDiscrete, or of a Box of integers."""
+
+    def __init__(self, features: int, part: ActionPart) -> None:
+        super().__init__(features, sum(part.sizes))
+        self._space, self._sizes, self._starts = part.space, part.sizes, part.starts
+        self._splits = np.cumsum(part.sizes)[:-1]
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         return distributions.MultiCategorical(outputs, self._sizes)
@@ -87,12 +90,12 @@ class MultiDiscreteHead(ActionHead):
         return np.stack([part.argmax(-1) for part in np.split(outputs, self._splits, -1)], -1)
 
     def to_env(self, actions: Array) -> Array:
-        space = self._space
-        return np.asarray(actions.reshape(-1, *space.shape) + space.start, space.dtype)
+        values = np.asarray(actions + self._starts, self._space.dtype)
+        return values.reshape(-1, *self._space.shape)
 
     def greedy_env_action(self, outputs: Tensor) -> Tensor:
         chosen = torch.stack([part.argmax(1) for part in outputs.split(self._sizes, 1)], 1)
-        return chosen.reshape(-1, *self._space.shape) + torch.tensor(self._space.start).long()
+        return (chosen + torch.tensor(self._starts)).reshape(-1, *self._space.shape)
 
 
 class MultiBinaryHead(ActionHead):
@@ -179,26 +182,75 @@ class BoxHead(ActionHead):
         return torch.minimum(torch.maximum(scaled, low), high).reshape(-1, *self._space.shape)
 
 
+class NestedHead(ActionHead):
+    """The head of a Dict or Tuple: its parts' heads side by side, with flat actions."""
+
+    def __init__(self, features: int, heads: Sequence[ActionHead], widths: Sequence[int]) -> None:
+        self._sizes = [head.linear.out_features for head in heads]
+        super().__init__(features, sum(self._sizes))
+        with torch.no_grad():
+            self.linear.bias.copy_(torch.cat([head.linear.bias for head in heads]))
+        for head in heads:
+            del head.linear  # one layer gives the outputs of all
+        self.parts = nn.ModuleList(heads)
+        self._heads, self._widths = tuple(heads), widths
+        self._noise_sizes = [head.noise_size for head in heads]
+        self.noise_size = sum(self._noise_sizes)
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        pairs = zip(self._heads, outputs.split(self._sizes, 1), strict=True)
+        return distributions.Joint([head.distribution(own) for head, own in pairs], self._widths)
+
+    def mode(self, outputs: Array) -> Array:
+        pairs = zip(self._heads, _split(outputs, self._sizes), strict=True)
+        return np.concatenate([head.mode(own) for head, own in pairs], 1, dtype=np.float32)
+
+    def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
+        return np.concatenate([head.noise(rng, batch) for head in self._heads], -1)
+
+    def sample(self, outputs: Array, noise: Array) -> Array:
+        own = (_split(outputs, self._sizes), _split(noise, self._noise_sizes))
+        parts = [head.sample(*pair) for head, *pair in zip(self._heads, *own, strict=True)]
+        return np.concatenate(parts, 1, dtype=np.float32)
+
+    def to_env(self, actions: Array) -> Array:
+        pairs = zip(self._heads, _split(actions, self._widths), strict=True)
+        parts = [head.to_env(own).reshape(own.shape) for head, own in pairs]
+        return np.concatenate(parts, 1, dtype=np.float64)
+
+    def greedy_env_action(self, outputs: Tensor) -> Tensor:
+        own = zip(self._heads, outputs.split(self._sizes, 1), self._widths, strict=True)
+        parts = [head.greedy_env_action(each).reshape(-1, width) for head, each, width in own]
+        return torch.cat([part.double() for part in parts], 1)
+
+
+def _split(rows: Array, widths: Sequence[int]) -> Iterator[Array]:
+    stop = 0
+    for width in widths:
+        yield rows[:, stop : (stop := stop + width)]
+
+
 def action_head(
     features: int, space: Space, model: ModelSettings, normalize: bool, pointers: int = 0
 ) -> ActionHead:
-    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        return BoxHead(features, space, model, normalize)
-    head: ActionHead
-    if isinstance(space, spaces.Discrete):
-        head = DiscreteHead(features, space, pointers)
-    elif isinstance(space, spaces.MultiDiscrete):
-        head = MultiDiscreteHead(features, space)
-    elif isinstance(space, spaces.MultiBinary):
-        head = MultiBinaryHead(features, space)
-    else:
-        raise InputError(
-            f"The action space {space} is unsupported. Actions can be Discrete, MultiDiscrete, "
-            "MultiBinary or a Box of floats."
-        )
+    parts = action_parts(space)
     box_only = ("squash_actions", "log_std_init")
     unused = [f"model.{name}" for name in box_only if not model.is_default(name)]
-    if unused or not normalize:
+    if (unused or not normalize) and not any(part.is_continuous for part in parts):
         setting = unused[0] if unused else "normalize_actions"
-        raise InputError(f"`{setting}` has no effect on the action space {space}: it is no Box.")
-    return head
+        raise InputError(
+            f"`{setting}` has no effect on the action space {space}: it has no Box of floats."
+        )
+
+    def head_of(part: ActionPart) -> ActionHead:
+        if part.is_continuous:
+            return BoxHead(features, part.space, model, normalize)
+        if part.sizes:
+            return MultiDiscreteHead(features, part)
+        return MultiBinaryHead(features, part.space)
+
+    if isinstance(space, spaces.Discrete):
+        return DiscreteHead(features, space, pointers)
+    if is_nested(space):
+        return NestedHead(features, list(map(head_of, parts)), [part.width for part in parts])
+    return head_of(parts[0])

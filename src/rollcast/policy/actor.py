@@ -12,6 +12,7 @@ from gymnasium import spaces
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.nn.numpy_forward import fastest_act
+from rollcast.preprocessing.action_spaces import is_nested, unflatten_action
 from rollcast.preprocessing.features import VECTOR, Features
 from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.memory import Memory, State
@@ -24,7 +25,7 @@ from rollcast.preprocessing.spec import NetworkSpec, PolicySpec
 class ActorStep(NamedTuple):
     """The result of one step. Every array has a row for each episode."""
 
-    env_actions: Array
+    env_actions: Array  # flat, if the space is a Dict or Tuple
     state: State  # to pass with the episodes' next observations
     inputs: Features  # the observations with their frame stacks and state, not yet normalised
     outputs: Array  # the network's logits, or the parameters of a continuous action
@@ -37,7 +38,9 @@ class ActorStep(NamedTuple):
     def action_of(self, episode: int, space: Space) -> Any:
         """Return one episode's action, as `env.step` takes it."""
         action = self.env_actions[episode, ...]
-        return action.item() if isinstance(space, spaces.Discrete) else action
+        if isinstance(space, spaces.Discrete):
+            return action.item()
+        return unflatten_action(space, action) if is_nested(space) else action
 
 
 class BatchActor(Protocol):

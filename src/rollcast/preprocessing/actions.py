@@ -7,6 +7,18 @@ from rollcast.errors import InputError
 from rollcast.preprocessing.spaces import Array, Space, is_real_bound
 
 
+def center_and_radius(low: Array, high: Array) -> tuple[Array, Array]:
+    """Return what scales [-1, 1] to these bounds. An entry that lacks one is not scaled."""
+    low, high = (bound.ravel().astype(np.float64) for bound in (low, high))
+    is_scaled = _is_scaled(low, high)
+    low, high = np.where(is_scaled, low, -1), np.where(is_scaled, high, 1)
+    return (high + low) / 2, (high - low) / 2
+
+
+def _is_scaled(low: Array, high: Array) -> Array:
+    return np.asarray(is_real_bound(low) & is_real_bound(high) & (low < high))
+
+
 class ActionCoding:
     """Encodes and decodes actions. A Box action is flat, with any batch shape in front."""
 
@@ -24,10 +36,9 @@ class ActionCoding:
                 f"The action space {space} is unsupported. Actions can be Discrete or a Box of "
                 "floats."
             )
-        bounded = is_real_bound(self.low) & is_real_bound(self.high) & (self.low < self.high)
-        low = np.where(bounded, self.low, -1).astype(np.float64)
-        high = np.where(bounded, self.high, 1).astype(np.float64)
-        self._center, self._radius = (high + low) / 2, (high - low) / 2
+        bounded = _is_scaled(self.low, self.high)
+        self._center, self._radius = center_and_radius(self.low, self.high)
+        low = self._center
         self._normalize = normalize
         self.scaling = (self._center, self._radius) if normalize else (low * 0, np.ones_like(low))
         """(offset, scale), where the env's Box action is offset + scale * the network's."""

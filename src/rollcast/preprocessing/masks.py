@@ -1,20 +1,29 @@
 """Action masks, which say which of the discrete actions are legal."""
 
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from rollcast.errors import InputError
-from rollcast.preprocessing.spaces import Array, Space
+from rollcast.preprocessing.action_spaces import (
+    action_parts,
+    flatten_action,
+    is_categorical,
+    is_nested,
+    unflatten_action,
+)
+from rollcast.preprocessing.observations import leaves
+from rollcast.preprocessing.spaces import Array, Space, as_array
 
 MASK_KEY = "action_mask"
 ILLEGAL = -1e9  # the logit of an illegal action. With -inf, entropy and KL would be NaN.
 
 
 def can_be_masked(space: Space) -> bool:
-    return isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    return any(map(is_categorical, leaves(space).values()))
 
 
 def check_mask_argument(mask: Any, source: str) -> None:
@@ -30,41 +39,131 @@ def check_mask_argument(mask: Any, source: str) -> None:
 
 
 class MaskReader:
-    """Checks masks. For MultiDiscrete, the parts' masks come in a tuple or concatenated."""
+    """Checks masks, and lays them over the outputs of the action head.
 
-    def __init__(self, space: Any, name: str) -> None:
+    A mask has a value for each choice of each categorical part. It comes concatenated, or in the
+    dicts and tuples of the action, where None or a missing key leaves a part unmasked.
+    """
+
+    def __init__(self, space: Space, name: str, free_log_std: bool = True) -> None:
         self._space, self._name = space, name
-        self._sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-        self._starts = np.cumsum(self._sizes, dtype=int) - self._sizes.astype(int)
-        self.size = int(self._sizes.sum())
+        self._entries: list[slice] = []  # the logits of each categorical entry of the action
+        self._labels: list[str] = []
+        columns, starts, stop = list[int](), list[int](), 0
+        for part in action_parts(space):
+            if not part.sizes:
+                stop += part.width * (2 if part.is_continuous and not free_log_std else 1)
+                continue
+            self._entries += [slice(stop, stop := stop + size) for size in part.sizes]
+            columns += range(part.columns.start, part.columns.stop)
+            starts += part.starts.tolist()
+            keys = "".join(f"[{key!r}]" for key in part.place)
+            whole = f"`action{keys}`" if keys else "the action"
+            self._labels += [
+                f" for part {index} of {whole}" if part.width > 1 else keys and f" for {whole}"
+                for index in range(part.width)
+            ]
+        self.width = stop
+        """The number of the head's outputs."""
+        self.logits = np.concatenate([np.arange(each.start, each.stop) for each in self._entries])
+        """The index among them of each value of a concatenated mask."""
+        self.size = len(self.logits)
+        self._columns, self._starts = np.array(columns), np.array(starts)
+        self._firsts = np.array([entry.start for entry in self._entries])
+        self._firsts_in_mask = np.searchsorted(self.logits, self._firsts)
 
     def __call__(self, mask: Any) -> Array:
-        try:
-            is_in_parts = np.ndim(mask[0]) > 0 and [len(part) for part in mask] == [*self._sizes]
-            array = np.concatenate(mask) if is_in_parts else np.asarray(mask)
-        except (TypeError, ValueError, LookupError):
-            array = np.array(None)
-        if array.dtype.kind in "biuf" and array.shape != (self.size,):
+        """Return whether each of the head's outputs is legal. Only a logit can be illegal."""
+        array = self.concatenated(mask)
+        if ((legal := array.astype(bool)) != array).any():
+            raise self._not_a_mask(mask, self.size, "")
+        if self.size == self.width:
+            return legal
+        spread = np.ones(self.width, bool)
+        spread[self.logits] = legal
+        return spread
+
+    def concatenated(self, mask: Any, unmasked: int = 1) -> Array:
+        """Join the parts of a mask, with the value `unmasked` for the parts that it leaves out."""
+        if is_nested(self._space) and mask is not None:
+            return self._joined(self._space, mask, "", unmasked)
+        return self._numbers(mask, self.size, "")
+
+    def _joined(self, space: Any, mask: Any, keys: str, unmasked: int) -> Array:
+        size = sum(_choices_in(leaf) for leaf in leaves(space).values())
+        if mask is None:
+            return np.full(size, unmasked)
+        if not size:
+            raise InputError(f"The {self._name} has a part {keys}, but {space} takes no mask.")
+        given: dict[Any, Any]
+        if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
+            if unknown := [key for key in mask if key not in space.spaces]:
+                raise InputError(
+                    f"The {self._name} has a part {keys}[{unknown[0]!r}], but the action has only "
+                    f"{list(space.spaces)} there."
+                )
+            given = {key: mask.get(key) for key in space.spaces}
+        elif isinstance(space, spaces.Tuple) and _is_in_parts(mask):
+            given = dict.fromkeys(range(len(space)))
+            # An observation space cannot hold a None, so those of Box parts may be left out.
+            places = [i for i in given if len(mask) == len(space) or can_be_masked(space[i])]
+            if len(mask) != len(places):
+                raise InputError(
+                    f"The {self._name} has {len(mask)} parts{keys and f' in {keys}'}, but the "
+                    f"action has {len(space)}."
+                )
+            given |= zip(places, mask, strict=True)
+        else:
+            return self._numbers(mask, size, keys, space)
+        return np.concatenate(
+            [self._joined(space[k], part, f"{keys}[{k!r}]", unmasked) for k, part in given.items()]
+        )
+
+    def _numbers(self, mask: Any, size: int, keys: str, space: Space | None = None) -> Array:
+        array, space = as_array(mask), self._space if space is None else space
+        if array.ndim != 1 and not is_nested(space):  # perhaps one mask for each entry
+            sizes = action_parts(space)[0].sizes
+            if _is_in_parts(mask) and [as_array(part).shape for part in mask] == [*zip(sizes)]:
+                array = np.concatenate(mask)
+        if array.dtype.kind not in "biuf":
+            raise self._not_a_mask(mask, size, keys)
+        if array.shape != (size,):
             raise InputError(
-                f"The {self._name} has shape {array.shape}, but there are {self.size} actions."
+                f"The {self._name} has shape {array.shape}{keys and f' in {keys}'}, but there are "
+                f"{size} actions."
             )
-        if array.dtype.kind not in "biuf" or ((legal := array.astype(bool)) != array).any():
-            raise InputError(
-                f"The {self._name} should be {self.size} values of 0 or 1, not "
-                f"{reprlib.repr(mask)}."
-            )
-        return legal
+        return array
+
+    def _not_a_mask(self, mask: Any, size: int, keys: str) -> InputError:
+        return InputError(
+            f"The {self._name} should be {size} values of 0 or 1{keys and f' in {keys}'}, not "
+            f"{reprlib.repr(mask)}."
+        )
 
     def require_a_legal_action(self, legal: Array, when: str = "") -> None:
-        has_one = np.logical_or.reduceat(legal, self._starts)
+        choices = legal if self.size == self.width else legal[self.logits]
+        has_one = np.logical_or.reduceat(choices, self._firsts_in_mask)
         if not has_one.all():
-            part = f" for part {has_one.argmin()} of the action" if len(has_one) > 1 else ""
+            part = self._labels[has_one.argmin()]
             raise InputError(f"The {self._name} leaves no legal action{part}{when}.")
 
-    def allows(self, legal: Array, action: Any) -> bool:
-        return bool(legal[self._starts + np.ravel(action - self._space.start)].all())
+    def allows(self, legal: Array, action: Array) -> bool:
+        """Say whether an action is legal. One of a Dict or Tuple space is given flat."""
+        indices = np.ravel(action)[self._columns].astype(np.int64) - self._starts
+        return bool(legal[self._firsts + indices].all())
 
-    def draw(self, legal: Array, rng: np.random.Generator) -> Any:
-        """Sample uniformly from the legal actions in the env's action space."""
-        parts = [rng.choice(np.flatnonzero(part)) for part in np.split(legal, self._starts[1:])]
-        return (np.reshape(parts, self._space.shape) + self._space.start).astype(self._space.dtype)
+    def draw(self, legal: Array, rng: np.random.Generator, sample: Any) -> Any:
+        """Return `sample`, an action, with each categorical entry drawn from the legal ones."""
+        flat = flatten_action(self._space, sample)
+        chosen = [rng.choice(np.flatnonzero(legal[entry])) for entry in self._entries]
+        flat[self._columns] = self._starts + chosen
+        return unflatten_action(self._space, flat)
+
+
+def _choices_in(leaf: Space) -> int:
+    return sum(action_parts(leaf)[0].sizes)
+
+
+def _is_in_parts(mask: Any) -> bool:
+    is_sequence = isinstance(mask, tuple | list) or np.ndim(mask) > 0
+    return is_sequence and not all(map(np.isscalar, mask))

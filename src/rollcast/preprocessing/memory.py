@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rollcast.preprocessing.actions import ActionCoding
+from rollcast.preprocessing.action_spaces import is_nested, unflatten_action
+from rollcast.preprocessing.actions import center_and_radius
 from rollcast.preprocessing.features import PREVIOUS, STATE, VECTOR, Features
 from rollcast.preprocessing.observation_reader import ObservationReader
-from rollcast.preprocessing.observations import flattener
+from rollcast.preprocessing.observations import flattener, leaves
 from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import PolicySpec
 
@@ -34,9 +35,14 @@ class Memory:
             self.layout[key] = ((*shapes[key][:-1], width * self._past_frames), kind)
         if spec.model.lstm_use_prev_action:
             self._flatten_action = flattener(spec.action_space, "previous action")
-            self.action_scaling: tuple[Any, Any] = (0, 1)
-            if isinstance(spec.action_space, spaces.Box):
-                self.action_scaling = ActionCoding(spec.action_space, normalize=True).scaling
+            self._is_nested = is_nested(spec.action_space)
+            scalings = [
+                center_and_radius(leaf.low, leaf.high)
+                if isinstance(leaf, spaces.Box)
+                else np.tile([[0], [1]], flattener(leaf).size)
+                for leaf in leaves(spec.action_space).values()
+            ]
+            self.action_scaling = np.concatenate(scalings, axis=1)  # the centres and the radii
             self.layout[ACTION] = ((self._flatten_action.size,), np.float32)
         if hidden_size:
             self.layout[HIDDEN] = ((hidden_size,), np.float32)
@@ -74,9 +80,14 @@ class Memory:
         return {key: parts[key] for key in self.layout}
 
     def encode_actions(self, actions: Any, batch: tuple[int, ...]) -> Array | None:
-        """Encode the env's actions as network inputs: one-hot, or a Box scaled to [-1, 1]."""
+        """Encode the env's actions as network inputs: one-hot, or a Box scaled to [-1, 1].
+
+        A batch of Dict or Tuple actions is flat, and a single one is as the env takes it.
+        """
         if ACTION not in self.layout:
             return None
+        if batch and self._is_nested:
+            actions = unflatten_action(self._spec.action_space, actions)
         center, radius = self.action_scaling
         return np.asarray((self._flatten_action(actions, batch) - center) / radius, np.float32)
 

@@ -49,7 +49,8 @@ class ObservationReader:
         self._check_pointers()
         self.masks = None
         if self.pointers or spec.action_mask_source != "none":
-            self.masks = MaskReader(spec.action_space, f"action mask{origin}")
+            name = f"action mask{origin}"
+            self.masks = MaskReader(spec.action_space, name, spec.model.free_log_std)
 
     def __call__(self, observation: Any, mask: Any = None, batch: tuple[int, ...] = ()) -> Features:
         """Graphs and masks are read one observation at a time, with no `batch`."""

@@ -140,7 +140,7 @@ class ActHandler:
         except NonFiniteError as error:
             raise InputError(str(error)) from None
         action, text = (result[0], codec.encode(result[1], target)) if codec else (result, None)
-        return {"action": np.asarray(action).tolist(), "state": text}
+        return {"action": _as_json(action), "state": text}
 
     def _state_of(self, step: Step, policy: Policy, codec: StateCodec | None) -> tuple[Any, Any]:
         if step.state is None:
@@ -151,6 +151,12 @@ class ActHandler:
         if step.target_return not in (None, target):
             raise InputError("`target_return` cannot change in the middle of an episode.")
         return state, target
+
+
+def _as_json(action: Any) -> Any:
+    if isinstance(action, dict):
+        return {key: _as_json(part) for key, part in action.items()}
+    return list(map(_as_json, action)) if isinstance(action, tuple) else np.asarray(action).tolist()
 
 
 def _depth_of(space: Space) -> int:

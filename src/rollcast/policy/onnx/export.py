@@ -18,6 +18,7 @@ from rollcast.errors import GaveUp, InputError, missing_extra
 from rollcast.policy.onnx.graphs import PolicyGraph, name_of
 from rollcast.policy.policy import Policy
 from rollcast.preprocessing import spaces
+from rollcast.preprocessing.action_spaces import action_parts, flatten_action, unflatten_action
 from rollcast.preprocessing.masks import MASK_KEY
 from rollcast.preprocessing.observations import KeyPath, leaves, part_at
 from rollcast.preprocessing.spaces import Array, Space
@@ -99,20 +100,22 @@ def _check(file: Path, graph: PolicyGraph, policy: Policy, count: int) -> float:
     probes, target = Probes(policy, graph), policy.actor.target_return
     feeds, largest = _zeros(graph, count), 0.0
     episodes = [policy.start_episode() for _ in range(count)]
-    actions: Any = [None] * count
+    previous: list[Any] = [None] * count
     for step in range(graph.context_length + _STEPS_BEYOND_THE_CONTEXT):
         seen, rewards = [probes.draw() for _ in episodes], rng.uniform(-1, 1, count) * (step > 0)
         values: dict[str, Any] = {"reward": rewards, "target_return": np.full(count, target or 0)}
         values |= {name_of(place): [part_at(obs, place) for obs in seen] for place in leaves(space)}
-        masks = [np.concatenate(probes.masks()) if MASK_KEY in feeds else None for _ in episodes]
+        masks = [probes.mask() if MASK_KEY in feeds else None for _ in episodes]
         values[MASK_KEY] = masks
         feeds |= {k: np.array(v, feeds[k].dtype) for k, v in values.items() if k in feeds}
-        pairs = zip(episodes, seen, rewards, actions, masks, strict=True)
-        expected = np.array(
-            [e.act(obs, r, prev_action=a, action_mask=m) for e, obs, r, a, m in pairs]
-        )
-        actions, *state = session.run(None, feeds)
-        feeds |= {k.removeprefix("next_"): v for k, v in zip(graph.outputs[1:], state, strict=True)}
+        pairs = zip(episodes, seen, rewards, previous, masks, strict=True)
+        chosen = [e.act(obs, r, prev_action=a, action_mask=m) for e, obs, r, a, m in pairs]
+        expected = np.array([flatten_action(policy.action_space, action) for action in chosen])
+        outputs = dict(zip(graph.outputs, session.run(None, feeds), strict=True))
+        feeds |= {k.removeprefix("next_"): v for k, v in outputs.items() if k.startswith("next_")}
+        parts = [v.reshape(count, -1) for k, v in outputs.items() if not k.startswith("next_")]
+        actions = np.concatenate(parts, 1, dtype=np.float64)
+        previous = [unflatten_action(policy.action_space, action) for action in actions]
         largest = max(largest, float(np.abs(actions - expected).max()))
         if not np.abs(actions - expected).max() <= _TOLERANCE * max(np.abs(expected).max(), 1):
             raise GaveUp(
@@ -135,19 +138,18 @@ class Probes:
         typical = iter(self._rng.normal(mean, 2 * deviation))
         return self._part(self._space, (), typical, is_typical=self._rng.random() < 0.5)
 
-    def masks(self) -> list[Array]:
-        """Draw a mask for each part of the action."""
-        actions: Any = self._actions
-        sizes = np.ravel(actions.n if isinstance(actions, gym_spaces.Discrete) else actions.nvec)
-        return [self._rng.permutation(size) <= self._rng.integers(size) for size in sizes]
+    def mask(self) -> Array:
+        """Draw a concatenated mask that leaves each entry of the action a legal choice."""
+        sizes = [size for part in action_parts(self._actions) for size in part.sizes]
+        return np.concatenate([self._rng.permutation(n) <= self._rng.integers(n) for n in sizes])
 
     def _part(
         self, space: Space, place: KeyPath, features: Iterator[float], is_typical: bool
     ) -> Any:
         if place == (MASK_KEY,) and any(p[:1] == place for p in self._graph.unflattened if p):
-            if isinstance(space, gym_spaces.Tuple):
-                return tuple(self.masks())
-            return np.concatenate(self.masks()).reshape(space.shape or ())
+            places = self._graph.mask_places
+            in_order = np.argsort(places)[(places < 0).sum() :]
+            return unflatten_action(space, self.mask()[in_order])
         if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
             is_dict = isinstance(space, gym_spaces.Dict)
             keys: Any = space.spaces if is_dict else range(len(space))
