@@ -13,8 +13,8 @@ import typer.main
 
 from helpers import COMMAND, ROOT, python, rollcast
 from rollcast import Policy
+from rollcast.api.policies import collect
 from rollcast.cli.main import app
-from rollcast.evaluation.saved_policy import PolicyEvaluator
 from rollcast.experiment import presets, resolve
 from rollcast.settings import overrides, yaml_io
 from servers import running
@@ -59,9 +59,7 @@ def project(tmp_path_factory):
     shutil.copytree(folder / "runs/sweep", folder / "runs/search")
     for run, out in (("first", "logs/pendulum.parquet"), ("sweep", "cartpole.parquet")):
         (folder / "logs").mkdir(exist_ok=True)
-        PolicyEvaluator.of(folder / "runs" / run, 0, None, None, None, False).collect(
-            folder / out, 4, False, 0
-        )
+        collect(folder / "runs" / run, folder / out, episodes=4, seed=0)
     train(
         "dt",
         "cartpole-dt",

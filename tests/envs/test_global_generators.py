@@ -64,7 +64,7 @@ def test_the_commands_repeat_and_leave_the_callers_streams(build, cli, tmp_path,
     first = returns(1)
     assert len(set(first)) == 3
     assert first == returns(1) != returns(2)
-    collected = api.collect(api.PolicyChoice(saved), tmp_path / "a.parquet", 3, 1, False, 0)
+    collected = api.collect(saved, tmp_path / "a.parquet", 3, 1, False, 0)
     assert collected["returns"] == first
     assert np.random.randn() == np.random.RandomState(1).randn(2)[1]
     assert random.random() == random.Random(1).random()

@@ -1,35 +1,65 @@
 """Evaluate, record, export and serve saved policies."""
 
-import dataclasses
+import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from rollcast.errors import notices
+from rollcast.errors import InputError, notices
 
 if TYPE_CHECKING:
+    from rollcast.policy.policy import Policy
     from rollcast.settings.overrides import Overrides
 
-
-@dataclasses.dataclass(frozen=True)
-class PolicyChoice:
-    """Which saved policy to play, and what to change about how it was evaluated in training."""
-
-    path: str
-    policy_id: str | None = None
-    target_return: float | None = None
-    env_override: str | None = None
-    allow_code: bool = False
+PolicyLike: TypeAlias = "str | os.PathLike[str] | Policy | Callable[..., Any]"
 
 
 def evaluate(
-    choice: PolicyChoice, episodes: int | None, seed: int, render: bool, video: Path | None
+    policy: "PolicyLike | Sequence[PolicyLike]",
+    env: Any = None,
+    env_config: Mapping[str, Any] | None = None,
+    episodes: int | None = None,
+    seed: int = 0,
+    *,
+    info_metrics: Mapping[str, str] | Sequence[str] | None = None,
+    target_return: float | None = None,
+    policy_id: str | None = None,
+    allow_code: bool = False,
+    render: bool = False,
+    video: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Play greedy episodes with a saved policy."""
-    from rollcast.evaluation.saved_policy import PolicyEvaluator
+    """Play greedy episodes, and return what `rollcast evaluate --json` prints.
 
-    return PolicyEvaluator.of(seed=seed, **vars(choice)).evaluate(episodes, render, video)
+    `policy` is the path of a run or a checkpoint, a `Policy`, or a function from an observation to
+    an action, which can also be named as "rules.py:reorder". A list of several is played from the
+    same seeds, and each is compared with the first.
+
+    A path brings the env that its run evaluated in, and the number of `episodes`. Without one,
+    `env` is needed: a Gymnasium id, "shop.py:Shop", a class or a function. `env_config` and
+    `info_metrics` are laid over the run's own, key by key.
+    """
+    from rollcast.evaluation.evaluator import PlayOptions, evaluators
+
+    options = {
+        "env": env,
+        "env_config": dict(env_config) if isinstance(env_config, Mapping) else env_config,
+        "info_metrics": info_metrics,
+        "episodes": episodes,
+        "seed": seed,
+        "target_return": target_return,
+        "policy_id": policy_id,
+        "allow_code": allow_code,
+    }
+    given = policy if isinstance(policy, list | tuple) else [policy]
+    if len(given) > 1 and (render or video):
+        raise InputError(f"--{'render' if render else 'video'} shows one policy, not several.")
+    first, *others = evaluators(given, PlayOptions.parse(options))
+    if not others:
+        return first.evaluate(render, Path(video) if video else None)
+    from rollcast.evaluation.comparison import compare
+
+    return compare([first, *others])
 
 
 def evaluate_on_data(
@@ -49,19 +79,20 @@ def evaluate_on_data(
 
 
 def collect(
-    choice: PolicyChoice,
+    policy: PolicyLike,
     out: Path,
     episodes: int,
-    seed: int | None,
-    explore: bool,
-    random_actions: float,
+    seed: int | None = None,
+    explore: bool = False,
+    random_actions: float = 0.0,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Record a saved policy's episodes as a dataset, and summarise them as `evaluate` does."""
-    from rollcast.evaluation.saved_policy import PolicyEvaluator
+    """Record episodes as a dataset, and summarise them. The `options` are those of `evaluate`."""
+    from rollcast.evaluation.evaluator import PlayOptions, evaluators
 
-    seed = secrets.randbits(31) if seed is None else seed
-    evaluator = PolicyEvaluator.of(seed=seed, **vars(choice))
-    return evaluator.collect(out, episodes, explore, random_actions)
+    options |= {"episodes": episodes, "seed": secrets.randbits(31) if seed is None else seed}
+    (evaluator,) = evaluators([policy], PlayOptions.parse(options))
+    return evaluator.collect(out, explore, random_actions)
 
 
 def export(path: str, out: Path, policy_id: str | None, allow_code: bool) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """The commands that use a saved policy: `evaluate`, `collect`, `export` and `serve`."""
 
 import functools
+import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,12 +22,21 @@ from rollcast.cli.options import (
 )
 from rollcast.errors import InputError
 
+Played = Annotated[
+    str,
+    typer.Argument(help="A run, a trial, a checkpoint, a policy folder, or rules.py:function."),
+]
+
 
 def evaluate(
-    path: Saved,
-    overrides: Annotated[
+    path: Played,
+    others: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="With --data: data.columns.reward=r."),
+        typer.Argument(
+            metavar="[PATH | KEY=VALUE]...",
+            help="More to compare with the first, and overrides such as env_config.year=2022. "
+            "With --data: data.columns.reward=r.",
+        ),
     ] = None,
     data: Annotated[
         str | None, typer.Option(help="Measure a dynamics model on this dataset.")
@@ -45,25 +55,70 @@ def evaluate(
     allow_code: AllowCode = False,
     as_json: AsJson = False,
 ) -> None:
-    """Play greedy episodes with a saved policy, or measure a dynamics model's errors."""
+    """Play greedy episodes with a policy, compare several, or measure a dynamics model's errors."""
     if data is not None:
         if episodes or seed or env or render or video or target_return is not None:
             raise InputError("--data plays no episodes, so the options for playing have no effect.")
-        errors = api.evaluate_on_data(path, data, parse_overrides(overrides), policy_id, allow_code)
+        errors = api.evaluate_on_data(path, data, parse_overrides(others), policy_id, allow_code)
         (printing.as_json if as_json else printing.model_errors)(errors)
         return
-    if overrides:
-        raise InputError(f"`{overrides[0]}` says how to read a dataset, and there is no --data.")
-    choice = api.PolicyChoice(path, policy_id, target_return, env, allow_code)
+    overrides = [each for each in others or () if _is_override(each)]
+    paths = [path, *(each for each in others or () if each not in overrides)]
     with output_to_stderr():
-        result = api.evaluate(choice, episodes, seed, render, video)
-    (printing.as_json if as_json else printing.evaluation)(result)
+        result = api.evaluate(
+            paths,
+            env=env or None,
+            episodes=episodes,
+            seed=seed,
+            target_return=target_return,
+            policy_id=policy_id,
+            allow_code=allow_code,
+            render=render,
+            video=video,
+            **_env_changes(overrides),
+        )
+    as_text = printing.comparison if len(paths) > 1 else printing.evaluation
+    (printing.as_json if as_json else as_text)(result)
+
+
+def _is_override(argument: str) -> bool:
+    """A run's name may have an `=` in it too, as in runs/lr=0.1."""
+    key, equals, _ = argument.partition("=")
+    return bool(equals) and "/" not in key and not os.path.lexists(argument)
+
+
+def _env_changes(overrides: list[str] | None) -> dict[str, Any]:
+    """Return the `env_config` and `info_metrics` that overrides give. `config.` may come first."""
+    changes: dict[str, Any] = {"env_config": {}, "info_metrics": {}}
+    for path, value in parse_overrides(overrides).items():
+        name = ".".join(path)
+        match path[1:] if path[0] == "config" else path, value:
+            case ["env_config", _, *_] as keys, _:
+                changes["env_config"][tuple(keys[1:])] = value
+            case ["info_metrics", key], _:
+                changes["info_metrics"][key] = value
+            case ["info_metrics"], list():
+                changes["info_metrics"] |= dict.fromkeys(map(str, value), "last")
+            case [("env_config" | "info_metrics") as setting], dict():
+                changes[setting] |= value
+            case ["data", *_], _:
+                raise InputError(f"`{name}` says how to read a dataset, and there is no --data.")
+            case _:
+                raise InputError(
+                    f"`{name}` cannot be set here. Overrides are like `env_config.year=2022` or "
+                    "`info_metrics.cost=sum`."
+                )
+    return changes
 
 
 def collect(
-    path: Saved,
+    path: Played,
     episodes: Annotated[int, typer.Option(min=1, help="How many to record.")],
     out: Annotated[Path, typer.Option(help="A .parquet file, or a folder for a Minari dataset.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as env_config.year=2022."),
+    ] = None,
     explore: Annotated[bool, typer.Option("--explore", help="Sample actions.")] = False,
     random_actions: Annotated[
         float, typer.Option(help="The chance that a step takes a random action.")
@@ -76,10 +131,22 @@ def collect(
     policy_id: PolicyId = None,
     allow_code: AllowCode = False,
 ) -> None:
-    """Record a saved policy's episodes as a dataset, and print its path."""
-    choice = api.PolicyChoice(path, policy_id, target_return, env, allow_code)
+    """Record the episodes of a policy or a function as a dataset, and print its path."""
     with output_to_stderr():
-        printing.evaluation(api.collect(choice, out, episodes, seed, explore, random_actions))
+        result = api.collect(
+            path,
+            out,
+            episodes,
+            seed,
+            explore,
+            random_actions,
+            env=env or None,
+            target_return=target_return,
+            policy_id=policy_id,
+            allow_code=allow_code,
+            **_env_changes(overrides),
+        )
+        printing.evaluation(result)
     print(out)
 
 

@@ -57,6 +57,33 @@ def evaluation(result: dict[str, Any]) -> None:
         table(["task", "episodes", "return", *result["info"]], rows)
 
 
+def comparison(result: dict[str, Any]) -> None:
+    policies = result["policies"]
+    pairs(
+        {
+            **{f"policy {n}": own["policy"] for n, own in enumerate(policies, start=1)},
+            "env": result["env"],
+            "episodes": f"{result['episodes']} each, on the same seeds, from seed {result['seed']}",
+        }
+    )
+    header = ["mean", *(f"policy {n + 1}" for n in range(len(policies)))]
+    rows = [["return", *(number(own["return_mean"]) for own in policies)]]
+    for key in policies[0]["info"]:
+        rows.append([key, *(number(own["info"][key]) for own in policies)])
+    for task in policies[0]["tasks"]:
+        means = (own["tasks"][task]["return_mean"] for own in policies)
+        rows.append([f"return in {task}", *map(number, means)])
+    print()
+    table(header, rows)
+    for place, found in enumerate(result["differences"], start=2):
+        rows = [
+            [key, number(own["mean"]), interval(own["interval"])]
+            for key, own in [("return", found["return"]), *found["info"].items()]
+        ]
+        print()
+        table([f"policy {place} - policy 1", "difference", "95% interval"], rows)
+
+
 def model_errors(result: dict[str, Any]) -> None:
     lines = {name: result[name] for name in ("model", "data")}
     pairs(lines | {"episodes": f"{result['episodes']:,}, with {result['steps']:,} steps"})

@@ -1,0 +1,58 @@
+"""Compare policies by playing each from the same seeds, and pairing their episodes."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from rollcast import seeding
+from rollcast.evaluation.episodes import check_fits, own_generators
+from rollcast.evaluation.evaluator import PolicyEvaluator
+
+
+def compare(evaluators: Sequence[PolicyEvaluator]) -> dict[str, Any]:
+    """Return each policy's results, and how each of the later ones differs from the first."""
+    first = evaluators[0]
+    with own_generators(first.seed), contextlib.closing(first.recipe.make()) as env:
+        for each in evaluators:
+            check_fits(each.policy, env, f"The env in which to play {each.name}")
+    rng = seeding.generator(first.seed, seeding.Stream.EVALUATION)
+    seeds = [first.seed, *(seeding.draw_seed(rng) for _ in range(first.episodes - 1))]
+    played = [each.play_from(seeds) for each in evaluators]
+    baseline_info = played[0].info()
+    return {
+        "env": first.recipe.name,
+        "seed": first.seed,
+        "episodes": first.episodes,
+        "seeds": seeds,
+        "policies": list(map(PolicyEvaluator.describe, evaluators, played)),
+        "differences": [
+            {
+                "policy": each.name,
+                "baseline": first.name,
+                "return": paired_difference(own.returns, played[0].returns),
+                "info": {k: paired_difference(v, baseline_info[k]) for k, v in own.info().items()},
+            }
+            for each, own in zip(evaluators[1:], played[1:], strict=True)
+        ],
+    }
+
+
+def paired_difference(
+    values: Sequence[float | None], baseline: Sequence[float | None]
+) -> dict[str, Any]:
+    """Return the mean of `values - baseline`, and its 95% interval from Student's t.
+
+    A pair that lacks a value is left out. With fewer than two pairs there is no interval.
+    """
+    pairs = zip(values, baseline, strict=True)
+    differences = [own - other for own, other in pairs if own is not None and other is not None]
+    count = len(differences)
+    mean = float(np.mean(differences)) if count else math.nan
+    if count < 2:
+        return {"mean": mean, "interval": None}
+    margin = float(stats.t.ppf(0.975, count - 1) * stats.sem(differences))
+    return {"mean": mean, "interval": [mean - margin, mean + margin]}

@@ -1,0 +1,260 @@
+"""Score or record saved policies, `Policy` objects and functions, in an env that they share."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import reprlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from rollcast import seeding
+from rollcast.data import writers
+from rollcast.envs.outcomes import EpisodeResults
+from rollcast.envs.recipe import Env, EnvRecipe
+from rollcast.errors import InputError, notices
+from rollcast.evaluation import video
+from rollcast.evaluation.episodes import EnvEpisode, check_fits, own_generators, play, seed_of
+from rollcast.evaluation.function_policy import FunctionPolicy
+from rollcast.evaluation.recording import record
+from rollcast.evaluation.saved_policy import SavedPolicy
+from rollcast.policy.policy import Policy
+from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.settings import references
+from rollcast.settings.base import Count, PositiveInt, Settings
+from rollcast.settings.info_metrics import InfoMetrics, key_of, reductions_in
+from rollcast.settings.sections import EnvironmentSettings, EvaluationEnv, EvaluationSettings
+from rollcast.storage import trees
+from rollcast.storage.locations import is_url, locate
+
+
+class PlayOptions(Settings):
+    """The arguments that `evaluate` and `collect` share. `rollcast.evaluate` describes them."""
+
+    env: Any = None
+    env_config: dict[Any, Any] = Field(default_factory=dict)  # a tuple is a path of nested keys
+    info_metrics: InfoMetrics = Field(default_factory=list)
+    episodes: PositiveInt | None = None
+    seed: Count = 0
+    target_return: Any = None
+    policy_id: str | None = None
+    allow_code: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyEvaluator:
+    name: str
+    policy: Policy
+    recipe: EnvRecipe
+    episodes: int
+    seed: int
+    target_return: float | None
+    num_envs: int
+
+    def evaluate(self, render: bool, video_file: Path | None) -> dict[str, Any]:
+        policy, recipe, target = self.policy, self.recipe, self.target_return
+        if video_file:
+            video.record(policy, recipe, self.seed, video_file, target)
+        num_envs, render_mode = (1, "human") if render else (self.num_envs, None)
+        played = play(policy, recipe, self.episodes, self.seed, target, num_envs, render_mode)
+        return self.describe(played)
+
+    def play_from(self, seeds: Sequence[int]) -> EpisodeResults:
+        """Play one episode from each seed in turn, so that none depends on an earlier one."""
+        policy, outcomes = self.policy, []
+        with own_generators(self.seed), contextlib.closing(self.recipe.make()) as env:
+            for index, seed in enumerate(seeds):
+                env_episode = EnvEpisode(env, self.recipe, seed, policy.actor.reader_spec, index)
+                episode = policy.start_episode(self.target_return)
+                while not env_episode.is_over:
+                    env_episode.step(env_episode.action_from(episode))
+                outcomes.append(env_episode.outcome())
+        return EpisodeResults(outcomes, self.recipe.settings)
+
+    def collect(self, out: Path, explore: bool, random_actions: float) -> dict[str, Any]:
+        """`random_actions` is the chance that a step replaces the policy's action at random."""
+        if not 0 <= random_actions <= 1:
+            raise InputError(f"--random-actions should be from 0 to 1, not {random_actions}.")
+        is_function = isinstance(self.policy, FunctionPolicy)
+        if explore and is_function:
+            raise InputError(f"--explore has no effect on `{self.name}`. Use --random-actions.")
+        acting = "sampling" if explore else "greedy"
+        acting += f", {random_actions:.0%} random actions" if random_actions else ""
+        played: list[EnvEpisode] = []
+        spec = self.policy.actor.reader_spec
+        if spec and ObservationReader(spec).graphs:
+            raise InputError("A dataset cannot hold the Graph observations of this policy's env.")
+
+        def recordings(env: Env) -> Iterator[writers.Recording]:
+            rng = seeding.generator(self.seed, seeding.Stream.ACTIONS)
+            env.action_space.seed(seeding.draw_seed(rng))
+            for index in range(self.episodes):
+                seed = seed_of(index, self.seed, self.recipe, played)
+                env_episode = EnvEpisode(env, self.recipe, seed, spec, index)
+                yield record(
+                    self.policy.start_episode(self.target_return),
+                    env_episode,
+                    env,
+                    explore,
+                    random_actions,
+                    rng,
+                )
+                played.append(env_episode)
+
+        with own_generators(self.seed), contextlib.closing(self.recipe.make()) as env:
+            check_fits(self.policy, env)
+            who = f"The function {self.name}" if is_function else "A Rollcast policy"
+            origin = f"{who} in {self.recipe.name}: {acting}, from seed {self.seed}."
+            writers.write(out, recordings(env), env.observation_space, env.action_space, origin)
+        outcomes = [episode.outcome() for episode in played]
+        return {**self.describe(EpisodeResults(outcomes, self.recipe.settings)), "acting": acting}
+
+    def describe(self, played: EpisodeResults) -> dict[str, Any]:
+        tasks = {name: played.of_task(name) for name in self.recipe.settings.task_names}
+        return {
+            "policy": self.name,
+            "env": self.recipe.name,
+            "seed": self.seed,
+            "target_return": self.target_return,
+            "episodes": len(played.returns),
+            "return_mean": float(np.mean(played.returns)),
+            "return_std": float(np.std(played.returns)),
+            "returns": played.returns,
+            "lengths": played.lengths,
+            "info": played.means().get("info", {}),
+            "tasks": {
+                name: {
+                    "episodes": len(own.returns),
+                    "return_mean": float(np.mean(own.returns)),
+                    "info": own.means().get("info", {}),
+                }
+                for name, own in tasks.items()
+                if own.returns
+            },
+        }
+
+
+def evaluators(given: Sequence[Any], options: PlayOptions) -> list[PolicyEvaluator]:
+    """Open each policy or function. All get the env of the first saved policy among them."""
+    if not given:
+        raise InputError("The list of policies is empty.")
+    opened = [
+        SavedPolicy.open(each, options.seed, options.allow_code) if _is_path(each) else each
+        for each in given
+    ]
+    settings, episodes = _shared_env([e for e in opened if isinstance(e, SavedPolicy)], options)
+    recipe = EnvRecipe(settings)
+    names, policies = zip(*(_as_policy(e, recipe, options.seed) for e in opened), strict=True)
+    chosen = _where_it_fits(policies, options.policy_id, Policy.only)
+    policies = tuple(own or policy.only(None) for own, policy in zip(chosen, policies, strict=True))
+    aimed = _where_it_fits(policies, options.target_return, lambda p, t: p.start_episode(t))
+    return [
+        PolicyEvaluator(
+            name=name if names.count(name) == 1 else f"{name} ({index + 1})",
+            policy=policy,
+            recipe=recipe,
+            episodes=options.episodes or episodes,
+            seed=options.seed,
+            target_return=options.target_return if aimed[index] else policy.actor.target_return,
+            num_envs=opened[index].num_envs if isinstance(opened[index], SavedPolicy) else 1,
+        )
+        for index, (name, policy) in enumerate(zip(names, policies, strict=True))
+    ]
+
+
+def _is_path(given: object) -> bool:
+    """Tell a saved policy's path from a function's reference, and from objects."""
+    if not isinstance(given, str) or is_url(given):
+        return isinstance(given, str | os.PathLike)
+    folder = locate(given).path
+    if given.endswith(".py") and not folder.is_dir():
+        raise InputError(f"Name the function in the file too, like `{given}:my_rule`.")
+    return folder.exists() or not re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", given)
+
+
+def _as_policy(given: Any, recipe: EnvRecipe, seed: int) -> tuple[str, Policy]:
+    if isinstance(given, SavedPolicy):
+        return str(given.folder), given.policy
+    if isinstance(given, Policy):
+        return type(given).__name__, given
+    if isinstance(given, str):
+        name, given = given, references.load(given, recipe.settings.python_path)
+    elif callable(given):
+        name = getattr(given, "__name__", type(given).__name__)
+    else:
+        raise InputError(f"{reprlib.repr(given)} is not a path, a `Policy` or a function.")
+    rng = seeding.generator(seed, seeding.Stream.EXPLORATION)
+    policy = FunctionPolicy(given, name, recipe, rng)
+    policy.start_episode()  # refuses what cannot be called, before anything is played
+    return name, policy
+
+
+def _where_it_fits(
+    policies: Sequence[Policy], option: Any, use: Callable[[Policy, Any], Any]
+) -> list[Any]:
+    """Return what `use` gives for each policy that takes the option. At least one must."""
+    results, errors = [None] * len(policies), []
+    for index, policy in enumerate(policies if option is not None else ()):
+        try:
+            results[index] = use(policy, option)
+        except InputError as error:
+            errors.append(error)
+    if len(errors) == len(policies):
+        raise errors[0]
+    return results
+
+
+def _shared_env(saved: list[SavedPolicy], options: PlayOptions) -> tuple[EnvironmentSettings, int]:
+    """Return the env to play in, and the number of episodes to play by default."""
+    found = [(_changed(s, options), n) for s, n in (e.evaluation(options.env) for e in saved)]
+    if not saved:
+        settings = _changed(EnvironmentSettings(env=options.env), options)
+        found = [(settings, EvaluationSettings().evaluation_duration)]
+    settings, episodes = next((pair for pair in found if pair[0].env is not None), found[0])
+    if settings.env is None:
+        cause = "This policy was trained with" if saved else "A function or a `Policy` comes with"
+        raise InputError(f"{cause} no `env`. Name one with --env, or from Python with `env=`.")
+    groups = (settings, *settings.tasks, *settings.wrappers)
+    if trees.holds_unsaved([dict(group) for group in groups]):
+        raise InputError(
+            "This policy's env was configured with a Python object, which is not stored. "
+            "Evaluate it from Python, and pass the object in `env_config` of `rollcast.evaluate`."
+        )
+    for each, (own, _) in zip(saved, found, strict=False):
+        keys = [
+            key for key, value in own if key != "python_path" and _differs(value, settings, key)
+        ]
+        if keys and own.env is not None:
+            notices.warning(
+                "%s was trained with another `%s`. It is played in the first policy's env.",
+                *(each.folder, keys[0]),
+            )
+    return settings, episodes
+
+
+def _differs(value: Any, settings: EnvironmentSettings, key: str) -> bool:
+    return repr(value) != repr(getattr(settings, key))  # `==` fails on a dict that holds arrays
+
+
+def _changed(settings: EnvironmentSettings, options: PlayOptions) -> EnvironmentSettings:
+    changes: dict[str, Any] = {}
+    for key, value in options.env_config.items():
+        top, *below = key if isinstance(key, tuple) else (key,)
+        changes[top] = _with(changes.get(top, settings.env_config.get(top)), below, value)
+    settings = EvaluationEnv.parse({"env_config": changes}).laid_over(settings)
+    reductions = settings.info_reductions | reductions_in(options.info_metrics)
+    keys = [key_of(*pair) for pair in reductions.items()]
+    return settings.model_copy(update={"info_metrics": keys})
+
+
+def _with(values: Any, path: Sequence[str], value: Any) -> Any:
+    """Return a copy of nested dicts in which `path` leads to `value`."""
+    if not path:
+        return value
+    if not isinstance(values, Mapping | None):
+        raise InputError(f"Cannot set `{path[0]}` in `env_config`: {values!r} has no keys.")
+    return {**(values or {}), path[0]: _with((values or {}).get(path[0]), path[1:], value)}
