@@ -51,13 +51,16 @@ def definitions():
         own = tidy(schema.model_json_schema())
         found |= own.pop("$defs", {}) | {schema.__name__: own}
     found["DataSettings"]["properties"]["paths"] |= {"type": ["array", "string"]}
+    for schema in BUILT_IN.values():
+        found[schema.__name__]["properties"]["callbacks"] |= {"type": ["array", "string"]}
     found["Curriculum"]["properties"]["threshold"] |= {"type": ["array", "number"]}
     for name, group in found.items():
         group["additionalProperties"] = name in OTHER_SPELLINGS
         if name not in NOT_SEARCHED:
             group["properties"] = {k: searchable(v) for k, v in group["properties"].items()}
     for schema in BUILT_IN.values():
-        others = dict.fromkeys((*schema.aliases, *schema.fixed), True)
+        passed_on = [key for key in schema.known_keys() if key not in schema.names()]
+        others = dict.fromkeys((*schema.aliases, *schema.fixed, *passed_on), True)
         found[schema.__name__]["properties"] |= others
     found |= {name: {"anyOf": [found[name], short]} for name, short in SHORT_FORMS.items()}
     return found | {"SearchSpace": SPACE, "GroupedDigits": GROUPED_DIGITS}

@@ -48,6 +48,8 @@ def config_of(settings: PPOSettings) -> ppo.PPOConfig:
         "gym_env_vectorize_mode": mode if mode == "async" else "sync",
         "clip_actions": True,
     }
+    if settings.env is None and settings.is_default("num_envs_per_env_runner"):
+        values["num_envs_per_env_runner"] = 1  # RLlib divides a runner's share of the batch by it
     values |= settings.rllib_values | {"model_config": _model_config(settings)}
     result: Any = config.configured(ppo.PPOConfig(RLlibPPO), settings, values)
     if settings.normalize_observations:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import numbers
+import pickle
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 import numpy as np
 import ray
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.utils.checkpoints import Checkpointable
 
 from rollcast import metrics
 from rollcast.algorithms.base.algorithm import recipe_of
@@ -31,6 +34,7 @@ from rollcast.storage import trees
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.training.model import Progress, score_basis
 
+_BUFFER = "replay_buffer.pkl"
 _MODULES = ("learner_group", "learner", "rl_module")
 _STEPS_TRAINED = ("learners", "__all_modules__", "num_env_steps_trained_lifetime")
 
@@ -109,8 +113,12 @@ class StockAlgorithm:
 
     def get_state(self) -> dict[str, Any]:
         """Return the content of a Rollcast checkpoint, with RLlib's own inside."""
+        buffer = self.algorithm.local_replay_buffer
         with checkpoints.written({}) as folder:
             self.algorithm.save_to_path(folder)
+            # On the new API stack, RLlib itself ignores this setting.
+            if buffer is not None and self.algorithm.config.get("store_buffer_in_checkpoints"):
+                (folder / _BUFFER).write_bytes(pickle.dumps(buffer))
             files = checkpoints.read_files(folder)
         name, settings = type(self.algorithm).__name__, user_code.storable(self._settings)
         policy = checkpoints.policy_document(files, name, settings)
@@ -124,16 +132,20 @@ class StockAlgorithm:
 
     def set_state(self, state: dict[str, Any]) -> None:
         checkpoint = Checkpoint(**state)
-        self._restore(checkpoint)
+        self._restore(checkpoint, with_buffer=True)
         self.progress = Progress(**checkpoint.progress)
 
     def reconfigure(self, settings: AlgorithmSettings) -> None:
         """RLlib cannot change a setting in place, so the algorithm is built again."""
         if settings.as_dict() != self._settings.as_dict():
-            saved = Checkpoint(**self.get_state())
+            saved, old = Checkpoint(**self.get_state()), self.algorithm
             self.stop()
             self._start(settings)
             self._restore(saved)
+            if old.config.get("replay_buffer_config") == self.algorithm.config.get(
+                "replay_buffer_config"
+            ):
+                self.algorithm.local_replay_buffer = old.local_replay_buffer
 
     def inherit(self, donor: Checkpoint) -> None:
         """Load another trial's weights and optimiser for PBT, keeping the counters."""
@@ -164,14 +176,25 @@ class StockAlgorithm:
         with contextlib.suppress(OSError):  # RLlib leaves an empty folder in ~/ray_results
             Path(self.algorithm.logdir).rmdir()
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
+    def _restore(self, checkpoint: Checkpoint, with_buffer: bool = False) -> None:
         if "files" not in checkpoint.state:
             raise InputError(
                 "The checkpoint is of Rollcast's own env runners and learners, and these settings "
                 "need RLlib's. Start a new run."
             )
         with checkpoints.written(checkpoint.state["files"]) as folder:
-            self.algorithm.load_checkpoint(str(folder))
+            if self.algorithm.env_runner_group is None:  # RLlib's own method fails without one
+                Checkpointable.restore_from_path(self.algorithm, folder)
+                arguments = {"algorithm": self.algorithm}
+                make_callback("on_checkpoint_loaded", self.algorithm.callbacks, kwargs=arguments)
+            else:
+                self.algorithm.load_checkpoint(str(folder))
+            if with_buffer and (folder / _BUFFER).is_file():
+                self.algorithm.local_replay_buffer = pickle.loads((folder / _BUFFER).read_bytes())
+            elif with_buffer and self.algorithm.local_replay_buffer is not None:
+                notices.warning(
+                    "The replay buffer starts empty. `store_buffer_in_checkpoints: true` saves it."
+                )
         # RLlib restores the old learning rates with the optimisers, whatever the config says.
         if (rates := self._first_rates) != checkpoint.state["first_learning_rates"]:
             self._on_learners(lambda learner: _set_learning_rates(learner, rates))

@@ -62,6 +62,13 @@ def config_of(settings: StockSettings) -> AlgorithmConfig:
     if isinstance(model := values.get("model_config"), dict) and "rl_module_spec" not in values:
         check_model_keys(model)
         values["model_config"] = {"max_seq_len": DefaultModelConfig.max_seq_len} | model
+    if data := values.pop("input_config", None):
+        values["input_"] = data["paths"]
+        if settings.env is not None and "action_space" not in values:  # with no runner to ask
+            with contextlib.closing(recipe_of(settings.training_env()).make()) as env:
+                values.update(
+                    observation_space=env.observation_space, action_space=env.action_space
+                )
     configured(config, settings, values)
     return config
 

@@ -60,6 +60,7 @@ DESCRIPTION = StockDescription(
     settings_class=StockSettings,
     algorithm_class="rollcast.algorithms.stock.algorithm:StockAlgorithm",
     model_class="",
+    source="both",
     policy_kind="rllib",
     policy_class="rollcast.algorithms.stock.policy:StockPolicy",
     rllib_translation="rollcast.algorithms.stock.rllib_files:StockTranslation",

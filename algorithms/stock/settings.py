@@ -6,6 +6,7 @@ from pydantic import ConfigDict, model_validator
 
 from rollcast.settings import spellings
 from rollcast.settings.algorithm import AlgorithmSettings, Clock, KeyPaths
+from rollcast.settings.data import DataSettings
 from rollcast.settings.rllib_keys import RENAMED
 
 # The keys of RLlib's configs that hold classes or functions. A file gives them by reference.
@@ -49,6 +50,13 @@ class StockSettings(AlgorithmSettings):
         renamed = {
             key if cls.accepts(key) else RENAMED.get(key, key): v for key, v in values.items()
         }
+        if (data := renamed.get("input_config")) is not None:  # an experiment's `data`
+            data = data if isinstance(data, DataSettings) else DataSettings.parse(data, "data")
+            if own := [key for key, _ in data if key != "paths" and not data.is_default(key)]:
+                raise ValueError(
+                    f"RLlib reads the dataset itself, so `data.{own[0]}` has no effect."
+                )
+            renamed["input_config"] = {"paths": data.paths}
         return super().resolve_aliases(cls.rllib_defaults | renamed)
 
     @classmethod

@@ -40,6 +40,8 @@ def describe_run(run: str, has_data: bool) -> "AlgorithmDescription":
     """
     if run in BUILT_IN:
         return describe(run)
+    if run.isidentifier() or run.startswith("ray.rllib."):
+        return describe_stock()
     source = "dataset" if has_data else "env"
     return next(each for each in descriptions() if each.source == source)
 

@@ -75,13 +75,14 @@ def test_a_trial_can_take_over_anothers_weights(cluster, tmp_path, request):
         request.addfinalizer(algorithm.stop)
         return trial, algorithm
 
-    (_, donor), (trial, heir) = started(0), started(1)
+    (_, donor), (trial, heir) = started(0, store_buffer_in_checkpoints=True), started(1)
     donor.train(), donor.train(), heir.train()
     saved = Checkpoint(**donor.get_state())
     heir.inherit(saved)
     heir.reconfigure(trial.settings.replace(lr=0.0))
     result = heir.train()
     assert (result["training_iteration"], result["num_env_steps_sampled_lifetime"]) == (2, 80)
+    assert heir.algorithm.local_replay_buffer.get_num_timesteps() == 80
     online = {key: value for key, value in saved.policy["weights"].items() if "target" not in key}
     weights = heir.get_state()["policy"]["weights"]
     assert same_weights({key: weights[key] for key in online}, online)
@@ -93,6 +94,8 @@ def test_a_trial_can_take_over_anothers_weights(cluster, tmp_path, request):
     fresh = started(2)[1]
     fresh.init_from(tmp_path / "saved")
     assert same_weights(fresh.get_state()["policy"]["weights"], saved.policy["weights"])
+    fresh.set_state(vars(Checkpoint.read(tmp_path / "saved")))
+    assert (fresh.iteration, fresh.algorithm.local_replay_buffer.get_num_timesteps()) == (2, 80)
     (tmp_path / "saved/rllib/algorithm_state.pkl").write_bytes(b"")
     with pytest.raises(InputError, match="checksum"):
         Checkpoint.read(tmp_path / "saved")
@@ -154,3 +157,49 @@ def test_rllibs_layout_runs_its_other_algorithms(tmp_path, cli):
         "config"
     ]
     assert (config["num_env_runners"], config["vtrace_clip_rho_threshold"]) == (1, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("run", "env", "config"),
+    [
+        ("APPO", "CartPole-v1", {"num_env_runners": 1, "min_time_s_per_iteration": 5}),
+        ("IMPALA", "CartPole-v1", {"num_env_runners": 1, "min_time_s_per_iteration": 5}),
+        ("SAC", "Pendulum-v1", {"num_steps_sampled_before_learning_starts": 100}),
+        ("ray.rllib.algorithms.ppo:PPO", "Pendulum-v1", {"num_epochs": 1, "num_learners": 1}),
+    ],
+)
+def test_rllibs_algorithms_train_resume_and_play(cluster, tmp_path, run, env, config):
+    experiment = {"run": run, "env": env, "stop": {"iterations": 2}, "wandb": {"mode": "offline"}}
+    experiment["config"] = config | {"evaluation_interval": 1, "evaluation_duration": 2}
+    out = tmp_path / "run"
+    rollcast("train", write(tmp_path, experiment), "--out", out, "--address", cluster)
+    before = latest_weights(out)
+    rollcast("resume", out, "stop.iterations=4", "--address", cluster)
+    steps = [row["num_env_steps_sampled_lifetime"] for row in history(out)]
+    assert 0 < steps[1] < steps[3]
+    assert not same_weights(latest_weights(out), before)
+    assert json.loads((out / "trials/00000/upload.json").read_text())["env_steps"] == steps[3]
+    played = json.loads(rollcast("evaluate", out, "--allow-code", "--json").stdout)
+    assert played["episodes"] == 2
+
+
+@pytest.mark.slow
+def test_an_offline_algorithm_of_rllibs_learns_from_its_recordings(cluster, tmp_path):
+    config = ppo.PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
+    config.env_runners(batch_mode="complete_episodes")
+    config.offline_data(output=f"local://{tmp_path}/data", output_max_rows_per_file=5)
+    recorder = config.training(train_batch_size_per_learner=500, num_epochs=1).build_algo()
+    recorder.train()
+    recorder.stop()
+    config = {"input": [f"{tmp_path}/data"], "input_read_episodes": True, "evaluation_interval": 1}
+    config |= {"train_batch_size_per_learner": 64, "dataset_num_iters_per_learner": 2}
+    config |= {"input_read_batch_size": 5}
+    experiment = {"run": "BC", "env": "CartPole-v1", "stop": {"iterations": 1}, "config": config}
+    out = tmp_path / "run"
+    rollcast("train", write(tmp_path, experiment), "--out", out, "--address", cluster)
+    rollcast("resume", out, "stop.iterations=2", "--address", cluster)
+    steps = [row["num_env_steps_sampled_lifetime"] for row in history(out)]
+    assert 0 < steps[0] < steps[1]
+    played = json.loads(rollcast("evaluate", out, "--allow-code", "--json").stdout)
+    assert played["returns"] == played["lengths"]
