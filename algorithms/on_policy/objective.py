@@ -93,7 +93,7 @@ class Objective(abc.ABC, Generic[SettingsT]):
 
         `rollout` has the columns of `loss` in that shape (in `obs`, the two axes are one), with
         `vf_preds` and `next_vf_preds` from the current critic. Rows where `valid` is false are
-        dropped afterwards.
+        dropped afterwards. The last step of each fragment counts among the `truncateds`.
         """
         advantages = generalized_advantages(
             rollout["rewards"],
@@ -102,7 +102,7 @@ class Objective(abc.ABC, Generic[SettingsT]):
             rollout["terminateds"],
             rollout["truncateds"],
             self.current["gamma"],
-            self.current["lambda_"],
+            self.current["lambda_"] if self.settings.use_gae else 1.0,
         )
         return {"advantages": advantages, "value_targets": advantages + rollout["vf_preds"]}
 

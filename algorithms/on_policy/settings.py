@@ -1,7 +1,7 @@
 """The settings of the on-policy loop: epochs of minibatches, GAE, Adam and curiosity."""
 
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -11,6 +11,8 @@ from rollcast.settings.base import Fraction, NonNegative, Positive, PositiveInt
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.schedules import Schedule, with_lengths
 
+_NEXT_TO_NO_CPU = 0.001  # for RLlib's 0, as a runner's threads are its CPUs, rounded up
+
 
 class OnPolicySettings(SamplingSettings):
     """Subclass this to give an algorithm settings of its own."""
@@ -19,6 +21,9 @@ class OnPolicySettings(SamplingSettings):
     consent_keys: ClassVar[KeyPaths] = (("curiosity", "encoder", "allow_code"),)
     checked_on_build: ClassVar[tuple[str, ...]] = ("curiosity",)
     merged_keys: ClassVar[tuple[str, ...]] = (*SamplingSettings.merged_keys, "curiosity")
+    fixed: ClassVar[dict[str, object]] = {
+        k: v for k, v in SamplingSettings.fixed.items() if k != "rollout_fragment_length"
+    }
     encoder_class: ClassVar[type | None] = None
     """The algorithm's default for `model.custom_encoder`."""
 
@@ -28,6 +33,12 @@ class OnPolicySettings(SamplingSettings):
     """The number of passes over each batch."""
     lambda_: Fraction = Field(default=0.95, alias="lambda")
     """GAE's λ, which trades bias (at 0) against variance (at 1)."""
+    use_gae: bool = True
+    """With `false`, the critic's target is the discounted return up to the episode's end, with no
+    bootstrapping at a time limit, and the advantage is that return less the value."""
+    rollout_fragment_length: PositiveInt | Literal["auto"] = "auto"
+    """Cut and bootstrap each env's advantages after this many steps. The batch is rounded up to
+    whole fragments. `auto` is one fragment per env."""
     recompute_advantages: bool = False
     """Compute the advantages again before every epoch, with the updated critic."""
     normalize_advantages: bool = True
@@ -49,6 +60,8 @@ class OnPolicySettings(SamplingSettings):
         model = values.get("model", {})
         if cls.encoder_class and isinstance(model, dict) and not model.get("custom_encoder"):
             values = values | {"model": model | {"custom_encoder": cls.encoder_class}}
+        if values.get("num_cpus_per_env_runner") == 0:
+            values = values | {"num_cpus_per_env_runner": _NEXT_TO_NO_CPU}
         return super().resolve_aliases(values)
 
     @model_validator(mode="after")
@@ -62,11 +75,32 @@ class OnPolicySettings(SamplingSettings):
             self.curiosity.check_buffer(self.num_envs, self.num_learners)
         return self
 
+    @model_validator(mode="after")
+    def _lambda_is_used(self) -> Self:
+        if not self.use_gae and self.lambda_ != 1 and not self.is_default("lambda_"):
+            raise ValueError("`lambda` has no effect with `use_gae: false`.")
+        return self
+
+    @property
+    def fragment_length(self) -> int | None:
+        """The number of steps after which advantages are cut inside a batch, if they are."""
+        length = self.rollout_fragment_length
+        keeps_episodes_whole = getattr(self, "batch_mode", None) == "complete_episodes"
+        return None if length == "auto" or keeps_episodes_whole else length
+
+    @property
+    def steps_per_env(self) -> int:
+        length = self.fragment_length or 1
+        return math.ceil(super().steps_per_env / length) * length
+
     @property
     def num_minibatches(self) -> int:
         if self.minibatch_size is None:
             return 4
-        return math.ceil(self.train_batch_size_per_learner / self.minibatch_size)
+        batch: float = self.train_batch_size_per_learner
+        if self.fragment_length:  # whole fragments can be far more than was asked for
+            batch = self.iteration_length / max(self.num_learners, 1)
+        return math.ceil(batch / self.minibatch_size)
 
     @property
     def updates_per_iteration(self) -> int:

@@ -173,6 +173,11 @@ class OnPolicyTrainer(Trainer):
         tail = grid["tail"]
         tail_values = self.network.values(tail_obs).take(tail)
         next_values = torch.where(tail >= 0, tail_values, grid["vf_preds"].roll(-1, 0))
+        if not self._settings.use_gae:
+            next_values = next_values.masked_fill(grid["truncateds"], 0)
+        if length := self._settings.fragment_length:
+            grid = grid | {"truncateds": grid["truncateds"].clone()}
+            grid["truncateds"][length - 1 :: length] = True
         columns = _to_rows(self.objective.advantages({**grid, "next_vf_preds": next_values}), rows)
         if self._settings.normalize_advantages:
             mean, variance = self._collectives.mean_and_variance(columns["advantages"], total_rows)

@@ -1,15 +1,17 @@
 """The rules for RLlib's experiment files with `run: PPO`."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
 from rollcast.algorithms.ppo.settings import PPOSettings
 from rollcast.errors import notices
 from rollcast.settings import rllib_keys as keys
-from rollcast.settings import search, spellings
+from rollcast.settings import rllib_model, search, spellings
 from rollcast.settings.model import ModelSettings
 from rollcast.settings.rllib_files import Translation
+from rollcast.settings.sections import EnvironmentSettings
 
 # What PPO does in RLlib when a file does not say.
 PPO_DEFAULTS: dict[str, Any] = {
@@ -36,50 +38,70 @@ MODEL_DEFAULTS: dict[str, Any] = {
 
 # These keys group batches into reported iterations, which matters only to a stop on those.
 ITERATION_LENGTH = {
-    "min_time_s_per_iteration", "min_time_s_per_reporting", "min_iter_time_s",
-    "min_sample_timesteps_per_iteration", "min_sample_timesteps_per_reporting",
-    "min_train_timesteps_per_iteration", "min_train_timesteps_per_reporting",
-    "timesteps_per_iteration",
-}  # fmt: skip
+    "min_time_s_per_iteration",
+    "min_sample_timesteps_per_iteration",
+    "min_train_timesteps_per_iteration",
+}
+EVALUATION_RUNNERS = {"evaluation_num_env_runners", "evaluation_parallel_to_training"}
+NEW_STACK_SWITCHES = (
+    "enable_rl_module_and_learner",
+    "_enable_new_api_stack",
+    "_enable_rl_module_api",
+)
 
 # Keys that affect learning, and the one value of each that Rollcast can honour.
 ONLY_VALUE: dict[str, Any] = {
-    "use_gae": True,
-    "use_critic": True,
-    "explore": True,
     "shuffle_sequences": True,
     "synchronize_filters": True,
     "sample_async": False,
     "soft_horizon": False,
     "no_done_at_end": False,
     "input": "sampler",
-    "output": None,
     "count_steps_by": "env_steps",
     "exploration_config": {"type": "StochasticSampling"},
     "preprocessor_pref": "deepmind",
-    "batch_mode": "truncate_episodes",
     "optimizer": {},
+    "env_task_fn": None,
 }
 MODEL_ONLY_VALUE: dict[str, Any] = {
     "use_attention": False,
     "custom_model": None,
     "custom_model_config": {},
+    "custom_options": {},
     "custom_action_dist": None,
-    "conv_filters": None,
+    "custom_preprocessor": None,
     "no_final_linear": False,
-    "post_fcnet_hiddens": [],
+    "encoder_latent_dim": None,
+    "state_shape": None,
 }
-
-# Keys that only a recurrent network reads.
-MEMORY_ONLY = {"max_seq_len", "lstm_cell_size", "lstm_use_prev_action", "lstm_use_prev_reward"}
+# Keys of `model` about execution, or about preprocessing that only Atari's frames got.
+MODEL_WITHOUT_EFFECT = (
+    *("_time_major", "_disable_", "_use_default_native_models", "always_check_shapes"),
+    *("uses_new_env_runners", "attention_", "conv_transpose_"),
+    *("dim", "framestack", "grayscale", "zero_mean"),
+)
+# Keys of `model` that only RLlib's own module acts on, each with its value of no effect.
+MODEL_RLLIB_ONLY: dict[str, Any] = {
+    "fcnet_use_layernorm": False,
+    "head_fcnet_use_layernorm": False,
+    "log_std_clip_param": 20.0,
+}
+_ENV_COUNTS = ("num_env_runners", "num_envs_per_env_runner")
+_OLD_ATARI_ID = re.compile(r"(?:ale_py:)?(\w+)NoFrameskip-v4")
 
 
 class PPOTranslation(Translation):
     settings_class = PPOSettings
 
     def _translate_config(self, values: dict[str, Any], config: dict[str, Any]) -> None:
+        is_new_stack = self._is_for_the_new_stack(config)
         self._drop_execution_keys(config, "iterations" in values["stop"])
-        self._require_values(config, ONLY_VALUE, "config")
+        if not self._translate_atari(values, config):
+            config.pop("preprocessor_pref", None)  # it only chose how Atari's frames are prepared
+        if config.get("exploration_config") == {}:  # RLlib merges it into its default
+            del config["exploration_config"]
+        fixed = {k: v for k, v in PPOSettings.fixed.items() if not PPOSettings.accepts(k)}
+        self._require_values(config, ONLY_VALUE | fixed, "config")
         self._check_clip_actions(config)
         self._translate_gpus(config)
         evaluation = config.get("evaluation_config") or {}
@@ -89,16 +111,29 @@ class PPOTranslation(Translation):
         self._translate_evaluation(config)
         self._translate_stop(values["stop"], config)
         self._fill_in_defaults(config)
-        self._check_fragment_length(config)
+        self._translate_model(config, is_new_stack)
+
+    def _is_for_the_new_stack(self, config: dict[str, Any]) -> bool:
+        if stated := [config[key] for key in NEW_STACK_SWITCHES if key in config]:
+            return any(stated)
+        has_new_name = "model_config" in self._as_written.get("model", "")
+        return has_new_name or bool(
+            config.keys() & {"num_learners", "train_batch_size_per_learner"}
+        )
 
     def _drop_execution_keys(self, config: dict[str, Any], stops_on_iterations: bool) -> None:
+        kept = set(filter(PPOSettings.accepts, EVALUATION_RUNNERS))
+        kept = kept if config.get("evaluation_interval") else set()
+        unused = keys.EXECUTION_ONLY - kept
         for key in list(config):
-            if key in ITERATION_LENGTH and config[key] and stops_on_iterations:
-                self.refusals.append(
-                    f"`config.{key}` makes an iteration longer than one batch, which changes what "
-                    "`training_iteration` stops at. Stop on `timesteps_total`."
-                )
-            if key in keys.EXECUTION_ONLY or key in ITERATION_LENGTH:
+            if key in unused or (
+                key in ITERATION_LENGTH and not (stops_on_iterations and config[key])
+            ):
+                self._drop(config, key)
+        # Old files list these with nothing in them.
+        for key, parts in (("multiagent", ["policies", "policy_graphs"]), ("callbacks", None)):
+            group = config.get(key)
+            if isinstance(group, dict) and not any(map(group.get, parts or group)):
                 self._drop(config, key)
         if config.get("num_cpus_per_learner") in ("auto", 0):
             del config["num_cpus_per_learner"]
@@ -126,6 +161,11 @@ class PPOTranslation(Translation):
         if not gpus:
             return
         minibatch = config.get("minibatch_size", PPO_DEFAULTS["minibatch_size"])
+        runners, envs = (config.get(key, PPO_DEFAULTS[key]) for key in _ENV_COUNTS)
+        are_fixed = all(isinstance(count, int) for count in (gpus, runners, envs))
+        if are_fixed and max(runners, 1) * envs < gpus:
+            notices.warning("One learner trains, as there are too few envs for %s of them.", gpus)
+            gpus = 1
         if not isinstance(gpus, int | float) or gpus <= 1:
             config["num_gpus_per_learner"] = gpus if are_real else 0
         elif gpus % 1 or not isinstance(minibatch, int | float) or minibatch % gpus:
@@ -150,37 +190,79 @@ class PPOTranslation(Translation):
                 name, "ConcurrentMeanStdFilter", "MeanStdFilter"
             )
             config.setdefault("observation_clip", None)
-        config["model"] = _map_options(config.get("model") or {}, self._translate_model)
+        if config.get("use_gae") is False and not search.is_space(config["lambda"]):
+            config["lambda"] = 1.0  # RLlib does not read it then
 
-    def _translate_model(self, written: Any) -> Any:
+    def _translate_atari(self, values: dict[str, Any], config: dict[str, Any]) -> bool:
+        """Ask ALE's vector env for the frames that RLlib's wrappers made, if the env is Atari."""
+        old_ids = [_OLD_ATARI_ID.fullmatch(str(each)) for each in _options(values.get("env"))]
+        if all(old_ids):
+            values["env"] = _map_options(
+                values["env"], lambda name: _OLD_ATARI_ID.sub(r"ALE/\1-v5", name)
+            )
+        elif not all(
+            EnvironmentSettings(env=each).is_atari for each in _options(values.get("env"))
+        ):
+            return False
+        env_config, model = config.get("env_config") or {}, config.get("model") or {}
+        if not isinstance(env_config, dict) or not isinstance(model, dict):
+            return True
+        own = {"frameskip": 1, "repeat_action_probability": 0.0} if all(old_ids) else {}
+        env_config = own | env_config
+        # RLlib skips 4 frames and takes the maximum of the last two only if the env skips none.
+        if (skip := env_config.pop("frameskip", 4)) != 1:
+            config.setdefault("frame_skip", skip)
+            env_config.setdefault("maxpool", False)
+        if search.has_space([model.get("dim"), model.get("framestack"), skip]):
+            self.refusals.append("Atari's `dim`, `framestack` and `frameskip` cannot be searched.")
+        if "dim" in model:
+            env_config |= dict.fromkeys(("img_height", "img_width"), model.pop("dim"))
+        if not model.pop("framestack", True):
+            env_config["stack_num"] = 1
+        config["env_config"] = env_config
+        notices.warning("An episode is a whole game here. RLlib ended one at each lost life.")
+        return True
+
+    def _translate_model(self, config: dict[str, Any], is_new_stack: bool) -> None:
+        written = config.pop("model", None) or {}
+        if "rl_module_spec" in PPOSettings.needs_rllib(config):  # the module reads its own keys
+            model = written
+        else:
+            model = _map_options(written, lambda each: self._default_model(each, is_new_stack))
+        models = [each for each in _options(model) if isinstance(each, dict)]
+        if PPOSettings.needs_rllib(config) or any(MODEL_RLLIB_ONLY.keys() & m for m in models):
+            config["model_config"] = model
+            if config["adam_epsilon"] == PPO_DEFAULTS["adam_epsilon"]:  # RLlib's PPO has no other
+                del config["adam_epsilon"]
+            return
+        padding = {"conv_padding": "same" if is_new_stack else "same_but_last"}
+        for each in models:
+            each |= rllib_model.with_rllibs_encoders(padding | each)
+            each["conv_filters"] = _map_options(each["conv_filters"], lambda f: f or "auto")
+        config["model"] = model
+
+    def _default_model(self, written: Any, is_new_stack: bool) -> Any:
+        """Return the keys of RLlib's default model as `DefaultModelConfig` names them."""
         if not isinstance(written, dict):
             return written
-        model = MODEL_DEFAULTS | written
-        model["fcnet_activation"] = _replaced(model.get("fcnet_activation", "tanh"), None, "linear")
-        for key in [key for key in model if key in MEMORY_ONLY]:
-            if not (model.get("use_lstm") or model.get("use_gru")):
+        if written.get("post_fcnet_hiddens") and not is_new_stack:
+            notices.warning(
+                "`post_fcnet_hiddens` becomes `head_fcnet_hiddens`, as on RLlib's new API stack: "
+                "the actor and the critic each get these layers."
+            )
+        names = {key: str(keys.MODEL_RENAMED.get(key, key)) for key in written}
+        self._as_written |= {new: old for old, new in names.items()}
+        model = MODEL_DEFAULTS | {names[key]: value for key, value in written.items()}
+        if (both := model.pop("lstm_use_prev_action_reward", -1)) != -1:  # -1 is RLlib's "unset"
+            model |= {"lstm_use_prev_action": both, "lstm_use_prev_reward": both}
+        model = {k: v for k, v in model.items() if (k, v) not in MODEL_RLLIB_ONLY.items()}
+        unread = rllib_model.unread_keys(model)
+        for key in list(model):
+            if key in unread or key.startswith(MODEL_WITHOUT_EFFECT):
                 self._drop(model, key)
         self._require_values(model, MODEL_ONLY_VALUE, "config.model")
-        self._refuse_unknown(model, ModelSettings.names(), "config.model")
+        self._refuse_unknown(model, [*ModelSettings.names(), *MODEL_RLLIB_ONLY], "config.model")
         return model
-
-    def _check_fragment_length(self, config: dict[str, Any]) -> None:
-        """Advantages are cut at a fragment's end, so only the length that Rollcast uses will do."""
-        length = config.pop("rollout_fragment_length", "auto")
-        names = ("num_env_runners", "num_envs_per_env_runner", "num_learners")
-        sizes = (*names, "train_batch_size", "train_batch_size_per_learner")
-        stated = {key: config[key] for key in sizes if key in config}
-        if length == "auto":
-            return
-        steps = None
-        if not search.has_space(stated):
-            steps = PPOSettings.parse(stated, "config").steps_per_env
-        if length != steps:
-            self.refusals.append(
-                f"`config.rollout_fragment_length: {length}` cuts advantages elsewhere than "
-                "Rollcast, which samples a batch in one fragment per env"
-                f"{f' ({steps} steps here)' if steps else ''}. Set it to auto."
-            )
 
 
 def _options(value: Any) -> list[Any]:

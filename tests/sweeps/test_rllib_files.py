@@ -1,9 +1,15 @@
+import dataclasses
+import inspect
+
 import pytest
+from ray import tune
 from ray.rllib.algorithms.ppo import PPOConfig as RLlibPPOConfig
+from ray.rllib.models import MODEL_DEFAULTS
+from ray.tune.experiment.config_parser import _make_parser
 
 from helpers import ROOT, history, rollcast
 from rollcast.algorithms.ppo.rllib_files import PPO_DEFAULTS
-from rollcast.settings import yaml_io
+from rollcast.settings import rllib_keys, yaml_io
 
 SAMPLES = ROOT.parent / "shared/data/rllib_experiments"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="RLlib's sample files are absent")
@@ -41,7 +47,7 @@ def test_what_a_file_leaves_out_is_as_in_the_installed_rllib(dry_run):
     }
     assert PPO_DEFAULTS.keys() - shared == {"train_batch_size", "adam_epsilon"}
     model = {key: value for key, value in config["model"].items() if key in stock.model}
-    # RLlib chooses its filters by the image, which is why such files are refused.
+    assert (model["conv_filters"], stock.model["conv_filters"]) == ("auto", None)
     assert {key for key, value in model.items() if value != stock.model[key]} == {"conv_filters"}
 
 
@@ -84,7 +90,16 @@ def test_what_a_file_leaves_out_is_as_in_the_installed_rllib(dry_run):
         ({"vf_clip_param": float("inf")}, {"vf_clip_param": None}),
         (
             {"rollout_fragment_length": 1000, "use_gae": True},
-            {"train_batch_size_per_learner": 4000},
+            {"train_batch_size_per_learner": 4000, "rollout_fragment_length": 1000},
+        ),
+        ({"sample_batch_size": 20}, {"rollout_fragment_length": 20}),
+        ({"use_gae": False, "lambda": 0.5}, {"use_gae": False, "lambda": 1}),
+        ({"horizon": float("inf")}, {"max_episode_steps": None}),
+        ({"num_cpus_per_worker": 0}, {"num_cpus_per_env_runner": 0.001}),
+        ({"num_gpus": 8}, {"num_learners": 0, "num_gpus_per_learner": 1, "minibatch_size": 128}),
+        (
+            {"multiagent": {"policies": {}}, "callbacks": {"on_episode_end": None}},
+            {"callbacks": []},
         ),
         ({"train_batch_size_per_learner": 512}, {"train_batch_size_per_learner": 512}),
     ],
@@ -134,10 +149,10 @@ def test_stop_metrics(dry_run, metric, interval, key):
 @pytest.mark.parametrize(
     ("config", "entry", "message"),
     [
-        ({"use_gae": False}, {}, "`config.use_gae: False` changes learning"),
-        ({"rollout_fragment_length": 200}, {}, "(2000 steps here)"),
+        ({"soft_horizon": True}, {}, "`config.soft_horizon: True` changes learning"),
+        ({}, {"keep_checkpoints_num": 2, "checkpoint_score_attr": "min-loss"}, "`min-loss`"),
         ({"model": {"use_attention": True}}, {}, "`config.model.use_attention"),
-        ({"multiagent": {}}, {}, "`config.multiagent`"),
+        ({"multiagent": {"policies": ["a", "b"]}}, {}, "`config.multiagent`"),
         ({"num_sgd_itr": 1}, {}, "Did you mean `num_sgd_iter`"),
         ({"num_sgd_iter": 1, "num_epochs": 2}, {}, "contradict"),
         ({"framework": {"grid_search": ["tf", "torch"]}}, {}, "cannot be searched"),
@@ -145,7 +160,6 @@ def test_stop_metrics(dry_run, metric, interval, key):
         ({"clip_actions": {"grid_search": [True, False]}}, {}, "cannot be searched"),
         ({"normalize_actions": {"grid_search": [True, False]}}, {}, "clip_actions"),
         ({"normalize_actions": False}, {}, "clip_actions"),
-        ({"min_time_s_per_iteration": 9}, {"stop": {"training_iteration": 2}}, "longer than one"),
         ({}, {"stop": {"episodes_total": 9}}, "`stop.episodes_total`"),
         ({}, {"stop": {"evaluation/episode_reward_mean": 9}}, "`evaluation_interval` is off"),
         ({}, {"run": "A3C"}, "`run: A3C`"),
@@ -171,15 +185,153 @@ def test_overrides_of_schedules_and_of_stop_metrics(dry_run):
 
 
 def test_overrides_take_either_spelling_and_can_mend_a_file(dry_run):
-    config = {"num_workers": 9, "num_epochs": 9, "batch_mode": "complete_episodes", "num_gpus": 1}
+    config = {"num_workers": 9, "num_epochs": 9, "soft_horizon": True, "num_gpus": 1}
     changes = ["config.num_env_runners=0", "config.num_sgd_iter=2", "stop.env_steps=7"]
-    found = translated(
-        dry_run(config, *changes, "config.batch_mode=truncate_episodes", "config.num_gpus=0")
-    )
+    found = translated(dry_run(config, *changes, "config.soft_horizon=false", "config.num_gpus=0"))
     own = [
         found["config"][key] for key in ("num_env_runners", "num_epochs", "num_gpus_per_learner")
     ]
     assert (own, found["stop"]) == ([0, 2, 0], {"env_steps": 7})
+
+
+@pytest.mark.parametrize(
+    ("text", "num_epochs"),
+    [
+        ("{run: PPO, stop: {timesteps_total: 9}, config: {env: CartPole-v1}}", 30),
+        ("{env: CartPole-v1, config: {num_workers: 0}}", 30),
+        ("{run_or_experiment: PPO, checkpoint_freq: 1, config: {env: CartPole-v1}}", 30),
+        ("{env: CartPole-v1, run: PPO, stop: {}, config: {lambda_: 0.9}}", 4),
+    ],
+)
+def test_a_file_with_no_name_is_rllibs_if_a_key_says_so(cli, tmp_path, text, num_epochs):
+    (tmp_path / "file.yaml").write_text(text)
+    done = cli("train", "file.yaml", "--dry-run")
+    assert translated(done)["config"]["num_epochs"] == num_epochs
+    assert ("read as RLlib's" in done.err) == (num_epochs == 30)
+
+
+def test_an_old_key_does_not_give_rllibs_defaults_to_a_file_in_rollcasts_layout(cli, tmp_path):
+    text = "{env: CartPole-v1, stop: {env_steps: 9}, config: {num_workers: 0}}"
+    (tmp_path / "file.yaml").write_text(text)
+    assert "Did you mean `num_env_runners`" in cli("train", "file.yaml", "--dry-run").err
+
+
+def test_every_key_of_tunes_experiments_is_translated_left_out_or_refused(dry_run):
+    functions = (tune.Experiment, tune.run_experiments)
+    installed = {name for each in functions for name in inspect.signature(each).parameters}
+    installed |= vars(_make_parser().parse_args([])).keys()
+    shared = {"run", "stop", "config", "max_failures", "checkpoint_config"}
+    groups = (rllib_keys.ENTRY_MOVED, rllib_keys.ENTRY_EXECUTION_ONLY, rllib_keys.ENTRY_REFUSED)
+    assert installed.difference(shared, *groups) == {"experiments", "_remote"}
+
+    left_out = dry_run(**dict.fromkeys(rllib_keys.ENTRY_EXECUTION_ONLY, "x"))
+    assert translated(left_out)["stop"] == {"env_steps": 90_000}
+    assert all(f"`{key}`" in left_out.err for key in rllib_keys.ENTRY_EXECUTION_ONLY)
+    refused = dry_run(**dict.fromkeys(rllib_keys.ENTRY_REFUSED, "x"))
+    assert refused.status == 2
+    assert all(f"`{key}` is not supported" in refused.err for key in rllib_keys.ENTRY_REFUSED)
+    unset = dict.fromkeys({*rllib_keys.ENTRY_REFUSED, *rllib_keys.ENTRY_MOVED})
+    del unset["run_or_experiment"]
+    assert not translated(dry_run(**unset)).get("sweep")
+    found = translated(dry_run(repeat=2, max_concurrent_trials=1, max_failures=-1))
+    assert (found["sweep"]["num_samples"], found["sweep"]["max_concurrent_trials"]) == (2, 1)
+    assert found["max_failures"] == 10**9
+
+
+TUNES_DEFAULTS = {
+    field.name: field.default
+    for field in dataclasses.fields(tune.CheckpointConfig)
+    if not field.name.startswith("_") and field.default != "DEPRECATED"
+}
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected", "notice"),
+    [
+        ({"checkpoint_freq": 0}, [10, 60, 3], False),
+        ({"checkpoint_config": TUNES_DEFAULTS}, [10, 60, 3], False),
+        ({"checkpoint_freq": 5}, [5, 1e9, 1e9], False),
+        ({"checkpoint_config": {"checkpoint_frequency": 5, "num_to_keep": 2}}, [5, 1e9, 2], True),
+        (
+            {"keep_checkpoints_num": 2, "checkpoint_score_attr": "episode_reward_mean"},
+            [10, 60, 2],
+            False,
+        ),
+    ],
+)
+def test_checkpoints(dry_run, entry, expected, notice):
+    done = dry_run(**entry)
+    found = translated(done)["checkpoint"]
+    assert [found[key] for key in ("interval", "interval_s", "keep_best")] == expected
+    assert ("where Tune kept the last" in done.err) == notice
+
+
+def test_a_file_may_list_every_default_of_rllibs_old_model(dry_run):
+    listed = {**MODEL_DEFAULTS, "vf_share_layers": False}
+    assert (
+        translated(dry_run({"model": listed}))["config"]["model"]
+        == (translated(dry_run())["config"]["model"])
+    )
+
+
+def test_old_names_of_model_keys(dry_run):
+    old = {"post_fcnet_hiddens": [8], "use_lstm": True, "lstm_use_prev_action_reward": True}
+    old |= {"fcnet_weights_initializer": "normal_", "fcnet_weights_initializer_config": {"std": 2}}
+    new = {"head_fcnet_hiddens": [8], "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
+    new |= {"fcnet_kernel_initializer": "normal_", "fcnet_kernel_initializer_kwargs": {"std": 2}}
+    model = translated(dry_run({"model": old}))["config"]["model"]
+    assert {key: model[key] for key in new} == new
+
+
+@pytest.mark.parametrize(
+    ("config", "padding"),
+    [
+        ({"model": {}}, "same_but_last"),
+        ({"model_config": {}}, "same"),
+        ({"_enable_new_api_stack": True}, "same"),
+        ({"_enable_rl_module_api": False, "num_learner_workers": 0}, "same_but_last"),
+    ],
+)
+def test_the_padding_is_that_of_the_files_api_stack(dry_run, config, padding):
+    model = translated(dry_run(config))["config"]["model"]
+    assert (model["conv_padding"], model["conv_features"]) == (padding, None)
+
+
+@pytest.mark.parametrize(
+    ("env", "config", "env_config"),
+    [
+        ("PongNoFrameskip-v4", {}, {"repeat_action_probability": 0}),
+        ("ALE/Pong-v5", {"env_config": {"frameskip": 1}}, {}),
+        (
+            "ALE/Pong-v5",
+            {"model": {"dim": 42, "framestack": False}},
+            {"maxpool": False, "img_height": 42, "img_width": 42, "stack_num": 1},
+        ),
+    ],
+)
+def test_atari(dry_run, env, config, env_config):
+    found = translated(dry_run(config, env=env))
+    assert (found["env"], found["config"]["env_config"]) == ("ALE/Pong-v5", env_config)
+    assert found["config"]["frame_skip"] in (None, 4)
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ({"use_critic": False}, "use_critic"),
+        ({"timesteps_per_iteration": 9000}, "min_sample_timesteps_per_iteration"),
+        ({"model": {"fcnet_use_layernorm": True}}, "model_config"),
+    ],
+)
+def test_keys_that_need_rllibs_own_ppo_are_passed_on(dry_run, config, key):
+    found = translated(dry_run(config, stop={"training_iteration": 2}))["config"]
+    assert key in found
+    assert found["model_config"]["fcnet_hiddens"] == [256, 256]
+
+
+def test_callbacks_are_named_as_rllib_names_them(dry_run):
+    name = "ray.rllib.callbacks.callbacks.RLlibCallback"
+    assert translated(dry_run({"callbacks": name}))["config"]["callbacks"] == [name]
 
 
 @needs_samples
@@ -190,6 +342,7 @@ def test_overrides_take_either_spelling_and_can_mend_a_file(dry_run):
         ("pendulum-ppo", 0, "lambda: 0.1"),
         ("cartpole-ppo-grid-search-example", 0, "grid_search: [128, 256, 512]"),
         ("cartpole-ppo-hyperband", 0, "num_samples: 3"),
+        ("atari-ppo", 0, "rollout_fragment_length: 100"),
         ("halfcheetah-ppo", 2, "`HalfCheetah-v2` is retired. Its successor is `HalfCheetah-v5`"),
         ("hopper-ppo", 2, "`Hopper-v1` is retired. Its successor is `Hopper-v5`"),
         ("repeatafterme-ppo-lstm", 2, "repeat_after_me_env"),

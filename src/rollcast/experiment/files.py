@@ -40,7 +40,9 @@ def read(file: Location, overrides: Overrides) -> dict[str, Any]:
 
 
 def _translation_for(entry: dict[str, Any], overrides: Overrides) -> rllib_files.Translation:
-    run = overrides.get(("run",), entry.get("run", registry.DEFAULT))
+    run = overrides.get(
+        ("run",), entry.get("run", entry.get("run_or_experiment", registry.DEFAULT))
+    )
     is_own = run in list(registry.BUILT_IN)
     description = registry.describe(run) if is_own else registry.describe_stock()
     if not description.rllib_translation:
@@ -74,10 +76,13 @@ def _with_data(values: dict[str, Any]) -> dict[str, Any]:
 
 def _env_id_errors(env: object) -> list[str]:
     """Check the env id too: an old RLlib file's is often retired, and all errors show at once."""
+    from rollcast.envs import families
     from rollcast.envs.recipe import registered
 
+    if not isinstance(env, str) or families.is_known(env) or "NoFrameskip" in env:
+        return []  # these ids exist only once their package has been imported
     try:
-        if isinstance(env, str) and not references.split(env)[0]:
+        if not references.split(env)[0]:
             registered(env)
     except InputError as error:
         return [str(error)]

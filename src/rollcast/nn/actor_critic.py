@@ -8,15 +8,13 @@ from rollcast.nn.distributions import Distribution
 from rollcast.nn.graph_attention import Pointer
 from rollcast.nn.heads import action_head
 from rollcast.nn.inputs import Inputs
-from rollcast.nn.layers import CNN, MLP, orthogonal
+from rollcast.nn.layers import CNN, MLP, initialize, orthogonal
 from rollcast.nn.runtime import reproducible
 from rollcast.nn.trunk import Encoded, Trunk
 from rollcast.preprocessing.features import MASK, VECTOR
 from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import PolicySpec
-
-_IN_RLLIB_FILES = "An RLlib-style file always sets it, so use Rollcast's layout for these"
 
 
 class ActorCritic(nn.Module):
@@ -39,6 +37,8 @@ class ActorCritic(nn.Module):
             )
             self.pointer = Pointer(features, model.graph_features) if reader.pointers else None
             self.value_head = orthogonal(nn.Linear(features, 1), gain=1.0)
+            heads = (self.actor_layers, self.critic_layers, self.head.linear, self.value_head)
+            initialize(heads, model, "head_fcnet")
         num_trunks = 1 if is_shared else 2
         self.state_size = num_trunks * self.trunk.memory.state_size if self.trunk.memory else 0
 
@@ -93,13 +93,13 @@ def _check_settings_apply(spec: PolicySpec, reader: ObservationReader) -> None:
         raise InputError(f"The observation space {spec.observation_space} holds only a mask.")
     if spec.standardize_images and spec.model.custom_encoder:
         raise InputError("`standardize_images` has no effect beside `model.custom_encoder`.")
-    changed = [f"model.{name}" for name, _ in spec.model if not spec.model.is_default(name)]
+    changed = [f"model.{name}" for name in spec.model.chosen()]
     switches = ("normalize_observations", "grayscale", "resize", "standardize_images")
     changed += [name for name in switches if getattr(spec, name)]
     if spec.frame_stack > 1:
         changed.append("frame_stack")
     needs = {
-        ("model.fcnet_",): (f"nothing but images and graphs. {_IN_RLLIB_FILES}", has_vector),
+        ("model.fcnet_",): ("nothing but images and graphs", has_vector),
         ("model.conv_", "resize", "standardize_images"): ("no uint8 image", bool(images)),
         ("grayscale",): ("no colour image", any(image.is_greyed for image in images)),
         ("model.custom_",): ("nothing but graphs", has_vector or bool(images)),

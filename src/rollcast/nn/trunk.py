@@ -1,6 +1,6 @@
 """A network's trunk: an encoder for each observation part, then an optional RNN."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from rollcast.nn.custom_encoder import CustomEncoder
 from rollcast.nn.graph_attention import GraphEncoder
 from rollcast.nn.inputs import SEQUENCES, Inputs
-from rollcast.nn.layers import CNN, MLP
+from rollcast.nn.layers import CNN, MLP, initialize
 from rollcast.nn.recurrent import Recurrent
 from rollcast.preprocessing.features import PREVIOUS, STATE, VECTOR
 from rollcast.preprocessing.observation_reader import ObservationReader
@@ -41,9 +41,9 @@ class Trunk(nn.Module):
                 self.images[key] = CNN(shape, model, spec.standardize_images, name)
         for key, graph in reader.graphs.items():
             self.graphs[key] = GraphEncoder(graph, model)
+        encoders: list[Any] = [self.vector, self.custom, *self.images.values()]
         self.features: int = (
-            sum(encoder.features for encoder in (self.vector, self.custom) if encoder)
-            + len(self.images) * model.conv_features
+            sum(encoder.features for encoder in encoders if encoder)
             + len(self.graphs) * model.graph_features
         )
         self.memory: Recurrent | None = None
@@ -53,6 +53,8 @@ class Trunk(nn.Module):
             self.features = self.memory.features
             size = self.memory.state_size
             self.own_state = slice(index * size, (index + 1) * size)
+        for prefix, part in (("fcnet", self.vector), ("conv", self.images), ("lstm", self.memory)):
+            initialize([part], model, prefix)
         self.has_numpy_forward = not (reader.places or self.custom)
         """Whether it has only an MLP and perhaps an RNN, so that it can also run in NumPy."""
         # Lets `forward` skip lookups of submodules, each of which costs as much as a small layer.

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
+from rollcast.preprocessing.images import is_image
+from rollcast.preprocessing.observations import leaves
 from rollcast.preprocessing.spaces import Space
 from rollcast.settings import references
 from rollcast.settings.model import ModelSettings
@@ -16,7 +18,7 @@ DEFAULT_POLICY = "default_policy"  # RLlib's id for the only policy
 _SPACES = ("observation_space", "action_space")
 # These may differ from a saved policy's, or are compared only in part.
 _NOT_COMPARED = ("model", "observation_clip", "action_mask_source", "python_path")
-_FOR_LEARNING = ("log_std_init", "max_seq_len")
+_FOR_LEARNING = ("log_std_init", "max_seq_len", "_initializer", "_initializer_kwargs")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +93,13 @@ class PolicySpec(NetworkSpec):
         return references.name_of(encoder) if isinstance(encoder, type) else encoder
 
     def _comparable(self) -> dict[str, Any]:
+        model = {name: value for name, value in self.model if not name.endswith(_FOR_LEARNING)}
+        if not any(map(is_image, leaves(self.observation_space).values())):
+            model |= {name: None for name in model if name.startswith("conv_")}
         return {
             **{k: value for k, value in super()._comparable().items() if k not in _NOT_COMPARED},
             "action_mask_source: observation": self.action_mask_source == "observation",
-            **{f"model.{name}": value for name, value in self.model if name not in _FOR_LEARNING},
+            **{f"model.{name}": value for name, value in model.items()},
             # Only the class's name is compared, since its file may have moved.
             "model.custom_encoder": self.encoder_name and references.split(self.encoder_name)[1],
         }

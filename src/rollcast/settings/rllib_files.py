@@ -1,6 +1,7 @@
 """Translate one of RLlib's experiment files into Rollcast's layout."""
 
 import abc
+import math
 from typing import Any, ClassVar
 
 from rollcast.errors import InputError, notices, suggestion
@@ -12,22 +13,35 @@ from rollcast.settings.experiment import Experiment, Stop
 from rollcast.settings.overrides import Overrides
 
 _MOVED: dict[tuple[str, ...], tuple[str, ...]] = {
-    ("num_samples",): ("sweep", "num_samples"),
-    ("time_budget_s",): ("sweep", "time_budget_s"),
-    ("max_concurrent_trials",): ("sweep", "max_concurrent_trials"),
-    ("checkpoint_freq",): ("checkpoint", "interval"),
-    ("keep_checkpoints_num",): ("checkpoint", "keep_best"),
-    ("checkpoint_config", "checkpoint_frequency"): ("checkpoint", "interval"),
-    ("checkpoint_config", "num_to_keep"): ("checkpoint", "keep_best"),
-    ("checkpoint_config", "checkpoint_at_end"): ("checkpoint_at_end",),
+    **{(old,): new for old, new in keys.ENTRY_MOVED.items()},
     ("config", "env"): ("env",),
     ("config", "vf_share_layers"): ("config", "model", "vf_share_layers"),
     **{("config", old): ("config", new) for old, new in keys.RENAMED.items()},
+}
+_NO_LIMIT = 10**9
+_TUNE_KEYS = {
+    *keys.ENTRY_MOVED,
+    *keys.ENTRY_EXECUTION_ONLY,
+    *keys.ENTRY_REFUSED,
+    "checkpoint_config",
+}
+_IN_BOTH_LAYOUTS = {
+    "env",
+    "run",
+    "stop",
+    "config",
+    "max_failures",
+    "lambda_",
+    "horizon",
+    "model_config",
 }
 
 
 def entry_of(values: dict[str, Any]) -> dict[str, Any] | None:
     """Return the one experiment of a file in RLlib's layout, or None for Rollcast's layout."""
+    if key := _key_of_unnamed_experiment(values):
+        notices.warning("Because of `%s`, the file is read as RLlib's, with its defaults.", key)
+        return values
     entries = {
         name: entry
         for name, entry in values.items()
@@ -39,6 +53,20 @@ def entry_of(values: dict[str, Any]) -> dict[str, Any] | None:
         names = ", ".join(map(str, entries))
         raise InputError(f"The file holds {len(entries)} experiments ({names}). Give each a file.")
     return next(iter(entries.values()))
+
+
+def _key_of_unnamed_experiment(values: dict[str, Any]) -> str | None:
+    """Return a key that only RLlib's layout has, unless there is one that only Rollcast's has."""
+    stop, config = (
+        v if isinstance(v := values.get(key), dict) else {} for key in ("stop", "config")
+    )
+    own = values.keys() & set(Experiment.names()) - _IN_BOTH_LAYOUTS or stop.keys() & Stop.names()
+    if own or not values.keys() & {"run", "env", "config"}:
+        return None
+    found = [f"stop.{key}" for key in stop if str(key).rpartition("/")[2] in keys.STOP_METRICS]
+    found += [key for key in values if key in _TUNE_KEYS]
+    found += [f"config.{key}" for key in config if key in keys.RENAMED.keys() - _IN_BOTH_LAYOUTS]
+    return found[0] if found else None
 
 
 def _leaves(entry: dict[str, Any]) -> Overrides:
@@ -77,7 +105,7 @@ class Translation(abc.ABC):
             raise InputError("\n".join(self.refusals))
         if self.dropped:
             dropped = ", ".join(f"`{key}`" for key in self.dropped)
-            notices.warning("Left out, as they only steer RLlib's execution: %s.", dropped)
+            notices.warning("Left out, as they have no effect here: %s.", dropped)
         return values
 
     def _renamed(self, changes: Overrides) -> Overrides:
@@ -91,8 +119,7 @@ class Translation(abc.ABC):
             elif new in result and result[new] != value:
                 both = " and ".join(f"`{'.'.join(each)}`" for each in (spelt[new], path))
                 self.refusals.append(f"{both} contradict each other. Give one.")
-            is_off = value in (0, None) and new != path and new[0] == "checkpoint"
-            if not is_off:
+            if value is not None or new == path or new[0] != "sweep":
                 result[new], spelt[new] = value, path
                 self._as_written[new[-1]] = path[-1]
         return dict(sorted(result.items(), key=lambda item: len(item[0]) > 2))  # parents first
@@ -113,15 +140,63 @@ class Translation(abc.ABC):
         for key in ("config", "stop"):
             if not isinstance(values.setdefault(key, {}), dict):
                 raise InputError(f"`{key}` should be a mapping of keys to values.")
-        for key in [key for key in values if key in keys.ENTRY_EXECUTION_ONLY]:
-            self._drop(values, key)
-        if values.get("sweep") == {"num_samples": 1}:
-            del values["sweep"]
+        self._translate_tune_keys(values)
+        self._translate_checkpoints(values)
         config, schema = values["config"], self.settings_class
+        if config.get("max_episode_steps") == math.inf:
+            config["max_episode_steps"] = None
+        if (
+            config.get("max_episode_steps")
+            and self._as_written.get("max_episode_steps") == "horizon"
+        ):
+            notices.warning(
+                "`horizon` becomes a time limit, at which the value is bootstrapped. RLlib "
+                "counted it as a termination."
+            )
         self._translate_config(values, config)
         known = [*schema.known_keys(), *schema.aliases, *schema.fixed]
         self._refuse_unknown(config, [*known, *filter(schema.accepts, config)], "config")
         return values
+
+    def _translate_tune_keys(self, values: dict[str, Any]) -> None:
+        for key in list(values):
+            if key in keys.ENTRY_EXECUTION_ONLY:
+                self._drop(values, key)
+            elif key in keys.ENTRY_REFUSED and (value := values.pop(key)) and value != "FIFO":
+                self.refusals.append(f"`{key}` is not supported. {keys.ENTRY_REFUSED[key]}")
+        if values.get("max_failures") == -1:
+            values["max_failures"] = _NO_LIMIT
+        if values.get("sweep") == {"num_samples": 1}:
+            del values["sweep"]
+
+    def _translate_checkpoints(self, values: dict[str, Any]) -> None:
+        """Tune saves by iterations alone, and keeps every checkpoint unless it has a limit."""
+        given, own = values.pop("checkpoint_config", {}), values.get("checkpoint") or {}
+        if not isinstance(given, dict) or not isinstance(own, dict):
+            raise InputError("The checkpoint settings should be a mapping of keys to values.")
+        if "checkpoint_at_end" in given:  # a trial always saves then
+            self._drop(given, "checkpoint_at_end")
+        interval, limit = given.pop("checkpoint_frequency", 0), given.pop("num_to_keep", None)
+        metric = given.pop("checkpoint_score_attribute", None) or "training_iteration"
+        order = given.pop("checkpoint_score_order", None) or "max"
+        self._refuse_unknown(given, [], "checkpoint_config")
+        found = {}
+        if interval:
+            found = {"interval": interval, "interval_s": _NO_LIMIT, "keep_best": _NO_LIMIT}
+        if limit:
+            found["keep_best"] = limit
+            ranked_by = keys.STOP_METRICS.get(str(metric).rpartition("/")[2])
+            if not ranked_by or order != "max" or metric.startswith("min-"):
+                self.refusals.append(
+                    f"Checkpoints cannot be ranked by the {order} of `{metric}`, only by the "
+                    "highest return or by `sweep.metric`."
+                )
+            elif ranked_by != "training_return":
+                message = (
+                    "The best %s checkpoints and the last are kept, where Tune kept the last %s."
+                )
+                notices.warning(message, limit, limit)
+        values["checkpoint"] = found | own
 
     @abc.abstractmethod
     def _translate_config(self, values: dict[str, Any], config: dict[str, Any]) -> None:

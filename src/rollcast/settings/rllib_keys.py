@@ -18,11 +18,40 @@ RENAMED = {
     "horizon": "max_episode_steps",
     "sample_batch_size": "rollout_fragment_length",
     "evaluation_num_episodes": "evaluation_duration",
+    "evaluation_num_workers": "evaluation_num_env_runners",
+    "custom_eval_function": "custom_evaluation_function",
+    "custom_resources_per_worker": "custom_resources_per_env_runner",
+    "callbacks_class": "callbacks",
+    "min_iter_time_s": "min_time_s_per_iteration",
+    "min_time_s_per_reporting": "min_time_s_per_iteration",
+    "timesteps_per_iteration": "min_sample_timesteps_per_iteration",
+    "min_sample_timesteps_per_reporting": "min_sample_timesteps_per_iteration",
+    "min_train_timesteps_per_reporting": "min_train_timesteps_per_iteration",
     "metrics_smoothing_episodes": "metrics_num_episodes_for_smoothing",
     "model_config": "model",
     "model_config_dict": "model",
     "_model_config": "model",
     "_model_config_dict": "model",
+}
+
+# The keys of `model` that `DefaultModelConfig` has renamed.
+MODEL_RENAMED = {
+    "post_fcnet_hiddens": "head_fcnet_hiddens",
+    "post_fcnet_activation": "head_fcnet_activation",
+    **{
+        f"{old}_initializer{old_end}": f"{new}_initializer{new_end}"
+        for old, new in {
+            "fcnet_weights": "fcnet_kernel",
+            "fcnet_bias": "fcnet_bias",
+            "conv_kernel": "conv_kernel",
+            "conv_bias": "conv_bias",
+            "post_fcnet_weights": "head_fcnet_kernel",
+            "post_fcnet_bias": "head_fcnet_bias",
+            "lstm_weights": "lstm_kernel",
+            "lstm_bias": "lstm_bias",
+        }.items()
+        for old_end, new_end in (("", ""), ("_config", "_kwargs"))
+    },
 }
 
 # A schedule takes the place of its constant, as in RLlib.
@@ -52,11 +81,42 @@ EXECUTION_ONLY = {
     "torch_compile_learner", "torch_compile_worker",
     "torch_compile_learner_dynamo_backend", "torch_compile_learner_dynamo_mode",
     "torch_compile_worker_dynamo_backend", "torch_compile_worker_dynamo_mode",
+    "logger_config", "extra_python_environs_for_driver", "extra_python_environs_for_worker",
+    "memory", "memory_per_worker", "object_store_memory", "object_store_memory_per_worker",
 }  # fmt: skip
+
+# The keys beside `config`, from `tune.Experiment`, `run_experiments` and `rllib train`.
+ENTRY_MOVED: dict[str, tuple[str, ...]] = {
+    "run_or_experiment": ("run",),
+    "num_samples": ("sweep", "num_samples"),
+    "repeat": ("sweep", "num_samples"),
+    "time_budget_s": ("sweep", "time_budget_s"),
+    "max_concurrent_trials": ("sweep", "max_concurrent_trials"),
+    "checkpoint_freq": ("checkpoint_config", "checkpoint_frequency"),
+    "checkpoint_at_end": ("checkpoint_config", "checkpoint_at_end"),
+    "keep_checkpoints_num": ("checkpoint_config", "num_to_keep"),
+    "checkpoint_score_attr": ("checkpoint_config", "checkpoint_score_attribute"),
+}
 ENTRY_EXECUTION_ONLY = {
-    "local_dir", "storage_path", "upload_dir", "sync_config", "name", "verbose",
-    "log_to_file", "reuse_actors", "checkpoint_at_end",
+    "name", "experiment_name", "local_dir", "storage_path", "storage_filesystem", "upload_dir",
+    "sync_config", "sync_function", "sync_to_driver", "sync_on_checkpoint",
+    "trial_name_creator", "trial_dirname_creator", "resources_per_trial", "trial_resources",
+    "loggers", "custom_loggers", "log_to_file", "verbose", "progress_reporter", "export_formats",
+    "reuse_actors", "raise_on_failed_trial", "concurrent", "queue_trials", "trial_executor",
+    "with_server", "server_port", "framework", "frameworks", "torch", "eager", "trace",
+    "local_mode", "log_level", "ray_address", "ray_ui", "no_ray_ui", "ray_num_cpus",
+    "ray_num_gpus", "ray_num_nodes", "ray_object_store_memory", "pass_criteria",
 }  # fmt: skip
+# What to do in place of each of these. They are accepted while they are empty or false.
+ENTRY_REFUSED = {
+    "restore": "Start from the weights of one of Rollcast's runs with `init_from`.",
+    "resume": "Go on with a run with `rollcast resume`.",
+    "resume_config": "Go on with a run with `rollcast resume`.",
+    "scheduler": "Choose one with `sweep.scheduler`.",
+    "scheduler_config": "Give the scheduler's arguments in `sweep`.",
+    "search_alg": "Choose one with `sweep.searcher`.",
+    "callbacks": "Give RLlib's callbacks in `config.callbacks`.",
+}
 
 # The `stop` key for each of RLlib's metrics, by the last part of the metric's name.
 STOP_METRICS = {
