@@ -1,7 +1,7 @@
 import contextlib
 import functools
 
-from helpers import ROOT
+from helpers import ENVS, ROOT
 from rollcast.storage.formats import RUN
 from rollcast.storage.provenance import describe_launch
 
@@ -9,6 +9,13 @@ from rollcast.storage.provenance import describe_launch
 @functools.cache  # it reads the metadata of every installed package
 def _launch():
     return describe_launch(["rollcast", "train", "sweep.yaml"], ROOT)
+
+
+def tiny(config=(), **changes):
+    """An experiment as a dict: four iterations of 32 steps, in an env whose return is its `pay`."""
+    sizes = {"num_envs_per_env_runner": 2, "train_batch_size_per_learner": 32, "num_epochs": 1}
+    config = {**sizes, "model": {"fcnet_hiddens": [8]}, **dict(config)}
+    return {"env": f"{ENVS}:Paid", "stop": {"env_steps": 128}, "config": config, **changes}
 
 
 def direct(study, run, until=lambda controller: False):

@@ -7,13 +7,29 @@ from rollcast.errors import InputError, NonFiniteError
 
 if TYPE_CHECKING:
     from rollcast.algorithms.dynamics.prediction import DynamicsModel
+    from rollcast.api.from_python import resume, train
+    from rollcast.api.policies import evaluate
+    from rollcast.api.runs import Run
     from rollcast.policy.policy import Policy
 
-__all__ = ["DynamicsModel", "InputError", "NonFiniteError", "Policy"]
+__all__ = [
+    "DynamicsModel",
+    "InputError",
+    "NonFiniteError",
+    "Policy",
+    "Run",
+    "evaluate",
+    "resume",
+    "train",
+]
 __getattr__ = lazy.exports(
     __name__,
     {
         "Policy": "rollcast.policy.policy",
         "DynamicsModel": "rollcast.algorithms.dynamics.prediction",
+        "Run": "rollcast.api.runs",
+        "evaluate": "rollcast.api.policies",
+        "resume": "rollcast.api.from_python",
+        "train": "rollcast.api.from_python",
     },
 )

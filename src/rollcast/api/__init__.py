@@ -1,4 +1,5 @@
 """What each `rollcast` command does. The command line only parses arguments and prints results.
 
-Each function imports what it needs when it runs, so that `--help` waits for neither torch nor Ray.
+What the command line calls imports what it needs when it runs, so that `--help` waits for neither
+torch nor Ray.
 """

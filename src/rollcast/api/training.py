@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rollcast.errors import InputError, notices
 
@@ -21,8 +22,19 @@ if TYPE_CHECKING:
     from rollcast.sweep.launcher import LaunchResult
     from rollcast.sweep.tune_adapters import Observer
 
-# Makes the progress display, which is told of each result while the trials train.
-Display = Callable[["SweepController"], contextlib.AbstractContextManager["Observer"]]
+
+@dataclasses.dataclass(frozen=True)
+class LaunchOptions:
+    """How trials are launched. By default, on an embedded Ray with all of this machine's CPUs."""
+
+    address: str | None = None
+    cpus: int | None = None
+    local: bool = False
+    """In this process, one at a time."""
+    progress: bool = True
+    on_callers_ray: bool = False
+    command: list[str] = dataclasses.field(default_factory=lambda: ["rollcast", *sys.argv[1:]])
+    """What the run records as the command that launched it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,32 +47,29 @@ class TrainResult:
 
 
 def train(
-    experiment: str,
+    experiment: str | dict[str, Any],
     overrides: "Overrides",
     out: str | None,
-    address: str | None,
-    cpus: int | None,
-    display: Display,
+    options: LaunchOptions,
 ) -> TrainResult:
-    """Train a preset or a file. Nothing is written until the checks pass and Ray has started."""
+    """Train a preset, a file or a dict. Nothing is written until the checks pass and Ray is up."""
     spec, trial_specs, place = _checked(experiment, overrides, out)
     place.check_writable()
 
     from rollcast.storage.runs import RunFolder
-    from rollcast.sweep import launcher
     from rollcast.sweep.controller import SweepController
     from rollcast.tracking.client import WandbLogger
 
     with (
         WandbLogger(spec.wandb) as logger,
-        launcher.ray_for(trial_specs, address, cpus, str(place)),
+        _launcher(spec, trial_specs, options, str(place)) as launch,
     ):
-        run = RunFolder.create(place, spec.as_yaml(), _this_launch(place))
+        run = RunFolder.create(place, spec.as_yaml(), _this_launch(place, options))
         with run.lock():
             logger.follow(run)
             controller = SweepController(spec, run)
-            with display(controller) as observer:
-                return TrainResult(str(place), controller, launcher.launch(controller, observer))
+            with _display(controller, options) as observer:
+                return TrainResult(str(place), controller, launch(controller, observer))
 
 
 def dry_run(experiment: str, overrides: "Overrides", out: str | None) -> str:
@@ -73,9 +82,7 @@ def dry_run(experiment: str, overrides: "Overrides", out: str | None) -> str:
     return spec.as_yaml()
 
 
-def resume(
-    path: str, overrides: "Overrides", address: str | None, cpus: int | None, display: Display
-) -> TrainResult:
+def resume(path: str, overrides: "Overrides", options: LaunchOptions) -> TrainResult:
     """Continue a stopped run, or extend a finished one."""
     from rollcast.storage.runs import RunFolder
 
@@ -95,12 +102,12 @@ def resume(
             )
         logger = opened.enter_context(WandbLogger(spec.wandb))
         if has_work:
-            opened.enter_context(launcher.ray_for(trial_specs, address, cpus, path))
+            start = opened.enter_context(_launcher(spec, trial_specs, options, path))
         if has_work or overrides:
-            run.relaunch(spec.as_yaml(), _this_launch(run))
+            run.relaunch(spec.as_yaml(), _this_launch(run, options))
         logger.follow(run)
         if has_work:
-            launch = launcher.launch(controller, opened.enter_context(display(controller)))
+            launch = start(controller, opened.enter_context(_display(controller, options)))
         else:
             launch = launcher.LaunchResult()
             controller.finish()  # the last launch may have been killed before it did this
@@ -138,18 +145,53 @@ def resume_job(
     return client, client.resume(job_id, overrides)
 
 
+@contextlib.contextmanager
+def _launcher(
+    spec: "ExperimentSpec", trial_specs: list["TrialSpec"], options: LaunchOptions, out: str
+) -> Iterator[Callable[["SweepController", "Observer"], "LaunchResult"]]:
+    """Start or join a Ray if the trials need one, and yield the function that trains them."""
+    from rollcast.experiment import callers_code
+    from rollcast.sweep import launcher, local
+
+    on_ray = launcher.ray_for(
+        trial_specs, options.address, options.cpus, out, options.on_callers_ray
+    )
+    if not options.local:
+        code = callers_code.pack(spec)
+        with on_ray:
+            yield functools.partial(launcher.launch, code=code)
+        return
+    needs_ray = local.check(trial_specs)
+    if not needs_ray and (options.address or options.cpus):
+        option = "--address" if options.address else "--cpus"
+        raise InputError(f"With --local this experiment uses no Ray, so {option} has no effect.")
+    with on_ray if needs_ray else contextlib.nullcontext():
+        yield local.launch
+
+
+def _display(
+    controller: "SweepController", options: LaunchOptions
+) -> contextlib.AbstractContextManager["Observer"]:
+    from rollcast.api import progress
+
+    if not options.progress:
+        return contextlib.nullcontext(progress.Silent())
+    return progress.start(controller, redraws=not options.local)  # a debugger needs the screen
+
+
 def _checked(
-    experiment: str, overrides: "Overrides", out: str | None, is_here: bool = True
+    experiment: str | dict[str, Any], overrides: "Overrides", out: str | None, is_here: bool = True
 ) -> tuple["ExperimentSpec", list["TrialSpec"], "RunFolder"]:
     """Load an experiment and check it before training. `is_here` is false for a Ray job."""
     from rollcast.experiment import presets, resolve
     from rollcast.storage.locations import is_url
     from rollcast.storage.runs import RunFolder
 
-    file = presets.find_experiment(experiment)
-    spec, trial_specs = resolve.load(file, overrides, is_here)
+    source = experiment if isinstance(experiment, dict) else presets.find_experiment(experiment)
+    spec, trial_specs = resolve.load(source, overrides, is_here)
     resolve.warn_of_replaced_choices(spec, overrides, trial_specs[0])
-    run = RunFolder.at(_unused_folder(file.path.stem) if out is None else out)
+    name = "experiment" if isinstance(source, dict) else source.path.stem
+    run = RunFolder.at(_unused_folder(name) if out is None else out)
     if is_here or is_url(run) or run.exists():  # a cluster's folder need not exist here
         run.check_free()
 
@@ -161,10 +203,10 @@ def _checked(
     return spec, trial_specs, run
 
 
-def _this_launch(run: "RunFolder") -> dict[str, object]:
+def _this_launch(run: "RunFolder", options: LaunchOptions) -> dict[str, object]:
     from rollcast.storage.provenance import describe_launch
 
-    return describe_launch(["rollcast", *sys.argv[1:]], Path.cwd(), run)
+    return describe_launch(options.command, Path.cwd(), run)
 
 
 def _unused_folder(name: str) -> Path:

@@ -17,6 +17,7 @@ from rollcast.cli.options import (
     AsJson,
     Cpus,
     Experiment,
+    Local,
     Overrides,
     output_to_stderr,
     parse_overrides,
@@ -46,6 +47,7 @@ def train(
     ] = None,
     address: Address = None,
     cpus: Cpus = None,
+    local: Local = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the resolved experiment and start nothing.")
     ] = False,
@@ -58,10 +60,9 @@ def train(
             text = api.dry_run(experiment, parse_overrides(overrides), out)
         print(text, end="")
         return
+    options = api.LaunchOptions(address, cpus, local)
     with output_to_stderr():
-        result = api.train(
-            experiment, parse_overrides(overrides), out, address, cpus, training.display
-        )
+        result = api.train(experiment, parse_overrides(overrides), out, options)
     raise typer.Exit(training.conclude(result))
 
 
@@ -71,12 +72,14 @@ def resume(
     overrides: Overrides = None,
     address: Address = None,
     cpus: Cpus = None,
+    local: Local = False,
 ) -> None:
     """Continue a stopped run, or extend a finished one."""
     from rollcast.cli import training
 
+    options = api.LaunchOptions(address, cpus, local)
     with output_to_stderr():
-        result = api.resume(run, parse_overrides(overrides), address, cpus, training.display)
+        result = api.resume(run, parse_overrides(overrides), options)
     raise typer.Exit(training.conclude(result))
 
 

@@ -20,6 +20,9 @@ Address = Annotated[
 Cpus = Annotated[
     int | None, typer.Option(min=1, help="CPUs of the embedded Ray. May exceed the machine's.")
 ]
+Local = Annotated[
+    bool, typer.Option("--local", help="Train in this process, where `breakpoint()` stops.")
+]
 TargetReturn = Annotated[
     float | None, typer.Option(help="The return to ask a return-conditioned policy for.")
 ]

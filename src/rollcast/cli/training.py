@@ -1,9 +1,8 @@
-"""What `train` and `resume` print before and after training, and their exit status."""
+"""What `train` and `resume` print after training, and their exit status."""
 
 import contextlib
 import shlex
 import sys
-from typing import TYPE_CHECKING, Any
 
 from rollcast.api.training import TrainResult
 from rollcast.cli import printing
@@ -11,20 +10,7 @@ from rollcast.cli.options import BAD_INPUT, FAILED, INTERRUPTED
 from rollcast.formatting import parameters
 from rollcast.report.summary import describe_ranking
 
-if TYPE_CHECKING:
-    from rollcast.sweep.controller import SweepController
-
 _SETTINGS_SHOWN = 20
-
-
-def display(controller: "SweepController") -> Any:
-    from rollcast.cli.progress import ProgressDisplay, SweepDisplay
-
-    spec = controller.spec
-    what = f"{controller.expected_trials} trials of " if spec.is_sweep else ""
-    env = f" on {spec.experiment.env}" if spec.experiment.env else ""
-    print(f"Training {what}{spec.experiment.run}{env} in {shlex.quote(str(controller.run))}")
-    return SweepDisplay(controller) if spec.is_sweep else ProgressDisplay(spec)
 
 
 def conclude(result: TrainResult) -> int:

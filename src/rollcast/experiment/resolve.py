@@ -3,6 +3,7 @@
 import itertools
 import math
 import secrets
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +27,18 @@ _GRID_POINTS_CHECKED = 500
 
 
 def load(
-    file: PathOrUrl, overrides: Overrides, is_here: bool = True
+    source: PathOrUrl | dict[str, Any], overrides: Overrides, is_here: bool = True
 ) -> tuple[ExperimentSpec, list[TrialSpec]]:
     """Return the experiment, and example trials that together cover its search spaces.
 
-    If `is_here` is false, it will run on another machine, so `compile: auto` is left unresolved.
+    `source` is a file, or a dict with its layout. If `is_here` is false, the experiment will run
+    on another machine, so `compile: auto` is left unresolved.
     """
-    file = locate(file)
-    folders = [file.path.resolve().parent, Path.cwd()]
-    values = read(file, overrides)
+    if isinstance(source, dict):
+        values, folders = _read_dict(source, overrides), [Path.cwd()]
+    else:
+        file = locate(source)
+        values, folders = read(file, overrides), [file.path.resolve().parent, Path.cwd()]
     if values.get("stop") is None and values.keys() <= set(Experiment.names()):
         raise InputError("`stop` is required, such as `stop: {env_steps: 100_000}`.")
     sweep_checks.check_searched_keys(values)
@@ -58,6 +62,14 @@ def load(
     if not spec.stop.limits():
         notices.warning("`stop` has no limit, so a trial runs until it is interrupted.")
     return spec, trial_specs
+
+
+def _read_dict(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """Read the dict as overrides of an empty file, so that its paths start from here."""
+    with tempfile.TemporaryDirectory() as folder:
+        empty = Path(folder, "experiment.yaml")
+        empty.write_text("{}")
+        return read(locate(empty), {(key,): value for key, value in values.items()} | overrides)
 
 
 def warn_of_replaced_choices(

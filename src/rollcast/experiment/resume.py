@@ -10,7 +10,7 @@ from rollcast.experiment import preflight, resolve
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.settings import overrides as overriding
-from rollcast.settings import schedules, search
+from rollcast.settings import references, schedules, search
 from rollcast.settings.experiment import Stop
 from rollcast.settings.overrides import Overrides
 from rollcast.storage.checkpoints import Checkpoint
@@ -49,7 +49,7 @@ def resumed_spec(run: RunFolder, overrides: Overrides) -> tuple[ExperimentSpec, 
         return spec, trial_specs
 
     for keys in _ONLY_AT_THE_START:
-        if overriding.get(saved.values, keys) != overriding.get(spec.values, keys):
+        if _differs(overriding.get(saved.values, keys), overriding.get(spec.values, keys)):
             raise InputError(
                 f"`{'.'.join(keys)}` only acts when a run starts, so a resume cannot change it. "
                 "Start a new run with `init_from`."
@@ -117,6 +117,17 @@ def _check_search_is_unchanged(saved: ExperimentSpec, spec: ExperimentSpec) -> N
         )
 
 
+def _differs(saved: Any, given: Any) -> bool:
+    """Code from a notebook may have been put in a file since, under the same name."""
+    if references.in_main(saved) and isinstance(given, str):
+        return references.split(saved)[1] != references.split(given)[1]
+    if isinstance(saved, dict) and isinstance(given, dict) and saved.keys() == given.keys():
+        return any(_differs(saved[key], given[key]) for key in saved)
+    if isinstance(saved, list) and isinstance(given, list) and len(saved) == len(given):
+        return any(map(_differs, saved, given))
+    return bool(saved != given)
+
+
 def _with_defaults(values: Any, defaults: Any) -> Any:
     """Fill in the settings that did not exist yet when these were saved."""
     if not (isinstance(values, dict) and isinstance(defaults, dict)) or search.is_space(values):
@@ -129,11 +140,11 @@ def _check_trials_stay_comparable(
 ) -> None:
     """Allow only changes of resources in a sweep, as old and new trials are ranked together."""
     before, after = (_with_defaults(each.values["config"], defaults) for each in (saved, spec))
-    changed = [key for key in ("env", "changes") if saved.values.get(key) != spec.values.get(key)]
+    changed = [k for k in ("env", "changes") if _differs(saved.values.get(k), spec.values.get(k))]
     changed += [
         f"config.{key}"
         for key in {**before, **after}
-        if before.get(key) != after.get(key) and not key.startswith(_RESOURCE_PREFIXES)
+        if _differs(before.get(key), after.get(key)) and not key.startswith(_RESOURCE_PREFIXES)
     ]
     if changed:
         raise InputError(

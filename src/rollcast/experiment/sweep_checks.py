@@ -52,6 +52,9 @@ def check_search(spec: ExperimentSpec) -> None:
         raise InputError(
             f"`{spec.grid[0].name}`: Optuna cannot walk a `grid_search`. Use `choice`."
         )
+    for space in spec.spaces if sweep.searcher == "optuna" else ():
+        if space.is_normal:
+            raise InputError(f"`{space.name}`: Optuna needs a range, not `{space.kind}`.")
     if sweep.searcher == "optuna" and not spec.spaces:
         raise InputError("`sweep.searcher: optuna` has nothing to search. Add a search space.")
     if sweep.scheduler != "none" and spec.num_proposals < 2:

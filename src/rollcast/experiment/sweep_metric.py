@@ -1,5 +1,7 @@
 """Match the `sweep.metric` that a user wrote with a key in the trials' history."""
 
+from collections.abc import Iterable
+
 from rollcast import metrics, registry
 from rollcast.errors import InputError, suggestion
 from rollcast.experiment.trial_spec import TrialSpec
@@ -27,6 +29,14 @@ def rankable(trial: TrialSpec) -> list[str]:
     ]
 
 
+def not_reported(metric: str, reported: Iterable[str]) -> str:
+    """Return the message for a metric that is none of those that a trial has reported."""
+    name = metric.rpartition("/")[2]
+    alike = next((key for key in reported if key.rpartition("/")[2] == name), None)
+    hint = f" Did you mean `{alike}`?" if alike else suggestion(metric, reported)
+    return f"`sweep.metric`: trials report no `{metric}`.{hint}"
+
+
 def key_of(metric: str, trial: TrialSpec) -> str:
     """Return the full key of `metric`. Its last part is enough, and evaluation's goes first."""
     keys = rankable(trial)
@@ -37,10 +47,14 @@ def key_of(metric: str, trial: TrialSpec) -> str:
     if metric in names:
         return names[metric]
     is_users_loss = metric.startswith("learners/") and trial.experiment.run not in registry.BUILT_IN
-    if is_users_loss or trial.description.may_report(metric):
+    # What callbacks log is known only once they run, so `Trial` checks it then.
+    may_be_logged = bool(trial.settings.callbacks) and (
+        trial.settings.evaluates or not metric.startswith("evaluation/")
+    )
+    if is_users_loss or may_be_logged or trial.description.may_report(metric):
         return metric
     hint = suggestion(metric, names)
-    if metric.removeprefix("evaluation/") in names:
+    if metric.removeprefix("evaluation/") in names or trial.settings.callbacks:
         hint = " It needs `config.evaluation_interval`."
     for other in registry.descriptions():
         for known in other.error_metrics:

@@ -11,9 +11,11 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
 from rollcast import metrics
-from rollcast.errors import InputError, suggestion
+from rollcast.errors import InputError, notices
+from rollcast.experiment import sweep_metric
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.settings.user_code import with_main_code
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.history import History, Row, flatten
 from rollcast.storage.relocation import Relocation
@@ -65,6 +67,8 @@ class Trial:
         experiment = Relocation(request.run.path).settings(request.experiment)  # a searched `env`
         self._spec = TrialSpec.resolve(experiment, [request.working_folder])
         self._evaluates = self._spec.settings.evaluates
+        is_known = request.metric in sweep_metric.rankable(self._spec)
+        self._is_users_metric, self._has_warned = bool(request.mode) and not is_known, False
         with contextlib.ExitStack() as files, contextlib.ExitStack() as workers:
             files.enter_context(folder.lock())
             if folder.has_only_damaged_checkpoints():  # starting over would replace its history
@@ -78,7 +82,7 @@ class Trial:
             self.algorithm = paused or self._spec.build_algorithm(settings)
             workers.callback(self.algorithm.stop)
             if paused:
-                paused.reconfigure(settings)
+                paused.reconfigure(with_main_code(settings))
             elif latest := folder.latest_checkpoint():
                 self.algorithm.set_state(vars(Checkpoint.read(latest)))
             elif self._spec.initial_weights:
@@ -103,6 +107,8 @@ class Trial:
             passed = self.iterate()
         if state != "training":
             self._save()
+        if state == "finished" and self._lacks_metric:
+            raise InputError(sweep_metric.not_reported(self._request.metric, self._latest))
         score = self._latest.get(self._request.metric)
         return TrialResult(state, self._progress, self._latest, score, passed)
 
@@ -111,7 +117,7 @@ class Trial:
         before = self._position
         if (settings := self._spec.settings_at(before)) is not self._settings:
             self._settings = settings
-            self.algorithm.reconfigure(settings)
+            self.algorithm.reconfigure(with_main_code(settings))
         result = self.algorithm.train()
         after = self._position
         passed = [steps for steps in self._request.milestones if before < steps <= after]
@@ -125,12 +131,7 @@ class Trial:
         self._folder.history.append(row)
         self._events.add(row)
         self._latest = self._latest | row
-        metric = self._request.metric
-        has_not_updated = row.get(f"{metric.rpartition('/')[0]}/num_updates") == 0
-        if metric.startswith("learners/") and metric not in row and not has_not_updated:
-            raise InputError(
-                f"`sweep.metric`: trials report no `{metric}`.{suggestion(metric, row)}"
-            )
+        self._check_metric(row)
         score = self._record_score(row)
         if is_scored or self._checkpoint_is_due(score):
             self._save()
@@ -152,6 +153,26 @@ class Trial:
     @property
     def _position(self) -> int:
         return int(self._progress[self._settings.clock])
+
+    @property
+    def _lacks_metric(self) -> bool:
+        """Whether the sweep's metric is one for the user's code to log, which has not yet."""
+        return self._is_users_metric and self._request.metric not in self._latest
+
+    def _check_metric(self, row: Row) -> None:
+        """Tell of a misspelt metric early. A callback may log rarely, so that is only a notice."""
+        metric = self._request.metric
+        group = metric.rpartition("/")[0]
+        is_due = row.get(f"{group}/num_updates") != 0 and not self._settings.callbacks
+        if metric.startswith("learners/") and metric not in row and is_due:
+            raise InputError(sweep_metric.not_reported(metric, row))
+        episodes = (
+            metrics.EVALUATION_RETURN if group.startswith("evaluation") else metrics.TRAINING_RETURN
+        )
+        if self._lacks_metric and not self._has_warned and row.get(episodes) is not None:
+            self._has_warned = True
+            message = sweep_metric.not_reported(metric, row)
+            notices.warning("%s A trial that ends without it fails.", message)
 
     def _is_finished(self) -> bool:
         return bool(self._spec.experiment.stop.reached(self._progress))

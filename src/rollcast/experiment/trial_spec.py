@@ -71,11 +71,11 @@ class TrialSpec:
         return next(settings for start, settings in reversed(self.phases) if start <= position)
 
     def build_algorithm(self, settings: AlgorithmSettings) -> "TrialAlgorithm":
+        callbacks, settings = user_code.main_callbacks(settings), user_code.with_main_code(settings)
         if settings.runs_on_rllib:
             return registry.describe_stock().build(settings)
-        built: TrialAlgorithm = algorithm_class(self.experiment.run, settings.python_path)(
-            settings.as_dict()
-        )
+        config = settings.as_dict() | ({"callbacks": callbacks} if callbacks else {})
+        built: TrialAlgorithm = algorithm_class(self.experiment.run, settings.python_path)(config)
         return built
 
     @property

@@ -6,8 +6,9 @@ import importlib.machinery
 import importlib.util
 import operator
 import os
+import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -41,6 +42,7 @@ def import_folders(references: Iterable[Any], candidates: Sequence[Path]) -> lis
     """Return those of `candidates` that hold a module named by one of `references`."""
     sources = {split(reference)[0] for reference in references if isinstance(reference, str)}
     modules = {source.split(".")[0] for source in sources if source and not source.endswith(".py")}
+    modules.discard(_MAIN)
     find = importlib.machinery.PathFinder.find_spec
     folders = (str(folder.resolve()) for folder in candidates)
     return list(dict.fromkeys(f for f in folders if any(find(m, [f]) for m in modules)))
@@ -48,9 +50,42 @@ def import_folders(references: Iterable[Any], candidates: Sequence[Path]) -> lis
 
 def name_of(value: Any) -> str:
     """Return the reference under which `load` finds a class or function again."""
+    for name, provided in _provided.items():
+        if provided is value:
+            return f"{_MAIN}:{name}"
     module = sys.modules.get(value.__module__)
     source = module.__file__ if module and value.__module__.startswith(_FILE_PREFIX) else None
     return f"{source or value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"
+
+
+def in_main(reference: object) -> bool:
+    """Whether it names code in the calling script or notebook, which no process can import."""
+    return isinstance(reference, str) and reference.startswith(f"{_MAIN}:")
+
+
+def provide(reference: str, value: Any) -> None:
+    """Make a `__main__:Name` reference load as `value` in this process."""
+    _provided[split(reference)[1]] = value
+
+
+def make_loadable(value: Any, taken: Mapping[str, Any]) -> str:
+    """Return a reference to a class or function. A lambda or a local one gets a new name, which
+    is none of those in `taken`."""
+    qualified = getattr(value, "__qualname__", "")
+    found: Any = sys.modules.get(value.__module__)
+    for part in qualified.split("."):
+        found = getattr(found, part, None)
+    if found is value:
+        if value.__module__ == _MAIN:
+            _provided.pop(qualified, None)
+        return name_of(value)
+    stem = re.sub(r"\W+", "_", getattr(value, "__name__", type(value).__name__)).strip("_")
+    reference, number = f"{_MAIN}:{stem}", 1
+    while taken.get(reference, value) is not value:
+        number += 1
+        reference = f"{_MAIN}:{stem}_{number}"
+    provide(reference, value)
+    return reference
 
 
 def load(reference: str, python_path: Sequence[str] = ()) -> Any:
@@ -64,10 +99,20 @@ def attribute(module: ModuleType, name: str, source: str) -> Any:
     try:
         return operator.attrgetter(name)(module)
     except AttributeError:
+        if source == _MAIN:
+            raise InputError(
+                f"`{name}` was defined in a script or a notebook, and this process does not have "
+                "it. Define it again, or put it in a file and name that in an override, like "
+                f"`env=my_file.py:{name}`."
+            ) from None
         raise InputError(f"{source} has no `{name}`.{suggestion(name, dir(module))}") from None
 
 
 def import_source(source: str, python_path: Sequence[str] = ()) -> ModuleType:
+    if source == _MAIN:
+        main = ModuleType(_MAIN)
+        vars(main).update(vars(sys.modules[_MAIN]) | _provided)
+        return main
     if source.endswith(".py"):
         return _import_file(_find_file(source))
     if not all(part.isidentifier() for part in source.split(".")):
@@ -80,7 +125,9 @@ def import_source(source: str, python_path: Sequence[str] = ()) -> ModuleType:
 
 
 _FILE_PREFIX = "_rollcast_file_"
+_MAIN = "__main__"
 _allowed: dict[str, None] = {}
+_provided: dict[str, Any] = {}
 
 
 def loaded_files() -> list[ModuleType]:

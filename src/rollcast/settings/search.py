@@ -16,6 +16,12 @@ RANGES = {
     "loguniform": "[low, high]",
     "randint": "[low, high]",
     "quniform": "[low, high, step]",
+    "qloguniform": "[low, high, step]",
+    "qrandint": "[low, high, step]",
+    "lograndint": "[low, high]",
+    "qlograndint": "[low, high, step]",
+    "randn": "[mean, sd]",
+    "qrandn": "[mean, sd, step]",
 }
 KINDS = (*LISTED, *RANGES)
 Path = tuple[Any, ...]
@@ -34,25 +40,33 @@ class Space:
         return ".".join(map(str, self.path))
 
     def extremes(self) -> list[Any]:
-        """Return every listed value, or the two ends of a range."""
+        """Return every listed value, the two ends of a range, or a normal distribution's mean."""
         if self.kind in LISTED:
             return self.arguments
         low, high = self.arguments[:2]
-        return [low, high - 1] if self.kind == "randint" else [low, high]
+        if self.is_normal:
+            return [self.nearest(low)]
+        return [low, high - 1] if self.is_whole and self.step == 1 else [low, high]
 
     def sample(self, rng: np.random.Generator) -> Any:
         if self.kind in LISTED:
             return self.arguments[rng.integers(len(self.arguments))]
         low, high = self.arguments[:2]
-        if self.kind == "randint":
-            return int(rng.integers(low, high))
-        if self.kind == "loguniform":
+        if self.is_normal:
+            return self.nearest(rng.normal(low, high))
+        if self.is_whole:
+            step = int(self.step or 1)
+            first, last = (int(end) // step for end in self.extremes())
+            if self.is_logarithmic:
+                return step * min(int(first * ((last + 1) / first) ** rng.random()), last)
+            return step * int(rng.integers(first, last + 1))
+        if self.is_logarithmic:
             return self.nearest(math.exp(rng.uniform(math.log(low), math.log(high))))
         return self.nearest(rng.uniform(low, high))
 
     def nearest(self, value: float) -> float:
         """Clip `value` to the range, and round it to the range's step."""
-        low, high = self.extremes()
+        low, high = (-math.inf, math.inf) if self.is_normal else self.extremes()
         if self.step:
             value = round(value / self.step) * self.step
             value = value if isinstance(value, int) else float(f"{value:.12g}")  # 0.1 × 3 is 0.3
@@ -60,7 +74,19 @@ class Space:
 
     @property
     def step(self) -> float | None:
-        return {"randint": 1, "quniform": self.arguments[-1]}.get(self.kind)
+        return self.arguments[2] if self.kind.startswith("q") else 1 if self.is_whole else None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.kind.endswith("randint")
+
+    @property
+    def is_normal(self) -> bool:
+        return self.kind.endswith("randn")
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return "log" in self.kind
 
 
 def is_space(value: object) -> bool:
@@ -117,13 +143,15 @@ def _problem(space: Space) -> str | None:
     if not is_numbers or len(arguments) != RANGES[kind].count(",") + 1:
         return f"takes the numbers {RANGES[kind]}, not {arguments!r}"
     low, high = arguments[:2]
+    if space.is_normal:
+        return None if min(arguments[1:]) > 0 else f"needs a positive sd and step, not {arguments}"
     if low >= high:
         return f"needs low < high, but its bounds {arguments[:2]} are reversed or equal"
-    if kind == "loguniform" and low <= 0:
+    if space.is_logarithmic and low <= 0:
         return f"needs positive bounds, not {arguments}"
-    if kind == "randint" and (low % 1 or high % 1 or max(-low, high) >= 2**63):
+    if space.is_whole and (any(number % 1 for number in arguments) or max(-low, high) >= 2**63):
         return f"needs whole numbers, not {arguments}"
-    if kind == "quniform":
+    if kind.startswith("q"):
         step = arguments[2]
         if step <= 0 or not all(math.isclose(b / step, round(b / step)) for b in (low, high)):
             return f"needs a positive step that divides both bounds, not {arguments}"

@@ -39,6 +39,27 @@ def _name_of(value: Any) -> Any:
     return references.name_of(value) if callable(value) else value
 
 
+def with_main_code(settings: SettingsT) -> SettingsT:
+    """Put in the objects that `__main__:Name` references stand for, so that workers get them."""
+    if not any(map(references.in_main, named_in(settings))):
+        return settings
+    values = _map_references(settings, _loaded_if_in_main)
+    # This setting holds names only. RLlib's own algorithms load them before workers start.
+    values["callbacks"] = [] if main_callbacks(settings) else settings.callbacks
+    return settings.parse(values)
+
+
+def main_callbacks(settings: AlgorithmSettings) -> list[Any]:
+    """Return the callbacks as classes, if Rollcast's env runners could not load them by name."""
+    if settings.runs_on_rllib or not any(map(references.in_main, settings.callbacks)):
+        return []
+    return [references.load(name, settings.python_path) for name in settings.callbacks]
+
+
+def _loaded_if_in_main(reference: Any) -> Any:
+    return references.load(reference) if references.in_main(reference) else reference
+
+
 def named_in(settings: AlgorithmSettings) -> list[str]:
     named: list[Any] = []
     _map_references(settings, named.append)

@@ -27,7 +27,7 @@ _FLOAT = re.compile(
 
 
 # Keys under which the values go to the user's own code, so that no schema says what they should be.
-_FREE_FORM = {"env_config", "kwargs", "custom_encoder_config"}
+FREE_FORM = {"env_config", "kwargs", "custom_encoder_config"}
 # Keys whose values are text even if they look like numbers, as in `tags: [2026]`.
 _TEXT_KEYS = re.compile(r"wandb\.(project|entity|group|notes|tags)|(.*\.)?tasks\.name")
 _LOOKS_LIKE_A_VALUE = re.compile(r"(None|NONE|none|\(.*,.*\)|[-+]?\d+,\d+)$")
@@ -97,9 +97,9 @@ class _Loader(
     def _review(self, node: yaml.ScalarNode, is_key: bool) -> None:
         """Keep as text what can only be text, and note what may have been meant another way."""
         text, kind, keys = node.value, node.tag.removeprefix(_TAG), self._keys
-        is_free_form = bool(_FREE_FORM.intersection(keys))
+        is_free_form = bool(FREE_FORM.intersection(keys))
         doubt = None
-        if is_key and kind == "bool" and (not is_free_form or keys[-1] in _FREE_FORM):
+        if is_key and kind == "bool" and (not is_free_form or keys[-1] in FREE_FORM):
             node.tag = _TAG + "str"  # the name of a setting or an argument, such as `on`
         elif not is_key and kind != "null" and _TEXT_KEYS.fullmatch(".".join(keys)):
             node.tag = _TAG + "str"

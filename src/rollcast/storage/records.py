@@ -45,3 +45,11 @@ class TrialRecord:
     @property
     def latest_params(self) -> dict[str, Any]:
         return self.params | (self.changes[-1]["params"] if self.changes else {})
+
+    def params_at(self, clock: str, position: int) -> dict[str, Any]:
+        """Return the params that this trial itself trained with from that env step or update."""
+        params = self.first_params or self.params
+        for step in self.exploits or self.changes:
+            if step[clock] <= position:
+                params = params | step["params"]
+        return params

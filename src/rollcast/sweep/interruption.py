@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
@@ -13,8 +14,9 @@ SIGTERM_GRACE_S = 25.0  # cluster managers commonly follow SIGTERM with SIGKILL 
 
 
 class Interruption:
-    def __init__(self, stop_request: StopRequest) -> None:
-        self._stop_request = stop_request
+    def __init__(self, stop_request: StopRequest, raises_when_overdue: bool = False) -> None:
+        """With `raises_when_overdue`, a second signal raises KeyboardInterrupt."""
+        self._stop_request, self._raises_when_overdue = stop_request, raises_when_overdue
         self._requested_at: float | None = None
         self._deadline = float("inf")
         self._is_pausing = False
@@ -43,7 +45,9 @@ class Interruption:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         self._set_stop_request(False)
-        before = {n: signal.signal(n, self._handle) for n in (signal.SIGINT, signal.SIGTERM)}
+        gets_signals = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if gets_signals else ()
+        before = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
         finally:
@@ -61,3 +65,5 @@ class Interruption:
                 self._deadline = now + SIGTERM_GRACE_S
         elif now - self._requested_at > 0.5:  # `make` and `timeout` pass one signal on twice
             self._deadline = now
+            if self._raises_when_overdue:
+                raise KeyboardInterrupt

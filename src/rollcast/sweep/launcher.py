@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -49,16 +50,29 @@ class LaunchResult:
 
 @contextlib.contextmanager
 def ray_for(
-    trial_specs: Sequence[TrialSpec], address: str | None, cpus: int | None, out: str
+    trial_specs: Sequence[TrialSpec],
+    address: str | None,
+    cpus: int | None,
+    out: str,
+    on_callers_ray: bool = False,
 ) -> Iterator[None]:
-    """Join or start a Ray that can hold each of these trials, and whose nodes all see `out`."""
+    """Join or start a Ray that can hold each of these trials, and whose nodes all see `out`.
+
+    With `on_callers_ray`, check the one that this process already uses, and leave it running.
+    """
     each_trial = (Placement.of(trial_spec.settings) for trial_spec in trial_specs)
     placements = {repr(placement): placement for placement in each_trial}.values()
     if address and cpus:
         raise InputError("--cpus sizes the embedded Ray, so it has no effect with --address.")
-    try:
+    with contextlib.ExitStack() as cleanup:
+        if not on_callers_ray:
+            # Ray leaves this set to its own debugger, which fails once Ray is gone.
+            debugger = {"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}
+            cleanup.enter_context(patching.environment(debugger))
+            cleanup.callback(ray.shutdown)
         if address:
             cluster.connect(address)
+        if address or on_callers_ray:
             for placement in placements:
                 placement.check_fits_cluster()
             _check_is_shared(out)
@@ -68,8 +82,6 @@ def ray_for(
                 placement.check_fits([supply], cpu_advice=", or oversubscribe with --cpus")
             cluster.start_embedded(int(supply["CPU"]), int(supply["GPU"]))
         yield
-    finally:
-        ray.shutdown()
 
 
 def _check_is_shared(location: str) -> None:
@@ -99,14 +111,15 @@ def _check_is_shared(location: str) -> None:
         )
 
 
-def launch(controller: SweepController, observer: Observer) -> LaunchResult:
+def launch(controller: SweepController, observer: Observer, code: bytes = b"") -> LaunchResult:
+    """`code` is from `callers_code.pack`."""
     interruption = Interruption(StopRequest(controller.run))
     callback = ResultCallback(controller, observer, interruption)
     with interruption.listening(), _quiet_tune() as scratch:
         controller.start()
         try:
             tune.Tuner(
-                TrialTrainable,
+                tune.with_parameters(TrialTrainable, code=code),
                 tune_config=tune.TuneConfig(
                     search_alg=SearcherAdapter(controller),
                     scheduler=SchedulerAdapter(controller, observer),

@@ -73,6 +73,8 @@ def _distribution(space: Space) -> "BaseDistribution":
     if space.kind in search.LISTED:
         return distributions.CategoricalDistribution(range(len(space.arguments)))
     low, high = space.extremes()
-    if space.kind == "randint":
-        return distributions.IntDistribution(int(low), int(high))
-    return distributions.FloatDistribution(low, high, space.kind == "loguniform", space.step)
+    # Optuna takes no step on a logarithmic scale. `Space.nearest` rounds its proposal instead.
+    step = None if space.is_logarithmic else space.step
+    if space.is_whole:
+        return distributions.IntDistribution(int(low), int(high), not step, int(step or 1))
+    return distributions.FloatDistribution(low, high, space.is_logarithmic, step)

@@ -15,7 +15,7 @@ from ray import tune
 
 from rollcast.envs import watchdog
 from rollcast.errors import InputError, WorkerLost, notices
-from rollcast.experiment import failures
+from rollcast.experiment import callers_code, failures
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.trial import Trial
 from rollcast.storage.formats import RUN
@@ -38,7 +38,9 @@ class TrialTrainable(tune.Trainable):
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         return tune.PlacementGroupFactory([dict(bundle) for bundle in config["request"].bundles])
 
-    def setup(self, config: dict[str, Any]) -> None:
+    def setup(self, config: dict[str, Any], code: bytes = b"") -> None:
+        """`code` is from `callers_code.pack`."""
+        self._code = code
         self._request: TrialRequest = config["request"]
         self._trial: Trial | None = None
         self._paused: Any = None  # a PBT member's algorithm, between generations
@@ -89,6 +91,8 @@ class TrialTrainable(tune.Trainable):
                     "must be a folder that all nodes share, or a bucket that all can read."
                 )
             paused, self._paused = self._paused, None
+            if self._code and not paused:
+                callers_code.unpack(self._code)
             self._trial = Trial(self._request, paused)
         result = self._trial.run_for(REPORT_INTERVAL_S)
         self._is_idle = result.state != "training"

@@ -3,6 +3,7 @@
 import collections
 import datetime
 import itertools
+import shlex
 import sys
 import time
 from typing import Self
@@ -31,17 +32,36 @@ _GROUPS = {
     "learners/curiosity/": "curiosity ",
     "baseline_": "baseline ",
     "env_runners/episode_": "",
+    "env_runners/info/": "info ",
     "evaluation/env_runners/episode_": "evaluation ",
+    "evaluation/env_runners/info/": "evaluation info ",
     "timers/": "",
 }
 
 
+def start(controller: SweepController, redraws: bool) -> "ProgressDisplay | SweepDisplay":
+    """Say what trains, and return its display. Without `redraws`, that only adds lines."""
+    spec = controller.spec
+    what = f"{controller.expected_trials} trials of " if spec.is_sweep else ""
+    env = f" on {spec.experiment.env}" if spec.experiment.env else ""
+    place = shlex.quote(str(controller.run))
+    print(f"Training {what}{spec.experiment.run}{env} in {place}", file=sys.stderr)
+    console = Console(file=sys.stderr, highlight=False, force_terminal=None if redraws else False)
+    return SweepDisplay(controller, console) if spec.is_sweep else ProgressDisplay(spec, console)
+
+
+class Silent:
+    def on_result(self, trial: TrialRecord, result: TrialResult) -> None: ...
+
+    def on_failure(self, trial: TrialRecord) -> None: ...
+
+
 class ProgressDisplay:
-    def __init__(self, spec: ExperimentSpec) -> None:
+    def __init__(self, spec: ExperimentSpec, console: Console) -> None:
         stop, self._clock = spec.stop, spec.clock
         self._limits = {k: v for k, v in stop.limits().items() if not k.endswith("_return")}
         self._scores = _RETURNS | {m.key: m.label for m in spec.description.error_metrics}
-        self._console = Console(file=sys.stderr, highlight=False)
+        self._console = console
         self._live = Live(console=self._console, auto_refresh=False)
         self._latest: Row = {}
         self._reports: collections.deque[tuple[float, Row]] = collections.deque(maxlen=_RATE_WINDOW)
@@ -60,7 +80,7 @@ class ProgressDisplay:
             self._console.print(self._metrics())
 
     def on_failure(self, trial: TrialRecord) -> None:
-        """The command prints the cause once the display has closed."""
+        """The caller gives the cause once the display has closed."""
 
     def on_result(self, trial: TrialRecord, result: TrialResult) -> None:
         now, progress, self._latest = time.monotonic(), result.progress, result.latest
@@ -73,14 +93,15 @@ class ProgressDisplay:
             self._live.update(Group(self._metrics(), *bar, Text(self._summary())), refresh=True)
         elif now - self._printed_at >= _LINE_INTERVAL_S:
             self._printed_at = now
-            print(self._summary(), file=sys.stderr)
+            end = "\r" if self._console.is_jupyter else "\n"  # a notebook overwrites the line
+            print(self._summary(), file=sys.stderr, end=end, flush=True)
 
     def _rate(self, name: str) -> float:
         """Return a counter's rate per second of wall time, or of training time at first."""
         (then, first), (now, last) = self._reports[0], self._reports[-1]
         if last[name] > first[name]:
             return float((last[name] - first[name]) / (now - then))
-        return float(last[name] / last["time_s"])
+        return float(last[name] / last["time_s"]) if last["time_s"] else 0.0
 
     def _summary(self) -> str:
         progress, latest = self._reports[-1][1], self._latest
@@ -90,10 +111,9 @@ class ProgressDisplay:
             f"{name} {number(latest[key])}" for key, name in self._scores.items() if key in latest
         ]
         parts.append(f"{self._rate(self._clock):,.0f} {unit}/s")
-        if self._limits:
-            left = min(
-                (end - progress[name]) / self._rate(name) for name, end in self._limits.items()
-            )
+        rates = {name: rate for name in self._limits if (rate := self._rate(name))}
+        if rates:  # RLlib's asynchronous algorithms may have sampled nothing yet
+            left = min((self._limits[name] - progress[name]) / rate for name, rate in rates.items())
             parts.append(f"{datetime.timedelta(seconds=round(min(max(left, 0), 1e9)))} left")
         return "  ".join(parts)
 
@@ -121,9 +141,8 @@ def _shortened(name: str) -> str:
 class SweepDisplay:
     """Prints a line for each trial that ends, and shows how far the running ones are."""
 
-    def __init__(self, controller: SweepController) -> None:
-        self._controller = controller
-        self._console = Console(file=sys.stderr, highlight=False)
+    def __init__(self, controller: SweepController, console: Console) -> None:
+        self._controller, self._console = controller, console
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._running: dict[str, str] = {}
         self._printed_at = time.monotonic()

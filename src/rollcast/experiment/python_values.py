@@ -1,0 +1,71 @@
+"""Turn an experiment that was written in Python into the plain data that a run stores."""
+
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from ray.tune.search.sample import Domain
+
+from rollcast.algorithms.base import ray_private
+from rollcast.errors import InputError
+from rollcast.experiment import tune_spaces
+from rollcast.settings import references, yaml_io
+from rollcast.settings.overrides import Overrides
+
+Keys = tuple[str, ...]
+
+
+class PythonValues:
+    """Converts the values of one call of `train` or `resume`."""
+
+    def __init__(self) -> None:
+        self._named: dict[str, Any] = {}
+
+    def overrides(self, given: Mapping[str, Any] | None) -> Overrides:
+        if not isinstance(given, Mapping | None):
+            raise InputError('`overrides` should be a dict, such as {"config.lr": 1e-3}.')
+        by_keys = {tuple(str(key).split(".")): value for key, value in (given or {}).items()}
+        return {keys: self.plain(value, keys) for keys, value in by_keys.items()}
+
+    def plain(self, value: Any, keys: Keys = ()) -> Any:
+        if isinstance(value, Domain):
+            return self.plain(tune_spaces.written(value, ".".join(keys)), keys)
+        if isinstance(value, Mapping):
+            return {self.plain(k): self.plain(v, (*keys, str(k))) for k, v in value.items()}
+        if isinstance(value, list | tuple | range):
+            return [self.plain(item, keys) for item in value]
+        if isinstance(value, np.ndarray | np.generic):
+            return self.plain(value.tolist(), keys)
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, str) and keys[:1] == ("env",):
+            value = _registered_in_tune(value) or value
+        if value is None or type(value) in (str, bool, int, float):
+            return value
+        if isinstance(value, numbers.Integral):  # such as an IntEnum
+            return int(value)
+        if callable(value) and not yaml_io.FREE_FORM.intersection(keys):
+            return self._reference_to(value)
+        raise InputError(
+            f"`{'.'.join(keys)}` is a {type(value).__name__}, which a run cannot store. Give "
+            "numbers, text, lists and dicts, such as the path of a file that holds it."
+        )
+
+    def _reference_to(self, code: Any) -> str:
+        reference = references.make_loadable(code, taken=self._named)
+        self._named[reference] = code
+        return reference
+
+
+def _registered_in_tune(name: str) -> Callable[[Any], Any] | None:
+    """Return the creator from `tune.register_env`, since a later Ray would not have its name."""
+    if (create := ray_private.registered_env(name)) is None:
+        return None
+
+    def creator(env_config: Any) -> Any:
+        return create(env_config)
+
+    creator.__name__ = name
+    return creator
