@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from rollcast.errors import InputError
 
 if TYPE_CHECKING:
-    import pandas as pd
+    import pandas as pd  # type: ignore[import-untyped]
 
     from rollcast.policy.policy import Policy
     from rollcast.settings.overrides import Overrides

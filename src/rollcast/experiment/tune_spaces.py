@@ -10,19 +10,18 @@ from rollcast.errors import InputError
 from rollcast.settings import search
 
 
-def domain_of(space: search.Space) -> sample.Domain:
+def domain_of(space: search.Space) -> Any:
     """Each kind of space has the name and the arguments of Tune's function."""
     if space.kind in search.LISTED:
-        return sample.Categorical(space.arguments).uniform()
-    domain: sample.Domain = getattr(tune, space.kind)(*space.arguments)
-    return domain
+        return tune.choice(space.arguments)
+    return getattr(tune, space.kind)(*space.arguments)
 
 
-def written(domain: sample.Domain, name: str) -> dict[str, list[Any]]:
+def written(domain: Any, name: str) -> dict[str, list[Any]]:
     """Return the space as an experiment file has it. `name` is its key, for an error."""
     if isinstance(domain, sample.Categorical):
         return {"choice": domain.categories}
-    if not isinstance(domain, sample.Float | sample.Integer):
+    if domain.is_function():
         raise InputError(
             f"`{name}`: a run cannot store the function of `tune.sample_from`. List its values "
             "in `tune.choice`, which can also choose between whole dicts."
