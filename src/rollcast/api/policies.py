@@ -113,13 +113,18 @@ def serve(
     max_body_mb: float,
     allow_code: bool,
     announce: Callable[[str], None],
+    watch: bool = False,
 ) -> None:
-    """Serve a policy until Ctrl-C or SIGTERM. `announce` gets the URL once requests can be sent."""
+    """Serve a policy until Ctrl-C or SIGTERM. `announce` gets the URL once requests can be sent.
+
+    With `watch`, the server goes over to each new best checkpoint of the run.
+    """
     from rollcast.serving import in_process
     from rollcast.serving.app import RequestLimits
-    from rollcast.serving.handlers import read_servable
+    from rollcast.serving.watching import Watcher, read_checkpoint
 
-    document = read_servable(path, allow_code)
+    watcher = Watcher(path, allow_code) if watch else None
+    document = watcher.document if watcher else read_checkpoint(path, allow_code)
     limits = RequestLimits.of(max_body_mb, in_process.read_token(token_file))
     if limits.token_sha256 is None and host not in ("127.0.0.1", "localhost", "::1"):
         notices.warning("Whoever can reach %s can use the policy. --token-file limits that.", host)
@@ -127,9 +132,11 @@ def serve(
         from rollcast.serving import on_ray
         from rollcast.serving.encoder_files import EncoderFiles
 
-        encoder = EncoderFiles.of(document)
-        if encoder and address:
-            encoder = encoder.read(path, token_file)
-        on_ray.serve(document, encoder, limits, (host, port), announce, address, replicas or 1)
+        def encoder_of(served: dict[str, Any]) -> EncoderFiles | None:
+            encoder = EncoderFiles.of(served)
+            return encoder.read(path, token_file) if encoder and address else encoder
+
+        where = (host, port)
+        on_ray.serve(document, encoder_of, limits, where, announce, address, replicas or 1, watcher)
     else:
-        in_process.serve(document, limits, host, port, announce)
+        in_process.serve(document, limits, host, port, announce, watcher)

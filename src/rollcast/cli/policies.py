@@ -177,10 +177,22 @@ def serve(
         float, typer.Option(min=0.001, max=1024, help="The largest request.")
     ] = 1.0,
     allow_code: AllowCode = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Go over to each new best checkpoint of the run.")
+    ] = False,
 ) -> None:
     """Answer POST /act with a policy's actions. Prints the URL, and runs until Ctrl-C."""
     announce = functools.partial(print, file=sys.stdout, flush=True)
     with output_to_stderr():
         api.serve(
-            path, host, port, address, replicas, token_file, max_body_mb, allow_code, announce
+            path,
+            host,
+            port,
+            address,
+            replicas,
+            token_file,
+            max_body_mb,
+            allow_code,
+            announce,
+            watch,
         )

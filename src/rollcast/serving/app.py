@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from rollcast.errors import InputError
 from rollcast.serving.handlers import ActHandler, Answer, Step
+from rollcast.serving.served_policy import ServedPolicy
 
 _BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
 _ERRORS: dict[int | str, dict[str, Any]] = {
@@ -64,8 +65,9 @@ class RequestLimits:
         return body
 
 
-def build_app(document: dict[str, Any], limits: RequestLimits) -> FastAPI:
-    handler = ActHandler(document)
+def build_app(policy: ServedPolicy | dict[str, Any], limits: RequestLimits) -> FastAPI:
+    """A policy that never changes can be given as its document."""
+    served = policy if isinstance(policy, ServedPolicy) else ServedPolicy(policy)
     registry = prometheus.CollectorRegistry()
     # Each replica counts for itself, and a scrape reaches any one of them.
     process = f"{os.uname().nodename}:{os.getpid()}"
@@ -76,6 +78,9 @@ def build_app(document: dict[str, Any], limits: RequestLimits) -> FastAPI:
     latency = prometheus.Histogram(
         "request_seconds", "Time in /act.", ["process"], buckets=_BUCKETS_S, **shared
     ).labels(process)
+    checkpoint = prometheus.Gauge(
+        "checkpoint_info", "The checkpoint that answers.", ["process", "checkpoint"], **shared
+    )
     # The interactive pages would load their scripts from the internet.
     app = FastAPI(
         title="Rollcast policy",
@@ -85,6 +90,17 @@ def build_app(document: dict[str, Any], limits: RequestLimits) -> FastAPI:
     )
 
     async def answer(body: dict[str, Any]) -> dict[str, Any]:
+        handler = served.handler
+        try:
+            return await answer_with(handler, body)
+        except InputError:
+            if body.get("state"):  # it may come from a replica that has a newer checkpoint
+                await served.catch_up()
+            if served.handler is handler:
+                raise
+        return await answer_with(served.handler, body)
+
+    async def answer_with(handler: ActHandler, body: dict[str, Any]) -> dict[str, Any]:
         if not handler.is_batch(body):
             result = handler.answer(body)
             actions.inc()
@@ -122,19 +138,22 @@ def build_app(document: dict[str, Any], limits: RequestLimits) -> FastAPI:
     async def spaces(request: Request) -> Response:
         """Describe the policy's observation and action spaces."""
         limits.authorize(request)
-        return _json(handler.describe())
+        return _json(served.handler.describe())
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
-        """Report request counts and latencies, in Prometheus's text format."""
+        """Report request counts, latencies and the checkpoint, in Prometheus's text format."""
         limits.authorize(request)
+        checkpoint.clear()
+        checkpoint.labels(process, served.handler.checkpoint).set(1)
         content = prometheus.generate_latest(registry)
         return Response(content, media_type=prometheus.CONTENT_TYPE_LATEST)
 
     @app.get("/healthz")
     async def healthz() -> Response:
-        """Report that the server is up. This route needs no token."""
-        return _json({"status": "ok"})
+        """Report that the server is up, and with --watch its checkpoint. This needs no token."""
+        watched = {"checkpoint": served.handler.checkpoint} if served.is_watched else {}
+        return _json({"status": "ok", **watched})
 
     return app
 

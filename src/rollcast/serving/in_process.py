@@ -12,6 +12,8 @@ import uvicorn
 
 from rollcast.errors import InputError
 from rollcast.serving.app import RequestLimits, build_app
+from rollcast.serving.served_policy import ServedPolicy
+from rollcast.serving.watching import Watcher
 
 TOKEN_VARIABLE = "ROLLCAST_SERVE_TOKEN"
 _SHUTDOWN_TIMEOUT_S = 3  # for requests under way. Without it, a stalled client blocks the exit
@@ -53,12 +55,16 @@ def serve(
     host: str,
     port: int,
     announce: Callable[[str], None],
+    watcher: Watcher | None,
 ) -> None:
     """Serve until Ctrl-C or SIGTERM. `announce` gets the URL once requests can be sent."""
     exit_on_sigterm()
     with listen(host, port) as listener:
+        served = ServedPolicy(document, is_watched=bool(watcher))
+        if watcher:
+            watcher.start(served.switch_to)
         config = uvicorn.Config(
-            build_app(document, limits),
+            build_app(served, limits),
             log_level="warning",
             access_log=False,
             timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_S,

@@ -1,9 +1,12 @@
 """Serves a policy from several replicas on Ray Serve."""
 
+import asyncio
 import logging
 import secrets
 import signal
 import tempfile
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,61 +15,90 @@ from ray import serve as ray_serve
 
 from rollcast.algorithms.base import cluster, ray_private
 from rollcast.algorithms.base.placement import check_replicas_fit
-from rollcast.errors import InputError
+from rollcast.errors import InputError, notices
 from rollcast.serving import in_process
 from rollcast.serving.app import RequestLimits, build_app
 from rollcast.serving.encoder_files import EncoderFiles
-from rollcast.serving.handlers import read_servable
+from rollcast.serving.served_policy import KEPT, ServedPolicy
+from rollcast.serving.updates import Publisher, Subscriber
+from rollcast.serving.watching import Watcher, read_checkpoint
 
 _ARGUMENTS = ("path", "replicas", "max_body_mb", "allow_code")
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
+_FETCH_INTERVAL_S = 1.0
+Shipment = tuple[dict[str, Any], EncoderFiles | None]  # all that a replica needs of a checkpoint
+
+
+class _ReplicaPolicy(ServedPolicy):
+    """With `updates`, which is a `Publisher`'s actor, it follows what that publishes."""
+
+    def __init__(self, first: Shipment, updates: Any) -> None:
+        self._copies = tempfile.TemporaryDirectory(prefix="rollcast-encoder-")
+        super().__init__(self._installed(first), is_watched=updates is not None)
+        self._subscriber = Subscriber(updates, lambda sent: self.switch_to(self._installed(sent)))
+        if self.is_watched:
+            self._fetch()
+            threading.Thread(target=self._follow, name="rollcast-watch", daemon=True).start()
+
+    def _installed(self, shipment: Shipment) -> dict[str, Any]:
+        document, encoder = shipment
+        return encoder.install(document, self._copies.name) if encoder else document
+
+    def _follow(self) -> None:
+        while True:
+            time.sleep(_FETCH_INTERVAL_S)
+            self._fetch()
+
+    def _fetch(self) -> None:
+        try:
+            self._subscriber.fetch()
+        except Exception as error:  # of Ray, or of an encoder's code
+            notices.warning("Still serving %s. %s", self.handler.checkpoint, error)
+
+    async def catch_up(self) -> None:
+        if self.is_watched:
+            await asyncio.to_thread(self._fetch)
 
 
 class _Replica:
-    def __init__(
-        self, document: dict[str, Any], encoder: EncoderFiles | None, limits: RequestLimits
-    ) -> None:
-        if encoder:
-            self._copies = tempfile.TemporaryDirectory(prefix="rollcast-encoder-")
-            document = encoder.install(document, self._copies.name)
-        self._document, self._limits = document, limits
+    def __init__(self, first: Shipment, limits: RequestLimits, updates: Any) -> None:
+        self._served, self._limits = _ReplicaPolicy(first, updates), limits
 
     def __serve_build_asgi_app__(self) -> Any:
-        return build_app(self._document, self._limits)
+        return build_app(self._served, self._limits)
 
 
-def _application(
-    document: dict[str, Any], encoder: EncoderFiles | None, limits: RequestLimits, replicas: int
-) -> Any:
+def _application(first: Shipment, limits: RequestLimits, replicas: int, updates: Any = None) -> Any:
     """Build the Serve application. It holds the weights, so nodes need no access to the run."""
     options: dict[str, Any] = {"num_replicas": replicas, "max_ongoing_requests": 128}
     ingress: Any = ray_serve.ingress()(type("policy", (_Replica,), {}))
     deployment = ray_serve.deployment(ingress, logging_config=_QUIET, **options)
-    return deployment.bind(document, encoder, limits)
+    return deployment.bind(first, limits, updates)
 
 
 def application(arguments: dict[str, Any]) -> Any:
     """The application builder for a Serve config's `import_path`. `_ARGUMENTS` lists its `args`."""
     if unknown := arguments.keys() - set(_ARGUMENTS):
         raise InputError(f"`{min(unknown)}` is not one of {', '.join(_ARGUMENTS)}.")
-    document = read_servable(arguments["path"], arguments.get("allow_code") is True)
+    document = read_checkpoint(arguments["path"], arguments.get("allow_code") is True)
     limits = RequestLimits.of(float(arguments.get("max_body_mb", 1)), in_process.read_token(None))
     if encoder := EncoderFiles.of(document):
         encoder = encoder.read(arguments["path"], None)
-    return _application(document, encoder, limits, int(arguments.get("replicas", 1)))
+    return _application((document, encoder), limits, int(arguments.get("replicas", 1)))
 
 
 def serve(
     document: dict[str, Any],
-    encoder: EncoderFiles | None,
+    encoder_of: Callable[[dict[str, Any]], EncoderFiles | None],
     limits: RequestLimits,
     where: tuple[str, int],
     announce: Callable[[str], None],
     address: str | None,
     replicas: int,
+    watcher: Watcher | None,
 ) -> None:
     """Serve until Ctrl-C or SIGTERM. On a cluster, `where` is a host and port of the head node."""
-    host, port = where
+    (host, port), first = where, (document, encoder_of(document))
     if not address or not port:
         with in_process.listen(host, port) as listener:
             port = listener.getsockname()[1]
@@ -86,8 +118,14 @@ def serve(
     try:
         with ray_private.without_cluster_output():
             _start_proxy(host, port)
-            ray_serve.run(_application(document, encoder, limits, replicas), name=name)
+            publisher = Publisher(KEPT) if watcher else None
+            updates = publisher.actor if publisher else None
+            ray_serve.run(_application(first, limits, replicas, updates), name=name)
         announce(in_process.url_of(host, port))
+        while watcher and publisher:
+            watcher.poll(lambda newer: publisher.publish((newer, encoder_of(newer))))
+            publisher.send()
+            time.sleep(watcher.interval_s)
         while True:
             signal.pause()
     finally:
