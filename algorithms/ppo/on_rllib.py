@@ -23,6 +23,7 @@ from rollcast.settings.algorithm import AlgorithmSettings
 _SAME_MEANING = (
     *("gamma", "lambda_", "num_epochs", "train_batch_size_per_learner", "grad_clip"),
     *("vf_loss_coeff", "use_kl_loss", "kl_coeff", "kl_target", "normalize_actions"),
+    "rollout_fragment_length",
     *("num_env_runners", "num_envs_per_env_runner", "num_cpus_per_env_runner"),
     *("num_gpus_per_env_runner", "sample_timeout_s", "metrics_num_episodes_for_smoothing"),
 )
@@ -30,6 +31,7 @@ _CONVERTED = (
     *("lr", "entropy_coeff", "clip_param", "vf_clip_param", "minibatch_size", "clip_rewards"),
     *("gym_env_vectorize_mode", "model", "normalize_observations", "observation_clip"),
 )
+_MODEL_KEYS = {field.name for field in dataclasses.fields(DefaultModelConfig)}
 _COSINE_POINTS = 65
 
 
@@ -65,11 +67,9 @@ def _check_has_an_equivalent(settings: PPOSettings) -> None:
     lacking = [name for name in names if not settings.is_default(name)]
     lacking += ["compile"] if settings.compile is True else []
     lacking += [] if isinstance(settings.clip_param, float | None) else ["clip_param as a schedule"]
-    stock = {field.name for field in dataclasses.fields(DefaultModelConfig)}
     model = settings.model
-    lacking += [
-        f"model.{key}" for key, _ in model if key not in stock and not model.is_default(key)
-    ]
+    known = {*_MODEL_KEYS, "conv_padding", *([] if model.conv_features else ["conv_features"])}
+    lacking += [f"model.{key}" for key in model.chosen() if key not in known]
     if lacking:
         raise InputError(
             f"`{lacking[0]}` needs Rollcast's own env runners and learners, and "
@@ -80,7 +80,12 @@ def _check_has_an_equivalent(settings: PPOSettings) -> None:
 def _model_config(settings: PPOSettings) -> dict[str, Any]:
     """A user's module gets only what the user gave. RLlib's default one gets Rollcast's sizes."""
     model, given = settings.model, settings.rllib_values.get("model_config", {})
-    values = {key: value for key, value in model if not model.is_default(key)}
+    values = {k: value for k, value in model if k in _MODEL_KEYS and not model.is_default(k)}
+    if isinstance(filters := values.pop("conv_filters", "auto"), list):
+        # RLlib pads each layer that does not say otherwise.
+        paddings = [model.conv_padding.removesuffix("_but_last")] * (len(filters) - 1)
+        paddings.append("same" if model.conv_padding == "same" else "valid")
+        values["conv_filters"] = [[*f, own][:4] for f, own in zip(filters, paddings, strict=False)]
     if "rl_module_spec" not in settings.rllib_values:
         config.check_model_keys(given)
         values = {"fcnet_hiddens": model.fcnet_hiddens, "max_seq_len": model.max_seq_len} | values

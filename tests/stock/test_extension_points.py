@@ -131,6 +131,12 @@ def test_rllib_gets_the_same_hyperparameters():
     )
 
 
+def test_rllib_gets_rollcasts_unpadded_filters_as_such():
+    config = small(use_critic=False, model={"conv_filters": [[4, 3, 2], [8, 3, 1, "same"]]})
+    filters = config.settings().resolved().rllib_config().model_config["conv_filters"]
+    assert filters == [[4, 3, 2, "valid"], [8, 3, 1, "same"]]
+
+
 class OwnStep(PPO):
     def training_step(self):
         raise AssertionError
