@@ -45,9 +45,15 @@ def probe(recipe: EnvRecipe, settings: SamplingSettings) -> PolicySpec:
 
 
 def make_vector_env(
-    recipe: EnvRecipe, settings: SamplingSettings, spec: PolicySpec, worker_index: int
+    recipe: EnvRecipe,
+    settings: SamplingSettings,
+    spec: PolicySpec,
+    worker_index: int,
+    prefers_separate: bool = False,
 ) -> VectorEnv:
     mode, num_envs = settings.gym_env_vectorize_mode, settings.num_envs_per_env_runner
+    if mode == "auto" and (prefers_separate or settings.samples_whole_episodes):
+        mode = "sync"
     if mode not in ("sync", "async") and not _why_not_native(recipe, spec):
         return NativeEnvs(recipe.make_native(num_envs, settings.sampling_threads), recipe, spec)
     if mode == "async":

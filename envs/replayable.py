@@ -4,7 +4,7 @@ Simulators cannot be copied in general. So every episode starts from a seed of i
 episode is restored by playing its actions again and checking that it arrives at the same place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,16 @@ class EpisodeEnd(NamedTuple):
     info: dict[str, float]
 
 
+class RawStep(NamedTuple):
+    """What an env returned from `step`, or from `reset`."""
+
+    observation: Any
+    info: Any
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+
+
 # The observation to act on, reward, terminated, truncated, and how an episode ended.
 Transition = tuple[Features, float, bool, bool, EpisodeEnd | None]
 
@@ -42,8 +52,8 @@ class ReplayableEnv:
         self._building_seed = seeding.draw_seed(rng)
         self._generators = EnvGenerators(self._building_seed)
         with self._generators:
-            self._env = recipe.make(worker_index, vector_index)
-        self._read = EnvReader(self._env, spec, self._name)
+            self.env = recipe.make(worker_index, vector_index)
+        self._read = EnvReader(self.env, spec, self._name)
         self._task_names = recipe.settings.task_names
         self._shares: Sequence[float] | None = None
 
@@ -52,15 +62,31 @@ class ReplayableEnv:
 
     def start(self, seeds: np.random.Generator) -> Features:
         self._seeds = seeds
-        return self._begin_next_episode()
+        return self.begin_next_episode()
 
     def step(self, action: Any) -> Transition:
+        transition = self.step_without_reset(action)
+        return (self.begin_next_episode(), *transition[1:]) if transition[4] else transition
+
+    def step_without_reset(self, action: Any) -> Transition:
         reward, terminated, truncated, info = self._advance(action)
         if terminated or truncated:
             numbers = info_numbers(info, self._info_metrics, self._name)
             ending = EpisodeEnd(self._observation, self._task, numbers)
-            return self._begin_next_episode(), reward, terminated, truncated, ending
+            return self._observation, reward, terminated, truncated, ending
         return self._observation, reward, False, False, None
+
+    def wait(self) -> Transition:
+        """Stand in for a step while other envs take theirs."""
+        return self._observation, 0.0, False, False, None
+
+    def raw_step(self) -> RawStep:
+        return RawStep(*self._raw)
+
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function with the env itself."""
+        with self._generators:
+            return function(self.env, *arguments)
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -74,34 +100,55 @@ class ReplayableEnv:
 
     def restore(self, snapshot: dict[str, Any]) -> tuple[Features, bool]:
         """Return the observation to act on, and whether it continues the saved episode."""
+        if self.prepare_replay(snapshot):
+            self.begin_episode(snapshot["episode_seed"], snapshot["task"])
+            replayed = all(map(self.replay_step, snapshot["actions"].copy()))
+            if replayed and self.observation_if_at(snapshot):
+                return self._observation, True
+        return self.begin_next_episode(), False
+
+    def prepare_replay(self, snapshot: dict[str, Any]) -> bool:
+        """Take over the seeds of later episodes, and return whether this one can be replayed."""
         self._seeds = np.random.default_rng()
         self._seeds.bit_generator.state = snapshot["seeds"]
         task, names = snapshot["task"], self._task_names
         has_task = task in names if task else not names
-        if has_task and snapshot["actions"] is not None and self._replay(snapshot):
-            return self._observation, True
-        return self._begin_next_episode(), False
+        return has_task and snapshot["actions"] is not None
+
+    def replay_step(self, action: Any) -> bool:
+        """Take a saved action, and return whether the episode goes on, as the saved one did."""
+        if not self._read.allows(self._observation, action):
+            return False
+        _, terminated, truncated, _ = self._advance(action)
+        return not (terminated or truncated)
+
+    def observation_if_at(self, snapshot: dict[str, Any]) -> Features | None:
+        """Return the observation, if the replay has arrived where the saved episode was."""
+        same_place = digest(self._observation) == snapshot["observation_sha256"]
+        same_return = self._return == snapshot["episode_return"]
+        return self._observation if same_place and same_return else None
 
     @watched
     def close(self) -> None:
-        self._env.close()
+        self.env.close()
 
-    def _begin_next_episode(self) -> Features:
+    def begin_next_episode(self) -> Features:
         names = self._task_names
         seed = seeding.draw_seed(self._seeds)
         task = names[self._seeds.choice(len(names), p=self._shares)] if names else None
-        return self._begin_episode(seed, task)
+        return self.begin_episode(seed, task)
 
-    def _begin_episode(self, seed: int, task: str | None) -> Features:
+    def begin_episode(self, seed: int, task: str | None) -> Features:
         self._episode_seed, self._task = seed, task
         self._return, self._steps = 0.0, 0
         self._actions: list[Any] | None = []
         with self._generators:
             if task:
                 self._generators.seed(self._building_seed)  # the task's env may be built only now
-                begin_task(self._env, self._task_names.index(task))
+                begin_task(self.env, self._task_names.index(task))
             self._generators.seed(seed)
-            self._observation = self._read(*checked_reset(self._env, seed, self._name), step=0)
+            self._raw: tuple[Any, ...] = checked_reset(self.env, seed, self._name)
+            self._observation = self._read(self._raw[0], self._raw[1], step=0)
         return self._observation
 
     def _advance(self, action: Any) -> tuple[float, bool, bool, Any]:
@@ -111,18 +158,8 @@ class ReplayableEnv:
                 self._actions = None
         self._steps += 1
         with self._generators:
-            raw, reward, terminated, truncated, info = checked_step(self._env, action, self._name)
+            raw, reward, terminated, truncated, info = checked_step(self.env, action, self._name)
             self._observation = self._read(raw, info, self._steps, terminated or truncated)
         self._return += reward
+        self._raw = (raw, info, reward, terminated, truncated)
         return reward, terminated, truncated, info
-
-    def _replay(self, snapshot: dict[str, Any]) -> bool:
-        self._begin_episode(snapshot["episode_seed"], snapshot["task"])
-        for action in snapshot["actions"].copy():
-            if not self._read.allows(self._observation, action):
-                return False
-            _, terminated, truncated, _ = self._advance(action)
-            if terminated or truncated:
-                return False
-        same_place = digest(self._observation) == snapshot["observation_sha256"]
-        return bool(same_place and self._return == snapshot["episode_return"])

@@ -47,26 +47,32 @@ class SubprocessEnvs(SeparateEnvs):
             self.close()
             raise
 
-    def _call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+    def call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
         for (_, pipe), *row in zip(self._workers, *arguments, strict=True):
             with contextlib.suppress(ConnectionError):  # reported when its answer is missing
                 pipe.send((method, row))
         return self._receive_all()
 
+    def call_one(self, index: int, method: Callable[..., Any], *arguments: Any) -> Any:
+        with contextlib.suppress(ConnectionError):
+            self._workers[index][1].send((method, arguments))
+        return self._receive(index)
+
     def _receive_all(self) -> list[Any]:
-        results = []
-        for index, (process, pipe) in enumerate(self._workers):
-            try:
-                failure, answer = pipe.recv()
-            except (EOFError, ConnectionError):
-                raise RuntimeError(
-                    f"The subprocess of env {index} of `{self._name}` died with exit code "
-                    f"{process.wait()}."
-                ) from None
-            if failure:
-                raise failure(answer)
-            results.append(answer)
-        return results
+        return [self._receive(index) for index in range(len(self._workers))]
+
+    def _receive(self, index: int) -> Any:
+        process, pipe = self._workers[index]
+        try:
+            failure, answer = pipe.recv()
+        except (EOFError, ConnectionError):
+            raise RuntimeError(
+                f"The subprocess of env {index} of `{self._name}` died with exit code "
+                f"{process.wait()}."
+            ) from None
+        if failure:
+            raise failure(answer)
+        return answer
 
     def close(self) -> None:
         for _, pipe in self._workers:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollcast.envs.generators import restoring_globals
-from rollcast.envs.replayable import EpisodeEnd, ReplayableEnv
+from rollcast.envs.replayable import EpisodeEnd, ReplayableEnv, Transition
 from rollcast.preprocessing.features import Features, stack_features
 from rollcast.preprocessing.spaces import Array
 
@@ -20,7 +20,7 @@ class Step(NamedTuple):
     terminated: Array
     truncated: Array
     valid: Array
-    """False where a native env spent this step on a reset, which is no transition."""
+    """False where there was no transition: an env waited, or a native one spent it on a reset."""
     endings: Sequence[EpisodeEnd]
     """One for each episode that has just ended, in the order of the envs."""
 
@@ -38,6 +38,10 @@ class VectorEnv(abc.ABC):
 
     @abc.abstractmethod
     def step(self, actions: Array) -> Step: ...
+
+    def step_only(self, actions: Array, active: Array) -> Step:
+        """Step the `active` envs, while the others wait."""
+        raise NotImplementedError(f"A {self.kind} env steps all its copies at once.")
 
     @abc.abstractmethod
     def snapshot(self) -> Any:
@@ -61,28 +65,36 @@ class SeparateEnvs(VectorEnv):
         self._all_valid = np.ones(num_envs, bool)
 
     @abc.abstractmethod
-    def _call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+    def call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
         """Call a method of `ReplayableEnv` on every env, as `map` would."""
 
+    @abc.abstractmethod
+    def call_one(self, index: int, method: Callable[..., Any], *arguments: Any) -> Any: ...
+
     def set_task_probabilities(self, shares: Sequence[float]) -> None:
-        self._call(ReplayableEnv.set_task_probabilities, [shares] * self.num_envs)
+        self.call(ReplayableEnv.set_task_probabilities, [shares] * self.num_envs)
 
     def start(self, streams: Streams) -> Features:
-        return stack_features(self._call(ReplayableEnv.start, map(streams, range(self.num_envs))))
+        return stack_features(self.call(ReplayableEnv.start, map(streams, range(self.num_envs))))
 
     def step(self, actions: Array) -> Step:
-        observations, *columns, endings = zip(*self._call(ReplayableEnv.step, actions), strict=True)
+        return self._joined(self.call(ReplayableEnv.step, actions), self._all_valid)
+
+    def step_only(self, actions: Array, active: Array) -> Step:
+        return self._joined(self.call(_step_or_wait, actions, active), active)
+
+    @staticmethod
+    def _joined(transitions: Sequence[Any], valid: Array) -> Step:
+        observations, *columns, endings = zip(*transitions, strict=True)
         rewards, terminated, truncated = map(np.array, columns)
         ended = [ending for ending in endings if ending is not None]
-        return Step(
-            stack_features(observations), rewards, terminated, truncated, self._all_valid, ended
-        )
+        return Step(stack_features(observations), rewards, terminated, truncated, valid, ended)
 
     def snapshot(self) -> Any:
-        return self._call(ReplayableEnv.snapshot)
+        return self.call(ReplayableEnv.snapshot)
 
     def restore(self, snapshot: Any) -> tuple[Features, Array]:
-        observations, continued = zip(*self._call(ReplayableEnv.restore, snapshot), strict=True)
+        observations, continued = zip(*self.call(ReplayableEnv.restore, snapshot), strict=True)
         return stack_features(observations), np.array(continued)
 
 
@@ -91,9 +103,17 @@ class InProcessEnvs(SeparateEnvs):
         super().__init__(len(envs))
         self.envs = envs
 
-    def _call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+    def call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
         with restoring_globals():
             return [method(*row) for row in zip(self.envs, *arguments, strict=True)]
 
+    def call_one(self, index: int, method: Callable[..., Any], *arguments: Any) -> Any:
+        with restoring_globals():
+            return method(self.envs[index], *arguments)
+
     def close(self) -> None:
-        self._call(ReplayableEnv.close)
+        self.call(ReplayableEnv.close)
+
+
+def _step_or_wait(env: ReplayableEnv, action: Any, is_active: bool) -> Transition:
+    return env.step(action) if is_active else env.wait()

@@ -85,7 +85,7 @@ def build(request):
     from rollcast.algorithms import PPO, PPOConfig
 
     def build(checkpoint=None, **changes):
-        if changes.get("num_env_runners") or changes.get("num_learners"):
+        if any(map(changes.get, ("num_env_runners", "num_learners", "evaluation_num_env_runners"))):
             request.getfixturevalue("cluster")
         if checkpoint:
             algorithm = PPO.from_checkpoint(checkpoint, **changes)

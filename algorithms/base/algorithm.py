@@ -5,7 +5,7 @@ import dataclasses
 import math
 import time
 from pathlib import Path
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, cast
 
 import ray
 from ray import tune
@@ -14,31 +14,35 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rollcast import metrics, seeding
-from rollcast.algorithms.base import callbacks, ray_private
+from rollcast.algorithms.base import callbacks, logged_metrics, ray_private
 from rollcast.algorithms.base.checkpointing import Checkpointing
 from rollcast.algorithms.base.config import RollcastConfig, SamplingConfig, SettingsT
-from rollcast.algorithms.base.env_runner import StreamPosition
-from rollcast.algorithms.base.env_runner_group import EnvRunners
+from rollcast.algorithms.base.env_runner import RollcastEnvRunner, StreamPosition, rllib_spaces
+from rollcast.algorithms.base.env_runner_group import EnvRunners, EvaluationRunners, RunnerGroup
 from rollcast.algorithms.base.learner import Learners, Shard
 from rollcast.algorithms.base.placement import Placement
 from rollcast.algorithms.base.rl_module import ActorCriticModule, NetworkModule
+from rollcast.algorithms.base.unsupported import Unsupported
 from rollcast.algorithms.base.workers import prepare_cluster
 from rollcast.algorithms.description import AlgorithmDescription
 from rollcast.envs.recipe import Creator, EnvRecipe
 from rollcast.errors import InputError
 from rollcast.evaluation import video
 from rollcast.nn.weights import read_weights
+from rollcast.policy.actor import Actor
 from rollcast.policy.policy import Policy, read_policy
-from rollcast.settings import references, user_code
+from rollcast.settings import overrides, references, user_code
 from rollcast.settings.sections import EnvironmentSettings
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.training.model import Progress, score_basis
 from rollcast.training.sampling import Sampling
 from rollcast.training.trainer import UpdateRequest
 
+_LEARNER = ("learner_group", "learner")  # in RLlib's layout of a state
+
 
 class RollcastAlgorithm(  # type: ignore[misc]
-    Checkpointing, ray_private.AlgorithmInternals, Algorithm, Generic[SettingsT]
+    Checkpointing, Unsupported, ray_private.AlgorithmInternals, Algorithm, Generic[SettingsT]
 ):
     """The base of all algorithms. A subclass sets `description`, which says what to train."""
 
@@ -47,6 +51,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
     module_class: ClassVar[type[NetworkModule]] = ActorCriticModule
     config: RollcastConfig[SettingsT]
     metrics: MetricsLogger
+    _next_batch_is_due = False  # whether training goes on after the evaluation that is under way
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -88,9 +93,30 @@ class RollcastAlgorithm(  # type: ignore[misc]
         self._use_settings(self._model.settings)
         self.progress = Progress()
         self._earlier_basis: dict[str, str] = {}
-        self._start_workers()
         self.callbacks = callbacks.build(config)
-        callbacks.fire(self, "on_algorithm_init", metrics_logger=self.metrics)
+        self._evaluation_metrics = MetricsLogger(root=True)
+        plays_episodes = self._model.sampling or (self._model.policy and self._settings.env)
+        if not plays_episodes and (unused := callbacks.in_use(self, callbacks.RUNNER_EVENTS)):
+            raise InputError(
+                f"The callback `{unused[0]}` would never be called: no env is stepped."
+            )
+        self._start_workers()
+        self._fire("on_algorithm_init", metrics_logger=self.metrics)
+
+    def reset_config(self, new_config: Any) -> bool:
+        """Start afresh with another config, so that Tune can give this process a new trial."""
+        config = self._as_config(new_config)
+        if config.settings().runs_on_rllib:
+            return False
+        self._stop_workers()
+        self.forget_trial()
+        self.metrics.reset()
+        self.config = config
+        self.setup(config)
+        return True
+
+    def _fire(self, event: str, **arguments: Any) -> None:
+        callbacks.fire(self, event, algorithm=self, **arguments)
 
     def _use_settings(self, settings: SettingsT) -> None:
         self._settings = settings
@@ -99,21 +125,29 @@ class RollcastAlgorithm(  # type: ignore[misc]
 
     def _start_workers(self) -> None:
         model, specs = self._model, self._model.trainer_specs()
-        self._modules = {
+        self._modules: dict[str, Any] = {
             name: self.module_class.around(network, specs[name])
             for name, network in model.networks.items()
         }
-        placement, runner_indices, learner_indices = prepare_cluster(self._settings)
-        self._runners = None
-        if model.sampling:
-            self._runners = EnvRunners(
-                self.config, model.sampling, placement.runners, runner_indices
-            )
-        self._learners = Learners(self.config, specs, placement.learners, learner_indices)
+        if model.policy and isinstance(module := self.get_module(), ActorCriticModule):
+            module.actor = cast(Actor, model.policy.actor)
+        self.spaces = rllib_spaces(specs, getattr(self._settings, "num_envs_per_env_runner", 1))
+        self.evaluation_config = self.config.for_evaluation()
+        placement, indices = prepare_cluster(self._settings)
+        self._runners: EnvRunners | None = None
+        self._evaluation_runners: EvaluationRunners | None = None
+        self._learners = Learners(self.config, specs, placement.learners, indices.learners)
         try:
-            if self._runners is not None:
+            if model.sampling:
+                place = (placement.runners, indices.runners)
+                self._runners = EnvRunners(self.config, model.sampling, recipe_of, *place)
                 self._runners.start()
-                self.env_runner_group = self._runners.rllib_group()
+            if model.policy:
+                place = (placement.evaluation_runners, indices.evaluation_runners)
+                self._evaluation_runners = EvaluationRunners(
+                    self.evaluation_config, model, self.get_module(), *place
+                )
+                self._evaluation_runners.start()
             self._learners.start(model.weights())
         except BaseException:
             self._stop_workers()
@@ -137,13 +171,20 @@ class RollcastAlgorithm(  # type: ignore[misc]
         progress.iterations += 1
         progress.episode_return = None if self._settings.evaluates else progress.training_return
         if interval and progress.iterations % interval == 0:
-            result["evaluation"] = self.evaluate()
+            self._next_batch_is_due = True
+            try:
+                result["evaluation"] = self.evaluate()
+            finally:
+                self._next_batch_is_due = False
         result[metrics.ENV_STEPS] = progress.env_steps
         result[metrics.UPDATES] = progress.updates
         result["time_this_iter_s"] = time.perf_counter() - started
         progress.time_s += result["time_this_iter_s"]
         if self.metrics.stats:  # what callbacks have logged
-            result = tune.utils.merge_dicts(self.metrics.compile(), result)
+            logged = self.metrics.compile()
+            if "evaluation" not in result:  # a trial takes this key to mean that there was one
+                logged.pop("evaluation", None)
+            result = tune.utils.merge_dicts(logged, result)
         return result
 
     def training_step(self) -> dict[str, Any]:  # type: ignore[override]
@@ -166,6 +207,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         started = time.perf_counter()
         learner_metrics, weights = self._learners.update(shards, request, return_stats)
         model.set_weights(weights)
+        self._share_weights()
         result["timers"]["learner_update_timer"] = time.perf_counter() - started
         progress.updates += max(learner_metrics[name]["num_updates"] for name in weights)
         if not sampling:
@@ -182,10 +224,12 @@ class RollcastAlgorithm(  # type: ignore[misc]
         steps_before, episodes_before = progress.env_steps, recent.lifetime_count if recent else 0
         for is_warm_up in (True, False) if sampling.needs_warm_up else (False,):
             request = sampling.request(self._settings.run_seed, progress.iterations, is_warm_up)
-            rollouts, stats = runners.sample(request)
+            rollouts, reports = runners.sample(request)
+            logged_metrics.add(self.metrics, [report.metrics for report in reports])
+            stats = [report.stats for report in reports]
             sampling.add(stats)
             progress.env_steps += sum(each.env_steps for each in stats)
-        self.env_runner_group = runners.rllib_group()
+        self._announce_replacements(runners)
         result: dict[str, Any] = {}
         if recent:
             result["env_runners"] = recent.metrics() | {
@@ -200,20 +244,74 @@ class RollcastAlgorithm(  # type: ignore[misc]
         result["timers"] = {"env_runner_sampling_timer": time.perf_counter() - started}
         return runners.shard(rollouts, len(self._learners)), result
 
+    def _runner_groups(self) -> list[RunnerGroup[Any]]:
+        return [group for group in (self._runners, self._evaluation_runners) if group is not None]
+
+    def _announce_replacements(self, group: RunnerGroup[Any]) -> list[int]:
+        numbers, group.replaced = sorted(group.replaced), set()
+        if numbers and callbacks.in_use(self, ["on_env_runners_recreated"]):
+            self._fire(
+                "on_env_runners_recreated",
+                env_runner_group=group.rllib_group(self.set_weights),
+                env_runner_indices=numbers,
+                is_evaluation=group is self._evaluation_runners,
+            )
+        return numbers
+
+    def restore_env_runners(self, env_runner_group: Any) -> list[int]:
+        """Replace the group's dead runners now, and return their numbers. `train` also does."""
+        for group in self._runner_groups():
+            if env_runner_group is not None and env_runner_group.runners is group:
+                group.ping()
+                return self._announce_replacements(group)
+        raise InputError("Pass the algorithm's `env_runner_group` or `eval_env_runner_group`.")
+
+    @property
+    def env_runner_group(self) -> Any:  # type: ignore[override]
+        return None if self._runners is None else self._runners.rllib_group(self.set_weights)
+
+    @property
+    def eval_env_runner_group(self) -> Any:
+        group = self._evaluation_runners
+        return None if group is None else group.rllib_group(self.set_weights)
+
+    @eval_env_runner_group.setter
+    def eval_env_runner_group(self, _: Any) -> None:
+        """RLlib's constructor sets it to None."""
+
+    @property
+    def env_runner(self) -> Any:
+        """The local runner. Beside remote ones it has the module but no envs, as in RLlib."""
+        if self._runners is not None and self._runners.remote:
+            return RollcastEnvRunner(config=self.config, module=self.get_module())
+        return super().env_runner
+
     def log_result(self, result: dict[str, Any]) -> None:
-        callbacks.fire(self, "on_train_result", metrics_logger=self.metrics, result=result)
+        self._fire("on_train_result", metrics_logger=self.metrics, result=result)
 
     def evaluate(self) -> dict[str, Any]:  # type: ignore[override]
         """Play greedy episodes. Every evaluation of a run starts from the same seed."""
-        callbacks.fire(self, "on_evaluate_start", metrics_logger=self.metrics)
+        self._fire("on_evaluate_start", metrics_logger=self.metrics)
+        group, seed = self._evaluation_runners, self._evaluation_seed()
         with self._own_generators():
-            result = self._model.evaluate(self._evaluation_seed())
+            if group is None:
+                result = self._model.evaluate(seed)
+            else:
+                result, logged = group.evaluate(seed, meanwhile=self._sample_ahead)
+                logged_metrics.add(self._evaluation_metrics, logged)
+                result = tune.utils.merge_dicts(self._evaluation_metrics.compile(), result)
+                self._announce_replacements(group)
         if self._settings.evaluates:
             self.progress.episode_return = result["env_runners"]["episode_return_mean"]
-        callbacks.fire(
-            self, "on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=result
-        )
+        self._fire("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=result)
         return result
+
+    def _sample_ahead(self) -> None:
+        """Sample the next iteration's batch, which needs only the weights being evaluated."""
+        sampling, seed = self._model.sampling, self._settings.run_seed
+        is_wanted = sampling and sampling.settings.evaluation_parallel_to_training
+        if is_wanted and sampling and self._runners is not None and self._next_batch_is_due:
+            self._runners.sample_ahead(sampling.request(seed, self.progress.iterations, False))
 
     def record_video(self, file: str | Path) -> None:
         """Write an evaluation's first episode to an .mp4 or a .gif file."""
@@ -242,6 +340,33 @@ class RollcastAlgorithm(  # type: ignore[misc]
         """See `Policy.compute_single_action`."""
         return self._policy.compute_single_action(*args, **kwargs)
 
+    def compute_actions(  # type: ignore[override]
+        self, observations: dict[Any, Any], state: dict[Any, Any] | None = None, **options: Any
+    ) -> Any:
+        """Act for a dict of observations. Returns a dict of actions, or of each of three values.
+
+        `prev_action`, `prev_reward` and `action_mask` are dicts with the same keys, like `state`.
+        """
+        if not isinstance(observations, dict):
+            raise InputError("`compute_actions` takes a dict of observations, by any keys.")
+        each = [name for name in ("prev_action", "prev_reward", "action_mask") if options.get(name)]
+        answers = {
+            key: self.compute_single_action(
+                observation,
+                (state or {}).get(key),
+                **options | {name: options[name].get(key) for name in each},
+            )
+            for key, observation in observations.items()
+        }
+        policy = self._policy.only(options.get("policy_id"))
+        if not (options.get("full_fetch") or policy.get_initial_state()):
+            return answers
+        return tuple({key: answer[part] for key, answer in answers.items()} for part in range(3))
+
+    def get_policy(self, policy_id: str = DEFAULT_MODULE_ID) -> Any:
+        """Return a `Policy` that acts with the current weights."""
+        return self._policy.only(policy_id)
+
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> Any:
         """Return the driver's CPU copy of a module. Use `set_weights` to change the weights."""
         if module_id == DEFAULT_MODULE_ID and len(self._modules) == 1:
@@ -259,19 +384,28 @@ class RollcastAlgorithm(  # type: ignore[misc]
             for name, arrays in weights.items()
         }
         self._model.set_weights(by_policy)
-        self._learners.load(self._model.weights(), {})
+        self._load_learners({})
+
+    def _load_learners(self, trainer_states: dict[str, Any]) -> None:
+        """Give the learners the model's weights, after those were replaced."""
+        self._learners.load(self._model.weights(), trainer_states)
+        self._share_weights()
+
+    def _share_weights(self) -> None:
+        for group in self._runner_groups():
+            group.share_weights()
 
     def init_from(self, path: str | Path) -> None:
         """Load the weights and normalisers of a run, trial, checkpoint or policy."""
         document = read_policy(path)
         self._model.load(document, resumes=False)
-        self._learners.load(self._model.weights(), self._model.trainer_states_in(document))
+        self._load_learners(self._model.trainer_states_in(document))
 
     def inherit(self, donor: Checkpoint) -> None:
         """Load another trial's weights and optimiser for PBT, keeping counters and envs."""
         state = donor.state
         self._model.load(donor.policy, resumes=True)
-        self._learners.load(self._model.weights(), state["trainers"])
+        self._load_learners(state["trainers"])
         if self._model.sampling and (recent := self._model.sampling.recent):
             recent.restore(state["recent_episodes"] | {"lifetime_count": recent.lifetime_count})
 
@@ -285,6 +419,10 @@ class RollcastAlgorithm(  # type: ignore[misc]
             state |= self._runners.state()
         if model.sampling and model.sampling.recent:
             state["recent_episodes"] = model.sampling.recent.state()
+        logged = {name: logged_metrics.state_of(each) for name, each in self._loggers().items()}
+        if self._evaluation_runners is not None:
+            state |= self._evaluation_runners.state()
+        state |= {name: saved for name, saved in logged.items() if saved}
         policy = model.document(state["trainers"])
         policy["trained_with"] = {"algorithm": name, "settings": settings}
         return Checkpoint(name, vars(self.progress) | {"scored_on": basis}, settings, state, policy)
@@ -295,7 +433,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         model.check_can_resume(state)
         model.load(checkpoint.policy, resumes=True)
         model.counters = dict(state["counters"])
-        self._learners.load(model.weights(), state["trainers"])
+        self._load_learners(state["trainers"])
         self._learners.load_buffers(state["buffers"])
         self.progress = progress = Progress(**checkpoint.progress)
         # An earlier release hashed the same settings in another way.
@@ -310,8 +448,26 @@ class RollcastAlgorithm(  # type: ignore[misc]
                 sampling.recent.restore(state["recent_episodes"])
             seed, level = self._settings.run_seed, sampling.curriculum_level
             self._runners.restore(state, StreamPosition(seed, progress.iterations, level))
+        for name, logger in self._loggers().items():
+            logged_metrics.restore(logger, state.get(name))
+        if self._evaluation_runners is not None:
+            self._evaluation_runners.restore(state)
         self.set_tune_counters(progress.iterations, progress.time_s)
-        callbacks.fire(self, "on_checkpoint_loaded")
+        self._fire("on_checkpoint_loaded")
+
+    def _loggers(self) -> dict[str, MetricsLogger]:
+        return {"metrics": self.metrics, "evaluation_metrics": self._evaluation_metrics}
+
+    def _components(self) -> dict[str, Any]:
+        learner = {"rl_module": self.get_weights(), "optimizer": self._learners.state()["trainers"]}
+        logged = {"stats": logged_metrics.state_of(self.metrics)}
+        return {"learner_group": {"learner": learner}, "metrics_logger": logged}
+
+    def _load_components(self, state: dict[str, Any]) -> None:
+        self.set_weights(overrides.get(state, (*_LEARNER, "rl_module")) or {})
+        self._load_learners(overrides.get(state, (*_LEARNER, "optimizer")) or {})
+        if "metrics_logger" in state:
+            logged_metrics.restore(self.metrics, state["metrics_logger"]["stats"])
 
     def stop(self) -> None:
         Algorithm.stop(self)  # `Checkpointing` comes first, and its `stop` is abstract
@@ -321,8 +477,8 @@ class RollcastAlgorithm(  # type: ignore[misc]
         self.remove_temporary_logdir()
 
     def _stop_workers(self) -> None:
-        if self._runners is not None:
-            self._runners.stop(lambda runner: runner.stop())
+        for group in self._runner_groups():
+            group.stop(lambda runner: runner.stop())
         self._learners.stop(lambda learner: learner.shutdown())
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from ray import tune
+from ray.rllib.utils import force_list
 
 from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import with_code
@@ -39,8 +40,15 @@ class Checkpointing(abc.ABC):
     @abc.abstractmethod
     def stop(self) -> None: ...
 
-    def save_to_path(self, path: str | os.PathLike[str] | None = None) -> str:
+    @abc.abstractmethod
+    def _components(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def _load_components(self, state: dict[str, Any]) -> None: ...
+
+    def save_to_path(self, path: str | os.PathLike[str] | None = None, **options: Any) -> str:
         """Write a checkpoint to a new or empty folder, or over an earlier checkpoint."""
+        _refuse_options(options, "A checkpoint is all of the state, as JSON and safetensors.")
         if "://" in str(path):
             raise InputError(
                 f"Cannot save to {path}: only local and mounted folders are supported."
@@ -49,8 +57,9 @@ class Checkpointing(abc.ABC):
         self._checkpoint().write(folder)
         return str(folder)
 
-    def restore_from_path(self, path: Location) -> None:
+    def restore_from_path(self, path: Location, **options: Any) -> None:
         """Continue from a checkpoint, with the settings that this algorithm was built with."""
+        _refuse_options(options, "A checkpoint is restored whole. `init_from` loads only weights.")
         self._load(_read(path))
 
     @classmethod
@@ -86,12 +95,39 @@ class Checkpointing(abc.ABC):
     def load_checkpoint(self, checkpoint_dir: str) -> None:
         self.restore_from_path(checkpoint_dir)
 
-    def get_state(self) -> dict[str, Any]:
-        """Return the content of a checkpoint, as plain data and NumPy arrays."""
-        return dict(vars(self._checkpoint()))
+    def get_state(
+        self, components: Any = None, *, not_components: Any = None, inference_only: bool = False
+    ) -> dict[str, Any]:
+        """Return the content of a checkpoint, as plain data and NumPy arrays.
+
+        With `components` or `not_components`, return those parts of RLlib's layout instead, such
+        as `learner_group/learner/rl_module`. The weights are the same with `inference_only`.
+        """
+        if components is None and not_components is None:
+            return dict(vars(self._checkpoint()))
+        whole = self._components()
+        wanted: overriding.Overrides = {}
+        for name in force_list(components) or whole:
+            keys = tuple(name.split("/"))
+            wanted[keys] = overriding.get(whole, keys)
+            if wanted[keys] is None:
+                raise InputError(
+                    f"There is no component `{name}`. There are `metrics_logger`, and `rl_module` "
+                    "and `optimizer` in `learner_group/learner`. `get_state()` returns everything."
+                )
+        state = overriding.apply({}, wanted)
+        for name in force_list(not_components):
+            *parents, last = name.split("/")
+            (overriding.get(state, tuple(parents)) or {}).pop(last, None)
+        return state
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._load(Checkpoint(**state))
+        if "settings" in state:
+            self._load(Checkpoint(**state))
+        elif unknown := state.keys() - {"learner_group", "metrics_logger"}:
+            raise InputError(f"`{min(unknown)}` is no part of what `get_state` returns.")
+        else:
+            self._load_components(state)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
@@ -130,6 +166,11 @@ class Checkpointing(abc.ABC):
     def _check_algorithm(cls, checkpoint: Checkpoint) -> None:
         if checkpoint.algorithm not in (base.__name__ for base in cls.__mro__):
             raise InputError(f"The checkpoint is of {checkpoint.algorithm}, not {cls.__name__}.")
+
+
+def _refuse_options(options: dict[str, Any], reason: str) -> None:
+    if given := [name for name, value in options.items() if value]:
+        raise InputError(f"`{given[0]}` is not supported. {reason}")
 
 
 def _read(location: Location) -> Checkpoint:

@@ -93,6 +93,12 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         named = [references.load(each, self.python_path) for each in self.callback_references]
         return [*force_list(self.callbacks_class), *named]
 
+    def for_evaluation(self) -> Self:
+        """Return a copy that describes the evaluation env, as RLlib's `evaluation_config` does."""
+        config = self.copy(copy_frozen=False)
+        config.__dict__.update(self.settings().evaluation_env().as_dict(), in_evaluation=True)
+        return config
+
     def unseeded(self) -> Self:
         """Return a copy with no seed, since RLlib's constructors would seed torch globally."""
         config = copy.copy(self)
@@ -105,7 +111,7 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
             return
         key, schema = self._own_name(_KEYS.get(name, name)), self.algorithm.settings_class
         if key == "callbacks":
-            self.callbacks(value)
+            cast(Any, self).callbacks(value)
         elif key in (*schema.names(), *self._aliases):
             super().__setattr__(_ATTRIBUTES.get(key, key), value)
             for alias in self._aliases:
@@ -115,7 +121,11 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
             self._keep_in("rllib_values", key, value)
         elif key in schema.fixed:
             spellings.check_fixed(key, value, schema.fixed)
-        elif key in (*rllib_keys.EXECUTION_ONLY, "clip_actions"):
+        elif key in (
+            *rllib_keys.EXECUTION_ONLY,
+            "clip_actions",
+            "checkpoint_trainable_policies_only",
+        ):
             self._keep_in("execution_values", key, value)
         elif key.startswith("callbacks_on_"):
             raise callbacks.refuse(key.removeprefix("callbacks_"))
@@ -163,6 +173,7 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
     # RLlib's own versions drop unknown and outdated keys without a word.
     training = env_runners = learners = resources = _set
     evaluation = reporting = debugging = offline_data = fault_tolerance = _set
+    checkpointing: Any = _set
 
     def rl_module(self, *, model_config: Any = NotProvided, **others: Any) -> Self:
         """`model_config` is another way to give `model`."""

@@ -1,25 +1,41 @@
-"""The env runner. It returns columns, skipping RLlib's episodes and connectors."""
+"""The env runners. Training's returns columns, and builds episodes only for users' code."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ray.rllib.core import DEFAULT_MODULE_ID
-from ray.rllib.env import INPUT_ENV_SPACES
+import ray
+from gymnasium.vector.utils import batch_space
+from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from rollcast import seeding
+from rollcast.algorithms.base import callbacks, logged_metrics
+from rollcast.algorithms.base.episode_hooks import EpisodeHooks
 from rollcast.algorithms.base.rl_module import ActorCriticModule
+from rollcast.algorithms.description import MakeRecipe
 from rollcast.envs.factory import make_vector_env
+from rollcast.envs.native import NativeEnvs
+from rollcast.envs.observed import ObservedEnvs
 from rollcast.envs.recipe import EnvRecipe
+from rollcast.envs.vector import SeparateEnvs
+from rollcast.envs.view import VectorEnvView
+from rollcast.errors import InputError, notices
+from rollcast.evaluation.episodes import check_fits
 from rollcast.nn.runtime import choose_device, deterministic_kernels
-from rollcast.nn.weights import write_weights
-from rollcast.policy.actor import Actor
+from rollcast.nn.weights import Weights, read_weights, write_weights
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spec import PolicySpec
+from rollcast.settings import overrides
 from rollcast.settings.sampling import SamplingSettings
+from rollcast.settings.sections import EnvironmentSettings
+from rollcast.storage import trees
 from rollcast.training.collector import Collector, RolloutStats
 from rollcast.training.rollout import Rollout
-from rollcast.training.sampling import SampleRequest, network_builder
+from rollcast.training.sampling import SampleRequest
 
 if TYPE_CHECKING:
     from rollcast.algorithms.base.config import RollcastConfig
@@ -32,10 +48,87 @@ class StreamPosition(NamedTuple):
     iteration: int = 0
     curriculum_level: int = 0
 
+    @classmethod
+    def of(cls, request: SampleRequest) -> "StreamPosition":
+        return cls(request.seed, request.iteration, request.curriculum_level)
 
-class ColumnEnvRunner(EnvRunner):
+
+class RunnerReport(NamedTuple):
+    """What the driver gets with each rollout."""
+
+    stats: RolloutStats
+    metrics: dict[str, Any]  # what hooks have logged
+    env_changes: dict[str, Any]  # the settings that `make_env` has changed
+
+
+class RollcastEnvRunner(EnvRunner):
+    """A runner with a module and callbacks. Its subclasses add envs."""
+
     config: "RollcastConfig[Any]"
+    without_envs = "The envs are on the remote runners. Use `env_runner_group.foreach_env_runner`."
 
+    def __init__(self, *, config: "RollcastConfig[Any]", module: Any = None) -> None:
+        super().__init__(config=config.unseeded(), worker_index=0)
+        self.config.__dict__["seed"] = config.seed
+        self.module = module
+        self.callbacks = callbacks.build_for_runner(config)
+        self._hooks = EpisodeHooks(self)
+
+    @property
+    def env(self) -> Any:
+        if self._hooks.env is None:
+            raise InputError(f"This env runner has no envs. {self.without_envs}")
+        return self._hooks.env
+
+    @env.setter
+    def env(self, value: Any) -> None:
+        if value is not None:  # RLlib's constructor sets None
+            raise InputError("To replace a runner's envs, change its `config` and call `make_env`.")
+
+    @property
+    def num_envs(self) -> int:
+        return int(self._hooks.env.num_envs) if self._hooks.env else 0
+
+    def make_env(self) -> None:
+        raise InputError(f"This env runner keeps no envs to rebuild. {self.without_envs}")
+
+    def sample(self, **options: Any) -> list[SingleAgentEpisode]:
+        raise InputError(f"This env runner has no envs to sample from. {self.without_envs}")
+
+    def load_policy(self, weights: Weights, stats: RunningMeanStd) -> None:
+        write_weights(self.module.network, weights)
+        self.module.actor.set_observation_stats(stats)
+
+    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {COMPONENT_RL_MODULE: read_weights(self.module)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Load weights, which last until the algorithm sends its own."""
+        weights = state.get(COMPONENT_RL_MODULE)
+        if weights := ray.get(weights) if isinstance(weights, ray.ObjectRef) else weights:
+            write_weights(self.module, weights.get(DEFAULT_MODULE_ID, weights))
+
+    def get_metrics(self) -> dict[str, Any]:
+        return self.metrics.reduce() if self.metrics.stats else {}
+
+    def metrics_state(self) -> dict[str, Any]:
+        return logged_metrics.state_of(self.metrics)
+
+    def restore_metrics(self, state: dict[str, Any] | None) -> None:
+        logged_metrics.restore(self.metrics, state)
+
+    def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # RLlib's own logs an exception, sleeps for a minute and exits.
+        return func(self, *args, **kwargs)
+
+    def assert_healthy(self) -> None:
+        """A runner that can answer is healthy."""
+
+    def get_spaces(self) -> dict[str, Any]:
+        return rllib_spaces({DEFAULT_MODULE_ID: self.module}, self.num_envs or 1)
+
+
+class ColumnEnvRunner(RollcastEnvRunner):
     def __init__(
         self,
         *,
@@ -43,78 +136,252 @@ class ColumnEnvRunner(EnvRunner):
         settings: SamplingSettings,
         recipe: EnvRecipe,
         spec: PolicySpec,
+        make_recipe: MakeRecipe,
     ) -> None:
-        super().__init__(config=config.unseeded())
-        self.config, self._settings = config, settings
-        self._recipe, self._spec = recipe, spec
+        super().__init__(config=config)
+        self._given_config, self._settings, self._spec = config, settings, spec
+        self._given_recipe, self._make_recipe = recipe, make_recipe
         self.collector: Collector | None = None
+        self._builds_episodes = bool(callbacks.in_use(self, callbacks.EPISODE_EVENTS))
+        self._has_hooks = bool(callbacks.in_use(self, callbacks.RUNNER_EVENTS))
+        self._was_asked_for_envs = False  # since then, it has avoided a native vector env
+        self._is_stepping = self._rebuilds_afterwards = False
+        self._num_own_samples = 0
+        self._env_changes: dict[str, Any] = {}
 
-    def start(self, worker_index: int, position: StreamPosition) -> None:
+    def start(self, worker_index: int, position: StreamPosition, changes: dict[str, Any]) -> None:
         """Build the envs. In `__init__`, Ray would report their errors as the actor's death."""
-        settings, spec = self._settings, self._spec
-        self.worker_index = worker_index
+        settings = self._settings
+        self.worker_index, self._position = worker_index, position
         device = choose_device(settings.num_gpus_per_env_runner, "num_gpus_per_env_runner")
         # From the config, since an algorithm's `sampling()` may leave the learners' keys out.
         self._is_deterministic = device.type == "cuda" and self.config.settings().deterministic_cuda
+        self._change_config(changes)
         with self._own_generators(position.seed, position.iteration):
-            build_network = network_builder(spec, settings.run_seed)
-            module: Any = ActorCriticModule.spec(spec, build_network).build()
-            self.module = module.to(device)
-            envs = make_vector_env(self._recipe, settings, spec, worker_index)
-            actor = Actor(spec, module.network)
-            self.collector = Collector(envs, actor, settings, self._recipe.name, worker_index)
-            self.collector.start(*position)
+            self.module = ActorCriticModule.acting(self._spec, settings.run_seed, device)
+            self._build_envs()
 
     def reconfigure(self, config: "RollcastConfig[Any]", settings: SamplingSettings) -> None:
         """Use new settings without restarting the running episodes."""
-        self.config, self._settings = config, settings
+        self._given_config, self._settings = config, settings
+        self._change_config(self._env_changes)
         self._started().settings = settings
 
-    def sample(self, request: SampleRequest) -> tuple[Rollout, RolloutStats]:  # type: ignore[override]
-        collector = self._started()
-        write_weights(collector.actor.network, request.weights)
-        collector.actor.set_observation_stats(request.observation_stats)
+    def collect(self, request: SampleRequest) -> tuple[Rollout, RunnerReport]:
+        """Sample this runner's part of a training batch."""
+        collector, whole = self._started(), self._settings.samples_whole_episodes
+        self.load_policy(request.weights, request.observation_stats)
         position = (self.worker_index, request.iteration, request.at_random)
         rng = seeding.generator(request.seed, seeding.Stream.ACTIONS, *position)
-        with (
-            self._own_generators(request.seed, request.iteration),
-            deterministic_kernels(self._is_deterministic),
-        ):
+        self._position = StreamPosition.of(request)._replace(iteration=request.iteration + 1)
+        with self._stepping(request.seed, request.iteration):
             collector.follow_level(request.curriculum_level)
-            return collector.collect(request.steps, rng, request.at_random, request.keeps_raw)
+            rollout, stats = collector.collect(
+                request.steps, rng, request.at_random, request.keeps_raw, whole
+            )
+            if self._builds_episodes:
+                self._hooks.end_sample()
+        return rollout, RunnerReport(stats, self.get_metrics(), self._env_changes)
+
+    def sample(  # type: ignore[override]
+        self,
+        *,
+        num_timesteps: int | None = None,
+        num_episodes: int | None = None,
+        explore: bool | None = None,
+        random_actions: bool = False,
+        force_reset: bool = False,
+    ) -> list[SingleAgentEpisode]:
+        """Step the envs and return episodes, as RLlib's runner does. Nothing learns from them."""
+        if self._is_stepping:
+            raise InputError("A hook cannot call `sample` on the runner that is sampling.")
+        if num_timesteps is not None and num_episodes is not None:
+            raise InputError("Give `num_timesteps` or `num_episodes`, and not both.")
+        if not self._builds_episodes:
+            self._check_can_build_episodes("`sample()`")
+            self._builds_episodes = self._was_asked_for_envs = True
+            self._rebuild("`sample()` needs whole episodes from separate envs")
+        collector, settings, (seed, iteration, level) = (
+            self._started(),
+            self._settings,
+            self._position,
+        )
+        self._num_own_samples += 1
+        own = (self.worker_index, iteration, self._num_own_samples)
+        rng = seeding.generator(seed, seeding.Stream.EXPLORATION, *own)
+        options = {"at_random": random_actions, "explores": explore is not False or random_actions}
+        with self._stepping(seeding.draw_seed(rng), iteration):
+            if force_reset or num_episodes is not None:
+                collector.start(seeding.draw_seed(rng), iteration, level)
+            if num_episodes is not None:
+                while self._hooks.num_finished < num_episodes:
+                    collector.collect(1, rng, **options)
+                self._hooks.keep_only_finished(num_episodes)
+                if settings.samples_whole_episodes:  # or the next batch would begin in the middle
+                    collector.start(seeding.draw_seed(rng), iteration, level)
+            elif num_timesteps is None:
+                whole = settings.samples_whole_episodes
+                collector.collect(settings.steps_per_env, rng, whole_episodes=whole, **options)
+            elif num_timesteps > 0:
+                collector.collect(math.ceil(num_timesteps / self.num_envs), rng, **options)
+            return self._hooks.end_sample(returns_them=True)
+
+    @property
+    def env(self) -> Any:
+        """The envs, as a Gymnasium vector env. A native one is first replaced by separate ones."""
+        is_native = isinstance(self._started().envs, NativeEnvs)
+        if is_native and self._settings.gym_env_vectorize_mode == "auto":
+            self._was_asked_for_envs = True
+            self._rebuild("`env_runner.env` needs separate envs in place of a native vector env")
+        return self._hooks.env
+
+    @env.setter
+    def env(self, value: Any) -> None:
+        RollcastEnvRunner.env.fset(self, value)  # type: ignore[attr-defined]
+
+    def make_env(self) -> None:
+        """Build new envs from `config`. If a hook calls this, it happens at the batch's end."""
+        if self._is_stepping:
+            self._rebuilds_afterwards = True
+            return
+        if self.config.num_envs_per_env_runner != self._settings.num_envs_per_env_runner:
+            raise InputError("`make_env` cannot change `num_envs_per_env_runner`.")
+        before, self._env_changes = self._env_changes, {}
+        for (name, *keys), value in _env_values(self.config).items():
+            if repr(value) != self._given_env.get((name, *keys)):
+                own = self._env_changes.setdefault(name, {}) if keys else self._env_changes
+                own[keys[0] if keys else name] = value
+        try:
+            self._rebuild()
+        except InputError:
+            self._change_config(before)
+            self._rebuild()
+            raise
 
     def snapshot(self) -> dict[str, Any]:
         with self._own_generators(0, 0):
-            return self._started().snapshot()
+            snapshot = self._started().snapshot()
+        optional = {
+            "metrics": self.metrics_state(),
+            "env_changes": self._env_changes,
+            "was_asked_for_envs": self._was_asked_for_envs,
+        }
+        return snapshot | {key: value for key, value in optional.items() if value}
 
     def restore(self, snapshot: dict[str, Any] | None, position: StreamPosition) -> int:
         """Continue the saved episodes, and return how many had to be restarted instead."""
+        saved, self._position = snapshot or {}, position
+        changes = saved_env_changes(snapshot)
+        if saved.get("env_changes") and not changes:
+            notices.warning("The changes of `make_env` held objects, so they were not saved.")
+        newly_asked = saved.get("was_asked_for_envs") and not self._was_asked_for_envs
+        if changes or self._env_changes or newly_asked:
+            self._was_asked_for_envs |= bool(newly_asked)
+            self._change_config(changes)
+            self._rebuild()
         with self._own_generators(position.seed, position.iteration):
-            return self._started().restore(snapshot, *position)
-
-    def _own_generators(self, seed: int, iteration: int) -> AbstractContextManager[None]:
-        """Seed `random` and `np.random` for a block, for encoders and native vector envs."""
-        rng = seeding.generator(seed, seeding.Stream.GLOBALS, self.worker_index, iteration)
-        return seeding.GlobalGenerators(rng).active()
-
-    def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # RLlib's own logs an exception, sleeps for a minute and exits.
-        return func(self, *args, **kwargs)
+            restarted = self._started().restore(snapshot, *position)
+        # The hooks have seen the episodes so far for a second time.
+        self._hooks.begin_sample()
+        self.restore_metrics(saved.get("metrics"))
+        return restarted
 
     def assert_healthy(self) -> None:
         self._started()
-
-    def get_spaces(self) -> dict[str, Any]:
-        spaces = (self._spec.observation_space, self._spec.action_space)
-        return {INPUT_ENV_SPACES: spaces, DEFAULT_MODULE_ID: spaces}
 
     def stop(self) -> None:
         if self.collector:
             with self._own_generators(0, 0):
                 self.collector.envs.close()
-            self.collector = None
+            self.collector = self._hooks.env = None
+
+    def _change_config(self, env_changes: dict[str, Any]) -> None:
+        """Set `config` to a copy of the algorithm's, which users may edit, with these changes."""
+        self.config = self._given_config.copy(copy_frozen=False)
+        # As text, since arrays do not compare and an edit in place must show.
+        self._given_env = {keys: repr(value) for keys, value in _env_values(self.config).items()}
+        self.config.environment(**env_changes)
+        self._env_changes = env_changes
+
+    def _rebuild(self, cause: str | None = None) -> None:
+        if cause:
+            notices.warning(
+                "%s, so the runner's envs are built again and its episodes restart.", cause
+            )
+        self.stop()
+        with self._own_generators(self._position.seed, self._position.iteration):
+            self._build_envs()
+
+    def _build_envs(self) -> None:
+        recipe, settings, spec = self._given_recipe, self._settings, self._spec
+        if self._env_changes:
+            changed = self.config.settings().training_env()
+            recipe = recipe.with_settings(changed)
+            if "env" in self._env_changes:
+                recipe = self._make_recipe(changed).among_runners(recipe.num_workers)
+            with contextlib.closing(recipe.make(self.worker_index)) as env:
+                check_fits(spec, env, "The env of `make_env`")
+        if self._builds_episodes:
+            self._check_can_build_episodes("An episode hook")
+        separate = self._has_hooks or self._was_asked_for_envs
+        envs = make_vector_env(recipe, settings, spec, self.worker_index, separate)
+        view: Any = getattr(envs, "env", None)
+        if isinstance(envs, SeparateEnvs):
+            view = VectorEnvView(envs, spec.observation_space, spec.action_space)
+            envs = ObservedEnvs(envs, self._hooks) if self._builds_episodes else envs
+        actor = self.module.actor
+        self.collector = Collector(envs, actor, settings, recipe.name, self.worker_index)
+        self._hooks.announce(view, recipe, self.worker_index)
+        self.collector.start(*self._position)
+
+    def _check_can_build_episodes(self, user: str) -> None:
+        if self._settings.gym_env_vectorize_mode == "vector_entry_point":
+            raise InputError(
+                f"{user} needs separate envs, so `gym_env_vectorize_mode` cannot be "
+                "vector_entry_point. Leave it out."
+            )
+
+    @contextlib.contextmanager
+    def _stepping(self, seed: int, iteration: int) -> Iterator[None]:
+        self._is_stepping = True
+        try:
+            with (
+                self._own_generators(seed, iteration),
+                deterministic_kernels(self._is_deterministic),
+            ):
+                yield
+        finally:
+            self._is_stepping = False
+        if self._rebuilds_afterwards:
+            self._rebuilds_afterwards = False
+            self.make_env()
+
+    def _own_generators(self, seed: int, iteration: int) -> contextlib.AbstractContextManager[None]:
+        """Seed `random` and `np.random` for a block, for hooks, encoders and native vector envs."""
+        rng = seeding.generator(seed, seeding.Stream.GLOBALS, self.worker_index, iteration)
+        return seeding.GlobalGenerators(rng).active()
 
     def _started(self) -> Collector:
         if self.collector is None:
             raise RuntimeError("This env runner is not running.")
         return self.collector
+
+
+def _env_values(config: Any) -> overrides.Overrides:
+    """Return a config's env settings by their paths, with `env_config` key by key."""
+    names = [name for name in EnvironmentSettings.names() if name != "env_config"]
+    values: overrides.Overrides = {(name,): getattr(config, name) for name in names}
+    return values | {("env_config", key): value for key, value in config.env_config.items()}
+
+
+def saved_env_changes(snapshot: dict[str, Any] | None) -> dict[str, Any]:
+    changes: dict[str, Any] = (snapshot or {}).get("env_changes", {})
+    return {} if trees.holds_unsaved(changes) else changes
+
+
+def rllib_spaces(by_policy: Mapping[str, Any], num_envs: int) -> dict[str, Any]:
+    """Return the pairs of spaces by RLlib's keys. The env's are those of the first policy."""
+    pairs = {name: (each.observation_space, each.action_space) for name, each in by_policy.items()}
+    single = next(iter(pairs.values()))
+    batched = tuple(batch_space(space, num_envs) for space in single)
+    return {INPUT_ENV_SPACES: batched, INPUT_ENV_SINGLE_SPACES: single, **pairs}

@@ -1,21 +1,38 @@
-"""The driver's group of env runners. A remote one is replaced if it dies or hangs."""
+"""The driver's groups of env runners. A remote one is replaced if it dies or hangs."""
 
+import abc
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import ray
+from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
+from ray.rllib.core.learner.learner_group import LearnerGroup
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rollcast.algorithms.base import ray_private
 from rollcast.algorithms.base.config import RollcastConfig
-from rollcast.algorithms.base.env_runner import ColumnEnvRunner, StreamPosition
+from rollcast.algorithms.base.env_runner import (
+    ColumnEnvRunner,
+    RollcastEnvRunner,
+    RunnerReport,
+    StreamPosition,
+    saved_env_changes,
+)
+from rollcast.algorithms.base.evaluation_runner import EvaluationRunner
 from rollcast.algorithms.base.learner import Shard
 from rollcast.algorithms.base.placement import Resources
 from rollcast.algorithms.base.workers import WorkerGroup, result_of
-from rollcast.errors import GaveUp, WorkerLost, notices
+from rollcast.algorithms.description import MakeRecipe
+from rollcast.envs.outcomes import EpisodeResults
+from rollcast.errors import GaveUp, InputError, WorkerLost, notices
+from rollcast.nn.weights import read_weights
+from rollcast.policy.actor import Actor
 from rollcast.settings.sampling import SamplingSettings
-from rollcast.training.collector import RolloutStats
+from rollcast.training.actor_critic_model import ActorCriticModel, evaluation_metrics
+from rollcast.training.model import Model
 from rollcast.training.rollout import shards
 from rollcast.training.sampling import SampleRequest, Sampling
 
@@ -23,84 +40,94 @@ _LEAST_TIMEOUT_S = 15.0
 _FIRST_TIMEOUT_S = 600.0  # until a call has shown how long one takes
 _TIMEOUT_PER_SLOWEST_CALL = 10
 _POLL_S = 0.5
+RunnerT = TypeVar("RunnerT", bound=RollcastEnvRunner)
+_Batch = tuple[list[Any], list[RunnerReport]]  # each runner's rollout and report
 
 
-class EnvRunners(WorkerGroup[ColumnEnvRunner]):
-    def __init__(
+class RLlibRunnerGroup(EnvRunnerGroup):
+    """What users get as `env_runner_group`. The runners always have the algorithm's weights."""
+
+    runners: "RunnerGroup[Any]"
+    set_weights: Callable[[dict[str, Any]], None]
+
+    def sync_weights(
         self,
-        config: RollcastConfig[Any],
-        sampling: Sampling,
-        bundles: Sequence[Resources],
-        bundle_indices: Iterable[int],
+        policies: Any = None,
+        from_worker_or_learner_group: Any = None,
+        to_worker_indices: Any = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        settings, recipe, spec = sampling.settings, sampling.recipe, sampling.actor.spec
-        arguments = {"config": config, "settings": settings, "recipe": recipe, "spec": spec}
-        super().__init__(ColumnEnvRunner, bundles, bundle_indices, **arguments)
-        self._config, self._settings, self._env_name = config, settings, recipe.name
-        self._rllib_group: Any = None
+        """Make the weights of a learner group or of a runner those of the whole algorithm."""
+        if to_worker_indices is not None:
+            raise InputError("`to_worker_indices` is not supported: all runners get one's weights.")
+        given = from_worker_or_learner_group  # a local learner group has a length of 0
+        source: Any = self.local_env_runner if given is None else given
+        weights: dict[str, Any] = {}
+        if isinstance(source, LearnerGroup):
+            weights = source.get_weights(policies)
+        elif source is not None:
+            is_remote = isinstance(source, ray.actor.ActorHandle)
+            state: Any = ray.get(source.get_state.remote()) if is_remote else source.get_state()
+            weights = {DEFAULT_MODULE_ID: state[COMPONENT_RL_MODULE]}
+        self.set_weights(weights)
+
+    def sync_env_runner_states(self, **kwargs: Any) -> None:
+        """Send the weights and the observation statistics, which are all of a runner's state."""
+        self.runners.share_weights()
+
+
+class RunnerGroup(WorkerGroup[RunnerT], abc.ABC):
+    _name: str  # of a runner, in messages
+    _config: RollcastConfig[Any]
+    _actor: Actor | None = None  # whose weights the runners have copies of
+    _max_restarts: int
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.restarts = 0
-        self._slowest_s: float | None = None
-        self._position = StreamPosition(settings.run_seed)  # for a replacement's envs
+        self.replaced: set[int] = set()
+        """The numbers of the runners whose replacement callbacks have yet to hear of."""
         self._first_number = int(self.remote)  # RLlib numbers remote runners from 1
+        self._rllib_group: Any = None
+        self._is_handed_out = False
 
-    def start(self) -> None:
-        numbers = itertools.count(self._first_number)
-        self.foreach_with(numbers, lambda runner, number: runner.start(number, self._position))
-
-    def reconfigure(self, config: RollcastConfig[Any], settings: SamplingSettings) -> None:
-        self._config, self._settings = config, settings
-        self._slowest_s = None  # a batch may have another length now
-        self._rllib_group = None
-        if self.remote:
-            self._call_each(lambda actor: [actor.reconfigure.remote(config, settings)])
-        else:
-            self[0].reconfigure(config, settings)
-
-    def sample(self, request: SampleRequest) -> tuple[list[Any], list[RolloutStats]]:
-        """Sample on each runner. Remote rollouts stay object references until a learner reads."""
-        if not self.remote:
-            rollout, stats = self[0].sample(request)
-            return [rollout], [stats]
-        self._position = StreamPosition(request.seed, request.iteration, request.curriculum_level)
-        started, restarts = time.monotonic(), self.restarts
-        answers = self._call_each(lambda actor: actor.sample.options(num_returns=2).remote(request))
-        if not request.is_warm_up and restarts == self.restarts:
-            self._slowest_s = max(self._slowest_s or 0, time.monotonic() - started)
-        return [references[0] for references, _ in answers], [stats for _, stats in answers]
-
-    def shard(self, rollouts: list[Any], learners: int) -> list[Shard]:
-        """Split the rollouts' envs evenly between the learners."""
-        ranges = shards(len(rollouts), self._settings.num_envs_per_env_runner, learners)
-        return [[(rollouts[runner], start, stop) for runner, start, stop in own] for own in ranges]
-
-    def rllib_group(self) -> Any:
+    def rllib_group(self, set_weights: Callable[[dict[str, Any]], None]) -> Any:
         """Return RLlib's `EnvRunnerGroup` around the current runners."""
+        if not self.members:
+            raise InputError("The algorithm has been stopped, and its env runners with it.")
+        if not self._is_handed_out:
+            self._is_handed_out = True
+            self.share_weights()
         if self._rllib_group is None:
-            self._rllib_group = ray_private.env_runner_group(self._config, list(self.members))
+            group = ray_private.env_runner_group(RLlibRunnerGroup, self._config, self.members)
+            group.runners, group.set_weights = self, set_weights
+            self._rllib_group = group
         return self._rllib_group
 
-    def state(self) -> dict[str, Any]:
-        if self.remote:
-            answers = self._call_each(lambda actor: [actor.snapshot.remote()])
-            snapshots = [snapshot for _, snapshot in answers]
-        else:
-            snapshots = [self[0].snapshot()]
-        return {"envs_per_runner": self._settings.num_envs_per_env_runner, "runners": snapshots}
+    def share_weights(self) -> None:
+        """Each batch's weights come with the call. Only users' code needs them sooner."""
+        if self._is_handed_out and self._actor:
+            weights, stats = read_weights(self._actor.network), self._actor.observation_stats
+            self._ask_each(lambda runner: runner.load_policy(weights, stats))
 
-    def restore(self, state: dict[str, Any], position: StreamPosition) -> None:
-        snapshots = state["runners"]
-        cause = f"`{self._env_name}` could not be brought back to its saved state"
-        saved_layout = (len(snapshots), state["envs_per_runner"])
-        if saved_layout != (len(self), self._settings.num_envs_per_env_runner):
-            snapshots, cause = [None] * len(self), "the number of envs has changed"
-        counts = self.foreach_with(snapshots, lambda runner, saved: runner.restore(saved, position))
-        if restarted := sum(counts):
-            notices.warning(
-                f"{restarted} of {self._settings.num_envs} episodes in flight were restarted: "
-                f"{cause}. Training goes on, but not bit for bit as an unbroken run would."
-            )
+    def ping(self) -> None:
+        self._ask_each(lambda runner: runner.ping())
 
-    def _call_each(self, call: Callable[[Any], list[Any]]) -> list[tuple[list[Any], Any]]:
+    def _ask_each(
+        self, call: Callable[[RunnerT], Any], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Any]:
+        """Like `foreach`, but a runner that fails is replaced."""
+        if not self.remote:
+            return self.foreach(call)
+        answers = self._call_each(
+            lambda actor: [call(self[self.members.index(actor)]).reference], meanwhile
+        )
+        return [value for _, value in answers]
+
+    def _call_each(
+        self, call: Callable[[Any], list[Any]], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[tuple[list[Any], Any]]:
         """Make a remote call on every actor. If one fails, replace it and make the call again.
 
         `call` returns object references. The result has those, and the value of the last one.
@@ -108,6 +135,7 @@ class EnvRunners(WorkerGroup[ColumnEnvRunner]):
         pending = {
             index: (call(actor), time.monotonic()) for index, actor in enumerate(self.members)
         }
+        meanwhile()
         answers: dict[int, tuple[list[Any], Any]] = {}
         failures = dict.fromkeys(pending, 0)
         starting: dict[int, Any] = {}  # no time limit: a replacement may be waiting for a node
@@ -133,24 +161,195 @@ class EnvRunners(WorkerGroup[ColumnEnvRunner]):
                     pending[index] = (call(self.members[index]), time.monotonic())
         return [answers[index] for index in sorted(answers)]
 
+    @abc.abstractmethod
+    def _timeout_s(self, failures: int) -> float: ...
+
+    @abc.abstractmethod
+    def _start_replacement(self, index: int) -> Any: ...
+
+    def _restart(self, index: int, cause: str, failures: int) -> Any:
+        """Replace a runner, and return a reference that is ready once the new one has started."""
+        number, limit = self._first_number + index, self._max_restarts
+        if failures > limit:
+            raise GaveUp(
+                f"{self._name} {number} {cause}, after {limit} replacements in a row "
+                "(`max_num_env_runner_restarts`). The env is the likely cause."
+            )
+        self.restarts += 1
+        self.replaced.add(number)
+        self._rllib_group = None
+        notices.warning(f"{self._name} {number} {cause}. It is replaced, and its episodes restart.")
+        self.replace(index)
+        return self._start_replacement(index)
+
+
+class _SampledAhead(NamedTuple):
+    request: SampleRequest
+    batch: _Batch
+    state_before: dict[str, Any]
+
+
+class EnvRunners(RunnerGroup[ColumnEnvRunner]):
+    _name = "Env runner"
+
+    def __init__(
+        self,
+        config: RollcastConfig[Any],
+        sampling: Sampling,
+        make_recipe: MakeRecipe,
+        bundles: Sequence[Resources],
+        bundle_indices: Iterable[int],
+    ) -> None:
+        settings, recipe, spec = sampling.settings, sampling.recipe, sampling.actor.spec
+        arguments = {"config": config, "settings": settings, "recipe": recipe, "spec": spec}
+        super().__init__(
+            ColumnEnvRunner, bundles, bundle_indices, make_recipe=make_recipe, **arguments
+        )
+        self._config, self._settings, self._env_name = config, settings, recipe.name
+        self._actor, self._max_restarts = sampling.actor, settings.max_num_env_runner_restarts
+        self._slowest_s: float | None = None
+        self._ahead: _SampledAhead | None = None
+        # For a replacement's envs:
+        self._position = StreamPosition(settings.run_seed)
+        self._env_changes: list[dict[str, Any]] = [{}] * len(self)
+
+    def start(self) -> None:
+        numbers = itertools.count(self._first_number)
+        self.foreach_with(numbers, lambda runner, number: runner.start(number, self._position, {}))
+
+    def reconfigure(self, config: RollcastConfig[Any], settings: SamplingSettings) -> None:
+        self._take_back()
+        self._config, self._settings = config, settings
+        self._slowest_s = None  # a batch may have another length now
+        self._rllib_group = None
+        self._ask_each(lambda runner: runner.reconfigure(config, settings))
+
+    def sample(self, request: SampleRequest) -> _Batch:
+        """Sample on each runner. Remote rollouts stay object references until a learner reads."""
+        if (ahead := self._ahead) and ahead.request.is_same_as(request):
+            self._ahead = None
+            return ahead.batch
+        self._take_back()
+        if not self.remote:
+            rollout, report = self[0].collect(request)
+            return [rollout], [report]
+        self._position = StreamPosition.of(request)
+        started, restarts = time.monotonic(), self.restarts
+        answers = self._call_each(lambda each: each.collect.options(num_returns=2).remote(request))
+        if not request.is_warm_up and restarts == self.restarts:
+            self._slowest_s = max(self._slowest_s or 0, time.monotonic() - started)
+        self._env_changes = [report.env_changes for _, report in answers]
+        return [references[0] for references, _ in answers], [report for _, report in answers]
+
+    def sample_ahead(self, request: SampleRequest) -> None:
+        """Sample now what `sample` is expected to be asked for. Until then, it has not happened."""
+        self._take_back()
+        state = self.state()
+        self._ahead = _SampledAhead(request, self.sample(request), state)
+
+    def _take_back(self) -> None:
+        """Drop a batch that was sampled ahead, and put the envs back where they were before it."""
+        if ahead := self._ahead:
+            self.restore(ahead.state_before, StreamPosition.of(ahead.request))
+
+    def rllib_group(self, set_weights: Callable[[dict[str, Any]], None]) -> Any:
+        self._take_back()  # the caller may change the envs
+        return super().rllib_group(set_weights)
+
+    def shard(self, rollouts: list[Any], learners: int) -> list[Shard]:
+        """Split the rollouts' envs evenly between the learners."""
+        ranges = shards(len(rollouts), self._settings.num_envs_per_env_runner, learners)
+        return [[(rollouts[runner], start, stop) for runner, start, stop in own] for own in ranges]
+
+    def state(self) -> dict[str, Any]:
+        if self._ahead:
+            return self._ahead.state_before
+        snapshots = self._ask_each(lambda runner: runner.snapshot())
+        return {"envs_per_runner": self._settings.num_envs_per_env_runner, "runners": snapshots}
+
+    def restore(self, state: dict[str, Any], position: StreamPosition) -> None:
+        snapshots = state["runners"]
+        cause = f"`{self._env_name}` could not be brought back to its saved state"
+        saved_layout = (len(snapshots), state["envs_per_runner"])
+        if saved_layout != (len(self), self._settings.num_envs_per_env_runner):
+            snapshots, cause = [None] * len(self), "the number of envs has changed"
+        self._ahead, self._position = None, position
+        self._env_changes = [saved_env_changes(saved) for saved in snapshots]
+        counts = self.foreach_with(snapshots, lambda runner, saved: runner.restore(saved, position))
+        if restarted := sum(counts):
+            notices.warning(
+                f"{restarted} of {self._settings.num_envs} episodes in flight were restarted: "
+                f"{cause}. Training goes on, but not bit for bit as an unbroken run would."
+            )
+
     def _timeout_s(self, failures: int) -> float:
         """Return how long to wait. It doubles at each failure, as the env may just be slower."""
         if self._settings.sample_timeout_s or self._slowest_s is None:
             return self._settings.sample_timeout_s or _FIRST_TIMEOUT_S
         return max(_TIMEOUT_PER_SLOWEST_CALL * self._slowest_s, _LEAST_TIMEOUT_S) * 2.0**failures
 
-    def _restart(self, index: int, cause: str, failures: int) -> Any:
-        """Replace a runner, and return a reference that is ready once the new one has started."""
-        number, limit = self._first_number + index, self._settings.max_num_env_runner_restarts
-        if failures > limit:
-            raise GaveUp(
-                f"Env runner {number} {cause}, after {limit} replacements in a row "
-                "(`max_num_env_runner_restarts`). The env is the likely cause."
-            )
-        self.restarts += 1
-        self._rllib_group = None
-        notices.warning(f"Env runner {number} {cause}. It is replaced, and its episodes restart.")
-        actor = self.replace(index)
-        started = actor.start.remote(number, self._position)
+    def _start_replacement(self, index: int) -> Any:
+        actor, changes = self.members[index], self._env_changes[index]
+        started = actor.start.remote(self._first_number + index, self._position, changes)
         actor.reconfigure.remote(self._config, self._settings)  # `replace` uses the initial ones
         return started
+
+
+class EvaluationRunners(RunnerGroup[EvaluationRunner]):
+    """With no remote ones, the model evaluates itself, and a local runner calls the hooks."""
+
+    _name = "Evaluation runner"
+
+    def __init__(
+        self,
+        config: RollcastConfig[Any],
+        model: Model,
+        module: Any,
+        bundles: Sequence[Resources],
+        bundle_indices: Iterable[int],
+    ) -> None:
+        local = {} if bundles else {"module": module}
+        super().__init__(EvaluationRunner, bundles, bundle_indices, config=config, **local)
+        self._config, self._model = config, model
+        if self.remote:
+            if not isinstance(model, ActorCriticModel):
+                raise InputError("`evaluation_num_env_runners` needs an actor-critic's model.")
+            self._actor, self._recipe = model.sampling.actor, model.evaluation_recipe
+            self._max_restarts = model.settings.max_num_env_runner_restarts
+
+    def start(self) -> None:
+        if self.remote:
+            self.gather(self._start(index) for index in range(len(self)))
+
+    def evaluate(
+        self, seed: int, meanwhile: Callable[[], None]
+    ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """Return the metrics, and what each runner's hooks logged. Remote runners play while this
+        process calls `meanwhile`."""
+        if self._actor is None:
+            with self[0].calling_hooks():
+                result = self._model.evaluate(seed)
+            return result, [self[0].get_metrics()]
+        weights, stats = read_weights(self._actor.network), self._actor.observation_stats
+        answers = self._ask_each(lambda runner: runner.evaluate(weights, stats, seed), meanwhile)
+        in_turn = itertools.chain(*itertools.zip_longest(*(played for played, _ in answers)))
+        episodes = EpisodeResults(list(filter(None, in_turn)), self._recipe.settings)
+        return evaluation_metrics(episodes), [logged for _, logged in answers]
+
+    def state(self) -> dict[str, Any]:
+        logged = self._ask_each(lambda runner: runner.metrics_state())
+        return {"evaluation_runners": logged} if any(logged) else {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        saved = itertools.chain[Any](state.get("evaluation_runners", []), itertools.repeat({}))
+        self.foreach_with(saved, lambda runner, logged: runner.restore_metrics(logged))
+
+    def _timeout_s(self, failures: int) -> float:
+        return math.inf  # as the policy improves, its episodes may take any multiple of the time
+
+    def _start(self, index: int) -> Any:
+        assert self._actor
+        return self[index].start(index + 1, self._actor.spec, self._recipe, self._model.settings)
+
+    def _start_replacement(self, index: int) -> Any:
+        return self._start(index).reference

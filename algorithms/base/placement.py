@@ -9,6 +9,7 @@ from ray import tune
 from rollcast.algorithms.base import ray_private
 from rollcast.errors import InputError
 from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import RunnerSettings
 
 Resources = dict[str, float]
@@ -20,6 +21,7 @@ class Placement:
     runners: list[Resources]
     learners: list[Resources]
     acts_on_gpu: bool = False
+    evaluation_runners: list[Resources] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, settings: AlgorithmSettings) -> "Placement":
@@ -46,11 +48,12 @@ class Placement:
         main = {"CPU": cpus, "GPU": min(gpus, 1.0)}
         if not (runners or learners or any(main.values())):
             raise InputError("`num_cpus_for_main_process` cannot be 0 with no remote workers.")
-        return cls(main, runners, learners, bool(runner["GPU"]))
+        count = settings.evaluation_num_env_runners if isinstance(settings, SamplingSettings) else 0
+        return cls(main, runners, learners, bool(runner["GPU"]), [runner | {"GPU": 0}] * count)
 
     @property
     def bundles(self) -> list[Resources]:
-        return [self.main, *self.runners, *self.learners]
+        return [self.main, *self.evaluation_runners, *self.runners, *self.learners]
 
     def for_tune(self) -> tune.PlacementGroupFactory:
         return tune.PlacementGroupFactory([dict(bundle) for bundle in self.bundles])
@@ -85,6 +88,7 @@ class Placement:
 
     def _needs(self, resource: str, with_main: bool) -> str:
         groups = {"env runner": self.runners, "learner": self.learners}
+        groups["evaluation runner"] = self.evaluation_runners
         parts = [
             f"{len(group)} × {group[0][resource]:g} for {name}s"
             for name, group in groups.items()
@@ -99,6 +103,8 @@ class Placement:
         names = ["num_env_runners", f"{each}_env_runner"] if self.runners else []
         if resource == "GPU" and self.acts_on_gpu and not self.runners:
             names.append(f"{each}_env_runner")
+        if resource == "CPU" and self.evaluation_runners:
+            names.append("evaluation_num_env_runners")
         if self.learners:
             names.append("num_learners")
         names.append(f"{each}_learner")

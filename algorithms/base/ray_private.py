@@ -140,6 +140,11 @@ class AlgorithmInternals:
         """Restore the counters that Tune itself restores only from its own pickles."""
         self._iteration, self._time_total = iterations, time_s
 
+    def forget_trial(self) -> None:
+        """Clear what would otherwise pass from one trial to the next in a reused actor."""
+        self._counters.clear()  # type: ignore[attr-defined]  # RLlib's examples keep state here
+        self.set_tune_counters(0, 0.0)
+
 
 def skip_module_config_warning() -> None:
     """RLlib warns every RLModule about a deprecated class that only RLlib itself uses."""
@@ -151,18 +156,17 @@ def mark_built(learner: Any, module: Any, device: Any) -> None:
     learner._module, learner._device, learner._is_built = module, device, True
 
 
-def env_runner_group(config: Any, runners: Sequence[Any]) -> Any:
-    """Wrap existing runners in RLlib's `EnvRunnerGroup`.
+def env_runner_group(group_class: type, config: Any, runners: Sequence[Any]) -> Any:
+    """Wrap existing runners in a subclass of RLlib's `EnvRunnerGroup`.
 
     Left to itself it starts a cluster for a local runner, by `ray.put`, and only logs a runner's
     failure to start.
     """
-    from ray.rllib.env.env_runner_group import EnvRunnerGroup
-
     with patching.attribute(ray, "put", _do_nothing):
-        group: Any = EnvRunnerGroup(config=config, _setup=False)
-    group._local_env_runner = None if config.num_env_runners else runners[0]
-    if config.num_env_runners:
+        group: Any = group_class(config=config, _setup=False)
+    are_remote = isinstance(runners[0], ray.actor.ActorHandle)
+    group._local_env_runner = None if are_remote else runners[0]
+    if are_remote:
         group._worker_manager.add_actors(list(runners))
     return group
 

@@ -137,12 +137,20 @@ def _after_import_folders(value: Any) -> _Call:
     return _Call(operator.getitem, (allow, value), 1)
 
 
-def prepare_cluster(settings: AlgorithmSettings) -> tuple[Placement, Iterable[int], Iterable[int]]:
-    """Start or join a Ray if the workers need one. Returns their placement and bundle indices."""
+class BundleIndices(NamedTuple):
+    """Each kind of worker's indices in the placement group. -1 is any bundle."""
+
+    runners: Iterable[int]
+    learners: Iterable[int]
+    evaluation_runners: Iterable[int]
+
+
+def prepare_cluster(settings: AlgorithmSettings) -> tuple[Placement, BundleIndices]:
+    """Start or join a Ray if the workers need one, and say where they go."""
     placement = Placement.of(settings)
-    if placement.runners or placement.learners:
+    if len(placement.bundles) > 1:
         ensure_cluster(placement)
-    return placement, *bundle_indices(placement)
+    return placement, bundle_indices(placement)
 
 
 def ensure_cluster(placement: Placement) -> None:
@@ -158,13 +166,14 @@ def ensure_cluster(placement: Placement) -> None:
     placement.check_fits_cluster(with_main=False)
 
 
-def bundle_indices(placement: Placement) -> tuple[Iterable[int], Iterable[int]]:
-    """Return the runners' and the learners' indices in the placement group. -1 is any bundle."""
+def bundle_indices(placement: Placement) -> BundleIndices:
     group = ray.util.get_current_placement_group() if ray.is_initialized() else None
     if group is None or group.bundle_specs != placement.for_tune().bundles:
-        return itertools.repeat(-1), itertools.repeat(-1)
-    first_learner = group.bundle_count - len(placement.learners)
-    return itertools.count(first_learner - len(placement.runners)), itertools.count(first_learner)
+        return BundleIndices(*[itertools.repeat(-1)] * 3)
+    learners = group.bundle_count - len(placement.learners)
+    runners = learners - len(placement.runners)
+    firsts = (runners, learners, runners - len(placement.evaluation_runners))
+    return BundleIndices(*map(itertools.count, firsts))
 
 
 def _wait_for_all(references: list[Any]) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from typing import Any, cast
 
-from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 
 from rollcast.algorithms.base.algorithm import RollcastAlgorithm
@@ -56,10 +55,6 @@ class DT(RollcastAlgorithm[DTSettings]):
     description = DESCRIPTION
     config_class = DTConfig
     module_class = DTModule
-
-    def get_policy(self, policy_id: str = DEFAULT_MODULE_ID) -> DTPolicy:  # type: ignore[override]
-        """Return a policy that acts with the current weights."""
-        return cast(DTPolicy, self._policy).only(policy_id)
 
     def get_initial_input_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return cast(DTPolicy, self._policy).get_initial_input_dict(*args, **kwargs)

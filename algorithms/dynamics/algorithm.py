@@ -40,5 +40,6 @@ class ForwardDynamics(RollcastAlgorithm[ForwardDynamicsSettings]):
         """Return a model that predicts with the current weights."""
         return DynamicsModel(self.get_module().network)
 
-    def compute_single_action(self, *args: Any, **kwargs: Any) -> NoReturn:
+    @property
+    def _policy(self) -> NoReturn:
         raise InputError("A dynamics model chooses no actions. Use `get_model().predict`.")

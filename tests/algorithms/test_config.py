@@ -50,8 +50,8 @@ def test_the_later_spelling_holds_and_a_grid_replaces_a_dict():
     assert config.rl_module(model_config=grid).to_dict()["model"] == grid
 
 
-class OnEpisodeEnd(RLlibCallback):
-    def on_episode_end(self, **_):
+class OfTheOldStack(RLlibCallback):
+    def on_learn_on_batch(self, **_):
         raise AssertionError
 
 
@@ -67,8 +67,8 @@ class OnEpisodeEnd(RLlibCallback):
         (lambda c: c.multi_agent(policies={"a"}), "`policies`"),
         (lambda c: c.training(use_kl_loss=False, kl_coeff=0.5), "`kl_coeff` has no effect"),
         (lambda c: c.rl_module(model_config=DefaultModelConfig(conv_activation="elu")), "conv_act"),
-        (lambda c: c.callbacks(OnEpisodeEnd), "`on_episode_end` would never be called"),
-        (lambda c: c.callbacks(on_episode_step=print), "`on_episode_step` would never be called"),
+        (lambda c: c.callbacks(OfTheOldStack), "`on_learn_on_batch` would never .* old API"),
+        (lambda c: c.callbacks(on_evaluate_offline_end=print), "no offline evaluation"),
         (lambda c: c.training(gamma=2), "`gamma` should be less"),
     ],
 )

@@ -71,7 +71,6 @@ def test_statistics_are_merged_and_no_two_envs_share_a_stream(build):
 
     algorithm.train()
     merged = algorithm.get_state()["policy"]["normalizers"]["observations"]
-    algorithm.train()
     in_use = algorithm.env_runner_group.foreach_env_runner(
         lambda r: r.collector.actor.observation_stats
     )
@@ -166,11 +165,11 @@ def test_workers_get_their_own_bundles_and_learners_their_own_gpus(cluster):
         scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group),
     )
     def trial():
-        slots = bundle_indices(placement)
+        slots = bundle_indices(placement)[:2]
         kinds = zip((placement.runners, placement.learners), slots, strict=True)
         groups = [WorkerGroup(Reporter, *kind) for kind in kinds]
         places = [group.foreach(lambda worker: worker.where()) for group in groups]
-        return [next(iter(s)) for s in bundle_indices(placement)], places
+        return [next(iter(s)) for s in bundle_indices(placement)[:2]], places
 
     first_slots, (runners, learners) = ray.get(trial.remote(), timeout=120)
     ray.util.remove_placement_group(group)

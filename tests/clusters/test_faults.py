@@ -44,7 +44,7 @@ def test_a_runner_that_dies_or_hangs_is_replaced(build, caplog, number):
         return algorithm.env_runner_group.foreach_env_runner(function)
 
     algorithm.train()
-    pids, weights = on_runners(lambda _: os.getpid()), weights_of(algorithm)
+    pids = on_runners(lambda _: os.getpid())
     victim = psutil.Process(pids[0])
     victim.send_signal(number)
     try:
@@ -58,8 +58,9 @@ def test_a_runner_that_dies_or_hangs_is_replaced(build, caplog, number):
     assert result["fault_tolerance"]["num_remote_worker_restarts"] == 1
     assert "Env runner 1" in caplog.text
     assert [pid in pids for pid in on_runners(lambda _: os.getpid())] == [False, True]
+    weights = weights_of(algorithm)
     assert all(same_weights(own, weights) for own in on_runners(lambda r: r.module.get_state()))
-    assert on_runners(lambda runner: runner.collector.actor.observation_stats.count) == [128, 128]
+    assert on_runners(lambda runner: runner.collector.actor.observation_stats.count) == [256, 256]
     assert algorithm.get_state()["policy"]["normalizers"]["observations"]["count"] == 256
 
 

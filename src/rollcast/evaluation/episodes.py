@@ -1,16 +1,20 @@
 """Play greedy episodes with a policy."""
 
 import contextlib
+import contextvars
+import copy
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from rollcast import seeding
+from rollcast.envs.observed import EpisodeObserver
 from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.envs.recipe import Env, EnvRecipe
+from rollcast.envs.replayable import RawStep
 from rollcast.envs.steps import EnvReader, checked_reset, checked_step, info_numbers
 from rollcast.envs.wrappers import begin_task, check_tasks
 from rollcast.errors import InputError, NonFiniteError, notices
@@ -22,6 +26,23 @@ from rollcast.preprocessing.spec import PolicySpec, layout
 # A greedy policy can walk into a wall for ever, in an env where a sampling one would not.
 STEP_LIMIT = 100_000
 MAX_ENVS = 32  # the most that one evaluation steps at once
+
+
+class EvaluationObserver(EpisodeObserver, Protocol):
+    def after_building(self, envs: list[Env], recipe: EnvRecipe) -> None: ...
+
+
+_observer = contextvars.ContextVar[EvaluationObserver | None]("observer", default=None)
+
+
+@contextlib.contextmanager
+def observed_by(observer: EvaluationObserver) -> Iterator[None]:
+    """Report to `observer` what `play` plays in this block, whichever algorithm calls it."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 def check_fits(policy: Policy | PolicySpec, env: Env, which: str = "The evaluation env") -> None:
@@ -55,6 +76,7 @@ class EnvEpisode:
         self.reward: float | None = None
         self.total, self.steps = 0.0, 0
         self.is_over = self.is_terminated = False
+        self._observer: EpisodeObserver | None = None
 
     @functools.cached_property
     def _flatten(self) -> Flattener:
@@ -83,7 +105,12 @@ class EnvEpisode:
             return self._read.random_action(self.features(), rng)
         return self._env.action_space.sample()
 
+    def report_to(self, observer: EpisodeObserver, env_index: int) -> None:
+        self._observer, self._env_index = observer, env_index
+        observer.after_reset(env_index, RawStep(self.observation, self._info))
+
     def step(self, action: Any) -> None:
+        taken = self._observer and copy.deepcopy(action)  # an env may change it in place
         self.observation, reward, terminated, truncated, self._info = checked_step(
             self._env, action, self.name
         )
@@ -96,6 +123,10 @@ class EnvEpisode:
             notices.warning(
                 "An evaluation episode was cut at %d steps. Set `max_episode_steps`.", self._limit
             )
+        if self._observer:
+            truncated = truncated or (self.is_over and not terminated)
+            raw = RawStep(self.observation, self._info, reward, terminated, truncated)
+            self._observer.after_step(self._env_index, taken, raw)
 
     def outcome(self) -> EpisodeResult:
         numbers = info_numbers(self._info, self._info_metrics, self.name)
@@ -135,28 +166,39 @@ def play(
     target_return: float | None = None,
     num_envs: int = 1,
     render_mode: str | None = None,
+    share: slice = slice(None),
 ) -> EpisodeResults:
     """Play greedy episodes in new envs, up to `num_envs` at a time, with one batched call a step.
 
     The first reset takes `seed`. A single env goes on in that random stream. With more, each
-    episode has a seed of its own, so that it does not matter which env plays it.
+    episode has a seed of its own, so that it does not matter which env plays it. So has each of a
+    `share` of the episodes, which leaves the rest to other processes.
     """
     rng = seeding.generator(seed, seeding.Stream.EVALUATION)
     seeds = [seed, *(seeding.draw_seed(rng) for _ in range(episodes - 1))]
     played: list[EnvEpisode] = []
+    indices, observer = range(episodes)[share], _observer.get()
+    is_one_stream = num_envs == 1 and len(indices) == episodes
 
-    def begin(env: Env, index: int) -> EnvEpisode:
-        own_seed = seed_of(index, seed, recipe, played) if num_envs == 1 else seeds[index]
-        return EnvEpisode(env, recipe, own_seed, policy.actor.reader_spec, index)
+    def begin(env_index: int, index: int) -> EnvEpisode:
+        own_seed = seed_of(index, seed, recipe, played) if is_one_stream else seeds[index]
+        if observer:
+            observer.before_reset(env_index)
+        episode = EnvEpisode(envs[env_index], recipe, own_seed, policy.actor.reader_spec, index)
+        if observer:
+            episode.report_to(observer, env_index)
+        return episode
 
     with own_generators(seed), contextlib.ExitStack() as opened:
         envs = [
             opened.enter_context(contextlib.closing(recipe.make(None, index, render_mode)))
-            for index in range(min(episodes, num_envs))
+            for index in range(min(len(indices), num_envs))
         ]
         check_fits(policy, envs[0])
-        for first in range(0, episodes, num_envs):
-            batch = list(map(begin, envs, range(first, episodes)))
+        if observer:
+            observer.after_building(envs, recipe)
+        for first in range(0, len(indices), num_envs):
+            batch = list(map(begin, range(len(envs)), indices[first:]))
             _play_to_the_end(policy, batch, target_return)
             played += batch
     return EpisodeResults([episode.outcome() for episode in played], recipe.settings)

@@ -1,18 +1,22 @@
 """The settings of sampling batches from envs with an actor-critic."""
 
 import math
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
 from rollcast.errors import InputError
 from rollcast.settings import sections, spellings
 from rollcast.settings.algorithm import AlgorithmSettings, Clock
-from rollcast.settings.base import Fraction, PositiveInt
+from rollcast.settings.base import Count, Fraction, PositiveInt
 from rollcast.settings.schedules import with_lengths
 from rollcast.settings.tasks import TaskMixSettings
 
 _CURRICULUM_EVALUATION_INTERVAL = 10
+_OWN_SECTIONS = {
+    "env_runners": ["batch_mode"],
+    "evaluation": ["evaluation_num_env_runners", "evaluation_parallel_to_training"],
+}
 
 
 class SamplingSettings(
@@ -28,12 +32,47 @@ class SamplingSettings(
 
     clock: ClassVar[Clock] = "env_steps"
     aliases: ClassVar[spellings.Aliases] = spellings.ON_POLICY_ALIASES
-    fixed: ClassVar[dict[str, object]] = spellings.ON_POLICY_FIXED
+    fixed: ClassVar[dict[str, object]] = {
+        key: value
+        for key, value in spellings.ON_POLICY_FIXED.items()
+        if not any(key in keys for keys in _OWN_SECTIONS.values())
+    }
+    own_sections: ClassVar[dict[str, list[str]]] = _OWN_SECTIONS
 
     train_batch_size_per_learner: PositiveInt = 2048
     """Env steps per learner and iteration, rounded up so that all envs take equally many."""
     gamma: Fraction = 0.99
     """The discount factor."""
+    batch_mode: Literal["truncate_episodes", "complete_episodes"] = "truncate_episodes"
+    """With `complete_episodes`, each env goes on past its share of the batch, to the end of its
+    episode."""
+    evaluation_num_env_runners: Count = 0
+    """The number of remote processes that share an evaluation's episodes."""
+    evaluation_parallel_to_training: bool = False
+    """Sample the next batch while those processes evaluate. What is learned stays the same."""
+
+    @model_validator(mode="after")
+    def _sampling_and_evaluation_can_work(self) -> Self:
+        if self.samples_whole_episodes and self.gym_env_vectorize_mode == "vector_entry_point":
+            raise ValueError(
+                "`batch_mode: complete_episodes` has some envs wait for others, which a native "
+                "vector env cannot do. Leave `gym_env_vectorize_mode` out."
+            )
+        if self.evaluation_num_env_runners > self.evaluation_duration:
+            raise ValueError(
+                f"{self.evaluation_num_env_runners} evaluation runners need an episode each, but "
+                f"`evaluation_duration` is {self.evaluation_duration}."
+            )
+        if self.evaluation_parallel_to_training and not self.evaluation_num_env_runners:
+            raise ValueError(
+                "`evaluation_parallel_to_training` has no effect with "
+                "`evaluation_num_env_runners: 0`."
+            )
+        return self
+
+    @property
+    def samples_whole_episodes(self) -> bool:
+        return self.batch_mode == "complete_episodes"
 
     @model_validator(mode="after")
     def _batch_can_be_split(self) -> Self:

@@ -18,12 +18,17 @@ Position = tuple[int, int]  # the file's inode, which a rewind changes, and a by
 
 
 def flatten(result: Row, prefix: str = "") -> Row:
-    """Join nested keys with "/", as Tune does, and turn what is not finite into None."""
+    """Join nested keys with "/", as Tune does, and turn what is not finite into None.
+
+    Only numbers and text are kept. Callbacks may also log lists, arrays and videos.
+    """
     row = {}
     for key, value in result.items():
+        if getattr(value, "shape", None) == ():  # one of NumPy's or torch's numbers
+            value = value.item()
         if isinstance(value, dict):
             row.update(flatten(value, f"{prefix}{key}/"))
-        else:
+        elif isinstance(value, int | float | str | None):
             is_missing = isinstance(value, float) and not math.isfinite(value)
             row[f"{prefix}{key}"] = None if is_missing else value
     return row

@@ -7,6 +7,7 @@ from typing import Any
 
 from rollcast import seeding
 from rollcast.envs.factory import probe
+from rollcast.envs.outcomes import EpisodeResults
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.steps import EnvReader, checked_reset
 from rollcast.envs.wrappers import begin_task
@@ -44,11 +45,11 @@ class ActorCriticModel(Model):
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
         self.policy = ActorCriticPolicy(actor, exploration)
         self.sampling = Sampling(settings, recipe, actor, RecentEpisodes(settings))
-        self._evaluation_recipe = make_recipe(settings.evaluation_env()).among_runners(
+        self.evaluation_recipe = make_recipe(settings.evaluation_env()).among_runners(
             settings.num_env_runners, runs_beside_them=True
         )
         if settings.evaluation_interval:  # an env that does not fit is refused now, not after hours
-            with contextlib.closing(self._evaluation_recipe.make()) as env:
+            with contextlib.closing(self.evaluation_recipe.make()) as env:
                 check_fits(self.spec, env)
 
     @abc.abstractmethod
@@ -65,11 +66,9 @@ class ActorCriticModel(Model):
         return {DEFAULT_POLICY: spec}
 
     def evaluate(self, seed: int) -> dict[str, Any]:
-        count = self.settings.evaluation_duration
-        # No more envs than a runner has, since that may be all that a simulator allows.
-        num_envs = min(self.settings.num_envs_per_env_runner, MAX_ENVS)
-        episodes = play(self.policy, self._evaluation_recipe, count, seed, num_envs=num_envs)
-        return {"env_runners": {**episodes.metrics(), "num_episodes": count}}
+        return evaluation_metrics(
+            play_evaluation(self.policy, self.evaluation_recipe, self.settings, seed)
+        )
 
     def document(self, trainer_states: dict[str, Any]) -> dict[str, Any]:
         normalizers = {
@@ -88,8 +87,8 @@ class ActorCriticModel(Model):
 
     def check_envs(self) -> None:
         recipes = [self.sampling.recipe]
-        if self._evaluation_recipe.settings != self.sampling.recipe.settings:
-            recipes.append(self._evaluation_recipe)
+        if self.evaluation_recipe.settings != self.sampling.recipe.settings:
+            recipes.append(self.evaluation_recipe)
         for recipe in recipes:
             with contextlib.closing(recipe.make()) as env:
                 check_fits(self.spec, env)
@@ -97,3 +96,19 @@ class ActorCriticModel(Model):
                 for task in range(max(len(recipe.settings.tasks), 1)):
                     begin_task(env, task)
                     read(*checked_reset(env, None, recipe.name), step=0)
+
+
+def play_evaluation(
+    policy: ActorCriticPolicy,
+    recipe: EnvRecipe,
+    settings: SamplingSettings,
+    seed: int,
+    share: slice = slice(None),
+) -> EpisodeResults:
+    # No more envs than a runner has, since that may be all that a simulator allows.
+    num_envs = min(settings.num_envs_per_env_runner, MAX_ENVS)
+    return play(policy, recipe, settings.evaluation_duration, seed, num_envs=num_envs, share=share)
+
+
+def evaluation_metrics(episodes: EpisodeResults) -> dict[str, Any]:
+    return {"env_runners": {**episodes.metrics(), "num_episodes": len(episodes.outcomes)}}

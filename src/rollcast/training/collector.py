@@ -8,9 +8,9 @@ import numpy as np
 
 from rollcast import seeding
 from rollcast.envs.outcomes import EpisodeResult
-from rollcast.envs.replayable import EpisodeEnd
+from rollcast.envs.replayable import MAX_REPLAY_STEPS, EpisodeEnd
 from rollcast.envs.vector import VectorEnv
-from rollcast.errors import NonFiniteError
+from rollcast.errors import InputError, NonFiniteError
 from rollcast.policy.actor import Actor
 from rollcast.preprocessing.features import (
     RAW_VECTOR,
@@ -62,12 +62,19 @@ class Collector:
             self.envs.set_task_probabilities(self.settings.task_probabilities(level))
 
     def collect(
-        self, steps: int, rng: np.random.Generator, at_random: bool = False, keeps_raw: bool = False
+        self,
+        steps: int,
+        rng: np.random.Generator,
+        at_random: bool = False,
+        keeps_raw: bool = False,
+        whole_episodes: bool = False,
+        explores: bool = True,
     ) -> tuple[Rollout, RolloutStats]:
+        """Take `steps` in each env. With `whole_episodes`, each goes on to its episode's end."""
         actor, head, memory, envs = self.actor, self.actor.head, self.actor.memory, self.envs
         shape = (steps, envs.num_envs)
         noise = head.noise(rng, shape)
-        rewards = np.empty(shape)
+        rewards: Array = np.empty(shape)
         terminated, truncated, valid = np.empty((3, *shape), bool)
         seen: list[Features] = []
         actions: list[Array] = []
@@ -75,14 +82,20 @@ class Collector:
         last_states: list[State] = []
 
         reward = self._so_far["reward"]
-        for t in range(steps):
+        active = np.ones(envs.num_envs, bool)
+        for t in range(steps + MAX_REPLAY_STEPS):
+            if t == len(noise):  # twice the room, for episodes that go on
+                noise = np.concatenate([noise, head.noise(rng, (t, envs.num_envs))])
+                rewards, terminated, truncated, valid = (
+                    np.concatenate([each, each]) for each in (rewards, terminated, truncated, valid)
+                )
             self._require_finite("observation", self._observations[VECTOR])
             env_actions, state, inputs, _, chosen = actor.step(
-                self._observations, self._state, reward, noise[t], at_random
+                self._observations, self._state, reward, noise[t] if explores else None, at_random
             )
             seen.append(inputs)
             actions.append(chosen)
-            step = envs.step(env_actions)
+            step = envs.step(env_actions) if t < steps else envs.step_only(env_actions, active)
             self._observations, rewards[t], terminated[t], truncated[t], valid[t], ended = step
             reward = rewards[t]
             endings += ended
@@ -91,6 +104,19 @@ class Collector:
                     last_states.append(index_features(state, terminated[t] | truncated[t]))
                 self._require_finite("reward", np.where(valid[t], reward, 0))
                 self._state = reset_finished(state, terminated[t] | truncated[t] | ~valid[t])
+            if t + 1 >= steps:
+                active = active & ~(terminated[t] | truncated[t])
+                if not (whole_episodes and active.any()):
+                    break
+        else:
+            raise InputError(
+                f"An episode of `{self._name}` has not ended in {MAX_REPLAY_STEPS:,} steps, and "
+                "`batch_mode: complete_episodes` waits for it. Set `max_episode_steps`."
+            )
+        steps = len(seen)
+        rewards, terminated, truncated, valid = (
+            each[:steps] for each in (rewards, terminated, truncated, valid)
+        )
         inputs = memory.add_to_inputs(self._observations, self._state, reward)
 
         is_over = terminated | truncated

@@ -26,7 +26,7 @@ class Rollout:
     """The observations as the network saw them, each part [time, env, ...]."""
     columns: dict[str, Array]
     """Each is [time, env, ...]: `actions` (before `to_env`), `rewards`, `terminateds`,
-    `truncateds`, `valid` (false for a step that only resets the env) and `tail`."""
+    `truncateds`, `valid` (false where an env only reset or waited) and `tail`."""
     tail_obs: Features
     """The observations after an episode's or the rollout's last step, which no next row holds. The
     `tail` column has each row's index into these, or -1."""
@@ -57,9 +57,23 @@ class Rollout:
         tail[has_tail] = np.arange(has_tail.sum())
         return Rollout(obs, columns, tail_obs)
 
+    def _padded(self, length: int) -> "Rollout":
+        """Add rows that are no transitions, as if the envs had waited."""
+        own = len(self.columns["valid"])
+        if own == length:
+            return self
+        rows = np.arange(length).clip(max=own - 1)
+        columns = index_features(self.columns, rows)
+        for name in ("valid", "terminateds", "truncateds", "rewards"):
+            columns[name][own:] = 0
+        columns["tail"][own:] = -1
+        return Rollout(index_features(self.obs, rows), columns, self.tail_obs)
+
     @classmethod
     def side_by_side(cls, parts: Sequence["Rollout"]) -> "Rollout":
-        """Join rollouts of equal length into one, which owns its memory."""
+        """Join rollouts into one, which owns its memory."""
+        length = max(len(part.columns["valid"]) for part in parts)
+        parts = [part._padded(length) for part in parts]
         offset, tables = 0, []
         for part in parts:
             tail = part.columns["tail"]

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from rollcast import seeding
 from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.envs.recipe import EnvRecipe
@@ -81,6 +83,15 @@ class SampleRequest:
     at_random: bool
     curriculum_level: int
     keeps_raw: bool
+
+    def is_same_as(self, other: "SampleRequest") -> bool:
+        return _equal(dataclasses.asdict(self), dataclasses.asdict(other))
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return all(_equal(value, other[key]) for key, value in one.items())
+    return bool(np.array_equal(one, other))
 
 
 @dataclasses.dataclass
