@@ -11,9 +11,11 @@ from rollcast.algorithms.dt.network import Block, DecisionTransformer, DTSpec
 from rollcast.errors import InputError
 from rollcast.policy.actor import ActorStep, BatchActor
 from rollcast.policy.onnx.graphs import PolicyGraph, Signature, float_tensor
-from rollcast.preprocessing.features import VECTOR, Features
+from rollcast.preprocessing.features import MASK, VECTOR, Features
+from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.memory import State
-from rollcast.preprocessing.observations import checked_numbers, flattener
+from rollcast.preprocessing.observation_reader import FlatSpec, ObservationReader
+from rollcast.preprocessing.observations import checked_numbers
 from rollcast.preprocessing.spaces import Array
 
 _NORM_EPSILON = np.float32(1e-5)  # torch's default
@@ -39,8 +41,10 @@ class DTActor(BatchActor):
     def __init__(self, network: DecisionTransformer) -> None:
         self.network, self.coding = network, network.coding
         self.spec: DTSpec = network.spec
-        self.flatten = flattener(self.spec.observation_space)
-        self.reader_spec = None
+        reading = FlatSpec.with_masks(self.spec, self.spec.action_mask_source)
+        self.read = ObservationReader(reading)
+        self.flatten = self.read.flatten
+        self.reader_spec = reading if self.read.masks else None
         self.target_return = self.spec.target_return
         self.refresh()
 
@@ -68,28 +72,26 @@ class DTActor(BatchActor):
         rng: np.random.Generator | None = None,
     ) -> ActorStep:
         """Choose greedy actions, or sample them if there is an `rng`."""
-        return self.choose(Context(**state).advanced(observations[VECTOR], rewards), rng)
+        context = Context(**state).advanced(observations[VECTOR], rewards)
+        return self.choose(context, rng, observations.get(MASK))
 
-    def choose(self, context: Context, rng: np.random.Generator | None = None) -> ActorStep:
+    def choose(
+        self, context: Context, rng: np.random.Generator | None = None, legal: Array | None = None
+    ) -> ActorStep:
         """Choose the actions of the context's newest step, and write them into it."""
         coding = self.coding
-        if rng and not coding.is_discrete:
+        if rng and coding.is_continuous:
             raise InputError(
                 "A Decision Transformer predicts one Box action, not a distribution, so it cannot "
                 "explore."
             )
-        past = context.actions
-        if coding.is_discrete:
-            past = past[..., 0].clip(coding.low, coding.high)  # padding is 0
-        outputs = self._outputs(context.obs, coding.encode(past), context.returns_to_go, context.t)
-        if coding.is_discrete:
-            noise = rng.gumbel(size=outputs.shape) if rng else 0
-            chosen = (outputs + noise).argmax(-1)
-        else:
-            chosen = outputs
-        actions = coding.decode(chosen)
-        context.actions[:, -1] = actions.reshape(len(actions), -1)
-        env_actions = actions.reshape(len(actions), *coding.space.shape or ())
+        past = coding.encode(context.actions[..., 0] if coding.is_discrete else context.actions)
+        outputs = self._outputs(context.obs, past, context.returns_to_go, context.t)
+        if legal is not None:
+            outputs = np.where(legal, outputs, ILLEGAL)
+        chosen = coding.choose(outputs, rng)
+        context.actions[:, -1] = actions = coding.decode(chosen)
+        env_actions = actions.reshape(len(actions), *coding.shape)
         return ActorStep(env_actions, context._asdict(), {VECTOR: context.obs}, outputs, chosen)
 
     def checked_target(self, target_return: float | None) -> float:
@@ -116,18 +118,21 @@ class DTGraph(PolicyGraph):
         if spec.return_conditioning:
             others["state.returns_to_go"] = ((length,), np.float32)
             others |= {"reward": ((), np.float32), "target_return": ((), np.float32)}
-        super().__init__(spec, others)
+        super().__init__(actor, others)
         self.context_length = length
         self.network, self._coding = actor.network, actor.coding
         mean, deviation = actor.network.observation_mean, actor.network.observation_deviation
         self.statistics = (mean.numpy(), deviation.numpy())
 
     def act(self, obs: Any, others: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        earlier_obs, earlier_actions, steps, *conditioning = others.values()
+        earlier_obs, earlier_actions, steps = (
+            others[f"state.{name}"] for name in ("obs", "actions", "steps")
+        )
         t = steps[:, None] + torch.arange(1 - self.network.spec.max_seq_len, 1)
         returns = []
-        if conditioning:
-            earlier, reward, target = conditioning
+        if self.network.spec.return_conditioning:
+            earlier, reward = others["state.returns_to_go"], others["reward"]
+            target = others["target_return"]
             returns = [_shifted(earlier, torch.where(steps > 0, earlier[:, -1] - reward, target))]
         batch = {
             "obs": _shifted(earlier_obs, obs),
@@ -136,10 +141,12 @@ class DTGraph(PolicyGraph):
             "t": t,
             "attention_masks": (t >= 0).float(),
         }
-        action = self._decoded(self.network(batch)["actions"][:, -1])
-        actions = _shifted(earlier_actions, action.float())
-        shaped = action.reshape(-1, *self._coding.space.shape or ())
-        return shaped, batch["obs"], actions, steps + 1, *returns
+        outputs = self.network(batch)["actions"][:, -1]
+        if MASK in others:
+            outputs = torch.where(others[MASK], outputs, ILLEGAL)
+        action = self._decoded(outputs)
+        actions = _shifted(earlier_actions, action)
+        return *self.split_action(action), batch["obs"], actions, steps + 1, *returns
 
     def _encoded(self, actions: Tensor) -> Tensor:
         coding = self._coding
@@ -150,8 +157,14 @@ class DTGraph(PolicyGraph):
 
     def _decoded(self, outputs: Tensor) -> Tensor:
         coding = self._coding
-        if coding.is_discrete:
-            return outputs.argmax(1, keepdim=True) + int(coding.low[0])
+        if not coding.is_continuous:  # as `ActionCoding.choose`
+            columns = []
+            for column, first in enumerate(coding.first_outputs.tolist()):
+                value = outputs[:, first]
+                if column in coding.choices:
+                    value = outputs[:, coding.choices[column]].argmax(1)
+                columns.append((value > 0 if coding.is_bit[column] else value).float())
+            outputs = torch.stack(columns, 1)
         center, radius, low, high = map(float_tensor, (*coding.scaling, coding.low, coding.high))
         return torch.minimum(torch.maximum(center + radius * outputs, low), high)
 
@@ -251,6 +264,7 @@ class NumpyTransformer:
         self._embed_action: Callable[[Array], Array] = _array(action.weight).__getitem__
         if isinstance(action, nn.Linear):
             self._embed_action = _Linear(action.weight, action.bias)
+        self._needs_one_hot = bool(self._coding.choices) and not self._coding.is_discrete
         self._time = _array(network.embed_time.weight)
         self._gain, self._bias = _array(network.embed_norm.weight), _array(network.embed_norm.bias)
         self._blocks = [_Block(block) for block in network.blocks if isinstance(block, Block)]
@@ -261,6 +275,7 @@ class NumpyTransformer:
 
     def __call__(self, obs: Array, actions: Array, returns_to_go: Array, t: Array) -> Array:
         """Take the fields of a `Context`, with encoded actions. The last action is ignored."""
+        actions = self._coding.one_hot(actions) if self._needs_one_hot else actions
         real_steps = (t >= 0).sum(1)
         counts = set(real_steps.tolist())
         outputs = np.empty((len(t), self._coding.size), np.float32)

@@ -5,9 +5,10 @@ import functools
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from gymnasium.spaces import Dict, Discrete
 
 from rollcast import seeding
 from rollcast.algorithms.description import MakeRecipe
@@ -25,12 +26,17 @@ from rollcast.algorithms.dt.settings import DTSettings
 from rollcast.algorithms.dt.trainer import SEGMENTS, DTTrainer
 from rollcast.data.dataset import Dataset, check_same_data
 from rollcast.data.training_set import TrainingSet, choose_spaces, training_sets
+from rollcast.envs.factory import probe
 from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.errors import InputError, notices
 from rollcast.evaluation.episodes import MAX_ENVS, play
 from rollcast.metrics import HELD_OUT_LOSS
 from rollcast.nn.weights import Weights
+from rollcast.preprocessing.masks import MASK_KEY, can_be_masked
+from rollcast.preprocessing.spaces import Space
 from rollcast.preprocessing.spec import check_same
+from rollcast.settings.sampling import SamplingSettings
+from rollcast.settings.sections import MaskSource
 from rollcast.training.model import Model
 from rollcast.training.trainer import TrainerSpec
 
@@ -58,7 +64,10 @@ class DTModel(Model):
         _check_against_data(settings, dataset)
         spaces = choose_spaces(dataset, settings, env_spaces)
         self._sha256 = dataset.sha256
-        self._specs = {name: DTSpec.of(settings, name, *pair) for name, pair in spaces.items()}
+        self._specs = {
+            name: DTSpec.of(settings, name, *pair, self._mask_source(*pair))
+            for name, pair in spaces.items()
+        }
 
         self.networks = {name: build().eval() for name, build in self._network_builders().items()}
         for name, data in training_sets(dataset, settings, spaces).items():
@@ -66,6 +75,25 @@ class DTModel(Model):
         self._actors = {name: DTActor(network) for name, network in self.networks.items()}
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
         self.policy = DTPolicy(self._actors, exploration)
+
+    def _mask_source(self, observations: Space, actions: Space) -> MaskSource:
+        asked: Literal["auto", MaskSource] = self.settings.action_mask_source
+        # Programs that call a Discrete policy with no mask must keep working.
+        is_optional = isinstance(actions, Discrete) or not can_be_masked(actions)
+        if asked == "none" or (asked == "auto" and is_optional):
+            return "none"
+        if self._recipe:
+            env = self._recipe.settings
+            sampling = SamplingSettings.model_construct(**dict(env), action_mask_source=asked)
+            return probe(self._recipe, sampling).action_mask_source
+        is_observed = isinstance(observations, Dict) and MASK_KEY in observations.spaces
+        if not can_be_masked(actions):
+            raise InputError(f"`action_mask_source` has no effect on the action space {actions}.")
+        if asked == "observation" and not is_observed:
+            raise InputError(f"`action_mask_source`: the observations have no `{MASK_KEY}`.")
+        if asked == "auto":
+            return "observation" if is_observed else "none"
+        return asked
 
     def _network_builders(self) -> dict[str, Callable[[], DecisionTransformer]]:
         settings = self.settings
@@ -124,9 +152,10 @@ class DTModel(Model):
         saved = specs_in(document)
         check_same({"policy ids": sorted(self._specs)}, {"policy ids": sorted(saved)})
         for name, spec in self._specs.items():
-            # The target may always differ from the saved one, and so may a new run's horizon.
+            # The target and the masks may always differ, and so may a new run's horizon.
             horizon = saved[name].horizon if resumes else spec.horizon
-            spec.check_fits(replace(saved[name], horizon=horizon, target_return=spec.target_return))
+            own = {key: getattr(spec, key) for key in ("target_return", "action_mask_source")}
+            spec.check_fits(replace(saved[name], horizon=horizon, **own))
         for name, weights in document["weights"].items():
             # Timesteps past the saved horizon used its last embedding, so they start from that.
             steps = range(self._specs[name].horizon)

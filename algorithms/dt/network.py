@@ -17,6 +17,7 @@ from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.observations import flattener
 from rollcast.preprocessing.spaces import Space
 from rollcast.preprocessing.spec import NetworkSpec
+from rollcast.settings.sections import MaskSource
 
 KIND = "transformer"
 # Which of a step's three tokens each head reads. It predicts the token that comes next.
@@ -33,10 +34,16 @@ class DTSpec(NetworkSpec):
     num_heads: int
     return_conditioning: bool
     target_return: float | None  # used when the caller names none
+    action_mask_source: MaskSource = "none"
 
     @classmethod
     def of(
-        cls, settings: DTSettings, policy_id: str, observations: Space, actions: Space
+        cls,
+        settings: DTSettings,
+        policy_id: str,
+        observations: Space,
+        actions: Space,
+        mask_source: MaskSource = "none",
     ) -> "DTSpec":
         assert settings.horizon, "settings are resolved before they are used"
         names = [name for name in TransformerSettings.names() if name != "model"]
@@ -45,8 +52,15 @@ class DTSpec(NetworkSpec):
             actions,
             max_seq_len=settings.model.max_seq_len,
             target_return=next(iter(settings.targets_of(policy_id)), None),
+            action_mask_source=mask_source,
             **{name: getattr(settings, name) for name in names},
         )
+
+    def as_dict(self) -> dict[str, Any]:
+        values = super().as_dict()
+        if self.action_mask_source == "none":  # so that releases without masks can open it
+            del values["action_mask_source"]
+        return values
 
 
 def specs_in(document: dict[str, Any]) -> dict[str, DTSpec]:
@@ -143,6 +157,8 @@ class DecisionTransformer(nn.Module):
     observation_deviation: Tensor
     return_scale: Tensor
     squashed: Tensor
+    owners: Tensor
+    indices: Tensor
 
     def __init__(self, spec: DTSpec, seed: int = 0, rates: DropoutRates | None = None):
         super().__init__()
@@ -153,7 +169,8 @@ class DecisionTransformer(nn.Module):
         self.register_buffer("observation_mean", torch.zeros(features))
         self.register_buffer("observation_deviation", torch.ones(features))
         self.register_buffer("return_scale", torch.ones(()))
-        self.register_buffer("squashed", torch.tensor(self.coding.squashed), persistent=False)
+        for name in ("squashed", "owners", "indices"):
+            self.register_buffer(name, torch.tensor(getattr(self.coding, name)), persistent=False)
         with reproducible(seed):
             self.embed_time = nn.Embedding(spec.horizon, width)
             self.embed_return, self.embed_obs = nn.Linear(1, width), nn.Linear(features, width)
@@ -192,14 +209,19 @@ class DecisionTransformer(nn.Module):
     ) -> dict[str, Tensor]:
         """Return each head's prediction at each step of a batch from `SegmentationBuffer`.
 
-        The action head gives logits, or Box actions as `ActionCoding` encodes them.
+        The action head gives logits for the discrete entries of an action, and the others as
+        `ActionCoding` encodes them.
         """
+        actions = batch["actions"]
+        if self.coding.choices and not self.coding.is_discrete:  # as `ActionCoding.one_hot`
+            values = actions.index_select(-1, self.owners)
+            actions = torch.where(self.indices < 0, values, (values == self.indices).float())
         is_real = batch["attention_masks"] > 0
         returns = batch["returns_to_go"][:, : is_real.shape[1]] / self.return_scale
         tokens = [
             self.embed_return(returns if self.spec.return_conditioning else returns * 0),
             self.embed_obs(self.standardize(batch["obs"])),
-            self.embed_action(batch["actions"]),
+            self.embed_action(actions),
         ]
         time = self.embed_time(batch["t"].clamp(0, self.spec.horizon - 1))
         x = self.embed_norm((torch.stack(tokens, 2) + time[:, :, None]).flatten(1, 2))

@@ -13,9 +13,16 @@ from rollcast.algorithms.dt.network import DecisionTransformer, specs_in
 from rollcast.errors import InputError
 from rollcast.nn.weights import write_weights
 from rollcast.policy.actor import ActorStep
-from rollcast.policy.policy import Policy, check_finite_observation, checked_state
-from rollcast.preprocessing.features import VECTOR
-from rollcast.preprocessing.masks import check_mask_argument
+from rollcast.policy.policy import (
+    BatchPolicy,
+    Policy,
+    Row,
+    check_finite_observation,
+    checked_features,
+    checked_state,
+)
+from rollcast.preprocessing.action_spaces import flatten_action, is_float_box
+from rollcast.preprocessing.features import MASK, Features
 from rollcast.preprocessing.memory import State
 from rollcast.preprocessing.observations import checked_numbers
 from rollcast.preprocessing.spaces import Array
@@ -27,7 +34,7 @@ _PREVIOUS = {"returns_to_go": "prev_returns_to_go", "t": "prev_t"}
 _TARGET_TOO_LATE = "`target_return` can only be given with an episode's first step."
 
 
-class DTPolicy(Policy):
+class DTPolicy(BatchPolicy):
     onnx_graph_class = "rollcast.algorithms.dt.actor:DTGraph"
 
     @classmethod
@@ -41,7 +48,7 @@ class DTPolicy(Policy):
         self, observation: Any, target_return: float | None = None, policy_id: str | None = None
     ) -> InputDict:
         actor = self._actor_of(policy_id)
-        past_steps, space = actor.spec.max_seq_len - 1, actor.spec.action_space
+        past_steps, coding = actor.spec.max_seq_len - 1, actor.coding
         actor.flatten(observation)  # refuses a bad observation now, not at the first action
 
         def padded(obs: Array) -> Array:
@@ -49,7 +56,7 @@ class DTPolicy(Policy):
 
         result = {
             "obs": _map_leaves(padded, actor.spec.observation_space, observation),
-            "actions": np.zeros((past_steps, *(space.shape or ())), space.dtype),
+            "actions": np.zeros((past_steps, *coding.shape), coding.dtype),
             "returns_to_go": np.zeros(past_steps, np.float32),
             "rewards": np.zeros((), np.float32),
             "t": np.full(past_steps, -1, np.int32),
@@ -74,10 +81,9 @@ class DTPolicy(Policy):
                 "`extra` should be the third value that `compute_single_action` returned."
             )
         actor.flatten(next_obs)
-        space = actor.spec.action_space
         action = _checked_action(actor, prev_action)
         last = {
-            "actions": action.reshape(space.shape or ()).astype(space.dtype),
+            "actions": action.reshape(actor.coding.shape).astype(actor.coding.dtype),
             "returns_to_go": checked_numbers(extra["returns_to_go"], (), "`returns_to_go`"),
             "t": np.array(_previous(input_dict, "t", -1) + 1, np.int32),
         }
@@ -119,15 +125,17 @@ class DTPolicy(Policy):
                 "`input_dict` holds the observation, action and reward. Give it alone."
             )
         else:
-            check_mask_argument(action_mask, "none")
             context = _as_context(actor, input_dict, target_return)
             check_finite_observation(context.obs)
-            step = actor.choose(context, self._rng if explore else None)
+            space = actor.spec.observation_space
+            newest = _map_leaves(lambda steps: steps[-1], space, input_dict["obs"])
+            legal = checked_features(actor, newest, action_mask).get(MASK)
+            step = actor.choose(context, self._rng if explore else None, legal)
             step.require_finite()
         next_state = [part[0] for part in step.state.values()]
         return step.action_of(0, actor.spec.action_space), next_state, self._extra(actor, step)
 
-    def _step(
+    def _checked(
         self,
         actor: DTActor,
         state: State,
@@ -135,9 +143,8 @@ class DTPolicy(Policy):
         prev_action: Any,
         prev_reward: float | None,
         action_mask: Any,
-        explore: bool | None,
-    ) -> ActorStep:
-        check_mask_argument(action_mask, "none")
+    ) -> Row:
+        features = checked_features(actor, observation, action_mask)
         is_first = state["t"][0, -1] < 0
         if prev_reward is None and not is_first and actor.spec.return_conditioning:
             raise InputError(
@@ -151,11 +158,12 @@ class DTPolicy(Policy):
             )
         if prev_action is not None and not is_first:
             state["actions"][0, -1] = _checked_action(actor, prev_action)
-        flat = actor.flatten(observation)
-        check_finite_observation(flat)
-        step = actor.step({VECTOR: flat[None]}, state, reward[None], self._rng if explore else None)
-        step.require_finite()
-        return step
+        return features, state, reward[None]
+
+    def _act(
+        self, actor: DTActor, features: Features, state: State, rewards: Array, explore: bool | None
+    ) -> ActorStep:
+        return actor.step(features, state, rewards, self._rng if explore else None)
 
     def _extra(self, actor: DTActor, step: ActorStep) -> dict[str, Any]:
         returns_to_go = step.state["returns_to_go"][0, -1]
@@ -165,7 +173,7 @@ class DTPolicy(Policy):
 def _as_context(actor: DTActor, inputs: InputDict, target_return: float | None) -> Context:
     """Turn an `input_dict` into the context from which `DTActor.choose` picks an action."""
     _check_keys(inputs)
-    length, action_shape = actor.spec.max_seq_len, actor.spec.action_space.shape or ()
+    length, action_shape = actor.spec.max_seq_len, actor.coding.shape
 
     def earlier(key: str, shape: tuple[int, ...] = ()) -> Array:
         # An empty list, as JSON gives it back, has lost its shape.
@@ -199,7 +207,9 @@ def _as_context(actor: DTActor, inputs: InputDict, target_return: float | None) 
 def _checked_action(actor: DTActor, action: Any) -> Array:
     """Return the action flattened, or refuse it if it does not fit the action space."""
     coding = actor.coding
-    flat = checked_numbers(action, coding.space.shape or (), "The previous action").reshape(-1)
+    if not (coding.is_discrete or is_float_box(coding.space)):
+        action = flatten_action(coding.space, action, "previous action").reshape(coding.shape)
+    flat = checked_numbers(action, coding.shape, "The previous action").reshape(-1)
     if coding.is_discrete and not (flat % 1 == 0 and coding.low <= flat <= coding.high):
         raise InputError(f"The previous action, {action!r}, is not in {coding.space}.")
     return flat

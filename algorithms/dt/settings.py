@@ -108,7 +108,7 @@ class DTSettings(
     fixed: ClassVar[dict[str, object]] = spellings.FIXED | {"gamma": 1.0, "explore": False}
     own_sections: ClassVar[dict[str, list[str]]] = {
         "model": TransformerSettings.names(),
-        "evaluation": ["target_return"],
+        "evaluation": ["target_return", "action_mask_source"],
     }
     checked_on_build: ClassVar[tuple[str, ...]] = ("before_learn_on_batch",)
     merged_keys: ClassVar[tuple[str, ...]] = (
@@ -124,6 +124,9 @@ class DTSettings(
     target_return: Any = None
     """The return to ask for. A list evaluates each and acts on the first, and a mapping gives each
     policy id its own. By default, the best return in the data."""
+    action_mask_source: Literal["auto", sections.MaskSource] = "auto"
+    """Where the masks that the policy obeys come from, as for PPO. For a Discrete action space,
+    `auto` uses none."""
     train_batch_size: PositiveInt = 32
     """The steps in one update, over all learners, rounded up to whole segments."""
     min_train_timesteps_per_iteration: Count = 5000
@@ -145,7 +148,7 @@ class DTSettings(
     attn_pdrop: BelowOne = 0.1
     """Dropout on the attention weights."""
     loss_coef_actions: NonNegative = 1.0
-    """The weight of the action loss: cross-entropy, or the squared error in a Box."""
+    """The weight of the action loss: cross-entropy, and the squared error in a Box of floats."""
     loss_coef_obs: NonNegative = 0.0
     """The weight of the squared error in the standardised observation."""
     loss_coef_returns_to_go: NonNegative = 0.0

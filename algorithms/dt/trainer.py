@@ -16,6 +16,7 @@ from rollcast.metrics import HELD_OUT_LOSS
 from rollcast.nn.inputs import to_tensor
 from rollcast.nn.runtime import keep_freed_memory
 from rollcast.nn.weights import Weights, write_weights
+from rollcast.preprocessing.actions import ActionCoding
 from rollcast.settings.schedules import value_at
 from rollcast.training.collectives import Collectives
 from rollcast.training.losses import masked_mean
@@ -37,6 +38,27 @@ def cross_entropy(logits: Tensor, actual: Tensor, mask: Tensor) -> Tensor:
     return masked_mean(errors.view_as(mask), mask)
 
 
+def action_loss(coding: ActionCoding, outputs: Tensor, actual: Tensor, mask: Tensor) -> Tensor:
+    """Add each discrete entry's cross-entropy to the mean squared error of the other entries."""
+    if coding.is_discrete:
+        return cross_entropy(outputs, actual, mask)
+    if coding.is_continuous:
+        return squared_error(outputs, actual, mask)
+    terms = [
+        cross_entropy(outputs[..., logits], actual[..., column].long(), mask)
+        for column, logits in coding.choices.items()
+    ]
+    for part in (part for part in coding.parts if not part.sizes):
+        first = int(coding.first_outputs[part.columns.start])
+        pair = (outputs[..., first : first + part.width], actual[..., part.columns])
+        if part.is_continuous:
+            terms.append(squared_error(*pair, mask) * (part.width / int(coding.is_real.sum())))
+        else:
+            errors = functional.binary_cross_entropy_with_logits(*pair, reduction="none")
+            terms.append(masked_mean(errors.sum(-1), mask))
+    return torch.stack(terms).sum()
+
+
 def losses(
     network: DecisionTransformer, batch: dict[str, Tensor], heads: Collection[str]
 ) -> dict[str, Tensor]:
@@ -44,8 +66,7 @@ def losses(
     predicted, mask = network(batch, heads), batch["attention_masks"]
     terms = {}
     if "actions" in heads:
-        error = cross_entropy if network.coding.is_discrete else squared_error
-        terms["actions"] = error(predicted["actions"], batch["actions"], mask)
+        terms["actions"] = action_loss(network.coding, predicted["actions"], batch["actions"], mask)
     if "obs" in heads:
         terms["obs"] = squared_error(predicted["obs"], network.standardize(batch["obs"]), mask)
     if "returns_to_go" in heads:

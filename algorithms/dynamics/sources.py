@@ -5,7 +5,6 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from rollcast import seeding
 from rollcast.algorithms.dynamics import builders
@@ -45,12 +44,10 @@ def open_data(
     name = name or names[0]
     episodes = dataset.policies[name]
     selected = Dataset({name: episodes}, dataset.formats, dataset.files)
-    observations, actions = choose_spaces(selected, settings, known)[name]
-    are_stated = known or settings.action_space or episodes.summary.spaces
-    if isinstance(actions, spaces.Box) and not (are_stated or settings.actions_in_input_normalized):
-        actions = spaces.Box(-np.inf, np.inf, actions.shape)  # the data's range is no limit
+    # The range of the data's actions is no limit on those that the model is asked about.
+    chosen = choose_spaces(selected, settings, known, bounds_actions=False)[name]
     notify: Any = (lambda _: None) if quietly else notices.warning
-    data = TrainingSet(episodes, settings, (observations, actions), notify, scales_actions=False)
+    data = TrainingSet(episodes, settings, chosen, notify, scales_actions=False)
     return data, episodes.summary.sha256
 
 

@@ -363,7 +363,7 @@ STEPS, AMOUNTS = recordings.dial(), recordings.dial(box=True)
         (None, {"input_": "sampler"}, "should be the paths of a dataset"),
         (None, {"before_learn_on_batch": lambda: 0}, "should take a batch"),
         (None, {"num_epochs": 2}, "`num_epochs` is not a supported setting"),
-        (None, {"action_space": gym.spaces.MultiBinary(1)}, "Actions can be Discrete or a Box"),
+        (None, {"action_space": gym.spaces.Box(0, 10**6, (), int)}, "too many values"),
         (None, DIAL, r"data.npz, row 1: an observation of shape \(2,\) does not fit"),
         (
             with_cell(STEPS, "action", 3),

@@ -1,9 +1,12 @@
 import copy
 import pickle
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
+from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
+from ray import tune
 
 from helpers import python
 from rollcast import InputError, Policy, seeding
@@ -79,3 +82,15 @@ print(Policy.load(sys.argv[1]).compute_single_action([1, 0, 0]).item())
     algorithm, path = saved
     printed = python(code, f"{path}/policy")
     assert float(printed) == algorithm.compute_single_action([1, 0, 0]).item()
+
+
+def test_tunes_checkpoint_and_result_are_opened(saved):
+    algorithm, path = saved
+    local = tune.Checkpoint.from_directory(path)
+    # On any other file system than the local one, Tune downloads a copy and then removes it.
+    remote = tune.Checkpoint(Path(path).name, SubTreeFileSystem(f"{path}/..", LocalFileSystem()))
+    for source in (local, remote, tune.Result({}, local, None, path)):
+        action = Policy.load(source).compute_single_action([1, 0, 0])
+        assert action == algorithm.compute_single_action([1, 0, 0])
+    with pytest.raises(InputError, match="`Result` has no checkpoint"):
+        Policy.load(tune.Result({}, None, None, path))

@@ -12,7 +12,7 @@ import numpy as np
 from rollcast.data import readers
 from rollcast.data.assembly import EpisodeAssembler
 from rollcast.data.chunks import CHUNK_BYTES, Chunk
-from rollcast.data.episodes import ColumnFiles, Layout, Steps, Summary
+from rollcast.data.episodes import ColumnFiles, Layout, Steps, Summary, describe_shapes
 from rollcast.data.extremes import Extremes
 from rollcast.data.files import File
 from rollcast.data.sources import Source
@@ -79,7 +79,8 @@ class _PolicyWriter:
             self._spaces = None
         parts = [chunk.observations[k].reshape(len(chunk), -1) for k in self._layout.observations]
         observations = np.concatenate(parts, 1, dtype=self._types[0].base)
-        actions = chunk.actions.reshape(len(chunk), -1).astype(np.float32)
+        parts = [chunk.actions[keys].reshape(len(chunk), -1) for keys in self._layout.actions]
+        actions = np.concatenate(parts, 1, dtype=np.float32)
         self._extremes[0].add(observations, chunk.locate)
         self._extremes[1].add(actions, chunk.locate)
         places = np.stack(self._assembler.add(chunk, file), 1)
@@ -131,9 +132,9 @@ class _PolicyWriter:
         first, own = self._layout, Layout.of(chunk)
         if own.sizes() != first.sizes():
             raise InputError(
-                f"{chunk.locate(0)} has observations of shape {own.describe_observations()} and "
-                f"actions of shape {own.action}, but {self._first_place} has "
-                f"{first.describe_observations()} and {first.action}."
+                f"{chunk.locate(0)} has observations of shape {describe_shapes(own.observations)} "
+                f"and actions of shape {describe_shapes(own.actions)}, but {self._first_place} has "
+                f"{describe_shapes(first.observations)} and {describe_shapes(first.actions)}."
             )
         if first.are_pixels and any(v.dtype != np.uint8 for v in chunk.observations.values()):
             raise InputError(f"{chunk.locate(0)} has no uint8 images, as {self._first_place} has.")

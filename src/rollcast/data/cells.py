@@ -48,6 +48,15 @@ class Column:
             for inner, leaf in self._part(keys, part).leaves().items()
         }
 
+    def action_leaves(self) -> Leaves:
+        """Like `leaves`, where a list whose items differ in shape is a Tuple, as in JSON."""
+        cells = self._unpacked()
+        if isinstance(cells, list) and as_array(cells).dtype == object:
+            cells = list(map(_with_tuples, cells))
+        if not (leaves := dataclasses.replace(self, cells=cells).leaves()):
+            raise self.error(0, "is empty")
+        return leaves
+
     def numbers(self) -> Array:
         leaves = self.leaves()
         if list(leaves) != [()]:
@@ -143,6 +152,15 @@ class Column:
             where = tuple(np.argwhere(~is_valid)[0])
             value = "NaN" if np.isnan(array[where]) else f"{array[where]:g}"
             raise self.error(where[0], f"holds {value}, but should be {expected}")
+
+
+def _with_tuples(cell: Any) -> Any:
+    if isinstance(cell, Mapping):
+        return {key: _with_tuples(part) for key, part in cell.items()}
+    has_parts = isinstance(cell, list) and not all(p is None or np.isscalar(p) for p in cell)
+    if isinstance(cell, tuple) or (has_parts and as_array(cell).dtype == object):
+        return tuple(map(_with_tuples, cell))
+    return cell
 
 
 def _label(cell: Any) -> str:

@@ -9,7 +9,7 @@ from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import DEFAULT_POLICY
 
 Locate = Callable[[int], str]  # a row's index in its chunk -> its file and row, for a message
-Leaves = dict[tuple[str, ...], Array]  # the parts of nested observations, by their keys
+Leaves = dict[tuple[str, ...], Array]  # the parts of nested observations or actions, by their keys
 
 CHUNK_BYTES = 4 << 20  # about this much is read at a time, so memory does not grow with a file
 
@@ -18,7 +18,7 @@ CHUNK_BYTES = 4 << 20  # about this much is read at a time, so memory does not g
 class Chunk:
     locate: Locate
     observations: Leaves
-    actions: Array
+    actions: Leaves
     rewards: Array
     ends: Array | None = None
     """True in an episode's last row."""
@@ -39,13 +39,14 @@ class Chunk:
     def take(self, rows: Array, policy_id: str) -> "Chunk":
         columns: dict[str, Any] = {
             name: column[rows]
-            for name in ("actions", "rewards", "ends", "terminated", "episode_ids", "t")
+            for name in ("rewards", "ends", "terminated", "episode_ids", "t")
             if (column := getattr(self, name)) is not None
         }
         return dataclasses.replace(
             self,
             locate=lambda index: self.locate(rows[index]),
             observations={keys: leaf[rows] for keys, leaf in self.observations.items()},
+            actions={keys: leaf[rows] for keys, leaf in self.actions.items()},
             actor_ids=tuple(column[rows] for column in self.actor_ids),
             policy_id=policy_id,
             **columns,

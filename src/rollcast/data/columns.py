@@ -40,6 +40,7 @@ USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "policy_id": (("policy_id",), ("module_id",)),
 }
 REQUIRED = ("obs", "action", "reward")
+_NESTED = ("obs", "action")
 IDS = ("episode_id", "env_id", "agent_id", "policy_id")
 # Suffixes that make a column something else, as in `obs_next` and `action_logp`.
 _UNRELATED_SUFFIX = re.compile(
@@ -68,7 +69,7 @@ class ColumnRoles:
         for role, named in given:
             if named is None and (found := _find_usual(role, free, file.name)):
                 parts[role] = found
-        for role in ("obs", "action"):
+        for role in _NESTED:
             if role in parts and getattr(given, role) is None:
                 _notify_of_unread(role, parts[role], free, file)
         for role in REQUIRED:
@@ -95,7 +96,7 @@ class ColumnRoles:
         lengths: dict[int, str] = {}
         for role, parts in self.parts.items():
             read[role] = _read(role, parts, columns)
-            arrays = read[role].values() if role == "obs" else [read[role]]
+            arrays = read[role].values() if role in _NESTED else [read[role]]
             lengths |= {len(array): self.names(role)[0] for array in arrays if array is not None}
         if len(lengths) > 1:
             (few, short), *_, (many, long) = sorted(lengths.items())
@@ -128,16 +129,15 @@ class ColumnRoles:
 
 
 def _read(role: str, parts: Parts, columns: dict[str, Column]) -> Any:
-    if role == "obs":
+    if role in _NESTED:
         leaves: Leaves = {}
+        leaves_in = Column.leaves if role == "obs" else Column.action_leaves
         for keys, names in parts.items():
-            found = columns[names[0]].leaves() if len(names) == 1 else {(): _join(names, columns)}
+            found = leaves_in(columns[names[0]]) if len(names) == 1 else {(): _join(names, columns)}
             leaves |= {keys + inner: leaf for inner, leaf in found.items()}
         if not leaves:
             raise columns[parts[next(iter(parts))][0]].error(0, "is empty")
         return leaves
-    if role == "action":
-        return _join(parts[()], columns)
     column = columns[parts[()][0]]
     if role in IDS:
         return column.labels()
@@ -202,8 +202,10 @@ def _find_configured(wanted: list[str], names: Sequence[str], role: str, file: s
     for name in wanted:
         key = _normalized(name)
         matches = [n for n in names if n == name] or [n for n in names if _normalized(n) == key]
-        if not matches and len(wanted) == 1 and (parts := _find_by_stem(key, role, names, file)):
-            return parts
+        if not matches and len(wanted) == 1:
+            parts = _find_by_stem(key, role, names, file)
+            if parts := parts or (_find_action_parts(key, names) if role == "action" else {}):
+                return parts
         if not matches:
             raise InputError(
                 f"{file} has no column `{name}`, which `data.columns.{role}` names."
@@ -219,15 +221,20 @@ def _find_usual(role: str, names: Sequence[str], file: str) -> Parts:
         if found:
             _only([next(iter(parts.values()))[0] for parts in found], role, file)
             return found[0]
-    return {}
+    stems = [stem for group in USUAL_NAMES[role] for stem in group if role == "action"]
+    return next(filter(None, (_find_action_parts(stem, names) for stem in stems)), {})
 
 
 def _find_by_stem(stem: str, role: str, names: Sequence[str], file: str) -> Parts:
     """Find the column named `stem`, or those like `stem_0` and, for observations, `stem.key`."""
     if exact := [name for name in names if _normalized(name) == stem]:
         return {(): [_only(exact, role, file)]}
-    if role not in ("obs", "action"):
+    if role not in _NESTED:
         return {}
+    if role == "action":
+        paths = _find_action_parts(stem, names)
+        if any(len(keys) > 1 and keys[0].isdecimal() for keys in paths):
+            return paths  # a Tuple, as in `action.0`, `action.1.0` and `action.1.1`
     numbered: dict[tuple[str, ...], dict[int, list[str]]] = {}
     for name in names:
         if not (found := _suffix(stem, name)):
@@ -244,6 +251,16 @@ def _find_by_stem(stem: str, role: str, names: Sequence[str], file: str) -> Part
     # Beside `obs_0`, a column `obs_time` is no part of the observation.
     kept = [keys for keys in numbered if not any(keys[:n] in numbered for n in range(len(keys)))]
     return {keys: _in_order(numbered[keys], role, file) for keys in kept}
+
+
+def _find_action_parts(stem: str, names: Sequence[str]) -> Parts:
+    """Find columns like `action.key` and `action/key[0]`. `action_key` is too often no part."""
+    found = {name: _suffix(stem, name) for name in names}
+    return {
+        tuple(re.findall(r"[^./\[\]]+", suffix[1])): [name]
+        for name, suffix in found.items()
+        if suffix and suffix[0] in (".", "/")
+    }
 
 
 def _in_order(numbered: dict[int, list[str]], role: str, file: str) -> list[str]:

@@ -101,7 +101,7 @@ def _read(entry: Path, found: Sequence["Source"]) -> tuple[Dataset, list[str]] |
             if not files.are_complete():
                 return None
             policies[policy_id] = Episodes(summary, files)
-    except (InputError, FileNotFoundError):
+    except (InputError, FileNotFoundError, TypeError):  # the last, if it has other fields
         return None
     return Dataset(policies, document["formats"], [s.name for s in found]), document["notices"]
 

@@ -14,6 +14,8 @@ from rollcast.data.extremes import Extremes
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 
+Shapes = dict[tuple[str, ...], tuple[int, ...]]  # the shape of each part, by its key path
+
 
 class Steps(NamedTuple):
     observations: Array
@@ -25,9 +27,8 @@ class Steps(NamedTuple):
 class Layout:
     """The shapes of an observation and an action, which the cache's files store flattened."""
 
-    observations: dict[tuple[str, ...], tuple[int, ...]]
-    """The shape of each part of the observation, by its key path."""
-    action: tuple[int, ...]
+    observations: Shapes
+    actions: Shapes
     are_pixels: bool
 
     @classmethod
@@ -35,25 +36,27 @@ class Layout:
         leaves = chunk.observations
         are_pixels = all(leaf.dtype == np.uint8 and leaf.ndim > 2 for leaf in leaves.values())
         shapes = {keys: leaf.shape[1:] for keys, leaf in leaves.items()}
-        return cls(shapes, chunk.actions.shape[1:], are_pixels)
+        return cls(
+            shapes, {keys: leaf.shape[1:] for keys, leaf in chunk.actions.items()}, are_pixels
+        )
 
-    def sizes(self) -> tuple[dict[tuple[str, ...], int], int]:
-        """Return the flattened size of each part of the observation, and that of the action."""
-        parts = {keys: math.prod(shape) for keys, shape in self.observations.items()}
-        return parts, math.prod(self.action)
+    def sizes(self) -> list[dict[tuple[str, ...], int]]:
+        """Return the flattened size of each part of the observation, and of the action."""
+        both = (self.observations, self.actions)
+        return [{keys: math.prod(shape) for keys, shape in parts.items()} for parts in both]
 
     def row_types(self) -> list[np.dtype[Any]]:
         """Return the dtype of one row of each column, in the order of `Steps`."""
-        parts, action_size = self.sizes()
+        parts, action_parts = self.sizes()
         return [
             np.dtype((np.uint8 if self.are_pixels else np.float32, (sum(parts.values()),))),
-            np.dtype((np.float32, (action_size,))),
+            np.dtype((np.float32, (sum(action_parts.values()),))),
             np.dtype(np.float64),
         ]
 
-    def describe_observations(self) -> str:
-        parts = (f"{'.'.join(keys)} {shape}".strip() for keys, shape in self.observations.items())
-        return ", ".join(parts)
+
+def describe_shapes(shapes: Shapes) -> str:
+    return ", ".join(f"{'.'.join(keys)} {shape}".strip() for keys, shape in shapes.items())
 
 
 @dataclasses.dataclass(frozen=True)

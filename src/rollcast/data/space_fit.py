@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollcast.data.episodes import Summary
+from rollcast.data.episodes import Summary, describe_shapes
 from rollcast.data.extremes import Extremes
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
+from rollcast.preprocessing.action_spaces import is_nested
 from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.observations import flattener, leaves
 from rollcast.preprocessing.spaces import Array, Space
@@ -21,37 +23,48 @@ _TOLERANCE = 1e-4  # the relative tolerance of a bound, such as pi, in data with
 _MAX_DISCRETE_ACTIONS = 1000  # larger whole numbers are taken for a Box action
 
 
-def infer_spaces(summary: Summary, actions_are_normalized: bool = False) -> tuple[Space, Space]:
-    """Return the spaces that the files state, or else infer them from the data."""
+def infer_spaces(
+    summary: Summary, actions_are_normalized: bool = False, bounds_actions: bool = True
+) -> tuple[Space, Space]:
+    """Return the spaces that the files state, or else infer them from the data.
+
+    With `bounds_actions`, an inferred Box of actions has the range of the data.
+    """
     if summary.spaces:
         return spaces.build(summary.spaces[0]), spaces.build(summary.spaces[1])
-    observations = _observation_space(summary.layout.observations, summary.layout.are_pixels)
-    return observations, _action_space(summary, actions_are_normalized)
+    seen, stored = summary.action_extremes, summary.layout
+    columns = _column_indices(stored.sizes()[1])
+
+    def observations(keys: tuple[str, ...]) -> Space:
+        if stored.are_pixels:
+            return gym_spaces.Box(0, 255, stored.observations[keys], np.uint8)
+        return gym_spaces.Box(-np.inf, np.inf, stored.observations[keys] or (1,))
+
+    def actions(keys: tuple[str, ...]) -> Space:
+        own, shape = columns[keys], stored.actions[keys] or (1,)
+        low, high = seen.low[own], seen.high[own]
+        is_whole = len(own) == 1 and not seen.first_fraction(own)
+        if is_whole and low[0] >= 0 and high[0] < _MAX_DISCRETE_ACTIONS:
+            return gym_spaces.Discrete(int(high[0]) + 1)
+        if actions_are_normalized:
+            return gym_spaces.Box(-1, 1, shape)
+        margin = low == high if bounds_actions else np.inf
+        low, high = (b.astype(np.float32).reshape(shape) for b in (low - margin, high + margin))
+        return gym_spaces.Box(low, high)
+
+    return _nested(list(stored.observations), observations), _nested(list(stored.actions), actions)
 
 
-def _observation_space(shapes: dict[tuple[str, ...], tuple[int, ...]], are_pixels: bool) -> Space:
-    if () in shapes and are_pixels:
-        return gym_spaces.Box(0, 255, shapes[()], np.uint8)
-    if () in shapes:
-        return gym_spaces.Box(-np.inf, np.inf, shapes[()] or (1,))
-    parts: dict[str, Any] = {}
-    for keys, shape in shapes.items():
-        parts.setdefault(keys[0], {})[keys[1:]] = shape
-    return gym_spaces.Dict([(key, _observation_space(parts[key], are_pixels)) for key in parts])
-
-
-def _action_space(summary: Summary, are_normalized: bool) -> Space:
-    seen = summary.action_extremes
-    shape = summary.layout.action or (1,)
-    is_whole = seen.fraction_at == [None]
-    if is_whole and seen.low[0] >= 0 and seen.high[0] < _MAX_DISCRETE_ACTIONS:
-        return gym_spaces.Discrete(int(seen.high[0]) + 1)
-    if are_normalized:
-        return gym_spaces.Box(-1, 1, shape)
-    margin = seen.low == seen.high
-    low = (seen.low - margin).astype(np.float32).reshape(shape)
-    high = (seen.high + margin).astype(np.float32).reshape(shape)
-    return gym_spaces.Box(low, high)
+def _nested(
+    places: list[tuple[str, ...]], leaf: Callable[[tuple[str, ...]], Space], depth: int = 0
+) -> Space:
+    """Arrange the spaces at these key paths in Dicts."""
+    if ended := [keys for keys in places if len(keys) == depth]:
+        return leaf(ended[0])
+    groups: dict[str, list[tuple[str, ...]]] = {}
+    for keys in places:
+        groups.setdefault(keys[depth], []).append(keys)
+    return gym_spaces.Dict([(key, _nested(own, leaf, depth + 1)) for key, own in groups.items()])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,8 +142,8 @@ class ObservationConverter:
     def _shape_error(self) -> InputError:
         return InputError(
             f"{self._summary.first_place}: an observation of shape "
-            f"{self._summary.layout.describe_observations()} does not fit the observation space "
-            f"{layout(self._space)}."
+            f"{describe_shapes(self._summary.layout.observations)} does not fit the observation "
+            f"space {layout(self._space)}."
         )
 
 
@@ -145,41 +158,80 @@ class ActionConverter:
         clip: bool,
         notify: Callable[[str], None],
     ) -> None:
-        space, seen = coding.space, summary.action_extremes
-        self._coding = coding
-        self._are_normalized = are_normalized and not coding.is_discrete
-        columns = np.arange(math.prod(summary.layout.action))
-        if len(columns) != math.prod(space.shape or ()):
-            raise InputError(
-                f"{summary.first_place}: an action of shape {summary.layout.action} does not fit "
-                f"the action space {space}."
-            )
-        if coding.is_discrete:
-            _require_whole(seen, columns, coding.low, coding.high, "action", space)
-            return
-        bounds = (coding.low, coding.high)
-        if are_normalized:
-            bounds = (coding.to_unit(coding.low), coding.to_unit(coding.high))
-        if not clip and (found := seen.outside(columns, *_widened(*bounds))):
-            limits = "[-1, 1], as `actions_in_input_normalized` has it" if are_normalized else space
-            hint = " What RLlib records also needs `actions_in_input_normalized`."
-            raise InputError(
-                f"{found[0]}: the action holds {found[1]:g}, outside of {limits}. If the env "
-                f"clipped such actions, set `clip_actions`.{'' if are_normalized else hint}"
-            )
-        is_within_unit = seen.low.min() >= -1 and seen.high.max() <= 1
-        is_scaled = np.abs(coding.from_unit(np.array([[-1], [1]]))).max() > 1
-        is_stated = summary.spaces and spaces.build(summary.spaces[1]) == space
+        seen, self._coding = summary.action_extremes, coding
+        self._columns = _action_columns(summary, coding.space, notify)
+        self._is_normalized = np.zeros(len(self._columns), bool)
+        bounds = np.array([coding.low, coding.high])
+        for part in coding.parts:
+            name, space = ".".join(map(str, ("action", *part.place))), part.space
+            columns, (low, high) = self._columns[part.columns], bounds[:, part.columns]
+            if not isinstance(space, gym_spaces.Box):
+                _require_whole(seen, columns, low, high, name, space)
+                continue
+            if are_normalized:  # for a Box of integers, RLlib then stores indices from 0
+                self._is_normalized[part.columns] = True
+                low, high = coding.to_unit(bounds)[:, part.columns]
+            if not part.is_continuous:
+                low, high = (low - np.inf, high + np.inf) if clip else (low, high)
+                _require_whole(seen, columns, low, high, name, space)
+            elif not clip and (found := seen.outside(columns, *_widened(low, high))):
+                unit = "[-1, 1], as `actions_in_input_normalized` has it"
+                hint = " What RLlib records also needs `actions_in_input_normalized`."
+                raise InputError(
+                    f"{found[0]}: the {name} holds {found[1]:g}, outside of "
+                    f"{unit if are_normalized else space}. If the env clipped such actions, set "
+                    f"`clip_actions`.{'' if are_normalized else hint}"
+                )
+        real = self._columns[coding.is_real]
+        is_within_unit = (seen.low[real] >= -1).all() and (seen.high[real] <= 1).all()
+        is_scaled = (np.abs(coding.from_unit(np.array([[-1], [1]])))[:, coding.is_real] > 1).any()
+        is_stated = summary.spaces and spaces.build(summary.spaces[1]) == coding.space
         if is_within_unit and is_scaled and not (are_normalized or is_stated):
             notify(
-                f"All actions are in [-1, 1], and the action space is {space}. If they were stored "
-                "scaled to that range, set `actions_in_input_normalized`."
+                f"All {'' if coding.is_continuous else 'continuous '}actions are in [-1, 1], and "
+                f"the action space is {coding.space}. If they were stored scaled to that range, "
+                "set `actions_in_input_normalized`."
             )
 
     def __call__(self, stored: Array) -> Array:
-        coding = self._coding
-        actions = coding.from_unit(stored) if self._are_normalized else stored
+        coding, actions = self._coding, stored.take(self._columns, 1)
+        if self._is_normalized.any():
+            actions = np.where(self._is_normalized, coding.from_unit(actions), actions)
         return coding.encode(actions[:, 0] if coding.is_discrete else actions)
+
+
+def _action_columns(summary: Summary, space: Space, notify: Callable[[str], None]) -> Array:
+    """Return the stored column of each entry of a flat action. Parts are matched by their keys."""
+    stored = _column_indices(summary.layout.sizes()[1])
+    unused = {".".join(keys): columns for keys, columns in stored.items()}
+    error = InputError(
+        f"{summary.first_place}: an action of shape {describe_shapes(summary.layout.actions)} "
+        f"does not fit the action space {space}."
+    )
+
+    def find(part: Any, name: str) -> Array:
+        if name in unused:
+            found = [unused.pop(name)]
+            if isinstance(part, gym_spaces.Dict) and list(part) != sorted(part):
+                notify(
+                    f"The parts of the action have no names in the data, and are read in the order "
+                    f"{', '.join(map(str, part))}. RLlib records them in alphabetical order."
+                )
+        elif is_nested(part):
+            keys = part if isinstance(part, gym_spaces.Dict) else range(len(part))
+            found = [find(part[key], f"{name}.{key}" if name else str(key)) for key in keys]
+        else:  # one column for each number, as in `amounts.0` or `amounts_0`
+            pattern = rf"{re.escape(name)}[._](\d+)" if name else r"(\d+)"
+            numbered = {int(m[1]): key for key in unused if (m := re.fullmatch(pattern, key))}
+            found = [unused.pop(numbered[number]) for number in sorted(numbered)]
+        if sum(map(len, found)) != sum(math.prod(s.shape or ()) for s in leaves(part).values()):
+            raise error
+        return np.concatenate(found)
+
+    columns = find(space, "")
+    if unused:
+        raise error
+    return columns
 
 
 def _require_whole(

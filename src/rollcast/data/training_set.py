@@ -13,6 +13,7 @@ from rollcast.data.space_fit import ActionConverter, ObservationConverter, infer
 from rollcast.errors import InputError, notices
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.actions import ActionCoding
+from rollcast.preprocessing.observations import KeyPath, leaves
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import layout
 from rollcast.settings.sections import LearnerSettings, OfflineDataSettings
@@ -42,9 +43,11 @@ class TrainingSet:
         self._actions = ActionConverter(
             summary, coding, are_normalized, settings.clip_actions, notify
         )
-        for name in ("actions_in_input_normalized", "clip_actions", "normalize_actions"):
+        has_box = any(isinstance(part.space, gym_spaces.Box) for part in coding.parts)
+        applies = dict.fromkeys(("actions_in_input_normalized", "clip_actions"), has_box)
+        for name, has_effect in (applies | {"normalize_actions": coding.is_real.any()}).items():
             # This is no error, since RLlib's own example files set these for Discrete actions.
-            if coding.is_discrete and name in settings.names() and not settings.is_default(name):
+            if not has_effect and name in settings.names() and not settings.is_default(name):
                 notify(f"`{name}` has no effect on the action space {coding.space}.")
 
         fraction = settings.held_out_fraction
@@ -88,13 +91,18 @@ def training_sets(
 
 
 def choose_spaces(
-    dataset: Dataset, settings: OfflineDataSettings, of_env: Spaces | None
+    dataset: Dataset,
+    settings: OfflineDataSettings,
+    of_env: Spaces | None,
+    bounds_actions: bool = True,
 ) -> dict[str, Spaces]:
     """Return each policy's spaces: the env's, or else the settings', or else the data's."""
     chosen = {}
     for policy_id, episodes in dataset.policies.items():
         summary = episodes.summary
-        pair = list(of_env or infer_spaces(summary, settings.actions_in_input_normalized))
+        pair = list(
+            of_env or infer_spaces(summary, settings.actions_in_input_normalized, bounds_actions)
+        )
         for index, name in enumerate(("observation_space", "action_space")):
             if (stated := getattr(settings, name)) is None:
                 continue
@@ -107,18 +115,26 @@ def choose_spaces(
             pair[index] = space
         # The numbers alone would not show that Discrete(2) actions are not meant for Discrete(3).
         recorded = spaces.build(summary.spaces[1]) if summary.spaces else pair[1]
-        if layout(recorded) != layout(pair[1]):
+        if _layouts(recorded) != _layouts(pair[1]):
             raise InputError(
                 f"{summary.first_place}: the actions are from {recorded}, which does not fit the "
                 f"action space {pair[1]}."
             )
         is_guessed = not (of_env or summary.spaces or settings.action_space)
-        choices = int(pair[1].n) if isinstance(pair[1], gym_spaces.Discrete) else 0
-        if is_guessed and choices > 2:
-            notices.warning(
-                f"The actions are whole numbers from {summary.action_extremes.low[0]:g} to "
-                f"{choices - 1}, so they are taken as the choices of {pair[1]}. If they are "
-                "quantities, state a Box as `action_space`, or name the `env`."
-            )
+        for place, part in leaves(pair[1]).items() if is_guessed else ():
+            if isinstance(part, gym_spaces.Discrete) and (count := int(part.n)) > 2:
+                sizes = summary.layout.sizes()[1]
+                column = sum(list(sizes.values())[: list(sizes).index(place)])
+                notices.warning(
+                    f"The actions{' in `' + '.'.join(place) + '`' if place else ''} are whole "
+                    f"numbers from {summary.action_extremes.low[column]:g} to {count - 1}, so "
+                    f"they are taken as the choices of {part}. If they are quantities, state a Box "
+                    "as `action_space`, or name the `env`."
+                )
         chosen[policy_id] = (pair[0], pair[1])
     return chosen
+
+
+def _layouts(space: Space) -> dict[KeyPath, str]:
+    """Describe each part of a space. The order of a Dict's keys is left out: Minari sorts them."""
+    return {place: layout(part) for place, part in leaves(space).items()}

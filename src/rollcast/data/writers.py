@@ -20,7 +20,7 @@ from rollcast.storage.locations import is_url
 class Recording(NamedTuple):
     observations: Any
     """An array, or a dict or tuple of them, with one row more than there are steps."""
-    actions: Array
+    actions: Any
     rewards: Array
     is_terminated: bool
 

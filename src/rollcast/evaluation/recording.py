@@ -29,7 +29,7 @@ def record(
         if rng.random() < random_actions:
             action = env_episode.random_action(rng)
         actions.append(action)
-        env_episode.step(copy.copy(action))  # an env may write to it, and reuse its observation
+        env_episode.step(copy.deepcopy(action))  # an env may write to it, and reuse its observation
         observations.append(copy.deepcopy(env_episode.observation))
         rewards.append(env_episode.reward)
     env_episode.features()  # checks the last observation
@@ -38,4 +38,4 @@ def record(
         for space, items in ((env.observation_space, observations), (env.action_space, actions))
     )
     terminated = env_episode.is_terminated
-    return writers.Recording(stacked, np.asarray(taken), np.array(rewards), terminated)
+    return writers.Recording(stacked, taken, np.array(rewards), terminated)

@@ -13,7 +13,7 @@ from rollcast.errors import InputError, NonFiniteError
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.nn.numpy_forward import fastest_act
 from rollcast.preprocessing.action_spaces import is_nested, unflatten_action
-from rollcast.preprocessing.features import VECTOR, Features
+from rollcast.preprocessing.features import VECTOR, Features, index_features
 from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.memory import Memory, State
 from rollcast.preprocessing.observation_reader import ObservationReader
@@ -34,6 +34,13 @@ class ActorStep(NamedTuple):
     def require_finite(self) -> None:
         if not np.isfinite(self.outputs).all():
             raise NonFiniteError("The network's output for this observation is not finite.")
+
+    def only(self, episode: int) -> "ActorStep":
+        """Return one episode's rows, as a batch of one."""
+        rows = slice(episode, episode + 1)
+        return ActorStep._make(
+            index_features(part, rows) if isinstance(part, dict) else part[rows] for part in self
+        )
 
     def action_of(self, episode: int, space: Space) -> Any:
         """Return one episode's action, as `env.step` takes it."""
@@ -86,14 +93,18 @@ class Actor(BatchActor):
         rewards: Array,
         noise: Array | None = None,
         at_random: bool = False,
+        as_if_alone: bool = False,
     ) -> ActorStep:
         """Choose greedy actions, or sample them if there is `noise` from `head.noise`.
 
         `at_random` samples as if the network's outputs were all zero, but still obeys the masks.
+        With `as_if_alone`, a network that runs in NumPy gives each row the bits that it would get
+        in a batch of one. A matrix product over all rows would round differently.
         """
         head, memory = self.head, self.memory
         inputs = memory.add_to_inputs(observations, state, rewards)
-        outputs, hidden = self.forward(self.normalize(inputs))
+        is_split = as_if_alone and len(rewards) > 1 and self.network.trunk.has_numpy_forward
+        outputs, hidden = (self._forward_rows if is_split else self.forward)(self.normalize(inputs))
         if at_random:
             outputs = np.where(outputs <= ILLEGAL, outputs, 0)
         actions = head.mode(outputs) if noise is None else head.sample(outputs, noise)
@@ -103,6 +114,11 @@ class Actor(BatchActor):
             encoded = memory.encode_actions(env_actions, (len(actions),))
             state = memory.next_state(inputs, hidden, encoded, started)
         return ActorStep(env_actions, state, inputs, outputs, actions)
+
+    def _forward_rows(self, inputs: Features) -> tuple[Array, Array | None]:
+        rows = (index_features(inputs, slice(i, i + 1)) for i in range(len(inputs[VECTOR])))
+        outputs, hidden = zip(*map(self.forward, rows), strict=True)
+        return np.concatenate(outputs), None if hidden[0] is None else np.concatenate(hidden)
 
     def set_observation_stats(self, stats: RunningMeanStd) -> None:
         """Set the statistics that `normalize` uses. Acting never changes them."""

@@ -1,10 +1,11 @@
 """A trained policy, usable without Ray: the base class, and the policy of an actor-critic."""
 
 import abc
+import contextlib
 import copy
 import os
-from collections.abc import Mapping, Sized
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Mapping, Sequence, Sized
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from rollcast.nn.inputs import to_inputs
 from rollcast.nn.runtime import CPU
 from rollcast.nn.weights import write_weights
 from rollcast.policy.actor import Actor, ActorStep, BatchActor
-from rollcast.preprocessing.features import MASK, VECTOR
+from rollcast.preprocessing.features import MASK, VECTOR, Features, concat_features, stack_features
 from rollcast.preprocessing.masks import check_mask_argument
 from rollcast.preprocessing.memory import ACTION, STARTED, State
 from rollcast.preprocessing.observations import checked_numbers
@@ -30,6 +31,20 @@ from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import find_policy
 
 _NO_REWARD = np.zeros(1)
+Row = tuple[Features, State, Array]  # one observation, and its state and reward as batches of one
+
+
+class Checkpoint(Protocol):
+    """What is needed of `ray.tune.Checkpoint`, which this module may not import."""
+
+    def as_directory(self) -> contextlib.AbstractContextManager[str]: ...
+
+
+class Result(Protocol):
+    """What is needed of `ray.tune.Result`."""
+
+    @property
+    def checkpoint(self) -> Checkpoint | None: ...
 
 
 class Policy(abc.ABC):
@@ -46,7 +61,7 @@ class Policy(abc.ABC):
     @classmethod
     def load(
         cls,
-        path: str | os.PathLike[str],
+        path: "str | os.PathLike[str] | Checkpoint | Result",
         *,
         seed: int | None = None,
         policy_id: str | None = None,
@@ -55,6 +70,7 @@ class Policy(abc.ABC):
     ) -> "Policy":
         """Open a run (its best trial's best checkpoint), a trial, a checkpoint or a policy folder.
 
+        `path` can also be Tune's `Checkpoint`, or a `Result`, whose last checkpoint is opened.
         `seed` repeats the actions of `explore=True`. Where there are several policies,
         `policy_id` picks one now, so that later calls need not. A policy with a custom encoder
         needs its class as `encoder`, or `allow_code`, which imports the file that it names.
@@ -144,6 +160,52 @@ class Policy(abc.ABC):
         extra = self._extra(actor, step) if full_fetch else {}
         return action, [part[0] for part in step.state.values()], extra
 
+    def compute_actions(
+        self,
+        observations: Sequence[Any] | Array,
+        state: Sequence[list[Array] | None] | None = None,
+        *,
+        prev_action: Sequence[Any] | Array | None = None,
+        prev_reward: Sequence[float | None] | Array | None = None,
+        explore: bool | None = False,
+        full_fetch: bool = False,
+        policy_id: str | None = None,
+        action_mask: Sequence[Any] | Array | None = None,
+    ) -> Any:
+        """Return a list with an action for each observation, as `compute_single_action` would.
+
+        `state`, `prev_action`, `prev_reward` and `action_mask` are lists of what
+        `compute_single_action` takes, with an item for each observation. If there is state, or
+        with `full_fetch`, the result is three lists: `(actions, states, extras)`.
+        """
+        actor, count = self._actor_of(policy_id), _length(observations)
+        if count is None:
+            raise InputError(
+                "`observations` should be a list. For one observation, use `compute_single_action`."
+            )
+        named = {"prev_action": prev_action, "prev_reward": prev_reward, "action_mask": action_mask}
+        columns: list[Any] = []
+        for name, column in {"state": state, "observations": observations, **named}.items():
+            if column is not None and _length(column) != count:
+                raise InputError(f"For {count} observations, `{name}` should be a list of {count}.")
+            columns.append([None] * count if column is None else column)
+        steps = self._steps(actor, list(zip(*columns, strict=True)), explore) if count else []
+        actions = [step.action_of(0, actor.spec.action_space) for step in steps]
+        if not (full_fetch or actor.initial_state(1)):
+            return actions
+        states = [[part[0] for part in step.state.values()] for step in steps]
+        return actions, states, [self._extra(actor, step) if full_fetch else {} for step in steps]
+
+    def _steps(self, actor: Any, rows: list[Any], explore: bool | None) -> list[ActorStep]:
+        """Act on each row: a caller's state, observation, previous action and reward, and mask."""
+
+        def step(state: Any, obs: Any, action: Any, reward: Any, mask: Any) -> ActorStep:
+            return self._step(
+                actor, checked_state(actor, state), obs, action, reward, mask, explore
+            )
+
+        return _for_each(step, rows)
+
     @abc.abstractmethod
     def _step(
         self,
@@ -160,6 +222,71 @@ class Policy(abc.ABC):
     @abc.abstractmethod
     def _extra(self, actor: Any, step: ActorStep) -> dict[str, Any]:
         """Return the third value of `compute_single_action`."""
+
+
+class BatchPolicy(Policy):
+    """A policy whose actor has a `step`, which takes any number of checked rows at once."""
+
+    def _step(
+        self,
+        actor: Any,
+        state: State,
+        observation: Any,
+        prev_action: Any,
+        prev_reward: float | None,
+        action_mask: Any,
+        explore: bool | None,
+    ) -> ActorStep:
+        features, state, reward = self._checked(
+            actor, state, observation, prev_action, prev_reward, action_mask
+        )
+        batch = {key: np.asarray(part)[None] for key, part in features.items()}
+        step = self._act(actor, batch, state, reward, explore)
+        step.require_finite()
+        return step
+
+    def _steps(self, actor: Any, rows: list[Any], explore: bool | None) -> list[ActorStep]:
+        def check(state: Any, *given: Any) -> Row:
+            return self._checked(actor, checked_state(actor, state), *given)
+
+        features, states, rewards = zip(*_for_each(check, rows), strict=True)
+        batch = (stack_features(features), concat_features(states), np.concatenate(rewards))
+        step = self._act(actor, *batch, explore)
+        step.require_finite()
+        return [step.only(index) for index in range(len(rows))]
+
+    @abc.abstractmethod
+    def _checked(
+        self,
+        actor: Any,
+        state: State,
+        observation: Any,
+        prev_action: Any,
+        prev_reward: float | None,
+        action_mask: Any,
+    ) -> Row:
+        """Check and preprocess what a caller passed for one episode."""
+
+    @abc.abstractmethod
+    def _act(
+        self, actor: Any, features: Features, state: State, rewards: Array, explore: bool | None
+    ) -> ActorStep:
+        """Call the actor's `step` on a batch."""
+
+
+def _length(batch: Any) -> int | None:
+    is_list = isinstance(batch, list | tuple) or (isinstance(batch, np.ndarray) and batch.ndim)
+    return len(batch) if is_list else None
+
+
+def _for_each(function: Callable[..., Any], rows: list[Any]) -> list[Any]:
+    results = []
+    for index, row in enumerate(rows):
+        try:
+            results.append(function(*row))
+        except InputError as error:
+            raise InputError(f"At index {index} of the batch: {error}") from None
+    return results
 
 
 class Episode:
@@ -200,6 +327,16 @@ def checked_state(actor: BatchActor, state: Any) -> State:
     return batch
 
 
+def checked_features(actor: Any, observation: Any, action_mask: Any) -> Features:
+    """Preprocess the observation and the mask that a caller passed, with `actor.read`."""
+    check_mask_argument(action_mask, actor.spec.action_mask_source)
+    features: Features = actor.read(observation, action_mask)
+    check_finite_observation(features[VECTOR])
+    if actor.read.masks:
+        actor.read.masks.require_a_legal_action(features[MASK])
+    return features
+
+
 def check_finite_observation(observation: Array) -> None:
     if not np.isfinite(observation).all():
         raise InputError("The observation holds a NaN or an infinity.")
@@ -214,7 +351,15 @@ def locate_policy(path: PathOrUrl) -> Location:
     return find_policy(folder)
 
 
-def read_policy(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_policy(path: Any) -> dict[str, Any]:
+    """`path` is what `Policy.load` takes."""
+    if hasattr(path, "checkpoint") and (path := path.checkpoint) is None:
+        raise InputError(
+            "This `Result` has no checkpoint. Give the Tuner a `CheckpointConfig` that saves one."
+        )
+    if hasattr(path, "as_directory"):
+        with path.as_directory() as local:  # a temporary copy, if it is in a bucket
+            return read_policy(local)
     folder = locate_policy(path)
     if any(folder.path.glob("algorithm_state.*")):
         return registry.describe_stock().read_checkpoint(folder.path)
@@ -236,7 +381,7 @@ def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:
     return description.load_policy(document, rng)  # raises, and says why it cannot act
 
 
-class ActorCriticPolicy(Policy):
+class ActorCriticPolicy(BatchPolicy):
     """Its `extra` holds `action_logp`, `action_prob`, `action_dist_inputs` and `vf_preds`."""
 
     onnx_graph_class = "rollcast.policy.onnx.graphs:ActorCriticGraph"
@@ -252,7 +397,7 @@ class ActorCriticPolicy(Policy):
         write_weights(actor.network, document["weights"])
         return cls(actor, rng)
 
-    def _step(
+    def _checked(
         self,
         actor: Actor,
         state: State,
@@ -260,13 +405,8 @@ class ActorCriticPolicy(Policy):
         prev_action: Any,
         prev_reward: float | None,
         action_mask: Any,
-        explore: bool | None,
-    ) -> ActorStep:
-        check_mask_argument(action_mask, actor.spec.action_mask_source)
-        features = actor.read(observation, action_mask)
-        check_finite_observation(features[VECTOR])
-        if actor.read.masks:
-            actor.read.masks.require_a_legal_action(features[MASK])
+    ) -> Row:
+        features = checked_features(actor, observation, action_mask)
         if state and state[STARTED].item():
             if prev_reward is None and actor.spec.model.lstm_use_prev_reward:
                 raise InputError(
@@ -281,11 +421,13 @@ class ActorCriticPolicy(Policy):
         rewards = _NO_REWARD
         if state and prev_reward is not None:
             rewards = checked_numbers(prev_reward, (), "The reward")[None]
-        batch = {key: np.asarray(part)[None] for key, part in features.items()}
-        noise = actor.head.noise(self._rng, (1,)) if explore else None
-        step = actor.step(batch, state, rewards, noise)
-        step.require_finite()
-        return step
+        return features, state, rewards
+
+    def _act(
+        self, actor: Actor, features: Features, state: State, rewards: Array, explore: bool | None
+    ) -> ActorStep:
+        noise = actor.head.noise(self._rng, rewards.shape) if explore else None
+        return actor.step(features, state, rewards, noise, as_if_alone=True)
 
     @torch.no_grad()
     def _extra(self, actor: Actor, step: ActorStep) -> dict[str, Any]:

@@ -12,7 +12,18 @@ from rollcast.preprocessing.images import ImageReader, is_image
 from rollcast.preprocessing.masks import MASK_KEY, MaskReader
 from rollcast.preprocessing.observations import KeyPath, flattener, leaves, part_at
 from rollcast.preprocessing.spaces import Space
-from rollcast.preprocessing.spec import PolicySpec
+from rollcast.preprocessing.spec import NetworkSpec, PolicySpec
+from rollcast.settings.sampling import SamplingSettings
+from rollcast.settings.sections import MaskSource
+
+
+class FlatSpec(PolicySpec):
+    """The spec of a policy with masks that takes its whole observation as one vector."""
+
+    @classmethod
+    def with_masks(cls, spec: NetworkSpec, source: MaskSource) -> PolicySpec:
+        defaults = SamplingSettings.model_construct()
+        return cls.of(defaults, spec.observation_space, spec.action_space, source)
 
 
 class ObservationReader:
@@ -20,8 +31,9 @@ class ObservationReader:
         """`origin` goes into messages, like " from `CartPole-v1`"."""
         self._spec = spec
         name = f"observation{origin}"
-        parts = leaves(spec.observation_space)
-        taken: list[KeyPath] = [(MASK_KEY,)] if spec.action_mask_source == "observation" else []
+        parts = {} if isinstance(spec, FlatSpec) else leaves(spec.observation_space)
+        has_mask = parts and spec.action_mask_source == "observation"
+        taken: list[KeyPath] = [(MASK_KEY,)] if has_mask else []
         graphs = [place for place, part in parts.items() if isinstance(part, spaces.Graph)]
         indices: dict[Any, Space] = {}
         for graph in filter(None, graphs):
@@ -44,7 +56,8 @@ class ObservationReader:
                 key = f"image_{len(self.images)}"
                 self.images[key] = ImageReader(part, part_name, spec.grayscale, spec.resize)
                 self.places[key] = place
-        self.flatten = flattener(spec.observation_space, name, {*taken, *self.places.values()})
+        self.unflattened = {*taken, *self.places.values()}
+        self.flatten = flattener(spec.observation_space, name, self.unflattened)
         self.pointers = sum(graph.pointers for graph in self.graphs.values())
         self._check_pointers()
         self.masks = None

@@ -19,6 +19,7 @@ from rollcast.settings.base import Number, Settings
 from rollcast.storage import trees
 
 LARGEST_BATCH = 1024
+_ROWS_AT_ONCE = 64  # between these, other requests get their turn
 _PER_STEP = ("state", "reward", "target_return", "prev_action", "action_mask")
 
 
@@ -113,17 +114,42 @@ class ActHandler:
                 columns[name] = value
             elif value is not None and (name != "target_return" or isinstance(value, list)):
                 raise InputError(f"For {count} observations, `{name}` should be a list of {count}.")
-        for index in range(count):
+        rows = [body | {name: each[i] for name, each in columns.items()} for i in range(count)]
+        size = _ROWS_AT_ONCE if self._policy.acts_in_batches else 1
+        for start in range(0, count, size):
+            part = rows[start : start + size]
             try:
-                yield self.answer(body | {name: column[index] for name, column in columns.items()})
-            except InputError as error:
-                raise InputError(f"At index {index} of the batch: {error}") from None
+                answers = self._answer_together(part)
+            except (InputError, NonFiniteError):  # singly, the error names its row
+                answers = [self._answer_row(row, index) for index, row in enumerate(part, start)]
+            yield from answers
+
+    def _answer_together(self, bodies: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        steps = list(map(_parsed, bodies))
+        policy = self._policy.only(steps[0].policy_id)
+        codec = self._codecs.get(policy.policy_ids[0])
+        states, targets = zip(*(self._state_of(step, policy, codec) for step in steps), strict=True)
+        with np.errstate(all="ignore"):
+            result = policy.compute_actions(
+                [step.observation for step in steps],
+                states,
+                prev_action=[step.prev_action for step in steps],
+                prev_reward=[step.reward for step in steps],
+                explore=steps[0].explore,
+                action_mask=[step.action_mask for step in steps],
+            )
+        actions = result[0] if codec else result
+        texts = map(codec.encode, result[1], targets) if codec else [None] * len(steps)
+        return [{"action": _as_json(a), "state": t} for a, t in zip(actions, texts, strict=True)]
+
+    def _answer_row(self, body: dict[str, Any], index: int) -> dict[str, Any]:
+        try:
+            return self.answer(body)
+        except InputError as error:
+            raise InputError(f"At index {index} of the batch: {error}") from None
 
     def answer(self, body: dict[str, Any]) -> dict[str, Any]:
-        if unknown := body.keys() - _FIELDS:
-            hint = suggestion(min(unknown), _FIELDS) or f" Choose from: {', '.join(_FIELDS)}."
-            raise InputError(f"{min(unknown)!r} is not a field of a request.{hint}")
-        step = Step.parse(body)
+        step = _parsed(body)
         policy = self._policy.only(step.policy_id)
         codec = self._codecs.get(policy.policy_ids[0])
         state, target = self._state_of(step, policy, codec)
@@ -151,6 +177,13 @@ class ActHandler:
         if step.target_return not in (None, target):
             raise InputError("`target_return` cannot change in the middle of an episode.")
         return state, target
+
+
+def _parsed(body: dict[str, Any]) -> Step:
+    if unknown := body.keys() - _FIELDS:
+        hint = suggestion(min(unknown), _FIELDS) or f" Choose from: {', '.join(_FIELDS)}."
+        raise InputError(f"{min(unknown)!r} is not a field of a request.{hint}")
+    return Step.parse(body)
 
 
 def _as_json(action: Any) -> Any:

@@ -40,7 +40,7 @@ def read(file: File) -> Iterator[Chunk]:
                 name: Column(name, cells, locate, file.max_unpacked_bytes)
                 for name, cells in episode.items()
             }
-            rewards, actions = columns["rewards"].scalars(), columns["actions"].numbers()
+            rewards, actions = columns["rewards"].scalars(), columns["actions"].action_leaves()
             leaves = columns["observations"].leaves()
             observations = {
                 keys: leaves[keys] for part in parts for keys in leaves if keys[: len(part)] == part
@@ -49,7 +49,9 @@ def read(file: File) -> Iterator[Chunk]:
             steps += len(rewards)
             yield Chunk(
                 locate,
-                without_last_observation(place, observations, actions, rewards, terminated),
+                without_last_observation(
+                    place, observations, *actions.values(), rewards, terminated
+                ),
                 actions,
                 rewards,
                 ends=np.arange(len(rewards)) == len(rewards) - 1,

@@ -30,17 +30,19 @@ def _chunk(state: dict[str, Any], place: str, file: File) -> Chunk:
 
     def column(name: str) -> Column:
         # The first `lookback` steps repeat the end of the episode's previous chunk.
-        cells = _after(state[name]["data"], state[name]["lookback"])
+        cells = _after(state[name]["data"], state[name]["lookback"], state[name].get("finalized"))
         return Column(name, cells, locate, file.max_unpacked_bytes)
 
-    rewards, actions = column("rewards").scalars(), column("actions").numbers()
+    rewards, actions = column("rewards").scalars(), column("actions").action_leaves()
     steps = len(rewards)
     if steps != (stated := state["t"] - state["t_started"]):
         raise InputError(f"{place} says that it has {stated:,} steps, but it holds {steps:,}.")
     is_last = np.arange(steps) == steps - 1
     return Chunk(
         locate,
-        without_last_observation(place, column("observations").leaves(), actions, rewards),
+        without_last_observation(
+            place, column("observations").leaves(), *actions.values(), rewards
+        ),
         actions,
         rewards,
         ends=is_last & bool(state["is_terminated"] or state["is_truncated"]),
@@ -51,7 +53,10 @@ def _chunk(state: dict[str, Any], place: str, file: File) -> Chunk:
     )
 
 
-def _after(data: Any, start: int) -> Any:
+def _after(data: Any, start: int, is_arrays: bool) -> Any:
+    """`data` is a list of steps, or if `is_arrays`, an array for each part of the space."""
     if isinstance(data, dict):
-        return {key: _after(part, start) for key, part in data.items()}
+        return {key: _after(part, start, is_arrays) for key, part in data.items()}
+    if is_arrays and isinstance(data, list):  # msgpack has no tuples
+        return tuple(_after(part, start, is_arrays) for part in data)
     return data[start:]

@@ -146,7 +146,9 @@ class Probes:
     def _part(
         self, space: Space, place: KeyPath, features: Iterator[float], is_typical: bool
     ) -> Any:
-        if place == (MASK_KEY,) and any(p[:1] == place for p in self._graph.unflattened if p):
+        if place == (MASK_KEY,) and self._graph.mask_inputs not in ([], [MASK_KEY]):
+            if place not in self._graph.unflattened:
+                np.fromiter(features, float, gym_spaces.flatdim(space))  # skips the mask's own
             places = self._graph.mask_places
             in_order = np.argsort(places)[(places < 0).sum() :]
             return unflatten_action(space, self.mask()[in_order])

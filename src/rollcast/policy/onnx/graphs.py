@@ -3,7 +3,6 @@
 import abc
 import itertools
 import math
-from collections.abc import Collection
 from typing import Any, cast
 
 import numpy as np
@@ -12,14 +11,15 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rollcast.errors import InputError
-from rollcast.policy.actor import Actor
+from rollcast.policy.actor import Actor, BatchActor
 from rollcast.preprocessing.action_spaces import action_parts, nest
 from rollcast.preprocessing.features import MASK, VECTOR
-from rollcast.preprocessing.masks import MASK_KEY
+from rollcast.preprocessing.masks import MASK_KEY, MaskReader
 from rollcast.preprocessing.memory import ACTION
+from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.observations import KeyPath, leaves
 from rollcast.preprocessing.spaces import Array
-from rollcast.preprocessing.spec import NetworkSpec
+from rollcast.preprocessing.spec import PolicySpec
 
 Signature = dict[str, tuple[tuple[int, ...], Any]]  # each input's shape after the batch, and type
 
@@ -33,16 +33,16 @@ class PolicyGraph(nn.Module, abc.ABC):
     """Takes the tensors of `inputs` in order. Returns the action's parts, then the next state's."""
 
     statistics: tuple[Array, Array]  # the mean and deviation of the flat features in training
-    mask_places: Array  # where in the mask inputs each choice is, or -1 if it has no mask
     context_length = 0  # the number of past steps that its state can hold
 
-    def __init__(
-        self, spec: NetworkSpec, others: Signature, images: Collection[KeyPath] = ()
-    ) -> None:
+    def __init__(self, actor: BatchActor, others: Signature) -> None:
         super().__init__()
+        spec = actor.spec
         self._leaves = leaves(spec.observation_space)
         self._action_parts = action_parts(spec.action_space)
-        self.unflattened = set(images)
+        read = actor.reader_spec and ObservationReader(actor.reader_spec)
+        images = set(read.places.values()) if read else set()
+        self.unflattened = set(read.unflattened) if read else set()
         self.inputs: Signature = {}
         for place, leaf in self._leaves.items():
             kind: Any = np.float32 if isinstance(leaf, spaces.Box) else np.int64
@@ -50,19 +50,44 @@ class PolicyGraph(nn.Module, abc.ABC):
         self.inputs |= others
         self.outputs = [name_of(part.place, "action") for part in self._action_parts]
         self.outputs += [f"next_{name}" for name in others if name.startswith("state.")]
+        self.mask_inputs: list[str] = []
+        if actor.reader_spec and read and read.masks:
+            self._add_mask(read.masks, actor.reader_spec)
+
+    def _add_mask(self, masks: MaskReader, spec: PolicySpec) -> None:
+        self.mask_places = np.arange(masks.size)
+        """Where each choice is in the mask's inputs, side by side, or -1 if it has no mask."""
+        if spec.action_mask_source == "observation":
+            space, numbers = cast(Any, spec.observation_space)[MASK_KEY], itertools.count()
+            shapes = {place: leaf.shape or () for place, leaf in leaves(space).items()}
+            numbered = [np.fromiter(numbers, int, math.prod(s)).reshape(s) for s in shapes.values()]
+            self.mask_places = masks.concatenated(nest(space, numbered), unmasked=-1)
+            self.mask_inputs = [name_of((MASK_KEY, *place)) for place in shapes]
+        else:
+            self.mask_inputs = [MASK_KEY]
+            self.inputs[MASK_KEY] = ((masks.size,), np.int64)
+        self._mask_index = np.full(masks.width, -1)
+        self._mask_index[masks.logits] = self.mask_places
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         by_name = dict(zip(self.inputs, tensors, strict=True))
+        if self.mask_inputs:
+            mask = torch.cat([by_name[name].flatten(1) for name in self.mask_inputs], 1)
+            index = torch.tensor(self._mask_index)
+            by_name[MASK] = (mask.index_select(1, index.clamp(0)) > 0) | (index < 0)
         flat = [
-            _flattened(by_name.pop(name_of(place)), leaf)
+            _flattened(by_name[name_of(place)], leaf)
             for place, leaf in self._leaves.items()
-            if place not in self.unflattened
+            if place[:1] not in self.unflattened and place not in self.unflattened
         ]
         return self.act(torch.cat(flat, 1) if flat else None, by_name)
 
     @abc.abstractmethod
     def act(self, obs: Any, others: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        """Choose the action. `obs` is the flattened part of the observation, or None."""
+        """Choose the action. `obs` is the flattened part of the observation, or None.
+
+        `others` has the inputs by name, and with masks also `MASK`: which outputs are legal.
+        """
 
     def split_action(self, action: Tensor) -> list[Tensor]:
         """Give each part of a flat action its shape, as float32 or int64."""
@@ -99,32 +124,10 @@ class ActorCriticGraph(PolicyGraph):
         }
         if spec.model.lstm_use_prev_reward:
             others["reward"] = ((), np.float32)
-        self._mask = name_of((MASK_KEY,)) if spec.action_mask_source == "observation" else MASK_KEY
-        if read.masks and self._mask == MASK_KEY:
-            others[MASK_KEY] = ((read.masks.size,), np.int64)
-        super().__init__(spec, others, read.places.values())
-        if self._mask != MASK_KEY:
-            self.unflattened |= {place for place in self._leaves if place[0] == MASK_KEY}
-        if read.masks:
-            self.mask_places = self._places_in_mask_inputs(actor)
-            self._mask_index = np.full(read.masks.width, -1)
-            self._mask_index[read.masks.logits] = self.mask_places
+        super().__init__(actor, others)
         self.network, self._actor = actor.network, actor
         newest = slice(len(actor.normalizer[0]) - read.flatten.size, None)
         self.statistics = (actor.normalizer[0][newest], actor.normalizer[1][newest])
-
-    def _places_in_mask_inputs(self, actor: Actor) -> Array:
-        """Find each value of a whole mask in the mask's inputs, side by side, or give it -1."""
-        masks, space = actor.read.masks, cast(Any, actor.spec.observation_space)
-        assert masks
-        if self._mask == MASK_KEY:
-            return np.arange(masks.size)
-        numbers = itertools.count()
-        numbered = [
-            np.fromiter(numbers, int, math.prod(leaf.shape or ())).reshape(leaf.shape or ())
-            for leaf in leaves(space[MASK_KEY]).values()
-        ]
-        return masks.concatenated(nest(space[MASK_KEY], numbered), unmasked=-1)
 
     def act(self, obs: Any, others: dict[str, Tensor]) -> tuple[Tensor, ...]:
         actor, memory = self._actor, self._actor.memory
@@ -133,11 +136,7 @@ class ActorCriticGraph(PolicyGraph):
             frames = others[name_of(actor.read.places[key])].float()
             features[key] = image.downscale(image.channels_last(frames, torch), torch)
         if actor.read.masks:
-            parts = [
-                part.flatten(1) for name, part in others.items() if name.startswith(self._mask)
-            ]
-            index = torch.tensor(self._mask_index)
-            features[MASK] = (torch.cat(parts, 1).index_select(1, index.clamp(0)) > 0) | (index < 0)
+            features[MASK] = others[MASK]
         state = {key: others[f"state.{key}"] for key in memory.layout}
         inputs = memory.add_to_inputs(features, state, others.get("reward"), torch)
         normalized = inputs
