@@ -28,7 +28,7 @@ def episode_keys(env: EnvironmentSettings) -> list[str]:
 
 def info_in(row: dict[str, Any]) -> dict[str, float | None]:
     """The `info_metrics` in a row of a history, by name: evaluation's, or else training's."""
-    found = {}
+    found: dict[str, float | None] = {}
     for prefix in (TRAINING_INFO, EVALUATION_INFO):
         found |= {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
     return found

@@ -151,7 +151,9 @@ def test_a_sweep_ranks_by_a_sum_and_every_command_shows_it(meter, study_of, cli,
     config["env_config"] = {"price": {"grid_search": [5, 3]}}
     study = study_of(env=meter, config=config, sweep={"metric": "cost", "mode": "min"})
     direct(study, run := tmp_path / "run")
-    ranked = json.loads(cli("inspect", run, "--json").out)["ranking"]["settings"]
+    inspected = json.loads(cli("inspect", run, "--json").out)
+    assert inspected["experiment"]["config"]["info_metrics"] == {"cost": "sum", "level": "mean"}
+    ranked = inspected["ranking"]["settings"]
     assert [(each["score"], each["info"]["level"]) for each in ranked] == [(45, 9), (75, 15)]
 
     def words(*arguments):

@@ -58,7 +58,7 @@ class FunctionPolicy(Policy):
     ) -> Episode:
         return _FunctionEpisode(self.only(policy_id), target_return)
 
-    def _step(self, *_: Any) -> Any:  # type: ignore[override]
+    def _step(self, *_: Any) -> Any:
         raise NotImplementedError
 
     _extra = _step  # type: ignore[assignment]

@@ -6,7 +6,7 @@ episode's last step: `["cost/sum", "success"]`. A wrapper adds the keys that hav
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, PlainSerializer, TypeAdapter
+from pydantic import BeforeValidator, TypeAdapter
 
 from rollcast.settings.base import Items
 from rollcast.settings.tasks import Name
@@ -26,13 +26,13 @@ def reductions_in(keys: list[str]) -> dict[str, Any]:
 
 def _keys(written: object) -> list[str]:
     if isinstance(written, list) and all(isinstance(key, str) for key in written):
-        written = _written(written)  # it may come from other settings, which hold keys
+        written = as_written(written)  # it may come from other settings, which hold keys
     if isinstance(written, dict):
         return [key_of(*pair) for pair in _AS_MAPPING.validate_python(written).items()]
     return _AS_LIST.validate_python(written)
 
 
-def _written(keys: list[str]) -> Any:
+def as_written(keys: list[str]) -> Any:
     """Keep a list where one will do: checkpoints' scores compare by a hash of what is stored."""
     return reductions_in(keys) if any("/" in key for key in keys) else keys
 
@@ -40,5 +40,4 @@ def _written(keys: list[str]) -> Any:
 InfoMetrics = Annotated[
     list[str],
     BeforeValidator(_keys, json_schema_input_type=list[Name] | dict[Name, Reduction]),
-    PlainSerializer(_written),
 ]

@@ -3,7 +3,7 @@
 import enum
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
 from rollcast.settings import spellings
 from rollcast.settings.base import (
@@ -18,7 +18,7 @@ from rollcast.settings.base import (
     Settings,
 )
 from rollcast.settings.data import DataSettings
-from rollcast.settings.info_metrics import InfoMetrics, Reduction, reductions_in
+from rollcast.settings.info_metrics import InfoMetrics, Reduction, as_written, reductions_in
 from rollcast.settings.model import ModelSettings
 from rollcast.settings.tasks import TaskMixSettings, Tasks, names_of
 
@@ -59,6 +59,10 @@ class EnvironmentSettings(Settings):
     info_metrics: InfoMetrics = Field(default_factory=list)
     """Numbers in `info` to report, each as its `sum`, `mean`, `min`, `max` or `last` value in an
     episode: `{cost: sum, level: mean}`. A list of keys means `last`."""
+
+    @field_serializer("info_metrics")
+    def _info_metrics_as_written(self, keys: list[str]) -> Any:
+        return as_written(keys)
 
     @property
     def info_reductions(self) -> dict[str, Reduction]:
