@@ -13,6 +13,7 @@ import pytest
 
 from fixtures import freeze
 from helpers import assert_same_run, files_of, latest_weights, same_weights
+from rollcast.data import sources
 from rollcast.errors import GaveUp, InputError
 from rollcast.experiment.resume import resumed_spec
 from rollcast.experiment.trial import Trial
@@ -187,6 +188,20 @@ def test_training_rides_out_every_kind_of_outage(relay, url, study_of, tmp_path)
         assert direct(study, url).trials["00000"].status == "TERMINATED"
     direct(study, tmp_path / "whole")
     assert same_weights(latest_weights(url), latest_weights(tmp_path / "whole"))
+
+
+def test_a_trial_waits_for_its_datasets_bucket(relay, s3, url, tmp_path, monkeypatch):
+    s3.put_object(Bucket="bucket", Key=f"{url.rpartition('/')[2]}/a.csv", Body=b"x")
+    faults = itertools.cycle(["drop"] * 3 + [None] * 5)  # more in a row than pyarrow tries
+    relay.fault = lambda request: next(faults)
+    with pytest.raises(InputError, match="Cannot read"):
+        sources.find([url], print)
+
+    monkeypatch.setenv("RAY_JOB_ID", "01000000")  # as in every Ray worker
+    faults = itertools.cycle(["drop"] * 3 + [None] * 5)
+    (source,) = sources.find([url], print)
+    with source.local(tmp_path) as copy:
+        assert copy.read_bytes() == b"x"
 
 
 def test_a_long_outage_is_a_failure_and_is_waited_for_once(relay, url, monkeypatch):

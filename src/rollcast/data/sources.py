@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import fnmatch
+import functools
 import glob
+import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +18,7 @@ from rollcast.settings import shipped
 from rollcast.settings.data import is_url
 from rollcast.storage import filesystems
 from rollcast.storage.locations import SCHEMES
+from rollcast.storage.retries import Retries
 
 Tell = Callable[[str], None]  # takes a notice
 
@@ -39,14 +42,17 @@ class Source:
             yield Path(self.name)
             return
         with tempfile.TemporaryDirectory(dir=scratch) as folder, _reading(self.name):
-            filesystem, path, _ = _filesystem(self.name)
             copy = Path(folder, "content")
-            for info in _files_under(filesystem, path):
-                target = copy / PurePosixPath(info.path).relative_to(path)
-                if ".." not in target.parts:
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    fs.copy_files(info.path, str(target), source_filesystem=filesystem)
+            Retries().call(lambda: self._download(copy), self.name)
             yield copy
+
+    def _download(self, copy: Path) -> None:
+        filesystem, path, _ = _filesystem(self.name)
+        for info in _files_under(filesystem, path):
+            target = copy / PurePosixPath(info.path).relative_to(path)
+            if ".." not in target.parts:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                fs.copy_files(info.path, str(target), source_filesystem=filesystem)
 
 
 def find(paths: Sequence[str], tell: Tell) -> list[Source]:
@@ -55,8 +61,11 @@ def find(paths: Sequence[str], tell: Tell) -> list[Source]:
         raise InputError("There is no dataset. Give `data: {paths: [...]}`, or `data.paths=...`.")
     found: dict[str, Source] = {}
     for path in paths:
+        # The command has listed the dataset before any Ray worker does, so a failure is an outage.
+        waits = is_url(path) and "RAY_JOB_ID" in os.environ
+        expand = functools.partial(_expand, path, tell)
         with _reading(path):
-            sources = _expand(path, tell)
+            sources = Retries().call(expand, path) if waits else expand()
         for source in sources:
             if found.setdefault(source.name, source) is not source:
                 tell(f"{source.name} is named twice, and is read once.")

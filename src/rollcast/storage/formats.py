@@ -87,5 +87,5 @@ UPLOAD = Format("upload", 1, ("env_steps", "status", "mode", "settings"))
 CHECKPOINT = Format(
     "checkpoint", 2, ("algorithm", "progress", "settings", "state"), "state.safetensors"
 )
-POLICY = Format("policy", 1, ("spec", "weights", "trained_with"), "weights.safetensors")
+POLICY = Format("policy", 2, ("spec", "weights", "trained_with"), "weights.safetensors")
 DATA_CACHE = Format("index", 2, ("policies", "formats", "notices"), "index.safetensors")
