@@ -99,6 +99,18 @@ def test_wrappers_and_callers_see_each_steps_own_value(meter):
     assert reported(meter, frame_skip=2, **own)["info"] == {"cost": 15, "twice": 4 + 8 + 10}
 
 
+def test_callbacks_see_each_steps_own_value(meter, build):
+    from ray.rllib.callbacks.callbacks import RLlibCallback
+
+    class Costs(RLlibCallback):
+        def on_episode_end(self, *, episode, **_):
+            seen.append([info["cost"] for info in episode.get_infos()[1:]])
+
+    seen = []
+    result = build(env=meter, info_metrics=ALL, callbacks_class=Costs).train()
+    assert (seen[0], result["env_runners"]["info"]["cost"]) == ([1, 2, 3, 4, 5], 15)
+
+
 def test_a_value_that_a_wrapper_changes_counts_unless_frames_are_skipped(meter):
     assert reported(meter, wrappers=doubled("cost"))["info"]["cost"] == 30
     with pytest.raises(InputError, match="Have it write another key"):
