@@ -16,7 +16,10 @@ EXAMPLE = ROOT / "examples/inventory"
 
 def commands():
     page = (ROOT / "docs/inventory.md").read_text().replace(" examples/", f" {ROOT}/examples/")
-    return [shlex.split(line) for line in re.findall(r"^(?:PYTHONPATH=examples )?rollcast (.*)", page, re.M)]
+    return [
+        shlex.split(line)
+        for line in re.findall(r"^(?:PYTHONPATH=examples )?rollcast (.*)", page, re.M)
+    ]
 
 
 def compared(cli, training, evaluation):
