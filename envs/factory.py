@@ -17,6 +17,7 @@ from rollcast.envs.subprocesses import SubprocessEnvs
 from rollcast.envs.vector import InProcessEnvs, VectorEnv
 from rollcast.envs.wrappers import check_tasks
 from rollcast.errors import InputError
+from rollcast.preprocessing.action_spaces import is_nested
 from rollcast.preprocessing.masks import MASK_KEY, can_be_masked
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import PolicySpec, layout
@@ -32,6 +33,8 @@ def probe(recipe: EnvRecipe, settings: SamplingSettings) -> PolicySpec:
         source = _mask_source(env, recipe.name, settings.action_mask_source)
         spec = PolicySpec.of(settings, env.observation_space, env.action_space, source)
         check_tasks(env)
+    if settings.noop_max and is_nested(spec.action_space):
+        raise InputError(f"`noop_max` has no no-op for the action space {spec.action_space}.")
     if ObservationReader(spec).masks and (settings.noop_max or (settings.frame_skip or 1) > 1):
         raise InputError(
             f"`{'noop_max' if settings.noop_max else 'frame_skip'}` takes steps whose masks the "
@@ -81,7 +84,7 @@ def _mask_source(env: Env, name: str, asked: Literal["auto", MaskSource]) -> Mas
         if found:
             cause += f", but has one in `{found[0]}`"
         if not can_be_masked(env.action_space):
-            cause = f"only Discrete and MultiDiscrete actions have masks, not {env.action_space}"
+            cause = f"only actions with a discrete part have masks, not {env.action_space}"
         raise InputError(f"`action_mask_source` cannot be {asked}: {cause}.")
     return asked
 
@@ -91,6 +94,8 @@ def _why_not_native(recipe: EnvRecipe, spec: PolicySpec) -> str | None:
         return reason
     if (reader := ObservationReader(spec)).masks or reader.graphs:
         return "masks and graphs are read from each env by itself"
+    if is_nested(spec.action_space):
+        return "Dict and Tuple actions go to each env by itself"
     with contextlib.closing(recipe.make_native(1)) as env:
         if env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP) != AutoresetMode.NEXT_STEP:
             return "its native vector env does not reset on the step after an episode ends"

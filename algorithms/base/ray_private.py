@@ -188,3 +188,22 @@ def learner_group(config: Any, learners: Sequence[Any]) -> Any:
     else:
         group._learner, group._workers, group._worker_manager = learners[0], None, None
     return group
+
+
+def env_to_module_builder(config: Any) -> Any:
+    """Return what `env_to_module_connector` was set to, which cannot be read back."""
+    return config._env_to_module_connector
+
+
+def env_to_module_of(runner: Any) -> Any:
+    """Return the connector pipeline of one of RLlib's env runners, or None if it has none."""
+    return getattr(runner, "_env_to_module", None)
+
+
+def freeze_filters(pipeline: Any) -> None:
+    """A MeanStdFilter takes `update_stats` only when it is built, which a user's code does."""
+    from ray.rllib.connectors.env_to_module import MeanStdFilter
+
+    for connector in pipeline.connectors:
+        if isinstance(connector, MeanStdFilter):
+            connector._update_stats = False

@@ -11,6 +11,7 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.utils import force_list
 
+from rollcast.algorithms.base import ray_private
 from rollcast.algorithms.base.placement import Placement
 from rollcast.algorithms.base.workers import ensure_cluster
 from rollcast.algorithms.ppo.settings import PPOSettings
@@ -23,7 +24,8 @@ from rollcast.settings.algorithm import AlgorithmSettings
 _SAME_MEANING = (
     *("gamma", "lambda_", "num_epochs", "train_batch_size_per_learner", "grad_clip"),
     *("vf_loss_coeff", "use_kl_loss", "kl_coeff", "kl_target", "normalize_actions"),
-    "rollout_fragment_length",
+    *("rollout_fragment_length", "batch_mode"),
+    *("evaluation_num_env_runners", "evaluation_parallel_to_training"),
     *("num_env_runners", "num_envs_per_env_runner", "num_cpus_per_env_runner"),
     *("num_gpus_per_env_runner", "sample_timeout_s", "metrics_num_episodes_for_smoothing"),
 )
@@ -55,7 +57,7 @@ def config_of(settings: PPOSettings) -> ppo.PPOConfig:
     values |= settings.rllib_values | {"model_config": _model_config(settings)}
     result: Any = config.configured(ppo.PPOConfig(RLlibPPO), settings, values)
     if settings.normalize_observations:
-        own, clip = result._env_to_module_connector, settings.observation_clip or math.inf
+        own, clip = ray_private.env_to_module_builder(result), settings.observation_clip or math.inf
         result.env_runners(env_to_module_connector=functools.partial(_with_filter, own, clip))
     return result  # type: ignore[no-any-return]
 

@@ -89,14 +89,13 @@ class StockAlgorithm:
         progress.time_s += result["time_this_iter_s"]
         steps = result[metrics.ENV_STEPS] or overrides.get(result, _STEPS_TRAINED) or 0
         progress.env_steps = max(progress.env_steps, int(steps))
-        progress.training_return = _mean_return(result)
-        is_evaluated = self._settings.evaluates
-        scored = result.get("evaluation", {}) if is_evaluated else result
-        interval = self._settings.evaluation_interval
-        if interval and progress.iterations % interval:  # RLlib repeats the last evaluation
-            scored = {}
-            result.pop("evaluation", None)
-        progress.episode_return = _mean_return(scored)
+        if (training_return := _mean_return(result)) is not None:
+            progress.training_return = training_return
+        progress.episode_return = progress.training_return
+        if interval := self._settings.evaluation_interval:
+            if progress.iterations % interval:  # RLlib repeats the last evaluation
+                result.pop("evaluation", None)
+            progress.episode_return = _mean_return(result.get("evaluation", {}))
         counters = {metrics.ENV_STEPS: progress.env_steps, metrics.TIME: progress.time_s}
         return result | counters | {metrics.ITERATION: progress.iterations}
 
@@ -236,15 +235,19 @@ def _set_learning_rates(learner: Any, rates: list[float]) -> None:
 
 def _mean_return(result: dict[str, Any]) -> float | None:
     value: float | None = result.get("env_runners", {}).get("episode_return_mean")
-    return None if value is None or math.isnan(value) else value
+    return value
 
 
 def _numbers_in(result: dict[Any, Any]) -> dict[str, Any]:
-    """Leave out what a history cannot hold, such as the config and videos."""
+    """Leave out what a history cannot hold, such as the config and videos.
+
+    RLlib gives NaN for a mean that has no new values. Without it, the last real one counts.
+    """
     kept: dict[str, Any] = {}
     for key, value in result.items():
         if isinstance(value, dict) and key != "config":
             kept[str(key)] = _numbers_in(value)
         elif isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
-            kept[str(key)] = np.asarray(value).item()
+            if not math.isnan(number := np.asarray(value).item()):
+                kept[str(key)] = number
     return kept

@@ -3,27 +3,24 @@
 from typing import Any
 
 from ray.rllib.callbacks.callbacks import RLlibCallback
-from ray.rllib.connectors.env_to_module import MeanStdFilter
 
-
-def freeze_filters(pipeline: Any) -> None:
-    for connector in pipeline.connectors:
-        if isinstance(connector, MeanStdFilter):
-            connector._update_stats = False
+from rollcast.algorithms.base import ray_private
 
 
 class EvaluateWithTrainingFilters(RLlibCallback):
     """RLlib sends the state to remote evaluation runners only, and lets it adapt there."""
 
     def on_evaluate_start(self, *, algorithm: Any, **_: Any) -> None:
-        trained = getattr(algorithm.env_runner, "_env_to_module", algorithm.env_to_module_connector)
+        trained = algorithm.env_to_module_connector  # only set if there is no local env runner
+        if trained is None:
+            trained = ray_private.env_to_module_of(algorithm.env_runner)
         if trained is None or algorithm.eval_env_runner_group is None:
             return
         state = trained.get_state()
 
         def load(runner: Any) -> None:
-            if (pipeline := getattr(runner, "_env_to_module", None)) is not None:
+            if (pipeline := ray_private.env_to_module_of(runner)) is not None:
                 pipeline.set_state(state)
-                freeze_filters(pipeline)
+                ray_private.freeze_filters(pipeline)
 
         algorithm.eval_env_runner_group.foreach_env_runner(load)

@@ -18,7 +18,6 @@ from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space, norma
 from rollcast import seeding
 from rollcast.algorithms.base import ray_private
 from rollcast.algorithms.stock import checkpoints
-from rollcast.algorithms.stock.filters import freeze_filters
 from rollcast.algorithms.stock.lookback import Lookback, Steps, episode_of
 from rollcast.algorithms.stock.settings import StockSettings
 from rollcast.errors import InputError, NonFiniteError
@@ -54,7 +53,7 @@ class Parts(NamedTuple):
         ):
             if saved:
                 pipeline.restore_from_path(saved / name)
-        freeze_filters(env_to_module)
+        ray_private.freeze_filters(env_to_module)
         spec = NetworkSpec(*pair)
         return cls(module.eval(), env_to_module, module_to_env, spec, config.normalize_actions)
 

@@ -249,3 +249,10 @@ def test_tune_reuses_an_actor(cluster, tmp_path):
     rates = [row["learners"]["default_policy"]["default_optimizer_learning_rate"] for row in rows]
     assert (rates, rows[0]["pid"]) == ([1e-3, 1e-2], rows[1]["pid"])
     assert [row["num_updates_lifetime"] for row in rows] == [8, 8]
+
+
+def test_rllibs_from_checkpoint_names_the_class_to_use(build, tmp_path):
+    algorithm = build()
+    algorithm.save_to_path(tmp_path)
+    with pytest.raises(ValueError, match=r"Rollcast wrote this. Use its PPO\.from_checkpoint"):
+        Algorithm.from_checkpoint(algorithm.save_to_path(tmp_path))

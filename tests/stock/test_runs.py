@@ -13,6 +13,7 @@ from rollcast.experiment import resolve
 from rollcast.serving.handlers import ActHandler, read_servable
 from rollcast.settings import yaml_io
 from rollcast.storage.checkpoints import Checkpoint
+from rollcast.storage.runs import RunFolder
 
 PARTS = Path(rllib_parts.__file__)
 DQN = {"run": f"{PARTS}:SmallDQN", "env": "CartPole-v1", "stop": {"iterations": 2}}
@@ -182,6 +183,23 @@ def test_rllibs_algorithms_train_resume_and_play(cluster, tmp_path, run, env, co
     assert json.loads((out / "trials/00000/upload.json").read_text())["env_steps"] == steps[3]
     played = json.loads(rollcast("evaluate", out, "--allow-code", "--json").stdout)
     assert played["episodes"] == 2
+
+
+@pytest.mark.slow
+def test_pbt_of_a_stock_algorithm_in_a_bucket(cluster, tmp_path):
+    sweep = {"scheduler": "pbt", "num_samples": 2, "interval_steps": 80, "metric": LR}
+    experiment = {"stop": {"env_steps": 160}, "config": {"lr": {"loguniform": [1e-4, 1e-3]}}}
+    url, file = f"s3://bucket/{tmp_path.name}", write(tmp_path, DQN | experiment | {"sweep": sweep})
+    rollcast("train", file, "--out", url, "--address", cluster)
+    rollcast("resume", url, "stop.env_steps=200", "--address", cluster)
+    trials = RunFolder.open(url).trials()
+    assert any(trial.record().exploits for trial in trials)
+    for trial in trials:
+        latest = trial.history.latest()
+        assert latest["num_env_steps_sampled_lifetime"] == 200
+        assert latest["env_runners/episode_return_mean"] > 0
+        assert latest[LR] == pytest.approx(trial.record().config["lr"])
+    assert Policy.load(url, allow_code=True).compute_single_action([0, 0, 0, 0]) in (0, 1)
 
 
 @pytest.mark.slow

@@ -87,8 +87,8 @@ def test_a_checkpoint_costs_the_same_however_long_the_run(relay, s3, url, study_
             saving.append([exchange for exchange in saved if ".stop" not in exchange.path])
             following.append(followed)
     relay.exchanges = []
-    # Six uploads and the deletion of the checkpoint before; and what the driver downloads.
-    for costs, most in ((saving[2:], 14), (following[2:], 8)):
+    # Seven uploads and the deletion of the checkpoint before; and what the driver downloads.
+    for costs, most in ((saving[2:], 16), (following[2:], 8)):
         assert max(map(len, costs)) <= most, costs[-1]
         sizes = [sum(exchange.size for exchange in cost) for cost in costs]
         assert max(sizes) < 1.03 * min(sizes)

@@ -87,7 +87,7 @@ def test_a_caller_gives_a_mask_where_it_is_needed_and_nowhere_else(build, tmp_pa
         ({"frame_skip": 2}, "`frame_skip` takes steps whose masks the policy never sees"),
         ({"noop_max": 2}, "`noop_max` takes steps whose masks"),
         ({"action_mask_source": "method"}, "has no mask there, but has one in `info`"),
-        ({"env": "Pendulum-v1", "action_mask_source": "info"}, "only Discrete and MultiDiscrete"),
+        ({"env": "Pendulum-v1", "action_mask_source": "info"}, "only actions with a discrete"),
     ],
 )
 def test_bad_masks(changes, message):

@@ -218,3 +218,8 @@ def test_evaluation_a_policy_the_server_and_onnx_agree(build, tmp_path, source):
         assert np.concatenate(outputs[:4], axis=None) == pytest.approx(expected, abs=1e-5)
         feeds |= {k.removeprefix("next_"): v for k, v in zip(names[4:], outputs[4:], strict=True)}
         observation, reward, _, _, info = checked_step(env, action, "Orders")
+
+
+def test_no_op_starts_are_refused(build):
+    with pytest.raises(InputError, match="`noop_max` has no no-op"):
+        build(env=ORDERS, noop_max=2)

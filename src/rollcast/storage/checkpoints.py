@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from rollcast.storage.locations import PathOrUrl, locate
 
 POLICY_FOLDER = "policy"
 RLLIB_FOLDER = "rllib"
+# RLlib's `Algorithm.from_checkpoint` reads a version from this file, and its error quotes that.
+_FOR_RLLIB = "rllib_checkpoint.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Checkpoint:
         own = {CHECKPOINT.file, CHECKPOINT.arrays_file, POLICY_FOLDER}
         if folder.path.exists():
             entries = {e.name for e in folder.path.iterdir()} if folder.path.is_dir() else None
-            if entries not in (set(), own, own | {RLLIB_FOLDER}):
+            if entries is None or (entries and entries - {RLLIB_FOLDER, _FOR_RLLIB} != own):
                 raise InputError(
                     f"{folder} holds something other than a checkpoint, which saving would "
                     "replace. Choose a new or empty folder."
@@ -48,6 +51,9 @@ class Checkpoint:
                 write_files(draft / RLLIB_FOLDER, files)
                 hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
                 content["state"] = self.state | {"files": hashes}
+            advice = f"Rollcast wrote this. Use its {self.algorithm}.from_checkpoint"
+            advice = f"RLlib's checkpoint is in the folder {RLLIB_FOLDER}" if files else advice
+            (draft / _FOR_RLLIB).write_text(json.dumps({"checkpoint_version": advice}))
             CHECKPOINT.write(draft, content)
         folder.store.upload(folder.path)
 

@@ -19,6 +19,7 @@ from rollcast.storage.store import Role, Store
 _MARKER = "checkpoint.json"
 _CHECKPOINT = re.compile(r"/trials/\d+/(checkpoints/\d+|inherited)$")
 _LOCAL_ONLY = re.compile(r"(^|/)(\.|wandb/|upload\.json$)")
+_READ_ON_DEMAND = re.compile(r"\.safetensors$|/trials/\d+/(checkpoints/\d+|inherited)/rllib")
 _SETTLED_S = 5.0  # S3's times are in whole seconds, so a file this new may change unnoticed
 
 
@@ -139,7 +140,7 @@ class ObjectStore(Store):
     def _is_needed(self, file: Path) -> bool:
         if ".tfevents." in file.name:
             return self._role == "trial"  # which may have to replace them
-        return file.suffix != ".safetensors"
+        return not _READ_ON_DEMAND.search(str(file))
 
     def _listing(self, path: Path) -> dict[Path, fs.FileInfo]:
         """The file at `path`, or the files below it."""
