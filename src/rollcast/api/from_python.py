@@ -48,6 +48,7 @@ def train(
             values.overrides(overrides),
             None if out is None else os.fspath(out),
             _options(address, cpus, local, progress),
+            values.tune_objects,
         )
         return _conclude(result)
 
@@ -68,6 +69,7 @@ def resume(
             run.path if isinstance(run, Run) else os.fspath(run),
             values.overrides(overrides),
             _options(address, cpus, local, progress),
+            values.tune_objects,
         )
         return _conclude(result)
 

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from rollcast.sweep.launcher import LaunchResult
     from rollcast.sweep.tune_adapters import Observer
 
+# Tune's searcher, scheduler, stopper and callbacks as a caller made them, by their key in `sweep`.
+TuneObjects = dict[str, list[Any]]
+
 
 @dataclasses.dataclass(frozen=True)
 class LaunchOptions:
@@ -51,13 +54,14 @@ def train(
     overrides: "Overrides",
     out: str | None,
     options: LaunchOptions,
+    tune_objects: TuneObjects | None = None,
 ) -> TrainResult:
     """Train a preset, a file or a dict. Nothing is written until the checks pass and Ray is up."""
-    spec, trial_specs, place = _checked(experiment, overrides, out)
+    spec, trial_specs, place = _checked(experiment, overrides, out, tune_objects=tune_objects)
+    new_controller = _controller_class(spec, tune_objects)
     place.check_writable()
 
     from rollcast.storage.runs import RunFolder
-    from rollcast.sweep.controller import SweepController
     from rollcast.tracking.client import WandbLogger
 
     with (
@@ -67,7 +71,7 @@ def train(
         run = RunFolder.create(place, spec.as_yaml(), _this_launch(place, options))
         with run.lock():
             logger.follow(run)
-            controller = SweepController(spec, run)
+            controller = new_controller(spec, run)
             with _display(controller, options) as observer:
                 return TrainResult(str(place), controller, launch(controller, observer))
 
@@ -77,23 +81,29 @@ def dry_run(experiment: str, overrides: "Overrides", out: str | None) -> str:
     from rollcast.tracking.client import uploader_environment
 
     spec, _, _ = _checked(experiment, overrides, out)
+    if spec.sweep.uses_tune_parts:
+        _controller_class(spec, None)
     if spec.wandb:
         uploader_environment(spec.wandb)  # refuses a bad key file
     return spec.as_yaml()
 
 
-def resume(path: str, overrides: "Overrides", options: LaunchOptions) -> TrainResult:
+def resume(
+    path: str,
+    overrides: "Overrides",
+    options: LaunchOptions,
+    tune_objects: TuneObjects | None = None,
+) -> TrainResult:
     """Continue a stopped run, or extend a finished one."""
     from rollcast.storage.runs import RunFolder
 
     with RunFolder.taken_over(path) as run, contextlib.ExitStack() as opened:
         from rollcast.experiment.resume import resumed_spec
         from rollcast.sweep import launcher
-        from rollcast.sweep.controller import SweepController
         from rollcast.tracking.client import WandbLogger
 
-        spec, trial_specs = resumed_spec(run, overrides)
-        controller = SweepController(spec, run)
+        spec, trial_specs = resumed_spec(run, overrides, tune_objects)
+        controller = _controller_class(spec, tune_objects, run)(spec, run)
         has_work = controller.would_train()
         if not has_work and any(keys[0] != "wandb" for keys in overrides):
             raise InputError(
@@ -145,6 +155,20 @@ def resume_job(
     return client, client.resume(job_id, overrides)
 
 
+def _controller_class(
+    spec: "ExperimentSpec", tune_objects: TuneObjects | None, resumed: "RunFolder | None" = None
+) -> Callable[["ExperimentSpec", "RunFolder"], "SweepController"]:
+    """Return what makes the controller. Tune's classes are built, and so checked, now."""
+    from rollcast.sweep.controller import SweepController
+
+    if not spec.sweep.uses_tune_parts:
+        return SweepController
+    from rollcast.sweep.tune_controller import TuneParts, TuneSweepController
+
+    parts = TuneParts.of(spec, tune_objects or {}, resumed)
+    return functools.partial(TuneSweepController, parts=parts)
+
+
 @contextlib.contextmanager
 def _launcher(
     spec: "ExperimentSpec", trial_specs: list["TrialSpec"], options: LaunchOptions, out: str
@@ -180,7 +204,11 @@ def _display(
 
 
 def _checked(
-    experiment: str | dict[str, Any], overrides: "Overrides", out: str | None, is_here: bool = True
+    experiment: str | dict[str, Any],
+    overrides: "Overrides",
+    out: str | None,
+    is_here: bool = True,
+    tune_objects: TuneObjects | None = None,
 ) -> tuple["ExperimentSpec", list["TrialSpec"], "RunFolder"]:
     """Load an experiment and check it before training. `is_here` is false for a Ray job."""
     from rollcast.experiment import presets, resolve
@@ -188,7 +216,7 @@ def _checked(
     from rollcast.storage.runs import RunFolder
 
     source = experiment if isinstance(experiment, dict) else presets.find_experiment(experiment)
-    spec, trial_specs = resolve.load(source, overrides, is_here)
+    spec, trial_specs = resolve.load(source, overrides, is_here, tune_objects)
     resolve.warn_of_replaced_choices(spec, overrides, trial_specs[0])
     name = "experiment" if isinstance(source, dict) else source.path.stem
     run = RunFolder.at(_unused_folder(name) if out is None else out)

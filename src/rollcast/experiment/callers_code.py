@@ -18,7 +18,8 @@ from rollcast.settings import references, yaml_io
 
 def pack(spec: ExperimentSpec) -> bytes:
     """Pickle the experiment's `__main__` code, and the registrations of its Gymnasium ids."""
-    code = {name: references.load(name) for name in _texts(spec.values) if references.in_main(name)}
+    named = _texts(spec.values | {"sweep": None})  # Tune's classes stay in this process
+    code = {name: references.load(name) for name in named if references.in_main(name)}
     ids = (name for name in _texts(spec.values.get("env")) if name in gym.registry)
     registrations = {name: gym.registry[name] for name in ids if not families.is_known(name)}
     try:

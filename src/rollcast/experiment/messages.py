@@ -24,6 +24,8 @@ class TrialRequest:
     records_videos: bool = False
     milestones: list[int] = dataclasses.field(default_factory=list)
     """The env steps or updates at which to evaluate, save and report, for the scheduler."""
+    reports_each_iteration: bool = False
+    """For Tune's schedulers, stoppers and callbacks, which may ask for a pause after any."""
     pause_at: int | None = None
     inherit_at: int | None = None
     """The iteration at which a PBT member loads the donor's checkpoint from its own folder."""

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from ray import tune
 from ray.tune.search.sample import Domain
 
 from rollcast.algorithms.base import ray_private
 from rollcast.errors import InputError
-from rollcast.experiment import tune_spaces
+from rollcast.experiment import tune_objects, tune_spaces
 from rollcast.settings import references, yaml_io
 from rollcast.settings.overrides import Overrides
 
@@ -21,6 +22,8 @@ class PythonValues:
     """Converts the values of one call of `train` or `resume`."""
 
     def __init__(self) -> None:
+        self.tune_objects: dict[str, list[Any]] = {}
+        """Tune's searcher, scheduler, stopper and callbacks, by their key in `sweep`."""
         self._named: dict[str, Any] = {}
 
     def overrides(self, given: Mapping[str, Any] | None) -> Overrides:
@@ -30,6 +33,24 @@ class PythonValues:
         return {keys: self.plain(value, keys) for keys, value in by_keys.items()}
 
     def plain(self, value: Any, keys: Keys = ()) -> Any:
+        if len(keys) == 2 and keys[0] == "sweep" and keys[1] in tune_objects.BASE_CLASSES:
+            return self._tune_parts(value, keys)
+        return self._converted(value, keys)
+
+    def _tune_parts(self, value: Any, keys: Keys) -> Any:
+        objects = self.tune_objects[keys[1]] = []
+
+        def part(each: Any) -> Any:
+            if not isinstance(each, tune_objects.BASE_CLASSES[keys[1]]):
+                return self._converted(each, keys)
+            objects.append(each)
+            return {"name": references.name_of(type(each)), "is_object": True}
+
+        return list(map(part, value)) if isinstance(value, list | tuple) else part(value)
+
+    def _converted(self, value: Any, keys: Keys) -> Any:
+        if isinstance(value, tune.Stopper):
+            raise InputError(f"`{'.'.join(keys)}`: one of Tune's stoppers goes in `sweep.stopper`.")
         if isinstance(value, Domain):
             return self.plain(tune_spaces.written(value, ".".join(keys)), keys)
         if isinstance(value, Mapping):

@@ -4,6 +4,7 @@ import itertools
 import math
 import secrets
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +16,29 @@ from rollcast.experiment.files import read, with_carried
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec, find_algorithm
 from rollcast.settings import overrides as overriding
-from rollcast.settings import search, spellings
+from rollcast.settings import references, search, spellings
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.base import Settings
 from rollcast.settings.experiment import Experiment
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.sections import DebuggingSettings
+from rollcast.settings.sweep import Sweep, TunePart
 from rollcast.storage.locations import PathOrUrl, locate
 
 _GRID_POINTS_CHECKED = 500
 
 
 def load(
-    source: PathOrUrl | dict[str, Any], overrides: Overrides, is_here: bool = True
+    source: PathOrUrl | dict[str, Any],
+    overrides: Overrides,
+    is_here: bool = True,
+    objects: Mapping[str, list[Any]] | None = None,
 ) -> tuple[ExperimentSpec, list[TrialSpec]]:
     """Return the experiment, and example trials that together cover its search spaces.
 
     `source` is a file, or a dict with its layout. If `is_here` is false, the experiment will run
-    on another machine, so `compile: auto` is left unresolved.
+    on another machine, so `compile: auto` is left unresolved. `objects` are Tune's objects, by
+    their key in `sweep`.
     """
     if isinstance(source, dict):
         values, folders = _read_dict(source, overrides), [Path.cwd()]
@@ -42,6 +48,7 @@ def load(
     if values.get("stop") is None and values.keys() <= set(Experiment.names()):
         raise InputError("`stop` is required, such as `stop: {env_steps: 100_000}`.")
     sweep_checks.check_searched_keys(values)
+    values = _with_tune_parts(values, folders, objects or {})
     values = _with_seeds(_with_metric(_with_carried(_with_mutated_keys(values), folders)))
     draft = ExperimentSpec(values)
     sweep_checks.check_search(draft)
@@ -55,7 +62,7 @@ def load(
     if not is_here and draft.experiment.config.get("compile", "auto") == "auto":
         spec = ExperimentSpec(overriding.apply(spec.values, {("config", "compile"): "auto"}))
     sweep_checks.check_against_trials(spec, trial_specs)
-    if spec.sweep.scheduler != "none":
+    if spec.sweep.has_milestones:
         sweep = spec.sweep.with_steps(sweep_checks.budget_of(spec))
         spec = ExperimentSpec({**spec.values, "sweep": sweep.as_dict()})
         sweep_checks.check_milestones(spec)
@@ -102,6 +109,43 @@ def _with_carried(values: dict[str, Any], folders: list[Path]) -> dict[str, Any]
         if carried := config.pop("input_config", None):
             values["data"] = carried | (experiment.data or {})
     return {**values, "config": config}
+
+
+def _with_tune_parts(
+    values: dict[str, Any], folders: list[Path], objects: Mapping[str, list[Any]]
+) -> dict[str, Any]:
+    """Make the paths of Tune's classes absolute, and copy what PBT or PB2 mutates to `sweep`."""
+    if not isinstance(values.get("sweep"), dict):
+        return values
+    sweep = Sweep.parse(values["sweep"], "sweep")
+    if not sweep.uses_tune_parts:
+        return values
+    from rollcast.experiment import tune_objects
+
+    def anchored(part: TunePart) -> dict[str, Any]:
+        source = references.split(part.name)[0]
+        folder = next((each for each in folders if (each / source).is_file()), folders[0])
+        return part.replace(name=references.anchor(part.name, folder)).as_dict()
+
+    changes: Overrides = {}
+    for key, parts in sweep.tune_parts().items():
+        if listed := list(map(anchored, parts)):
+            changes["sweep", key] = listed if key == "callbacks" else listed[0]
+    names = [part.name for parts in sweep.tune_parts().values() for part in parts]
+    given = overriding.get(values, ("config", "python_path")) or []
+    if (found := references.import_folders(names, folders)) and isinstance(given, list):
+        changes["config", "python_path"] = list(dict.fromkeys(given + found))
+    values = overriding.apply(values, changes)
+    sweep = Sweep.parse(values["sweep"], "sweep")
+    for scheduler in tune_objects.build(sweep, "scheduler", objects, found):
+        mutations = tune_objects.mutations_of(scheduler)
+        if sweep.mutations not in (None, mutations):
+            raise InputError(
+                f"`sweep.mutations` differs from what {type(scheduler).__name__} mutates, which "
+                "its own arguments say."
+            )
+        values["sweep"]["mutations"] = mutations
+    return values
 
 
 def _with_mutated_keys(values: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from rollcast.errors import InputError, notices
@@ -13,6 +14,7 @@ from rollcast.settings import overrides as overriding
 from rollcast.settings import references, schedules, search
 from rollcast.settings.experiment import Stop
 from rollcast.settings.overrides import Overrides
+from rollcast.settings.sweep import TunePart
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import RunFolder, TrialFolder
@@ -34,12 +36,21 @@ _RESOURCE_PREFIXES = (
     "sample_timeout_s",
     "max_num_env_runner_restarts",
 )
-_SWEEP_KEYS_THAT_CAN_CHANGE = ("num_samples", "max_concurrent_trials", "time_budget_s", "confirm")
+_SWEEP_KEYS_THAT_CAN_CHANGE = (
+    "num_samples",
+    "max_concurrent_trials",
+    "time_budget_s",
+    "confirm",
+    "stopper",
+    "callbacks",
+)
 
 
-def resumed_spec(run: RunFolder, overrides: Overrides) -> tuple[ExperimentSpec, list[TrialSpec]]:
+def resumed_spec(
+    run: RunFolder, overrides: Overrides, objects: Mapping[str, list[Any]] | None = None
+) -> tuple[ExperimentSpec, list[TrialSpec]]:
     saved = ExperimentSpec(Relocation(run.path).settings(ExperimentSpec.of(run).values))
-    spec, trial_specs = resolve.load(run.experiment_file, overrides)
+    spec, trial_specs = resolve.load(run.experiment_file, overrides, objects=objects)
     _check_search_is_unchanged(saved, spec)
     if spec.logs_videos:
         preflight.check_videos(trial_specs[0].settings)
@@ -100,7 +111,8 @@ def _check_search_is_unchanged(saved: ExperimentSpec, spec: ExperimentSpec) -> N
         changed += [
             f"sweep.{name}"
             for name, value in spec.sweep
-            if value != getattr(saved.sweep, name) and name not in _SWEEP_KEYS_THAT_CAN_CHANGE
+            if _differs(getattr(saved.sweep, name), value)
+            and name not in _SWEEP_KEYS_THAT_CAN_CHANGE
         ]
     before, after = saved.experiment.seeds or [], spec.experiment.seeds or []
     if bool(before) != bool(after) or not set(before) <= set(after):
@@ -108,7 +120,7 @@ def _check_search_is_unchanged(saved: ExperimentSpec, spec: ExperimentSpec) -> N
     if spec.is_sweep != saved.is_sweep:
         changed.append("sweep")
     fewer = spec.sweep.num_samples < saved.sweep.num_samples
-    if fewer or (spec.sweep.scheduler == "pbt" and spec.num_proposals != saved.num_proposals):
+    if fewer or (spec.sweep.is_population and spec.num_proposals != saved.num_proposals):
         changed.append("sweep.num_samples")
     if changed:
         raise InputError(
@@ -118,7 +130,11 @@ def _check_search_is_unchanged(saved: ExperimentSpec, spec: ExperimentSpec) -> N
 
 
 def _differs(saved: Any, given: Any) -> bool:
-    """Code from a notebook may have been put in a file since, under the same name."""
+    """An object, or code from a notebook, is the same if it is given again under its name."""
+    if isinstance(saved, TunePart) and isinstance(given, TunePart) and saved.is_object:
+        return references.split(saved.name)[1] != references.split(given.name)[1]
+    if isinstance(saved, TunePart) and isinstance(given, TunePart):
+        return _differs(saved.as_dict(), given.as_dict())
     if references.in_main(saved) and isinstance(given, str):
         return references.split(saved)[1] != references.split(given)[1]
     if isinstance(saved, dict) and isinstance(given, dict) and saved.keys() == given.keys():

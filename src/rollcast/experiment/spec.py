@@ -11,7 +11,7 @@ from typing import Any
 from rollcast import registry
 from rollcast.algorithms.description import AlgorithmDescription
 from rollcast.experiment.trial_spec import TrialSpec
-from rollcast.settings import search, yaml_io
+from rollcast.settings import overrides, search, yaml_io
 from rollcast.settings.algorithm import Clock
 from rollcast.settings.experiment import Experiment, Stop, Wandb
 from rollcast.settings.search import Space
@@ -44,7 +44,7 @@ class ExperimentSpec:
 
     @functools.cached_property
     def mutations(self) -> list[Space]:
-        if self.sweep.scheduler != "pbt":
+        if not self.sweep.is_population:
             return []
         given = self.sweep.mutations
         return self.spaces if given is None else list(search.find({"config": given}))
@@ -115,7 +115,7 @@ class ExperimentSpec:
 
     @functools.cached_property
     def milestones(self) -> list[int]:
-        return [] if self.sweep.scheduler == "none" else self.sweep.milestones(self.budget or 0)
+        return self.sweep.milestones(self.budget or 0) if self.sweep.has_milestones else []
 
     def extremes(self) -> Iterator[Params]:
         """Yield params that together try every listed value and both ends of every range."""
@@ -131,18 +131,25 @@ class ExperimentSpec:
     def trial_values(
         self, params: Params, seed: int | None = None, changes: list[dict[str, Any]] | None = None
     ) -> dict[str, Any]:
-        spaces = self.spaces + self.mutations
-        values = search.fill(self.values, spaces, params)
+        values = self._filled(params)
         values = {key: value for key, value in values.items() if key not in _WHOLE_RUN}
         values["config"] = {**values["config"], "seed": self.seeds[0] if seed is None else seed}
         if changes:
-            keys = dict.fromkeys(space.path[1] for space in self.mutations)
+            names = [s.name for s in self.mutations] + [n for c in changes for n in c["params"]]
+            keys = dict.fromkeys(name.split(".")[1] for name in names)
             values["changes"] = []
             for change in changes:
-                config = search.fill(self.values, spaces, params | change["params"])["config"]
-                changed = {key: config[key] for key in keys}
+                config = self._filled(params | change["params"])["config"]
+                changed = {key: config[key] for key in keys if key in config}
                 values["changes"].append({self.clock: change[self.clock], "config": changed})
         return values
+
+    def _filled(self, params: Params) -> dict[str, Any]:
+        """One of Tune's schedulers may also set a key that has no search space."""
+        spaces = self.spaces + self.mutations
+        values, names = search.fill(self.values, spaces, params), {space.name for space in spaces}
+        others = {tuple(name.split(".")): v for name, v in params.items() if name not in names}
+        return overrides.apply(values, others) if others else values
 
     def trial_spec(self, params: Params, folders: list[Path] | None = None) -> TrialSpec:
         return TrialSpec.resolve(self.trial_values(params), folders or [Path.cwd()])

@@ -18,7 +18,9 @@ _MAX_MILESTONES = 10_000
 
 def check_searched_keys(values: dict[str, Any]) -> None:
     for space in search.find(values):
-        is_mutation = space.path[:2] == ("sweep", "mutations")
+        is_mutation = space.path[:2] == ("sweep", "mutations") or (
+            space.path[:1] == ("sweep",) and "kwargs" in space.path
+        )
         in_config = space.path[:1] in (("config",), ("data",)) and len(space.path) > 1
         if not (is_mutation or in_config or space.path == ("env",)):
             raise InputError(
@@ -41,22 +43,26 @@ def check_search(spec: ExperimentSpec) -> None:
             f"The sweep has {trials:,} trials, and the limit is {MAX_TRIALS:,}: "
             f"{' × '.join(sizes) or '`sweep.confirm`'}."
         )
-    if seeds and (sweep.searcher == "optuna" or sweep.scheduler != "none"):
+    learns = sweep.searcher != "random"
+    searcher = sweep.searcher if isinstance(sweep.searcher, str) else sweep.searcher.name
+    if seeds and (learns or sweep.scheduler != "none"):
         raise InputError(
-            "Optuna and the schedulers search on one seed, so they cannot take `seeds`. Use "
-            "`sweep.confirm: {top: K, seeds: N}` to retrain the best settings on fresh seeds."
+            "Optuna, Tune's searchers and the schedulers search on one seed, so they cannot take "
+            "`seeds`. Use `sweep.confirm: {top: K, seeds: N}` to retrain the best settings on "
+            "fresh seeds."
         )
     if seeds and sweep.num_samples > 1 and spec.spaces == spec.grid:
         raise InputError("`sweep.num_samples` would repeat the same trials. Add to `seeds`.")
-    if sweep.searcher == "optuna" and spec.grid:
+    if learns and spec.grid:
         raise InputError(
-            f"`{spec.grid[0].name}`: Optuna cannot walk a `grid_search`. Use `choice`."
+            f"`{spec.grid[0].name}`: {'Optuna' if searcher == 'optuna' else searcher} cannot walk "
+            "a `grid_search`. Use `choice`."
         )
     for space in spec.spaces if sweep.searcher == "optuna" else ():
         if space.is_normal:
             raise InputError(f"`{space.name}`: Optuna needs a range, not `{space.kind}`.")
-    if sweep.searcher == "optuna" and not spec.spaces:
-        raise InputError("`sweep.searcher: optuna` has nothing to search. Add a search space.")
+    if learns and not spec.spaces:
+        raise InputError(f"`sweep.searcher: {searcher}` has nothing to search. Add a search space.")
     if sweep.scheduler != "none" and spec.num_proposals < 2:
         raise InputError(
             "`sweep.scheduler` compares trials, but there is one. Raise `sweep.num_samples`."
@@ -66,12 +72,12 @@ def check_search(spec: ExperimentSpec) -> None:
 def check_against_trials(spec: ExperimentSpec, trial_specs: list[TrialSpec]) -> None:
     for trial_spec in trial_specs if spec.is_sweep else ():
         sweep_metric.key_of(spec.sweep.metric, trial_spec)
-    if spec.sweep.scheduler == "pbt":
+    if spec.sweep.is_population:
         _check_pbt(spec, trial_specs[0])
 
 
 def _check_pbt(spec: ExperimentSpec, trial_spec: TrialSpec) -> None:
-    if not spec.mutations:
+    if spec.sweep.scheduler == "pbt" and not spec.mutations:
         raise InputError("PBT has nothing to mutate. Add search spaces, or `sweep.mutations`.")
     if spec.experiment.changes:
         raise InputError("PBT writes its own `changes`, so the experiment cannot have any.")

@@ -62,6 +62,7 @@ class Trial:
     def __init__(self, request: TrialRequest, paused: TrialAlgorithm | None = None) -> None:
         """`paused` is this trial's algorithm from `detach`, to reuse in place of a new one."""
         self._request = request
+        self._pause_at: float = request.pause_at or math.inf
         self._folder = folder = request.folder
         self._stop_request = StopRequest(request.run)
         experiment = Relocation(request.run.path).settings(request.experiment)  # a searched `env`
@@ -105,6 +106,8 @@ class Trial:
         passed: list[int] = []
         while (state := self._state()) == "training" and not passed and time.monotonic() < deadline:
             passed = self.iterate()
+            if self._request.reports_each_iteration:
+                deadline = 0.0
         if state != "training":
             self._save()
         if state == "finished" and self._lacks_metric:
@@ -136,6 +139,10 @@ class Trial:
         if is_scored or self._checkpoint_is_due(score):
             self._save()
         return passed
+
+    def pause(self) -> None:
+        """Have the next `run_for` save and return, without training."""
+        self._pause_at = 0
 
     def detach(self) -> TrialAlgorithm:
         """Release the trial's folder, and hand over the algorithm with its workers running."""
@@ -180,7 +187,7 @@ class Trial:
     def _state(self) -> Literal["training", "paused", "finished"]:
         if self._is_finished():
             return "finished"
-        is_due = self._position >= (self._request.pause_at or math.inf)
+        is_due = self._position >= self._pause_at
         return "paused" if is_due or self._stop_request.poll() else "training"
 
     def _save(self) -> None:

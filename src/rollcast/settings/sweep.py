@@ -3,9 +3,10 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from rollcast.settings.base import Fraction, Number, Positive, PositiveInt, Seed, Settings
+from rollcast.settings import references
+from rollcast.settings.base import Fraction, Items, Number, Positive, PositiveInt, Seed, Settings
 
 MAX_TRIALS = 100_000
 _SCHEDULER_OPTIONS = {
@@ -25,13 +26,36 @@ class Confirm(Settings):
     """The number of fresh seeds on which to train each of those combinations."""
 
 
+class TunePart(Settings):
+    name: str
+    """A class of Tune's or your own: `package.module:Class` or `file.py:Class`."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """The class's keyword arguments."""
+    is_object: bool = False
+    """Set by `rollcast.train` if it was given an object, which a resume must be given again."""
+
+    @classmethod
+    def from_short_form(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str) else value
+
+
+_Part = Annotated[TunePart, BeforeValidator(TunePart.from_short_form)]
+_BUILT_IN = {"searcher": ("random", "optuna"), "scheduler": ("none", "asha", "median", "pbt")}
+
+
 class Sweep(Settings):
     num_samples: PositiveInt = 1
     """The number of random samples, each run with the whole grid. For PBT, the population size."""
-    searcher: Literal["random", "optuna"] = "random"
-    """The search algorithm. `random` also runs grids, and `grid` is another name for it."""
-    scheduler: Literal["none", "asha", "median", "pbt"] = "none"
-    """The trial scheduler, which stops poor trials early or, with `pbt`, replaces them."""
+    searcher: Literal["random", "optuna"] | TunePart = "random"
+    """The search algorithm: `random` (or `grid`), `optuna`, or a Tune searcher as
+    `module:Class` or `{name: ..., kwargs: {...}}`."""
+    scheduler: Literal["none", "asha", "median", "pbt"] | TunePart = "none"
+    """The trial scheduler, which stops poor trials early or, with `pbt`, replaces them. It can be
+    a Tune scheduler, written like a Tune `searcher`."""
+    stopper: _Part | None = None
+    """A Tune stopper, written like a Tune `searcher`, that can end trials before `stop` does."""
+    callbacks: Items[_Part] = Field(default_factory=list)
+    """Tune callbacks, each written like a Tune `searcher`. RLlib's go in `config.callbacks`."""
     metric: str = "episode_return"
     """The metric whose last value ranks the trials. By default the return, DT's
     `held_out_loss` with no env, or ForwardDynamics's `one_step_mse`."""
@@ -61,19 +85,54 @@ class Sweep(Settings):
 
     @field_validator("searcher", "scheduler", mode="before")
     @classmethod
-    def _other_names(cls, value: object) -> object:
-        if value is None:
-            return "none"
-        return "random" if value == "grid" else value
+    def _built_in_or_tunes(cls, value: object, field: ValidationInfo) -> object:
+        names = _BUILT_IN[str(field.field_name)]
+        value = "none" if value is None else "random" if value == "grid" else value
+        if isinstance(value, TunePart) or value in names:
+            return value
+        if isinstance(value, dict):
+            return TunePart.parse(value)
+        if isinstance(value, str) and references.split(value)[0]:
+            return TunePart(name=value)
+        raise ValueError(
+            f"should be {', '.join(map(repr, names))} or a class of Tune's as `module:Class`, not "
+            f"{value!r}."
+        )
 
     @model_validator(mode="after")
     def _options_fit_the_scheduler(self) -> Self:
         for name, schedulers in _SCHEDULER_OPTIONS.items():
+            if name == "mutations" and isinstance(self.scheduler, TunePart):
+                continue  # filled in from the scheduler's arguments
             if self.scheduler not in schedulers and not self.is_default(name):
                 raise ValueError(f"`{name}` needs `scheduler: {' or '.join(schedulers)}`.")
-        if self.scheduler == "pbt" and self.searcher == "optuna":
-            raise ValueError("PBT searches by itself, so it cannot take `searcher: optuna`.")
+        if self.is_population and self.searcher != "random":
+            raise ValueError(
+                "PBT searches by itself, so it cannot take `searcher: optuna` or one of Tune's."
+            )
         return self
+
+    @property
+    def is_population(self) -> bool:
+        """Whether trials take over each other's weights, as under PBT and PB2."""
+        return self.scheduler == "pbt" or self.mutations is not None
+
+    @property
+    def has_milestones(self) -> bool:
+        """Whether the scheduler is a built-in one. Tune's decide after every iteration."""
+        return self.scheduler in ("asha", "median", "pbt")
+
+    def tune_parts(self) -> dict[str, list[TunePart]]:
+        """Return the Tune classes under each key that can name some."""
+        given = {key: [getattr(self, key)] for key in ("searcher", "scheduler", "stopper")}
+        return {
+            key: [part for part in parts if isinstance(part, TunePart)]
+            for key, parts in (given | {"callbacks": self.callbacks}).items()
+        }
+
+    @property
+    def uses_tune_parts(self) -> bool:
+        return any(self.tune_parts().values())
 
     def with_steps(self, budget: int) -> Self:
         """Fill in the scheduler's defaults, for trials of `budget` env steps or updates."""
@@ -86,7 +145,7 @@ class Sweep(Settings):
 
     def milestones(self, budget: int) -> list[int]:
         """Return the env steps or updates at which the scheduler makes a decision."""
-        if self.scheduler == "none":
+        if not self.has_milestones:
             return []
         steps = self.grace_steps or self.interval_steps
         assert steps is not None, "settings are resolved before they are used"

@@ -19,6 +19,8 @@ class TrialRecord:
     """The index of the searcher's proposal that this trial tries."""
     status: Status = "PENDING"
     ended_by: EndedBy | None = None
+    ended_by_stopper: bool = False
+    """Whether `sweep.stopper` ended it. That counts as its `stop`, but a resume cannot lift it."""
     error: str | None = None
     metric: str | None = None
     """The key in its history that the sweep's metric stands for."""

@@ -12,7 +12,7 @@ from rollcast.algorithms.base.placement import Placement
 from rollcast.errors import InputError, notices
 from rollcast.experiment import sweep_metric
 from rollcast.experiment.messages import TrialRequest, TrialResult
-from rollcast.experiment.spec import ExperimentSpec
+from rollcast.experiment.spec import ExperimentSpec, Params
 from rollcast.metrics import ITERATION
 from rollcast.settings import yaml_io
 from rollcast.storage.formats import SWEEP
@@ -34,7 +34,9 @@ class SweepController:
         self.live: set[str] = set()
         """The trials that have been handed out, and have not paused or ended."""
         self.held: set[str] = set()
-        """The PBT members that keep their actor while they wait for the next generation."""
+        """The trials that keep their actor while the scheduler has them wait."""
+        self.pausing: set[str] = set()
+        """The live trials that are to save and pause before their next iteration."""
         self.is_interrupted = False
         self._restarts = collections.Counter[str]()
         self._refreshed_at: dict[str, float] = {}
@@ -46,7 +48,7 @@ class SweepController:
         if self._sweep.scheduler == "pbt":
             unfinished = pbt.still_to_train(spec, run, unfinished)
         self._queue = collections.deque(unfinished)
-        self._unproposed = (self._add(**fields) for fields in self._proposals())
+        self._unproposed = (self._add(**fields) if fields else None for fields in self._proposals())
         self._stopping = self._restore_early_stopping()
 
     @property
@@ -81,14 +83,18 @@ class SweepController:
             return False
         if self.is_out_of_time:
             self._queue.clear()
-        elif not self._queue and not self._search_is_over:
-            self._queue.extend(itertools.islice(self._unproposed, 1))
-            if not self._queue and not self.live and self._sweep.scheduler == "pbt":
-                self._queue.extend(self._next_generation())
+        elif not self._search_is_over:
+            self._fill_queue()
         if not self._queue and not self.live and not self._search_is_over:
             self._end_search()
             self._queue.extend(self._confirmation_trials())
         return bool(self._queue)
+
+    def _fill_queue(self) -> None:
+        if not self._queue:
+            self._queue.extend(filter(None, itertools.islice(self._unproposed, 1)))
+        if not self._queue and not self.live and self._sweep.scheduler == "pbt":
+            self._queue.extend(self._next_generation())
 
     def next_request(self, held: str | None = None) -> TrialRequest | None:
         """Return the next trial that needs an actor or, given `held`, that trial if it is ready."""
@@ -206,6 +212,9 @@ class SweepController:
         trial.status, trial.ended_by, trial.error = status, ended_by, error
         if status not in ("PENDING", "RUNNING"):
             self.live.discard(trial.id)
+            self.pausing.discard(trial.id)
+        if status in ("TERMINATED", "ERROR"):
+            self.held.discard(trial.id)
         self.run.trial(trial.id).write(trial)
 
     def _save_ranking(self) -> None:
@@ -225,7 +234,7 @@ class SweepController:
             return False
         progress = folder.progress()
         is_done = progress is not None and self.spec.stop.reached(progress)
-        return trial.ended_by != "scheduler" and not is_done
+        return not (trial.ended_by == "scheduler" or trial.ended_by_stopper or is_done)
 
     def _add(self, seed: int, **fields: Any) -> TrialRecord:
         trial = TrialRecord(f"{len(self.trials):05d}", seed, scheduled_until=0, **fields)
@@ -233,8 +242,8 @@ class SweepController:
         self.trials[trial.id] = trial
         return trial
 
-    def _proposals(self) -> Iterator[dict[str, Any]]:
-        """Yield the seed and the params of each search trial that does not exist yet."""
+    def _proposals(self) -> Iterator[dict[str, Any] | None]:
+        """Yield the seed and the params of each new search trial, or None while there is none."""
         spec, earlier = self.spec, self._trials_in("search")
         taken = collections.defaultdict(set)  # the seeds on which each setting has run
         for trial in earlier:
@@ -243,12 +252,15 @@ class SweepController:
         for number in range(spec.num_proposals):
             if number in by_proposal and not spec.experiment.seeds:
                 continue
-            so_far = self._trials_in("search")
-            params = by_proposal.get(number) or searchers.propose(spec, number, so_far)
+            while (params := by_proposal.get(number) or self._propose(number)) is None:
+                yield None
             used = taken[TrialRecord("", 0, params).setting]
             for seed in self._seeds_for(used):
                 used.add(seed)
                 yield {"seed": seed, "params": params, "proposal": number}
+
+    def _propose(self, number: int) -> Params | None:
+        return searchers.propose(self.spec, number, self._trials_in("search"))
 
     def _seeds_for(self, used: set[int]) -> list[int]:
         """Return the seeds to run. Params that are proposed again get a new seed."""

@@ -115,7 +115,12 @@ def launch(controller: SweepController, observer: Observer, code: bytes = b"") -
     """`code` is from `callers_code.pack`."""
     interruption = Interruption(StopRequest(controller.run))
     callback = ResultCallback(controller, observer, interruption)
-    with interruption.listening(), _quiet_tune() as scratch:
+    with (
+        interruption.listening(),
+        quiet_tune_log(),
+        patching.environment(_TUNE_VARIABLES),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         controller.start()
         try:
             tune.Tuner(
@@ -145,12 +150,11 @@ def launch(controller: SweepController, observer: Observer, code: bytes = b"") -
 
 
 @contextlib.contextmanager
-def _quiet_tune() -> Iterator[str]:
+def quiet_tune_log() -> Iterator[None]:
     logger = logging.getLogger("ray.tune")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        with tempfile.TemporaryDirectory() as scratch, patching.environment(_TUNE_VARIABLES):
-            yield scratch
+        yield
     finally:
         logger.setLevel(level)

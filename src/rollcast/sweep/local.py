@@ -15,7 +15,7 @@ from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.storage.runs import StopRequest
 from rollcast.sweep.controller import SweepController
 from rollcast.sweep.interruption import Interruption
-from rollcast.sweep.launcher import LaunchResult
+from rollcast.sweep.launcher import LaunchResult, quiet_tune_log
 from rollcast.sweep.trainable import REPORT_INTERVAL_S
 from rollcast.sweep.tune_adapters import Observer
 
@@ -45,7 +45,7 @@ def launch(controller: SweepController, observer: Observer) -> LaunchResult:
     # Ray sets this to its remote debugger. Empty means pdb.
     debugger = os.environ.get("PYTHONBREAKPOINT", "")
     own_debugger = {"PYTHONBREAKPOINT": "" if debugger.startswith("ray.") else debugger}
-    with interruption.listening(), patching.environment(own_debugger):
+    with interruption.listening(), patching.environment(own_debugger), quiet_tune_log():
         controller.start()
         try:
             while not interruption.requested and (request := controller.next_request()):
@@ -70,8 +70,10 @@ class _LocalTrial:
         self.request = request
         self._trial: Trial | None = None
 
-    def step(self) -> TrialResult:
+    def step(self, pauses: bool) -> TrialResult:
         self._trial = self._trial or Trial(self.request)
+        if pauses:
+            self._trial.pause()
         return self._trial.run_for(REPORT_INTERVAL_S)
 
     def close(self) -> None:
@@ -83,7 +85,7 @@ def _step(controller: SweepController, trial: _LocalTrial, observer: Observer) -
     """Train up to the trial's next report. Returns whether it failed on bad input."""
     trial_id = trial.request.trial_id
     try:
-        result = trial.step()
+        result = trial.step(pauses=trial_id in controller.pausing)
     except bdb.BdbQuit:
         raise
     except Exception as error:

@@ -43,7 +43,7 @@ class TrialTrainable(tune.Trainable):
         self._code = code
         self._request: TrialRequest = config["request"]
         self._trial: Trial | None = None
-        self._paused: Any = None  # a PBT member's algorithm, between generations
+        self._paused: Any = None  # the algorithm of a trial that waits for the scheduler
         self._is_idle = False
         self._notices = logging.handlers.BufferingHandler(capacity=1000)
         notices.handlers, notices.propagate = [self._notices], False
@@ -61,8 +61,12 @@ class TrialTrainable(tune.Trainable):
         return True
 
     def continue_with(self, request: TrialRequest) -> None:
-        """Train a PBT member's next generation, keeping its workers and running episodes."""
+        """Go on with a paused trial, keeping its workers and running episodes."""
         self._request, self._is_idle = request, False
+
+    def pause(self) -> None:
+        if self._trial:
+            self._trial.pause()
 
     def step(self) -> dict[str, Any]:
         if self._is_idle:

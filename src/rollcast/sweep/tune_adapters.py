@@ -100,9 +100,13 @@ class SchedulerAdapter(_NotPickled, FIFOScheduler):
             self._observer.on_result(controller.trials[trial_id], reported)
             if trial_id not in controller.live:
                 self._last_end_at = time.monotonic()
+            if trial_id in controller.pausing:
+                trial.temporary_state.ray_actor.pause.remote()
             if reported.state == "training":
                 return self.CONTINUE if trial_id in controller.live else self.STOP
-            if reported.state == "paused" and trial.config["request"].pause_at:
+            request = trial.config["request"]
+            may_go_on = request.pause_at or request.reports_each_iteration
+            if may_go_on and controller.trials[trial_id].status == "PAUSED":
                 controller.held.add(trial_id)
 
         if trial_id in controller.held and (request := controller.next_request(held=trial_id)):

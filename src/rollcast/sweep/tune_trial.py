@@ -1,0 +1,122 @@
+"""A trial as Tune's searchers, schedulers, stoppers and callbacks see it."""
+
+import math
+import types
+from typing import Any
+
+import numpy as np
+import pyarrow.fs
+from ray import tune
+from ray.tune.experiment import Trial
+from ray.tune.utils.util import flatten_dict, unflatten_dict
+
+from rollcast.errors import InputError, notices
+from rollcast.experiment.spec import ExperimentSpec, Params
+from rollcast.storage.history import Row
+from rollcast.storage.records import TrialRecord
+from rollcast.storage.runs import RunFolder
+
+LOG_FOLDER = "tune"  # in the run's folder, for the files that Tune's classes write
+
+
+class TrialCheckpoint(tune.Checkpoint):
+    trial_id: str
+
+
+class TuneTrial(Trial):
+    """One for each of the run's trials, however often that pauses or restarts."""
+
+    def __init__(self, spec: ExperimentSpec, run: RunFolder, record: TrialRecord) -> None:
+        self.record, self._spec, self._folder = record, spec, run.trial(record.id)
+        storage: Any = types.SimpleNamespace(
+            storage_filesystem=pyarrow.fs.LocalFileSystem(),
+            experiment_dir_name=run.name,
+            experiment_fs_path=str(run.path),
+            experiment_driver_staging_path=str(run.path / LOG_FOLDER),
+            trial_fs_path=str(self._folder.path),
+            trial_driver_staging_path=str(run.path / LOG_FOLDER / record.id),
+        )
+        super().__init__(
+            spec.experiment.run,
+            config=self.config_with(record.latest_params),
+            trial_id=record.id,
+            storage=storage,
+            evaluated_params={"/".join(keys_of(k)): v for k, v in record.latest_params.items()},
+            experiment_tag=record.id,
+            stub=True,
+        )
+        self.relative_logdir = record.id  # type: ignore[assignment]
+        self.latest: Row = {}
+        """The last value of every metric, by its flat key."""
+        self.can_be_copied = True
+        self.must_save = False
+
+    def config_with(self, params: Params) -> dict[str, Any]:
+        """Return the algorithm's config, with the env and the dataset under RLlib's keys."""
+        values = self._spec.trial_values(params, self.record.seed)
+        outside = {"env": values.get("env"), "input_config": values.get("data")}
+        return {**values["config"], **{key: value for key, value in outside.items() if value}}
+
+    def record_new_config(self, donor: TrialRecord) -> None:
+        """Store the `config` that a scheduler has set, as a change to that of `donor`.
+
+        `donor` is the trial whose weights this one has taken over, or else its own record.
+        """
+        record, clock, progress = self.record, self._spec.clock, self._folder.progress()
+        chosen = self._params_in(self.config, donor)
+        if progress is None:
+            record.params = record.params | chosen
+        else:
+            now, first = progress[clock], record.first_params or record.params
+            donors = self._params_in(self.config_with(donor.latest_params), donor)
+            earlier = [change for change in donor.changes if change[clock] < now]
+            record.params = dict(donor.params)
+            record.changes = [*earlier, {clock: now, "params": chosen}]
+            try:
+                self._spec.trial_spec_of(record)
+            except InputError as error:
+                notices.warning("Trial %s does not take its new settings: %s", record.id, error)
+                record.changes[-1]["params"] = donors
+            if donor is not record:
+                when = {clock: now, "iteration": progress["iterations"]}
+                record.exploits.append({**when, "donor": donor.id, "params": record.latest_params})
+                record.first_params = first
+        self.set_config(self.config_with(record.latest_params))
+        self._folder.write(record)
+
+    def _params_in(self, config: dict[str, Any], donor: TrialRecord) -> Params:
+        """Return the mutated values of `config`, and any others that the donor began without."""
+        first, mutated = self.config_with(donor.params), {s.name for s in self._spec.mutations}
+        before, after = (flatten_dict({"config": each}, ".") for each in (first, config))
+        after.pop("config.seed", None)  # a copy of the donor's config has the donor's
+        return {
+            name: value.item() if isinstance(value, np.generic) else value
+            for name, value in after.items()
+            if name in mutated or value != before.get(name)
+        }
+
+    @property
+    def checkpoint(self) -> TrialCheckpoint | None:
+        """The latest checkpoint, or the trial's folder while its first one is being saved."""
+        if not (self.latest and self.can_be_copied):
+            return None
+        checkpoint = TrialCheckpoint(str((self._folder.latest_checkpoint() or self._folder).path))
+        checkpoint.trial_id = self.trial_id
+        return checkpoint
+
+    def report(self, row: Row, is_last: bool) -> None:
+        """Make `last_result` from an iteration's metrics, nested as RLlib's results are."""
+        self.latest = self.latest | {k: math.nan if v is None else v for k, v in row.items()}
+        self.latest |= {"trial_id": self.trial_id, "done": is_last}
+        self.update_last_result(unflatten_dict(self.latest) | {"config": self.config})
+
+    def has_value(self, metric: str | list[str] | None) -> bool:
+        """A metric has none until, for instance, the first episode or evaluation has ended."""
+        keys = [metric] if isinstance(metric, str) else metric or []
+        return not any(math.isnan(self.latest.get(key, math.nan)) for key in keys)
+
+
+def keys_of(name: str) -> list[str]:
+    """Return where a param such as `config.model.use_lstm` is in a trial's `config`."""
+    first, *rest = name.split(".")
+    return {"config": rest, "data": ["input_config", *rest]}.get(first, [first])
