@@ -239,6 +239,14 @@ class Dies(gymnasium.Env):
     assert len(list(tmp_path.glob("pid-*"))) <= 4  # for eight starts
 
 
+@pytest.mark.slow
+def test_a_searcher_that_waits_for_results_goes_on_after_hyperband_ends_trials(caplog):
+    searcher = ConcurrencyLimiter(HyperOptSearch(), 2, batch=True)
+    sweep = {"searcher": searcher, "scheduler": HYPERBAND, "num_samples": 5}
+    assert len(train(tiny(pays(1, 9, kind="uniform"), sweep=sweep)).trials()) == 5
+    assert "proposes no more" not in caplog.text
+
+
 def population(scheduler, **sweep):
     config = {"max_episode_steps": 8, "evaluation_interval": 1, "evaluation_duration": 1}
     sweep = {"scheduler": scheduler, "num_samples": 2, "seed": 0, **sweep}

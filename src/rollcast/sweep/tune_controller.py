@@ -259,7 +259,9 @@ class TuneSweepController(SweepController):
     def _propose(self, number: int) -> Params | None:
         if not (self._searcher and self._has_started):  # `would_train` must use no proposal up
             return super()._propose(number)
-        has_results_to_come = any(not trial.is_finished() for trial in self._tune_trials.values())
+        has_results_to_come = any(
+            t.status not in ("TERMINATED", "ERROR") for t in self.trials.values()
+        )
         for _ in range(1 if has_results_to_come else _ASKS):
             if params := self._searcher.suggest(f"{len(self.trials):05d}"):
                 return params
@@ -286,8 +288,8 @@ class TuneSweepController(SweepController):
         if not self._scheduler:
             super()._fill_queue()
             return
+        self._carry_out_decisions()  # first, as the searcher may wait for the trials that end
         self._propose_ahead()
-        self._carry_out_decisions()
         ready = self._scheduler.ready(is_idle=not self.live)
         self._queue.clear()
         self._queue.extend(

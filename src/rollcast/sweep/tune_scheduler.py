@@ -74,7 +74,8 @@ class TuneScheduler:
         for trial in histories:
             trial.can_be_copied = False
             self.add(trial)
-        while trial := next((t for t in self.ready(is_idle=False) if left[t]), None):
+        while ready := [trial for trial in self.ready(is_idle=False) if left[trial]]:
+            trial = ready[0]
             trial.set_status("RUNNING")
             while trial.status == "RUNNING" and left[trial]:
                 position = trial.latest.get(CLOCKS[self._clock], 0)

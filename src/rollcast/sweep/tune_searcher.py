@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from ray.tune.search import ConcurrencyLimiter, Searcher
 from ray.tune.search.hyperopt import HyperOptSearch
-from ray.tune.utils.util import flatten_dict, unflatten_dict
+from ray.tune.utils.util import flatten_dict, unflatten_dict  # type: ignore[attr-defined]
 
 from rollcast.errors import InputError, notices
 from rollcast.experiment import tune_private, tune_spaces

@@ -2,13 +2,14 @@
 
 import math
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow.fs
 from ray import tune
 from ray.tune.experiment import Trial
-from ray.tune.utils.util import flatten_dict, unflatten_dict
+from ray.tune.utils.util import flatten_dict, unflatten_dict  # type: ignore[attr-defined]
 
 from rollcast.errors import InputError, notices
 from rollcast.experiment.spec import ExperimentSpec, Params
@@ -25,6 +26,13 @@ class TrialCheckpoint(tune.Checkpoint):
 
 class TuneTrial(Trial):
     """One for each of the run's trials, however often that pauses or restarts."""
+
+    # Inherited, and untyped in Tune.
+    is_finished: Callable[[], bool]
+    set_status: Callable[[str], None]
+    set_config: Callable[[dict[str, Any]], None]
+    update_last_result: Callable[[dict[str, Any]], None]
+    latest_checkpoint_result: Any
 
     def __init__(self, spec: ExperimentSpec, run: RunFolder, record: TrialRecord) -> None:
         self.record, self._spec, self._folder = record, spec, run.trial(record.id)
