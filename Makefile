@@ -20,9 +20,9 @@ demo: setup
 test: setup
 	$(PYTEST)
 
-# Only here, since with DeepMind Control installed, RLlib imports it in every process.
+# Only here, since RLlib imports DeepMind Control and OpenCV in every process if they are installed.
 test-slow: setup
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dmc]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dmc]' opencv-python-headless
 	$(PYTEST) -m slow
 
 lint: setup

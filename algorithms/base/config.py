@@ -31,6 +31,7 @@ _INTERNAL = ("_is_frozen", "_is_atari", "_train_batch_size_per_learner", "algo_c
 # RLlib's keys that mean nothing here while they have this value.
 _WITHOUT_EFFECT = {
     "num_gpus": 0,
+    "_validate_config": True,
     "num_aggregator_actors_per_learner": 0,
     "count_steps_by": "env_steps",
 }
