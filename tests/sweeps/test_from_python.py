@@ -215,6 +215,18 @@ def test_a_sweep_ranks_by_what_a_callback_logs_and_fails_if_it_never_does(caplog
     assert caplog.text.count("A trial that ends without it fails") == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("metric", ["env_runners/debt", "evaluation/env_runners/debt"])
+def test_a_sweep_ranks_by_what_a_callers_episode_hook_logs_on_a_remote_runner(cluster, metric):
+    class Logs(RLlibCallback):
+        def on_episode_end(self, *, episode, metrics_logger, **_):
+            metrics_logger.log_value("debt", -episode.get_return(), reduce="mean")
+
+    config = pays(2, 1) | {"callbacks": Logs, "num_env_runners": 1, "evaluation_interval": 9}
+    run = rollcast.train(tiny(config), {"sweep.metric": metric}, out="run")
+    assert list(run.trials()["score"]) == [-1, -2]
+
+
 def test_progress_before_any_step_has_been_sampled(study_of, capsys):
     progress = {"env_steps": 0, "time_s": 0.1}
     with ProgressDisplay(study_of(), Console()) as display:
