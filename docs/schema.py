@@ -18,8 +18,17 @@ SPACE = {
     "minProperties": 1,
     "maxProperties": 1,
 }
-SHORT_FORMS = {"Wrapper": TEXT, "InitFrom": TEXT, "FrozenEncoder": TEXT}
-NOT_SEARCHED = ("Experiment", "Stop", "Checkpoints", "Sweep", "Confirm", "Wandb", "InitFrom")
+SHORT_FORMS = {"Wrapper": TEXT, "InitFrom": TEXT, "FrozenEncoder": TEXT, "TunePart": TEXT}
+NOT_SEARCHED = (
+    "Experiment",
+    "Stop",
+    "Checkpoints",
+    "Sweep",
+    "Confirm",
+    "Wandb",
+    "InitFrom",
+    "TunePart",
+)
 OTHER_SPELLINGS = ("ColumnMap", "Buffer", "EvaluationEnv")  # groups that take RLlib's keys too
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 

@@ -19,7 +19,11 @@ def rows(schema, keys=None, prefix=""):
             continue
         group = schema.group_at(key)
         default = None if field.is_required() else field.get_default(call_default_factory=True)
-        shown = "" if group or default is None else f"`{json.dumps(default)}`"
+        shown = (
+            ""
+            if default is None or (group and not isinstance(default, str))
+            else f"`{json.dumps(default)}`"
+        )
         text = " ".join(field.description.split())
         if typing.get_origin(field.annotation) is typing.Literal:
             choices = typing.get_args(field.annotation)

@@ -245,9 +245,9 @@ def _numbers_in(result: dict[Any, Any]) -> dict[str, Any]:
     """
     kept: dict[str, Any] = {}
     for key, value in result.items():
+        is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
         if isinstance(value, dict) and key != "config":
             kept[str(key)] = _numbers_in(value)
-        elif isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
-            if not math.isnan(number := np.asarray(value).item()):
-                kept[str(key)] = number
+        elif is_number and not math.isnan(number := np.asarray(value).item()):
+            kept[str(key)] = number
     return kept

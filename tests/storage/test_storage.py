@@ -12,6 +12,7 @@ from rollcast.storage import locks, trees
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder, find_checkpoint
+from sweep_helpers import direct
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 keys = st.sampled_from(["a", "$array", "$tuple", "a.b", 3])
@@ -120,3 +121,10 @@ def test_a_folder_has_one_writer(tmp_path):
         with pytest.raises(InputError, match="another process"):
             locks.acquire(tmp_path, 0)
     assert not locks.is_held(tmp_path)
+
+
+def test_several_of_the_latest_checkpoints_can_be_kept(study_of, tmp_path):
+    limits = {"interval": 1, "keep_best": 0, "keep_latest": 2}
+    direct(study_of(config={"env_config": {"pay": 1}}, checkpoint=limits), tmp_path / "run")
+    kept = sorted(path.name for path in tmp_path.glob("run/trials/00000/checkpoints/*"))
+    assert kept == ["000003", "000004"]

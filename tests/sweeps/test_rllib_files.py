@@ -246,24 +246,24 @@ TUNES_DEFAULTS = {
 
 
 @pytest.mark.parametrize(
-    ("entry", "expected", "notice"),
+    ("entry", "expected"),
     [
-        ({"checkpoint_freq": 0}, [10, 60, 3], False),
-        ({"checkpoint_config": TUNES_DEFAULTS}, [10, 60, 3], False),
-        ({"checkpoint_freq": 5}, [5, 1e9, 1e9], False),
-        ({"checkpoint_config": {"checkpoint_frequency": 5, "num_to_keep": 2}}, [5, 1e9, 2], True),
+        ({"checkpoint_freq": 0}, [10, 60, 3, 1]),
+        ({"checkpoint_config": TUNES_DEFAULTS}, [10, 60, 3, 1]),
+        ({"checkpoint_freq": 5}, [5, 1e9, 3, 1e9]),
+        ({"checkpoint_config": {"checkpoint_frequency": 5, "num_to_keep": 2}}, [5, 1e9, 0, 2]),
         (
             {"keep_checkpoints_num": 2, "checkpoint_score_attr": "episode_reward_mean"},
-            [10, 60, 2],
-            False,
+            [10, 60, 2, 1],
         ),
     ],
 )
-def test_checkpoints(dry_run, entry, expected, notice):
+def test_checkpoints(dry_run, entry, expected):
     done = dry_run(**entry)
     found = translated(done)["checkpoint"]
-    assert [found[key] for key in ("interval", "interval_s", "keep_best")] == expected
-    assert ("where Tune kept the last" in done.err) == notice
+    assert [
+        found[key] for key in ("interval", "interval_s", "keep_best", "keep_latest")
+    ] == expected
 
 
 def test_a_file_may_list_every_default_of_rllibs_old_model(dry_run):

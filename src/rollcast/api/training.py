@@ -138,7 +138,8 @@ def submit(client: "JobClient", experiment: str, overrides: "Overrides", out: st
         wandb = spec.values["wandb"] | {"api_key_file": None}
         spec = ExperimentSpec(spec.values | {"wandb": wandb})
     location = run.store.name_of(run.path.absolute())
-    return client.train(spec, location, JobBundle.of(trial_specs, key_file))
+    tune_parts = [part.name for parts in spec.sweep.tune_parts().values() for part in parts]
+    return client.train(spec, location, JobBundle.of(trial_specs, key_file, tune_parts))
 
 
 def resume_job(

@@ -18,7 +18,9 @@ def conclude(result: TrainResult) -> int:
     controller, spec = result.controller, result.controller.spec
     failed = [trial for trial in controller.trials.values() if trial.error]
     if spec.is_sweep:
-        printing.ranking(describe_ranking(controller.ranking(), spec), _SETTINGS_SHOWN)
+        printing.ranking(
+            describe_ranking(controller.ranking(), spec, controller.run), _SETTINGS_SHOWN
+        )
     with contextlib.redirect_stdout(sys.stderr):
         for trial in failed:
             if spec.is_sweep:

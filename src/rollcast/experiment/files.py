@@ -25,6 +25,11 @@ def read(file: Location, overrides: Overrides) -> dict[str, Any]:
     values, folder = yaml_io.load(file.path, str(file), notify=True), file.path.resolve().parent
     if RUN.is_in(folder):  # a run's own `experiment.yaml` or `best.yaml`
         values = Relocation(folder).settings(values)
+    return read_values(values, folder, overrides)
+
+
+def read_values(values: dict[str, Any], folder: Path, overrides: Overrides) -> dict[str, Any]:
+    """Like `read`, for what a file in `folder` would hold."""
     overrides = {_data_path(path, value): value for path, value in overrides.items()}
     overrides.pop(("config", "input"), None)
     if (entry := rllib_files.entry_of(values)) is not None:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import secrets
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from rollcast import seeding
 from rollcast.errors import InputError, notices
 from rollcast.experiment import changes as mid_run
 from rollcast.experiment import sweep_checks
-from rollcast.experiment.files import read, with_carried
+from rollcast.experiment.files import read, read_values, with_carried
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec, find_algorithm
 from rollcast.settings import overrides as overriding
@@ -41,7 +40,7 @@ def load(
     their key in `sweep`.
     """
     if isinstance(source, dict):
-        values, folders = _read_dict(source, overrides), [Path.cwd()]
+        values, folders = read_values(source, Path.cwd(), overrides), [Path.cwd()]
     else:
         file = locate(source)
         values, folders = read(file, overrides), [file.path.resolve().parent, Path.cwd()]
@@ -69,14 +68,6 @@ def load(
     if not spec.stop.limits():
         notices.warning("`stop` has no limit, so a trial runs until it is interrupted.")
     return spec, trial_specs
-
-
-def _read_dict(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
-    """Read the dict as overrides of an empty file, so that its paths start from here."""
-    with tempfile.TemporaryDirectory() as folder:
-        empty = Path(folder, "experiment.yaml")
-        empty.write_text("{}")
-        return read(locate(empty), {(key,): value for key, value in values.items()} | overrides)
 
 
 def warn_of_replaced_choices(

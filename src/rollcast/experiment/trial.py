@@ -195,7 +195,8 @@ class Trial:
         if self.algorithm.iteration == self._saved_iteration:
             return
         checkpoint = Checkpoint(**self.algorithm.get_state())
-        folder.add_checkpoint(checkpoint, self._spec.experiment.checkpoint.keep_best)
+        limits = self._spec.experiment.checkpoint
+        folder.add_checkpoint(checkpoint, limits.keep_best, limits.keep_latest)
         self._best = max(folder.scores().values(), default=-math.inf)
         self._saved_iteration, self._saved_at = self.algorithm.iteration, time.monotonic()
 

@@ -29,12 +29,14 @@ class JobBundle:
     """Files, folders and globs to leave behind, also where they lie in one of `paths`."""
 
     @classmethod
-    def of(cls, trial_specs: Sequence[TrialSpec], secret: str | None) -> "JobBundle":
-        """List the local folders and files that these trials would read."""
+    def of(
+        cls, trial_specs: Sequence[TrialSpec], secret: str | None, other_code: Sequence[str] = ()
+    ) -> "JobBundle":
+        """List the local folders and files that these trials and `other_code` would read."""
         paths, left_out = list[str](), [glob.escape(secret)] if secret else []
         for trial in trial_specs:
             settings = trial.settings
-            for name in (trial.experiment.run, *user_code.named_in(settings)):
+            for name in (trial.experiment.run, *user_code.named_in(settings), *other_code):
                 if (source := references.split(name)[0]).endswith(".py"):
                     paths += [str(Path(source).parent), source]
             paths += settings.python_path

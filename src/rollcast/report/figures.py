@@ -178,7 +178,7 @@ def _scale(axes: Axes, which: str, space: Space) -> None:
         is_crowded = which == "x" and sum(map(len, labels)) > 30
         axis.set_ticks(range(len(labels)), labels, rotation=30 if is_crowded else 0)
         axes.set(**{f"{which}lim": (-0.5, len(labels) - 0.5)})
-    elif space.kind == "loguniform":
+    elif space.is_logarithmic:
         axes.set(**{f"{which}scale": "log"})
         low, high = axis.get_view_interval()
         axis.set_ticks([float(f"{tick:.2g}") for tick in np.geomspace(low, high, 9)[1::2]])

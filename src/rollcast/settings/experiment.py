@@ -58,6 +58,8 @@ class Checkpoints(Settings):
     """Save a checkpoint after this many seconds, if that comes sooner than `interval`."""
     keep_best: Count = 3
     """Keep this many checkpoints with the best return, or a sweep's metric, beside the latest."""
+    keep_latest: PositiveInt = 1
+    """Keep this many of the latest checkpoints."""
 
 
 class InitFrom(Settings):

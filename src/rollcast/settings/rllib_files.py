@@ -182,20 +182,18 @@ class Translation(abc.ABC):
         self._refuse_unknown(given, [], "checkpoint_config")
         found = {}
         if interval:
-            found = {"interval": interval, "interval_s": _NO_LIMIT, "keep_best": _NO_LIMIT}
+            found = {"interval": interval, "interval_s": _NO_LIMIT, "keep_latest": _NO_LIMIT}
         if limit:
-            found["keep_best"] = limit
             ranked_by = keys.STOP_METRICS.get(str(metric).rpartition("/")[2])
             if not ranked_by or order != "max" or metric.startswith("min-"):
                 self.refusals.append(
                     f"Checkpoints cannot be ranked by the {order} of `{metric}`, only by the "
                     "highest return or by `sweep.metric`."
                 )
-            elif ranked_by != "training_return":
-                message = (
-                    "The best %s checkpoints and the last are kept, where Tune kept the last %s."
-                )
-                notices.warning(message, limit, limit)
+            elif ranked_by == "training_return":
+                found |= {"keep_best": limit, "keep_latest": 1}
+            else:  # the highest value of a counter
+                found |= {"keep_best": 0, "keep_latest": limit}
         values["checkpoint"] = found | own
 
     @abc.abstractmethod

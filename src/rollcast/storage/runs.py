@@ -122,7 +122,7 @@ class TrialFolder(Location):
         ]
         return dict(sorted(scored, key=lambda item: -item[1]))
 
-    def add_checkpoint(self, checkpoint: Checkpoint, keep_best: int) -> None:
+    def add_checkpoint(self, checkpoint: Checkpoint, keep_best: int, keep_latest: int = 1) -> None:
         """Save it after the metrics that lead up to it, and remove the checkpoints it outdates."""
         folder = self / "checkpoints" / f"{checkpoint.progress['iterations']:06d}"
         self.history.sync()
@@ -130,8 +130,8 @@ class TrialFolder(Location):
         if folder.path.exists() and folder not in self.checkpoints():
             folder.path.rename(folder.path.with_suffix(f".damaged-{secrets.token_hex(2)}"))
         checkpoint.write(folder)
-        keep = {folder, *list(self.scores())[:keep_best]}
-        for old in set(self.checkpoints()) - keep:
+        saved = self.checkpoints()
+        for old in set(saved) - {folder, *saved[-keep_latest:], *list(self.scores())[:keep_best]}:
             old.remove()
         if self.inheritance.path.exists():
             self.inheritance.remove()
