@@ -241,7 +241,7 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
 @functools.cache
 def _tell_of_ignored_keys(*keys: str) -> None:
     listed = ", ".join(f"`{key}`" for key in keys)
-    notices.warning("Left out, as they only steer RLlib's execution: %s.", listed)
+    notices.warning("Left out, as they have no effect here: %s.", listed)
 
 
 class SamplingConfig(RollcastConfig[Any]):

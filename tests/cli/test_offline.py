@@ -259,7 +259,7 @@ RLLIB_FILES = [
 def test_rllibs_files_are_translated(cli, public, name, data, mark):
     file, paths = public / f"rllib_experiments/{name}.yaml", public / "rllib" / data
     done = cli("train", file, f"config.input_config.paths={paths}", "--dry-run")
-    assert "RLlib's execution: `num_workers`, `framework`, `evaluation_num_workers`" in done.err
+    assert "no effect here: `num_workers`, `framework`, `evaluation_num_workers`" in done.err
     found, written = yaml.safe_load(done.out), next(iter(yaml.safe_load(file.read_text()).values()))
     assert found["stop"]["episode_return"] == mark
     for key in (

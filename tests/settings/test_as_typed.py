@@ -85,11 +85,11 @@ def test_a_doubtful_value_for_an_env_keeps_its_meaning_with_a_notice(dry_run, te
 
 
 def test_a_file_with_a_relative_import_is_to_be_named_as_a_module(dry_run, tmp_path):
-    (tmp_path / "shop").mkdir()
-    (tmp_path / "shop/env.py").write_text("from .parts import make")
-    (tmp_path / "shop/parts.py").write_text((tmp_path / "any.py").read_text())
-    assert "like `shop.env:Name`" in dry_run(START, "env=shop/env.py:make").err
-    assert dry_run(START, "env=shop.env:make").status == 0
+    (tmp_path / "depot").mkdir()
+    (tmp_path / "depot/env.py").write_text("from .parts import make")
+    (tmp_path / "depot/parts.py").write_text((tmp_path / "any.py").read_text())
+    assert "like `depot.env:Name`" in dry_run(START, "env=depot/env.py:make").err
+    assert dry_run(START, "env=depot.env:make").status == 0
 
 
 def test_a_reset_that_takes_no_seed_is_told_of_gymnasiums_api(dry_run, tmp_path):

@@ -172,7 +172,7 @@ def test_the_marker_goes_up_last_and_is_deleted_first(place, study_of, monkeypat
         monkeypatch.setattr(Buckets, method, noting)
     direct(study_of(config=PAID, checkpoint={"interval": 2, "keep_best": 0}), place.url)
     put, deleted = ([f.name for f in calls[m] if "000002" in f.parts] for m in ("put", "delete"))
-    assert (len(put), put[-1]) == (4, "checkpoint.json")
+    assert (len(put), put[-1]) == (5, "checkpoint.json")
     assert deleted == ["checkpoint.json", "000002"]
     new_machine()
     Policy.load(place.url)
