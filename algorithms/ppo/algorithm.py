@@ -1,10 +1,8 @@
 """PPO as an RLlib `Algorithm`. Its loss is in `objective.py`."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any, Self, cast
 
-from ray import tune
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.utils import force_list
 from ray.rllib.utils.from_config import NotProvided
@@ -15,6 +13,7 @@ from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
 from rollcast.algorithms.ppo.description import DESCRIPTION, needs_own_learner, tell_it_is_slower
 from rollcast.algorithms.ppo.objective import PPOObjective
 from rollcast.algorithms.ppo.settings import PPOSettings
+from rollcast.algorithms.stock.checkpoints import rllib_folder
 from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import with_code
 from rollcast.policy.policy import read_policy
@@ -77,7 +76,8 @@ class PPO(OnPolicyAlgorithm):
             super().__init__(config, **kwargs)
             return
         from rollcast.algorithms.ppo.on_rllib import RLlibPPO
-        from rollcast.algorithms.stock.algorithm import check, prepare_ray
+        from rollcast.algorithms.stock.algorithm import prepare_ray
+        from rollcast.algorithms.stock.checks import check
         from rollcast.algorithms.stock.config import set_values
 
         settings: Any = checked.settings().resolved()
@@ -103,8 +103,7 @@ class PPO(OnPolicyAlgorithm):
         cls, path: Any, *, encoder: Any = None, allow_code: bool = False, **overrides: Any
     ) -> Self:
         """Also opens what an `RLlibPPO` saved. That is a pickle, so it needs `allow_code`."""
-        folder = path.path if isinstance(path, tune.Checkpoint) else path
-        if not Path(folder, "algorithm_state.pkl").is_file():
+        if (folder := rllib_folder(path)) is None:
             return super().from_checkpoint(
                 path, encoder=encoder, allow_code=allow_code, **overrides
             )
@@ -115,7 +114,7 @@ class PPO(OnPolicyAlgorithm):
             )
         from rollcast.algorithms.ppo.on_rllib import RLlibPPO
 
-        return cast(Self, RLlibPPO.from_checkpoint(str(Path(folder).resolve())))
+        return cast(Self, RLlibPPO.from_checkpoint(str(folder)))
 
     def _overrides_the_loop(self) -> bool:
         names = ("setup", "step", "training_step", "evaluate")

@@ -2,22 +2,30 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from ray.rllib.algorithms import ppo
-from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.utils import force_list
 
 from rollcast.algorithms.base import ray_private
+from rollcast.algorithms.base.algorithm import RollcastAlgorithm
 from rollcast.algorithms.base.placement import Placement
+from rollcast.algorithms.base.unsupported import Unsupported
 from rollcast.algorithms.base.workers import ensure_cluster
 from rollcast.algorithms.ppo.settings import PPOSettings
-from rollcast.algorithms.stock import checkpoints, config
+from rollcast.algorithms.stock import config
+from rollcast.algorithms.stock.checkpoints import rllib_folder
+from rollcast.algorithms.stock.policy import Parts, StockPolicy
 from rollcast.errors import InputError
 from rollcast.policy.policy import Policy
+from rollcast.preprocessing.spec import DEFAULT_POLICY
 from rollcast.settings import schedules
 from rollcast.settings.algorithm import AlgorithmSettings
 
@@ -56,9 +64,10 @@ def config_of(settings: PPOSettings) -> ppo.PPOConfig:
         values["num_envs_per_env_runner"] = 1  # RLlib divides a runner's share of the batch by it
     values |= settings.rllib_values | {"model_config": _model_config(settings)}
     result: Any = config.configured(ppo.PPOConfig(RLlibPPO), settings, values)
-    if settings.normalize_observations:
-        own, clip = ray_private.env_to_module_builder(result), settings.observation_clip or math.inf
-        result.env_runners(env_to_module_connector=functools.partial(_with_filter, own, clip))
+    own = ray_private.env_to_module_builder(result)
+    flattens = own is None and "rl_module_spec" not in settings.rllib_values
+    clip = (settings.observation_clip or math.inf) if settings.normalize_observations else None
+    result.env_runners(env_to_module_connector=functools.partial(_connectors, own, flattens, clip))
     return result  # type: ignore[no-any-return]
 
 
@@ -102,38 +111,71 @@ def _schedule(schedule: schedules.Schedule) -> Any:
     return [[step, schedules.value_at(schedule, step)] for step in steps]
 
 
-def _with_filter(own: Any, clip: float, env: Any, spaces: Any, device: Any) -> list[Any]:
-    return [*force_list(own and own(env, spaces, device)), MeanStdFilter(clip_by_value=clip)]
+def _connectors(
+    own: Any, flattens: bool, clip: float | None, env: Any, spaces: Any, device: Any
+) -> list[Any]:
+    """Return the user's connectors, and those that do what Rollcast's preprocessing would."""
+    connectors: list[Any] = []
+    if own is not None:
+        is_older_form = len(inspect.signature(own).parameters) == 1  # RLlib still takes it
+        connectors += force_list(own(env) if is_older_form else own(env, spaces, device))
+    space = getattr(env, "single_observation_space", None)
+    if space is None and spaces and "__env_single__" in spaces:
+        space = spaces["__env_single__"][0]
+    if flattens and space is not None and not isinstance(space, gym.spaces.Box):
+        connectors.append(FlattenObservations())
+    return connectors + ([MeanStdFilter(clip_by_value=clip)] if clip else [])
 
 
 class RLlibPPO(ppo.PPO):
-    """RLlib's PPO, with a `compute_single_action` that works."""
+    """RLlib's PPO, with the methods for acting that fail on its new API stack."""
 
-    _policy: Policy | None = None
+    _acting: tuple[Parts, Policy] | None = None
+    compute_actions: Any = RollcastAlgorithm.compute_actions
+    export_policy_model: Any = Unsupported.export_policy_model
+    export_policy_checkpoint: Any = Unsupported.export_policy_checkpoint
+    add_policy: Any = Unsupported.add_policy
+    remove_policy: Any = Unsupported.remove_policy
 
     def setup(self, config: Any) -> None:
         ensure_cluster(Placement({}, [], []))  # else RLlib starts one that listens to the network
         super().setup(config)
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        # With no interval, RLlib would sample actions in the training envs.
+        if self.eval_env_runner_group is None and self.config and self.config.env:
+            self.eval_env_runner_group = EnvRunnerGroup(
+                env_creator=self.env_creator, config=self.evaluation_config, logdir=self.logdir
+            )
+        return super().evaluate(*args, **kwargs)
+
     def compute_single_action(self, *args: Any, **kwargs: Any) -> Any:
         """See `Policy.compute_single_action`."""
-        return self._current_policy().compute_single_action(*args, **kwargs)
+        return self._policy.compute_single_action(*args, **kwargs)
 
-    def step(self) -> Any:
-        self._policy = None
-        return super().step()
+    def get_policy(self, policy_id: str = DEFAULT_POLICY) -> Any:
+        """Return a `Policy` that acts with the local env runner's module."""
+        return self._policy.only(policy_id)
 
-    def set_state(self, state: Any) -> None:
-        self._policy = None
-        super().set_state(state)
+    def set_weights(self, weights: Any) -> None:
+        learners: Any = self.learner_group
+        learners.set_weights(weights)
+        for group in filter(None, (self.env_runner_group, self.eval_env_runner_group)):
+            group.sync_weights(from_worker_or_learner_group=learners, inference_only=True)
 
-    def restore_from_path(self, *args: Any, **kwargs: Any) -> None:
-        self._policy = None
-        super().restore_from_path(*args, **kwargs)
+    def restore_from_path(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        """Also takes a Rollcast run or checkpoint that holds RLlib's."""
+        super().restore_from_path(str(rllib_folder(path) or path), *args, **kwargs)
 
-    def _current_policy(self) -> Policy:
-        if self._policy is None:
-            with checkpoints.written({}) as folder:
-                self.save_to_path(folder)
-                self._policy = Policy.load(folder, allow_code=True)
-        return self._policy
+    @property
+    def _policy(self) -> Policy:
+        runner: Any = self.env_runner
+        if getattr(runner, "module", None) is None or self.config is None:
+            raise InputError("No local env runner can act. Save, and use `Policy.load`.")
+        if self._acting is None:
+            parts = Parts.around(runner.module, self.config, runner.get_spaces()["__env_single__"])
+            rng = np.random.default_rng(self.config.seed)
+            self._acting = parts, StockPolicy.of(parts, rng)
+        parts, policy = self._acting
+        parts.env_to_module.set_state(ray_private.env_to_module_of(runner).get_state())
+        return policy

@@ -21,9 +21,8 @@ from rollcast.algorithms.base.algorithm import recipe_of
 from rollcast.algorithms.base.placement import Placement
 from rollcast.algorithms.base.workers import ensure_cluster
 from rollcast.algorithms.stock import checkpoints
-from rollcast.algorithms.stock.config import as_input_error
+from rollcast.algorithms.stock.checks import check_fits
 from rollcast.algorithms.stock.policy import StockPolicy
-from rollcast.envs.steps import checked_reset
 from rollcast.errors import InputError, WorkerLost, notices
 from rollcast.evaluation import video
 from rollcast.policy.policy import read_policy
@@ -37,19 +36,6 @@ from rollcast.training.model import Progress, score_basis
 _BUFFER = "replay_buffer.pkl"
 _MODULES = ("learner_group", "learner", "rl_module")
 _STEPS_TRAINED = ("learners", "__all_modules__", "num_env_steps_trained_lifetime")
-
-
-def check(settings: AlgorithmSettings) -> None:
-    config = settings.rllib_config()
-    with as_input_error():
-        config.validate()
-        config.get_evaluation_config_object().validate()
-    if settings.env is not None and config.env_runner_cls is None:
-        recipe = recipe_of(settings.training_env())
-        with contextlib.closing(recipe.make()) as env:
-            checked_reset(env, 0, recipe.name)
-    elif settings.env is None and config.is_online and config.env_runner_cls is None:
-        raise InputError("`env` is required.")
 
 
 def prepare_ray(settings: AlgorithmSettings) -> None:
@@ -159,10 +145,8 @@ class StockAlgorithm:
                 f"`init_from` needs a run that RLlib's own algorithm trained in Rollcast, and "
                 f"{path} is none."
             )
-        saved, own = document["weights"], self._weights()
-        for name in sorted(saved.keys() | own.keys()):
-            if name not in saved or name not in own or saved[name].shape != own[name].shape:
-                raise InputError(f"The saved weights do not fit: `{name}` differs.")
+        saved = document["weights"]
+        check_fits(self._weights(), saved)
         state = overrides.apply({}, {(*_MODULES, DEFAULT_MODULE_ID): saved})
         if trees.holds_unsaved(document["connectors"]):
             notices.warning("`init_from` leaves out the connectors' state, which is a pickle.")
@@ -176,11 +160,6 @@ class StockAlgorithm:
             Path(self.algorithm.logdir).rmdir()
 
     def _restore(self, checkpoint: Checkpoint, with_buffer: bool = False) -> None:
-        if "files" not in checkpoint.state:
-            raise InputError(
-                "The checkpoint is of Rollcast's own env runners and learners, and these settings "
-                "need RLlib's. Start a new run."
-            )
         with checkpoints.written(checkpoint.state["files"]) as folder:
             if self.algorithm.env_runner_group is None:  # RLlib's own method fails without one
                 Checkpointable.restore_from_path(self.algorithm, folder)

@@ -10,7 +10,10 @@ import numpy as np
 
 from rollcast.errors import InputError
 from rollcast.preprocessing.spaces import Array
-from rollcast.storage.checkpoints import write_files
+from rollcast.storage.checkpoints import RLLIB_FOLDER, write_files
+from rollcast.storage.formats import CHECKPOINT, RUN, TRIAL
+from rollcast.storage.locations import is_url
+from rollcast.storage.runs import find_checkpoint
 
 KIND = "rllib"
 CONSTRUCTOR = "class_and_ctor_args.pkl"
@@ -30,6 +33,16 @@ def written(files: Files) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="rollcast-") as folder:
         write_files(Path(folder), files)
         yield Path(folder)
+
+
+def rllib_folder(path: Any) -> Path | None:
+    """Return the local folder of RLlib's checkpoint: `path`, or the one in a run's checkpoint."""
+    if is_url(path := getattr(path, "path", path)):  # Tune's `Checkpoint` has a `path`
+        return None
+    folder = Path(path).expanduser()
+    if any(kind.is_in(folder) for kind in (RUN, TRIAL, CHECKPOINT)):
+        folder = find_checkpoint(folder, "latest").path / RLLIB_FOLDER
+    return folder.resolve() if (folder / "algorithm_state.pkl").is_file() else None
 
 
 def policy_document(files: Files, algorithm: str, settings: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ import ray
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-from ray.rllib.utils import force_list
+from ray.rllib.utils import force_list, replay_buffers
 from ray.rllib.utils.from_config import NotProvided
 
 from rollcast.algorithms.base.algorithm import recipe_of
@@ -23,6 +24,9 @@ from rollcast.preprocessing import spaces
 from rollcast.settings import overrides, references
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.base import UnknownSettings
+
+# RLlib registers its env under this id each time that it builds one.
+warnings.filterwarnings("ignore", ".*Overriding environment rllib-single-agent-env-v0")
 
 _BUILDERS = (
     *("python_environment", "resources", "framework", "environment", "env_runners", "learners"),
@@ -62,6 +66,7 @@ def config_of(settings: StockSettings) -> AlgorithmConfig:
     if isinstance(model := values.get("model_config"), dict) and "rl_module_spec" not in values:
         check_model_keys(model)
         values["model_config"] = {"max_seq_len": DefaultModelConfig.max_seq_len} | model
+    _check_values(config, values)
     if data := values.pop("input_config", None):
         values["input_"] = data["paths"]
         if settings.env is not None and "action_space" not in values:  # with no runner to ask
@@ -71,6 +76,21 @@ def config_of(settings: StockSettings) -> AlgorithmConfig:
                 )
     configured(config, settings, values)
     return config
+
+
+def _check_values(config: AlgorithmConfig, values: dict[str, Any]) -> None:
+    """Refuse the mistakes that RLlib would ignore, or meet only while it trains."""
+    for key, value in values.items():
+        takes_number = type(getattr(config, key, None)) in (int, float, bool)
+        if takes_number and isinstance(value, str) and value != "auto":
+            raise InputError(f"`config.{key}` should be like {config[key]}, not {value!r}.")
+    if isinstance(given := values.get("replay_buffer_config"), dict):
+        default = config["replay_buffer_config"]
+        if buffer := getattr(replay_buffers, str((default | given).get("type")), None):
+            takes = (inspect.signature(base.__init__).parameters for base in buffer.__mro__)
+            known = [*default, *(key for parameters in takes for key in parameters)]
+            if unknown := [key for key in given if key not in known]:
+                raise InputError(UnknownSettings(unknown, known).at("config.replay_buffer_config"))
 
 
 def check_model_keys(model: dict[str, Any]) -> None:

@@ -29,9 +29,9 @@ class StockDescription(AlgorithmDescription):
             raise InputError("`stop.updates` cannot be used: RLlib does not count its updates.")
         return settings
 
-    def check(self, settings: AlgorithmSettings) -> None:
-        """Refuse settings that RLlib would refuse, and an env that cannot be reset."""
-        pkgutil.resolve_name(f"{__package__}.algorithm:check")(settings)
+    def check(self, settings: AlgorithmSettings, saved_weights: dict[str, Any] | None) -> None:
+        """Refuse settings that RLlib would refuse, and weights that do not fit them."""
+        pkgutil.resolve_name(f"{__package__}.checks:check")(settings, saved_weights)
 
     def build(self, settings: AlgorithmSettings) -> "TrialAlgorithm":
         algorithm: TrialAlgorithm = pkgutil.resolve_name(self.algorithm_class)(settings)

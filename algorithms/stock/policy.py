@@ -45,17 +45,22 @@ class Parts(NamedTuple):
         saved = next((each for each in places if (each / checkpoints.CONNECTORS[0]).is_dir()), None)
         if saved:
             pair = _constructor_arguments(saved / checkpoints.CONNECTORS[0])[0]
+        parts = cls.around(module.eval(), config, pair)
+        pipelines = (parts.env_to_module, parts.module_to_env)
+        for name, pipeline in zip(checkpoints.CONNECTORS, pipelines, strict=True):
+            if saved:
+                pipeline.restore_from_path(saved / name)
+        return parts
+
+    @classmethod
+    def around(cls, module: Any, config: AlgorithmConfig, pair: Any) -> "Parts":
+        """Build new connectors for an env with this `pair` of spaces."""
         spaces = {"__env__": pair, "__env_single__": pair}
         env_to_module = config.build_env_to_module_connector(spaces=spaces, device="cpu")
         module_to_env = config.build_module_to_env_connector(spaces=spaces)
-        for name, pipeline in zip(
-            checkpoints.CONNECTORS, (env_to_module, module_to_env), strict=True
-        ):
-            if saved:
-                pipeline.restore_from_path(saved / name)
         ray_private.freeze_filters(env_to_module)
         spec = NetworkSpec(*pair)
-        return cls(module.eval(), env_to_module, module_to_env, spec, config.normalize_actions)
+        return cls(module, env_to_module, module_to_env, spec, config.normalize_actions)
 
 
 def _constructor_arguments(folder: Path) -> Any:

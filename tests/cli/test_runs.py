@@ -175,6 +175,12 @@ def test_a_resume_that_cannot_train_changes_nothing(moved, cli, overrides, statu
     assert message in done.err
 
 
+def test_a_resume_cannot_move_a_run_to_rllibs_ppo(moved, cli):
+    before = files_of(moved)
+    done = cli("resume", moved, "stop.iterations=999", "config.use_critic=false")
+    assert (done.status, "cannot move a run" in done.err, files_of(moved)) == (2, True, before)
+
+
 def test_a_damaged_checkpoint_stops_a_resume(moved, cli):
     os.truncate(find_checkpoint(moved, "latest") / "state.safetensors", 50)
     done = cli("resume", moved, "stop.iterations=999")

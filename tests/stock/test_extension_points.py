@@ -6,7 +6,7 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rllib_parts
-from helpers import SMALL
+from helpers import ENVS, SMALL
 from rollcast import InputError, Policy
 from rollcast.algorithms import PPO, PPOConfig
 
@@ -118,6 +118,19 @@ def test_a_config_subclass_names_the_module_and_the_learner(built, caplog, tmp_p
         restored.stop()
 
 
+def test_it_evaluates_greedily_and_acts_with_the_present_weights(built):
+    config = small(env="FrozenLake-v1", evaluation_interval=None, grad_clip_by="value")
+    config.environment(env_config={"desc": ["SG", "HH"], "is_slippery": False}, max_episode_steps=3)
+    algorithm = built(config)
+    for action, expected in ((2, 1), (1, 0)):  # right to the goal, or down into a hole
+        weights = algorithm.get_weights()
+        weights["default_policy"]["pi.net.mlp.0.weight"][:] = 0
+        weights["default_policy"]["pi.net.mlp.0.bias"][:] = 0.1 * np.eye(4)[action]
+        algorithm.set_weights(weights)
+        assert algorithm.compute_actions({"a": 0}) == {"a": action}
+        assert algorithm.evaluate()["env_runners"]["episode_return_mean"] == expected
+
+
 def test_rllib_gets_the_same_hyperparameters():
     ramp = {"schedule": "cosine", "start": 1.0, "env_steps": 6400}
     config = PPOConfig().environment("CartPole-v1").training(use_critic=False, lr=ramp, gamma=0.5)
@@ -149,6 +162,7 @@ class OwnStep(PPO):
         (PPO, {"model": {"use_gru": True}}, "`model.use_gru` needs Rollcast's own"),
         (PPO, {"model_config": {"fcnet_hidens": [8]}}, "Did you mean `fcnet_hiddens`"),
         (PPO, {"rl_module_spec": {"module_clas": "a.py:B"}}, "Did you mean `module_class`"),
+        (PPO, {"env": f"{ENVS}:Match", "env_config": {"kind": "multi_binary"}}, "cannot build the"),
         (OwnStep, {}, "would ignore what OwnStep changes"),
     ],
 )

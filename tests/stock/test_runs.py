@@ -5,10 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ray.rllib.algorithms import Algorithm, ppo
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rllib_parts
-from helpers import SMALL, history, latest_weights, rollcast, same_weights
-from rollcast import InputError, Policy
+from helpers import SMALL, files_of, history, latest_weights, rollcast, same_weights
+from rollcast import InputError, Policy, train
+from rollcast.algorithms import PPO
 from rollcast.experiment import resolve
 from rollcast.serving.handlers import ActHandler, read_servable
 from rollcast.settings import yaml_io
@@ -42,7 +44,7 @@ def test_a_sweep_of_a_stock_subclass_resumes_and_plays(cluster, tmp_path, cli):
     assert played["returns"] == played["lengths"]
 
 
-def test_a_file_gives_ppo_a_module_and_a_learner_by_reference(cluster, tmp_path):
+def test_a_file_gives_ppo_a_module_and_a_learner_by_reference(cluster, tmp_path, cli):
     config = {key: value for key, value in SMALL.items() if key != "env"} | {
         "rl_module_spec": {
             "module_class": f"{PARTS.name}:Recurrent",
@@ -55,7 +57,12 @@ def test_a_file_gives_ppo_a_module_and_a_learner_by_reference(cluster, tmp_path)
     file = write(tmp_path, {"env": "CartPole-v1", "stop": {"iterations": 1}, "config": config})
     run = tmp_path / "run"
     assert rollcast("train", file, "--out", run, "--address", cluster).stderr.count("slower") == 1
-    before = latest_weights(run)
+    before, files = latest_weights(run), files_of(run)
+    wider = cli("resume", run, "stop.iterations=2", "config.rl_module_spec.model_config.width=8")
+    assert (wider.status, "weights do not fit" in wider.err, files_of(run)) == (2, True, files)
+    restored = PPO.from_checkpoint(run, allow_code=True)
+    restored.stop()
+    assert restored.iteration == 1
     rollcast("resume", run, "stop.iterations=2", "config.lr=0", "--address", cluster)
     assert same_weights(latest_weights(run), before)  # RLlib alone would bring back the old rate
     assert history(run)[-1]["learners/default_policy/size"] > 0
@@ -143,6 +150,14 @@ def test_a_checkpoint_that_rllib_wrote_opens_only_with_consent(cluster, tmp_path
         ({"config": {"gym_env_vectorize_mode": "auto"}}, "RLlib refuses these settings"),
         ({"stop": {"updates": 5}}, "does not count its updates"),
         ({"run": "APO"}, "Did you mean `APPO`"),
+        ({"config": {"gamma": "banana"}}, "`config.gamma` should be like 0.99"),
+        ({"run": "DQN", "config": {"replay_buffer_config": {"capacty": 9}}}, "mean `capacity`"),
+        ({"run": "DQN", "env": "Pendulum-v1"}, "RLlib cannot build the module"),
+        ({"changes": [{"env_steps": 9, "config": {"model": {}}}]}, "cannot change in the middle"),
+        (
+            {"run": "PPO", "changes": [{"env_steps": 9, "config": {"use_critic": False}}]},
+            "would move the run",
+        ),
         ({"env": None}, "`env` is required"),
     ],
 )
@@ -221,3 +236,11 @@ def test_an_offline_algorithm_of_rllibs_learns_from_its_recordings(cluster, tmp_
     assert 0 < steps[0] < steps[1]
     played = json.loads(rollcast("evaluate", out, "--allow-code", "--json").stdout)
     assert played["returns"] == played["lengths"]
+
+
+def test_a_dict_can_hold_a_module_spec(cluster, tmp_path):
+    spec = RLModuleSpec(rllib_parts.Recurrent, model_config={"width": 4, "max_seq_len": 5})
+    config = {"rl_module_spec": spec, "train_batch_size_per_learner": 32, "num_epochs": 1}
+    experiment = {"env": "CartPole-v1", "stop": {"iterations": 1}, "config": config}
+    run = train(experiment, out=tmp_path / "run", local=True, progress=False)
+    assert [part.shape for part in run.policy(allow_code=True).get_initial_state()][-1] == (4,)

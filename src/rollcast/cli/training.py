@@ -39,7 +39,9 @@ def conclude(result: TrainResult) -> int:
         elif spec.is_sweep:
             print(f"No trial has a value of {spec.sweep.metric}, so there is no winner.")
         elif not failed and spec.experiment.env and spec.description.policy_class:
-            print(f"Finished. To try the policy: rollcast evaluate {folder}")
+            is_pickle = spec.trial_spec({}).settings.runs_on_rllib
+            flag = " --allow-code" if is_pickle else ""
+            print(f"Finished. To try the policy: rollcast evaluate {folder}{flag}")
         elif not failed:
             print(f"Finished. For curves: rollcast report {folder}")
     print(result.location)

@@ -1,6 +1,7 @@
 """Apply `changes`, which set settings mid-run. A group such as `optimizer` changes key by key."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,16 +9,28 @@ from rollcast.errors import InputError
 from rollcast.settings import overrides as overriding
 from rollcast.settings import spellings
 from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.rllib_keys import RENAMED
 from rollcast.settings.sections import keys_that_can_change
+
+_BUILT_ONCE = re.compile(
+    r"^(model|rl_module|input|num_(cpus|gpus|aggregator))|(_connector|_space|_class|_cls|_runners)$"
+)
 
 
 def check_can_change(key: str, schema: type[AlgorithmSettings], name: str) -> None:
     key = schema.own_spelling(key)
-    if key in schema.names() and key not in keys_that_can_change(schema):
+    is_own = key in schema.names()
+    if key not in keys_that_can_change(schema) if is_own else _is_built_once(key, schema):
         raise InputError(
             f"`{name}` cannot change in the middle of a run. Only the `training` settings, "
             "`reward_scale` and `clip_rewards`, can."
         )
+
+
+def _is_built_once(key: str, schema: type[AlgorithmSettings]) -> bool:
+    """Whether a key that is passed on to RLlib decides the network, the data or the workers."""
+    key = key if schema.accepts(key) else RENAMED.get(key, key)
+    return schema.accepts(key) and bool(_BUILT_ONCE.search(key))
 
 
 def apply(before: AlgorithmSettings, change: dict[str, Any], where: str) -> AlgorithmSettings:
@@ -30,6 +43,10 @@ def apply(before: AlgorithmSettings, change: dict[str, Any], where: str) -> Algo
         for key, value in change.items()
     }
     after = schema.parse(overriding.apply({"config": old}, given)["config"], where)
+    if after.runs_on_rllib != before.runs_on_rllib:
+        raise InputError(
+            f"`{where}` would move the run between Rollcast's env runners and learners and RLlib's."
+        )
     for name, group in groups.items():
         for key, value in (after.as_dict()[name] or {}).items():
             if value != old[name][key] and key not in keys_that_can_change(group):

@@ -48,8 +48,14 @@ def check_videos(settings: AlgorithmSettings) -> None:
 def check(trial: TrialSpec, checkpoint: Location | None = None) -> None:
     """Build the trial's model, and load into it the `checkpoint` to resume from, or `init_from`."""
     settings = trial.settings
+    saved = Checkpoint.read(checkpoint) if checkpoint else None
+    if saved and ("files" in saved.state) != settings.runs_on_rllib:
+        raise InputError(
+            "A resume cannot move a run between Rollcast's env runners and learners and RLlib's, "
+            "as these settings would. Start a new run."
+        )
     if settings.runs_on_rllib:
-        registry.describe_stock().check(settings)
+        registry.describe_stock().check(settings, saved.policy["weights"] if saved else None)
         return
     for name in settings.callbacks:
         from rollcast.algorithms.base import callbacks
@@ -59,8 +65,7 @@ def check(trial: TrialSpec, checkpoint: Location | None = None) -> None:
         require_compiler()
     model = trial.description.build_model(settings, EnvRecipe)
     model.check_envs()
-    if checkpoint:
-        saved = Checkpoint.read(checkpoint)
+    if saved:
         model.check_can_resume(saved.state)
         model.load(saved.policy, resumes=True)
     elif trial.initial_weights:

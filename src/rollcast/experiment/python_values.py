@@ -1,5 +1,6 @@
 """Turn an experiment that was written in Python into the plain data that a run stores."""
 
+import dataclasses
 import numbers
 import os
 from collections.abc import Callable, Mapping
@@ -53,6 +54,9 @@ class PythonValues:
             raise InputError(f"`{'.'.join(keys)}`: one of Tune's stoppers goes in `sweep.stopper`.")
         if isinstance(value, Domain):
             return self.plain(tune_spaces.written(value, ".".join(keys)), keys)
+        if keys[-1:] == ("rl_module_spec",) and dataclasses.is_dataclass(value):
+            stock = vars(type(value)())  # type: ignore[misc]
+            value = {key: own for key, own in vars(value).items() if own != stock.get(key)}
         if isinstance(value, Mapping):
             return {self.plain(k): self.plain(v, (*keys, str(k))) for k, v in value.items()}
         if isinstance(value, list | tuple | range):

@@ -124,7 +124,7 @@ def launch(controller: SweepController, observer: Observer, code: bytes = b"") -
         controller.start()
         try:
             tune.Tuner(
-                tune.with_parameters(TrialTrainable, code=code),
+                type(TrialTrainable.__name__, (TrialTrainable,), {"code": code}),
                 tune_config=tune.TuneConfig(
                     search_alg=SearcherAdapter(controller),
                     scheduler=SchedulerAdapter(controller, observer),

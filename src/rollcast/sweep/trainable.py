@@ -34,13 +34,14 @@ def _unless_exiting(unraisable: Any) -> None:
 class TrialTrainable(tune.Trainable):
     """Trains the `TrialRequest` in `config["request"]`, and then idles until it gets another."""
 
+    code = b""
+    """A subclass sets it to the result of `callers_code.pack`."""
+
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         return tune.PlacementGroupFactory([dict(bundle) for bundle in config["request"].bundles])
 
-    def setup(self, config: dict[str, Any], code: bytes = b"") -> None:
-        """`code` is from `callers_code.pack`."""
-        self._code = code
+    def setup(self, config: dict[str, Any]) -> None:
         self._request: TrialRequest = config["request"]
         self._trial: Trial | None = None
         self._paused: Any = None  # the algorithm of a trial that waits for the scheduler
@@ -95,8 +96,8 @@ class TrialTrainable(tune.Trainable):
                     "must be a folder that all nodes share, or a bucket that all can read."
                 )
             paused, self._paused = self._paused, None
-            if self._code and not paused:
-                callers_code.unpack(self._code)
+            if self.code and not paused:
+                callers_code.unpack(self.code)
             self._trial = Trial(self._request, paused)
         result = self._trial.run_for(REPORT_INTERVAL_S)
         self._is_idle = result.state != "training"
