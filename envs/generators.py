@@ -46,6 +46,12 @@ class EnvGenerators:
         return True
 
 
+class UnusedGenerators(contextlib.nullcontext[None]):
+    """Takes the place of `EnvGenerators` for an env that is known not to need them."""
+
+    def seed(self, seed: int) -> None: ...
+
+
 @contextlib.contextmanager
 def restoring_globals() -> Iterator[None]:
     python, numpy = random.getstate(), get_bit_generator()

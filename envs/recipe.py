@@ -107,6 +107,13 @@ class EnvRecipe:
         recipe.worker_index = 1 if runs_beside_them and not num_env_runners else 0
         return recipe
 
+    def may_use_global_generators(self) -> bool:
+        """Gymnasium's and Rollcast's own envs never draw from `random` or `np.random`."""
+        source = self._resolve()
+        if self.settings.wrappers or not isinstance(source, EnvSpec) or source.additional_wrappers:
+            return True
+        return not str(source.entry_point).startswith(("gymnasium.envs.", "rollcast.envs."))
+
     def time_limit(self) -> int | None:
         """Return the time limit, the largest of all tasks, or None if there is none."""
         if self.settings.tasks:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollcast import seeding
-from rollcast.envs.generators import EnvGenerators
+from rollcast.envs.generators import EnvGenerators, UnusedGenerators
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.steps import EnvReader, checked_reset, checked_step, info_numbers
 from rollcast.envs.watchdog import watched
@@ -50,7 +50,10 @@ class ReplayableEnv:
         self._name, self._info_metrics = recipe.name, recipe.settings.info_metrics
         rng = seeding.generator(seed, seeding.Stream.ENV_GLOBALS, worker_index, vector_index)
         self._building_seed = seeding.draw_seed(rng)
-        self._generators = EnvGenerators(self._building_seed)
+        self.swaps_generators = recipe.may_use_global_generators()
+        self._generators = (
+            EnvGenerators(self._building_seed) if self.swaps_generators else UnusedGenerators()
+        )
         with self._generators:
             self.env = recipe.make(worker_index, vector_index)
         self._read = EnvReader(self.env, spec, self._name)

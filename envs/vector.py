@@ -1,6 +1,7 @@
 """Vector envs, which step several envs together and return preprocessed observations."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -104,7 +105,7 @@ class InProcessEnvs(SeparateEnvs):
         self.envs = envs
 
     def call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
-        with restoring_globals():
+        with restoring_globals() if self.envs[0].swaps_generators else contextlib.nullcontext():
             return [method(*row) for row in zip(self.envs, *arguments, strict=True)]
 
     def call_one(self, index: int, method: Callable[..., Any], *arguments: Any) -> Any:

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import ENVS, same_weights, weights_of
+from helpers import ENVS, same_weights, settings, weights_of
 from rollcast.api import policies as api
 from rollcast.envs.generators import EnvGenerators, restoring_globals
+from rollcast.envs.recipe import EnvRecipe
 
 DICE = {"env": f"{ENVS}:Dice", "num_envs_per_env_runner": 2, "train_batch_size_per_learner": 64}
 
@@ -26,6 +27,14 @@ def test_envs_that_take_turns_each_get_the_stream_of_their_seed(turns):
                 assert random.randbytes(4 * words) == expected[index].randbytes(4 * words)
                 assert not draws_a_normal or random.gauss() == expected[index].gauss()
     assert random.getstate() == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "may"),
+    [({}, False), ({"wrappers": ["FlattenObservation"]}, True), ({"env": DICE["env"]}, True)],
+)
+def test_only_known_envs_go_without_generators_of_their_own(changes, may):
+    assert EnvRecipe(settings(**changes).training_env()).may_use_global_generators() == may
 
 
 def trained(algorithm, iterations):

@@ -9,7 +9,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rllib_parts
 from helpers import SMALL, files_of, history, latest_weights, rollcast, same_weights
-from rollcast import InputError, Policy, train
+from rollcast import InputError, Policy, resume, train
 from rollcast.algorithms import PPO
 from rollcast.experiment import resolve
 from rollcast.serving.handlers import ActHandler, read_servable
@@ -31,8 +31,8 @@ def test_a_sweep_of_a_stock_subclass_resumes_and_plays(cluster, tmp_path, cli):
     config = {"lr": {"grid_search": [0.0, 1e-3]}, "callbacks": f"{PARTS}:Counting"}
     sweep = {"metric": "env_runners/ends", "max_concurrent_trials": 1}
     run, file = tmp_path / "run", write(tmp_path, DQN | {"config": config, "sweep": sweep})
-    rollcast("train", file, "--out", run, "--address", cluster)
-    rollcast("resume", run, "stop.iterations=3", "--address", cluster)
+    train(file, out=run, local=True, progress=False)
+    resume(run, overrides={"stop.iterations": 3}, local=True, progress=False)
     for trial, rate in (("00000", 0), ("00001", 1e-3)):
         rows = history(run, trial)
         assert [row["num_env_steps_sampled_lifetime"] for row in rows] == [40, 80, 120]
