@@ -85,8 +85,7 @@ class OnPolicySettings(SamplingSettings):
     def fragment_length(self) -> int | None:
         """The number of steps after which advantages are cut inside a batch, if they are."""
         length = self.rollout_fragment_length
-        keeps_episodes_whole = getattr(self, "batch_mode", None) == "complete_episodes"
-        return None if length == "auto" or keeps_episodes_whole else length
+        return None if length == "auto" or self.samples_whole_episodes else length
 
     @property
     def steps_per_env(self) -> int:

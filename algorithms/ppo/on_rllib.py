@@ -1,6 +1,5 @@
 """PPO on RLlib's own env runners and learners, for settings that need those."""
 
-import dataclasses
 import functools
 import inspect
 import math
@@ -10,7 +9,6 @@ import gymnasium as gym
 import numpy as np
 from ray.rllib.algorithms import ppo
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
-from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.utils import force_list
 
@@ -41,7 +39,6 @@ _CONVERTED = (
     *("lr", "entropy_coeff", "clip_param", "vf_clip_param", "minibatch_size", "clip_rewards"),
     *("gym_env_vectorize_mode", "model", "normalize_observations", "observation_clip"),
 )
-_MODEL_KEYS = {field.name for field in dataclasses.fields(DefaultModelConfig)}
 _COSINE_POINTS = 65
 
 
@@ -79,7 +76,11 @@ def _check_has_an_equivalent(settings: PPOSettings) -> None:
     lacking += ["compile"] if settings.compile is True else []
     lacking += [] if isinstance(settings.clip_param, float | None) else ["clip_param as a schedule"]
     model = settings.model
-    known = {*_MODEL_KEYS, "conv_padding", *([] if model.conv_features else ["conv_features"])}
+    known = {
+        *config.MODEL_KEYS,
+        "conv_padding",
+        *([] if model.conv_features else ["conv_features"]),
+    }
     lacking += [f"model.{key}" for key in model.chosen() if key not in known]
     if lacking:
         raise InputError(
@@ -91,7 +92,7 @@ def _check_has_an_equivalent(settings: PPOSettings) -> None:
 def _model_config(settings: PPOSettings) -> dict[str, Any]:
     """A user's module gets only what the user gave. RLlib's default one gets Rollcast's sizes."""
     model, given = settings.model, settings.rllib_values.get("model_config", {})
-    values = {k: value for k, value in model if k in _MODEL_KEYS and not model.is_default(k)}
+    values = {k: value for k, value in model if k in config.MODEL_KEYS and not model.is_default(k)}
     if isinstance(filters := values.pop("conv_filters", "auto"), list):
         # RLlib pads each layer that does not say otherwise.
         paddings = [model.conv_padding.removesuffix("_but_last")] * (len(filters) - 1)

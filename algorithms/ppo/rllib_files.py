@@ -122,8 +122,7 @@ class PPOTranslation(Translation):
         )
 
     def _drop_execution_keys(self, config: dict[str, Any], stops_on_iterations: bool) -> None:
-        kept = set(filter(PPOSettings.accepts, EVALUATION_RUNNERS))
-        kept = kept if config.get("evaluation_interval") else set()
+        kept = EVALUATION_RUNNERS if config.get("evaluation_interval") else set()
         unused = keys.EXECUTION_ONLY - kept
         for key in list(config):
             if key in unused or (

@@ -39,6 +39,7 @@ _OLD_STACK = {
     *("sample_collector", "compress_observations", "remote_worker_envs", "lr_schedule"),
 }
 _AS_IN_FILES = {"lambda_": "lambda", "input_": "input", "model_config": "model"}
+MODEL_KEYS = [field.name for field in dataclasses.fields(DefaultModelConfig)]
 _LEARNER_AND_EVALUATION = (
     *("num_learners", "num_gpus_per_learner", "evaluation_interval", "evaluation_duration"),
 )
@@ -89,14 +90,16 @@ def _check_values(config: AlgorithmConfig, values: dict[str, Any]) -> None:
         if buffer := getattr(replay_buffers, str((default | given).get("type")), None):
             takes = (inspect.signature(base.__init__).parameters for base in buffer.__mro__)
             known = [*default, *(key for parameters in takes for key in parameters)]
-            if unknown := [key for key in given if key not in known]:
-                raise InputError(UnknownSettings(unknown, known).at("config.replay_buffer_config"))
+            _refuse_unknown(given, known, "config.replay_buffer_config")
 
 
 def check_model_keys(model: dict[str, Any]) -> None:
-    known = [field.name for field in dataclasses.fields(DefaultModelConfig)]
-    if unknown := [key for key in model if key not in known]:
-        raise InputError(UnknownSettings(unknown, known).at("model"))
+    _refuse_unknown(model, MODEL_KEYS, "model")
+
+
+def _refuse_unknown(given: dict[str, Any], known: list[str], where: str) -> None:
+    if unknown := [key for key in given if key not in known]:
+        raise InputError(UnknownSettings(unknown, known).at(where))
 
 
 def configured(config: Any, settings: AlgorithmSettings, values: dict[str, Any]) -> Any:
@@ -174,8 +177,7 @@ def _with_objects(values: dict[str, Any], python_path: list[str]) -> dict[str, A
     values = overrides.apply(values, {path: load(found) for path, found in named.items()})
     if isinstance(spec := values.get("rl_module_spec"), dict):
         known = [field.name for field in dataclasses.fields(RLModuleSpec)]
-        if unknown := [key for key in spec if key not in known]:
-            raise InputError(UnknownSettings(unknown, known).at("rl_module_spec"))
+        _refuse_unknown(spec, known, "rl_module_spec")
         values["rl_module_spec"] = RLModuleSpec(**spec)
     for key in ("observation_space", "action_space"):
         if isinstance(values.get(key), dict):

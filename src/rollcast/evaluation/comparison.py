@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from rollcast import seeding
-from rollcast.evaluation.episodes import check_fits, own_generators
+from rollcast.evaluation.episodes import check_fits, episode_seeds, own_generators
 from rollcast.evaluation.evaluator import PolicyEvaluator
 
 
@@ -19,8 +18,7 @@ def compare(evaluators: Sequence[PolicyEvaluator]) -> dict[str, Any]:
     with own_generators(first.seed), contextlib.closing(first.recipe.make()) as env:
         for each in evaluators:
             check_fits(each.policy, env, f"The env in which to play {each.name}")
-    rng = seeding.generator(first.seed, seeding.Stream.EVALUATION)
-    seeds = [first.seed, *(seeding.draw_seed(rng) for _ in range(first.episodes - 1))]
+    seeds = episode_seeds(first.seed, first.episodes)
     played = [each.play_from(seeds) for each in evaluators]
     baseline_info = played[0].info()
     return {

@@ -128,6 +128,11 @@ class EnvEpisode:
             raw = RawStep(self.observation, self._info, reward, terminated, truncated)
             self._observer.after_step(self._env_index, taken, raw)
 
+    def play_with(self, episode: Episode) -> None:
+        """Take the policy's greedy actions until this episode is over."""
+        while not self.is_over:
+            self.step(self.action_from(episode))
+
     def outcome(self) -> EpisodeResult:
         numbers = info_numbers(self._info, self._info_metrics, self.name)
         return EpisodeResult(self.total, self.steps, self._task, numbers)
@@ -142,6 +147,12 @@ class EnvEpisode:
 def own_generators(seed: int) -> contextlib.AbstractContextManager[None]:
     """Seed `random` and `np.random` for a block that builds envs and plays `EnvEpisode`s."""
     return seeding.GlobalGenerators(seeding.generator(seed, seeding.Stream.ENV_GLOBALS)).active()
+
+
+def episode_seeds(seed: int, episodes: int) -> list[int]:
+    """Return a reset seed for each episode, so that none depends on an earlier one."""
+    rng = seeding.generator(seed, seeding.Stream.EVALUATION)
+    return [seed, *(seeding.draw_seed(rng) for _ in range(episodes - 1))]
 
 
 def seed_of(index: int, seed: int, recipe: EnvRecipe, earlier: Sequence[EnvEpisode]) -> int | None:
@@ -174,8 +185,7 @@ def play(
     episode has a seed of its own, so that it does not matter which env plays it. So has each of a
     `share` of the episodes, which leaves the rest to other processes.
     """
-    rng = seeding.generator(seed, seeding.Stream.EVALUATION)
-    seeds = [seed, *(seeding.draw_seed(rng) for _ in range(episodes - 1))]
+    seeds = episode_seeds(seed, episodes)
     played: list[EnvEpisode] = []
     indices, observer = range(episodes)[share], _observer.get()
     is_one_stream = num_envs == 1 and len(indices) == episodes
@@ -207,9 +217,7 @@ def play(
 def _play_to_the_end(policy: Policy, running: list[EnvEpisode], target: float | None) -> None:
     if not policy.acts_in_batches:
         for env_episode in running:
-            own = policy.start_episode(target)
-            while not env_episode.is_over:
-                env_episode.step(env_episode.action_from(own))
+            env_episode.play_with(policy.start_episode(target))
         return
     actor, space = policy.actor, policy.action_space
     state = actor.initial_state(len(running), target)

@@ -69,9 +69,7 @@ class PolicyEvaluator:
         with own_generators(self.seed), contextlib.closing(self.recipe.make()) as env:
             for index, seed in enumerate(seeds):
                 env_episode = EnvEpisode(env, self.recipe, seed, policy.actor.reader_spec, index)
-                episode = policy.start_episode(self.target_return)
-                while not env_episode.is_over:
-                    env_episode.step(env_episode.action_from(episode))
+                env_episode.play_with(policy.start_episode(self.target_return))
                 outcomes.append(env_episode.outcome())
         return EpisodeResults(outcomes, self.recipe.settings)
 
