@@ -1,5 +1,5 @@
 PYTHON ?= python3.11
-EXTRAS ?= dev,mujoco,onnx,atari,graph,video
+EXTRAS ?= dev,mujoco,onnx,atari,graph,video,multiagent
 WORKERS ?= 2
 BIN := .venv/bin
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
@@ -22,7 +22,7 @@ test: setup
 
 # Only here, since RLlib imports DeepMind Control and OpenCV in every process if they are installed.
 test-slow: setup
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dmc]' opencv-python-headless
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dmc]' opencv-python-headless open-spiel
 	$(PYTEST) -m slow
 
 lint: setup

@@ -52,7 +52,7 @@ class AlgorithmDescription:
     """Where its experience comes from."""
     policy_kind: str = "actor_critic"
     """The `kind` that its saved policies record."""
-    policy_class: str | None = "rollcast.policy.policy:ActorCriticPolicy"
+    policy_class: str | None = "rollcast.policy.actor_critic:ActorCriticPolicy"
     """The `Policy` that opens those. None if what it learns chooses no actions."""
     evaluation_envs: int = 1
     """The envs in which `rollcast evaluate` plays at once. It decides what a seed leads to."""
@@ -98,6 +98,15 @@ class AlgorithmDescription:
 
     def summarize_policy(self, spec: dict[str, Any]) -> list[Lines]:
         """Describe a saved policy's network, in one block of lines or more."""
+        if "policies" in spec:  # of several agents
+            blocks: list[Lines] = [{}]
+            for name, own in (spec["policies"] | spec["functions"]).items():
+                agents = ", ".join(str(agent) for agent, its in spec["agents"] if its == name)
+                lines = (
+                    self.summarize_policy(own)[0] if isinstance(own, dict) else {"function": own}
+                )
+                blocks.append({"policy id": name, "agents": agents or "varying", **lines})
+            return blocks
         model = spec["model"]
         layers = model["custom_encoder"] or f"{model['fcnet_hiddens']} {model['fcnet_activation']}"
         normalised = "yes" if spec["normalize_observations"] else "no"

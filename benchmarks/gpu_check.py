@@ -109,7 +109,8 @@ class EnvRun(Run):
         shared = {"seed": 0, "train_batch_size_per_learner": 1024, "lr": FALLING_LR}
         model = self.model(shared | options)
         sampling, (spec,) = model.sampling, model.trainer_specs().values()
-        self.cpu_actor = actor = sampling.actor
+        (actor,) = sampling.actors.values()
+        self.cpu_actor = actor
         with contextlib.closing(
             make_vector_env(sampling.recipe, sampling.settings, actor.spec, 0)
         ) as envs:

@@ -6,6 +6,7 @@ import importlib
 BENCHMARKS = (
     *("training", "runners", "acting", "serving", "memory", "sweep", "long_sweep"),
     *("against_rllib", "command", "variants", "curiosity", "transformer", "reading", "step"),
+    "multi_agent",
 )
 
 if __name__ == "__main__":

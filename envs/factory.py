@@ -8,13 +8,13 @@ from typing import Literal
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from rollcast.envs.generators import restoring_globals
+from rollcast.envs.groups import BuildEnv, EnvGroup, InProcessEnvs
 from rollcast.envs.native import NativeEnvs
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.replayable import ReplayableEnv
 from rollcast.envs.steps import MASK_METHOD, checked_reset
 from rollcast.envs.subprocesses import SubprocessEnvs
-from rollcast.envs.vector import InProcessEnvs, VectorEnv
+from rollcast.envs.vector import SeparateEnvs, VectorEnv
 from rollcast.envs.wrappers import check_tasks
 from rollcast.errors import InputError
 from rollcast.preprocessing.action_spaces import is_nested
@@ -59,11 +59,14 @@ def make_vector_env(
         mode = "sync"
     if mode not in ("sync", "async") and not _why_not_native(recipe, spec):
         return NativeEnvs(recipe.make_native(num_envs, settings.sampling_threads), recipe, spec)
-    if mode == "async":
-        return SubprocessEnvs(recipe, spec, settings.run_seed, worker_index, num_envs)
     build = functools.partial(ReplayableEnv, recipe, spec, settings.run_seed, worker_index)
-    with restoring_globals():
-        return InProcessEnvs([build(index) for index in range(num_envs)])
+    return SeparateEnvs(make_env_group(build, settings, recipe.name))
+
+
+def make_env_group(build: BuildEnv, settings: SamplingSettings, name: str) -> EnvGroup:
+    if settings.gym_env_vectorize_mode == "async":
+        return SubprocessEnvs(build, settings.num_envs_per_env_runner, name)
+    return InProcessEnvs(build, settings.num_envs_per_env_runner)
 
 
 def _mask_source(env: Env, name: str, asked: Literal["auto", MaskSource]) -> MaskSource:

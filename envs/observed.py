@@ -1,10 +1,11 @@
 """Separate envs that report each reset and step to an observer, with raw observations."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
+from rollcast.envs.groups import EnvGroup
 from rollcast.envs.replayable import RawStep, ReplayableEnv
 from rollcast.envs.vector import SeparateEnvs, Step, Streams
 from rollcast.preprocessing.features import Features, stack_features
@@ -22,15 +23,9 @@ class EpisodeObserver(Protocol):
 
 
 class ObservedEnvs(SeparateEnvs):
-    def __init__(self, envs: SeparateEnvs, observer: EpisodeObserver) -> None:
-        super().__init__(envs.num_envs)
-        self._envs, self._observer = envs, observer
-
-    def call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
-        return self._envs.call(method, *arguments)
-
-    def call_one(self, index: int, method: Callable[..., Any], *arguments: Any) -> Any:
-        return self._envs.call_one(index, method, *arguments)
+    def __init__(self, group: EnvGroup, observer: EpisodeObserver) -> None:
+        super().__init__(group)
+        self._observer = observer
 
     def start(self, streams: Streams) -> Features:
         indices = range(self.num_envs)
@@ -42,7 +37,7 @@ class ObservedEnvs(SeparateEnvs):
     def step_only(self, actions: Array, active: Array) -> Step:
         given = actions.copy()  # an env may change its action in place
         transitions = []
-        for index, (transition, raw) in enumerate(self.call(_advance, given, active)):
+        for index, (transition, raw) in enumerate(self.group.call(_advance, given, active)):
             observation, *rest, ending = transition
             if active[index]:
                 self._observer.after_step(index, actions[index], raw)
@@ -57,25 +52,24 @@ class ObservedEnvs(SeparateEnvs):
         observations, continued = zip(*restored, strict=True)
         return stack_features(observations), np.array(continued)
 
-    def close(self) -> None:
-        self._envs.close()
-
     def _reset(self, index: int, method: Callable[..., Features], *arguments: Any) -> Features:
         self._observer.before_reset(index)
-        observation: Features = self.call_one(index, method, *arguments)
-        self._observer.after_reset(index, self.call_one(index, ReplayableEnv.raw_step))
+        observation: Features = self.group.call_one(index, method, *arguments)
+        self._observer.after_reset(index, self.group.call_one(index, ReplayableEnv.raw_step))
         return observation
 
     def _replay(self, index: int, saved: dict[str, Any]) -> tuple[Features, bool]:
-        if self.call_one(index, ReplayableEnv.prepare_replay, saved):
+        if self.group.call_one(index, ReplayableEnv.prepare_replay, saved):
             self._reset(index, ReplayableEnv.begin_episode, saved["episode_seed"], saved["task"])
             for action in saved["actions"]:
-                if not self.call_one(index, ReplayableEnv.replay_step, action.copy()):
+                if not self.group.call_one(index, ReplayableEnv.replay_step, action.copy()):
                     break
-                raw = self.call_one(index, ReplayableEnv.raw_step)
+                raw = self.group.call_one(index, ReplayableEnv.raw_step)
                 self._observer.after_step(index, action, raw)
             else:
-                if observation := self.call_one(index, ReplayableEnv.observation_if_at, saved):
+                if observation := self.group.call_one(
+                    index, ReplayableEnv.observation_if_at, saved
+                ):
                     return observation, True
         return self._reset(index, ReplayableEnv.begin_next_episode), False
 

@@ -1,5 +1,6 @@
 """The results of finished episodes, and the metrics that summarise them."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -7,8 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollcast.metrics import AGENT_RETURNS, AGENT_STEPS, POLICY_RETURNS
 from rollcast.settings.info_metrics import key_of
 from rollcast.settings.sections import EnvironmentSettings
+
+
+class AgentResult(NamedTuple):
+    agent: str
+    policy_id: str
+    episode_return: float
+    steps: int
 
 
 class EpisodeResult(NamedTuple):
@@ -16,6 +25,13 @@ class EpisodeResult(NamedTuple):
     length: int
     task: str | None
     info: dict[str, float]
+    agents: Sequence[AgentResult] = ()
+    """Each agent's share, if the env has several."""
+
+    @classmethod
+    def from_list(cls, saved: Sequence[Any]) -> "EpisodeResult":
+        result = cls(*saved)
+        return result._replace(agents=list(map(AgentResult._make, result.agents)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +55,30 @@ class EpisodeResults:
             "episode_return_median": float(np.median(returns)),
             "episode_return_min": float(returns.min()),
             "episode_return_max": float(returns.max()),
+            **self.by_agent(),
         }
         if self.settings.tasks:
             names = self.settings.task_names
             result["tasks"] = {name: self.of_task(name).means() for name in names}
+        return result
+
+    def by_agent(self) -> dict[str, dict[str, float]]:
+        """Return each agent's and each policy's means, over the episodes that it was in.
+
+        As in RLlib, a policy's return in an episode is the sum of its agents'.
+        """
+        values = collections.defaultdict[tuple[str, str], list[float]](list)
+        for outcome in self.outcomes:
+            by_policy = collections.defaultdict[str, float](float)
+            for agent, policy_id, total, steps in outcome.agents:
+                values[AGENT_RETURNS, agent].append(total)
+                values[AGENT_STEPS, agent].append(steps)
+                by_policy[policy_id] += total
+            for policy_id, total in by_policy.items():
+                values[POLICY_RETURNS, policy_id].append(total)
+        result: dict[str, dict[str, float]] = {}
+        for (key, name), own in values.items():
+            result.setdefault(key, {})[name] = _mean(own)
         return result
 
     def of_task(self, name: str) -> "EpisodeResults":

@@ -5,12 +5,14 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from rollcast.envs import atari, families, watchdog
+from rollcast.envs.apis import MultiAgentEnvError, multi_agent_api, pettingzoo_creator
 from rollcast.envs.info_metrics import InfoReducer, ReducedInfo
 from rollcast.envs.mujoco_warnings import quiet_model_compiler
 from rollcast.envs.wrappers import Env, FrameSkip, NoopReset, RenderedObservation, TaskSwitch
@@ -55,29 +57,28 @@ class EnvRecipe:
         # A registration made in this process travels with the recipe: workers do not have it.
         is_registered = isinstance(env, str) and env in gym.registry and not families.is_known(env)
         self._source = creator or (registered(env) if is_registered else env)
+        if isinstance(self._source, str):
+            self._source = pettingzoo_creator(self._source) or self._source
 
     @watchdog.watched
     def make(
         self, worker_index: int | None = None, vector_index: int = 0, render_mode: str | None = None
     ) -> Env:
         """Build one env. Innermost first: no-ops, frame skip, rendering, time limit, `wrappers`."""
-        watchdog.start()
         settings = self.settings
         if settings.tasks:
             return TaskSwitch(
-                lambda task: self._of_task(task).make(worker_index, vector_index, render_mode),
+                lambda task: self.of_task(task).make(worker_index, vector_index, render_mode),
                 settings.task_names,
             )
         if settings.render_observations:
             if render_mode == "human":
                 raise InputError("The policy observes this env's pictures, so use --video.")
             render_mode = "rgb_array"
-        if render_mode == "rgb_array":
-            _use_dummy_sdl_drivers()
-        config = {**settings.env_config, **({"render_mode": render_mode} if render_mode else {})}
-        worker = self.worker_index if worker_index is None else worker_index
-        context = EnvContext(config, worker, vector_index, self.num_workers)
-        env: Env = self._construct(self._resolve(), context)
+        env: Env = self.construct(worker_index, vector_index, render_mode)
+        if multi_agent_api(env):
+            env.close()
+            raise MultiAgentEnvError(f"`{self.name}` has several agents, and this needs one.")
         if not isinstance(env, gym.Env):
             raise InputError(f"`{self.name}` made a {type(env).__name__}, not a gymnasium.Env.")
         for space in ("observation_space", "action_space"):
@@ -95,6 +96,29 @@ class EnvRecipe:
         for wrapper in settings.wrappers:
             env = self._wrap(env, wrapper)
         return ReducedInfo(env, reducer) if reducer.reductions else env
+
+    @watchdog.watched
+    def make_multi_agent(
+        self, worker_index: int | None = None, vector_index: int = 0, render_mode: str | None = None
+    ) -> Any:
+        """Build one of RLlib's or PettingZoo's multi-agent envs, inside its `wrappers`."""
+        env = self.construct(worker_index, vector_index, render_mode)
+        for wrapper in self.settings.wrappers:
+            env = self._wrap(env, wrapper)
+        return env
+
+    @watchdog.watched
+    def construct(
+        self, worker_index: int | None = None, vector_index: int = 0, render_mode: str | None = None
+    ) -> Any:
+        """Return what the user's class or function makes, with nothing around it."""
+        watchdog.start()
+        if render_mode == "rgb_array":
+            _use_dummy_sdl_drivers()
+        config = self.settings.env_config | ({"render_mode": render_mode} if render_mode else {})
+        worker = self.worker_index if worker_index is None else worker_index
+        context = EnvContext(config, worker, vector_index, self.num_workers)
+        return self._construct(self._resolve(), context)
 
     def among_runners(self, num_env_runners: int, runs_beside_them: bool = False) -> "EnvRecipe":
         """Return a copy whose envs know how many remote runners there are.
@@ -114,10 +138,15 @@ class EnvRecipe:
             return True
         return not str(source.entry_point).startswith(("gymnasium.envs.", "rollcast.envs."))
 
+    def is_known_to_have_one_agent(self) -> bool:
+        source = self._resolve()
+        own = ("gymnasium.envs.", "rollcast.envs.", "ale_py.")
+        return isinstance(source, EnvSpec) and str(source.entry_point).startswith(own)
+
     def time_limit(self) -> int | None:
         """Return the time limit, the largest of all tasks, or None if there is none."""
         if self.settings.tasks:
-            limits = [self._of_task(i).time_limit() for i in range(len(self.settings.tasks))]
+            limits = [self.of_task(i).time_limit() for i in range(len(self.settings.tasks))]
             return None if None in limits else max(filter(None, limits))
         limit = self.settings.max_episode_steps
         return limit or getattr(self._resolve(), "max_episode_steps", None)
@@ -151,13 +180,15 @@ class EnvRecipe:
         recipe.settings = settings
         return recipe
 
-    def _of_task(self, index: int) -> "EnvRecipe":
+    def of_task(self, index: int) -> "EnvRecipe":
         return self.with_settings(self.settings.of_task(index))
 
     def _resolve(self) -> Any:
         source = self._source
         if isinstance(source, str):
             source = self._look_up(source)
+        if isinstance(source, ModuleType):  # PettingZoo has a module for each env
+            source = getattr(source, "parallel_env", None) or getattr(source, "env", source)
         if not (isinstance(source, EnvSpec | Creator) or callable(source)):
             raise _not_an_env(source)
         return source
@@ -167,12 +198,13 @@ class EnvRecipe:
             families.register(name)
         source, member = references.split(name)
         if not source or ("/" in name and ":" not in name):
-            return registered(name)
+            return pettingzoo_creator(name) or registered(name)
         if name.endswith(".py"):
             raise InputError(f"Name the env in the file too, like `{name}:MyEnv`.")
         module = references.import_source(source, self.settings.python_path)
         if not hasattr(module, member) and not member.replace(".", "").isidentifier():
-            return registered(member)  # Gymnasium's `module:Env-v0`: the import registers it
+            # Gymnasium's `module:Env-v0`: the import registers it.
+            return pettingzoo_creator(member) or registered(member)
         return references.attribute(module, member, source)
 
     def _construct(self, source: Any, config: EnvContext) -> Any:
@@ -208,7 +240,7 @@ class EnvRecipe:
             return InputError(f"`{self.name}` cannot be drawn: it takes no `render_mode`.")
         return InputError(f"`{self.name}` takes no `env_config.{key}`.")
 
-    def _wrap(self, env: Env, wrapper: Wrapper) -> Env:
+    def _wrap(self, env: Any, wrapper: Wrapper) -> Any:
         name = wrapper.name
         wrapper_class = name
         if isinstance(name, str) and references.split(name)[0]:
@@ -220,7 +252,10 @@ class EnvRecipe:
         problem = f"The wrapper `{name}` cannot take these `kwargs`"
         _check_arguments(problem, wrapper_class, env, **wrapper.kwargs)
         wrapped = wrapper_class(env, **wrapper.kwargs)
-        if not isinstance(wrapped, gym.Env):
+        if multi_agent_api(env):
+            if not multi_agent_api(wrapped):
+                raise InputError(f"The wrapper `{name}` did not return a multi-agent env.")
+        elif not isinstance(wrapped, gym.Env):
             raise InputError(f"The wrapper `{name}` did not return a gymnasium.Env.")
         return wrapped
 

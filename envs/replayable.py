@@ -41,19 +41,38 @@ class RawStep(NamedTuple):
 Transition = tuple[Features, float, bool, bool, EpisodeEnd | None]
 
 
-class ReplayableEnv:
-    """Build and use it within `generators.restoring_globals`."""
+class SeededEnv:
+    """A training env with its own `random` and `np.random`. A subclass builds it as `env`.
 
-    def __init__(
-        self, recipe: EnvRecipe, spec: PolicySpec, seed: int, worker_index: int, vector_index: int
-    ) -> None:
-        self._name, self._info_metrics = recipe.name, recipe.settings.info_metrics
+    Build and use it within `generators.restoring_globals`.
+    """
+
+    env: Any
+
+    def __init__(self, recipe: EnvRecipe, seed: int, worker_index: int, vector_index: int) -> None:
         rng = seeding.generator(seed, seeding.Stream.ENV_GLOBALS, worker_index, vector_index)
         self._building_seed = seeding.draw_seed(rng)
         self.swaps_generators = recipe.may_use_global_generators()
         self._generators = (
             EnvGenerators(self._building_seed) if self.swaps_generators else UnusedGenerators()
         )
+
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function with the env itself."""
+        with self._generators:
+            return function(self.env, *arguments)
+
+    @watched
+    def close(self) -> None:
+        self.env.close()
+
+
+class ReplayableEnv(SeededEnv):
+    def __init__(
+        self, recipe: EnvRecipe, spec: PolicySpec, seed: int, worker_index: int, vector_index: int
+    ) -> None:
+        super().__init__(recipe, seed, worker_index, vector_index)
+        self._name, self._info_metrics = recipe.name, recipe.settings.info_metrics
         with self._generators:
             self.env = recipe.make(worker_index, vector_index)
         self._read = EnvReader(self.env, spec, self._name)
@@ -85,11 +104,6 @@ class ReplayableEnv:
 
     def raw_step(self) -> RawStep:
         return RawStep(*self._raw)
-
-    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a function with the env itself."""
-        with self._generators:
-            return function(self.env, *arguments)
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -130,10 +144,6 @@ class ReplayableEnv:
         same_place = digest(self._observation) == snapshot["observation_sha256"]
         same_return = self._return == snapshot["episode_return"]
         return self._observation if same_place and same_return else None
-
-    @watched
-    def close(self) -> None:
-        self.env.close()
 
     def begin_next_episode(self) -> Features:
         names = self._task_names

@@ -1,4 +1,4 @@
-"""A vector env with one subprocess for each env.
+"""A group of envs with one subprocess for each.
 
 Each is a fresh interpreter. Gymnasium's `AsyncVectorEnv` would either fork, which is unsafe beside
 Ray's threads, or run the user's main script again.
@@ -18,19 +18,13 @@ from typing import Any
 import cloudpickle
 
 from rollcast.envs import watchdog
-from rollcast.envs.recipe import EnvRecipe
-from rollcast.envs.replayable import ReplayableEnv
-from rollcast.envs.vector import SeparateEnvs
-from rollcast.errors import InputError
-from rollcast.preprocessing.spec import PolicySpec
+from rollcast.envs.groups import BuildEnv, EnvGroup
+from rollcast.errors import InputError, NonFiniteError
 
 
-class SubprocessEnvs(SeparateEnvs):
-    def __init__(
-        self, recipe: EnvRecipe, spec: PolicySpec, seed: int, worker_index: int, num_envs: int
-    ) -> None:
-        super().__init__(num_envs)
-        self._name = recipe.name
+class SubprocessEnvs(EnvGroup):
+    def __init__(self, build: BuildEnv, num_envs: int, name: str) -> None:
+        self.num_envs, self._name = num_envs, name
         self._workers: list[tuple[subprocess.Popen[bytes], Connection]] = []
         try:
             for index in range(num_envs):
@@ -41,7 +35,7 @@ class SubprocessEnvs(SeparateEnvs):
                     process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
                 self._workers.append((process, ours))
                 ours.send(sys.path)
-                ours.send_bytes(cloudpickle.dumps((recipe, spec, seed, worker_index, index)))
+                ours.send_bytes(cloudpickle.dumps((build, index)))
             self._receive_all()
         except BaseException:
             self.close()
@@ -90,14 +84,16 @@ def _worker(pipe: Connection) -> None:
     sys.path[:] = pipe.recv()
     watchdog.report_to_stderr()
     try:
-        env = ReplayableEnv(*pipe.recv())
+        build, index = pipe.recv()
+        env = build(index)
         pipe.send((None, None))
         with contextlib.closing(env):
             while (request := _next_request(pipe)) is not None:
                 method, arguments = request
                 pipe.send((None, method(env, *arguments)))
-    except InputError as error:
-        pipe.send((InputError, str(error)))
+    except (InputError, NonFiniteError) as error:
+        kind = InputError if isinstance(error, InputError) else NonFiniteError
+        pipe.send((kind, str(error)))
     except Exception:
         pipe.send((RuntimeError, f"In env subprocess {os.getpid()}:\n{traceback.format_exc()}"))
 

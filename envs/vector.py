@@ -1,13 +1,12 @@
 """Vector envs, which step several envs together and return preprocessed observations."""
 
 import abc
-import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollcast.envs.generators import restoring_globals
+from rollcast.envs.groups import EnvGroup
 from rollcast.envs.replayable import EpisodeEnd, ReplayableEnv, Transition
 from rollcast.preprocessing.features import Features, stack_features
 from rollcast.preprocessing.spaces import Array
@@ -61,28 +60,23 @@ class SeparateEnvs(VectorEnv):
 
     kind = "separate"
 
-    def __init__(self, num_envs: int) -> None:
-        self.num_envs = num_envs
-        self._all_valid = np.ones(num_envs, bool)
-
-    @abc.abstractmethod
-    def call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
-        """Call a method of `ReplayableEnv` on every env, as `map` would."""
-
-    @abc.abstractmethod
-    def call_one(self, index: int, method: Callable[..., Any], *arguments: Any) -> Any: ...
+    def __init__(self, group: EnvGroup) -> None:
+        self.group, self.num_envs = group, group.num_envs
+        self._all_valid = np.ones(self.num_envs, bool)
 
     def set_task_probabilities(self, shares: Sequence[float]) -> None:
-        self.call(ReplayableEnv.set_task_probabilities, [shares] * self.num_envs)
+        self.group.call(ReplayableEnv.set_task_probabilities, [shares] * self.num_envs)
 
     def start(self, streams: Streams) -> Features:
-        return stack_features(self.call(ReplayableEnv.start, map(streams, range(self.num_envs))))
+        return stack_features(
+            self.group.call(ReplayableEnv.start, map(streams, range(self.num_envs)))
+        )
 
     def step(self, actions: Array) -> Step:
-        return self._joined(self.call(ReplayableEnv.step, actions), self._all_valid)
+        return self._joined(self.group.call(ReplayableEnv.step, actions), self._all_valid)
 
     def step_only(self, actions: Array, active: Array) -> Step:
-        return self._joined(self.call(_step_or_wait, actions, active), active)
+        return self._joined(self.group.call(_step_or_wait, actions, active), active)
 
     @staticmethod
     def _joined(transitions: Sequence[Any], valid: Array) -> Step:
@@ -92,28 +86,16 @@ class SeparateEnvs(VectorEnv):
         return Step(stack_features(observations), rewards, terminated, truncated, valid, ended)
 
     def snapshot(self) -> Any:
-        return self.call(ReplayableEnv.snapshot)
+        return self.group.call(ReplayableEnv.snapshot)
 
     def restore(self, snapshot: Any) -> tuple[Features, Array]:
-        observations, continued = zip(*self.call(ReplayableEnv.restore, snapshot), strict=True)
+        observations, continued = zip(
+            *self.group.call(ReplayableEnv.restore, snapshot), strict=True
+        )
         return stack_features(observations), np.array(continued)
 
-
-class InProcessEnvs(SeparateEnvs):
-    def __init__(self, envs: list[ReplayableEnv]) -> None:
-        super().__init__(len(envs))
-        self.envs = envs
-
-    def call(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
-        with restoring_globals() if self.envs[0].swaps_generators else contextlib.nullcontext():
-            return [method(*row) for row in zip(self.envs, *arguments, strict=True)]
-
-    def call_one(self, index: int, method: Callable[..., Any], *arguments: Any) -> Any:
-        with restoring_globals():
-            return method(self.envs[index], *arguments)
-
     def close(self) -> None:
-        self.call(ReplayableEnv.close)
+        self.group.close()
 
 
 def _step_or_wait(env: ReplayableEnv, action: Any, is_active: bool) -> Transition:

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import gymnasium as gym
 from gymnasium.vector.utils import batch_space
 
+from rollcast.envs.groups import EnvGroup, InProcessEnvs
 from rollcast.envs.recipe import Env
-from rollcast.envs.replayable import ReplayableEnv
-from rollcast.envs.vector import InProcessEnvs, SeparateEnvs
+from rollcast.envs.replayable import SeededEnv
 from rollcast.errors import InputError
 from rollcast.preprocessing.spaces import Space
 
@@ -16,7 +16,7 @@ from rollcast.preprocessing.spaces import Space
 class VectorEnvView(gym.vector.VectorEnv[Any, Any, Any]):
     """Has the `envs`, `call`, `get_attr` and `set_attr` of Gymnasium's `SyncVectorEnv`."""
 
-    def __init__(self, envs: list[Env] | SeparateEnvs, observations: Space, actions: Space) -> None:
+    def __init__(self, envs: list[Env] | EnvGroup, observations: Space, actions: Space) -> None:
         self._source = envs
         self.num_envs = len(envs) if isinstance(envs, list) else envs.num_envs
         self.single_observation_space, self.single_action_space = observations, actions
@@ -65,7 +65,7 @@ class VectorEnvView(gym.vector.VectorEnv[Any, Any, Any]):
         return tuple(result for _, result in answers)
 
 
-def _attempt(env: ReplayableEnv, function: Callable[..., Any], arguments: Any) -> tuple[Any, Any]:
+def _attempt(env: SeededEnv, function: Callable[..., Any], arguments: Any) -> tuple[Any, Any]:
     """Return the error or the result, since raising would end an env's subprocess."""
     try:
         return None, env.apply(function, *arguments)

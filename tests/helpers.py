@@ -13,7 +13,7 @@ import pytest
 
 from rollcast.algorithms.ppo.settings import PPOSettings
 from rollcast.nn.actor_critic import ActorCritic
-from rollcast.policy.policy import read_policy
+from rollcast.policy.documents import read_policy
 from rollcast.preprocessing.spec import PolicySpec
 from rollcast.settings import compiler, yaml_io
 from rollcast.storage.runs import find_checkpoint

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, cast
 
@@ -21,20 +22,21 @@ from rollcast.algorithms.base.env_runner import RollcastEnvRunner, StreamPositio
 from rollcast.algorithms.base.env_runner_group import EnvRunners, EvaluationRunners, RunnerGroup
 from rollcast.algorithms.base.learner import Learners, Shard
 from rollcast.algorithms.base.placement import Placement
-from rollcast.algorithms.base.rl_module import ActorCriticModule, NetworkModule
+from rollcast.algorithms.base.rl_module import ActorCriticModule, NetworkModule, joined
 from rollcast.algorithms.base.unsupported import Unsupported
 from rollcast.algorithms.base.workers import prepare_cluster
 from rollcast.algorithms.description import AlgorithmDescription
 from rollcast.envs.recipe import Creator, EnvRecipe
 from rollcast.errors import InputError
-from rollcast.evaluation import video
 from rollcast.nn.weights import read_weights
 from rollcast.policy.actor import Actor
-from rollcast.policy.policy import Policy, read_policy
+from rollcast.policy.documents import read_policy
+from rollcast.policy.policy import Policy
 from rollcast.settings import overrides, references, user_code
 from rollcast.settings.sections import EnvironmentSettings
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.training.model import Progress, score_basis
+from rollcast.training.multi_agent.model import MultiAgentModel
 from rollcast.training.sampling import Sampling
 from rollcast.training.trainer import UpdateRequest
 
@@ -124,14 +126,17 @@ class RollcastAlgorithm(  # type: ignore[misc]
         self.config.freeze()
 
     def _start_workers(self) -> None:
-        model, specs = self._model, self._model.trainer_specs()
+        model, specs, spaces = self._model, self._model.trainer_specs(), self._model.spaces()
         self._modules: dict[str, Any] = {
-            name: self.module_class.around(network, specs[name])
+            name: self.module_class.around(network, spaces[name])
             for name, network in model.networks.items()
         }
-        if model.policy and isinstance(module := self.get_module(), ActorCriticModule):
-            module.actor = cast(Actor, model.policy.actor)
-        self.spaces = rllib_spaces(specs, getattr(self._settings, "num_envs_per_env_runner", 1))
+        for name, module in self._modules.items():
+            if model.policy and isinstance(module, ActorCriticModule):
+                module.actor = cast(Actor, model.policy.only(name).actor)
+        is_multi_agent = isinstance(model, MultiAgentModel)
+        self._runners_module = joined(self._modules) if is_multi_agent else self.get_module()
+        self.spaces = rllib_spaces(spaces, getattr(self._settings, "num_envs_per_env_runner", 1))
         self.evaluation_config = self.config.for_evaluation()
         placement, indices = prepare_cluster(self._settings)
         self._runners: EnvRunners | None = None
@@ -145,7 +150,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
             if model.policy:
                 place = (placement.evaluation_runners, indices.evaluation_runners)
                 self._evaluation_runners = EvaluationRunners(
-                    self.evaluation_config, model, self.get_module(), *place
+                    self.evaluation_config, model, self._runners_module, *place
                 )
                 self._evaluation_runners.start()
             self._learners.start(model.weights())
@@ -159,7 +164,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         if settings.as_dict() == self._settings.as_dict():
             return
         self._model.reconfigure(settings)
-        self._use_settings(settings)
+        self._use_settings(self._model.settings)
         self._learners.reconfigure(self.config, self._model.trainer_specs())
         if self._runners is not None and self._model.sampling:
             self._runners.reconfigure(self.config, self._model.sampling.settings)
@@ -197,12 +202,13 @@ class RollcastAlgorithm(  # type: ignore[misc]
             updates=progress.updates,
             counters=model.counters,
         )
-        shards: list[Shard] = [[]] * len(self._learners)
+        model.check_can_start()
+        shards: Sequence[Shard | None] = [None] * len(self._learners)
         result: dict[str, Any] = {"timers": {}}
-        return_stats = None
+        return_stats = {}
         if self._runners is not None and sampling:
             shards, result = self._sample(self._runners, sampling)
-            return_stats = sampling.return_stats if sampling.settings.normalize_rewards else None
+            return_stats = sampling.reward_normalizers()
 
         started = time.perf_counter()
         learner_metrics, weights = self._learners.update(shards, request, return_stats)
@@ -232,7 +238,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         self._announce_replacements(runners)
         result: dict[str, Any] = {}
         if recent:
-            result["env_runners"] = recent.metrics() | {
+            result["env_runners"] = sampling.metrics() | {
                 "num_episodes": recent.lifetime_count - episodes_before,
                 "num_episodes_lifetime": recent.lifetime_count,
                 "num_env_steps_sampled": progress.env_steps - steps_before,
@@ -242,7 +248,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
             progress.training_return = None if math.isnan(mean_return) else mean_return
         result["fault_tolerance"] = {"num_remote_worker_restarts": runners.restarts}
         result["timers"] = {"env_runner_sampling_timer": time.perf_counter() - started}
-        return runners.shard(rollouts, len(self._learners)), result
+        return runners.shard((rollouts, reports), len(self._learners)), result
 
     def _runner_groups(self) -> list[RunnerGroup[Any]]:
         return [group for group in (self._runners, self._evaluation_runners) if group is not None]
@@ -283,7 +289,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
     def env_runner(self) -> Any:
         """The local runner. Beside remote ones it has the module but no envs, as in RLlib."""
         if self._runners is not None and self._runners.remote:
-            return RollcastEnvRunner(config=self.config, module=self.get_module())
+            return RollcastEnvRunner(config=self.config, module=self._runners_module)
         return super().env_runner
 
     def log_result(self, result: dict[str, Any]) -> None:
@@ -315,11 +321,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
 
     def record_video(self, file: str | Path) -> None:
         """Write an evaluation's first episode to an .mp4 or a .gif file."""
-        policy = self._policy.only(self._policy.policy_ids[0])
-        recipe = recipe_of(self._settings.evaluation_env())
-        if sampling := self._model.sampling:
-            recipe = recipe.among_runners(sampling.recipe.num_workers, runs_beside_them=True)
-        video.record(policy, recipe, self._evaluation_seed(), Path(file))
+        self._model.record_video(self._evaluation_seed(), Path(file))
 
     def _evaluation_seed(self) -> int:
         rng = seeding.generator(self._settings.run_seed, seeding.Stream.EVALUATION)
@@ -346,20 +348,28 @@ class RollcastAlgorithm(  # type: ignore[misc]
         """Act for a dict of observations. Returns a dict of actions, or of each of three values.
 
         `prev_action`, `prev_reward` and `action_mask` are dicts with the same keys, like `state`.
+        With several policies and no `policy_id`, the keys are agent ids.
         """
         if not isinstance(observations, dict):
             raise InputError("`compute_actions` takes a dict of observations, by any keys.")
         each = [name for name in ("prev_action", "prev_reward", "action_mask") if options.get(name)]
+        policy, named = self._policy, options.get("policy_id") or options.get("agent_id")
+        by_agent = policy.agents and len(policy.policy_ids) > 1 and named is None
+        chosen = {
+            key: policy.only(options.get("policy_id"), key if by_agent else options.get("agent_id"))
+            for key in observations
+        }
+        has_state = any(own.get_initial_state() for own in chosen.values())
+        options["full_fetch"] = options.get("full_fetch") or (by_agent and has_state)
         answers = {
-            key: self.compute_single_action(
+            key: chosen[key].compute_single_action(
                 observation,
                 (state or {}).get(key),
                 **options | {name: options[name].get(key) for name in each},
             )
             for key, observation in observations.items()
         }
-        policy = self._policy.only(options.get("policy_id"))
-        if not (options.get("full_fetch") or policy.get_initial_state()):
+        if not (options["full_fetch"] or has_state):
             return answers
         return tuple({key: answer[part] for key, answer in answers.items()} for part in range(3))
 
@@ -406,8 +416,8 @@ class RollcastAlgorithm(  # type: ignore[misc]
         state = donor.state
         self._model.load(donor.policy, resumes=True)
         self._load_learners(state["trainers"])
-        if self._model.sampling and (recent := self._model.sampling.recent):
-            recent.restore(state["recent_episodes"] | {"lifetime_count": recent.lifetime_count})
+        if self._model.sampling:
+            self._model.sampling.restore(state, keeps_counts=True)
 
     def _checkpoint(self) -> Checkpoint:
         model, name = self._model, type(self).__name__
@@ -417,8 +427,8 @@ class RollcastAlgorithm(  # type: ignore[misc]
         state = {**self._learners.state(), **model.state(), "counters": dict(model.counters)}
         if self._runners is not None:
             state |= self._runners.state()
-        if model.sampling and model.sampling.recent:
-            state["recent_episodes"] = model.sampling.recent.state()
+        if model.sampling:
+            state |= model.sampling.state()
         logged = {name: logged_metrics.state_of(each) for name, each in self._loggers().items()}
         if self._evaluation_runners is not None:
             state |= self._evaluation_runners.state()
@@ -444,8 +454,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         if self._seed_was_drawn:
             self._use_settings(self._settings.replace(seed=checkpoint.settings["seed"]))
         if self._runners is not None and (sampling := model.sampling):
-            if sampling.recent:
-                sampling.recent.restore(state["recent_episodes"])
+            sampling.restore(state)
             seed, level = self._settings.run_seed, sampling.curriculum_level
             self._runners.restore(state, StreamPosition(seed, progress.iterations, level))
         for name, logger in self._loggers().items():

@@ -15,6 +15,7 @@ from rollcast.nn.custom_encoder import with_code
 from rollcast.settings import overrides as overriding
 from rollcast.settings import user_code
 from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.multi_agent import OVERRIDES
 from rollcast.storage import trees
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.relocation import Relocation
@@ -77,10 +78,16 @@ class Checkpointing(abc.ABC):
             settings = user_code.without_consent(checkpoint.settings, cls.settings_class)
             checkpoint = dataclasses.replace(checkpoint, settings=settings)
         saved = checkpoint.settings["model"]
+        by_policy = overriding.find(
+            checkpoint.settings, (OVERRIDES, "*", "model", "custom_encoder")
+        )
+        if by_policy and OVERRIDES not in overrides:
+            with_code(checkpoint.policy, None, allow_code)  # raises without consent
         if saved.get("custom_encoder"):
             supplied = overriding.get(overrides, ("model", "custom_encoder")) or encoder
             encoder = supplied or getattr(cls, "encoder_class", None)
-            allowed = with_code(checkpoint.policy, encoder, allow_code)["spec"]["model"]
+            own = {"spec": {"model": saved, "python_path": checkpoint.settings["python_path"]}}
+            allowed = with_code(own, encoder, allow_code)["spec"]["model"]
             model = overrides.get("model", saved)
             overrides["model"] = model | {"custom_encoder": allowed["custom_encoder"]}
         elif isinstance(encoder, type):
@@ -148,12 +155,13 @@ class Checkpointing(abc.ABC):
                     f"`{key}` held a Python object, which a checkpoint does not store. Pass it "
                     f"again: `from_checkpoint(path, {key}=...)`."
                 )
-        for key, *inner in cls.settings_class.code_keys:
-            if "<" in str(named := overriding.get(values, (key, *inner))) and key not in overrides:
-                raise InputError(
-                    f"The {key} `{named}` cannot be imported by name. Pass it again: "
-                    f"`from_checkpoint(path, {key}=...)`."
-                )
+        for keys in cls.settings_class.code_keys:
+            for named in overriding.find(values, keys).values():
+                if "<" in str(named) and (key := keys[0]) not in overrides:
+                    raise InputError(
+                        f"The {key} `{named}` cannot be imported by name. Pass it again: "
+                        f"`from_checkpoint(path, {key}=...)`."
+                    )
         algorithm = cls(values)
         try:
             algorithm._load(checkpoint)

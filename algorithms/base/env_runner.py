@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
+import torch
 from gymnasium.vector.utils import batch_space
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from rollcast import seeding
 from rollcast.algorithms.base import callbacks, logged_metrics
-from rollcast.algorithms.base.episode_hooks import EpisodeHooks
-from rollcast.algorithms.base.rl_module import ActorCriticModule
+from rollcast.algorithms.base.episode_hooks import Hooks, SingleAgentHooks, hooks_for
+from rollcast.algorithms.base.rl_module import acting_modules, modules_in
 from rollcast.algorithms.description import MakeRecipe
 from rollcast.envs.factory import make_vector_env
 from rollcast.envs.native import NativeEnvs
@@ -25,15 +27,15 @@ from rollcast.envs.vector import SeparateEnvs
 from rollcast.envs.view import VectorEnvView
 from rollcast.errors import InputError, notices
 from rollcast.evaluation.episodes import check_fits
-from rollcast.nn.runtime import choose_device, deterministic_kernels
-from rollcast.nn.weights import Weights, read_weights, write_weights
-from rollcast.preprocessing.running_mean_std import RunningMeanStd
-from rollcast.preprocessing.spec import PolicySpec
+from rollcast.nn.runtime import CPU, choose_device, deterministic_kernels
+from rollcast.nn.weights import read_weights, write_weights
+from rollcast.policy.actor import Actor, ActorWeights
 from rollcast.settings import overrides
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import EnvironmentSettings
 from rollcast.storage import trees
 from rollcast.training.collector import Collector, RolloutStats
+from rollcast.training.multi_agent.collector import MultiAgentCollector
 from rollcast.training.rollout import Rollout
 from rollcast.training.sampling import SampleRequest
 
@@ -72,7 +74,15 @@ class RollcastEnvRunner(EnvRunner):
         self.config.__dict__["seed"] = config.seed
         self.module = module
         self.callbacks = callbacks.build_for_runner(config)
-        self._hooks = EpisodeHooks(self)
+        self._hooks: Hooks = hooks_for(self)
+
+    @property
+    def actors(self) -> dict[str, Actor]:
+        return {name: module.actor for name, module in modules_in(self.module).items()}
+
+    def _build_module(self, spec: Any, run_seed: int, device: torch.device = CPU) -> None:
+        self.module = acting_modules(spec, run_seed, device)
+        self._hooks = hooks_for(self)
 
     @property
     def env(self) -> Any:
@@ -95,18 +105,22 @@ class RollcastEnvRunner(EnvRunner):
     def sample(self, **options: Any) -> list[SingleAgentEpisode]:
         raise InputError(f"This env runner has no envs to sample from. {self.without_envs}")
 
-    def load_policy(self, weights: Weights, stats: RunningMeanStd) -> None:
-        write_weights(self.module.network, weights)
-        self.module.actor.set_observation_stats(stats)
+    def load_weights(self, weights: dict[str, ActorWeights]) -> None:
+        for name, actor in self.actors.items():
+            actor.load(weights[name])
 
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {COMPONENT_RL_MODULE: read_weights(self.module)}
+        """With several agents, the weights are by policy id."""
+        weights = {name: read_weights(own) for name, own in modules_in(self.module).items()}
+        is_joined = isinstance(self.module, MultiRLModule)
+        return {COMPONENT_RL_MODULE: weights if is_joined else weights[DEFAULT_MODULE_ID]}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Load weights, which last until the algorithm sends its own."""
         weights = state.get(COMPONENT_RL_MODULE)
         if weights := ray.get(weights) if isinstance(weights, ray.ObjectRef) else weights:
-            write_weights(self.module, weights.get(DEFAULT_MODULE_ID, weights))
+            for name, own in by_policy(weights).items():
+                write_weights(modules_in(self.module)[name], own)
 
     def get_metrics(self) -> dict[str, Any]:
         return self.metrics.reduce() if self.metrics.stats else {}
@@ -125,7 +139,7 @@ class RollcastEnvRunner(EnvRunner):
         """A runner that can answer is healthy."""
 
     def get_spaces(self) -> dict[str, Any]:
-        return rllib_spaces({DEFAULT_MODULE_ID: self.module}, self.num_envs or 1)
+        return rllib_spaces(modules_in(self.module), self.num_envs or 1)
 
 
 class ColumnEnvRunner(RollcastEnvRunner):
@@ -135,13 +149,13 @@ class ColumnEnvRunner(RollcastEnvRunner):
         config: "RollcastConfig[Any]",
         settings: SamplingSettings,
         recipe: EnvRecipe,
-        spec: PolicySpec,
+        spec: Any,
         make_recipe: MakeRecipe,
     ) -> None:
         super().__init__(config=config)
         self._given_config, self._settings, self._spec = config, settings, spec
         self._given_recipe, self._make_recipe = recipe, make_recipe
-        self.collector: Collector | None = None
+        self.collector: Collector | MultiAgentCollector | None = None
         self._builds_episodes = bool(callbacks.in_use(self, callbacks.EPISODE_EVENTS))
         self._has_hooks = bool(callbacks.in_use(self, callbacks.RUNNER_EVENTS))
         self._was_asked_for_envs = False  # since then, it has avoided a native vector env
@@ -158,7 +172,7 @@ class ColumnEnvRunner(RollcastEnvRunner):
         self._is_deterministic = device.type == "cuda" and self.config.settings().deterministic_cuda
         self._change_config(changes)
         with self._own_generators(position.seed, position.iteration):
-            self.module = ActorCriticModule.acting(self._spec, settings.run_seed, device)
+            self._build_module(self._spec, settings.run_seed, device)
             self._build_envs()
 
     def reconfigure(self, config: "RollcastConfig[Any]", settings: SamplingSettings) -> None:
@@ -167,10 +181,10 @@ class ColumnEnvRunner(RollcastEnvRunner):
         self._change_config(self._env_changes)
         self._started().settings = settings
 
-    def collect(self, request: SampleRequest) -> tuple[Rollout, RunnerReport]:
-        """Sample this runner's part of a training batch."""
+    def collect(self, request: SampleRequest) -> tuple[dict[str, Rollout], RunnerReport]:
+        """Sample this runner's part of a training batch, and return it by policy id."""
         collector, whole = self._started(), self._settings.samples_whole_episodes
-        self.load_policy(request.weights, request.observation_stats)
+        self.load_request(request)
         position = (self.worker_index, request.iteration, request.at_random)
         rng = seeding.generator(request.seed, seeding.Stream.ACTIONS, *position)
         self._position = StreamPosition.of(request)._replace(iteration=request.iteration + 1)
@@ -181,7 +195,11 @@ class ColumnEnvRunner(RollcastEnvRunner):
             )
             if self._builds_episodes:
                 self._hooks.end_sample()
-        return rollout, RunnerReport(stats, self.get_metrics(), self._env_changes)
+        rollouts = {DEFAULT_MODULE_ID: rollout} if isinstance(rollout, Rollout) else rollout
+        return rollouts, RunnerReport(stats, self.get_metrics(), self._env_changes)
+
+    def load_request(self, request: SampleRequest) -> None:
+        self.load_weights(request.weights)
 
     def sample(  # type: ignore[override]
         self,
@@ -313,26 +331,34 @@ class ColumnEnvRunner(RollcastEnvRunner):
             self._build_envs()
 
     def _build_envs(self) -> None:
-        recipe, settings, spec = self._given_recipe, self._settings, self._spec
+        recipe = self._given_recipe
         if self._env_changes:
             changed = self.config.settings().training_env()
             recipe = recipe.with_settings(changed)
             if "env" in self._env_changes:
                 recipe = self._make_recipe(changed).among_runners(recipe.num_workers)
-            with contextlib.closing(recipe.make(self.worker_index)) as env:
-                check_fits(spec, env, "The env of `make_env`")
+            self._check_fits(recipe)
         if self._builds_episodes:
             self._check_can_build_episodes("An episode hook")
+        self.collector, view = self._build_collector(recipe)
+        self._hooks.announce(view, recipe, self.worker_index)
+        self.collector.start(*self._position)
+
+    def _check_fits(self, recipe: EnvRecipe) -> None:
+        with contextlib.closing(recipe.make(self.worker_index)) as env:
+            check_fits(self._spec, env, "The env of `make_env`")
+
+    def _build_collector(self, recipe: EnvRecipe) -> tuple[Any, Any]:
+        """Also returns the envs as callbacks get them."""
+        settings, spec, hooks = self._settings, self._spec, self._hooks
+        assert isinstance(hooks, SingleAgentHooks)
         separate = self._has_hooks or self._was_asked_for_envs
         envs = make_vector_env(recipe, settings, spec, self.worker_index, separate)
         view: Any = getattr(envs, "env", None)
         if isinstance(envs, SeparateEnvs):
-            view = VectorEnvView(envs, spec.observation_space, spec.action_space)
-            envs = ObservedEnvs(envs, self._hooks) if self._builds_episodes else envs
-        actor = self.module.actor
-        self.collector = Collector(envs, actor, settings, recipe.name, self.worker_index)
-        self._hooks.announce(view, recipe, self.worker_index)
-        self.collector.start(*self._position)
+            view = VectorEnvView(envs.group, spec.observation_space, spec.action_space)
+            envs = ObservedEnvs(envs.group, hooks) if self._builds_episodes else envs
+        return Collector(envs, self.module.actor, settings, recipe.name, self.worker_index), view
 
     def _check_can_build_episodes(self, user: str) -> None:
         if self._settings.gym_env_vectorize_mode == "vector_entry_point":
@@ -361,7 +387,7 @@ class ColumnEnvRunner(RollcastEnvRunner):
         rng = seeding.generator(seed, seeding.Stream.GLOBALS, self.worker_index, iteration)
         return seeding.GlobalGenerators(rng).active()
 
-    def _started(self) -> Collector:
+    def _started(self) -> Collector | MultiAgentCollector:
         if self.collector is None:
             raise RuntimeError("This env runner is not running.")
         return self.collector
@@ -374,14 +400,20 @@ def _env_values(config: Any) -> overrides.Overrides:
     return values | {("env_config", key): value for key, value in config.env_config.items()}
 
 
+def by_policy(weights: dict[str, Any]) -> dict[str, Any]:
+    """RLlib passes a single agent's weights with or without their policy id."""
+    has_ids = all(isinstance(own, dict) for own in weights.values())
+    return weights if has_ids else {DEFAULT_MODULE_ID: weights}
+
+
 def saved_env_changes(snapshot: dict[str, Any] | None) -> dict[str, Any]:
     changes: dict[str, Any] = (snapshot or {}).get("env_changes", {})
     return {} if trees.holds_unsaved(changes) else changes
 
 
-def rllib_spaces(by_policy: Mapping[str, Any], num_envs: int) -> dict[str, Any]:
+def rllib_spaces(specs: Mapping[str, Any], num_envs: int) -> dict[str, Any]:
     """Return the pairs of spaces by RLlib's keys. The env's are those of the first policy."""
-    pairs = {name: (each.observation_space, each.action_space) for name, each in by_policy.items()}
+    pairs = {name: (each.observation_space, each.action_space) for name, each in specs.items()}
     single = next(iter(pairs.values()))
     batched = tuple(batch_space(space, num_envs) for space in single)
     return {INPUT_ENV_SPACES: batched, INPUT_ENV_SINGLE_SPACES: single, **pairs}

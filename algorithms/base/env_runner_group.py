@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import ray
-from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
+from ray.rllib.core import COMPONENT_RL_MODULE
 from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
@@ -19,20 +19,19 @@ from rollcast.algorithms.base.env_runner import (
     RollcastEnvRunner,
     RunnerReport,
     StreamPosition,
+    by_policy,
     saved_env_changes,
 )
 from rollcast.algorithms.base.evaluation_runner import EvaluationRunner
 from rollcast.algorithms.base.learner import Shard
+from rollcast.algorithms.base.multi_agent_runner import MultiAgentEnvRunner
 from rollcast.algorithms.base.placement import Resources
 from rollcast.algorithms.base.workers import WorkerGroup, result_of
 from rollcast.algorithms.description import MakeRecipe
-from rollcast.envs.outcomes import EpisodeResults
 from rollcast.errors import GaveUp, InputError, WorkerLost, notices
-from rollcast.nn.weights import read_weights
-from rollcast.policy.actor import Actor
 from rollcast.settings.sampling import SamplingSettings
-from rollcast.training.actor_critic_model import ActorCriticModel, evaluation_metrics
 from rollcast.training.model import Model
+from rollcast.training.multi_agent.spec import MultiAgentSpec
 from rollcast.training.rollout import shards
 from rollcast.training.sampling import SampleRequest, Sampling
 
@@ -69,7 +68,7 @@ class RLlibRunnerGroup(EnvRunnerGroup):
         elif source is not None:
             is_remote = isinstance(source, ray.actor.ActorHandle)
             state: Any = ray.get(source.get_state.remote()) if is_remote else source.get_state()
-            weights = {DEFAULT_MODULE_ID: state[COMPONENT_RL_MODULE]}
+            weights = by_policy(state[COMPONENT_RL_MODULE])
         self.set_weights(weights)
 
     def sync_env_runner_states(self, **kwargs: Any) -> None:
@@ -80,7 +79,7 @@ class RLlibRunnerGroup(EnvRunnerGroup):
 class RunnerGroup(WorkerGroup[RunnerT], abc.ABC):
     _name: str  # of a runner, in messages
     _config: RollcastConfig[Any]
-    _actor: Actor | None = None  # whose weights the runners have copies of
+    _sampling: Sampling | None = None  # whose weights the runners have copies of
     _max_restarts: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -107,9 +106,9 @@ class RunnerGroup(WorkerGroup[RunnerT], abc.ABC):
 
     def share_weights(self) -> None:
         """Each batch's weights come with the call. Only users' code needs them sooner."""
-        if self._is_handed_out and self._actor:
-            weights, stats = read_weights(self._actor.network), self._actor.observation_stats
-            self._ask_each(lambda runner: runner.load_policy(weights, stats))
+        if self._is_handed_out and self._sampling:
+            weights = self._sampling.weights()
+            self._ask_each(lambda runner: runner.load_weights(weights))
 
     def ping(self) -> None:
         self._ask_each(lambda runner: runner.ping())
@@ -200,13 +199,14 @@ class EnvRunners(RunnerGroup[ColumnEnvRunner]):
         bundles: Sequence[Resources],
         bundle_indices: Iterable[int],
     ) -> None:
-        settings, recipe, spec = sampling.settings, sampling.recipe, sampling.actor.spec
+        settings, recipe, spec = sampling.settings, sampling.recipe, sampling.spec
         arguments = {"config": config, "settings": settings, "recipe": recipe, "spec": spec}
+        runner_class = MultiAgentEnvRunner if isinstance(spec, MultiAgentSpec) else ColumnEnvRunner
         super().__init__(
-            ColumnEnvRunner, bundles, bundle_indices, make_recipe=make_recipe, **arguments
+            runner_class, bundles, bundle_indices, make_recipe=make_recipe, **arguments
         )
         self._config, self._settings, self._env_name = config, settings, recipe.name
-        self._actor, self._max_restarts = sampling.actor, settings.max_num_env_runner_restarts
+        self._sampling, self._max_restarts = sampling, settings.max_num_env_runner_restarts
         self._slowest_s: float | None = None
         self._ahead: _SampledAhead | None = None
         # For a replacement's envs:
@@ -256,10 +256,15 @@ class EnvRunners(RunnerGroup[ColumnEnvRunner]):
         self._take_back()  # the caller may change the envs
         return super().rllib_group(set_weights)
 
-    def shard(self, rollouts: list[Any], learners: int) -> list[Shard]:
-        """Split the rollouts' envs evenly between the learners."""
-        ranges = shards(len(rollouts), self._settings.num_envs_per_env_runner, learners)
-        return [[(rollouts[runner], start, stop) for runner, start, stop in own] for own in ranges]
+    def shard(self, batch: _Batch, learners: int) -> list[Shard]:
+        """Split each policy's columns evenly between the learners."""
+        rollouts, by_runner = batch[0], [report.stats.policies for report in batch[1]]
+        result: list[Shard] = [{} for _ in range(learners)]
+        for name in {name: None for policies in by_runner for name in policies}:
+            widths = [policies[name].columns if name in policies else 0 for policies in by_runner]
+            for shard, spans in zip(result, shards(widths, learners), strict=True):
+                shard[name] = [(rollouts[runner], start, stop) for runner, start, stop in spans]
+        return result
 
     def state(self) -> dict[str, Any]:
         if self._ahead:
@@ -312,9 +317,9 @@ class EvaluationRunners(RunnerGroup[EvaluationRunner]):
         super().__init__(EvaluationRunner, bundles, bundle_indices, config=config, **local)
         self._config, self._model = config, model
         if self.remote:
-            if not isinstance(model, ActorCriticModel):
+            if model.evaluation is None:
                 raise InputError("`evaluation_num_env_runners` needs an actor-critic's model.")
-            self._actor, self._recipe = model.sampling.actor, model.evaluation_recipe
+            self._sampling, self._evaluation = model.sampling, model.evaluation
             self._max_restarts = model.settings.max_num_env_runner_restarts
 
     def start(self) -> None:
@@ -326,15 +331,16 @@ class EvaluationRunners(RunnerGroup[EvaluationRunner]):
     ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """Return the metrics, and what each runner's hooks logged. Remote runners play while this
         process calls `meanwhile`."""
-        if self._actor is None:
+        if self._sampling is None:
             with self[0].calling_hooks():
                 result = self._model.evaluate(seed)
             return result, [self[0].get_metrics()]
-        weights, stats = read_weights(self._actor.network), self._actor.observation_stats
-        answers = self._ask_each(lambda runner: runner.evaluate(weights, stats, seed), meanwhile)
+        weights = self._sampling.weights()
+        answers = self._ask_each(lambda runner: runner.evaluate(weights, seed), meanwhile)
         in_turn = itertools.chain(*itertools.zip_longest(*(played for played, _ in answers)))
-        episodes = EpisodeResults(list(filter(None, in_turn)), self._recipe.settings)
-        return evaluation_metrics(episodes), [logged for _, logged in answers]
+        return self._evaluation.metrics(list(filter(None, in_turn))), [
+            logged for _, logged in answers
+        ]
 
     def state(self) -> dict[str, Any]:
         logged = self._ask_each(lambda runner: runner.metrics_state())
@@ -348,8 +354,7 @@ class EvaluationRunners(RunnerGroup[EvaluationRunner]):
         return math.inf  # as the policy improves, its episodes may take any multiple of the time
 
     def _start(self, index: int) -> Any:
-        assert self._actor
-        return self[index].start(index + 1, self._actor.spec, self._recipe, self._model.settings)
+        return self[index].start(index + 1, self._evaluation)
 
     def _start_replacement(self, index: int) -> Any:
         return self._start(index).reference

@@ -1,6 +1,7 @@
 """The learner, which runs a `Trainer` for each policy, and the driver's group of learners."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
     from rollcast.algorithms.base.config import RollcastConfig
 
 ByPolicy = dict[str, Any]
-Shard = list[tuple[Any, int, int]]  # rollouts or references to them, each with a range of its envs
+# By policy id: runners' rollouts, or references to them, each with a range of its columns.
+Shard = dict[str, list[tuple[Any, int, int]]]
 
 
 class RollcastLearner(TorchLearner):
@@ -85,21 +87,25 @@ class RollcastLearner(TorchLearner):
                 self.trainers[policy_id] = spec.build_trainer(network, context)
 
     def update(  # type: ignore[override]
-        self, shard: Shard, request: UpdateRequest, return_stats: RunningMeanStd | None
+        self, shard: Shard | None, request: UpdateRequest, return_stats: dict[str, RunningMeanStd]
     ) -> tuple[ByPolicy, ByPolicy]:
         """Return the metrics and, from the first learner only, the new weights.
 
-        With `return_stats`, the rewards are first divided by the deviation of the returns.
+        There is no `shard` without env runners. A policy in `return_stats` has its rewards
+        divided by the deviation of the returns.
         """
-        rollout = _fetch(shard) if shard else None
-        if rollout and return_stats:
-            rollout.columns["rewards"] = rewards.normalize(rollout.columns["rewards"], return_stats)
+        rollouts = _fetch(shard or {})
+        for policy_id in rollouts.keys() & return_stats.keys():
+            columns = rollouts[policy_id].columns
+            columns["rewards"] = rewards.normalize(columns["rewards"], return_stats[policy_id])
         rank = self._collectives.rank
         rng = seeding.generator(request.seed, seeding.Stream.LEARNER, rank, request.iteration)
         metrics: ByPolicy = {}
         with self._reproducibly(seeding.draw_seed(rng)), self._all_policies_or_none():
             for policy_id, trainer in self.trainers.items():
-                result = trainer.update(rollout, request, rng)
+                result: dict[str, Any] = {"num_updates": 0}  # if none of its agents has acted
+                if shard is None or policy_id in rollouts:
+                    result = trainer.update(rollouts.get(policy_id), request, rng)
                 # A nested dict, such as an auxiliary model's metrics, moves up beside the policy's.
                 metrics |= {k: v for k, v in result.items() if isinstance(v, dict)}
                 metrics[policy_id] = {k: v for k, v in result.items() if not isinstance(v, dict)}
@@ -175,7 +181,10 @@ class Learners(WorkerGroup[RollcastLearner]):
         self.foreach_with(ranks, lambda learner, rank: learner.start(rank, address, weights))
 
     def update(
-        self, shards: list[Shard], request: UpdateRequest, return_stats: RunningMeanStd | None
+        self,
+        shards: Sequence[Shard | None],
+        request: UpdateRequest,
+        return_stats: dict[str, RunningMeanStd],
     ) -> tuple[ByPolicy, ByPolicy]:
         pairs = zip(self, shards, strict=True)
         results = [learner.update(shard, request, return_stats) for learner, shard in pairs]
@@ -205,12 +214,17 @@ def _module_spec(config: "RollcastConfig[Any]", specs: dict[str, TrainerSpec]) -
     return MultiRLModuleSpec(rl_module_specs=modules)
 
 
-def _fetch(shard: Shard) -> Rollout:
-    parts = []
-    for part, first_env, stop in shard:
-        rollout = ray.get(part) if isinstance(part, ray.ObjectRef) else part
-        parts.append(rollout.envs(first_env, stop))
-    return Rollout.side_by_side(parts)
+def _fetch(shard: Shard) -> dict[str, Rollout]:
+    fetch: Any = functools.cache(ray.get)
+    return {
+        policy_id: Rollout.side_by_side(
+            [
+                (fetch(part) if isinstance(part, ray.ObjectRef) else part)[policy_id].envs(*span)
+                for part, *span in parts
+            ]
+        )
+        for policy_id, parts in shard.items()
+    }
 
 
 def _warn_once_each(notices_by_learner: list[list[str]]) -> None:

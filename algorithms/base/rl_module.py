@@ -8,6 +8,7 @@ import torch
 import tree
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule, MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
@@ -23,7 +24,8 @@ from rollcast.preprocessing.features import Features, stack_features
 from rollcast.preprocessing.masks import MASK_KEY, check_mask_argument
 from rollcast.preprocessing.memory import ACTION, STARTED, State
 from rollcast.preprocessing.observations import leaves, part_at
-from rollcast.preprocessing.spec import PolicySpec
+from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
+from rollcast.training.multi_agent.spec import MultiAgentSpec
 from rollcast.training.sampling import network_builder
 from rollcast.training.trainer import TrainerSpec
 
@@ -112,6 +114,27 @@ class ActorCriticModule(NetworkModule, ValueFunctionAPI):
             state = actor.memory.next_state(features, _as_numpy(hidden), state.get(ACTION), started)
         result = torch.stack(results, 1) if axes[1:] else results[0]
         return result, {key: torch.tensor(part) for key, part in state.items()} or None
+
+
+def acting_modules(
+    spec: PolicySpec | MultiAgentSpec, run_seed: int, device: torch.device = CPU
+) -> Any:
+    """Build a runner's module. With several agents, it is RLlib's container of modules."""
+    if isinstance(spec, PolicySpec):
+        return ActorCriticModule.acting(spec, run_seed, device)
+    own = spec.networks.items()
+    return joined({name: ActorCriticModule.acting(each, run_seed, device) for name, each in own})
+
+
+def joined(modules: dict[str, Any]) -> MultiRLModule:
+    container: MultiRLModule = MultiRLModuleSpec(rl_module_specs={}).build()  # type: ignore[assignment]
+    for name, module in modules.items():
+        container.add_module(name, module)
+    return container
+
+
+def modules_in(module: Any) -> dict[str, Any]:
+    return dict(module.items()) if isinstance(module, MultiRLModule) else {DEFAULT_POLICY: module}
 
 
 def _as_numpy(values: Any) -> Any:

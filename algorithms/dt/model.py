@@ -5,6 +5,7 @@ import functools
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -26,10 +27,15 @@ from rollcast.algorithms.dt.settings import DTSettings
 from rollcast.algorithms.dt.trainer import SEGMENTS, DTTrainer
 from rollcast.data.dataset import Dataset, check_same_data
 from rollcast.data.training_set import TrainingSet, choose_spaces, training_sets
+from rollcast.envs.apis import MultiAgentEnvError
 from rollcast.envs.factory import probe
+from rollcast.envs.multi_agent import mapping
+from rollcast.envs.multi_agent.agents import Agents, probe_agents
 from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.errors import InputError, notices
+from rollcast.evaluation import games, video
 from rollcast.evaluation.episodes import MAX_ENVS, play
+from rollcast.evaluation.players import PolicyPlayer
 from rollcast.metrics import HELD_OUT_LOSS
 from rollcast.nn.weights import Weights
 from rollcast.preprocessing.masks import MASK_KEY, can_be_masked
@@ -37,6 +43,7 @@ from rollcast.preprocessing.spaces import Space
 from rollcast.preprocessing.spec import check_same
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import MaskSource
+from rollcast.training.actor_critic_model import evaluation_metrics
 from rollcast.training.model import Model
 from rollcast.training.trainer import TrainerSpec
 
@@ -54,18 +61,36 @@ class DTModel(Model):
         super().__init__(settings)
         self.counters[SEGMENTS] = 0
         self._recipe = make_recipe(settings.evaluation_env()) if settings.env else None
-        env_spaces = None
+        env_spaces: Any = None
+        self._agents: Agents = {}
         if self._recipe:
-            with contextlib.closing(self._recipe.make()) as env:
-                env_spaces = (env.observation_space, env.action_space)
+            try:
+                with contextlib.closing(self._recipe.make()) as env:
+                    env_spaces = (env.observation_space, env.action_space)
+            except MultiAgentEnvError:
+                self._agents = probe_agents(self._recipe)
+        if settings.policy_mapping and not self._agents:
+            raise InputError("`policy_mapping` needs an `env` with several agents.")
         if settings.before_learn_on_batch:
             BatchHook(settings)  # refuses a hook that cannot be called
         dataset = Dataset.open(settings.input_config)
         _check_against_data(settings, dataset)
+        self._policy_ids = (
+            mapping.among(dataset.policies, self._agents, settings.policy_mapping, "the data")
+            if self._agents
+            else {}
+        )
+        if self._agents:
+            by_policy = mapping.first_agents(self._policy_ids, self._agents)
+            env_spaces = {
+                name: (own.observation_space, own.action_space) for name, own in by_policy.items()
+            }
         spaces = choose_spaces(dataset, settings, env_spaces)
         self._sha256 = dataset.sha256
+        if self._agents and any(len(settings.targets_of(name)) > 1 for name in spaces):
+            raise InputError("Agents play together, so each policy takes one `target_return`.")
         self._specs = {
-            name: DTSpec.of(settings, name, *pair, self._mask_source(*pair))
+            name: DTSpec.of(settings, name, *pair, self._mask_source(name, *pair))
             for name, pair in spaces.items()
         }
 
@@ -74,15 +99,17 @@ class DTModel(Model):
             _set_scales(self.networks[name], data)
         self._actors = {name: DTActor(network) for name, network in self.networks.items()}
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
-        self.policy = DTPolicy(self._actors, exploration)
+        self.policy = DTPolicy(self._actors, exploration, self._policy_ids)
 
-    def _mask_source(self, observations: Space, actions: Space) -> MaskSource:
+    def _mask_source(self, policy_id: str, observations: Space, actions: Space) -> MaskSource:
         asked: Literal["auto", MaskSource] = self.settings.action_mask_source
         # Programs that call a Discrete policy with no mask must keep working.
         is_optional = isinstance(actions, Discrete) or not can_be_masked(actions)
         if asked == "none" or (asked == "auto" and is_optional):
             return "none"
-        if self._recipe:
+        if agents := [agent for agent, own in self._policy_ids.items() if own == policy_id]:
+            return self._agents[agents[0]].mask_source(asked, agents[0])
+        if self._recipe and not self._agents:
             env = self._recipe.settings
             sampling = SamplingSettings.model_construct(**dict(env), action_mask_source=asked)
             return probe(self._recipe, sampling).action_mask_source
@@ -128,25 +155,45 @@ class DTModel(Model):
         if self._recipe is None:
             raise InputError("There is no `env` to evaluate in.")
         count = self.settings.evaluation_duration
+        if self._agents:
+            played = games.play(self._lineup, self._recipe, self._agents, count, seed)
+            return evaluation_metrics(
+                EpisodeResults([e.result for e in played], self._recipe.settings)
+            )
         result: dict[str, Any] = {}
         scored: list[EpisodeResult] = []
         for name in self._specs:
             targets = self.settings.targets_of(name) or [None]
             policy = self.policy.only(name)
-            played = [play(policy, self._recipe, count, seed, each, MAX_ENVS) for each in targets]
-            scored += played[0].outcomes
+            by_target = [play(policy, self._recipe, count, seed, t, MAX_ENVS) for t in targets]
+            scored += by_target[0].outcomes
             section = result
             if len(self._specs) > 1:
-                section = result.setdefault("policies", {})[name] = played[0].metrics()
+                section = result.setdefault("policies", {})[name] = by_target[0].metrics()
             if len(targets) > 1:
-                by_target = zip(targets, played, strict=True)
-                section["targets"] = {f"{t:.10g}": episodes.metrics() for t, episodes in by_target}
-        pooled = EpisodeResults(scored, self._recipe.settings)
-        return {"env_runners": {**pooled.metrics(), "num_episodes": len(scored)}, **result}
+                pairs = zip(targets, by_target, strict=True)
+                section["targets"] = {f"{t:.10g}": episodes.metrics() for t, episodes in pairs}
+        return evaluation_metrics(EpisodeResults(scored, self._recipe.settings)) | result
+
+    def record_video(self, seed: int, file: Path) -> None:
+        if self._recipe is None:
+            raise InputError("There is no `env` to record.")
+        if self._agents:
+            games.record_video(self._lineup, self._recipe, self._agents, seed, file)
+        else:
+            video.record(self.policy.only(self.policy.policy_ids[0]), self._recipe, seed, file)
+
+    def _lineup(self, index: int, episode: Any) -> games.Lineup:
+        """All agents play together, each at its policy's first target."""
+        own = self._policy_ids.items()
+        return games.Lineup(
+            {agent: PolicyPlayer(name, self.policy.only(name)) for agent, name in own}
+        )
 
     def document(self, trainer_states: dict[str, Any]) -> dict[str, Any]:
         specs = {name: spec.as_dict() for name, spec in self._specs.items()}
-        return {"spec": {"kind": KIND, "policies": specs}, "weights": self.weights()}
+        agents = {"agents": list(map(list, self._policy_ids.items()))} if self._agents else {}
+        return {"spec": {"kind": KIND, "policies": specs, **agents}, "weights": self.weights()}
 
     def load(self, document: dict[str, Any], resumes: bool) -> None:
         saved = specs_in(document)

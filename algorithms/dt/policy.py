@@ -42,7 +42,8 @@ class DTPolicy(BatchPolicy):
         networks = {name: DecisionTransformer(spec) for name, spec in specs_in(document).items()}
         for name, network in networks.items():
             write_weights(network, document["weights"][name])
-        return cls({name: DTActor(network) for name, network in networks.items()}, rng)
+        actors = {name: DTActor(network) for name, network in networks.items()}
+        return cls(actors, rng, dict(document["spec"].get("agents", ())))
 
     def get_initial_input_dict(
         self, observation: Any, target_return: float | None = None, policy_id: str | None = None
@@ -105,12 +106,13 @@ class DTPolicy(BatchPolicy):
         explore: bool | None = False,
         full_fetch: bool = False,
         policy_id: str | None = None,
+        agent_id: Any = None,
         action_mask: Any = None,
         input_dict: InputDict | None = None,
         target_return: float | None = None,
     ) -> Any:
         """Return `(action, state, extra)`, for an `input_dict` or an observation and a state."""
-        actor = self._actor_of(policy_id)
+        actor = self._actor_of(policy_id, agent_id)
         if input_dict is None:
             batch = checked_state(actor, state)
             if target_return is not None:

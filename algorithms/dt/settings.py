@@ -18,6 +18,7 @@ from rollcast.settings.base import (
     PositiveInt,
     Settings,
 )
+from rollcast.settings.multi_agent import PolicyMappingSettings
 from rollcast.settings.rllib_files import Translation
 from rollcast.settings.schedules import Points, parse_points
 
@@ -98,6 +99,7 @@ class TransformerSettings(Settings):
 
 
 class DTSettings(
+    PolicyMappingSettings,
     AlgorithmSettings,
     TransformerSettings,
     sections.OfflineDataSettings,

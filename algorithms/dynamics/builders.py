@@ -12,7 +12,8 @@ from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import with_code
 from rollcast.policy.actor import Actor
-from rollcast.policy.policy import policy_from, read_policy
+from rollcast.policy.documents import network_in, read_policy
+from rollcast.policy.policy import policy_from
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import KIND, PolicySpec, layout
 from rollcast.settings import shipped
@@ -57,7 +58,7 @@ def encoder_actor(settings: DynamicsSettings) -> Actor | None:
 
 def saved_actor(setting: str, path: str, allow_code: bool) -> Actor:
     try:
-        document = read_policy(shipped.local_path(path))
+        document = network_in(read_policy(shipped.local_path(path)))
         if document["spec"].get("kind") != KIND:
             raise InputError(f"{path} holds no actor-critic, such as PPO trains.")
         policy = policy_from(with_code(document, None, allow_code), np.random.default_rng(0))

@@ -53,7 +53,7 @@ class ForwardDynamicsModel(Model):
             self.sampling = Sampling(
                 settings.sampling(),
                 source.recipe,
-                source.actor,
+                {DEFAULT_POLICY: source.actor},
                 at_random=not settings.acting_policy,
                 keeps_raw=True,
             )

@@ -12,7 +12,8 @@ from rollcast.algorithms.dynamics.network import DynamicsNetwork, DynamicsSpec
 from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import with_code
 from rollcast.nn.weights import write_weights
-from rollcast.policy.policy import check_finite_observation, read_policy
+from rollcast.policy.documents import read_policy
+from rollcast.policy.policy import check_finite_observation
 from rollcast.preprocessing.action_spaces import action_parts, flatten_action
 from rollcast.preprocessing.spaces import Array, Space
 

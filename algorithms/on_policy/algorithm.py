@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, ClassVar
 
 from rollcast.algorithms.base.algorithm import RollcastAlgorithm
+from rollcast.algorithms.on_policy.config import OnPolicyConfig
 from rollcast.algorithms.on_policy.description import OnPolicyDescription
 from rollcast.algorithms.on_policy.objective import Objective
 from rollcast.algorithms.on_policy.settings import OnPolicySettings
@@ -13,6 +14,7 @@ class OnPolicyAlgorithm(RollcastAlgorithm[OnPolicySettings]):
     """A subclass names its `objective_class`, and may name its settings and its encoder."""
 
     objective_class: ClassVar[type[Objective[Any]]]
+    config_class: ClassVar[type[OnPolicyConfig]] = OnPolicyConfig
     settings_class: ClassVar[type[OnPolicySettings]]
     encoder_class: ClassVar[type | None] = None
     description: ClassVar[OnPolicyDescription] = OnPolicyDescription(

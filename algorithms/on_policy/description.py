@@ -5,8 +5,9 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from rollcast import metrics
-from rollcast.algorithms.description import AlgorithmDescription, MakeRecipe
+from rollcast.algorithms.description import AlgorithmDescription, MakeRecipe, Metric
 from rollcast.errors import InputError
+from rollcast.settings.experiment import Experiment, Stop
 
 if TYPE_CHECKING:
     from rollcast.training.model import Model
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OnPolicyDescription(AlgorithmDescription):
-    model_class: str = "rollcast.algorithms.on_policy.model:OnPolicyModel"
+    model_class: str = "rollcast.algorithms.on_policy.model:build_model"
     objective_class: str | type | None = None
 
     def check_complete(self) -> None:
@@ -30,4 +31,23 @@ class OnPolicyDescription(AlgorithmDescription):
         return model
 
     def metric_keys(self, settings: Any) -> list[str]:
-        return [*super().metric_keys(settings), f"{metrics.LEARNER}vf_explained_var"]
+        own = [f"{metrics.LEARNER}vf_explained_var"]
+        if settings.self_play:
+            own += [f"evaluation/env_runners/{name}" for name in metrics.MATCH_RATES]
+            own += [metrics.ELO, *(f"{metrics.SELF_PLAY}/{name}" for name in metrics.MATCH_RATES)]
+        return [*super().metric_keys(settings), *own]
+
+    def may_report(self, key: str) -> bool:
+        return super().may_report(key) or metrics.is_by_agent(key)
+
+    def resolve(self, settings: Any, stop: Stop) -> Any:
+        if not any(policy.init_from for policy in settings.policies.values()):
+            return settings
+        from rollcast.training.multi_agent.saved_networks import with_saved_architectures
+
+        return with_saved_architectures(settings)
+
+    def learning_curve(self, experiment: Experiment) -> Metric:
+        if experiment.config.get("self_play"):
+            return Metric(metrics.EVALUATION_RETURN, "return against the evaluation opponent")
+        return super().learning_curve(experiment)

@@ -10,14 +10,36 @@ from rollcast.algorithms.dynamics.trainer import Curiosity
 from rollcast.algorithms.on_policy.objective import Objective
 from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer
+from rollcast.envs.apis import MultiAgentEnvError
+from rollcast.errors import InputError
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.nn.weights import Weights, read_weights, write_weights
 from rollcast.preprocessing.spec import DEFAULT_POLICY
 from rollcast.training.actor_critic_model import ActorCriticModel, BuildTrainer
+from rollcast.training.model import Model
+from rollcast.training.multi_agent.model import MultiAgentModel
 from rollcast.training.rollout import envs_of_learner
 from rollcast.training.trainer import TrainerContext
 
 _CuriosityInit = tuple[DynamicsSpec, Weights]  # the dynamics network that every learner starts with
+
+
+def build_model(
+    settings: OnPolicySettings, make_recipe: MakeRecipe, objective: type[Objective[Any]]
+) -> Model:
+    """Return the model for one agent or for several, whichever the env has."""
+    try:
+        model = OnPolicyModel(settings, make_recipe, objective)
+    except MultiAgentEnvError:
+        if settings.curiosity:
+            raise InputError("`curiosity` is for envs with one agent.") from None
+        build_trainer = functools.partial(_build_multi_agent_trainer, objective)
+        return MultiAgentModel(settings, make_recipe, build_trainer)
+    if keys := settings.multi_agent_keys():
+        raise InputError(
+            f"`{keys[0]}` needs several agents, and `{model.sampling.recipe.name}` has one."
+        )
+    return model
 
 
 class OnPolicyModel(ActorCriticModel):
@@ -41,7 +63,9 @@ class OnPolicyModel(ActorCriticModel):
         return functools.partial(_build_trainer, self._objective, self._curiosity)
 
     def check_can_resume(self, state: dict[str, Any]) -> None:
-        saved = state["trainers"][DEFAULT_POLICY].get("curiosity")
+        saved = state["trainers"].get(DEFAULT_POLICY, {}).get("curiosity")
+        if "agent_steps" in state:
+            raise InputError("The checkpoint is of an env with several agents, and this has one.")
         if self._curiosity and saved:
             self._curiosity[0].check_fits(DynamicsSpec.from_dict(saved["spec"]))
 
@@ -62,3 +86,10 @@ def _build_trainer(
         accelerate = settings.compile is True
         curiosity = Curiosity(dynamics, settings.curiosity, collectives, envs, accelerate)
     return OnPolicyTrainer(objective(network, settings), collectives, curiosity)
+
+
+def _build_multi_agent_trainer(
+    objective: type[Objective[Any]], network: ActorCritic, context: TrainerContext
+) -> OnPolicyTrainer:
+    own = objective(network, context.settings.of_policy(context.policy_id))
+    return OnPolicyTrainer(own, context.collectives, is_multi_agent=True)

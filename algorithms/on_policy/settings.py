@@ -6,18 +6,39 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from rollcast.algorithms.dynamics.settings import CuriositySettings
+from rollcast.errors import InputError
+from rollcast.settings import spellings
 from rollcast.settings.algorithm import KeyPaths
 from rollcast.settings.base import Fraction, NonNegative, Positive, PositiveInt
+from rollcast.settings.multi_agent import OVERRIDES, MultiAgentSettings
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.schedules import Schedule, with_lengths
+from rollcast.settings.sections import keys_by_section
 
 _NEXT_TO_NO_CPU = 0.001  # for RLlib's 0, as a runner's threads are its CPUs, rounded up
+_SELF_PLAY_EVALUATION_INTERVAL = 10
+_SAME_FOR_ALL_POLICIES = {
+    "train_batch_size_per_learner",
+    "rollout_fragment_length",
+    "normalizer_warmup_steps",
+    "curiosity",
+}
 
 
-class OnPolicySettings(SamplingSettings):
+class OnPolicySettings(MultiAgentSettings, SamplingSettings):
     """Subclass this to give an algorithm settings of its own."""
 
-    policy_keys: ClassVar[KeyPaths] = (("curiosity", "encoder", "path"),)
+    code_keys: ClassVar[KeyPaths] = (
+        *SamplingSettings.code_keys,
+        ("policy_mapping_fn",),
+        ("policies", "*", "function"),
+        ("self_play", "evaluation_opponent"),
+        (OVERRIDES, "*", "model", "custom_encoder"),
+    )
+    policy_keys: ClassVar[KeyPaths] = (
+        ("curiosity", "encoder", "path"),
+        ("policies", "*", "init_from"),
+    )
     consent_keys: ClassVar[KeyPaths] = (("curiosity", "encoder", "allow_code"),)
     checked_on_build: ClassVar[tuple[str, ...]] = ("curiosity",)
     merged_keys: ClassVar[tuple[str, ...]] = (*SamplingSettings.merged_keys, "curiosity")
@@ -28,7 +49,8 @@ class OnPolicySettings(SamplingSettings):
     """The algorithm's default for `model.custom_encoder`."""
 
     minibatch_size: PositiveInt | None = None
-    """Env steps per learner in one optimiser step. By default, a quarter of the batch."""
+    """Env steps per learner in one optimiser step, or with several agents, the steps of one
+    policy's agents. By default, a quarter of the batch."""
     num_epochs: PositiveInt = 4
     """The number of passes over each batch."""
     lambda_: Fraction = Field(default=0.95, alias="lambda")
@@ -76,6 +98,31 @@ class OnPolicySettings(SamplingSettings):
         return self
 
     @model_validator(mode="after")
+    def _overrides_are_valid(self) -> Self:
+        for policy_id in self.algorithm_config_overrides_per_module:
+            self.of_policy(policy_id)
+        return self
+
+    def of_policy(self, policy_id: str) -> Self:
+        """Return the settings with this policy's `algorithm_config_overrides_per_module`."""
+        if not (given := self.algorithm_config_overrides_per_module.get(policy_id)):
+            return self
+        where, sections = f"{OVERRIDES}.{policy_id}", keys_by_section(type(self))
+        allowed = {*sections["training"], *sections["preprocessing"], "model", "central_critic"}
+        values: dict[str, Any] = self.as_dict() | {OVERRIDES: {}}
+        for key in given:
+            own = self.own_spelling(key)
+            if own in self.names() and own not in allowed - _SAME_FOR_ALL_POLICIES:
+                raise InputError(f"`{where}.{key}` cannot differ between policies.")
+            for spelling in spellings.other_spellings(key):
+                values.pop(spelling, None)
+        if given.keys() & {"kl_coeff", "kl_target"}:  # giving one turns the penalty on
+            values.pop("use_kl_loss", None)
+        if isinstance(model := given.get("model"), dict):
+            given = given | {"model": values["model"] | model}
+        return self.parse(values | given, where)
+
+    @model_validator(mode="after")
     def _lambda_is_used(self) -> Self:
         if not self.use_gae and self.lambda_ != 1 and not self.is_default("lambda_"):
             raise ValueError("`lambda` has no effect with `use_gae: false`.")
@@ -107,6 +154,14 @@ class OnPolicySettings(SamplingSettings):
 
     def resolved(self, run_length: int | None = None) -> Self:
         resolved = super().resolved(run_length)
+        changes: dict[str, Any] = {OVERRIDES: {}}
+        for policy_id, given in self.algorithm_config_overrides_per_module.items():
+            own = with_lengths(resolved.of_policy(policy_id), run_length, f"{policy_id}.")
+            changes[OVERRIDES][policy_id] = given | {k: v.as_dict() for k, v in own.items()}
+        if self.self_play and not self.evaluation_interval:
+            # One side's gain is the other's loss, so the training return cannot rank checkpoints.
+            changes["evaluation_interval"] = _SELF_PLAY_EVALUATION_INTERVAL
+        resolved = resolved.model_copy(update=changes)
         if not self.curiosity:
             return resolved
         lengths = with_lengths(self.curiosity, run_length, "curiosity.")

@@ -1,6 +1,7 @@
 """The on-policy update: compute advantages, then run epochs of minibatches on an `Objective`."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from rollcast import seeding
 from rollcast.algorithms.dynamics.trainer import Curiosity
 from rollcast.algorithms.on_policy.objective import Objective
+from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.errors import InputError
 from rollcast.nn.inputs import Inputs, to_inputs, to_tensor
 from rollcast.nn.runtime import keep_freed_memory
@@ -31,8 +33,9 @@ class OnPolicyTrainer(Trainer):
         objective: Objective[Any],
         collectives: Collectives,
         curiosity: Curiosity | None = None,
+        is_multi_agent: bool = False,
     ) -> None:
-        self.curiosity = curiosity
+        self.curiosity, self._is_multi_agent = curiosity, is_multi_agent
         self.objective, self._collectives = objective, collectives
         self._settings, self.network = objective.settings, objective.network
         self.optimizer = FlatAdam(self.network, self._settings.adam_epsilon)
@@ -40,13 +43,17 @@ class OnPolicyTrainer(Trainer):
         if not self.network.trunk.has_numpy_forward:
             keep_freed_memory()
         self._attributes = AttributeSnapshot(objective)
+        # The agents' steps vary in number, and each size would need a CUDA graph of its own.
+        sizes_vary = is_multi_agent and self._device.type == "cuda"
         self.step = OptimizerStep(
             self.losses,
             self._apply,
             self.optimizer,
             collectives,
             accelerate=self._settings.compile is True,
-            is_regular=not (self._settings.model.is_recurrent or self.network.trunk.graphs),
+            is_regular=not (
+                self._settings.model.is_recurrent or self.network.trunk.graphs or sizes_vary
+            ),
             is_small=not self.network.trunk.images,
         )
 
@@ -119,7 +126,7 @@ class OnPolicyTrainer(Trainer):
         grid: Batch = {name: self._to_device(column) for name, column in rollout.columns.items()}
         tail_obs, places = to_inputs(rollout.tail_obs, self._device), self._to_device(rows.places)
         counts = collectives.gather(len(rows), self._device)
-        sizes = minibatch_sizes(counts, settings.num_minibatches)
+        sizes = minibatch_sizes(counts, self._num_minibatches(sum(counts) / len(counts)))
         batch = _to_rows({k: v for k, v in grid.items() if k not in ("valid", "tail")}, places)
 
         def advantages(predicted: Batch) -> Batch:
@@ -128,6 +135,8 @@ class OnPolicyTrainer(Trainer):
 
         with torch.no_grad():
             before = self._predict(rows, batch["actions"])
+            if (stored := batch.get("action_logp")) is not None:
+                before["action_logp"] = stored.where(~stored.isnan(), before["action_logp"])
             batch |= before
             batch |= advantages(before)
             _, variance = collectives.mean_and_variance(batch["value_targets"], sum(counts))
@@ -149,6 +158,11 @@ class OnPolicyTrainer(Trainer):
             self._average_buffers()
         return self.step.by_name(steps), 1 - unexplained / variance
 
+    def _num_minibatches(self, rows: float) -> int:
+        settings: OnPolicySettings = self._settings
+        size = settings.minibatch_size
+        return math.ceil(rows / size) if size and self._is_multi_agent else settings.num_minibatches
+
     def _average_buffers(self) -> None:
         """Average batch norm's statistics over the learners, as only one copy is saved."""
         for buffer in self.network.buffers():
@@ -160,7 +174,7 @@ class OnPolicyTrainer(Trainer):
     def _predict(self, rows: Minibatcher, actions: Tensor) -> Batch:
         """Run the network on all rows, a minibatch at a time if its activations are large."""
         self.network.eval()
-        count = 1 if self.network.trunk.has_numpy_forward else self._settings.num_minibatches
+        count = 1 if self.network.trunk.has_numpy_forward else self._num_minibatches(len(rows))
         (sizes,) = minibatch_sizes([len(rows)], count)
         parts, observations = [], rows.observations(np.arange(len(rows)), sizes.tolist())
         for obs, taken in zip(observations, actions.split(sizes.tolist()), strict=True):
@@ -173,6 +187,7 @@ class OnPolicyTrainer(Trainer):
         tail = grid["tail"]
         tail_values = self.network.values(tail_obs).take(tail)
         next_values = torch.where(tail >= 0, tail_values, grid["vf_preds"].roll(-1, 0))
+        next_values = next_values.where(grid["valid"], 0)  # so that padding adds no advantage
         if not self._settings.use_gae:
             next_values = next_values.masked_fill(grid["truncateds"], 0)
         if length := self._settings.fragment_length:

@@ -8,22 +8,22 @@ from ray.rllib.utils import force_list
 from ray.rllib.utils.from_config import NotProvided
 
 from rollcast.algorithms.base import callbacks
-from rollcast.algorithms.base.config import SamplingConfig
 from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
+from rollcast.algorithms.on_policy.config import OnPolicyConfig
 from rollcast.algorithms.ppo.description import DESCRIPTION, needs_own_learner, tell_it_is_slower
 from rollcast.algorithms.ppo.objective import PPOObjective
 from rollcast.algorithms.ppo.settings import PPOSettings
 from rollcast.algorithms.stock.checkpoints import rllib_folder
 from rollcast.errors import InputError
 from rollcast.nn.custom_encoder import with_code
-from rollcast.policy.policy import read_policy
+from rollcast.policy.documents import read_policy
 from rollcast.settings import references, user_code
 from rollcast.settings.model import ModelSettings
 
 _RLLIB_MODEL_KEYS = {field.name for field in dataclasses.fields(DefaultModelConfig)}
 
 
-class PPOConfig(SamplingConfig):
+class PPOConfig(OnPolicyConfig):
     kl_coeff: Any
     _kl_was_chosen: bool  # whether `use_kl_loss` has been set
     _given_model: dict[str, Any]  # what `rl_module` got as `model_config`

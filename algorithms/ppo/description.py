@@ -31,8 +31,15 @@ class PPODescription(OnPolicyDescription):
         if settings.runs_on_rllib:
             if self.name != DESCRIPTION.name:
                 raise needs_own_learner(self.name, settings)
+            if keys := settings.multi_agent_keys():
+                raise InputError(
+                    f"`{next(iter(settings.rllib_values))}` needs RLlib's own PPO, which takes "
+                    f"`{keys[0]}` only from Python, and not in an experiment."
+                )
             tell_it_is_slower(settings)
-        return settings
+            return settings
+        resolved: PPOSettings = super().resolve(settings, stop)
+        return resolved
 
     def metric_keys(self, settings: PPOSettings) -> list[str]:
         names = ["policy_loss", "vf_loss", "entropy", "mean_kl_loss"]
@@ -41,7 +48,7 @@ class PPODescription(OnPolicyDescription):
         return [*super().metric_keys(settings), *(metrics.LEARNER + name for name in names)]
 
     def may_report(self, key: str) -> bool:
-        return key.startswith("learners/curiosity/")
+        return super().may_report(key) and not key.startswith(metrics.LEARNER)
 
 
 DESCRIPTION = PPODescription(

@@ -10,6 +10,7 @@ import numpy as np
 from ray.rllib.algorithms import ppo
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
+from ray.rllib.policy.policy import PolicySpec
 from ray.rllib.utils import force_list
 
 from rollcast.algorithms.base import ray_private
@@ -23,9 +24,11 @@ from rollcast.algorithms.stock.checkpoints import rllib_folder
 from rollcast.algorithms.stock.policy import Parts, StockPolicy
 from rollcast.errors import InputError
 from rollcast.policy.policy import Policy
+from rollcast.preprocessing.spaces import build as build_space
 from rollcast.preprocessing.spec import DEFAULT_POLICY
-from rollcast.settings import schedules
+from rollcast.settings import references, schedules
 from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.multi_agent import OVERRIDES
 
 _SAME_MEANING = (
     *("gamma", "lambda_", "num_epochs", "train_batch_size_per_learner", "grad_clip"),
@@ -38,6 +41,7 @@ _SAME_MEANING = (
 _CONVERTED = (
     *("lr", "entropy_coeff", "clip_param", "vf_clip_param", "minibatch_size", "clip_rewards"),
     *("gym_env_vectorize_mode", "model", "normalize_observations", "observation_clip"),
+    *("policies", "policy_mapping_fn", "policies_to_train", "count_steps_by", OVERRIDES),
 )
 _COSINE_POINTS = 65
 
@@ -60,12 +64,35 @@ def config_of(settings: PPOSettings) -> ppo.PPOConfig:
     if settings.env is None and settings.is_default("num_envs_per_env_runner"):
         values["num_envs_per_env_runner"] = 1  # RLlib divides a runner's share of the batch by it
     values |= settings.rllib_values | {"model_config": _model_config(settings)}
-    result: Any = config.configured(ppo.PPOConfig(RLlibPPO), settings, values)
+    is_multi_agent = bool(settings.policies or settings.policy_mapping_fn)
+    result: Any = config.configured(ppo.PPOConfig(RLlibPPO), settings, values, is_multi_agent)
+    if is_multi_agent:
+        _set_policies(result, settings)
     own = ray_private.env_to_module_builder(result)
     flattens = own is None and "rl_module_spec" not in settings.rllib_values
     clip = (settings.observation_clip or math.inf) if settings.normalize_observations else None
-    result.env_runners(env_to_module_connector=functools.partial(_connectors, own, flattens, clip))
+    connectors = functools.partial(_connectors, own, flattens, clip, is_multi_agent)
+    result.env_runners(env_to_module_connector=connectors)
     return result  # type: ignore[no-any-return]
+
+
+def _set_policies(result: Any, settings: PPOSettings) -> None:
+    policies = {}
+    for name, own in settings.policies.items():
+        pair = (own.observation_space, own.action_space)
+        policies[name] = PolicySpec(None, *(each and build_space(each) for each in pair))
+    function = settings.policy_mapping_fn
+    if isinstance(function, str):
+        function = references.load(function, settings.python_path)
+    given = {
+        "policies": policies,
+        "policy_mapping_fn": function,
+        "policies_to_train": settings.policies_to_train,
+        "count_steps_by": settings.count_steps_by,
+    }
+    with config.as_input_error():
+        result.multi_agent(**{key: value for key, value in given.items() if value})
+        result.rl_module(**{OVERRIDES: settings.algorithm_config_overrides_per_module})
 
 
 def _check_has_an_equivalent(settings: PPOSettings) -> None:
@@ -75,6 +102,9 @@ def _check_has_an_equivalent(settings: PPOSettings) -> None:
     lacking = [name for name in names if not settings.is_default(name)]
     lacking += ["compile"] if settings.compile is True else []
     lacking += [] if isinstance(settings.clip_param, float | None) else ["clip_param as a schedule"]
+    lacking += [
+        f"policies.{k}" for k, own in settings.policies.items() if own.function or own.init_from
+    ]
     model = settings.model
     known = {
         *config.MODEL_KEYS,
@@ -113,7 +143,13 @@ def _schedule(schedule: schedules.Schedule) -> Any:
 
 
 def _connectors(
-    own: Any, flattens: bool, clip: float | None, env: Any, spaces: Any, device: Any
+    own: Any,
+    flattens: bool,
+    clip: float | None,
+    is_multi_agent: bool,
+    env: Any,
+    spaces: Any,
+    device: Any,
 ) -> list[Any]:
     """Return the user's connectors, and those that do what Rollcast's preprocessing would."""
     connectors: list[Any] = []
@@ -123,9 +159,12 @@ def _connectors(
     space = getattr(env, "single_observation_space", None)
     if space is None and spaces and "__env_single__" in spaces:
         space = spaces["__env_single__"][0]
-    if flattens and space is not None and not isinstance(space, gym.spaces.Box):
-        connectors.append(FlattenObservations())
-    return connectors + ([MeanStdFilter(clip_by_value=clip)] if clip else [])
+    parts = getattr(space, "spaces", {}).values() if is_multi_agent else [space]
+    if flattens and not all(isinstance(part, gym.spaces.Box | None) for part in parts):
+        connectors.append(FlattenObservations(multi_agent=is_multi_agent))
+    if clip:
+        connectors.append(MeanStdFilter(multi_agent=is_multi_agent, clip_by_value=clip))
+    return connectors
 
 
 class RLlibPPO(ppo.PPO):
@@ -173,6 +212,8 @@ class RLlibPPO(ppo.PPO):
         runner: Any = self.env_runner
         if getattr(runner, "module", None) is None or self.config is None:
             raise InputError("No local env runner can act. Save, and use `Policy.load`.")
+        if self.config.is_multi_agent:
+            raise InputError("With several agents, RLlib's own PPO acts through `get_module`.")
         if self._acting is None:
             parts = Parts.around(runner.module, self.config, runner.get_spaces()["__env_single__"])
             rng = np.random.default_rng(self.config.seed)

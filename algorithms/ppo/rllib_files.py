@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from rollcast.algorithms.on_policy import rllib_policies
 from rollcast.algorithms.ppo.settings import PPOSettings
 from rollcast.errors import notices
 from rollcast.settings import rllib_keys as keys
 from rollcast.settings import rllib_model, search, spellings
 from rollcast.settings.model import ModelSettings
+from rollcast.settings.multi_agent import OVERRIDES
 from rollcast.settings.rllib_files import Translation
 from rollcast.settings.sections import EnvironmentSettings
 
@@ -57,7 +59,6 @@ ONLY_VALUE: dict[str, Any] = {
     "soft_horizon": False,
     "no_done_at_end": False,
     "input": "sampler",
-    "count_steps_by": "env_steps",
     "exploration_config": {"type": "StochasticSampling"},
     "preprocessor_pref": "deepmind",
     "optimizer": {},
@@ -96,6 +97,7 @@ class PPOTranslation(Translation):
     def _translate_config(self, values: dict[str, Any], config: dict[str, Any]) -> None:
         is_new_stack = self._is_for_the_new_stack(config)
         self._drop_execution_keys(config, "iterations" in values["stop"])
+        self._translate_policies(config)
         if not self._translate_atari(values, config):
             config.pop("preprocessor_pref", None)  # it only chose how Atari's frames are prepared
         if config.get("exploration_config") == {}:  # RLlib merges it into its default
@@ -130,7 +132,8 @@ class PPOTranslation(Translation):
             ):
                 self._drop(config, key)
         # Old files list these with nothing in them.
-        for key, parts in (("multiagent", ["policies", "policy_graphs"]), ("callbacks", None)):
+        named = ["policies", "policy_graphs", "policy_mapping_fn"]
+        for key, parts in (("multiagent", named), ("callbacks", None)):
             group = config.get(key)
             if isinstance(group, dict) and not any(map(group.get, parts or group)):
                 self._drop(config, key)
@@ -138,6 +141,15 @@ class PPOTranslation(Translation):
             del config["num_cpus_per_learner"]
         if config.get("num_env_runners") == 0 and "num_cpus_per_env_runner" in config:
             self._drop(config, "num_cpus_per_env_runner")
+
+    def _translate_policies(self, config: dict[str, Any]) -> None:
+        section = config.pop("multiagent", {})
+        if isinstance(section, dict):
+            own = ("policies", "policy_mapping_fn", *rllib_policies.WITHOUT_EFFECT)
+            section = section | {key: config.pop(key) for key in own if key in config}
+        config |= rllib_policies.translated(section, config.get(OVERRIDES) or {})
+        if config.get("policies") and "agent" in self._as_written.get("env_steps", ""):
+            notices.warning("`stop.%s` counts env steps here.", self._as_written["env_steps"])
 
     def _check_clip_actions(self, config: dict[str, Any]) -> None:
         # Normalised actions are clipped in RLlib too, whatever `clip_actions` says.

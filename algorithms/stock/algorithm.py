@@ -25,7 +25,7 @@ from rollcast.algorithms.stock.checks import check_fits
 from rollcast.algorithms.stock.policy import StockPolicy
 from rollcast.errors import InputError, WorkerLost, notices
 from rollcast.evaluation import video
-from rollcast.policy.policy import read_policy
+from rollcast.policy.documents import read_policy
 from rollcast.preprocessing import spaces
 from rollcast.settings import overrides, references, shipped, user_code
 from rollcast.settings.algorithm import AlgorithmSettings

@@ -9,6 +9,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from rollcast.algorithms.base.algorithm import recipe_of
 from rollcast.algorithms.stock.config import as_input_error
+from rollcast.envs.multi_agent.agents import is_multi_agent
 from rollcast.envs.steps import checked_reset
 from rollcast.errors import InputError
 from rollcast.settings.algorithm import AlgorithmSettings
@@ -20,11 +21,18 @@ def check(settings: AlgorithmSettings, saved_weights: dict[str, Any] | None = No
     with as_input_error():
         config.validate()
         config.get_evaluation_config_object().validate()
+    if config.is_multi_agent:
+        return
     if config.env_runner_cls is not None or (settings.env is None and not config.is_online):
         return
     if settings.env is None:
         raise InputError("`env` is required.")
     recipe = recipe_of(settings.training_env())
+    if is_multi_agent(recipe):
+        raise InputError(
+            f"`{recipe.name}` has several agents. RLlib's own env runners take those only from "
+            "Python, with `policies` and `policy_mapping_fn`."
+        )
     with contextlib.closing(recipe.make()) as env:
         observation, info = checked_reset(env, 0, recipe.name)
         try:

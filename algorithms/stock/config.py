@@ -12,12 +12,15 @@ import ray
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv, PettingZooEnv
 from ray.rllib.utils import force_list, replay_buffers
 from ray.rllib.utils.from_config import NotProvided
 
 from rollcast.algorithms.base.algorithm import recipe_of
 from rollcast.algorithms.stock.filters import EvaluateWithTrainingFilters
 from rollcast.algorithms.stock.settings import CODE_KEYS, StockSettings
+from rollcast.envs.apis import multi_agent_api
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
@@ -102,7 +105,9 @@ def _refuse_unknown(given: dict[str, Any], known: list[str], where: str) -> None
         raise InputError(UnknownSettings(unknown, known).at(where))
 
 
-def configured(config: Any, settings: AlgorithmSettings, values: dict[str, Any]) -> Any:
+def configured(
+    config: Any, settings: AlgorithmSettings, values: dict[str, Any], is_multi_agent: bool = False
+) -> Any:
     """Set `values` on `config`, and the settings that all of Rollcast's algorithms share."""
     for base in config.algo_class.__mro__:  # RLlib would warn of its own default on every run
         ray.util.log_once(f"{base.__name__}_on_new_api_stack")
@@ -118,7 +123,7 @@ def configured(config: Any, settings: AlgorithmSettings, values: dict[str, Any])
         if training.tasks or evaluation.tasks or training.info_metrics:
             raise InputError("`tasks` and `info_metrics` need Rollcast's own env runners.")
         for target, env in ((shared, training), (shared["evaluation_config"], evaluation)):
-            target.update(env=_env_class(recipe_of(env)), env_config=env.env_config)
+            target.update(env=_env_class(recipe_of(env), is_multi_agent), env_config=env.env_config)
     with as_input_error():
         set_values(config, shared | _with_objects(values, settings.python_path))
         named = [references.load(each, settings.python_path) for each in settings.callbacks]
@@ -185,12 +190,22 @@ def _with_objects(values: dict[str, Any], python_path: list[str]) -> dict[str, A
     return values
 
 
-def _env_class(recipe: EnvRecipe) -> type:
+def _env_class(recipe: EnvRecipe, is_multi_agent: bool) -> type:
     """Return a class, as RLlib wants one, that builds the env with Rollcast's wrappers."""
 
     def build(_: type, context: Any) -> Any:
         settings = recipe.settings.model_copy(update={"env_config": dict(context)})
         own = recipe.with_settings(settings).among_runners(getattr(context, "num_workers", 0) or 0)
-        return own.make(getattr(context, "worker_index", 0))
+        if not is_multi_agent:
+            return own.make(getattr(context, "worker_index", 0))
+        env = own.make_multi_agent(getattr(context, "worker_index", 0))
+        wrapper = {"parallel": ParallelPettingZooEnv, "aec": PettingZooEnv}.get(
+            multi_agent_api(env) or ""
+        )
+        return wrapper(env) if wrapper else env
 
-    return type(recipe.name, (gym.Env,), {"__new__": build, "recipe": recipe})
+    for name in ("noop_max", "frame_skip", "render_observations", "max_episode_steps"):
+        if is_multi_agent and not recipe.settings.is_default(name):
+            raise InputError(f"With several agents, RLlib's own env runners have no `{name}`.")
+    base = MultiAgentEnv if is_multi_agent else gym.Env
+    return type(recipe.name, (base,), {"__new__": build, "recipe": recipe})

@@ -15,6 +15,12 @@ TRAINING_INFO = "env_runners/info/"
 EVALUATION_INFO = f"evaluation/{TRAINING_INFO}"
 HELD_OUT_LOSS = "held_out_loss"
 LEARNER = "learners/default_policy/"
+# With several agents, these hold a value for each agent or policy under `env_runners`.
+AGENT_RETURNS, POLICY_RETURNS = "agent_episode_returns_mean", "module_episode_returns_mean"
+AGENT_STEPS = "agent_steps"
+MATCH_RATES = ("win_rate", "draw_rate", "loss_rate")
+SELF_PLAY = "self_play"
+ELO = f"{SELF_PLAY}/elo"
 
 
 def episode_keys(env: EnvironmentSettings) -> list[str]:
@@ -32,3 +38,8 @@ def info_in(row: dict[str, Any]) -> dict[str, float | None]:
     for prefix in (TRAINING_INFO, EVALUATION_INFO):
         found |= {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
     return found
+
+
+def is_by_agent(key: str) -> bool:
+    """Whether it is a metric of one agent or policy, whose ids are known only from the env."""
+    return key.split("/")[-2:-1] in ([AGENT_RETURNS], [POLICY_RETURNS], [AGENT_STEPS])

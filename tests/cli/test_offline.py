@@ -14,7 +14,7 @@ from helpers import ENVS, history, rollcast, same_weights
 from recordings import save_csv, table
 from rollcast import Policy
 from rollcast.experiment import resolve, resume
-from rollcast.policy.policy import read_policy
+from rollcast.policy.documents import read_policy
 from rollcast.settings import overrides
 from rollcast.storage.runs import RunFolder, find_checkpoint
 from sweep_helpers import direct

@@ -29,7 +29,7 @@ from helpers import (
 )
 from rollcast import Policy
 from rollcast.experiment.resume import resumed_spec
-from rollcast.policy.policy import read_policy
+from rollcast.policy.documents import read_policy
 from rollcast.settings import yaml_io
 from rollcast.storage.runs import RunFolder, find_checkpoint
 

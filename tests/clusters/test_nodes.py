@@ -27,7 +27,7 @@ class Mine(A2C): ...
 """
 WEIGHTS = """python -c '
 import sys
-from rollcast.policy.policy import read_policy
+from rollcast.policy.documents import read_policy
 from rollcast.storage.runs import find_checkpoint
 policy = read_policy(find_checkpoint(sys.argv[1], "latest"))
 print([weight.tolist() for weight in policy["weights"].values()])'

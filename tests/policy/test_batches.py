@@ -10,7 +10,8 @@ from rollcast import InputError, Policy
 from rollcast.algorithms.dt.actor import DTActor
 from rollcast.algorithms.dt.policy import DTPolicy
 from rollcast.policy.actor import Actor
-from rollcast.policy.policy import ActorCriticPolicy, read_policy
+from rollcast.policy.actor_critic import ActorCriticPolicy
+from rollcast.policy.documents import read_policy
 from rollcast.serving.handlers import ActHandler
 from small_transformers import OBSERVATIONS, transformer
 

@@ -8,8 +8,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 from rollcast import Policy
+from rollcast.policy.documents import read_policy
 from rollcast.policy.onnx import graphs
-from rollcast.policy.policy import read_policy
 from rollcast.serving.app import RequestLimits, build_app
 from servers import over_http, play, serving
 

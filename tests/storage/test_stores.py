@@ -15,7 +15,7 @@ from helpers import pays, rollcast, same_weights, write_experiment
 from recordings import episodes_of, read, save_csv, table
 from rollcast import Policy
 from rollcast.errors import GaveUp, InputError
-from rollcast.policy.policy import read_policy
+from rollcast.policy.documents import read_policy
 from rollcast.storage import filesystems, leases, parts, retries
 from rollcast.storage.buckets import Buckets
 from rollcast.storage.caches import cache_folder

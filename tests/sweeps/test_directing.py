@@ -11,7 +11,7 @@ from rollcast import InputError
 from rollcast.algorithms.ppo.objective import PPOObjective
 from rollcast.experiment import resolve, resume
 from rollcast.experiment.trial import Trial
-from rollcast.policy.policy import read_policy
+from rollcast.policy.documents import read_policy
 from rollcast.settings import overrides
 from rollcast.storage.runs import RunFolder, find_checkpoint
 from rollcast.sweep.controller import SweepController

@@ -18,7 +18,7 @@ from helpers import (
 )
 from rollcast import Policy
 from rollcast.experiment.spec import ExperimentSpec
-from rollcast.policy.policy import read_policy
+from rollcast.policy.documents import read_policy
 from rollcast.storage.runs import RunFolder
 from rollcast.sweep.controller import SweepController
 from rollcast.sweep.tune_adapters import SearcherAdapter

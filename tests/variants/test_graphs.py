@@ -12,7 +12,7 @@ from loops import rng
 from rollcast import InputError
 from rollcast.nn.inputs import to_inputs
 from rollcast.policy.actor import Actor
-from rollcast.policy.policy import ActorCriticPolicy
+from rollcast.policy.actor_critic import ActorCriticPolicy
 from rollcast.preprocessing.features import stack_features
 
 GRAPH = spaces.Graph(spaces.Discrete(3), spaces.Box(-1, 1, (2,)))

@@ -9,7 +9,7 @@ import tiny_envs
 from helpers import ENVS
 from loops import collector, learning, rng
 from rollcast import InputError, Policy
-from rollcast.policy.policy import read_policy
+from rollcast.policy.documents import read_policy
 
 LOCKS = f"{ENVS}:Locks"
 

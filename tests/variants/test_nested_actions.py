@@ -16,8 +16,8 @@ from mixed_actions import ACTIONS, ORDERS, Orders, action_spaces
 from rollcast import InputError, Policy
 from rollcast.envs.steps import checked_step
 from rollcast.policy.actor import Actor
+from rollcast.policy.documents import read_policy
 from rollcast.policy.onnx.export import export
-from rollcast.policy.policy import read_policy
 from rollcast.preprocessing.action_spaces import action_parts, flatten_action, unflatten_action
 from rollcast.preprocessing.masks import ILLEGAL, MaskReader, can_be_masked
 from rollcast.serving.handlers import ActHandler

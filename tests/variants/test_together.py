@@ -8,7 +8,7 @@ import torch
 from helpers import ENVS, GRU, LSTM, PIXELS, same_weights, settings, weights_of
 from loops import Recording, collector, rng
 from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer
-from rollcast.policy.policy import ActorCriticPolicy
+from rollcast.policy.actor_critic import ActorCriticPolicy
 from rollcast.training.collectives import Collectives
 
 EDITING = "rollcast/ExpressionEditing-v0"

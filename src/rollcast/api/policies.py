@@ -28,6 +28,9 @@ def evaluate(
     allow_code: bool = False,
     render: bool = False,
     video: str | os.PathLike[str] | None = None,
+    opponent: "PolicyLike | None" = None,
+    agents: str | Sequence[Any] = (),
+    explore: bool = False,
 ) -> dict[str, Any]:
     """Play greedy episodes, and return what `rollcast evaluate --json` prints.
 
@@ -38,8 +41,13 @@ def evaluate(
     A path brings the env that its run evaluated in, and the number of `episodes`. Without one,
     `env` is needed: a Gymnasium id, "shop.py:Shop", a class or a function. `env_config` and
     `info_metrics` are laid over the run's own, key by key.
+
+    In an env with several agents, `opponent` is another policy, a function or "random" to play
+    against. The two take the sides in turn, unless `agents` names the ids or patterns that
+    `policy` plays. With `explore`, saved policies sample their actions, so that their games vary.
     """
-    from rollcast.evaluation.evaluator import PlayOptions, evaluators
+    from rollcast.evaluation.evaluator import evaluators
+    from rollcast.evaluation.options import PlayOptions
 
     options = {
         "env": env,
@@ -50,7 +58,12 @@ def evaluate(
         "target_return": target_return,
         "policy_id": policy_id,
         "allow_code": allow_code,
+        "opponent": opponent,
+        "agents": [agents] if isinstance(agents, str | int) else agents,
+        "explore": explore,
     }
+    if explore and opponent is None:
+        raise InputError("--explore varies the games of a match, and there is no --opponent.")
     given = policy if isinstance(policy, list | tuple) else [policy]
     if len(given) > 1 and (render or video):
         raise InputError(f"--{'render' if render else 'video'} shows one policy, not several.")
@@ -68,7 +81,7 @@ def evaluate_on_data(
     """Measure the predictions of a saved model on a dataset."""
     from rollcast import registry
     from rollcast.nn.custom_encoder import with_code
-    from rollcast.policy.policy import read_policy
+    from rollcast.policy.documents import read_policy
     from rollcast.storage.runs import find_policy
 
     folder = find_policy(path)
@@ -88,19 +101,26 @@ def collect(
     **options: Any,
 ) -> dict[str, Any]:
     """Record episodes as a dataset, and summarise them. The `options` are those of `evaluate`."""
-    from rollcast.evaluation.evaluator import PlayOptions, evaluators
+    from rollcast.evaluation.evaluator import evaluators
+    from rollcast.evaluation.options import PlayOptions
 
-    options |= {"episodes": episodes, "seed": secrets.randbits(31) if seed is None else seed}
+    options |= {
+        "explore": explore,
+        "episodes": episodes,
+        "seed": secrets.randbits(31) if seed is None else seed,
+    }
     (evaluator,) = evaluators([policy], PlayOptions.parse(options))
     return evaluator.collect(out, explore, random_actions)
 
 
-def export(path: str, out: Path, policy_id: str | None, allow_code: bool) -> dict[str, Any]:
+def export(
+    path: str, out: Path, policy_id: str | None, allow_code: bool, agent_id: str | None = None
+) -> dict[str, Any]:
     """Write a policy as an ONNX file, and return the graph's inputs and outputs."""
     from rollcast.policy.onnx.export import export
     from rollcast.policy.policy import Policy
 
-    return export(Policy.load(path, allow_code=allow_code).only(policy_id), out)
+    return export(Policy.load(path, allow_code=allow_code).only(policy_id, agent_id), out)
 
 
 def serve(

@@ -31,6 +31,8 @@ _GROUPS = {
     "learners/default_policy/": "",
     "learners/curiosity/": "curiosity ",
     "baseline_": "baseline ",
+    "self_play/": "self-play ",
+    "env_runners/module_episode_returns_mean/": "return of ",
     "env_runners/episode_": "",
     "env_runners/info/": "info ",
     "evaluation/env_runners/episode_": "evaluation ",

@@ -24,7 +24,9 @@ from rollcast.errors import InputError
 
 Played = Annotated[
     str,
-    typer.Argument(help="A run, a trial, a checkpoint, a policy folder, or rules.py:function."),
+    typer.Argument(
+        help="A run, a trial, a checkpoint, a policy folder, rules.py:function or `random`."
+    ),
 ]
 
 
@@ -52,12 +54,24 @@ def evaluate(
     video: Annotated[
         Path | None, typer.Option(help="Record the first episode, as an .mp4 or a .gif file.")
     ] = None,
+    opponent: Annotated[
+        str | None,
+        typer.Option(help="With several agents: a run, a function or `random` to play against."),
+    ] = None,
+    agents: Annotated[
+        list[str] | None,
+        typer.Option(help="An agent or a pattern to play in a match. By default, sides alternate."),
+    ] = None,
+    explore: Annotated[
+        bool, typer.Option("--explore", help="In a match, sample actions so that games vary.")
+    ] = False,
     allow_code: AllowCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Play greedy episodes with a policy, compare several, or measure a dynamics model's errors."""
     if data is not None:
-        if episodes or seed or env or render or video or target_return is not None:
+        plays = episodes or seed or env or render or video or opponent or agents or explore
+        if plays or target_return is not None:
             raise InputError("--data plays no episodes, so the options for playing have no effect.")
         errors = api.evaluate_on_data(path, data, parse_overrides(others), policy_id, allow_code)
         (printing.as_json if as_json else printing.model_errors)(errors)
@@ -75,6 +89,9 @@ def evaluate(
             allow_code=allow_code,
             render=render,
             video=video,
+            opponent=opponent,
+            agents=agents or (),
+            explore=explore,
             **_env_changes(overrides),
         )
     as_text = printing.comparison if len(paths) > 1 else printing.evaluation
@@ -154,11 +171,12 @@ def export(
     path: Saved,
     out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
     policy_id: PolicyId = None,
+    agent_id: Annotated[str | None, typer.Option(help="The agent whose policy to write.")] = None,
     allow_code: AllowCode = False,
 ) -> None:
     """Write a policy as one ONNX graph, check it in onnxruntime, and print its path."""
     with output_to_stderr():
-        printing.exported(api.export(path, out, policy_id, allow_code))
+        printing.exported(api.export(path, out, policy_id, allow_code, agent_id))
     print(out)
 
 

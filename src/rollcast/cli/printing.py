@@ -9,6 +9,7 @@ from typing import Any
 
 from rollcast import registry
 from rollcast.formatting import interval, number, parameter, short_name
+from rollcast.metrics import MATCH_RATES
 
 _BAR_WIDTH = 40
 
@@ -41,11 +42,14 @@ def evaluation(result: dict[str, Any]) -> None:
     pairs(
         {
             "policy": result["policy"],
+            "opponent": result.get("opponent"),
             "env": result["env"],
             "episodes": f"{result['episodes']}, {acting}, from seed {result['seed']}",
             "target": None if result["target_return"] is None else number(result["target_return"]),
             "return": f"{number(result['return_mean'])} ± {number(result['return_std'])}",
             "range": f"{number(min(returns))} to {number(max(returns))}",
+            "games": _games(result) if "opponent" in result else None,
+            **{f"agent {key}": number(v) for key, v in result.get("agent_returns", {}).items()},
             **{f"info {key}": number(mean) for key, mean in result["info"].items()},
         }
     )
@@ -55,6 +59,11 @@ def evaluation(result: dict[str, Any]) -> None:
             for name, own in result["tasks"].items()
         ]
         table(["task", "episodes", "return", *result["info"]], rows)
+
+
+def _games(match: dict[str, Any]) -> str:
+    won = f"{match['wins']:,} won ({match['win_rate']:.1%})"
+    return f"{won}, {match['draws']:,} drawn, {match['losses']:,} lost"
 
 
 def comparison(result: dict[str, Any]) -> None:
@@ -68,6 +77,11 @@ def comparison(result: dict[str, Any]) -> None:
     )
     header = ["mean", *(f"policy {n + 1}" for n in range(len(policies)))]
     rows = [["return", *(number(own["return_mean"]) for own in policies)]]
+    if "opponent" in policies[0]:
+        rows += [[key, *(number(own[key]) for own in policies)] for key in MATCH_RATES]
+    for agent in policies[0].get("agent_returns", ()):
+        means = (own["agent_returns"].get(agent) for own in policies)
+        rows.append([f"return of {agent}", *map(number, means)])
     for key in policies[0]["info"]:
         rows.append([key, *(number(own["info"][key]) for own in policies)])
     for task in policies[0]["tasks"]:

@@ -93,13 +93,17 @@ def training_sets(
 def choose_spaces(
     dataset: Dataset,
     settings: OfflineDataSettings,
-    of_env: Spaces | None,
+    env_spaces: Spaces | dict[str, Spaces] | None,
     bounds_actions: bool = True,
 ) -> dict[str, Spaces]:
-    """Return each policy's spaces: the env's, or else the settings', or else the data's."""
+    """Return each policy's spaces: the env's, or else the settings', or else the data's.
+
+    An env with several agents has its spaces by policy id.
+    """
     chosen = {}
     for policy_id, episodes in dataset.policies.items():
         summary = episodes.summary
+        of_env = env_spaces.get(policy_id) if isinstance(env_spaces, dict) else env_spaces
         pair = list(
             of_env or infer_spaces(summary, settings.actions_in_input_normalized, bounds_actions)
         )

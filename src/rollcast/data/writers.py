@@ -1,11 +1,12 @@
 """Writes recorded episodes atomically, as a Minari dataset or a Parquet file."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -30,10 +31,56 @@ class Recording(NamedTuple):
         return is_last & self.is_terminated, is_last & (not self.is_terminated)
 
 
+class AgentRecording(NamedTuple):
+    episode: int
+    agent_id: str
+    policy_id: str
+    steps: Recording
+
+
 def write(
     out: Path, episodes: Iterable[Recording], observations: Space, actions: Space, origin: str
 ) -> None:
     """Parquet if the name ends in .parquet. `origin` says in words who played where."""
+    if _check_new(out):
+        with (
+            atomic.new_file(out) as draft,
+            _ParquetFile(draft, observations, actions, origin) as file,
+        ):
+            for index, episode in enumerate(episodes):
+                file.add(_table(index, episode))
+    else:
+        _write_minari(out, episodes, observations, actions, origin)
+
+
+def write_agents(
+    out: Path,
+    episodes: Iterable[AgentRecording],
+    spaces_by_policy: Mapping[str, tuple[Space, Space]],
+    origin: str,
+) -> None:
+    """Write Parquet, since Minari has no agents.
+
+    A file has one pair of spaces. So unless `out` ends in .parquet and all policies have the same
+    spaces, it becomes a folder with a file for each policy.
+    """
+    first, *others = spaces_by_policy.values()
+    with contextlib.ExitStack() as stack:
+        if _check_new(out) and all(pair == first for pair in others):
+            file = _ParquetFile(stack.enter_context(atomic.new_file(out)), *first, origin)
+            files = dict.fromkeys(spaces_by_policy, stack.enter_context(file))
+        else:
+            folder = stack.enter_context(atomic.new_folder(out, ""))
+            files = {
+                name: stack.enter_context(_ParquetFile(folder / f"{name}.parquet", *pair, origin))
+                for name, pair in spaces_by_policy.items()
+            }
+        for index, agent_id, policy_id, steps in episodes:
+            files[policy_id].add(_table(index, steps, agent_id=agent_id, policy_id=policy_id))
+
+
+def _check_new(out: Path) -> bool:
+    """Refuse a place that cannot be written, and return whether its name says Parquet."""
     if is_url(out):
         raise InputError("--out is a URL, but a dataset is written to a local or mounted folder.")
     is_parquet = out.suffix.lower() == ".parquet"
@@ -46,8 +93,7 @@ def write(
     nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise InputError(f"Cannot create {out}: {nearest} is not a writable folder.")
-    write_format = _write_parquet if is_parquet else _write_minari
-    write_format(out, episodes, observations, actions, origin)
+    return is_parquet
 
 
 def _write_minari(
@@ -82,36 +128,50 @@ def _write_minari(
         )
 
 
-def _write_parquet(
-    out: Path, episodes: Iterable[Recording], observations: Space, actions: Space, origin: str
-) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+class _ParquetFile:
+    """Joins the tables that are added into row groups. With none, no file is written."""
 
-    from rollcast.data.readers.parquet import FORMAT_VERSION, METADATA_KEY
+    def __init__(self, path: Path, observations: Space, actions: Space, origin: str) -> None:
+        from rollcast.data.readers.parquet import FORMAT_VERSION, METADATA_KEY
 
-    stated = {
-        "format_version": FORMAT_VERSION,
-        "observation_space": spaces.describe(observations),
-        "action_space": spaces.describe(actions),
-        "description": origin,
-    }
-    tables = (_table(index, episode) for index, episode in enumerate(episodes))
-    with atomic.new_file(out) as draft:
-        pending = [next(tables)]
-        schema = pending[0].schema.with_metadata({METADATA_KEY: json.dumps(stated)})
-        with pq.ParquetWriter(draft, schema, write_page_checksum=True) as writer:
-            size = 0
-            for table in tables:
-                if size > CHUNK_BYTES:
-                    writer.write_table(pa.concat_tables(pending))
-                    pending, size = [], 0
-                pending.append(table)
-                size += table.nbytes
-            writer.write_table(pa.concat_tables(pending))
+        stated = {
+            "format_version": FORMAT_VERSION,
+            "observation_space": spaces.describe(observations),
+            "action_space": spaces.describe(actions),
+            "description": origin,
+        }
+        self._path, self._metadata = path, {METADATA_KEY: json.dumps(stated)}
+        self._writer: Any = None
+        self._pending: list[Any] = []
+        self._size = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def add(self, table: Any) -> None:
+        import pyarrow.parquet as pq
+
+        if self._writer is None:
+            schema = table.schema.with_metadata(self._metadata)
+            self._writer = pq.ParquetWriter(self._path, schema, write_page_checksum=True)
+        if self._size > CHUNK_BYTES:
+            self._flush()
+        self._pending.append(table)
+        self._size += table.nbytes
+
+    def __exit__(self, *_: object) -> None:
+        if self._writer is not None:
+            with self._writer:
+                self._flush()
+
+    def _flush(self) -> None:
+        import pyarrow as pa
+
+        self._writer.write_table(pa.concat_tables(self._pending))
+        self._pending, self._size = [], 0
 
 
-def _table(index: int, episode: Recording) -> Any:
+def _table(index: int, episode: Recording, **ids: str) -> Any:
     import pyarrow as pa
 
     def column(values: Any, rows: slice = slice(None)) -> Any:
@@ -128,6 +188,7 @@ def _table(index: int, episode: Recording) -> Any:
     return pa.table(
         {
             "episode_id": np.full(len(terminated), index),
+            **{name: [value] * len(terminated) for name, value in ids.items()},
             "t": np.arange(len(terminated)),
             "obs": column(episode.observations, slice(None, -1)),
             "action": column(episode.actions),

@@ -1,6 +1,5 @@
 """Compare policies by playing each from the same seeds, and pairing their episodes."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,25 +7,23 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from rollcast.evaluation.episodes import check_fits, episode_seeds, own_generators
-from rollcast.evaluation.evaluator import PolicyEvaluator
+from rollcast.evaluation.episodes import episode_seeds
+from rollcast.evaluation.evaluator import Evaluator
 
 
-def compare(evaluators: Sequence[PolicyEvaluator]) -> dict[str, Any]:
+def compare(evaluators: Sequence[Evaluator]) -> dict[str, Any]:
     """Return each policy's results, and how each of the later ones differs from the first."""
     first = evaluators[0]
-    with own_generators(first.seed), contextlib.closing(first.recipe.make()) as env:
-        for each in evaluators:
-            check_fits(each.policy, env, f"The env in which to play {each.name}")
-    seeds = episode_seeds(first.seed, first.episodes)
-    played = [each.play_from(seeds) for each in evaluators]
+    for each in evaluators:
+        each.check()
+    played, described = zip(*(each.play_for_comparison() for each in evaluators), strict=True)
     baseline_info = played[0].info()
     return {
         "env": first.recipe.name,
         "seed": first.seed,
         "episodes": first.episodes,
-        "seeds": seeds,
-        "policies": list(map(PolicyEvaluator.describe, evaluators, played)),
+        "seeds": episode_seeds(first.seed, first.episodes),
+        "policies": list(described),
         "differences": [
             {
                 "policy": each.name,

@@ -45,6 +45,11 @@ def observed_by(observer: EvaluationObserver) -> Iterator[None]:
         _observer.reset(token)
 
 
+def current_observer() -> Any:
+    """Return what `observed_by` was given. With several agents, it is a `MultiAgentObserver`."""
+    return _observer.get()
+
+
 def check_fits(policy: Policy | PolicySpec, env: Env, which: str = "The evaluation env") -> None:
     check_tasks(env)
     for space in ("observation_space", "action_space"):

@@ -4,45 +4,37 @@ import contextlib
 import dataclasses
 import os
 import re
-import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from pydantic import Field
-
 from rollcast import seeding
 from rollcast.data import writers
+from rollcast.envs.multi_agent.agents import is_multi_agent, probe_agents
 from rollcast.envs.outcomes import EpisodeResults
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.errors import InputError, notices
 from rollcast.evaluation import video
-from rollcast.evaluation.episodes import EnvEpisode, check_fits, own_generators, play, seed_of
-from rollcast.evaluation.function_policy import FunctionPolicy
+from rollcast.evaluation.episodes import (
+    EnvEpisode,
+    check_fits,
+    episode_seeds,
+    own_generators,
+    play,
+    seed_of,
+)
+from rollcast.evaluation.function_policy import FunctionPolicy, load_function
+from rollcast.evaluation.multi_agent_evaluator import MultiAgentEvaluator
+from rollcast.evaluation.options import PlayOptions, acting_of, describe
 from rollcast.evaluation.recording import record
 from rollcast.evaluation.saved_policy import SavedPolicy
 from rollcast.policy.policy import Policy
 from rollcast.preprocessing.observation_reader import ObservationReader
-from rollcast.settings import references
-from rollcast.settings.base import Count, PositiveInt, Settings
-from rollcast.settings.info_metrics import InfoMetrics, key_of, reductions_in
+from rollcast.settings.info_metrics import key_of, reductions_in
+from rollcast.settings.multi_agent import RANDOM
 from rollcast.settings.sections import EnvironmentSettings, EvaluationEnv, EvaluationSettings
 from rollcast.storage import trees
 from rollcast.storage.locations import is_url, locate
-
-
-class PlayOptions(Settings):
-    """The arguments that `evaluate` and `collect` share. `rollcast.evaluate` describes them."""
-
-    env: Any = None
-    env_config: dict[Any, Any] = Field(default_factory=dict)  # a tuple is a path of nested keys
-    info_metrics: InfoMetrics = Field(default_factory=list)
-    episodes: PositiveInt | None = None
-    seed: Count = 0
-    target_return: Any = None
-    policy_id: str | None = None
-    allow_code: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,25 +55,27 @@ class PolicyEvaluator:
         played = play(policy, recipe, self.episodes, self.seed, target, num_envs, render_mode)
         return self.describe(played)
 
-    def play_from(self, seeds: Sequence[int]) -> EpisodeResults:
-        """Play one episode from each seed in turn, so that none depends on an earlier one."""
-        policy, outcomes = self.policy, []
+    def check(self) -> None:
+        with own_generators(self.seed), contextlib.closing(self.recipe.make()) as env:
+            check_fits(self.policy, env, f"The env in which to play {self.name}")
+
+    def play_for_comparison(self) -> tuple[EpisodeResults, dict[str, Any]]:
+        """Play each episode from a seed of its own, so that none depends on an earlier one."""
+        policy, outcomes, seeds = self.policy, [], episode_seeds(self.seed, self.episodes)
         with own_generators(self.seed), contextlib.closing(self.recipe.make()) as env:
             for index, seed in enumerate(seeds):
                 env_episode = EnvEpisode(env, self.recipe, seed, policy.actor.reader_spec, index)
                 env_episode.play_with(policy.start_episode(self.target_return))
                 outcomes.append(env_episode.outcome())
-        return EpisodeResults(outcomes, self.recipe.settings)
+        played = EpisodeResults(outcomes, self.recipe.settings)
+        return played, self.describe(played)
 
     def collect(self, out: Path, explore: bool, random_actions: float) -> dict[str, Any]:
         """`random_actions` is the chance that a step replaces the policy's action at random."""
-        if not 0 <= random_actions <= 1:
-            raise InputError(f"--random-actions should be from 0 to 1, not {random_actions}.")
+        acting = acting_of(explore, random_actions)
         is_function = isinstance(self.policy, FunctionPolicy)
         if explore and is_function:
             raise InputError(f"--explore has no effect on `{self.name}`. Use --random-actions.")
-        acting = "sampling" if explore else "greedy"
-        acting += f", {random_actions:.0%} random actions" if random_actions else ""
         played: list[EnvEpisode] = []
         spec = self.policy.actor.reader_spec
         if spec and ObservationReader(spec).graphs:
@@ -112,50 +106,60 @@ class PolicyEvaluator:
         return {**self.describe(EpisodeResults(outcomes, self.recipe.settings)), "acting": acting}
 
     def describe(self, played: EpisodeResults) -> dict[str, Any]:
-        tasks = {name: played.of_task(name) for name in self.recipe.settings.task_names}
-        return {
-            "policy": self.name,
-            "env": self.recipe.name,
-            "seed": self.seed,
-            "target_return": self.target_return,
-            "episodes": len(played.returns),
-            "return_mean": float(np.mean(played.returns)),
-            "return_std": float(np.std(played.returns)),
-            "returns": played.returns,
-            "lengths": played.lengths,
-            "info": played.means().get("info", {}),
-            "tasks": {
-                name: {
-                    "episodes": len(own.returns),
-                    "return_mean": float(np.mean(own.returns)),
-                    "info": own.means().get("info", {}),
-                }
-                for name, own in tasks.items()
-                if own.returns
-            },
-        }
+        return describe(self.name, self.recipe, self.seed, self.target_return, played)
 
 
-def evaluators(given: Sequence[Any], options: PlayOptions) -> list[PolicyEvaluator]:
+Evaluator = PolicyEvaluator | MultiAgentEvaluator
+
+
+def evaluators(given: Sequence[Any], options: PlayOptions) -> Sequence[Evaluator]:
     """Open each policy or function. All get the env of the first saved policy among them."""
     if not given:
         raise InputError("The list of policies is empty.")
-    opened = [
+    *opened, opponent = (
         SavedPolicy.open(each, options.seed, options.allow_code) if _is_path(each) else each
-        for each in given
+        for each in (*given, options.opponent)
+    )
+    saved = [each for each in (*opened, opponent) if isinstance(each, SavedPolicy)]
+    settings, episodes = _shared_env(saved, options)
+    recipe, episodes = EnvRecipe(settings), options.episodes or episodes
+    if options.agents and opponent is None:
+        raise InputError("--agents says which side to take, and there is no --opponent.")
+    with own_generators(options.seed):
+        agents = probe_agents(recipe) if is_multi_agent(recipe) else None
+    found: list[Evaluator]
+    if agents:
+        found = [
+            MultiAgentEvaluator.of(e, opponent, recipe, agents, episodes, options) for e in opened
+        ]
+    elif opponent is not None:
+        raise InputError(
+            f"--opponent needs an env with several agents, and `{recipe.name}` has one."
+        )
+    else:
+        found = [*_single_agent_evaluators(opened, recipe, episodes, options)]
+    names = [each.name for each in found]
+    return [
+        each
+        if names.count(each.name) == 1
+        else dataclasses.replace(each, name=f"{each.name} ({n})")
+        for n, each in enumerate(found, start=1)
     ]
-    settings, episodes = _shared_env([e for e in opened if isinstance(e, SavedPolicy)], options)
-    recipe = EnvRecipe(settings)
+
+
+def _single_agent_evaluators(
+    opened: list[Any], recipe: EnvRecipe, episodes: int, options: PlayOptions
+) -> list[PolicyEvaluator]:
     names, policies = zip(*(_as_policy(e, recipe, options.seed) for e in opened), strict=True)
     chosen = _where_it_fits(policies, options.policy_id, Policy.only)
     policies = tuple(own or policy.only(None) for own, policy in zip(chosen, policies, strict=True))
     aimed = _where_it_fits(policies, options.target_return, lambda p, t: p.start_episode(t))
     return [
         PolicyEvaluator(
-            name=name if names.count(name) == 1 else f"{name} ({index + 1})",
+            name=name,
             policy=policy,
             recipe=recipe,
-            episodes=options.episodes or episodes,
+            episodes=episodes,
             seed=options.seed,
             target_return=options.target_return if aimed[index] else policy.actor.target_return,
             num_envs=opened[index].num_envs if isinstance(opened[index], SavedPolicy) else 1,
@@ -169,6 +173,8 @@ def _is_path(given: object) -> bool:
     if not isinstance(given, str) or is_url(given):
         return isinstance(given, str | os.PathLike)
     folder = locate(given).path
+    if given == RANDOM and not folder.exists():
+        return False
     if given.endswith(".py") and not folder.is_dir():
         raise InputError(f"Name the function in the file too, like `{given}:my_rule`.")
     return folder.exists() or not re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", given)
@@ -179,12 +185,7 @@ def _as_policy(given: Any, recipe: EnvRecipe, seed: int) -> tuple[str, Policy]:
         return str(given.folder), given.policy
     if isinstance(given, Policy):
         return type(given).__name__, given
-    if isinstance(given, str):
-        name, given = given, references.load(given, recipe.settings.python_path)
-    elif callable(given):
-        name = getattr(given, "__name__", type(given).__name__)
-    else:
-        raise InputError(f"{reprlib.repr(given)} is not a path, a `Policy` or a function.")
+    given, name = load_function(given, recipe.settings.python_path)
     rng = seeding.generator(seed, seeding.Stream.EXPLORATION)
     policy = FunctionPolicy(given, name, recipe, rng)
     policy.start_episode()  # refuses what cannot be called, before anything is played

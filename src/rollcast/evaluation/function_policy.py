@@ -1,8 +1,9 @@
 """A user's function in place of a trained policy, such as a rule to compare one with."""
 
+import copy
 import inspect
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from rollcast.envs.factory import probe
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
 from rollcast.policy.policy import Episode, Policy
-from rollcast.preprocessing.masks import MASK_KEY
+from rollcast.preprocessing.masks import MASK_KEY, MaskReader
 from rollcast.preprocessing.memory import State
 from rollcast.preprocessing.spaces import Space
 from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
+from rollcast.settings import references
+from rollcast.settings.multi_agent import RANDOM
 from rollcast.settings.sampling import SamplingSettings
+from rollcast.settings.sections import MaskSource
 
 
 class _SpacesOnly:
@@ -44,19 +48,23 @@ class FunctionPolicy(Policy):
     acts_in_batches = False
 
     def __init__(
-        self, function: Callable[..., Any], name: str, recipe: EnvRecipe, rng: np.random.Generator
+        self, function: Any, name: str, recipe: EnvRecipe, rng: np.random.Generator
     ) -> None:
         self.function, self.name = function, name
         self.generators = seeding.GlobalGenerators(rng)
         with self.generators.active():
             spec = probe(recipe, SamplingSettings.parse({}))
         super().__init__({DEFAULT_POLICY: _SpacesOnly(spec)}, rng)  # type: ignore[dict-item]
-        self.has_separate_mask = spec.action_mask_source in ("info", "method")
+        self.mask_source = spec.action_mask_source
 
     def start_episode(
-        self, target_return: float | None = None, *, policy_id: str | None = None
+        self,
+        target_return: float | None = None,
+        *,
+        policy_id: str | None = None,
+        agent_id: Any = None,
     ) -> Episode:
-        return _FunctionEpisode(self.only(policy_id), target_return)
+        return _FunctionEpisode(self.only(policy_id, agent_id), target_return)
 
     def _step(self, *_: Any) -> Any:
         raise NotImplementedError
@@ -67,20 +75,65 @@ class FunctionPolicy(Policy):
 class _FunctionEpisode(Episode):
     def __init__(self, policy: FunctionPolicy, target_return: float | None) -> None:
         super().__init__(policy, target_return)
-        self._name, self._generators = policy.name, policy.generators
-        self._space, self._function = policy.action_space, policy.function
-        if isinstance(self._function, type):
+        self._generators = policy.generators
+        with self._generators.active():
+            self._caller = FunctionCaller(
+                policy.function, policy.name, policy.action_space, policy.mask_source
+            )
+
+    def act(
+        self, observation: Any, reward: float | None = None, *, action_mask: Any = None, **_: Any
+    ) -> Any:
+        with self._generators.active():
+            return self._caller(observation, action_mask)
+
+
+def load_function(given: Any, python_path: Sequence[str]) -> tuple[Any, str]:
+    """Return a function and its name, from itself or its reference. `random` stays as it is."""
+    if isinstance(given, str):
+        return given if given == RANDOM else references.load(given, python_path), given
+    if not callable(given):
+        raise InputError(f"{reprlib.repr(given)} is not a path, a `Policy` or a function.")
+    return given, getattr(given, "__name__", type(given).__name__)
+
+
+class FunctionCaller:
+    """Calls a function for one episode, and checks its actions. A class is built first.
+
+    The function gets `action_mask` and `agent_id` if it has parameters with those names.
+    """
+
+    def __init__(
+        self, function: Any, name: str, space: Space, mask_source: MaskSource, agent_id: Any = None
+    ) -> None:
+        self._function, self._name, self._space = function, name, space
+        if isinstance(function, str):
+            self._function = _RandomActions(space, mask_source)
+        elif isinstance(function, type):
             self._check_call("with no arguments")
-            with self._generators.active():
-                self._function = self._function()
+            self._function = function()
         if not callable(self._function):
-            raise InputError(f"`{self._name}` is neither a function nor a class with `__call__`.")
+            raise InputError(f"`{name}` is neither a function nor a class with `__call__`.")
         parameters = inspect.signature(self._function).parameters
-        self._takes_mask = policy.has_separate_mask and MASK_KEY in parameters
+        self._takes_mask = mask_source in ("info", "method") and MASK_KEY in parameters
+        takes_id = agent_id is not None and "agent_id" in parameters
+        self._agent = {"agent_id": agent_id} if takes_id else {}
         self._check_call("with an observation", None, **self._keywords(None))
 
+    def __call__(self, observation: Any, mask: Any) -> Any:
+        action = self._function(observation, **self._keywords(mask))
+        try:
+            return _as_member(self._space, action)
+        except (TypeError, ValueError, OverflowError):
+            raise InputError(
+                f"`{self._name}` returned {reprlib.repr(action)}, which is not in {self._space}."
+            ) from None
+
+    def act_on(self, observation: Any, info: Any) -> Any:
+        return self(observation, info.get(MASK_KEY) if isinstance(info, Mapping) else None)
+
     def _keywords(self, mask: Any) -> dict[str, Any]:
-        return {MASK_KEY: mask} if self._takes_mask else {}
+        return self._agent | ({MASK_KEY: mask} if self._takes_mask else {})
 
     def _check_call(self, how: str, *args: Any, **kwargs: Any) -> None:
         try:
@@ -88,17 +141,23 @@ class _FunctionEpisode(Episode):
         except TypeError as error:
             raise InputError(f"`{self._name}` cannot be called {how}: {error}.") from None
 
-    def act(
-        self, observation: Any, reward: float | None = None, *, action_mask: Any = None, **_: Any
-    ) -> Any:
-        with self._generators.active():
-            action = self._function(observation, **self._keywords(action_mask))
-        try:
-            return _as_member(self._space, action)
-        except (TypeError, ValueError, OverflowError):
-            raise InputError(
-                f"`{self._name}` returned {reprlib.repr(action)}, which is not in {self._space}."
-            ) from None
+
+class _RandomActions:
+    """Draws among the legal actions, from a stream that `np.random` seeds."""
+
+    def __init__(self, space: Space, mask_source: MaskSource) -> None:
+        self._space, self._source = copy.deepcopy(space), mask_source
+        self._masks = None if mask_source == "none" else MaskReader(space, "action mask")
+        self._rng = np.random.default_rng(np.random.randint(2**31))
+        self._space.seed(seeding.draw_seed(self._rng))
+
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        action = self._space.sample()
+        if self._masks is None:
+            return action
+        legal = self._masks(observation[MASK_KEY] if self._source == "observation" else action_mask)
+        self._masks.require_a_legal_action(legal)
+        return self._masks.draw(legal, self._rng, action)
 
 
 def _as_member(space: Space, action: Any) -> Any:

@@ -113,6 +113,8 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         (("config", "python_path"), path),
         (("config", "wrappers"), code),
         (("config", "evaluation_config", "wrappers"), code),
+        (("config", "policies", "*"), code),  # a function's short form
+        (("config", "multiagent", "policy_mapping_fn"), code),
     ]
     # Which algorithm it is may not be known yet, so the keys of all of them are looked at.
     for schema in (description.settings_class for description in registry.descriptions()):
@@ -124,8 +126,8 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
             )
     changes: Overrides = {}
     for keys, anchor in anchors:
-        if (found := overriding.get(values, keys)) is not None:
-            changes[keys] = _anchor_names(found, anchor)
+        for place, found in overriding.find(values, keys).items():
+            changes[place] = _anchor_names(found, anchor)
     return overriding.apply(values, changes)
 
 

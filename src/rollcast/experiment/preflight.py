@@ -7,7 +7,7 @@ from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
 from rollcast.evaluation import video
 from rollcast.experiment.trial_spec import TrialSpec
-from rollcast.policy.policy import read_policy
+from rollcast.policy.documents import read_policy
 from rollcast.settings import references
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.compiler import require_compiler
@@ -68,5 +68,7 @@ def check(trial: TrialSpec, checkpoint: Location | None = None) -> None:
     if saved:
         model.check_can_resume(saved.state)
         model.load(saved.policy, resumes=True)
-    elif trial.initial_weights:
+        return
+    model.check_can_start()
+    if trial.initial_weights:
         model.load(read_policy(trial.initial_weights), resumes=False)

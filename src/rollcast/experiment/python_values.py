@@ -17,6 +17,7 @@ from rollcast.settings import references, yaml_io
 from rollcast.settings.overrides import Overrides
 
 Keys = tuple[str, ...]
+_SETS_OF_POLICIES = (("policies",), ("policies_to_train",))
 
 
 class PythonValues:
@@ -59,6 +60,8 @@ class PythonValues:
             value = {key: own for key, own in vars(value).items() if own != stock.get(key)}
         if isinstance(value, Mapping):
             return {self.plain(k): self.plain(v, (*keys, str(k))) for k, v in value.items()}
+        if isinstance(value, set | frozenset) and keys[-1:] in _SETS_OF_POLICIES:
+            value = sorted(value)
         if isinstance(value, list | tuple | range):
             return [self.plain(item, keys) for item in value]
         if isinstance(value, np.ndarray | np.generic):

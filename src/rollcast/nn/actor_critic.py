@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rollcast.errors import InputError
+from rollcast.nn.central_critic import CentralCritic
 from rollcast.nn.distributions import Distribution
 from rollcast.nn.graph_attention import Pointer
 from rollcast.nn.heads import action_head
@@ -11,7 +12,7 @@ from rollcast.nn.inputs import Inputs
 from rollcast.nn.layers import CNN, MLP, initialize, orthogonal
 from rollcast.nn.runtime import reproducible
 from rollcast.nn.trunk import Encoded, Trunk
-from rollcast.preprocessing.features import MASK, VECTOR
+from rollcast.preprocessing.features import GLOBAL, MASK, VECTOR
 from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import PolicySpec
@@ -36,6 +37,8 @@ class ActorCritic(nn.Module):
                 features, spec.action_space, model, spec.normalize_actions, reader.pointers
             )
             self.pointer = Pointer(features, model.graph_features) if reader.pointers else None
+            self.central_critic = CentralCritic(spec, features) if spec.global_state else None
+            features = self.central_critic.features if self.central_critic else features
             self.value_head = orthogonal(nn.Linear(features, 1), gain=1.0)
             heads = (self.actor_layers, self.critic_layers, self.head.linear, self.value_head)
             initialize(heads, model, "head_fcnet")
@@ -46,7 +49,7 @@ class ActorCritic(nn.Module):
         """Return the action distribution and the value of each row."""
         inputs, critic_trunk = _as_inputs(obs), self.critic_trunk
         encoded = self.trunk(inputs)
-        values = self._values(critic_trunk(inputs) if critic_trunk else encoded)
+        values = self._values(critic_trunk(inputs) if critic_trunk else encoded, inputs)
         return self.head.distribution(self._outputs(encoded, inputs)), values
 
     def act(self, obs: Inputs | Tensor) -> tuple[Tensor, Tensor | None]:
@@ -59,7 +62,13 @@ class ActorCritic(nn.Module):
         return self._outputs(encoded, inputs), state
 
     def values(self, obs: Inputs | Tensor) -> Tensor:
-        return self._values((self.critic_trunk or self.trunk)(_as_inputs(obs)))
+        inputs = _as_inputs(obs)
+        return self._values((self.critic_trunk or self.trunk)(inputs), inputs)
+
+    def distribution(self, obs: Inputs | Tensor) -> Distribution:
+        """Like `forward` without the values, so a central critic needs no global state."""
+        inputs = _as_inputs(obs)
+        return self.head.distribution(self._outputs(self.trunk(inputs), inputs))
 
     def check_bf16(self, is_wanted: bool) -> None:
         if is_wanted and not self.trunk.images:
@@ -77,8 +86,12 @@ class ActorCritic(nn.Module):
             outputs = torch.cat([outputs, self.pointer(x, encoded.nodes)], 1)
         return torch.where(inputs[MASK], outputs, ILLEGAL) if MASK in inputs else outputs
 
-    def _values(self, encoded: Encoded) -> Tensor:
+    def _values(self, encoded: Encoded, inputs: Inputs) -> Tensor:
         x = self.critic_layers(encoded.features) if self.critic_layers else encoded.features
+        if self.central_critic:
+            if GLOBAL + VECTOR not in inputs:
+                raise InputError("A central critic has values only in training, with the state.")
+            x = self.central_critic(x, inputs)
         values: Tensor = self.value_head(x)
         return values.squeeze(-1)
 

@@ -68,21 +68,28 @@ def with_code(document: dict[str, Any], encoder: Any, allow_code: bool) -> dict[
     if "pickles" in document:
         return _unpickled(document, encoder, allow_code)
     spec = copy.deepcopy(document["spec"])
-    policy_spec = spec.get("reading", spec)
-    named = policy_spec.get("model", {}).get("custom_encoder")
-    if named is None:
+    if not (with_encoders := specs_with_encoders(spec)):
         if encoder is not None:
             raise InputError("This policy has no custom encoder, so `encoder` has no effect.")
         return document
-    if encoder is None and not allow_code:
-        raise InputError(
-            f"This policy needs its own encoder, `{named}`, and loading that runs its code. If you "
-            "trust it, allow that with `allow_code` (--allow-code), or pass the class as `encoder`."
-        )
-    if encoder is None or isinstance(encoder, str):
-        encoder = references.load(encoder or named, policy_spec["python_path"])
-    policy_spec["model"]["custom_encoder"] = encoder
+    for own in with_encoders:
+        named, chosen = own["model"]["custom_encoder"], encoder
+        if encoder is None and not allow_code:
+            raise InputError(
+                f"This policy needs its own encoder, `{named}`, and loading that runs its code. If "
+                "you trust it, allow that with `allow_code` (--allow-code), or pass the class as "
+                "`encoder`."
+            )
+        if encoder is None or isinstance(encoder, str):
+            chosen = references.load(encoder or named, own["python_path"])
+        own["model"]["custom_encoder"] = chosen
     return document | {"spec": spec}
+
+
+def specs_with_encoders(spec: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the parts of a saved spec that name a custom encoder: one for each such network."""
+    parts = spec["policies"].values() if "policies" in spec else [spec.get("reading", spec)]
+    return [part for part in parts if part.get("model", {}).get("custom_encoder") is not None]
 
 
 def _unpickled(document: dict[str, Any], encoder: Any, allow_code: bool) -> dict[str, Any]:

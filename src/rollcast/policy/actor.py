@@ -7,12 +7,12 @@ restates it in torch, and checks its graph against it.
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from gymnasium import spaces
 
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.nn.numpy_forward import fastest_act
-from rollcast.preprocessing.action_spaces import is_nested, unflatten_action
+from rollcast.nn.weights import Weights, read_weights, write_weights
+from rollcast.preprocessing.action_spaces import as_env_action
 from rollcast.preprocessing.features import VECTOR, Features, index_features
 from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.memory import Memory, State
@@ -44,10 +44,21 @@ class ActorStep(NamedTuple):
 
     def action_of(self, episode: int, space: Space) -> Any:
         """Return one episode's action, as `env.step` takes it."""
-        action = self.env_actions[episode, ...]
-        if isinstance(space, spaces.Discrete):
-            return action.item()
-        return unflatten_action(space, action) if is_nested(space) else action
+        return as_env_action(space, self.env_actions[episode, ...])
+
+
+class ActorWeights(NamedTuple):
+    """All that an actor-critic has learned and needs for acting."""
+
+    network: Weights
+    observation_stats: RunningMeanStd
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"network": self.network, "observation_stats": self.observation_stats.as_dict()}
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "ActorWeights":
+        return cls(saved["network"], RunningMeanStd(**saved["observation_stats"]))
 
 
 class BatchActor(Protocol):
@@ -119,6 +130,13 @@ class Actor(BatchActor):
         rows = (index_features(inputs, slice(i, i + 1)) for i in range(len(inputs[VECTOR])))
         outputs, hidden = zip(*map(self.forward, rows), strict=True)
         return np.concatenate(outputs), None if hidden[0] is None else np.concatenate(hidden)
+
+    def weights(self) -> ActorWeights:
+        return ActorWeights(read_weights(self.network), self.observation_stats)
+
+    def load(self, weights: ActorWeights) -> None:
+        write_weights(self.network, weights.network)
+        self.set_observation_stats(weights.observation_stats)
 
     def set_observation_stats(self, stats: RunningMeanStd) -> None:
         """Set the statistics that `normalize` uses. Acting never changes them."""

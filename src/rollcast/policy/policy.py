@@ -1,36 +1,26 @@
-"""A trained policy, usable without Ray: the base class, and the policy of an actor-critic."""
+"""A trained policy, usable without Ray: the base classes, and the checks of their arguments."""
 
 import abc
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
-import torch
 
 from rollcast import registry
 from rollcast.errors import InputError, suggestion
-from rollcast.nn.actor_critic import ActorCritic
-from rollcast.nn.custom_encoder import EncoderMisfit, with_code
-from rollcast.nn.inputs import to_inputs
-from rollcast.nn.runtime import CPU
-from rollcast.nn.weights import write_weights
-from rollcast.policy.actor import Actor, ActorStep, BatchActor
+from rollcast.nn.custom_encoder import EncoderMisfit, specs_with_encoders, with_code
+from rollcast.policy.actor import ActorStep, BatchActor
+from rollcast.policy.documents import read_policy
 from rollcast.preprocessing.features import MASK, VECTOR, Features, concat_features, stack_features
 from rollcast.preprocessing.masks import check_mask_argument
-from rollcast.preprocessing.memory import ACTION, STARTED, State
+from rollcast.preprocessing.memory import State
 from rollcast.preprocessing.observations import checked_numbers
-from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array, Space
-from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
-from rollcast.storage.formats import POLICY
-from rollcast.storage.locations import Location, PathOrUrl, locate
-from rollcast.storage.relocation import Relocation
-from rollcast.storage.runs import find_policy
+from rollcast.preprocessing.spec import DEFAULT_POLICY
 
-_NO_REWARD = np.zeros(1)
 Row = tuple[Features, State, Array]  # one observation, and its state and reward as batches of one
 
 
@@ -55,8 +45,15 @@ class Policy(abc.ABC):
     acts_in_batches: ClassVar[bool] = True
     """Whether its actor has a `step`. Otherwise only an `Episode` can act, on raw observations."""
 
-    def __init__(self, actors: Mapping[str, BatchActor], rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        actors: Mapping[str, BatchActor],
+        rng: np.random.Generator,
+        agents: Mapping[Hashable, str] | None = None,
+    ) -> None:
         self._actors, self._rng = actors, rng
+        self.agents = dict(agents or {})
+        """The policy id of each agent, if it was trained in an env with several."""
 
     @classmethod
     def load(
@@ -83,28 +80,50 @@ class Policy(abc.ABC):
     def policy_ids(self) -> list[str]:
         return list(self._actors)
 
-    def only(self, policy_id: str | None) -> Self:
-        """Return the policy with this id. None will do if there is just one."""
-        policy_id = self._checked_id(policy_id)
+    def only(self, policy_id: str | None = None, agent_id: Any = None) -> Self:
+        """Return the policy with this id, or this agent's. Neither is needed if there is one."""
+        policy_id = self._checked_id(policy_id, agent_id)
         if len(self._actors) == 1:
             return self
         policy = copy.copy(self)
         policy._actors = {policy_id: self._actors[policy_id]}
         return policy
 
-    def _checked_id(self, policy_id: str | None) -> str:
+    def _checked_id(self, policy_id: str | None, agent_id: Any = None) -> str:
+        if agent_id is not None:
+            return self._policy_of(agent_id, policy_id)
         is_single = len(self._actors) == 1
         if is_single and policy_id in (None, DEFAULT_POLICY):
             return next(iter(self._actors))
         if policy_id is None or policy_id not in self._actors:
-            problem = f"There is no policy `{policy_id}`" if policy_id else "`policy_id` is needed"
+            needed = "`agent_id` or `policy_id`" if self.agents else "`policy_id`"
+            problem = f"There is no policy `{policy_id}`" if policy_id else f"{needed} is needed"
             known = "the only one is" if is_single else "the policies are"
             hint = suggestion(policy_id or "", self._actors)
             raise InputError(f"{problem}: {known} {', '.join(self._actors)}.{hint}")
         return policy_id
 
-    def _actor_of(self, policy_id: str | None) -> Any:
-        return self._actors[self._checked_id(policy_id)]
+    def _policy_of(self, agent_id: Any, policy_id: str | None) -> str:
+        """Ids are compared as text, since JSON and the shell have no other keys."""
+        by_name = {str(agent): own for agent, own in self.agents.items()}
+        if not by_name:
+            raise InputError("There is an `agent_id`, but this policy was trained with one agent.")
+        if (own := by_name.get(str(agent_id))) is None:
+            raise InputError(
+                f"There is no agent `{agent_id}`: the agents are {', '.join(by_name)}."
+                f"{suggestion(agent_id, by_name)}"
+            )
+        if policy_id not in (None, own):
+            raise InputError(f"The agent `{agent_id}` has the policy `{own}`, not `{policy_id}`.")
+        if own not in self._actors:
+            raise InputError(
+                f"The agent `{agent_id}` is played by `{own}`, which is none of the networks here: "
+                f"{', '.join(self._actors)}."
+            )
+        return own
+
+    def _actor_of(self, policy_id: str | None, agent_id: Any = None) -> Any:
+        return self._actors[self._checked_id(policy_id, agent_id)]
 
     @property
     def actor(self) -> BatchActor:
@@ -120,16 +139,24 @@ class Policy(abc.ABC):
         return self.actor.spec.action_space
 
     def get_initial_state(
-        self, *, target_return: float | None = None, policy_id: str | None = None
+        self,
+        *,
+        target_return: float | None = None,
+        policy_id: str | None = None,
+        agent_id: Any = None,
     ) -> list[Array]:
         """Return the state for an episode's first observation. It is empty without memory."""
-        state = self._actor_of(policy_id).initial_state(1, target_return)
+        state = self._actor_of(policy_id, agent_id).initial_state(1, target_return)
         return [part[0] for part in state.values()]
 
     def start_episode(
-        self, target_return: float | None = None, *, policy_id: str | None = None
+        self,
+        target_return: float | None = None,
+        *,
+        policy_id: str | None = None,
+        agent_id: Any = None,
     ) -> "Episode":
-        return Episode(self.only(policy_id), target_return)
+        return Episode(self.only(policy_id, agent_id), target_return)
 
     def compute_single_action(
         self,
@@ -141,6 +168,7 @@ class Policy(abc.ABC):
         explore: bool | None = False,
         full_fetch: bool = False,
         policy_id: str | None = None,
+        agent_id: Any = None,
         action_mask: Any = None,
     ) -> Any:
         """Return the action, or `(action, state, extra)` if there is state or with `full_fetch`.
@@ -149,9 +177,9 @@ class Policy(abc.ABC):
         `info` or from `action_masks()` needs the current one as `action_mask`. With no state, the
         observation is an episode's first. `prev_action` is only needed if the env got another
         action than the one returned. Every policy accepts it and `prev_reward`, so that one loop
-        can drive any of them.
+        can drive any of them. Among several policies, `agent_id` or `policy_id` picks one.
         """
-        actor = self._actor_of(policy_id)
+        actor = self._actor_of(policy_id, agent_id)
         batch = checked_state(actor, state)
         step = self._step(actor, batch, observation, prev_action, prev_reward, action_mask, explore)
         action = step.action_of(0, actor.spec.action_space)
@@ -170,6 +198,7 @@ class Policy(abc.ABC):
         explore: bool | None = False,
         full_fetch: bool = False,
         policy_id: str | None = None,
+        agent_id: Any = None,
         action_mask: Sequence[Any] | Array | None = None,
     ) -> Any:
         """Return a list with an action for each observation, as `compute_single_action` would.
@@ -178,7 +207,7 @@ class Policy(abc.ABC):
         `compute_single_action` takes, with an item for each observation. If there is state, or
         with `full_fetch`, the result is three lists: `(actions, states, extras)`.
         """
-        actor, count = self._actor_of(policy_id), _length(observations)
+        actor, count = self._actor_of(policy_id, agent_id), _length(observations)
         if count is None:
             raise InputError(
                 "`observations` should be a list. For one observation, use `compute_single_action`."
@@ -342,33 +371,9 @@ def check_finite_observation(observation: Array) -> None:
         raise InputError("The observation holds a NaN or an infinity.")
 
 
-def locate_policy(path: PathOrUrl) -> Location:
-    """Return the policy folder that `path` leads to, or the checkpoint if RLlib wrote it."""
-    folder = locate(path)
-    if any((folder / f"algorithm_state.{kind}").is_file() for kind in ("pkl", "msgpack")):
-        folder.refresh()
-        return folder
-    return find_policy(folder)
-
-
-def read_policy(path: Any) -> dict[str, Any]:
-    """`path` is what `Policy.load` takes."""
-    if hasattr(path, "checkpoint") and (path := path.checkpoint) is None:
-        raise InputError(
-            "This `Result` has no checkpoint. Give the Tuner a `CheckpointConfig` that saves one."
-        )
-    if hasattr(path, "as_directory"):
-        with path.as_directory() as local:  # a temporary copy, if it is in a bucket
-            return read_policy(local)
-    folder = locate_policy(path)
-    if any(folder.path.glob("algorithm_state.*")):
-        return registry.describe_stock().read_checkpoint(folder.path)
-    document = POLICY.read(folder)
-    return document | {"spec": Relocation(folder.path).settings(document["spec"])}
-
-
 def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:
-    if isinstance(document["spec"].get("model", {}).get("custom_encoder"), str):
+    named = [own["model"]["custom_encoder"] for own in specs_with_encoders(document["spec"])]
+    if "reading" not in document["spec"] and any(isinstance(each, str) for each in named):
         with_code(document, None, False)  # raises, and says how to allow the encoder
     try:
         description = registry.describe_policy(document["spec"]["kind"])
@@ -379,63 +384,3 @@ def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The saved policy is damaged: {error}") from None
     return description.load_policy(document, rng)  # raises, and says why it cannot act
-
-
-class ActorCriticPolicy(BatchPolicy):
-    """Its `extra` holds `action_logp`, `action_prob`, `action_dist_inputs` and `vf_preds`."""
-
-    onnx_graph_class = "rollcast.policy.onnx.graphs:ActorCriticGraph"
-
-    def __init__(self, actor: Actor, rng: np.random.Generator) -> None:
-        super().__init__({DEFAULT_POLICY: actor}, rng)
-
-    @classmethod
-    def from_document(cls, document: dict[str, Any], rng: np.random.Generator) -> Policy:
-        spec = PolicySpec.saved_in(document)
-        stats = RunningMeanStd(**document["normalizers"]["observations"])
-        actor = Actor(spec, ActorCritic(spec), stats)
-        write_weights(actor.network, document["weights"])
-        return cls(actor, rng)
-
-    def _checked(
-        self,
-        actor: Actor,
-        state: State,
-        observation: Any,
-        prev_action: Any,
-        prev_reward: float | None,
-        action_mask: Any,
-    ) -> Row:
-        features = checked_features(actor, observation, action_mask)
-        if state and state[STARTED].item():
-            if prev_reward is None and actor.spec.model.lstm_use_prev_reward:
-                raise InputError(
-                    "After an episode's first step, this policy needs the previous reward."
-                )
-            if prev_action is not None and ACTION in state:
-                encoded, shape = (
-                    actor.memory.encode_actions(prev_action, ()),
-                    state[ACTION].shape[1:],
-                )
-                state = state | {ACTION: checked_numbers(encoded, shape, "`prev_action`")[None]}
-        rewards = _NO_REWARD
-        if state and prev_reward is not None:
-            rewards = checked_numbers(prev_reward, (), "The reward")[None]
-        return features, state, rewards
-
-    def _act(
-        self, actor: Actor, features: Features, state: State, rewards: Array, explore: bool | None
-    ) -> ActorStep:
-        noise = actor.head.noise(self._rng, rewards.shape) if explore else None
-        return actor.step(features, state, rewards, noise, as_if_alone=True)
-
-    @torch.no_grad()
-    def _extra(self, actor: Actor, step: ActorStep) -> dict[str, Any]:
-        distribution, values = actor.network(to_inputs(actor.normalize(step.inputs), CPU))
-        log_prob = distribution.log_prob(torch.from_numpy(step.actions))
-        return {
-            "action_logp": log_prob.item(),
-            "action_prob": log_prob.exp().item(),
-            "action_dist_inputs": distribution.inputs()[0].numpy(),
-            "vf_preds": values.item(),
-        }

@@ -120,3 +120,10 @@ def flatten_action(
                 found = reprlib.repr(part_at(action, part.place))
                 raise InputError(f"The {name} holds {found}, which is not in {part.space}.")
     return flat
+
+
+def as_env_action(space: Space, row: Array) -> Any:
+    """Turn one row of a batch of actions into what `env.step` takes."""
+    if isinstance(space, spaces.Discrete):
+        return row.item()
+    return unflatten_action(space, row) if is_nested(space) else np.asarray(row)

@@ -18,6 +18,7 @@ VECTOR, MASK = "vector", "mask"
 RAW_VECTOR = "raw_vector"  # the vector before it is normalised
 PREVIOUS = "previous"  # the previous action and reward, as inputs of a recurrent policy
 STATE = "state"  # its hidden state
+GLOBAL = "global_"  # begins the keys of the env's state, which only a central critic sees
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ KIND = "actor_critic"
 DEFAULT_POLICY = "default_policy"  # RLlib's id for the only policy
 _SPACES = ("observation_space", "action_space")
 # These may differ from a saved policy's, or are compared only in part.
-_NOT_COMPARED = ("model", "observation_clip", "action_mask_source", "python_path")
+_NOT_COMPARED = ("model", "observation_clip", "action_mask_source", "python_path", "global_state")
 _FOR_LEARNING = ("log_std_init", "max_seq_len", "_initializer", "_initializer_kwargs")
 
 
@@ -57,6 +57,7 @@ class PolicySpec(NetworkSpec):
     standardize_images: bool
     action_mask_source: MaskSource
     python_path: list[str]  # where `model.custom_encoder` may be imported from
+    global_state: dict[str, list[int]] | None = None  # the shapes that a central critic reads
 
     @classmethod
     def of(
@@ -66,7 +67,8 @@ class PolicySpec(NetworkSpec):
         actions: Space,
         mask_source: MaskSource = "none",
     ) -> "PolicySpec":
-        named = {field.name: getattr(settings, field.name) for field in dataclasses.fields(cls)[2:]}
+        fields = dataclasses.fields(cls)[len(_SPACES) : -1]
+        named = {field.name: getattr(settings, field.name) for field in fields}
         named["action_mask_source"] = mask_source
         named["python_path"] = settings.python_path if settings.model.custom_encoder else []
         return cls(observations, actions, **named)
@@ -85,7 +87,10 @@ class PolicySpec(NetworkSpec):
 
     def as_dict(self) -> dict[str, Any]:
         model = self.model.as_dict() | {"custom_encoder": self.encoder_name}
-        return {"kind": KIND, **super().as_dict(), "model": model}
+        values = {"kind": KIND, **super().as_dict(), "model": model}
+        return {
+            key: value for key, value in values.items() if (key, value) != ("global_state", None)
+        }
 
     @property
     def encoder_name(self) -> str | None:

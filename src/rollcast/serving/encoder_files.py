@@ -1,5 +1,6 @@
 """Carries the folders of a policy's custom encoder to replicas on other machines."""
 
+import copy
 import dataclasses
 import glob
 import os
@@ -8,37 +9,39 @@ from typing import Any
 
 from rollcast.errors import notices
 from rollcast.experiment.spec import ExperimentSpec
-from rollcast.settings import overrides, references
+from rollcast.nn.custom_encoder import specs_with_encoders
+from rollcast.settings import references
 from rollcast.storage import user_files
 from rollcast.storage.formats import RUN
 from rollcast.storage.runs import RunFolder, find_policy
 
 SIZE_LIMIT = 50 << 20  # Serve keeps a deployment's arguments in the head node's memory
-_ENCODER = ("model", "custom_encoder")
 
 
 @dataclasses.dataclass(frozen=True)
 class EncoderFiles:
-    reference: str
-    """The encoder, as `/folder/file.py:Name` or `module:Name`."""
+    encoders: list[str]
+    """That of each network with one, as `/folder/file.py:Name` or `module:Name`."""
     python_path: list[str]
     contents: dict[Path, bytes] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, document: dict[str, Any]) -> "EncoderFiles | None":
         """Find where this process imports the policy's encoder from, if it has one."""
-        if (named := overrides.get(document["spec"], _ENCODER)) is None:
-            return None
-        (source, name), folders = references.split(named), document["spec"]["python_path"]
-        if source.endswith(".py"):  # it may have moved since training
-            return cls(f"{references.import_source(source).__file__}:{name}", list(folders))
-        return cls(named, [*folders, *references.import_folders([named], [Path.cwd()])])
+        encoders, folders = list[str](), list[str]()
+        for spec in specs_with_encoders(document["spec"]):
+            source, name = references.split(named := spec["model"]["custom_encoder"])
+            if source.endswith(".py"):  # it may have moved since training
+                named = f"{references.import_source(source).__file__}:{name}"
+            encoders.append(named)
+            folders += [*spec["python_path"], *references.import_folders([named], [Path.cwd()])]
+        return cls(encoders, list(dict.fromkeys(folders))) if encoders else None
 
     def read(self, policy: str, token_file: Path | None) -> "EncoderFiles":
         """Add the contents of the folders, without the server's token and the run's W&B key."""
         tops = [Path(folder) for folder in self.python_path]
-        if (source := Path(references.split(self.reference)[0])).is_absolute():
-            tops += [source.parent, source]
+        for source in (Path(references.split(named)[0]) for named in self.encoders):
+            tops += [source.parent, source] if source.is_absolute() else []
         secrets = [glob.escape(str(file)) for file in (token_file, _key_file(policy)) if file]
         left_out = user_files.secrets_and(secrets)
         found = {file for top in tops for file in user_files.files_in(top, left_out)}
@@ -57,11 +60,13 @@ class EncoderFiles:
             folder = ""  # beside the originals are also the files that were not sent
         else:
             for file, content in self.contents.items():
-                (copy := Path(f"{folder}{file}")).parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(content)
-        reference = folder + self.reference if self.reference.startswith("/") else self.reference
-        changes = {_ENCODER: reference, ("python_path",): [folder + p for p in self.python_path]}
-        return document | {"spec": overrides.apply(document["spec"], changes)}
+                (own := Path(f"{folder}{file}")).parent.mkdir(parents=True, exist_ok=True)
+                own.write_bytes(content)
+        spec = copy.deepcopy(document["spec"])
+        for part, named in zip(specs_with_encoders(spec), self.encoders, strict=True):
+            part["model"]["custom_encoder"] = folder + named if named.startswith("/") else named
+            part["python_path"] = [folder + path for path in self.python_path]
+        return document | {"spec": spec}
 
 
 def _key_file(policy: str) -> str | None:

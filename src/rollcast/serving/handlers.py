@@ -11,7 +11,8 @@ from pydantic import BaseModel, Field
 
 from rollcast.errors import InputError, NonFiniteError, suggestion
 from rollcast.nn.custom_encoder import with_code
-from rollcast.policy.policy import Policy, policy_from, read_policy
+from rollcast.policy.documents import read_policy
+from rollcast.policy.policy import Policy, policy_from
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.spaces import Space
 from rollcast.serving.states import StateCodec
@@ -20,7 +21,8 @@ from rollcast.storage import trees
 
 LARGEST_BATCH = 1024
 _ROWS_AT_ONCE = 64  # between these, other requests get their turn
-_PER_STEP = ("state", "reward", "target_return", "prev_action", "action_mask")
+_PER_STEP = ("state", "reward", "target_return", "prev_action", "action_mask", "agent_id")
+_ONE_FOR_ALL = ("target_return", "agent_id")  # in a batch, these may also be a single value
 
 
 class Step(Settings):
@@ -40,6 +42,8 @@ class Step(Settings):
     """Which actions are legal, where the policy needs that and the observation does not say."""
     policy_id: str | None = None
     """The id of the policy to act with, if there are several."""
+    agent_id: str | int | None = None
+    """The agent to act for, whose policy is then used."""
     explore: bool = False
     """Sample the action, and do not take the most likely one."""
 
@@ -90,18 +94,29 @@ class ActHandler:
             "algorithm": self._trained_with["algorithm"],
             "env": self._trained_with["settings"]["env"],
         }
-        return dict(trees.split({**origin, **only, "policies": policies})[0])
+        agents = {str(agent): name for agent, name in self._policy.agents.items()}
+        described = {
+            **origin,
+            **only,
+            "policies": policies,
+            **({"agents": agents} if agents else {}),
+        }
+        return dict(trees.split(described)[0])
 
     def is_batch(self, body: dict[str, Any]) -> bool:
-        """A batch is nested one list deeper than an observation."""
-        policy_id = body.get("policy_id")
-        policy = self._policy.only(policy_id if isinstance(policy_id, str) else None)
+        """A batch is nested one list deeper than an observation, or has a list of agents."""
+        policy_id, agent_id = body.get("policy_id"), body.get("agent_id")
+        if isinstance(agent_id, list):
+            return True
+        policy = self._policy.only(policy_id if isinstance(policy_id, str) else None, agent_id)
         depth, value = 0, body.get("observation")
         while isinstance(value, list) and value:
             depth, value = depth + 1, value[0]
         return depth == _depth_of(policy.observation_space) + 1
 
     def answer_batch(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        if not isinstance(body.get("observation"), list):
+            raise InputError("For a list of `agent_id`s, `observation` should be a list too.")
         count = len(body["observation"])
         if count > LARGEST_BATCH:
             raise InputError(
@@ -112,10 +127,11 @@ class ActHandler:
             value = body.get(name)
             if isinstance(value, list) and len(value) == count:
                 columns[name] = value
-            elif value is not None and (name != "target_return" or isinstance(value, list)):
+            elif value is not None and (name not in _ONE_FOR_ALL or isinstance(value, list)):
                 raise InputError(f"For {count} observations, `{name}` should be a list of {count}.")
         rows = [body | {name: each[i] for name, each in columns.items()} for i in range(count)]
-        size = _ROWS_AT_ONCE if self._policy.acts_in_batches else 1
+        has_one_policy = "agent_id" not in columns or len(self._policy.policy_ids) == 1
+        size = _ROWS_AT_ONCE if self._policy.acts_in_batches and has_one_policy else 1
         for start in range(0, count, size):
             part = rows[start : start + size]
             try:
@@ -126,7 +142,7 @@ class ActHandler:
 
     def _answer_together(self, bodies: list[dict[str, Any]]) -> list[dict[str, Any]]:
         steps = list(map(_parsed, bodies))
-        policy = self._policy.only(steps[0].policy_id)
+        policy, *_ = (self._policy.only(step.policy_id, step.agent_id) for step in steps)
         codec = self._codecs.get(policy.policy_ids[0])
         states, targets = zip(*(self._state_of(step, policy, codec) for step in steps), strict=True)
         with np.errstate(all="ignore"):
@@ -150,7 +166,7 @@ class ActHandler:
 
     def answer(self, body: dict[str, Any]) -> dict[str, Any]:
         step = _parsed(body)
-        policy = self._policy.only(step.policy_id)
+        policy = self._policy.only(step.policy_id, step.agent_id)
         codec = self._codecs.get(policy.policy_ids[0])
         state, target = self._state_of(step, policy, codec)
         try:

@@ -10,7 +10,8 @@ import numpy as np
 
 from rollcast.errors import InputError, notices
 from rollcast.nn.custom_encoder import with_code
-from rollcast.policy.policy import locate_policy, policy_from
+from rollcast.policy.documents import locate_policy
+from rollcast.policy.policy import policy_from
 from rollcast.preprocessing.spec import layout
 from rollcast.serving.handlers import read_servable
 from rollcast.serving.served_policy import CHECKPOINT

@@ -14,7 +14,7 @@ from rollcast.settings.compiler import missing_requirement
 
 _SECONDS_TO_REPAY_COMPILING = 60
 Clock = Literal["env_steps", "updates"]
-KeyPaths = tuple[tuple[str, ...], ...]  # each a key, or the keys down to one inside a group
+KeyPaths = tuple[tuple[str, ...], ...]  # each the keys down to a setting, where "*" is any key
 
 
 class AlgorithmSettings(

@@ -41,6 +41,8 @@ def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
                 child = {"paths": child}
             if part == "encoder" and isinstance(child, str):
                 child = {} if child == "random" else {"path": child}
+            if part == "self_play" and isinstance(child, bool):
+                child = {}
             if child is not None and not isinstance(child, dict):
                 raise InputError(
                     f"Cannot set `{'.'.join(path)}`: `{'.'.join(path[:depth])}` is {child!r}, "
@@ -63,3 +65,13 @@ def get(values: Any, path: tuple[str, ...]) -> Any:
     for key in path:
         values = values.get(key) if isinstance(values, dict) else None
     return values
+
+
+def find(values: Any, path: tuple[str, ...]) -> Overrides:
+    """Return what is at `path` unless that is None, by its keys. In the path, "*" is any key."""
+    if not path:
+        return {} if values is None else {(): values}
+    if not isinstance(values, dict):
+        return {}
+    keys = list(values) if path[0] == "*" else path[:1]
+    return {(k, *rest): v for k in keys for rest, v in find(values.get(k), path[1:]).items()}

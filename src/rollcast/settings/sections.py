@@ -20,6 +20,7 @@ from rollcast.settings.base import (
 from rollcast.settings.data import DataSettings
 from rollcast.settings.info_metrics import InfoMetrics, Reduction, as_written, reductions_in
 from rollcast.settings.model import ModelSettings
+from rollcast.settings.multi_agent import MultiAgentSettings, PolicyMappingSettings
 from rollcast.settings.tasks import TaskMixSettings, Tasks, names_of
 
 
@@ -296,6 +297,8 @@ class OfflineDataSettings(Settings):
 _SECTIONS: list[tuple[str, type[Settings]]] = [
     ("environment", EnvironmentSettings),
     ("curriculum", TaskMixSettings),
+    ("multi_agent", PolicyMappingSettings),
+    ("multi_agent", MultiAgentSettings),
     ("offline_data", OfflineDataSettings),
     ("preprocessing", ObservationSettings),
     ("preprocessing", PreprocessingSettings),

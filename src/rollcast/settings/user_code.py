@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from rollcast.settings import data, references
 from rollcast.settings.algorithm import AlgorithmSettings, KeyPaths
-from rollcast.settings.overrides import apply, get
+from rollcast.settings.overrides import apply, find, get
 
 SettingsT = TypeVar("SettingsT", bound=AlgorithmSettings)
 
@@ -78,7 +78,7 @@ def without_consent(values: dict[str, Any], schema: type[AlgorithmSettings]) -> 
 
 
 def _at(values: dict[str, Any], places: KeyPaths) -> dict[tuple[str, ...], Any]:
-    return {place: found for place in places if (found := get(values, place)) is not None}
+    return {keys: found for place in places for keys, found in find(values, place).items()}
 
 
 def _map_references(settings: AlgorithmSettings, change: Callable[[Any], Any]) -> dict[str, Any]:

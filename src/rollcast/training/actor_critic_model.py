@@ -2,19 +2,27 @@
 
 import abc
 import contextlib
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rollcast import seeding
 from rollcast.envs.factory import probe
-from rollcast.envs.outcomes import EpisodeResults
+from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.steps import EnvReader, checked_reset
 from rollcast.envs.wrappers import begin_task
+from rollcast.errors import InputError
+from rollcast.evaluation import video
 from rollcast.evaluation.episodes import MAX_ENVS, check_fits, play
 from rollcast.nn.actor_critic import ActorCritic
-from rollcast.policy.actor import Actor
-from rollcast.policy.policy import ActorCriticPolicy
+from rollcast.nn.weights import read_weights
+from rollcast.policy.actor import Actor, ActorWeights
+from rollcast.policy.actor_critic import ActorCriticPolicy
+from rollcast.policy.documents import network_in
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
 from rollcast.settings.sampling import SamplingSettings
@@ -24,6 +32,7 @@ from rollcast.training.sampling import RecentEpisodes, Sampling, network_builder
 from rollcast.training.trainer import Trainer, TrainerContext, TrainerSpec
 
 BuildTrainer = Callable[[ActorCritic, TrainerContext], Trainer]
+_CRITICS_END = ("central_critic.", "value_head.")
 
 
 class ActorCriticModel(Model):
@@ -31,6 +40,7 @@ class ActorCriticModel(Model):
 
     policy: ActorCriticPolicy
     sampling: Sampling
+    evaluation: "ActorCriticEvaluation"
 
     def __init__(
         self, settings: SamplingSettings, make_recipe: Callable[[EnvironmentSettings], EnvRecipe]
@@ -39,17 +49,20 @@ class ActorCriticModel(Model):
         recipe = make_recipe(settings.training_env()).among_runners(settings.num_env_runners)
         self.spec = probe(recipe, settings)
         self._build_network = network_builder(self.spec, settings.run_seed)
-        actor = Actor(self.spec, self._build_network())
+        self.actor = actor = Actor(self.spec, self._build_network())
         actor.network.check_bf16(settings.bf16)
         self.networks = {DEFAULT_POLICY: actor.network}
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
         self.policy = ActorCriticPolicy(actor, exploration)
-        self.sampling = Sampling(settings, recipe, actor, RecentEpisodes(settings))
-        self.evaluation_recipe = make_recipe(settings.evaluation_env()).among_runners(
+        self.sampling = Sampling(
+            settings, recipe, {DEFAULT_POLICY: actor}, RecentEpisodes(settings)
+        )
+        evaluation_recipe = make_recipe(settings.evaluation_env()).among_runners(
             settings.num_env_runners, runs_beside_them=True
         )
+        self.evaluation = ActorCriticEvaluation(self.spec, evaluation_recipe, settings)
         if settings.evaluation_interval:  # an env that does not fit is refused now, not after hours
-            with contextlib.closing(self.evaluation_recipe.make()) as env:
+            with contextlib.closing(evaluation_recipe.make()) as env:
                 check_fits(self.spec, env)
 
     @abc.abstractmethod
@@ -66,29 +79,27 @@ class ActorCriticModel(Model):
         return {DEFAULT_POLICY: spec}
 
     def evaluate(self, seed: int) -> dict[str, Any]:
-        return evaluation_metrics(
-            play_evaluation(self.policy, self.evaluation_recipe, self.settings, seed)
-        )
+        return self.evaluation.metrics(self.evaluation.play(self.sampling.actors, seed))
 
     def document(self, trainer_states: dict[str, Any]) -> dict[str, Any]:
         normalizers = {
-            "observations": self.sampling.actor.observation_stats.as_dict(),
-            "returns": self.sampling.return_stats.as_dict(),
+            "observations": self.actor.observation_stats.as_dict(),
+            "returns": self.sampling.return_stats[DEFAULT_POLICY].as_dict(),
         }
         weights = self.weights()[DEFAULT_POLICY]
         return {"spec": self.spec.as_dict(), "normalizers": normalizers, "weights": weights}
 
     def load(self, document: dict[str, Any], resumes: bool) -> None:
-        self.spec.check_fits(PolicySpec.saved_in(document))
-        self.set_weights({DEFAULT_POLICY: document["weights"]})
-        normalizers = document["normalizers"]
-        self.sampling.actor.set_observation_stats(RunningMeanStd(**normalizers["observations"]))
-        self.sampling.return_stats = RunningMeanStd(**normalizers["returns"])
+        document = network_in(document)
+        load_network(self.actor, document, resumes)
+        self.sampling.return_stats[DEFAULT_POLICY] = RunningMeanStd(
+            **document["normalizers"]["returns"]
+        )
 
     def check_envs(self) -> None:
         recipes = [self.sampling.recipe]
-        if self.evaluation_recipe.settings != self.sampling.recipe.settings:
-            recipes.append(self.evaluation_recipe)
+        if self.evaluation.recipe.settings != self.sampling.recipe.settings:
+            recipes.append(self.evaluation.recipe)
         for recipe in recipes:
             with contextlib.closing(recipe.make()) as env:
                 check_fits(self.spec, env)
@@ -98,16 +109,41 @@ class ActorCriticModel(Model):
                     read(*checked_reset(env, None, recipe.name), step=0)
 
 
-def play_evaluation(
-    policy: ActorCriticPolicy,
-    recipe: EnvRecipe,
-    settings: SamplingSettings,
-    seed: int,
-    share: slice = slice(None),
-) -> EpisodeResults:
-    # No more envs than a runner has, since that may be all that a simulator allows.
-    num_envs = min(settings.num_envs_per_env_runner, MAX_ENVS)
-    return play(policy, recipe, settings.evaluation_duration, seed, num_envs=num_envs, share=share)
+@dataclasses.dataclass(frozen=True)
+class ActorCriticEvaluation:
+    spec: PolicySpec
+    recipe: EnvRecipe
+    settings: SamplingSettings
+
+    def play(
+        self, actors: dict[str, Actor], seed: int, share: slice = slice(None)
+    ) -> list[EpisodeResult]:
+        # No more envs than a runner has, since that may be all that a simulator allows.
+        num_envs = min(self.settings.num_envs_per_env_runner, MAX_ENVS)
+        policy, count = _greedy(actors), self.settings.evaluation_duration
+        return list(play(policy, self.recipe, count, seed, num_envs=num_envs, share=share).outcomes)
+
+    def metrics(self, played: Sequence[EpisodeResult]) -> dict[str, Any]:
+        return evaluation_metrics(EpisodeResults(played, self.recipe.settings))
+
+    def record_video(self, actors: dict[str, Actor], seed: int, file: Path) -> None:
+        video.record(_greedy(actors), self.recipe, seed, file)
+
+
+def _greedy(actors: dict[str, Actor]) -> ActorCriticPolicy:
+    return ActorCriticPolicy(actors, np.random.default_rng(0))
+
+
+def load_network(actor: Actor, document: dict[str, Any], resumes: bool) -> None:
+    """If the two critics see other states, a new run keeps its own critic's last layers."""
+    saved, weights = PolicySpec.saved_in(document), document["weights"]
+    actor.spec.check_fits(saved)
+    if saved.global_state != actor.spec.global_state:
+        if resumes and actor.spec.global_state:
+            raise InputError("The saved weights do not fit: their critic saw another state.")
+        own = {k: v for k, v in read_weights(actor.network).items() if k.startswith(_CRITICS_END)}
+        weights = {k: v for k, v in weights.items() if not k.startswith(_CRITICS_END)} | own
+    actor.load(ActorWeights(weights, RunningMeanStd(**document["normalizers"]["observations"])))
 
 
 def evaluation_metrics(episodes: EpisodeResults) -> dict[str, Any]:

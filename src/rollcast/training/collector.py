@@ -23,6 +23,7 @@ from rollcast.preprocessing.features import (
 from rollcast.preprocessing.memory import State, reset_finished
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
+from rollcast.preprocessing.spec import DEFAULT_POLICY
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.training import rewards as shaping
 from rollcast.training.rollout import RAW_REWARDS, UNDER_WAY, Rollout
@@ -31,13 +32,20 @@ _SO_FAR = ("return", "length", "discounted_return", "reward")  # for each env's 
 
 
 @dataclasses.dataclass(frozen=True)
+class PolicyStats:
+    columns: int  # of its rollout
+    observations: RunningMeanStd
+    returns: RunningMeanStd
+    states: RunningMeanStd | None = None  # those that a central critic saw
+
+
+@dataclasses.dataclass(frozen=True)
 class RolloutStats:
     """The statistics of a rollout, for the driver. The rollout itself goes to a learner."""
 
     env_steps: int
     episodes: list[tuple[int, EpisodeResult]]  # each with the step that ended it
-    observations: RunningMeanStd
-    returns: RunningMeanStd
+    policies: dict[str, PolicyStats]  # those that have a rollout
 
 
 class Collector:
@@ -109,10 +117,7 @@ class Collector:
                 if not (whole_episodes and active.any()):
                     break
         else:
-            raise InputError(
-                f"An episode of `{self._name}` has not ended in {MAX_REPLAY_STEPS:,} steps, and "
-                "`batch_mode: complete_episodes` waits for it. Set `max_episode_steps`."
-            )
+            raise endless_episode(self._name)
         steps = len(seen)
         rewards, terminated, truncated, valid = (
             each[:steps] for each in (rewards, terminated, truncated, valid)
@@ -147,12 +152,13 @@ class Collector:
             columns[RAW_REWARDS] = columns["rewards"]
             columns[UNDER_WAY] = np.tile(self._so_far["length"] > 0, (steps, 1))
             raw[RAW_VECTOR], tail_obs[RAW_VECTOR] = raw[VECTOR], tail_obs[VECTOR]
-        stats = RolloutStats(
-            env_steps=int(valid.sum()),
-            episodes=self._finished_episodes(rewards, is_over, valid, endings),
+        own = PolicyStats(
+            columns=envs.num_envs,
             observations=RunningMeanStd.of(raw[VECTOR][valid & settings.normalize_observations]),
             returns=self._return_stats(shaped, is_over, valid),
         )
+        episodes = self._finished_episodes(rewards, is_over, valid, endings)
+        stats = RolloutStats(int(valid.sum()), episodes, {DEFAULT_POLICY: own})
         return Rollout(actor.normalize(raw), columns, actor.normalize(tail_obs)), stats
 
     def snapshot(self) -> dict[str, Any]:
@@ -202,6 +208,13 @@ class Collector:
             rewards, ended, self._so_far["discounted_return"], self.settings.gamma
         )
         return RunningMeanStd.of(returns[valid])
+
+
+def endless_episode(env_name: str) -> InputError:
+    return InputError(
+        f"An episode of `{env_name}` has not ended in {MAX_REPLAY_STEPS:,} steps, and "
+        "`batch_mode: complete_episodes` waits for it. Set `max_episode_steps`."
+    )
 
 
 def _tails(ended: Array, finals: list[Features], last: Features) -> tuple[Array, Features]:

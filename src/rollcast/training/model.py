@@ -5,17 +5,42 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
 from torch import nn
 
+from rollcast.envs.recipe import EnvRecipe
+from rollcast.errors import InputError
 from rollcast.nn.weights import Weights, read_weights, write_weights
+from rollcast.policy.actor import Actor
 from rollcast.policy.policy import Policy
 from rollcast.settings.sections import EnvironmentSettings
 from rollcast.storage import trees
 from rollcast.training.sampling import Sampling
 from rollcast.training.trainer import TrainerSpec
+
+
+class Evaluation(Protocol):
+    """Plays a run's evaluation episodes with its actors. It can be sent to another process."""
+
+    @property
+    def spec(self) -> Any:
+        """What the actors are built from."""
+
+    @property
+    def recipe(self) -> EnvRecipe: ...
+
+    @property
+    def settings(self) -> Any: ...
+
+    def play(self, actors: dict[str, Actor], seed: int, share: slice = ...) -> Sequence[Any]:
+        """Return a result for each episode in this process's `share` of them."""
+
+    def metrics(self, played: Sequence[Any]) -> dict[str, Any]: ...
+
+    def record_video(self, actors: dict[str, Actor], seed: int, file: Path) -> None: ...
 
 
 class Model(abc.ABC):
@@ -28,6 +53,7 @@ class Model(abc.ABC):
     networks: Mapping[str, nn.Module]  # by policy id, on the CPU
     policy: Policy | None = None  # acts with the current weights
     sampling: Sampling | None = None  # None if the learners read a dataset, with no env runners
+    evaluation: Evaluation | None = None  # if `evaluate` plays the actors of `sampling`
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -37,9 +63,19 @@ class Model(abc.ABC):
     def trainer_specs(self) -> dict[str, TrainerSpec]:
         """Say how to train each policy under the current settings."""
 
+    def spaces(self) -> Mapping[str, Any]:
+        """Return, for each network, something with its `observation_space` and `action_space`."""
+        return self.trainer_specs()
+
     @abc.abstractmethod
     def evaluate(self, seed: int) -> dict[str, Any]:
         """Return the metrics of one evaluation."""
+
+    def record_video(self, seed: int, file: Path) -> None:
+        """Write the first episode of `evaluate`."""
+        if not (self.evaluation and self.sampling):
+            raise InputError("This algorithm plays no episodes to record.")
+        self.evaluation.record_video(self.sampling.actors, seed, file)
 
     @abc.abstractmethod
     def document(self, trainer_states: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +116,9 @@ class Model(abc.ABC):
     def check_can_resume(self, state: dict[str, Any]) -> None:
         """Refuse a checkpoint's `state` if training could not go on from it."""
 
+    def check_can_start(self) -> None:
+        """Refuse to train from the start if first weights that the settings name were not read."""
+
     def check_envs(self) -> None:
         """Reset the envs and read an observation, to find a fault before a cluster starts."""
 
@@ -108,6 +147,8 @@ def score_basis(stored: dict[str, Any], evaluates: bool) -> str:
     basis = [stored[key] for key in (*keys, "evaluation_config")]
     if target := stored.get("target_return"):
         basis.append(target[0] if isinstance(target, list) else target)
+    if self_play := stored.get("self_play"):
+        basis.append(self_play["evaluation_opponent"])
     text = json.dumps(trees.split([evaluates, *basis])[0])
     text = re.sub(r'"/[^"]*/([^"/]*\.py:)', r'"\1', text)  # code is the same in another folder
     return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -1,6 +1,7 @@
 """A batch of experience, as columns."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,7 +27,9 @@ class Rollout:
     """The observations as the network saw them, each part [time, env, ...]."""
     columns: dict[str, Array]
     """Each is [time, env, ...]: `actions` (before `to_env`), `rewards`, `terminateds`,
-    `truncateds`, `valid` (false where an env only reset or waited) and `tail`."""
+    `truncateds`, `valid` (false where an env only reset or waited) and `tail`. With several
+    agents, a column is an (env, agent) pair, and `action_logp` is set where weights before the last
+    update chose the action."""
     tail_obs: Features
     """The observations after an episode's or the rollout's last step, which no next row holds. The
     `tail` column has each row's index into these, or -1."""
@@ -86,19 +89,23 @@ class Rollout:
 
 
 def envs_of_learner(total: int, collectives: Collectives) -> int:
-    ((_, start, stop),) = shards(1, total, collectives.size)[collectives.rank]
+    ((_, start, stop),) = shards([total], collectives.size)[collectives.rank]
     return stop - start
 
 
-def shards(num_runners: int, envs_each: int, num_learners: int) -> list[list[tuple[int, int, int]]]:
-    """Split the envs evenly. Each learner gets a list of (runner, first env, last env + 1)."""
-    total = num_runners * envs_each
+def shards(widths: Sequence[int], num_learners: int) -> list[list[tuple[int, int, int]]]:
+    """Split the columns of rollouts evenly. Each learner gets a list of (rollout, start, stop).
+
+    With fewer columns than learners, each gets them all, since all must take the same steps.
+    """
+    starts, total = [0, *itertools.accumulate(widths)], sum(widths)
     result = []
     for learner in range(num_learners):
         low, high = total * learner // num_learners, total * (learner + 1) // num_learners
+        low, high = (low, high) if total >= num_learners else (0, total)
         spans = (
-            (runner, max(low - runner * envs_each, 0), min(high - runner * envs_each, envs_each))
-            for runner in range(num_runners)
+            (index, max(low - starts[index], 0), min(high - starts[index], width))
+            for index, width in enumerate(widths)
         )
-        result.append([(runner, start, stop) for runner, start, stop in spans if start < stop])
+        result.append([(index, start, stop) for index, start, stop in spans if start < stop])
     return result

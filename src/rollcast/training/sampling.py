@@ -13,8 +13,7 @@ from rollcast import seeding
 from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.nn.actor_critic import ActorCritic
-from rollcast.nn.weights import Weights, read_weights
-from rollcast.policy.actor import Actor
+from rollcast.policy.actor import Actor, ActorWeights
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spec import PolicySpec
 from rollcast.settings.sampling import SamplingSettings
@@ -65,7 +64,7 @@ class RecentEpisodes:
         saved = [state["episodes"], *(state["by_task"].get(name, []) for name in self._by_task)]
         for window, outcomes in zip((self._all, *self._by_task.values()), saved, strict=True):
             window.clear()
-            window.extend(map(EpisodeResult._make, outcomes))
+            window.extend(map(EpisodeResult.from_list, outcomes))
         self.lifetime_count = state["lifetime_count"]
         self.level = min(state["level"], max(len(self._by_task) - 1, 0))
 
@@ -77,8 +76,7 @@ class SampleRequest:
     steps: int
     seed: int
     iteration: int
-    weights: Weights
-    observation_stats: RunningMeanStd
+    weights: dict[str, ActorWeights]
     is_warm_up: bool
     at_random: bool
     curriculum_level: int
@@ -91,19 +89,42 @@ class SampleRequest:
 def _equal(one: Any, other: Any) -> bool:
     if isinstance(one, dict):
         return all(_equal(value, other[key]) for key, value in one.items())
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(_equal, one, other))
     return bool(np.array_equal(one, other))
 
 
-@dataclasses.dataclass
 class Sampling:
-    settings: SamplingSettings
-    recipe: EnvRecipe
-    actor: Actor  # the runners act with its weights and its observation statistics
-    recent: RecentEpisodes | None = None  # None if episode returns are not to be reported
-    at_random: bool = False
-    keeps_raw: bool = False
-    """Whether rollouts also hold the observations before normalising, and the env's actions."""
-    return_stats: RunningMeanStd = dataclasses.field(default_factory=RunningMeanStd.empty)
+    """`actors` are by policy id. The runners act with their weights and observation statistics."""
+
+    def __init__(
+        self,
+        settings: SamplingSettings,
+        recipe: EnvRecipe,
+        actors: dict[str, Actor],
+        recent: RecentEpisodes | None = None,
+        at_random: bool = False,
+        keeps_raw: bool = False,
+    ) -> None:
+        self.settings, self.recipe, self.actors, self.at_random = (
+            settings,
+            recipe,
+            actors,
+            at_random,
+        )
+        self.spec: Any = next(iter(actors.values())).spec
+        """What a runner builds its actors from."""
+        self.recent = recent  # None if episode returns are not to be reported
+        self.keeps_raw = keeps_raw
+        """Whether rollouts also hold the observations before normalising, and the env's actions."""
+        self.return_stats = dict.fromkeys(actors, RunningMeanStd.empty())
+
+    @property
+    def trained(self) -> list[str]:
+        return list(self.actors)
+
+    def settings_of(self, policy_id: str) -> SamplingSettings:
+        return self.settings
 
     @property
     def curriculum_level(self) -> int:
@@ -111,8 +132,14 @@ class Sampling:
 
     @property
     def needs_warm_up(self) -> bool:
-        has_statistics = self.actor.observation_stats.count or self.return_stats.count
-        return bool(self.settings.normalizer_warmup_steps) and not has_statistics
+        counts = (
+            self.actors[p].observation_stats.count + self.return_stats[p].count
+            for p in self.trained
+        )
+        return bool(self.settings.normalizer_warmup_steps) and not any(counts)
+
+    def weights(self) -> dict[str, ActorWeights]:
+        return {name: actor.weights() for name, actor in self.actors.items()}
 
     def request(self, seed: int, iteration: int, is_warm_up: bool) -> SampleRequest:
         settings = self.settings
@@ -121,8 +148,7 @@ class Sampling:
             steps=warm_up_steps if is_warm_up else settings.steps_per_env,
             seed=seed,
             iteration=iteration,
-            weights=read_weights(self.actor.network),
-            observation_stats=self.actor.observation_stats,
+            weights=self.weights(),
             is_warm_up=is_warm_up,
             at_random=is_warm_up or self.at_random,
             curriculum_level=self.curriculum_level,
@@ -131,11 +157,30 @@ class Sampling:
 
     def add(self, stats: Sequence[RolloutStats]) -> None:
         """Merge in the statistics of every runner's rollout."""
-        observations = sum((each.observations for each in stats), self.actor.observation_stats)
-        self.actor.set_observation_stats(observations)
-        self.return_stats = sum((each.returns for each in stats), self.return_stats)
+        for name, actor in self.actors.items():
+            own = [each.policies[name] for each in stats if name in each.policies]
+            actor.set_observation_stats(sum((e.observations for e in own), actor.observation_stats))
+            self.return_stats[name] = sum((each.returns for each in own), self.return_stats[name])
         if self.recent:
             self.recent.add(stats)
+
+    def reward_normalizers(self) -> dict[str, RunningMeanStd]:
+        """Return the statistics of the returns, for each policy that normalises its rewards."""
+        wanted = (name for name in self.trained if self.settings_of(name).normalize_rewards)
+        return {name: self.return_stats[name] for name in wanted}
+
+    def metrics(self) -> dict[str, Any]:
+        """Call this once for each batch."""
+        return self.recent.metrics() if self.recent else {}
+
+    def state(self) -> dict[str, Any]:
+        return {"recent_episodes": self.recent.state()} if self.recent else {}
+
+    def restore(self, state: dict[str, Any], keeps_counts: bool = False) -> None:
+        """`keeps_counts` is for PBT, where the state is another trial's."""
+        if self.recent:
+            own = {"lifetime_count": self.recent.lifetime_count} if keeps_counts else {}
+            self.recent.restore(state["recent_episodes"] | own)
 
 
 def network_builder(spec: PolicySpec, run_seed: int) -> Callable[[], ActorCritic]:

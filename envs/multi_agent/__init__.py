@@ -1,0 +1,1 @@
+"""Envs with several agents: RLlib's `MultiAgentEnv`, and PettingZoo's two APIs."""
