@@ -117,6 +117,13 @@ class SingleAgentHooks(Hooks):
         return chunk.to_numpy() if episode.observation_space.is_np_flattenable else chunk
 
 
+class _NumberedEpisode(MultiAgentEpisode):
+    @property
+    def episode_id(self) -> int:
+        """Mapping functions for RLlib's old API stack draw lots with this."""
+        return int(self.id_, 16)
+
+
 class MultiAgentHooks(Hooks):
     def after_building(self, envs: list[MultiAgentEnv], recipe: EnvRecipe) -> None:
         pairs: Any = envs[0].spaces.items()
@@ -124,9 +131,7 @@ class MultiAgentHooks(Hooks):
         self.announce(VectorEnvView(envs, observations, actions), recipe, recipe.worker_index)  # type: ignore[arg-type]
 
     def before_reset(self, index: int, seed: int) -> MultiAgentEpisode:
-        new = NewEpisode(seed)
-        self._running[index] = episode = MultiAgentEpisode(new.id_)
-        vars(episode)["episode_id"] = new.episode_id  # what old mapping functions read
+        self._running[index] = episode = _NumberedEpisode(NewEpisode(seed).id_)
         self._fire_for(index, "on_episode_created")
         return episode
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from rollcast.algorithms.base import callbacks
 from rollcast.algorithms.base.env_runner import RollcastEnvRunner
@@ -46,7 +46,7 @@ class EvaluationRunner(RollcastEnvRunner):
             return
         self._hooks.begin_sample()
         try:
-            with observed_by(self._hooks):
+            with observed_by(cast(Any, self._hooks)):
                 yield
         finally:
             self._hooks.env = None

@@ -1,5 +1,6 @@
 """The driver's side of an on-policy algorithm: an actor-critic, and how to build its trainer."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -28,18 +29,16 @@ def build_model(
     settings: OnPolicySettings, make_recipe: MakeRecipe, objective: type[Objective[Any]]
 ) -> Model:
     """Return the model for one agent or for several, whichever the env has."""
-    try:
+    with contextlib.suppress(MultiAgentEnvError):
         model = OnPolicyModel(settings, make_recipe, objective)
-    except MultiAgentEnvError:
-        if settings.curiosity:
-            raise InputError("`curiosity` is for envs with one agent.") from None
-        build_trainer = functools.partial(_build_multi_agent_trainer, objective)
-        return MultiAgentModel(settings, make_recipe, build_trainer)
-    if keys := settings.multi_agent_keys():
-        raise InputError(
-            f"`{keys[0]}` needs several agents, and `{model.sampling.recipe.name}` has one."
-        )
-    return model
+        if keys := settings.multi_agent_keys():
+            name = model.sampling.recipe.name
+            raise InputError(f"`{keys[0]}` needs several agents, and `{name}` has one.")
+        return model
+    if settings.curiosity:
+        raise InputError("`curiosity` is for envs with one agent.")
+    build_trainer = functools.partial(_build_multi_agent_trainer, objective)
+    return MultiAgentModel(settings, make_recipe, build_trainer)
 
 
 class OnPolicyModel(ActorCriticModel):

@@ -41,7 +41,7 @@ class OnPolicySettings(MultiAgentSettings, SamplingSettings):
     )
     consent_keys: ClassVar[KeyPaths] = (("curiosity", "encoder", "allow_code"),)
     checked_on_build: ClassVar[tuple[str, ...]] = ("curiosity",)
-    merged_keys: ClassVar[tuple[str, ...]] = (*SamplingSettings.merged_keys, "curiosity")
+    merged_keys: ClassVar[tuple[str, ...]] = (*SamplingSettings.merged_keys, "curiosity", OVERRIDES)
     fixed: ClassVar[dict[str, object]] = {
         k: v for k, v in SamplingSettings.fixed.items() if k != "rollout_fragment_length"
     }

@@ -17,6 +17,7 @@ from rollcast.preprocessing.spaces import Space
 AgentId = Hashable
 ByAgent = dict[AgentId, Any]
 ALL = "__all__"  # RLlib's key for the flags of the whole episode
+_FIVE_MAPPINGS = [(dict, Mapping)] * 5  # `dict` comes first, as that check is much the faster
 
 
 class EnvOutput(NamedTuple):
@@ -51,8 +52,8 @@ class Adapter(abc.ABC):
     @watched
     def step(self, actions: ByAgent) -> EnvOutput:
         result = self.env.step(actions)
-        is_five = isinstance(result, tuple | list) and len(result) == 5
-        if not (is_five and all(isinstance(part, dict | Mapping) for part in result)):
+        is_five = isinstance(result, (tuple, list)) and len(result) == 5
+        if not (is_five and all(map(isinstance, result, _FIVE_MAPPINGS))):
             raise InputError(
                 f"`step` of `{self._name}` should return five dicts by agent (observations, "
                 f"rewards, terminateds, truncateds, infos), not {reprlib.repr(result)}."

@@ -14,9 +14,12 @@ from rollcast.envs.multi_agent.state import own_state_space
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
 from rollcast.preprocessing.masks import MASK_KEY, can_be_masked
+from rollcast.preprocessing.random_actions import RandomActions
 from rollcast.preprocessing.spaces import Space
 from rollcast.preprocessing.spec import layout
 from rollcast.settings.sections import MaskSource
+
+_PROBING_STEPS = 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +27,12 @@ class AgentSpec:
     observation_space: Space
     action_space: Space
     mask_sources: tuple[MaskSource, ...]  # where its masks can be found
+    may_have_info_mask: bool = False  # since it was never seen to act
 
     def mask_source(self, asked: Literal["auto", MaskSource], agent: AgentId) -> MaskSource:
         if asked == "auto":
             return next(iter(self.mask_sources), "none")
-        if asked not in (*self.mask_sources, "none"):
+        if asked not in (*self.mask_sources, "none", "info" if self.may_have_info_mask else ""):
             raise InputError(
                 f"`action_mask_source` cannot be {asked}: `{agent}` has no mask there."
             )
@@ -66,21 +70,42 @@ def probe_agents(recipe: EnvRecipe) -> Agents:
     with contextlib.closing(MultiAgentEnv(recipe)) as env:
         for task in range(max(len(recipe.settings.tasks), 1)):
             env.begin_task(task)
-            first = env.reset(0)
-            for agent in first.acting:
-                info = first.infos.get(agent)
-                has_info_mask[agent] = isinstance(info, Mapping) and MASK_KEY in info
+            _look_for_info_masks(env, has_info_mask)
     if len(set(map(str, env.spaces))) < len(env.spaces):
         raise InputError(f"Two agents of `{recipe.name}` have ids that read the same as text.")
-    agents = {}
-    for agent, (observations, actions) in env.spaces.items():
-        sources: list[MaskSource] = []
-        if isinstance(observations, spaces.Dict) and MASK_KEY in observations.spaces:
-            sources.append("observation")
-        if has_info_mask.get(agent, any(has_info_mask.values())):  # it may only act later
-            sources.append("info")
-        agents[agent] = AgentSpec(observations, actions, tuple(sources) * can_be_masked(actions))
-    return agents
+    return {agent: _spec_of(env, agent, has_info_mask) for agent in env.spaces}
+
+
+def _look_for_info_masks(env: MultiAgentEnv, found: dict[AgentId, bool]) -> None:
+    """An agent's `info` shows only when it is to act, so this may play a few random steps."""
+    step = env.reset(0)
+    for _ in range(_PROBING_STEPS):
+        infos = {agent: step.infos.get(agent) for agent in step.acting}
+        masks = {a: i.get(MASK_KEY) if isinstance(i, Mapping) else None for a, i in infos.items()}
+        found |= {agent: mask is not None for agent, mask in masks.items() if agent not in found}
+        specs = {agent: _spec_of(env, agent, found) for agent in env.spaces}
+        if step.is_over or not any(spec.may_have_info_mask for spec in specs.values()):
+            return
+        actions = {}
+        for agent, mask in masks.items():
+            spec = specs[agent]
+            draw = RandomActions(spec.action_space, spec.mask_source("auto", agent), env.steps)
+            actions[agent] = draw(step.observations[agent], mask)
+        step = env.step(actions)
+
+
+def _spec_of(env: MultiAgentEnv, agent: AgentId, has_info_mask: dict[AgentId, bool]) -> AgentSpec:
+    """An agent that has not acted yet is taken to be like one with the same spaces that has."""
+    observations, actions = pair = env.spaces[agent]
+    if not can_be_masked(actions):
+        return AgentSpec(observations, actions, ())
+    sources: list[MaskSource] = []
+    if isinstance(observations, spaces.Dict) and MASK_KEY in observations.spaces:
+        sources.append("observation")
+    alike = (has for other, has in has_info_mask.items() if env.spaces[other] == pair)
+    if in_info := has_info_mask[agent] if agent in has_info_mask else next(alike, None):
+        sources.append("info")
+    return AgentSpec(observations, actions, tuple(sources), in_info is None and not sources)
 
 
 def probe_state_space(recipe: EnvRecipe) -> Space | None:

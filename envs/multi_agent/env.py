@@ -3,7 +3,7 @@
 import math
 import reprlib
 import statistics
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -39,8 +39,9 @@ class MultiAgentStep(NamedTuple):
     is_over: bool
 
     @property
-    def acting(self) -> list[AgentId]:
-        return [agent for agent in self.observations if agent not in self.ended]
+    def acting(self) -> Collection[AgentId]:
+        observations, ended = self.observations, self.ended
+        return [agent for agent in observations if agent not in ended] if ended else observations
 
 
 class MultiAgentObserver(Protocol):
@@ -103,7 +104,7 @@ class MultiAgentEnv:
         self.latest: ByAgent = {}
         """The latest observation of each agent that is in the episode."""
         self._left: set[AgentId] = set()
-        self._actions_taken: dict[AgentId, int] = {}
+        self._actions_taken = dict.fromkeys(self._agents, 0)
         self._last_infos: dict[Any, Any] = {}
         self._reduced: dict[str, float] = {}
         self._reducer.reset()
@@ -116,7 +117,7 @@ class MultiAgentEnv:
         """`actions` has one for each agent in `acting`. `is_last` truncates the episode."""
         self.steps += 1
         for agent in actions:
-            self._actions_taken[agent] = self._actions_taken.get(agent, 0) + 1
+            self._actions_taken[agent] += 1
         output = self._adapter.step(actions)
         if (is_last or self.steps == self.time_limit) and not output.terminateds.get(ALL):
             output = self._truncated(output)
@@ -127,7 +128,7 @@ class MultiAgentEnv:
     def result(self, policy_ids: Mapping[AgentId, str]) -> EpisodeResult:
         """Sum up the episode. Its return is the sum over all agents, as in RLlib."""
         agents = [
-            AgentResult(str(agent), policy_ids[agent], total, self._actions_taken.get(agent, 0))
+            AgentResult(str(agent), policy_ids[agent], total, self._actions_taken[agent])
             for agent in self.spaces
             if (total := self.returns.get(agent)) is not None
         ]
@@ -155,7 +156,8 @@ class MultiAgentEnv:
             pair = checked_spaces(adapter, agent, self.name)
             if self.spaces.setdefault(agent, pair) != pair:
                 raise InputError(f"The agent `{agent}` has other spaces in another of the `tasks`.")
-        self._order = {agent: index for index, agent in enumerate(self.spaces)}
+        self._agents = list(self.spaces)
+        self._order = {agent: index for index, agent in enumerate(self._agents)}
         return adapter
 
     def _truncated(self, output: EnvOutput) -> EnvOutput:
@@ -170,38 +172,42 @@ class MultiAgentEnv:
     def _settle(self, output: EnvOutput) -> MultiAgentStep:
         seen, rewards, terminateds, truncateds, infos = output
         latest, left, returns, order = self.latest, self._left, self.returns, self._order
-        if not (seen.keys() <= order.keys() and rewards.keys() <= order.keys()):
-            raise self._unknown_agent([*seen, *rewards])
+        observations, paid = {}, {}
         for agent, observation in seen.items():
-            if agent in left and (terminateds.get(agent) or truncateds.get(agent)):
-                continue  # some envs go on listing an agent that has left
-            left.discard(agent)
-            latest[agent] = observation
-            returns.setdefault(agent, 0.0)
-        paid = {}
-        for agent, given in rewards.items():
-            if reward := self._checked_reward(agent, given):
+            if agent not in latest:
+                if agent not in order:
+                    raise self._unknown_agent(agent)
+                if agent in left and (terminateds.get(agent) or truncateds.get(agent)):
+                    continue  # some envs go on listing an agent that has left
+                left.discard(agent)
+                returns.setdefault(agent, 0.0)
+            observations[agent] = latest[agent] = observation
+        for agent, reward in rewards.items():
+            if not (type(reward) is float and math.isfinite(reward) and agent in latest):
+                reward = self._checked_reward(agent, reward)
+            if reward:
                 paid[agent] = reward
                 returns[agent] = returns.get(agent, 0.0) + reward
 
-        is_over = bool(terminateds.get(ALL) or truncateds.get(ALL))
-        observations, ended = {}, {}
-        for agent in sorted(latest, key=order.__getitem__):
+        is_over, ended = bool(terminateds.get(ALL) or truncateds.get(ALL)), {}
+        for agent in latest:
             if terminateds.get(agent) or truncateds.get(agent):
                 ended[agent] = bool(terminateds.get(agent))
             elif is_over:
                 ended[agent] = bool(terminateds.get(ALL))
-            elif agent not in seen:
-                continue
-            observations[agent] = latest[agent]
         for agent in ended:
-            del latest[agent]
+            observations[agent] = latest.pop(agent)
             left.add(agent)
         if not latest:  # only the env knows whether an agent is still to join
             is_over = is_over or ALL not in terminateds or len(left) == len(order)
+        # An env may fill its dicts from a set, whose order differs between processes.
+        if len(observations) > 1 and list(observations) != self._agents:
+            observations = {a: observations[a] for a in sorted(observations, key=order.__getitem__)}
         return MultiAgentStep(observations, paid, ended, infos, is_over)
 
     def _checked_reward(self, agent: AgentId, given: Any) -> float:
+        if agent not in self._order:
+            raise self._unknown_agent(agent)
         try:
             reward = float(given.item() if isinstance(given, np.ndarray) else given)
         except (TypeError, ValueError):
@@ -218,8 +224,7 @@ class MultiAgentEnv:
             )
         return reward
 
-    def _unknown_agent(self, agents: list[AgentId]) -> InputError:
-        agent = next(each for each in agents if each not in self._order)
+    def _unknown_agent(self, agent: AgentId) -> InputError:
         return InputError(
             f"`{self.name}` gave a step for {agent!r}, which is not in its `possible_agents`."
             f"{suggestion(agent, map(str, self._order))}"

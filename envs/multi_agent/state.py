@@ -23,10 +23,12 @@ from rollcast.settings.sampling import SamplingSettings
 @watched
 def own_state_space(env: MultiAgentEnv) -> Space | None:
     """Call this after a reset."""
+    method = getattr(env.native, "state", getattr(env.unwrapped, "state", None))
+    if not callable(method) or method.__module__ == "pettingzoo.utils.env":  # only a placeholder
+        return None
     try:
-        method = getattr(env.native, "state", None) or getattr(env.unwrapped, "state", None)
-        state = method() if callable(method) else None
-    except (NotImplementedError, ValueError):  # the second is for an attribute that is an array
+        state = method()
+    except NotImplementedError:
         return None
     if state is None:
         return None

@@ -64,7 +64,7 @@ class OfTheOldStack(RLlibCallback):
         (lambda c: c.api_stack(enable_rl_module_and_learner=False), "can only be True"),
         (lambda c: c.resources(num_gpus=1), "`num_gpus`"),
         (lambda c: c.offline_data(input_="data"), "`input_`"),
-        (lambda c: c.multi_agent(policies={"a"}), "`policies`"),
+        (lambda c: c.multi_agent(policy={"a"}), "`policy`"),
         (lambda c: c.training(use_kl_loss=False, kl_coeff=0.5), "`kl_coeff` has no effect"),
         (lambda c: c.rl_module(model_config=DefaultModelConfig(conv_activation="elu")), "conv_act"),
         (lambda c: c.callbacks(OfTheOldStack), "`on_learn_on_batch` would never .* old API"),

@@ -219,10 +219,8 @@ def test_a_rollout_gives_raw_steps_and_each_episodes_last_observation():
     env = {"env": f"{ENVS}:Counter", "env_config": {"length": 3}, "num_envs_per_env_runner": 1}
     source = collector(**env, normalize_observations=True, frame_stack=2)
     network = build_network(DynamicsSettings(), source.actor.spec, 0)
-    _, report = source.collect(1, rng())
-    source.actor.set_observation_stats(
-        report.observations + source.collect(1, rng())[1].observations
-    )
+    first, second = (source.collect(1, rng())[1].policies["default_policy"] for _ in range(2))
+    source.actor.set_observation_stats(first.observations + second.observations)
     (lane,), next_obs = transitions(source.collect(3, rng(), keeps_raw=True)[0], network)
     assert lane["obs"].ravel().tolist() == [2, 3, 0, 1]
     assert lane["first"].tolist() == [False, False, True, False]

@@ -152,7 +152,7 @@ def test_stop_metrics(dry_run, metric, interval, key):
         ({"soft_horizon": True}, {}, "`config.soft_horizon: True` changes learning"),
         ({}, {"keep_checkpoints_num": 2, "checkpoint_score_attr": "min-loss"}, "`min-loss`"),
         ({"model": {"use_attention": True}}, {}, "`config.model.use_attention"),
-        ({"multiagent": {"policies": ["a", "b"]}}, {}, "`config.multiagent`"),
+        ({"multiagent": {"policies": ["a"], "replay_mode": "lockstep"}}, {}, "`replay_mode`"),
         ({"num_sgd_itr": 1}, {}, "Did you mean `num_sgd_iter`"),
         ({"num_sgd_iter": 1, "num_epochs": 2}, {}, "contradict"),
         ({"framework": {"grid_search": ["tf", "torch"]}}, {}, "cannot be searched"),

@@ -38,7 +38,8 @@ def test_columns_and_episodes_across_two_rollouts():
 def test_a_native_envs_reset_rows_count_nowhere():
     changes = {"max_episode_steps": 3, "normalize_observations": True, "normalize_rewards": True}
     _, report = collector(**changes).collect(8, rng())
-    assert report.env_steps == report.observations.count == report.returns.count == 4 * 6
+    (own,) = report.policies.values()
+    assert report.env_steps == own.observations.count == own.returns.count == 4 * 6
     assert {outcome[:2] for _, outcome in report.episodes} == {(3.0, 3)}
 
     updater, rollout = learning(Recording, steps=8, max_episode_steps=3, num_epochs=1)
@@ -209,7 +210,7 @@ def test_a_gpu_takes_the_cpus_step(changes):
 @given(st.integers(1, 4), st.integers(1, 5), st.integers(1, 6))
 def test_shards_hold_every_env_once(runners, envs_each, learners):
     learners = min(learners, runners * envs_each)
-    plan = shards(runners, envs_each, learners)
+    plan = shards([envs_each] * runners, learners)
     envs = [[r * envs_each + i for r, a, b in shard for i in range(a, b)] for shard in plan]
     assert [env for shard in envs for env in shard] == list(range(runners * envs_each))
     assert max(map(len, envs)) - min(map(len, envs)) <= 1

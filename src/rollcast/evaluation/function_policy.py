@@ -1,6 +1,5 @@
 """A user's function in place of a trained policy, such as a rule to compare one with."""
 
-import copy
 import inspect
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -14,8 +13,9 @@ from rollcast.envs.factory import probe
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
 from rollcast.policy.policy import Episode, Policy
-from rollcast.preprocessing.masks import MASK_KEY, MaskReader
+from rollcast.preprocessing.masks import MASK_KEY
 from rollcast.preprocessing.memory import State
+from rollcast.preprocessing.random_actions import RandomActions
 from rollcast.preprocessing.spaces import Space
 from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
 from rollcast.settings import references
@@ -108,7 +108,7 @@ class FunctionCaller:
     ) -> None:
         self._function, self._name, self._space = function, name, space
         if isinstance(function, str):
-            self._function = _RandomActions(space, mask_source)
+            self._function = RandomActions(space, mask_source, np.random.randint(2**31))
         elif isinstance(function, type):
             self._check_call("with no arguments")
             self._function = function()
@@ -140,24 +140,6 @@ class FunctionCaller:
             inspect.signature(self._function).bind(*args, **kwargs)
         except TypeError as error:
             raise InputError(f"`{self._name}` cannot be called {how}: {error}.") from None
-
-
-class _RandomActions:
-    """Draws among the legal actions, from a stream that `np.random` seeds."""
-
-    def __init__(self, space: Space, mask_source: MaskSource) -> None:
-        self._space, self._source = copy.deepcopy(space), mask_source
-        self._masks = None if mask_source == "none" else MaskReader(space, "action mask")
-        self._rng = np.random.default_rng(np.random.randint(2**31))
-        self._space.seed(seeding.draw_seed(self._rng))
-
-    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        action = self._space.sample()
-        if self._masks is None:
-            return action
-        legal = self._masks(observation[MASK_KEY] if self._source == "observation" else action_mask)
-        self._masks.require_a_legal_action(legal)
-        return self._masks.draw(legal, self._rng, action)
 
 
 def _as_member(space: Space, action: Any) -> Any:

@@ -111,10 +111,17 @@ def _check_settings_apply(spec: PolicySpec, reader: ObservationReader) -> None:
     changed += [name for name in switches if getattr(spec, name)]
     if spec.frame_stack > 1:
         changed.append("frame_stack")
+    state_has_image = len(spec.global_state or ()) > 1
     needs = {
-        ("model.fcnet_",): ("nothing but images and graphs", has_vector),
-        ("model.conv_", "resize", "standardize_images"): ("no uint8 image", bool(images)),
-        ("grayscale",): ("no colour image", any(image.is_greyed for image in images)),
+        ("model.fcnet_",): ("nothing but images and graphs", has_vector or bool(spec.global_state)),
+        ("model.conv_", "resize", "standardize_images"): (
+            "no uint8 image",
+            bool(images) or state_has_image,
+        ),
+        ("grayscale",): (
+            "no colour image",
+            any(image.is_greyed for image in images) or state_has_image,
+        ),
         ("model.custom_",): ("nothing but graphs", has_vector or bool(images)),
         ("model.graph_",): ("no graph", bool(reader.graphs)),
         ("frame_stack",): ("nothing but graphs", has_vector or bool(images)),

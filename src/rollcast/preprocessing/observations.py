@@ -51,9 +51,13 @@ class _BoxFlattener(Flattener):
         super().__init__(name)
         self._shape = space.shape
         self._is_binary = isinstance(space, spaces.MultiBinary)
+        self._is_vector = len(self._shape) == 1 and not self._is_binary
         self.continuous = np.full(int(np.prod(space.shape)), not self._is_binary)
 
     def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
+        is_floats = type(observation) is np.ndarray and observation.dtype.kind == "f"
+        if is_floats and self._is_vector and observation.shape == self._shape and not batch:
+            return np.array(observation, np.float32)  # the usual case, which needs no further check
         array = self._checked(observation, batch + self._shape, np.float32)
         if self._is_binary and not ((array == 0) | (array == 1)).all():
             raise InputError(f"The {self.name} should hold only 0 and 1, not {array.tolist()}.")

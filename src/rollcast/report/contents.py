@@ -16,6 +16,8 @@ from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder
 from rollcast.sweep.ranking import RankedSetting, Ranking
 
+_MOST_AGENTS = 9  # and as many policies
+
 
 @dataclasses.dataclass(frozen=True)
 class Curve:
@@ -31,6 +33,9 @@ class Curve:
         return cls(*np.array(points, float).T) if points else None
 
 
+CurvesByName = dict[str, dict[str, Curve]]  # by the metric's name, and then by trial id
+
+
 class RunContents:
     def __init__(self, run: RunFolder) -> None:
         self.run, self.spec, self.is_live = run, ExperimentSpec.of(run), run.is_locked()
@@ -40,8 +45,10 @@ class RunContents:
         self.steps: dict[str, int] = {}
         self.info: dict[str, dict[str, float | None]] = {}
         """The latest values of the `info_metrics`, by trial id."""
-        self.info_curves: dict[str, dict[str, Curve]] = {}
-        """Their curves in training, by name and then by trial id."""
+        self.info_curves: CurvesByName = {}
+        """Their curves in training."""
+        self.agent_curves: CurvesByName = {}
+        """With several agents, their returns and their policies', and the results of self-play."""
         clock = metrics.CLOCKS[self.spec.clock]
         self.plotted = self.spec.description.learning_curve(self.spec.experiment)
         for folder in run.trials():
@@ -54,6 +61,9 @@ class RunContents:
             for name in self.info[trial.id]:
                 if curve := Curve.of(rows, clock, metrics.TRAINING_INFO + name):
                     self.info_curves.setdefault(name, {})[trial.id] = curve
+            for key, label in _agent_metrics(rows).items():
+                if curve := Curve.of(rows, clock, key):
+                    self.agent_curves.setdefault(label, {})[trial.id] = curve
             if trial.status != "TERMINATED" and trial.metric:
                 values = (row[trial.metric] for row in reversed(rows) if trial.metric in row)
                 trial.score = next(values, None)
@@ -70,11 +80,35 @@ class RunContents:
         """Return a held-out episode and the best model's predictions, if the run has no policy."""
         if self.spec.description.policy_class:
             return None
+        return dict(self._best_trials_state().get("example", {})) or None
+
+    def matches(self) -> list[dict[str, Any]]:
+        """Return the best trial's table of matches, if the run has self-play."""
+        if not self.spec.experiment.config.get(metrics.SELF_PLAY):
+            return []
+        return list(self._best_trials_state().get(metrics.SELF_PLAY, {}).get("matches", []))
+
+    def _best_trials_state(self) -> dict[str, Any]:
         for trial in self.run.ranked_trials():
             with contextlib.suppress(InputError):  # a live trial may be replacing it
                 if folder := trial.latest_checkpoint():
-                    return dict(CHECKPOINT.read(folder)["state"].get("example", {})) or None
-        return None
+                    return dict(CHECKPOINT.read(folder)["state"])
+        return {}
 
     def curves_of(self, ranked: RankedSetting) -> list[Curve]:
         return [self.curves[trial.id] for trial in ranked.trials if trial.id in self.curves]
+
+
+def _agent_metrics(rows: list[dict[str, Any]]) -> dict[str, str]:
+    """Return the keys to plot for several agents, each with its label."""
+    labels = {
+        metrics.ELO: "Elo rating",
+        f"{metrics.SELF_PLAY}/win_rate": "win rate against the pool",
+    }
+    keys = dict.fromkeys(key for row in rows for key in row)
+    for group, kind in ((metrics.POLICY_RETURNS, "policy"), (metrics.AGENT_RETURNS, "agent")):
+        prefix = f"env_runners/{group}/"
+        own = [key for key in keys if key.startswith(prefix)][:_MOST_AGENTS]
+        if len(own) > 1:  # a single one's return is the training return
+            labels |= {key: f"return of {kind} {key.removeprefix(prefix)}" for key in own}
+    return labels

@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rollcast.formatting import parameter, short_name, unit
-from rollcast.report.contents import Curve, RunContents
+from rollcast.report.contents import Curve, CurvesByName, RunContents
 from rollcast.settings import search
 from rollcast.settings.search import Space
 from rollcast.sweep import pbt
@@ -25,6 +25,7 @@ COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7b
 GREY = "#c3c8cf"
 _POINTS = 200
 _MOST_FEATURES = 8
+_MOST_LABELS = 26
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a `$` in a user's name is text
     "font.size": 9,
@@ -69,12 +70,14 @@ def learning_curves(groups: Sequence[Sequence[Curve]], runs: Sequence[RunContent
     return _embedded(figure)
 
 
-def info_curves(run: RunContents, settings: Sequence[RankedSetting]) -> str | None:
-    """Plot each of the `info_metrics` in training, as `learning_curves` plots the return."""
-    if not run.info_curves:
+def metric_curves(
+    run: RunContents, by_name: CurvesByName, settings: Sequence[RankedSetting]
+) -> str | None:
+    """Plot each metric in a panel of its own, as `learning_curves` plots the return."""
+    if not by_name:
         return None
-    figure, panels = _panels(len(run.info_curves), per_row=3, height=2.5)
-    for axes, (name, by_trial) in zip(panels, run.info_curves.items(), strict=True):
+    figure, panels = _panels(len(by_name), per_row=3, height=2.5)
+    for axes, (name, by_trial) in zip(panels, by_name.items(), strict=True):
         for index, ranked in reversed(list(enumerate(settings))):
             if curves := [by_trial[trial.id] for trial in ranked.trials if trial.id in by_trial]:
                 _band(axes, [(curve.steps, curve.values) for curve in curves], index)
@@ -161,6 +164,34 @@ def predictions(example: dict[str, Any] | None) -> str | None:
     for index, axes in enumerate(panels):
         axes.set(xlabel="steps ahead", ylabel=f"feature {index}" if index < shown else "reward")
     panels[0].legend()
+    return _embedded(figure)
+
+
+def match_table(matches: list[dict[str, Any]]) -> str | None:
+    """Draw the share of the points that the learner won against each snapshot of self-play."""
+    if not matches:
+        return None
+    periods, opponents = (sorted({each[key] for each in matches}) for key in ("period", "opponent"))
+    shares = np.full((len(periods), len(opponents)), np.nan)
+    for each in matches:
+        wins, draws, losses = each["record"]
+        place = (periods.index(each["period"]), opponents.index(each["opponent"]))
+        shares[place] = (wins + draws / 2) / (wins + draws + losses)
+    figure, (axes,) = _panels(1, per_row=1, height=min(1.4 + 0.25 * len(periods), 6))
+    mesh = axes.pcolormesh(shares, cmap="RdBu", vmin=0, vmax=1, edgecolors="white", linewidth=0.5)
+    for (row, column), share in np.ndenumerate(shares):
+        if len(periods) <= _MOST_LABELS and not np.isnan(share):
+            ink = "white" if abs(share - 0.5) > 0.3 else "#1c2430"
+            axes.text(
+                column + 0.5, row + 0.5, f"{share:.0%}", ha="center", va="center", color=ink, size=7
+            )
+    for axis, names in ((axes.xaxis, opponents), (axes.yaxis, periods)):
+        every = math.ceil(len(names) / _MOST_LABELS)
+        axis.set_ticks(np.arange(len(names))[::every] + 0.5, list(map(str, names[::every])))
+    axes.set(xlabel="opponent: snapshot of iteration", ylabel="learner: from iteration")
+    axes.grid(visible=False)
+    axes.invert_yaxis()
+    figure.colorbar(mesh, format=ticker.PercentFormatter(1), label="learner's share of the points")
     return _embedded(figure)
 
 

@@ -108,6 +108,7 @@ def _section(run: RunContents) -> dict[str, Any]:
         "stages": [_stage(run, title, ranked_settings) for title, ranked_settings in stages],
         "scores_by_setting": figures.scores_by_setting(run),
         "predictions": figures.predictions(run.example()),
+        "match_table": figures.match_table(run.matches()),
         "pbt_schedule": figures.pbt_schedule(run),
         "changes": ranking.winner.trials[0].changes if ranking.winner else [],
         "failed": [trial for trial in run.trials if trial.error],
@@ -127,6 +128,9 @@ def _stage(run: RunContents, title: str, ranked_settings: list[RankedSetting]) -
         "names": list(dict.fromkeys(name for setting in settings for name in setting["params"])),
         "info": list(dict.fromkeys(name for setting in settings for name in setting["info"])),
         "curves": figures.learning_curves(curves, [run]),
-        "info_curves": figures.info_curves(run, ranked_settings[:_MOST_CURVES]),
+        "info_curves": figures.metric_curves(run, run.info_curves, ranked_settings[:_MOST_CURVES]),
+        "agent_curves": figures.metric_curves(
+            run, run.agent_curves, ranked_settings[:_MOST_CURVES]
+        ),
         "intervals": figures.intervals(labels, [s.scores for s in leading], run.spec.sweep.metric),
     }

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rollcast import seeding
 from rollcast.envs.groups import EnvGroup
@@ -224,7 +225,8 @@ class MultiAgentCollector:
             actor, learns = self.players.actor(key), self._learns(key)
             noise = actor.head.noise(rng, (len(seen),)) if rng else None
             chosen = self._batches[key[0]].act(actor, seen, noise, at_random and learns, learns)
-            for each, action in zip(seen, chosen, strict=True):
+            is_discrete = isinstance(actor.spec.action_space, spaces.Discrete)
+            for each, action in zip(seen, chosen.tolist() if is_discrete else chosen, strict=True):
                 actions[each.env][each.agent] = action
         return list(map(actions.get, range(self.envs.num_envs)))
 

@@ -57,7 +57,8 @@ class TrainingEnv(SeededEnv):
 
     def begin_episode(self, seed: int, task: int, policy_ids: PolicyIds) -> Transition:
         self._policy_ids = policy_ids
-        self._actions: dict[AgentId, list[Any]] = {}
+        self._readers_now = {a: self._reader_of(a, name) for a, name in policy_ids.items()}
+        self._actions: dict[AgentId, list[Any]] = {agent: [] for agent in policy_ids}
         self._callers: dict[AgentId, FunctionCaller] = {}
         with self._generators:
             if task:  # its env may be built only now
@@ -67,25 +68,28 @@ class TrainingEnv(SeededEnv):
             return self._read({}, self.env.reset(seed))
 
     def step(self, actions: ByAgent | None) -> Transition | None:
-        """`actions` are rows of an actor's `env_actions`. With None, the env waits."""
+        """`actions` are ints, or rows of an actor's `env_actions`. With None, the env waits."""
         if actions is None:
             return None
-        agents, given = self._spec.agents, {}
+        given, is_kept = {}, self.env.steps < MAX_REPLAY_STEPS
         with self._generators:
             for agent in self._step.acting:
-                if agent in actions:
-                    if self.env.steps < MAX_REPLAY_STEPS:
-                        self._actions.setdefault(agent, []).append(actions[agent])
-                    given[agent] = as_env_action(agents[agent].action_space, actions[agent].copy())
-                else:
+                if (action := actions.get(agent)) is None:
                     given[agent] = self._ask_function(agent)
-            taken = copy.deepcopy(given) if self._keeps_raw else dict.fromkeys(given)
-            return self._read(taken, self.env.step(given))
+                    continue
+                if is_kept:
+                    self._actions[agent].append(action)
+                if type(action) is not int:  # a copy, since an env may write to its action
+                    action = as_env_action(self._spec.agents[agent].action_space, action.copy())
+                given[agent] = action
+            taken = copy.deepcopy(given) if self._keeps_raw else given
+            return self._read(taken, self.env.step(given.copy()))
 
     def replay_step(self, actions: ByAgent) -> Transition | None:
         """Like `step`, but return None if an action is illegal now, or if the episode ends."""
         for agent, seen in self._acting.items():
-            if agent not in actions or not self._reader_of(agent).allows(seen, actions[agent]):
+            read = self._readers_now[agent]
+            if agent not in actions or not (read and read.allows(seen, actions[agent])):
                 return None
         transition = self.step(actions)
         return None if transition is None or transition.result else transition
@@ -93,7 +97,9 @@ class TrainingEnv(SeededEnv):
     def snapshot(self) -> dict[str, Any]:
         return {
             "steps": self.env.steps if self.env.steps <= MAX_REPLAY_STEPS else None,
-            "actions": {str(agent): np.array(rows) for agent, rows in self._actions.items()},
+            "actions": {
+                str(agent): np.array(rows) for agent, rows in self._actions.items() if rows
+            },
             "sha256": self.checksum(),
         }
 
@@ -104,34 +110,27 @@ class TrainingEnv(SeededEnv):
         return hashlib.sha256(repr((seen, returns)).encode()).hexdigest()
 
     def _read(self, actions: ByAgent, step: MultiAgentStep) -> Transition:
-        self._step, self._acting, ended = step, {}, {}
+        env, acting, ended = self.env, {}, {}
         for agent, observation in step.observations.items():
-            if self._policy_ids[agent] in self._spec.functions:
+            if (read := self._readers_now[agent]) is None:
                 continue
-            read, info = self._reader_of(agent), step.infos.get(agent)
             if agent in step.ended:
-                ended[agent] = (read(observation, info, self.env.steps, True), step.ended[agent])
+                ended[agent] = (read(observation, None, env.steps, True), step.ended[agent])
             else:
-                self._acting[agent] = read(observation, info, self.env.steps)
+                acting[agent] = read(observation, step.infos.get(agent), env.steps)
+        self._step, self._acting = step, acting
         # Nothing is bootstrapped after a termination, when an env may have no state left.
         if self._read_state and not (step.is_over and all(step.ended.values())):
-            self._state = self._read_state(self.env, step)
-        return Transition(
-            acting=self._acting,
-            rewards=step.rewards,
-            ended=ended,
-            state=self._state,
-            acted=list(actions),
-            result=self.env.result(self._policy_ids) if step.is_over else None,
-            raw=(actions, step) if self._keeps_raw else None,
-        )
+            self._state = self._read_state(env, step)
+        result = env.result(self._policy_ids) if step.is_over else None
+        raw = (actions, step) if self._keeps_raw else None
+        return Transition(acting, step.rewards, ended, self._state, list(actions), result, raw)
 
-    def _reader_of(self, agent: AgentId) -> EnvReader:
-        key = (agent, self._policy_ids[agent])
-        if key not in self._readers:
-            spec, name = self._spec.networks[key[1]], f"{self.env.name}[{agent!r}]"
-            self._readers[key] = EnvReader(self.env.native, spec, name)
-        return self._readers[key]
+    def _reader_of(self, agent: AgentId, policy_id: str) -> EnvReader | None:
+        if (agent, policy_id) not in self._readers and policy_id in self._spec.networks:
+            spec, name = self._spec.networks[policy_id], f"{self.env.name}[{agent!r}]"
+            self._readers[agent, policy_id] = EnvReader(self.env.native, spec, name)
+        return self._readers.get((agent, policy_id))
 
     def _ask_function(self, agent: AgentId) -> Any:
         if agent not in self._callers:
