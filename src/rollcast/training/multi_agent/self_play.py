@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize, special
 
 from rollcast.evaluation.matches import Outcome, rates
 from rollcast.policy.actor import ActorWeights
@@ -138,6 +137,8 @@ class OpponentPool:
 
 def performance_rating(played: Sequence[tuple[float, Record]]) -> float:
     """Return the Elo rating whose expected points against these ratings are the points won."""
+    from scipy import optimize, special  # here, as it takes half a second
+
     ratings, records = (np.array(column, float) for column in zip(*played, strict=True))
     games, points = records.sum(1), records[:, Outcome.WIN] + records[:, Outcome.DRAW] / 2
 
