@@ -31,7 +31,7 @@ class EpisodeResult(NamedTuple):
     @classmethod
     def from_list(cls, saved: Sequence[Any]) -> "EpisodeResult":
         result = cls(*saved)
-        return result._replace(agents=list(map(AgentResult._make, result.agents)))
+        return result._replace(agents=[*map(AgentResult._make, result.agents)] or ())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -59,7 +59,7 @@ def test_learners_agree_on_stopping_early_and_on_uneven_minibatches(build):
 
 def test_statistics_are_merged_and_no_two_envs_share_a_stream(build):
     def log_observations(runner):
-        return [env._observation["vector"].item() for env in runner.collector.envs.envs]
+        return [env._observation["vector"].item() for env in runner.collector.envs.group.envs]
 
     seen = []
     for seed in (0, 1):

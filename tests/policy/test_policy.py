@@ -73,7 +73,7 @@ packages += ["training", "algorithms/on_policy"]
 packages += ["/".join(name.split(".")[1:]) for name in rollcast.registry.BUILT_IN.values()]
 for package in packages:
     for file in (root / package).glob("[!_]*.py"):
-        if file.stem not in ("algorithm", "on_rllib") or "/" not in package:
+        if file.stem not in ("algorithm", "config", "on_rllib") or "/" not in package:
             importlib.import_module(f"rollcast.{package.replace('/', '.')}.{file.stem}")
 sys.addaudithook(lambda event, _: event == "pickle.find_class" and sys.exit("unpickled"))
 from rollcast import Policy

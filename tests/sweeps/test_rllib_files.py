@@ -36,8 +36,11 @@ def test_what_a_file_leaves_out_is_as_in_the_installed_rllib(dry_run):
     config, stock = translated(dry_run())["config"], RLlibPPOConfig()
     shared = {key for key in config if key in stock} - {"seed", "model", "evaluation_config"}
     differing = {key for key in shared if config[key] != stock[key]}
-    # None changes what is learned: resources, the kind of vector env, and handling faults.
+    # None changes what one agent learns: resources, the kind of vector env, handling faults, and
+    # how the defaults for several agents are written.
     assert differing == {
+        "policies",
+        "policy_mapping_fn",
         "num_cpus_per_learner",
         "num_cpus_for_main_process",
         "gym_env_vectorize_mode",

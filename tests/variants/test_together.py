@@ -80,8 +80,8 @@ def test_the_learners_log_probabilities_are_those_of_a_policy_acting_step_by_ste
     torch.manual_seed(0)
     for parameter in source.actor.network.parameters():  # a fresh head would hide a wrong state
         parameter.data += 0.2 * torch.randn_like(parameter)
-    env = source.envs.envs[0].env = _Spied(source.envs.envs[0].env)
-    source.envs.envs[0]._task_names = []
+    env = source.envs.group.envs[0].env = _Spied(source.envs.group.envs[0].env)
+    source.envs.group.envs[0]._task_names = []
     source.start(0, 0)
     rollouts = [source.collect(17, rng())[0] for _ in range(2)]
 
