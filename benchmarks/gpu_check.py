@@ -37,7 +37,7 @@ from rollcast.nn.weights import read_weights
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.training.collectives import Collectives
 from rollcast.training.collector import Collector
-from rollcast.training.compiled_step import MAX_CUDA_GRAPHS, CudaGraphFunction
+from rollcast.training.cuda_graphs import MAX_CUDA_GRAPHS, CudaGraphFunction
 from rollcast.training.optimizer import FlatAdam
 from rollcast.training.trainer import TrainerContext, UpdateRequest
 

@@ -8,6 +8,7 @@ from typing import Literal
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
+from rollcast.envs.batched.vector import BatchedEnvs
 from rollcast.envs.groups import BuildEnv, EnvGroup, InProcessEnvs
 from rollcast.envs.native import NativeEnvs
 from rollcast.envs.recipe import Env, EnvRecipe
@@ -53,12 +54,17 @@ def make_vector_env(
     spec: PolicySpec,
     worker_index: int,
     prefers_separate: bool = False,
+    free_cores: int = 1,
 ) -> VectorEnv:
     mode, num_envs = settings.gym_env_vectorize_mode, settings.num_envs_per_env_runner
+    threads = max(settings.sampling_threads, free_cores)
     if mode == "auto" and (prefers_separate or settings.samples_whole_episodes):
         mode = "sync"
+    if mode == "auto" and (batched := recipe.batched_form()):
+        simulations = batched(recipe.make().unwrapped, num_envs, threads)
+        return BatchedEnvs(simulations, num_envs, recipe.time_limit())
     if mode not in ("sync", "async") and not _why_not_native(recipe, spec):
-        return NativeEnvs(recipe.make_native(num_envs, settings.sampling_threads), recipe, spec)
+        return NativeEnvs(recipe.make_native(num_envs, threads), recipe, spec)
     build = functools.partial(ReplayableEnv, recipe, spec, settings.run_seed, worker_index)
     return SeparateEnvs(make_env_group(build, settings, recipe.name))
 

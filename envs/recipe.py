@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 
 from rollcast.envs import atari, families, watchdog
 from rollcast.envs.apis import MultiAgentEnvError, multi_agent_api, pettingzoo_creator
+from rollcast.envs.batched.simulations import Simulations, simulations_class
 from rollcast.envs.info_metrics import InfoReducer, ReducedInfo
 from rollcast.envs.mujoco_warnings import quiet_model_compiler
 from rollcast.envs.wrappers import Env, FrameSkip, NoopReset, RenderedObservation, TaskSwitch
@@ -164,6 +165,16 @@ class EnvRecipe:
         if source.additional_wrappers:
             used.append("additional_wrappers")
         return f"`{used[0]}` cannot be put inside a native vector env" if used else None
+
+    def batched_form(self) -> type[Simulations] | None:
+        """Return Rollcast's batched form of the env, if no setting changes the env itself."""
+        source, settings = self._resolve(), self.settings
+        changes: list[object] = [settings.env_config, settings.wrappers, settings.tasks]
+        changes += [settings.info_metrics, settings.noop_max, settings.render_observations]
+        changes += [(settings.frame_skip or 1) > 1]
+        return (
+            simulations_class(source) if isinstance(source, EnvSpec) and not any(changes) else None
+        )
 
     @watchdog.watched
     def make_native(self, num_envs: int, threads: int = 1) -> gym.vector.VectorEnv[Any, Any, Any]:

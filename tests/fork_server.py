@@ -127,6 +127,7 @@ def execute(arguments, environment, folder):
     # An embedded Ray that this process starts then gets its workers from the server too.
     sys.executable = environment["FORKING_PYTHON"]
 
+    sys.path[1:1] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     first, *rest = arguments
     if first == "-m":
         sys.argv, sys.path[0] = rest, folder

@@ -96,8 +96,8 @@ def assert_acts_like(policy, checkpoint, observation):
 def forking_python(on_loopback=True):
     """Start the fork server, and return a program that can stand in for `sys.executable`.
 
-    It has the server fork Ray's workers and agents, and whatever follows a first argument of
-    `--fork`. It gives everything else to a new interpreter.
+    It has the server fork Ray's workers and agents, a trial's process, and whatever follows a first
+    argument of `--fork`. It gives everything else to a new interpreter.
     """
     folder = tempfile.TemporaryDirectory(prefix="fork", dir="/tmp")  # a socket's path must be short
     program, address = Path(folder.name, "python"), f"{folder.name}/socket"
@@ -107,6 +107,7 @@ def forking_python(on_loopback=True):
 export FORKING_PYTHON="$0"
 case "$1 $2" in
     "--fork "* | "-u "*/ray/*.py) shift; exec {client} "$@" ;;
+    "-Pum rollcast."*) shift; exec {client} -m "$@" ;;
     */ray/*".py "*) exec {client} "$@" ;;
     *) exec {shlex.quote(INTERPRETER)} "$@" ;;
 esac

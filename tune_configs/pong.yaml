@@ -10,5 +10,4 @@ config:
   lr: {schedule: linear, start: 2.5e-4}
   clip_param: 0.1
   entropy_coeff: 0.01
-  num_cpus_per_learner: 2
   metrics_num_episodes_for_smoothing: 20

@@ -19,15 +19,17 @@ from rollcast.algorithms.base import callbacks, logged_metrics, ray_private
 from rollcast.algorithms.base.checkpointing import Checkpointing
 from rollcast.algorithms.base.config import RollcastConfig, SamplingConfig, SettingsT
 from rollcast.algorithms.base.env_runner import RollcastEnvRunner, StreamPosition, rllib_spaces
-from rollcast.algorithms.base.env_runner_group import EnvRunners, EvaluationRunners, RunnerGroup
+from rollcast.algorithms.base.env_runner_group import EvaluationRunners, RunnerGroup
 from rollcast.algorithms.base.learner import Learners, Shard
 from rollcast.algorithms.base.placement import Placement
 from rollcast.algorithms.base.rl_module import ActorCriticModule, NetworkModule, joined
+from rollcast.algorithms.base.training_runners import EnvRunners
 from rollcast.algorithms.base.unsupported import Unsupported
 from rollcast.algorithms.base.workers import prepare_cluster
 from rollcast.algorithms.description import AlgorithmDescription
 from rollcast.envs.recipe import Creator, EnvRecipe
 from rollcast.errors import InputError
+from rollcast.nn.runtime import using_threads
 from rollcast.nn.weights import read_weights
 from rollcast.policy.actor import Actor
 from rollcast.policy.documents import read_policy
@@ -172,7 +174,8 @@ class RollcastAlgorithm(  # type: ignore[misc]
     def step(self) -> dict[str, Any]:
         started = time.perf_counter()
         progress, interval = self.progress, self._settings.evaluation_interval
-        result = self.training_step()
+        with using_threads(self._learners.threads):  # for acting, which must also be repeatable
+            result = self.training_step()
         progress.iterations += 1
         progress.episode_return = None if self._settings.evaluates else progress.training_return
         if interval and progress.iterations % interval == 0:
@@ -226,10 +229,10 @@ class RollcastAlgorithm(  # type: ignore[misc]
     ) -> tuple[list[Shard], dict[str, Any]]:
         """Return each learner's share of a new batch, and the metrics of sampling it."""
         started = time.perf_counter()
-        progress, recent = self.progress, sampling.recent
+        progress, recent, seed = self.progress, sampling.recent, self._settings.run_seed
         steps_before, episodes_before = progress.env_steps, recent.lifetime_count if recent else 0
         for is_warm_up in (True, False) if sampling.needs_warm_up else (False,):
-            request = sampling.request(self._settings.run_seed, progress.iterations, is_warm_up)
+            request = sampling.request(seed, progress.iterations, is_warm_up)
             rollouts, reports = runners.sample(request)
             logged_metrics.add(self.metrics, [report.metrics for report in reports])
             stats = [report.stats for report in reports]
@@ -248,6 +251,9 @@ class RollcastAlgorithm(  # type: ignore[misc]
             progress.training_return = None if math.isnan(mean_return) else mean_return
         result["fault_tolerance"] = {"num_remote_worker_restarts": runners.restarts}
         result["timers"] = {"env_runner_sampling_timer": time.perf_counter() - started}
+        if sampling.settings.sample_while_learning:
+            sampling.hold_weights()
+            runners.sample_ahead(sampling.request(seed, progress.iterations + 1, False))
         return runners.shard((rollouts, reports), len(self._learners)), result
 
     def _runner_groups(self) -> list[RunnerGroup[Any]]:
@@ -299,7 +305,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         """Play greedy episodes. Every evaluation of a run starts from the same seed."""
         self._fire("on_evaluate_start", metrics_logger=self.metrics)
         group, seed = self._evaluation_runners, self._evaluation_seed()
-        with self._own_generators():
+        with self._own_generators(), using_threads(self._learners.threads):
             if group is None:
                 result = self._model.evaluate(seed)
             else:
@@ -399,6 +405,8 @@ class RollcastAlgorithm(  # type: ignore[misc]
     def _load_learners(self, trainer_states: dict[str, Any]) -> None:
         """Give the learners the model's weights, after those were replaced."""
         self._learners.load(self._model.weights(), trainer_states)
+        if self._model.sampling:
+            self._model.sampling.held_weights = {}
         self._share_weights()
 
     def _share_weights(self) -> None:
@@ -445,6 +453,9 @@ class RollcastAlgorithm(  # type: ignore[misc]
         model.counters = dict(state["counters"])
         self._load_learners(state["trainers"])
         self._learners.load_buffers(state["buffers"])
+        saved_cpus = checkpoint.settings["num_cpus_per_learner"]
+        if self._settings.num_cpus_per_learner == saved_cpus == "auto":
+            self._learners.keep_threads(state["threads"])
         self.progress = progress = Progress(**checkpoint.progress)
         # An earlier release hashed the same settings in another way.
         saved = self._settings.model_copy(update=checkpoint.settings)

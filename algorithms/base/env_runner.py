@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,8 +18,10 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from rollcast import seeding
 from rollcast.algorithms.base import callbacks, logged_metrics
 from rollcast.algorithms.base.episode_hooks import Hooks, SingleAgentHooks, hooks_for
+from rollcast.algorithms.base.placement import free_cores
 from rollcast.algorithms.base.rl_module import acting_modules, modules_in
 from rollcast.algorithms.description import MakeRecipe
+from rollcast.envs.batched.vector import BatchedEnvs
 from rollcast.envs.factory import make_vector_env
 from rollcast.envs.native import NativeEnvs
 from rollcast.envs.observed import ObservedEnvs
@@ -61,6 +64,7 @@ class RunnerReport(NamedTuple):
     stats: RolloutStats
     metrics: dict[str, Any]  # what hooks have logged
     env_changes: dict[str, Any]  # the settings that `make_env` has changed
+    seconds: float
 
 
 class RollcastEnvRunner(EnvRunner):
@@ -160,6 +164,7 @@ class ColumnEnvRunner(RollcastEnvRunner):
         self._has_hooks = bool(callbacks.in_use(self, callbacks.RUNNER_EVENTS))
         self._was_asked_for_envs = False  # since then, it has avoided a native vector env
         self._is_stepping = self._rebuilds_afterwards = False
+        self._free_cores = free_cores(settings)
         self._num_own_samples = 0
         self._env_changes: dict[str, Any] = {}
 
@@ -181,8 +186,14 @@ class ColumnEnvRunner(RollcastEnvRunner):
         self._change_config(self._env_changes)
         self._started().settings = settings
 
-    def collect(self, request: SampleRequest) -> tuple[dict[str, Rollout], RunnerReport]:
-        """Sample this runner's part of a training batch, and return it by policy id."""
+    def collect(
+        self, request: SampleRequest, limit_s: float = math.inf
+    ) -> tuple[dict[str, Rollout], RunnerReport]:
+        """Sample this runner's part of a training batch, and return it by policy id.
+
+        After `limit_s`, it returns the steps that it has.
+        """
+        started = time.monotonic()
         collector, whole = self._started(), self._settings.samples_whole_episodes
         self.load_request(request)
         position = (self.worker_index, request.iteration, request.at_random)
@@ -191,12 +202,18 @@ class ColumnEnvRunner(RollcastEnvRunner):
         with self._stepping(request.seed, request.iteration):
             collector.follow_level(request.curriculum_level)
             rollout, stats = collector.collect(
-                request.steps, rng, request.at_random, request.keeps_raw, whole
+                request.steps,
+                rng,
+                request.at_random,
+                request.keeps_raw,
+                whole,
+                deadline=started + limit_s,
             )
             if self._builds_episodes:
                 self._hooks.end_sample()
         rollouts = {DEFAULT_MODULE_ID: rollout} if isinstance(rollout, Rollout) else rollout
-        return rollouts, RunnerReport(stats, self.get_metrics(), self._env_changes)
+        seconds = time.monotonic() - started
+        return rollouts, RunnerReport(stats, self.get_metrics(), self._env_changes, seconds)
 
     def load_request(self, request: SampleRequest) -> None:
         self.load_weights(request.weights)
@@ -247,7 +264,7 @@ class ColumnEnvRunner(RollcastEnvRunner):
     @property
     def env(self) -> Any:
         """The envs, as a Gymnasium vector env. A native one is first replaced by separate ones."""
-        is_native = isinstance(self._started().envs, NativeEnvs)
+        is_native = isinstance(self._started().envs, NativeEnvs | BatchedEnvs)
         if is_native and self._settings.gym_env_vectorize_mode == "auto":
             self._was_asked_for_envs = True
             self._rebuild("`env_runner.env` needs separate envs in place of a native vector env")
@@ -292,7 +309,12 @@ class ColumnEnvRunner(RollcastEnvRunner):
         changes = saved_env_changes(snapshot)
         if saved.get("env_changes") and not changes:
             notices.warning("The changes of `make_env` held objects, so they were not saved.")
-        newly_asked = saved.get("was_asked_for_envs") and not self._was_asked_for_envs
+        is_batched = isinstance(self._started().envs, BatchedEnvs)
+        # Earlier releases had no batched envs, and only separate ones can replay their episodes.
+        needs_separate = is_batched and saved.get("kind") == SeparateEnvs.kind
+        newly_asked = needs_separate or (
+            saved.get("was_asked_for_envs") and not self._was_asked_for_envs
+        )
         if changes or self._env_changes or newly_asked:
             self._was_asked_for_envs |= bool(newly_asked)
             self._change_config(changes)
@@ -353,7 +375,9 @@ class ColumnEnvRunner(RollcastEnvRunner):
         settings, spec, hooks = self._settings, self._spec, self._hooks
         assert isinstance(hooks, SingleAgentHooks)
         separate = self._has_hooks or self._was_asked_for_envs
-        envs = make_vector_env(recipe, settings, spec, self.worker_index, separate)
+        envs = make_vector_env(
+            recipe, settings, spec, self.worker_index, separate, self._free_cores
+        )
         view: Any = getattr(envs, "env", None)
         if isinstance(envs, SeparateEnvs):
             view = VectorEnvView(envs.group, spec.observation_space, spec.action_space)

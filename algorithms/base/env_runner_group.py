@@ -15,32 +15,24 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from rollcast.algorithms.base import ray_private
 from rollcast.algorithms.base.config import RollcastConfig
 from rollcast.algorithms.base.env_runner import (
-    ColumnEnvRunner,
     RollcastEnvRunner,
-    RunnerReport,
-    StreamPosition,
     by_policy,
-    saved_env_changes,
 )
 from rollcast.algorithms.base.evaluation_runner import EvaluationRunner
-from rollcast.algorithms.base.learner import Shard
-from rollcast.algorithms.base.multi_agent_runner import MultiAgentEnvRunner
 from rollcast.algorithms.base.placement import Resources
 from rollcast.algorithms.base.workers import WorkerGroup, result_of
-from rollcast.algorithms.description import MakeRecipe
 from rollcast.errors import GaveUp, InputError, WorkerLost, notices
-from rollcast.settings.sampling import SamplingSettings
 from rollcast.training.model import Model
-from rollcast.training.multi_agent.spec import MultiAgentSpec
-from rollcast.training.rollout import shards
-from rollcast.training.sampling import SampleRequest, Sampling
+from rollcast.training.sampling import Sampling
 
-_LEAST_TIMEOUT_S = 15.0
-_FIRST_TIMEOUT_S = 600.0  # until a call has shown how long one takes
-_TIMEOUT_PER_SLOWEST_CALL = 10
 _POLL_S = 0.5
 RunnerT = TypeVar("RunnerT", bound=RollcastEnvRunner)
-_Batch = tuple[list[Any], list[RunnerReport]]  # each runner's rollout and report
+
+
+class Calls(NamedTuple):
+    make: Callable[[int], list[Any]]
+    references: list[list[Any]]
+    started: float
 
 
 class RLlibRunnerGroup(EnvRunnerGroup):
@@ -119,29 +111,26 @@ class RunnerGroup(WorkerGroup[RunnerT], abc.ABC):
         """Like `foreach`, but a runner that fails is replaced."""
         if not self.remote:
             return self.foreach(call)
-        answers = self._call_each(
-            lambda actor: [call(self[self.members.index(actor)]).reference], meanwhile
-        )
-        return [value for _, value in answers]
-
-    def _call_each(
-        self, call: Callable[[Any], list[Any]], meanwhile: Callable[[], None] = lambda: None
-    ) -> list[tuple[list[Any], Any]]:
-        """Make a remote call on every actor. If one fails, replace it and make the call again.
-
-        `call` returns object references. The result has those, and the value of the last one.
-        """
-        pending = {
-            index: (call(actor), time.monotonic()) for index, actor in enumerate(self.members)
-        }
+        calls = self._start_calls(lambda index: [call(self[index]).reference])
         meanwhile()
+        return [value for _, value in self._finish(calls)]
+
+    def _start_calls(self, call: Callable[[int], list[Any]]) -> Calls:
+        """`call` makes remote calls on the runner at an index, and returns object references."""
+        return Calls(call, [call(index) for index in range(len(self))], time.monotonic())
+
+    def _finish(self, calls: Calls) -> list[tuple[list[Any], Any]]:
+        """Return each runner's references, and the value of the last one.
+
+        A runner that fails is replaced, and gets its calls again.
+        """
+        pending = {index: (own, calls.started) for index, own in enumerate(calls.references)}
         answers: dict[int, tuple[list[Any], Any]] = {}
         failures = dict.fromkeys(pending, 0)
         starting: dict[int, Any] = {}  # no time limit: a replacement may be waiting for a node
         while pending:
             awaited = {index: starting.get(index, refs[-1]) for index, (refs, _) in pending.items()}
-            ray.wait(list(awaited.values()), timeout=_POLL_S)
-            ready = ray.wait(list(awaited.values()), num_returns=len(awaited), timeout=0)[0]
+            ready = set(ray.wait([*awaited.values()], num_returns=len(awaited), timeout=_POLL_S)[0])
             for index, reference in awaited.items():
                 references, since = pending[index]
                 waited = time.monotonic() - since
@@ -157,7 +146,7 @@ class RunnerGroup(WorkerGroup[RunnerT], abc.ABC):
                 except WorkerLost as loss:
                     failures[index] += 1
                     starting[index] = self._restart(index, str(loss), failures[index])
-                    pending[index] = (call(self.members[index]), time.monotonic())
+                    pending[index] = (calls.make(index), time.monotonic())
         return [answers[index] for index in sorted(answers)]
 
     @abc.abstractmethod
@@ -180,124 +169,6 @@ class RunnerGroup(WorkerGroup[RunnerT], abc.ABC):
         notices.warning(f"{self._name} {number} {cause}. It is replaced, and its episodes restart.")
         self.replace(index)
         return self._start_replacement(index)
-
-
-class _SampledAhead(NamedTuple):
-    request: SampleRequest
-    batch: _Batch
-    state_before: dict[str, Any]
-
-
-class EnvRunners(RunnerGroup[ColumnEnvRunner]):
-    _name = "Env runner"
-
-    def __init__(
-        self,
-        config: RollcastConfig[Any],
-        sampling: Sampling,
-        make_recipe: MakeRecipe,
-        bundles: Sequence[Resources],
-        bundle_indices: Iterable[int],
-    ) -> None:
-        settings, recipe, spec = sampling.settings, sampling.recipe, sampling.spec
-        arguments = {"config": config, "settings": settings, "recipe": recipe, "spec": spec}
-        runner_class = MultiAgentEnvRunner if isinstance(spec, MultiAgentSpec) else ColumnEnvRunner
-        super().__init__(
-            runner_class, bundles, bundle_indices, make_recipe=make_recipe, **arguments
-        )
-        self._config, self._settings, self._env_name = config, settings, recipe.name
-        self._sampling, self._max_restarts = sampling, settings.max_num_env_runner_restarts
-        self._slowest_s: float | None = None
-        self._ahead: _SampledAhead | None = None
-        # For a replacement's envs:
-        self._position = StreamPosition(settings.run_seed)
-        self._env_changes: list[dict[str, Any]] = [{}] * len(self)
-
-    def start(self) -> None:
-        numbers = itertools.count(self._first_number)
-        self.foreach_with(numbers, lambda runner, number: runner.start(number, self._position, {}))
-
-    def reconfigure(self, config: RollcastConfig[Any], settings: SamplingSettings) -> None:
-        self._take_back()
-        self._config, self._settings = config, settings
-        self._slowest_s = None  # a batch may have another length now
-        self._rllib_group = None
-        self._ask_each(lambda runner: runner.reconfigure(config, settings))
-
-    def sample(self, request: SampleRequest) -> _Batch:
-        """Sample on each runner. Remote rollouts stay object references until a learner reads."""
-        if (ahead := self._ahead) and ahead.request.is_same_as(request):
-            self._ahead = None
-            return ahead.batch
-        self._take_back()
-        if not self.remote:
-            rollout, report = self[0].collect(request)
-            return [rollout], [report]
-        self._position = StreamPosition.of(request)
-        started, restarts = time.monotonic(), self.restarts
-        answers = self._call_each(lambda each: each.collect.options(num_returns=2).remote(request))
-        if not request.is_warm_up and restarts == self.restarts:
-            self._slowest_s = max(self._slowest_s or 0, time.monotonic() - started)
-        self._env_changes = [report.env_changes for _, report in answers]
-        return [references[0] for references, _ in answers], [report for _, report in answers]
-
-    def sample_ahead(self, request: SampleRequest) -> None:
-        """Sample now what `sample` is expected to be asked for. Until then, it has not happened."""
-        self._take_back()
-        state = self.state()
-        self._ahead = _SampledAhead(request, self.sample(request), state)
-
-    def _take_back(self) -> None:
-        """Drop a batch that was sampled ahead, and put the envs back where they were before it."""
-        if ahead := self._ahead:
-            self.restore(ahead.state_before, StreamPosition.of(ahead.request))
-
-    def rllib_group(self, set_weights: Callable[[dict[str, Any]], None]) -> Any:
-        self._take_back()  # the caller may change the envs
-        return super().rllib_group(set_weights)
-
-    def shard(self, batch: _Batch, learners: int) -> list[Shard]:
-        """Split each policy's columns evenly between the learners."""
-        rollouts, by_runner = batch[0], [report.stats.policies for report in batch[1]]
-        result: list[Shard] = [{} for _ in range(learners)]
-        for name in {name: None for policies in by_runner for name in policies}:
-            widths = [policies[name].columns if name in policies else 0 for policies in by_runner]
-            for shard, spans in zip(result, shards(widths, learners), strict=True):
-                shard[name] = [(rollouts[runner], start, stop) for runner, start, stop in spans]
-        return result
-
-    def state(self) -> dict[str, Any]:
-        if self._ahead:
-            return self._ahead.state_before
-        snapshots = self._ask_each(lambda runner: runner.snapshot())
-        return {"envs_per_runner": self._settings.num_envs_per_env_runner, "runners": snapshots}
-
-    def restore(self, state: dict[str, Any], position: StreamPosition) -> None:
-        snapshots = state["runners"]
-        cause = f"`{self._env_name}` could not be brought back to its saved state"
-        saved_layout = (len(snapshots), state["envs_per_runner"])
-        if saved_layout != (len(self), self._settings.num_envs_per_env_runner):
-            snapshots, cause = [None] * len(self), "the number of envs has changed"
-        self._ahead, self._position = None, position
-        self._env_changes = [saved_env_changes(saved) for saved in snapshots]
-        counts = self.foreach_with(snapshots, lambda runner, saved: runner.restore(saved, position))
-        if restarted := sum(counts):
-            notices.warning(
-                f"{restarted} of {self._settings.num_envs} episodes in flight were restarted: "
-                f"{cause}. Training goes on, but not bit for bit as an unbroken run would."
-            )
-
-    def _timeout_s(self, failures: int) -> float:
-        """Return how long to wait. It doubles at each failure, as the env may just be slower."""
-        if self._settings.sample_timeout_s or self._slowest_s is None:
-            return self._settings.sample_timeout_s or _FIRST_TIMEOUT_S
-        return max(_TIMEOUT_PER_SLOWEST_CALL * self._slowest_s, _LEAST_TIMEOUT_S) * 2.0**failures
-
-    def _start_replacement(self, index: int) -> Any:
-        actor, changes = self.members[index], self._env_changes[index]
-        started = actor.start.remote(self._first_number + index, self._position, changes)
-        actor.reconfigure.remote(self._config, self._settings)  # `replace` uses the initial ones
-        return started
 
 
 class EvaluationRunners(RunnerGroup[EvaluationRunner]):

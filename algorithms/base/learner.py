@@ -13,7 +13,7 @@ from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 
 from rollcast import seeding
 from rollcast.algorithms.base import ray_private, rendezvous
-from rollcast.algorithms.base.placement import Resources
+from rollcast.algorithms.base.placement import Resources, free_cores
 from rollcast.algorithms.base.workers import WorkerGroup
 from rollcast.errors import notices
 from rollcast.nn import runtime
@@ -63,6 +63,10 @@ class RollcastLearner(TorchLearner):
         rng = seeding.generator(settings.run_seed, seeding.Stream.LEARNER_GLOBALS, collectives.rank)
         self._globals = seeding.GlobalGenerators(rng)
         self._build_trainers(device)
+        self.threads = math.ceil(settings.learner_cpus)
+        networks = (trainer.network for trainer in self.trainers.values())
+        if device == runtime.CPU and any(map(runtime.gains_from_threads, networks)):
+            self.threads = max(self.threads, free_cores(settings))
         # The same seed can give other first weights on another kind of CPU.
         self.load(weights, {})
 
@@ -113,9 +117,8 @@ class RollcastLearner(TorchLearner):
 
     @contextlib.contextmanager
     def _reproducibly(self, seed: int) -> Iterator[None]:
-        threads = math.ceil(self._settings.num_cpus_per_learner)
         with (
-            runtime.reproducible(seed, threads, self.device),
+            runtime.reproducible(seed, self.threads, self.device),
             runtime.deterministic_kernels(self._settings.deterministic_cuda),
             self._globals.active(),
             torch.enable_grad(),
@@ -180,6 +183,16 @@ class Learners(WorkerGroup[RollcastLearner]):
         ranks = [Collectives(rank, size) for rank in range(size)]
         self.foreach_with(ranks, lambda learner, rank: learner.start(rank, address, weights))
 
+    @property
+    def threads(self) -> int:
+        """The torch threads of a learner in this process, or else 1."""
+        return 1 if self.remote else self[0].threads
+
+    def keep_threads(self, saved: int) -> None:
+        """Go on with the threads that `auto` once chose, as other ones would round differently."""
+        if not self.remote:
+            self[0].threads = saved
+
     def update(
         self,
         shards: Sequence[Shard | None],
@@ -198,7 +211,8 @@ class Learners(WorkerGroup[RollcastLearner]):
 
     def state(self) -> dict[str, Any]:
         (trainers,) = self.gather([self[0].trainer_states()])
-        return {"trainers": trainers, "buffers": self.foreach(lambda each: each.buffer_states())}
+        buffers = self.foreach(lambda learner: learner.buffer_states())
+        return {"trainers": trainers, "buffers": buffers, "threads": self.threads}
 
     def load_buffers(self, buffers: list[ByPolicy]) -> None:
         if len(buffers) != len(self):  # a buffer cannot be shared out among other learners

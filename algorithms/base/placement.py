@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import ray
+import torch
 from ray import tune
 
 from rollcast.algorithms.base import ray_private
@@ -13,6 +14,7 @@ from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import RunnerSettings
 
 Resources = dict[str, float]
+_MOST_THREADS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,14 +37,14 @@ class Placement:
             return cls(bundles[0], bundles[1:first_learner], bundles[first_learner:])
         acting = settings if isinstance(settings, RunnerSettings) else RunnerSettings()
         runner = {"CPU": acting.num_cpus_per_env_runner, "GPU": acting.num_gpus_per_env_runner}
-        learner = {"CPU": settings.num_cpus_per_learner, "GPU": settings.num_gpus_per_learner}
+        learner = {"CPU": settings.learner_cpus, "GPU": settings.num_gpus_per_learner}
         runners, learners = [runner] * acting.num_env_runners, [learner] * settings.num_learners
 
-        # Sampling and learning take turns, so whichever of them runs in the trial's own process
+        # Where sampling and learning take turns, whichever of them runs in the trial's own process
         # can use the CPUs of the remote workers that are waiting for it.
         cpus = settings.num_cpus_for_main_process
         if cpus is None:
-            idle = sum(worker["CPU"] for worker in runners)
+            idle = 0 if _overlaps(settings) else sum(worker["CPU"] for worker in runners)
             cpus = 0.0 if learners else max(learner["CPU"] - idle, 0.0)
         gpus = (0 if runners else runner["GPU"]) + (0 if learners else learner["GPU"])
         main = {"CPU": cpus, "GPU": min(gpus, 1.0)}
@@ -111,6 +113,23 @@ class Placement:
         if resource == "CPU" and self.main["CPU"]:
             names.append("num_cpus_for_main_process")
         return " or ".join(f"`{name}`" for name in names)
+
+
+def _overlaps(settings: AlgorithmSettings) -> bool:
+    return isinstance(settings, SamplingSettings) and settings.sample_while_learning
+
+
+def free_cores(settings: AlgorithmSettings) -> int:
+    """Return how many threads this process may use, where the settings leave that to Rollcast.
+
+    A Ray actor shares its node with others, so it keeps to the one CPU that it has reserved.
+    """
+    is_set = settings.num_cpus_per_learner != "auto" or settings.num_cpus_for_main_process
+    if is_set or (ray.is_initialized() and ray.get_runtime_context().get_actor_id()):
+        return 1
+    cores = min(ray_private.available_cpus(), torch.get_num_threads())
+    busy = sum(r["CPU"] for r in Placement.of(settings).runners) if _overlaps(settings) else 0
+    return max(min(int(cores - busy), _MOST_THREADS), 1)
 
 
 def awaited_resources() -> str | None:

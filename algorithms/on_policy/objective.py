@@ -10,7 +10,7 @@ from torch import Tensor
 from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.settings.schedules import schedules_in, value_at
-from rollcast.training.advantages import generalized_advantages
+from rollcast.training.advantages import generalized_advantages, vtrace
 from rollcast.training.trainer import Batch
 
 SettingsT = TypeVar("SettingsT", bound=OnPolicySettings)
@@ -56,7 +56,7 @@ class Objective(abc.ABC, Generic[SettingsT]):
 
     `network` is the actor-critic, and `settings` the algorithm's settings. `current` holds the
     current value of every schedule and float setting, as tensors on the network's device. Tensors
-    that a subclass puts into `state` are saved in checkpoints.
+    that a subclass puts into `state` are saved in checkpoints. One named `lr_factor` scales `lr`.
     """
 
     def __init__(self, network: ActorCritic, settings: SettingsT) -> None:
@@ -86,6 +86,9 @@ class Objective(abc.ABC, Generic[SettingsT]):
         `terminateds`, `truncateds`, what `advantages` returned, and from before the update
         `action_logp`, `action_dist_inputs` and `vf_preds`. `obs` is a dict for the network, in
         which `vector` holds whatever is no image, graph or mask.
+
+        With `sample_while_learning`, `action_logp` is under the older weights that acted, and
+        `proximal_logp` is under those from before the update.
         """
 
     def advantages(self, rollout: Batch) -> Batch:
@@ -95,7 +98,7 @@ class Objective(abc.ABC, Generic[SettingsT]):
         `vf_preds` and `next_vf_preds` from the current critic. Rows where `valid` is false are
         dropped afterwards. The last step of each fragment counts among the `truncateds`.
         """
-        advantages = generalized_advantages(
+        arguments = (
             rollout["rewards"],
             rollout["vf_preds"],
             rollout["next_vf_preds"],
@@ -104,6 +107,11 @@ class Objective(abc.ABC, Generic[SettingsT]):
             self.current["gamma"],
             self.current["lambda_"] if self.settings.use_gae else 1.0,
         )
+        if "proximal_logp" in rollout:
+            log_ratios = rollout["proximal_logp"] - rollout["action_logp"]
+            advantages, targets = vtrace(*arguments, log_ratios)
+            return {"advantages": advantages, "value_targets": targets}
+        advantages = generalized_advantages(*arguments)
         return {"advantages": advantages, "value_targets": advantages + rollout["vf_preds"]}
 
     def stop_after_epoch(self, metrics: dict[str, Tensor]) -> bool:

@@ -93,6 +93,8 @@ class OnPolicySettings(MultiAgentSettings, SamplingSettings):
                 f"`minibatch_size` ({self.minibatch_size}) is larger than "
                 f"`train_batch_size_per_learner` ({self.train_batch_size_per_learner})."
             )
+        if self.curiosity and self.preempt_stragglers_after:
+            raise ValueError("`curiosity` needs whole rollouts: drop `preempt_stragglers_after`.")
         if self.curiosity:
             self.curiosity.check_buffer(self.num_envs, self.num_learners)
         return self

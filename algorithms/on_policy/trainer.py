@@ -17,12 +17,13 @@ from rollcast.nn.inputs import Inputs, to_inputs, to_tensor
 from rollcast.nn.runtime import keep_freed_memory
 from rollcast.nn.weights import Weights, write_weights
 from rollcast.preprocessing.spaces import Array
+from rollcast.settings.compiler import missing_requirement
 from rollcast.settings.schedules import schedules_in, value_at
 from rollcast.training.collectives import Collectives
-from rollcast.training.compiled_step import AttributeSnapshot
 from rollcast.training.minibatches import Minibatcher, minibatch_sizes
 from rollcast.training.optimizer import FlatAdam
 from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep
+from rollcast.training.python_values import AttributeSnapshot
 from rollcast.training.rollout import Rollout
 from rollcast.training.trainer import Batch, Trainer, UpdateRequest
 
@@ -56,11 +57,19 @@ class OnPolicyTrainer(Trainer):
             ),
             is_small=not self.network.trunk.images,
         )
+        self._compiles_when_due = (
+            self._settings.compile == "auto"
+            and type(objective).__module__.startswith("rollcast.")  # a user's may not be traceable
+            and self._device.type == "cpu"
+            and not missing_requirement()
+        )
 
     def update(
         self, rollout: Rollout | None, request: UpdateRequest, rng: np.random.Generator
     ) -> dict[str, Any]:
         assert rollout, "an on-policy algorithm has env runners"
+        if self._compiles_when_due:
+            self.step.accelerate(request.updates >= self._settings.updates_to_repay_compiling)
         if not self.curiosity:
             return self.learn(rollout, request.env_steps, rng)
         position = (self._collectives.rank, request.iteration)
@@ -81,6 +90,8 @@ class OnPolicyTrainer(Trainer):
         for name, schedule in schedules_in(self._settings).items():
             key = "default_optimizer_learning_rate" if name == "lr" else f"curr_{name}"
             metrics[key] = value_at(schedule, env_steps)
+            if name == "lr" and "lr_factor" in self.objective.state:
+                metrics[key] *= self.objective.state["lr_factor"].item()
             self.objective.current[name].fill_(metrics[key])
 
         with self.optimizer.all_or_nothing(*self.objective.state.values(), *self.network.buffers()):
@@ -135,6 +146,8 @@ class OnPolicyTrainer(Trainer):
 
         with torch.no_grad():
             before = self._predict(rows, batch["actions"])
+            if settings.sample_while_learning:
+                before["proximal_logp"] = before["action_logp"]
             if (stored := batch.get("action_logp")) is not None:
                 before["action_logp"] = stored.where(~stored.isnan(), before["action_logp"])
             batch |= before
@@ -202,7 +215,11 @@ class OnPolicyTrainer(Trainer):
     def _epoch(self, batch: Batch, rows: Minibatcher, order: Array, sizes: Array) -> list[Tensor]:
         self.network.train()  # for a custom encoder's dropout or batch norm
         my_sizes, index = sizes[self._collectives.rank].tolist(), self._to_device(order)
-        parts = {name: each.index_select(0, index).split(my_sizes) for name, each in batch.items()}
+        shuffled = {name: each.index_select(0, index) for name, each in batch.items()}
+        if self.step.compiles_loss:
+            (obs,) = rows.observations(order, [len(order)])
+            return self.step.epoch(shuffled | {"obs": obs}, my_sizes)
+        parts = {name: each.split(my_sizes) for name, each in shuffled.items()}
         parts["obs"] = rows.observations(order, my_sizes)
         return [
             self.step(dict(zip(parts, columns, strict=True)), size)

@@ -9,12 +9,16 @@ from rollcast.nn.actor_critic import ActorCritic
 from rollcast.training import losses
 from rollcast.training.trainer import Batch
 
+_LR_FACTOR_RANGE = (0.01, 30.0)
+
 
 class PPOObjective(Objective[PPOSettings]):
     def __init__(self, network: ActorCritic, settings: PPOSettings) -> None:
         super().__init__(network, settings)
         # A factor on `kl_coeff`, so that a new `kl_coeff` still acts after a resume.
         self.state["kl_factor"] = torch.ones_like(self.current["kl_coeff"])
+        if settings.desired_kl is not None:
+            self.state["lr_factor"] = torch.ones_like(self.current["lr"])
         decay = self.current.get("ewma_decay")
         self._proximal = None if decay is None else self.add_target_network(decay)
 
@@ -30,6 +34,9 @@ class PPOObjective(Objective[PPOSettings]):
                 "action_logp": proximal.log_prob(batch["actions"]),
                 "action_dist_inputs": proximal.inputs(),
             }
+        elif "proximal_logp" in batch:
+            old = batch | {"action_logp": batch["proximal_logp"]}
+        if old is not batch:
             weights = losses.importance(old["action_logp"], batch["action_logp"], log_probs)
         log_ratio = log_probs - old["action_logp"]
         ratio = log_ratio.exp()
@@ -76,3 +83,6 @@ class PPOObjective(Objective[PPOSettings]):
         if self.settings.use_kl_loss:
             kl, target = metrics["mean_kl_loss"], self.settings.kl_target
             self.state["kl_factor"] *= losses.kl_coeff_change(kl, target)
+        if self.settings.desired_kl is not None:
+            change = losses.lr_change(metrics["mean_kl_loss"], metrics["curr_desired_kl"])
+            self.state["lr_factor"].mul_(change).clamp_(*_LR_FACTOR_RANGE)

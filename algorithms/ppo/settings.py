@@ -45,6 +45,9 @@ class PPOSettings(OnPolicySettings):
     """The KL penalty's weight grows by half if the KL exceeds twice this, and halves below half."""
     target_kl: Positive | None = None
     """Skip the remaining epochs once an epoch's mean KL from the old policy exceeds this."""
+    desired_kl: ScheduleOrOff = None
+    """Adapt the learning rate: divide it by 1.5 after an update whose mean KL exceeds twice this,
+    and multiply it by 1.5 below half. It stays within 0.01 and 30 times `lr`. Takes a schedule."""
 
     @classmethod
     def known_keys(cls) -> list[str]:
@@ -76,7 +79,7 @@ class PPOSettings(OnPolicySettings):
     def updates_to_repay_compiling(self) -> float:
         if self.model.custom_encoder or self.runs_on_rllib:
             return math.inf
-        return (200_000 if self.model.is_recurrent else 40_000) + (60_000 if self.curiosity else 0)
+        return (200_000 if self.model.is_recurrent else 2_000) + (4_000 if self.curiosity else 0)
 
     @model_validator(mode="after")
     def _options_are_on(self) -> Self:

@@ -16,9 +16,9 @@ from recordings import episodes_of, read, save_csv, table
 from rollcast import Policy
 from rollcast.errors import GaveUp, InputError
 from rollcast.policy.documents import read_policy
+from rollcast.settings.caches import cache_folder
 from rollcast.storage import filesystems, leases, parts, retries
 from rollcast.storage.buckets import Buckets
-from rollcast.storage.caches import cache_folder
 from rollcast.storage.locations import locate
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder, StopRequest, find_checkpoint

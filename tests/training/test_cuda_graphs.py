@@ -7,12 +7,12 @@ import torch
 from cuda_graphs import Cuda
 from loops import learning, rng
 from rollcast.algorithms.ppo.objective import PPOObjective
-from rollcast.training import compiled_step
+from rollcast.training import cuda_graphs
 
 
 @pytest.fixture
 def cuda(monkeypatch):
-    monkeypatch.setattr(compiled_step.gc, "collect", lambda: None)  # it takes most of the time
+    monkeypatch.setattr(cuda_graphs.gc, "collect", lambda: None)  # it takes most of the time
     return Cuda(monkeypatch)
 
 
@@ -57,8 +57,8 @@ def test_a_failed_capture_loses_no_step_and_repeats_none(cuda, caplog, fault, ca
 
 
 def test_the_number_of_graphs_is_bounded_and_new_shapes_are_still_captured(cuda, caplog):
-    total, limit = torch.zeros(()), compiled_step.MAX_CUDA_GRAPHS
-    add = compiled_step.CudaGraphFunction(lambda x: total.add_(x.sum()))
+    total, limit = torch.zeros(()), cuda_graphs.MAX_CUDA_GRAPHS
+    add = cuda_graphs.CudaGraphFunction(lambda x: total.add_(x.sum()))
     sizes, alive = [*range(1, 2 * limit + 5), 1], []
     for size in sizes:
         for value in (1.0, 2.0, 3.0, 4.0):

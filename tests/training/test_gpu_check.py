@@ -12,7 +12,7 @@ import pytest
 
 from cuda_graphs import Cuda, Graph
 from helpers import ROOT, needs_compiler
-from rollcast.training import compiled_step
+from rollcast.training import cuda_graphs
 from rollcast.training.optimizer import FlatAdam
 from rollcast.training.optimizer_step import OptimizerStep
 
@@ -24,7 +24,7 @@ spec.loader.exec_module(gpu_check)
 @pytest.fixture
 def check(monkeypatch, capsys):
     """Run it on a stand-in for CUDA's graphs. Returns the status and each check's result."""
-    monkeypatch.setattr(compiled_step.gc, "collect", lambda: None)  # it takes most of the time
+    monkeypatch.setattr(cuda_graphs.gc, "collect", lambda: None)  # it takes most of the time
     Cuda(monkeypatch)
 
     def check(*cases):
@@ -48,9 +48,9 @@ RESUMES = ["resumed on the CPU", "resumed exactly"]
     [
         (Graph, "replay", lambda _: None, ["compiled", *RESUMES]),
         (
-            compiled_step,
+            cuda_graphs,
             "tensors_only",
-            lambda: compiled_step.torch.ones(-1),
+            lambda: cuda_graphs.torch.ones(-1),
             ["compiled", *RESUMES],
         ),
         (OptimizerStep, "_accelerated", lambda _, function, **__: function, ["compiled"]),

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rollcast.storage.runs import RunFolder
     from rollcast.sweep.controller import SweepController
     from rollcast.sweep.launcher import LaunchResult
+    from rollcast.sweep.trial_process import TrialProcess
     from rollcast.sweep.tune_adapters import Observer
 
 # Tune's searcher, scheduler, stopper and callbacks as a caller made them, by their key in `sweep`.
@@ -28,7 +29,7 @@ TuneObjects = dict[str, list[Any]]
 
 @dataclasses.dataclass(frozen=True)
 class LaunchOptions:
-    """How trials are launched. By default, on an embedded Ray with all of this machine's CPUs."""
+    """How trials are launched. By default on this machine, with an embedded Ray if needed."""
 
     address: str | None = None
     cpus: int | None = None
@@ -57,17 +58,18 @@ def train(
     tune_objects: TuneObjects | None = None,
 ) -> TrainResult:
     """Train a preset, a file or a dict. Nothing is written until the checks pass and Ray is up."""
-    spec, trial_specs, place = _checked(experiment, overrides, out, tune_objects=tune_objects)
-    new_controller = _controller_class(spec, tune_objects)
-    place.check_writable()
+    spec, trial_specs, place = _loaded(experiment, overrides, out, tune_objects=tune_objects)
+    with contextlib.ExitStack() as opened:
+        process = opened.enter_context(_trial_process(spec, trial_specs, options))
+        _check(spec, trial_specs)
+        new_controller = _controller_class(spec, tune_objects)
+        place.check_writable()
 
-    from rollcast.storage.runs import RunFolder
-    from rollcast.tracking.client import WandbLogger
+        from rollcast.storage.runs import RunFolder
+        from rollcast.tracking.client import WandbLogger
 
-    with (
-        WandbLogger(spec.wandb) as logger,
-        _launcher(spec, trial_specs, options, str(place)) as launch,
-    ):
+        logger = opened.enter_context(WandbLogger(spec.wandb))
+        launch = opened.enter_context(_launcher(spec, trial_specs, options, str(place), process))
         run = RunFolder.create(place, spec.as_yaml(), _this_launch(place, options))
         with run.lock():
             logger.follow(run)
@@ -80,7 +82,8 @@ def dry_run(experiment: str, overrides: "Overrides", out: str | None) -> str:
     """Check an experiment as `train` does, and return it as YAML with every default filled in."""
     from rollcast.tracking.client import uploader_environment
 
-    spec, _, _ = _checked(experiment, overrides, out)
+    spec, trial_specs, _ = _loaded(experiment, overrides, out)
+    _check(spec, trial_specs)
     if spec.sweep.uses_tune_parts:
         _controller_class(spec, None)
     if spec.wandb:
@@ -112,7 +115,8 @@ def resume(
             )
         logger = opened.enter_context(WandbLogger(spec.wandb))
         if has_work:
-            start = opened.enter_context(_launcher(spec, trial_specs, options, path))
+            process = opened.enter_context(_trial_process(spec, trial_specs, options))
+            start = opened.enter_context(_launcher(spec, trial_specs, options, path, process))
         if has_work or overrides:
             run.relaunch(spec.as_yaml(), _this_launch(run, options))
         logger.follow(run)
@@ -130,7 +134,8 @@ def submit(client: "JobClient", experiment: str, overrides: "Overrides", out: st
     from rollcast.experiment.spec import ExperimentSpec
     from rollcast.jobs.bundle import JobBundle
 
-    spec, trial_specs, run = _checked(experiment, overrides, out, is_here=False)
+    spec, trial_specs, run = _loaded(experiment, overrides, out, is_here=False)
+    _check(spec, trial_specs)
     run.check_writable()
     key_file = spec.wandb.api_key_file if spec.wandb else None
     if key_file:
@@ -170,14 +175,34 @@ def _controller_class(
     return functools.partial(TuneSweepController, parts=parts)
 
 
+def _trial_process(
+    spec: "ExperimentSpec", trial_specs: list["TrialSpec"], options: LaunchOptions
+) -> contextlib.AbstractContextManager["TrialProcess | None"]:
+    """Start the process of a single trial, if neither it nor the caller asks for a Ray."""
+    from rollcast.sweep.trial_process import TrialProcess
+
+    asks_for_ray = options.address or options.cpus or options.on_callers_ray
+    if options.local or asks_for_ray or spec.is_sweep or trial_specs[0].settings.needs_ray:
+        return contextlib.nullcontext()
+    return contextlib.closing(TrialProcess())
+
+
 @contextlib.contextmanager
 def _launcher(
-    spec: "ExperimentSpec", trial_specs: list["TrialSpec"], options: LaunchOptions, out: str
+    spec: "ExperimentSpec",
+    trial_specs: list["TrialSpec"],
+    options: LaunchOptions,
+    out: str,
+    process: "TrialProcess | None",
 ) -> Iterator[Callable[["SweepController", "Observer"], "LaunchResult"]]:
     """Start or join a Ray if the trials need one, and yield the function that trains them."""
     from rollcast.experiment import callers_code
     from rollcast.sweep import launcher, local
 
+    if process:
+        launcher.check_fits_this_machine(trial_specs)
+        yield functools.partial(local.launch, process=process, code=callers_code.pack(spec))
+        return
     on_ray = launcher.ray_for(
         trial_specs, options.address, options.cpus, out, options.on_callers_ray
     )
@@ -204,14 +229,14 @@ def _display(
     return progress.start(controller, redraws=not options.local)  # a debugger needs the screen
 
 
-def _checked(
+def _loaded(
     experiment: str | dict[str, Any],
     overrides: "Overrides",
     out: str | None,
     is_here: bool = True,
     tune_objects: TuneObjects | None = None,
 ) -> tuple["ExperimentSpec", list["TrialSpec"], "RunFolder"]:
-    """Load an experiment and check it before training. `is_here` is false for a Ray job."""
+    """Load an experiment, and find a free folder for its run. `is_here` is false for a Ray job."""
     from rollcast.experiment import presets, resolve
     from rollcast.storage.locations import is_url
     from rollcast.storage.runs import RunFolder
@@ -223,13 +248,15 @@ def _checked(
     run = RunFolder.at(_unused_folder(name) if out is None else out)
     if is_here or is_url(run) or run.exists():  # a cluster's folder need not exist here
         run.check_free()
+    return spec, trial_specs, run
 
+
+def _check(spec: "ExperimentSpec", trial_specs: list["TrialSpec"]) -> None:
     from rollcast.experiment import preflight
 
     preflight.check_all(trial_specs)
     if spec.logs_videos:
         preflight.check_videos(trial_specs[0].settings)
-    return spec, trial_specs, run
 
 
 def _this_launch(run: "RunFolder", options: LaunchOptions) -> dict[str, object]:

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 
 from rollcast.data.episodes import ColumnFiles, Episodes, Summary
 from rollcast.errors import InputError, notices
+from rollcast.settings.caches import cache_folder
 from rollcast.settings.data import DataSettings
 from rollcast.settings.sections import OfflineDataSettings
 from rollcast.storage import atomic, locks
-from rollcast.storage.caches import cache_folder
 from rollcast.storage.formats import DATA_CACHE
 
 if TYPE_CHECKING:

@@ -21,6 +21,12 @@ class TrialFailure(Exception):
         super().__init__(cause, is_bad_input, is_loss)
         self.description, self.is_bad_input, self.is_loss = cause, is_bad_input, is_loss
 
+    @classmethod
+    def of(cls, error: Exception) -> "TrialFailure":
+        if isinstance(error, TrialFailure):
+            return error
+        return cls(describe(error), isinstance(error, InputError), isinstance(error, WorkerLost))
+
 
 def describe(error: BaseException) -> str:
     """Return the message of one of Rollcast's own errors, or the traceback of any other."""

@@ -227,10 +227,11 @@ def _template(draft: ExperimentSpec, trial_specs: list[TrialSpec]) -> dict[str, 
     return values | {key: whole_run[key] for key in ("seeds", "sweep", "wandb") if whole_run[key]}
 
 
-def _compile_for_all(trials: list[AlgorithmSettings]) -> bool:
+def _compile_for_all(trials: list[AlgorithmSettings]) -> bool | str:
     """Compile if that pays for some trial, unless it would trace a user's code unasked."""
     is_allowed = all(t.compile or math.isfinite(t.updates_to_repay_compiling) for t in trials)
-    return is_allowed and any(t.compile for t in trials)
+    choices = {trial.compile for trial in trials}
+    return next((choice for choice in (True, "auto") if is_allowed and choice in choices), False)
 
 
 def _with_lengths(value: Any, env_steps: int | None) -> Any:

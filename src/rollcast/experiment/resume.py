@@ -34,6 +34,7 @@ _RESOURCE_PREFIXES = (
     "python_path",
     "compile",
     "sample_timeout_s",
+    "preempt_stragglers_after",
     "max_num_env_runner_restarts",
 )
 _SWEEP_KEYS_THAT_CAN_CHANGE = (

@@ -10,6 +10,7 @@ import torch
 from rollcast.errors import InputError
 
 CPU = torch.device("cpu")
+_LARGE_NETWORK = 250_000  # parameters
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -29,17 +30,28 @@ def choose_device(gpu_share: float, setting: str) -> torch.device:
 @contextlib.contextmanager
 def reproducible(seed: int, threads: int = 1, device: torch.device = CPU) -> Iterator[None]:
     """Fix torch's random stream and its thread count, which decides the order of sums."""
-    threads_before = torch.get_num_threads()
     gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
+    with torch.random.fork_rng(devices=gpus), using_threads(threads):
         torch.default_generator.manual_seed(seed)
         if gpus:
             torch.cuda.manual_seed(seed)
-        torch.set_num_threads(threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads_before)
+        yield
+
+
+@contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def gains_from_threads(network: torch.nn.Module) -> bool:
+    """Small or recurrent networks run many short operations, which more threads only slow down."""
+    is_recurrent = any(isinstance(module, torch.nn.RNNBase) for module in network.modules())
+    return not is_recurrent and sum(p.numel() for p in network.parameters()) >= _LARGE_NETWORK
 
 
 @contextlib.contextmanager

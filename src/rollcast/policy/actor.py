@@ -7,9 +7,11 @@ restates it in torch, and checks its graph against it.
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.nn.actor_critic import ActorCritic
+from rollcast.nn.inputs import to_tensor
 from rollcast.nn.numpy_forward import fastest_act
 from rollcast.nn.weights import Weights, read_weights, write_weights
 from rollcast.preprocessing.action_spaces import as_env_action
@@ -125,6 +127,13 @@ class Actor(BatchActor):
             encoded = memory.encode_actions(env_actions, (len(actions),))
             state = memory.next_state(inputs, hidden, encoded, started)
         return ActorStep(env_actions, state, inputs, outputs, actions)
+
+    @torch.no_grad()
+    def log_probs(self, outputs: Array, actions: Array) -> Array:
+        """Return the log-probability of each row's action, given the `outputs` of its step."""
+        device = self.network.value_head.weight.device
+        distribution = self.head.distribution(to_tensor(outputs, device))
+        return distribution.log_prob(to_tensor(actions, device)).numpy(force=True)
 
     def _forward_rows(self, inputs: Features) -> tuple[Array, Array | None]:
         rows = (index_features(inputs, slice(i, i + 1)) for i in range(len(inputs[VECTOR])))

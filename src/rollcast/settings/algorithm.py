@@ -12,7 +12,7 @@ from pydantic import model_validator
 from rollcast.settings import sections, spellings
 from rollcast.settings.compiler import missing_requirement
 
-_SECONDS_TO_REPAY_COMPILING = 60
+_SECONDS_TO_REPAY_COMPILING = 30
 Clock = Literal["env_steps", "updates"]
 KeyPaths = tuple[tuple[str, ...], ...]  # each the keys down to a setting, where "*" is any key
 
@@ -66,6 +66,11 @@ class AlgorithmSettings(
         """Whether RLlib's own algorithm trains, with its own env runners and learners."""
         return bool(self.rllib_values)
 
+    @property
+    def needs_ray(self) -> bool:
+        workers = ("num_learners", "num_env_runners", "evaluation_num_env_runners")
+        return self.runs_on_rllib or any(getattr(self, name, 0) for name in workers)
+
     def rllib_config(self) -> Any:
         """Return RLlib's `AlgorithmConfig` for settings that run on RLlib. This imports Ray."""
         return pkgutil.resolve_name(self.rllib_config_builder)(self)
@@ -108,7 +113,10 @@ class AlgorithmSettings(
         return math.inf
 
     def with_compile_for(self, limits: dict[str, float]) -> Self:
-        """Turn `compile: auto` into true or false, by how long the `stop` limits make the run."""
+        """Turn `compile: auto` into true or false, by how long the `stop` limits make the run.
+
+        If the run may end at any time it stays `auto`, which compiles once the run has grown long.
+        """
         if self.compile != "auto":
             return self
         per_unit = {
@@ -117,11 +125,13 @@ class AlgorithmSettings(
             "env_steps": self.updates_per_iteration / self.steps_per_iteration,
             "time_s": self.updates_to_repay_compiling / _SECONDS_TO_REPAY_COMPILING,
         }
-        # A limit on the return may be reached at any time, so it counts as no length.
-        updates = min((end * per_unit.get(name, 0) for name, end in limits.items()), default=0)
+        lengths = [end * per_unit[name] for name, end in limits.items() if name in per_unit]
         compiles = math.isfinite(self.updates_to_repay_compiling)
         if compiles and not self.num_gpus_per_learner:
-            compiles = updates >= self.updates_to_repay_compiling and not missing_requirement()
+            is_long = min(lengths, default=math.inf) >= self.updates_to_repay_compiling
+            compiles = is_long and not missing_requirement()
+            if compiles and not (lengths and len(lengths) == len(limits)):
+                return self
         return self.model_copy(update={"compile": compiles})
 
     @property
@@ -131,7 +141,7 @@ class AlgorithmSettings(
     def resolved(self, run_length: int | None = None) -> Self:
         """Fill in the seed and the schedules' lengths. `run_length` is `stop.env_steps`."""
         seed = secrets.randbits(31) if self.seed is None else self.seed
-        return self.model_copy(update={"seed": seed, "compile": self.compile is True})
+        return self.model_copy(update={"seed": seed})
 
     @property
     def run_seed(self) -> int:

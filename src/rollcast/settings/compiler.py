@@ -8,10 +8,16 @@ import sysconfig
 from pathlib import Path
 
 from rollcast.errors import InputError
+from rollcast.settings.caches import cache_folder
 
 
 def _compiler() -> str:
     return os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+
+
+def compile_cache() -> Path:
+    chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    return Path(chosen, "rollcast") if chosen else cache_folder("compiled")
 
 
 def native_target() -> bytes:
@@ -27,6 +33,10 @@ def missing_requirement() -> str | None:
         return f"a C++ compiler, and `{compiler}` is not on the PATH"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python's headers, which a package like python3-dev has"
+    cache = compile_cache()
+    existing = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        return f"to write to {cache}, which `ROLLCAST_CACHE` moves"
     return None
 
 

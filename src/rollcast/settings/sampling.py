@@ -1,20 +1,20 @@
 """The settings of sampling batches from envs with an actor-critic."""
 
 import math
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from rollcast.errors import InputError
 from rollcast.settings import sections, spellings
 from rollcast.settings.algorithm import AlgorithmSettings, Clock
-from rollcast.settings.base import Count, Fraction, PositiveInt
+from rollcast.settings.base import Count, Fraction, Number, PositiveInt
 from rollcast.settings.schedules import with_lengths
 from rollcast.settings.tasks import TaskMixSettings
 
 _CURRICULUM_EVALUATION_INTERVAL = 10
 _OWN_SECTIONS = {
-    "env_runners": ["batch_mode"],
+    "env_runners": ["batch_mode", "sample_while_learning", "preempt_stragglers_after"],
     "evaluation": ["evaluation_num_env_runners", "evaluation_parallel_to_training"],
 }
 
@@ -46,6 +46,12 @@ class SamplingSettings(
     batch_mode: Literal["truncate_episodes", "complete_episodes"] = "truncate_episodes"
     """With `complete_episodes`, each env goes on past its share of the batch, to the end of its
     episode."""
+    sample_while_learning: bool = False
+    """Have the remote runners collect the next batch during the update, with the weights from
+    before it."""
+    preempt_stragglers_after: Annotated[Number, Field(gt=1)] | None = None
+    """Take a shorter rollout from a remote runner that needs more than this multiple of the median
+    runner's time. A seed then no longer repeats a run in which that happened."""
     evaluation_num_env_runners: Count = 0
     """The number of remote processes that share an evaluation's episodes."""
     evaluation_parallel_to_training: bool = False
@@ -57,6 +63,15 @@ class SamplingSettings(
             raise ValueError(
                 "`batch_mode: complete_episodes` has some envs wait for others, which a native "
                 "vector env cannot do. Leave `gym_env_vectorize_mode` out."
+            )
+        if self.sample_while_learning and not self.num_env_runners:
+            raise ValueError("`sample_while_learning` has no effect with `num_env_runners: 0`.")
+        if self.preempt_stragglers_after and self.num_env_runners < 2:
+            raise ValueError("`preempt_stragglers_after` has no effect with fewer than 2 runners.")
+        if self.preempt_stragglers_after and self.samples_whole_episodes:
+            raise ValueError(
+                "`preempt_stragglers_after` cuts episodes, which `batch_mode: complete_episodes` "
+                "keeps whole. Leave one of them out."
             )
         if self.evaluation_num_env_runners > self.evaluation_duration:
             raise ValueError(
@@ -111,7 +126,7 @@ class SamplingSettings(
         """How many threads a native vector env may use: the CPUs of the process that it runs in."""
         if self.num_env_runners:
             return math.ceil(self.num_cpus_per_env_runner)
-        local_learner = 1 if self.num_learners else self.num_cpus_per_learner
+        local_learner = 1 if self.num_learners else self.learner_cpus
         return math.ceil(self.num_cpus_for_main_process or local_learner)
 
     @property

@@ -157,7 +157,8 @@ class RunnerSettings(Settings):
         Literal["auto", "vector_entry_point", "sync", "async"], BeforeValidator(_enum_value)
     ] = "auto"
     """How a runner steps its envs: as a native vector env (`vector_entry_point`), in a loop
-    (`sync`) or in a subprocess each (`async`). `auto` is native if possible, otherwise `sync`."""
+    (`sync`) or in a subprocess each (`async`). `auto` takes Rollcast's batched form of the env
+    or a native one if it can, and otherwise `sync`."""
     num_cpus_per_env_runner: Positive = 1.0
     """CPUs reserved for each remote runner."""
     num_gpus_per_env_runner: Fraction = 0.0
@@ -179,8 +180,9 @@ class RunnerSettings(Settings):
 class LearnerSettings(Settings):
     num_learners: Count = 0
     """The number of remote, data-parallel learners. With 0, the trial's process learns."""
-    num_cpus_per_learner: Positive = 1.0
-    """CPUs reserved for each learner. Rounded up, it is also the number of torch threads."""
+    num_cpus_per_learner: Positive | Literal["auto"] = "auto"
+    """CPUs reserved for each learner. Rounded up, it is also the number of torch threads. `auto`
+    reserves one, and a run that has the machine to itself uses the free cores where they help."""
     num_gpus_per_learner: Fraction = 0.0
     """The share of a GPU on which each learner runs. There, CNNs and RNNs may compute in TF32."""
     deterministic_cuda: bool = False
@@ -189,6 +191,10 @@ class LearnerSettings(Settings):
     """Compile the optimiser step, or on a GPU capture it. `auto`: if the run is long enough."""
     bf16: bool = False
     """Train a CNN or a transformer in bfloat16 mixed precision. Acting stays in float32."""
+
+    @property
+    def learner_cpus(self) -> float:
+        return 1.0 if self.num_cpus_per_learner == "auto" else self.num_cpus_per_learner
 
     @model_validator(mode="after")
     def _gpus_are_usable(self) -> Self:

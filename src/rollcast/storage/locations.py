@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from rollcast.errors import InputError
+from rollcast.settings.caches import cache_folder
 from rollcast.storage import atomic
-from rollcast.storage.caches import cache_folder
 from rollcast.storage.store import Role, Store
 
 SCHEMES = ("s3", "gs")

@@ -60,8 +60,6 @@ def ray_for(
 
     With `on_callers_ray`, check the one that this process already uses, and leave it running.
     """
-    each_trial = (Placement.of(trial_spec.settings) for trial_spec in trial_specs)
-    placements = {repr(placement): placement for placement in each_trial}.values()
     if address and cpus:
         raise InputError("--cpus sizes the embedded Ray, so it has no effect with --address.")
     with contextlib.ExitStack() as cleanup:
@@ -73,15 +71,25 @@ def ray_for(
         if address:
             cluster.connect(address)
         if address or on_callers_ray:
-            for placement in placements:
+            for placement in _placements(trial_specs):
                 placement.check_fits_cluster()
             _check_is_shared(out)
         else:
+            check_fits_this_machine(trial_specs, cpus)
             supply = cluster.local_resources(cpus)
-            for placement in placements:
-                placement.check_fits([supply], cpu_advice=", or oversubscribe with --cpus")
             cluster.start_embedded(int(supply["CPU"]), int(supply["GPU"]))
         yield
+
+
+def check_fits_this_machine(trial_specs: Sequence[TrialSpec], cpus: int | None = None) -> None:
+    supply = cluster.local_resources(cpus)
+    for placement in _placements(trial_specs):
+        placement.check_fits([supply], cpu_advice=", or oversubscribe with --cpus")
+
+
+def _placements(trial_specs: Sequence[TrialSpec]) -> list[Placement]:
+    each_trial = (Placement.of(trial_spec.settings) for trial_spec in trial_specs)
+    return list({repr(placement): placement for placement in each_trial}.values())
 
 
 def _check_is_shared(location: str) -> None:

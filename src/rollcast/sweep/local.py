@@ -1,22 +1,22 @@
-"""Train the trials one at a time in this process, where a debugger can stop them."""
+"""Train the trials one at a time without Tune: in this process for a debugger, or in a child."""
 
 import bdb
 import contextlib
+import functools
 import os
 from collections.abc import Sequence
 
 from rollcast import patching
-from rollcast.algorithms.base.placement import Placement
-from rollcast.errors import InputError, WorkerLost, notices
-from rollcast.experiment import failures
+from rollcast.errors import notices
+from rollcast.experiment.failures import TrialFailure
 from rollcast.experiment.messages import TrialRequest, TrialResult
-from rollcast.experiment.trial import Trial
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.storage.runs import StopRequest
 from rollcast.sweep.controller import SweepController
 from rollcast.sweep.interruption import Interruption
 from rollcast.sweep.launcher import LaunchResult, quiet_tune_log
-from rollcast.sweep.trainable import REPORT_INTERVAL_S
+from rollcast.sweep.local_trial import LocalTrial
+from rollcast.sweep.trial_process import TrialProcess
 from rollcast.sweep.tune_adapters import Observer
 
 
@@ -24,7 +24,7 @@ def check(trial_specs: Sequence[TrialSpec]) -> bool:
     """Say which settings keep envs in other processes, and return whether trials need a Ray."""
     needs_ray = False
     for settings in (trial_spec.settings for trial_spec in trial_specs):
-        needs_ray |= settings.runs_on_rllib or len(Placement.of(settings).bundles) > 1
+        needs_ray |= settings.needs_ray
         fixes = []
         if getattr(settings, "num_env_runners", 0):
             fixes.append("config.num_env_runners=0")
@@ -39,7 +39,13 @@ def check(trial_specs: Sequence[TrialSpec]) -> bool:
     return needs_ray
 
 
-def launch(controller: SweepController, observer: Observer) -> LaunchResult:
+def launch(
+    controller: SweepController,
+    observer: Observer,
+    process: TrialProcess | None = None,
+    code: bytes = b"",
+) -> LaunchResult:
+    """`code` is from `callers_code.pack`, for the `process`."""
     interruption = Interruption(StopRequest(controller.run), raises_when_overdue=True)
     had_bad_input = False
     # Ray sets this to its remote debugger. Empty means pdb.
@@ -51,9 +57,14 @@ def launch(controller: SweepController, observer: Observer) -> LaunchResult:
             while not interruption.requested and (request := controller.next_request()):
                 interruption.pause_trials(controller.is_out_of_time)
                 controller.on_start(request.trial_id)
-                with contextlib.closing(_LocalTrial(request)) as trial:
+                trial = (
+                    _ChildTrial(request, process, code, interruption)
+                    if process
+                    else LocalTrial(request)
+                )
+                with contextlib.closing(trial):
                     while request.trial_id in controller.live:
-                        had_bad_input |= _step(controller, trial, observer)
+                        had_bad_input |= _step(controller, trial, observer, interruption)
                         interruption.pause_trials(controller.is_out_of_time)
         except (KeyboardInterrupt, bdb.BdbQuit):
             controller.is_interrupted = True
@@ -63,25 +74,33 @@ def launch(controller: SweepController, observer: Observer) -> LaunchResult:
     return LaunchResult(has_trained=True, interrupted=interrupted, had_bad_input=had_bad_input)
 
 
-class _LocalTrial:
-    """Builds its `Trial` in the first step, so that an error there is the trial's failure."""
+class _ChildTrial:
+    """Like `LocalTrial`, but in a `TrialProcess`."""
 
-    def __init__(self, request: TrialRequest) -> None:
-        self.request = request
-        self._trial: Trial | None = None
+    def __init__(
+        self, request: TrialRequest, process: TrialProcess, code: bytes, interruption: Interruption
+    ) -> None:
+        self.request, self._process, self._code = request, process, code
+        self._call = functools.partial(process.call, is_overdue=lambda: interruption.is_overdue)
 
     def step(self, pauses: bool) -> TrialResult:
-        self._trial = self._trial or Trial(self.request)
-        if pauses:
-            self._trial.pause()
-        return self._trial.run_for(REPORT_INTERVAL_S)
+        result: TrialResult = self._call("step", self.request, self._code, pauses)
+        for message in result.notices:
+            notices.warning("%s", message)
+        return result
 
     def close(self) -> None:
-        if self._trial:
-            self._trial.close()
+        if self._process.is_running:
+            with contextlib.suppress(TrialFailure):  # the trial has saved, or has failed already
+                self._call("close")
 
 
-def _step(controller: SweepController, trial: _LocalTrial, observer: Observer) -> bool:
+def _step(
+    controller: SweepController,
+    trial: LocalTrial | _ChildTrial,
+    observer: Observer,
+    interruption: Interruption,
+) -> bool:
     """Train up to the trial's next report. Returns whether it failed on bad input."""
     trial_id = trial.request.trial_id
     try:
@@ -89,9 +108,11 @@ def _step(controller: SweepController, trial: _LocalTrial, observer: Observer) -
     except bdb.BdbQuit:
         raise
     except Exception as error:
-        controller.on_failure(trial_id, failures.describe(error), isinstance(error, WorkerLost))
+        failure = TrialFailure.of(error)
+        controller.is_interrupted |= failure.is_loss and interruption.requested
+        controller.on_failure(trial_id, failure.description, failure.is_loss)
         observer.on_failure(controller.trials[trial_id])
-        return isinstance(error, InputError)
+        return failure.is_bad_input
     controller.on_result(trial_id, result)
     observer.on_result(controller.trials[trial_id], result)
     return False

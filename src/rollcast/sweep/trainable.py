@@ -14,14 +14,13 @@ from typing import Any
 from ray import tune
 
 from rollcast.envs import watchdog
-from rollcast.errors import InputError, WorkerLost, notices
+from rollcast.errors import InputError, notices
 from rollcast.experiment import callers_code, failures
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.trial import Trial
 from rollcast.storage.formats import RUN
+from rollcast.sweep.local_trial import REPORT_INTERVAL_S
 
-# A round trip to Tune costs as much as a tenth of a small iteration, so one covers several.
-REPORT_INTERVAL_S = 0.25
 _IDLE_S = 0.05
 
 
@@ -78,11 +77,7 @@ class TrialTrainable(tune.Trainable):
         except Exception as error:
             with contextlib.suppress(Exception):
                 self.cleanup()
-            raise failures.TrialFailure(
-                failures.describe(error),
-                is_bad_input=isinstance(error, InputError),
-                is_loss=isinstance(error, WorkerLost),
-            ) from None
+            raise failures.TrialFailure.of(error) from None
         messages = [record.getMessage() for record in self._notices.buffer]
         self._notices.flush()
         return {"result": dataclasses.replace(result, notices=messages)}

@@ -24,6 +24,31 @@ def generalized_advantages(
     return discounted_sums(deltas, gamma * lambda_ * ~(terminated | truncated))
 
 
+def vtrace(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: Tensor | float,
+    lambda_: Tensor | float,
+    log_ratios: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Return advantages and value targets for actions that an older policy μ chose.
+
+    This is V-trace (Espeholt et al. 2018, arXiv:1802.01561), with ρ = min(1, π/μ) and GAE's δ:
+
+        A[t] = δ[t] + γ λ ρ[t+1] A[t+1],    target[t] = V(s[t]) + ρ[t] A[t]
+
+    A[t] lacks its own ρ[t], since the policy's loss has that weight. With π = μ it equals GAE.
+    """
+    weights = log_ratios.clamp(max=0).exp()
+    deltas = rewards + gamma * next_values * ~terminated - values
+    traces = gamma * lambda_ * ~(terminated | truncated) * weights.roll(-1, 0)
+    advantages = discounted_sums(deltas, traces)
+    return advantages, values + weights * advantages
+
+
 def discounted_sums(terms: Tensor, discounts: Tensor) -> Tensor:
     """Solve S[t] = terms[t] + discounts[t] S[t+1] in log2(T) vector steps, not T small ones."""
     span = 1

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import time
 from typing import Any
 
 import numpy as np
@@ -77,6 +79,7 @@ class Collector:
         keeps_raw: bool = False,
         whole_episodes: bool = False,
         explores: bool = True,
+        deadline: float = math.inf,
     ) -> tuple[Rollout, RolloutStats]:
         """Take `steps` in each env. With `whole_episodes`, each goes on to its episode's end."""
         actor, head, memory, envs = self.actor, self.actor.head, self.actor.memory, self.envs
@@ -86,6 +89,7 @@ class Collector:
         terminated, truncated, valid = np.empty((3, *shape), bool)
         seen: list[Features] = []
         actions: list[Array] = []
+        outputs: list[Array] = []
         endings: list[EpisodeEnd] = []
         last_states: list[State] = []
 
@@ -98,11 +102,12 @@ class Collector:
                     np.concatenate([each, each]) for each in (rewards, terminated, truncated, valid)
                 )
             self._require_finite("observation", self._observations[VECTOR])
-            env_actions, state, inputs, _, chosen = actor.step(
+            env_actions, state, inputs, output, chosen = actor.step(
                 self._observations, self._state, reward, noise[t] if explores else None, at_random
             )
             seen.append(inputs)
             actions.append(chosen)
+            outputs.append(output)
             step = envs.step(env_actions) if t < steps else envs.step_only(env_actions, active)
             self._observations, rewards[t], terminated[t], truncated[t], valid[t], ended = step
             reward = rewards[t]
@@ -112,7 +117,7 @@ class Collector:
                     last_states.append(index_features(state, terminated[t] | truncated[t]))
                 self._require_finite("reward", np.where(valid[t], reward, 0))
                 self._state = reset_finished(state, terminated[t] | truncated[t] | ~valid[t])
-            if t + 1 >= steps:
+            if t + 1 >= steps or time.monotonic() > deadline:
                 active = active & ~(terminated[t] | truncated[t])
                 if not (whole_episodes and active.any()):
                     break
@@ -147,6 +152,9 @@ class Collector:
             "valid": valid,
             "tail": tail,
         }
+        if settings.sample_while_learning:
+            log_probs = actor.log_probs(np.concatenate(outputs), np.concatenate(actions))
+            columns["action_logp"] = log_probs.reshape(valid.shape)
         if keeps_raw:
             columns["env_actions"] = np.array([head.to_env(each) for each in actions])
             columns[RAW_REWARDS] = columns["rewards"]

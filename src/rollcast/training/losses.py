@@ -80,3 +80,10 @@ def kl_coeff_change(kl: float, target: float) -> float:
     if kl > 2 * target:
         return 1.5
     return 0.5 if kl < target / 2 else 1.0
+
+
+def lr_change(kl: float, desired: float) -> float:
+    """Return the factor on the learning rate after an update (Rudin et al. 2021, algorithm 1)."""
+    if kl > 2 * desired:
+        return 1 / 1.5
+    return 1.5 if kl < desired / 2 else 1.0

@@ -1,7 +1,7 @@
 """The optimiser step that every algorithm takes: eager, compiled, or captured as a CUDA graph."""
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.settings.compiler import require_compiler
 from rollcast.training.collectives import Collectives
-from rollcast.training.compiled_step import CompiledFunction, CudaGraphFunction, Function
+from rollcast.training.compiled_step import CompiledFunction
+from rollcast.training.cuda_graphs import CudaGraphFunction
 from rollcast.training.optimizer import GRADIENT_NORM, FlatAdam
+from rollcast.training.python_values import Function
 from rollcast.training.trainer import Batch
 
 TOTAL_LOSS = "total_loss"
@@ -38,13 +40,20 @@ class OptimizerStep:
     ) -> None:
         self._loss, self._apply = loss, apply
         self._optimizer, self._collectives = optimizer, collectives
-        self.compiles_loss = accelerate and is_regular and (is_small or optimizer.weights.is_cuda)
-        self._is_split = collectives.size > 1 or (accelerate and not self.compiles_loss)
+        self._can_compile_loss = is_regular and (is_small or optimizer.weights.is_cuda)
         self._names: list[str] = []  # of the metrics that a call returns
+        self._is_accelerated: bool | None = None
+        self.accelerate(accelerate)
+
+    def accelerate(self, is_wanted: bool) -> None:
+        if is_wanted == self._is_accelerated:
+            return
+        self._is_accelerated, self.compiles_loss = is_wanted, is_wanted and self._can_compile_loss
+        self._is_split = self._collectives.size > 1 or (is_wanted and not self.compiles_loss)
         self._whole: Function = self._whole_step
         self._first_half: Function = self._gradient_and_metrics
         self._second_half: Function = self._apply_gradient
-        if accelerate:
+        if is_wanted:
             self._second_half = self._accelerated(self._second_half, rows_vary=False)
         if self.compiles_loss:
             self._whole = self._accelerated(self._whole)
@@ -55,8 +64,18 @@ class OptimizerStep:
 
         Learners average by `weight`, their number of rows, to equal one step on the joined batch.
         """
+        return self._step(self._parts(batch), weight)
+
+    def epoch(self, batch: Batch, sizes: list[int]) -> list[Tensor]:
+        """Take a step on each slice of a batch that holds only tensors, with these many rows."""
+        slices = zip(*(part.split(sizes) for part in self._parts(batch)), strict=True)
+        return list(map(self._step, slices, sizes))
+
+    def _parts(self, batch: Batch) -> list[Any]:
         self._layout = {k: list(v) if isinstance(v, dict) else None for k, v in batch.items()}
-        parts = [p for v in batch.values() for p in (v.values() if isinstance(v, dict) else [v])]
+        return [p for v in batch.values() for p in (v.values() if isinstance(v, dict) else [v])]
+
+    def _step(self, parts: Sequence[Any], weight: float | Tensor) -> Tensor:
         if not self._is_split:
             return self._whole(*parts)
         joint = self._first_half(*parts)

@@ -27,9 +27,9 @@ class Rollout:
     """The observations as the network saw them, each part [time, env, ...]."""
     columns: dict[str, Array]
     """Each is [time, env, ...]: `actions` (before `to_env`), `rewards`, `terminateds`,
-    `truncateds`, `valid` (false where an env only reset or waited) and `tail`. With several
-    agents, a column is an (env, agent) pair, and `action_logp` is set where weights before the last
-    update chose the action."""
+    `truncateds`, `valid` (false where an env only reset or waited) and `tail`. `action_logp` is
+    set where weights before the last update chose the action. With several agents, a column is an
+    (env, agent) pair."""
     tail_obs: Features
     """The observations after an episode's or the rollout's last step, which no next row holds. The
     `tail` column has each row's index into these, or -1."""

@@ -13,6 +13,7 @@ from rollcast import seeding
 from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.nn.actor_critic import ActorCritic
+from rollcast.nn.weights import Weights, read_weights
 from rollcast.policy.actor import Actor, ActorWeights
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spec import PolicySpec
@@ -83,10 +84,12 @@ class SampleRequest:
     keeps_raw: bool
 
     def is_same_as(self, other: "SampleRequest") -> bool:
-        return _equal(dataclasses.asdict(self), dataclasses.asdict(other))
+        return _equal(self, other)
 
 
 def _equal(one: Any, other: Any) -> bool:
+    if dataclasses.is_dataclass(one):
+        return _equal(vars(one), vars(other))
     if isinstance(one, dict):
         return all(_equal(value, other[key]) for key, value in one.items())
     if isinstance(one, list | tuple):
@@ -118,6 +121,8 @@ class Sampling:
         self.keeps_raw = keeps_raw
         """Whether rollouts also hold the observations before normalising, and the env's actions."""
         self.return_stats = dict.fromkeys(actors, RunningMeanStd.empty())
+        self.held_weights: dict[str, Weights] = {}
+        """With `sample_while_learning`, the next batch's: those from before the last update."""
 
     @property
     def trained(self) -> list[str]:
@@ -141,14 +146,21 @@ class Sampling:
     def weights(self) -> dict[str, ActorWeights]:
         return {name: actor.weights() for name, actor in self.actors.items()}
 
+    def hold_weights(self) -> None:
+        self.held_weights = {name: read_weights(self.actors[name].network) for name in self.trained}
+
     def request(self, seed: int, iteration: int, is_warm_up: bool) -> SampleRequest:
         settings = self.settings
         warm_up_steps = math.ceil(settings.normalizer_warmup_steps / settings.num_envs)
+        held = {
+            name: ActorWeights(network, self.actors[name].observation_stats)
+            for name, network in self.held_weights.items()
+        }
         return SampleRequest(
             steps=warm_up_steps if is_warm_up else settings.steps_per_env,
             seed=seed,
             iteration=iteration,
-            weights=self.weights(),
+            weights=self.weights() | held,
             is_warm_up=is_warm_up,
             at_random=is_warm_up or self.at_random,
             curriculum_level=self.curriculum_level,
@@ -174,10 +186,13 @@ class Sampling:
         return self.recent.metrics() if self.recent else {}
 
     def state(self) -> dict[str, Any]:
-        return {"recent_episodes": self.recent.state()} if self.recent else {}
+        held = {"held_weights": self.held_weights} if self.held_weights else {}
+        return ({"recent_episodes": self.recent.state()} if self.recent else {}) | held
 
     def restore(self, state: dict[str, Any], keeps_counts: bool = False) -> None:
         """`keeps_counts` is for PBT, where the state is another trial's."""
+        held = state.get("held_weights", {}) if self.settings.sample_while_learning else {}
+        self.held_weights = {name: held[name] for name in self.trained if name in held}
         if self.recent:
             own = {"lifetime_count": self.recent.lifetime_count} if keeps_counts else {}
             self.recent.restore(state["recent_episodes"] | own)

@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import itertools
+import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,6 +83,7 @@ class MultiAgentCollector:
         keeps_raw: bool = False,
         whole_episodes: bool = False,
         explores: bool = True,
+        deadline: float = math.inf,
     ) -> tuple[dict[str, Rollout], MultiAgentStats]:
         """Take `steps` in each env. With `whole_episodes`, each goes on to its episode's end."""
         count = self.envs.num_envs
@@ -104,7 +107,7 @@ class MultiAgentCollector:
             self._observe(leaving)
             env_steps += len(active)
             progress = acted.total() if self.settings.count_steps_by == "agent_steps" else env_steps
-            if progress >= steps * count:
+            if progress >= steps * count or time.monotonic() > deadline:
                 active = [env for env in active if whole_episodes and not transitions[env].result]
                 if not active:
                     break

@@ -73,7 +73,9 @@ class PolicyBatch:
         self, settings: SamplingSettings, state_stats: RunningMeanStd | None
     ) -> tuple[Rollout, PolicyStats] | None:
         """Return the batch with its rewards shaped and its observations normalised."""
-        if not (finished := self._trajectories.finish(self._log_probs)):
+        if not (
+            finished := self._trajectories.finish(self._log_probs, settings.sample_while_learning)
+        ):
             return None
         (raw, pairs), normalizes = finished, settings.normalize_observations
         columns, valid = raw.columns, raw.columns["valid"]

@@ -53,13 +53,14 @@ class Trajectories:
         self._parts.append(_Part(pairs, np.full(len(pairs), events), earned, inputs, actions))
 
     def finish(
-        self, log_probs_of: Callable[[Features, Array], Array]
+        self, log_probs_of: Callable[[Features, Array], Array], is_lagged: bool = False
     ) -> tuple[Rollout, Array] | None:
         """Return the finished transitions, if there are any, and the pair of each column.
 
         An agent that is still waiting for the outcome of its last action has that action kept
         for the next batch. The weights will have changed by then, so its log-probability is
-        stored now, as `action_logp`. For all other rows that column is NaN.
+        stored now, as `action_logp`. For all other rows that column is NaN, unless `is_lagged` says
+        that the learner has newer weights already.
         """
         parts, self._parts = self._parts, []
         if not (acted := [part for part in parts if part.actions is not None]):
@@ -71,6 +72,9 @@ class Trajectories:
         log_probs = np.full(len(actions), np.nan, np.float32)
         if (kept := parts[0].log_probs) is not None:
             log_probs[: len(kept)] = kept
+        if is_lagged:
+            own = log_probs_of(index_features(inputs, events == Event.ACTED), actions)
+            log_probs = np.where(np.isnan(log_probs), own, log_probs)
 
         order = np.argsort(pairs, kind="stable")
         is_action = events[order] == Event.ACTED
