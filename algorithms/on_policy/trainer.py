@@ -213,7 +213,8 @@ class OnPolicyTrainer(Trainer):
         return columns
 
     def _epoch(self, batch: Batch, rows: Minibatcher, order: Array, sizes: Array) -> list[Tensor]:
-        self.network.train()  # for a custom encoder's dropout or batch norm
+        if not self.network.training:  # for a custom encoder's dropout or batch norm
+            self.network.train()
         my_sizes, index = sizes[self._collectives.rank].tolist(), self._to_device(order)
         shuffled = {name: each.index_select(0, index) for name, each in batch.items()}
         if self.step.compiles_loss:
