@@ -2,14 +2,12 @@
 
 import turns
 import workloads
-from training import own_settings
 
 
 def report(seconds):
     print("| Env steps/s | Rollcast | RLlib | Ratio |\n|---|---|---|---|")
     for name in ("cartpole", "halfcheetah"):
         workload = workloads.WORKLOADS[name]
-        threads, changes = own_settings(workload)
-        own = {"": (threads, workloads.rollcast, workload, changes)}
+        own = {"": (None, workloads.rollcast, workload)}
         rates, peer, _ = turns.at_best_thread_count(workloads.rllib, [workload], own, seconds)
         print(f"| {workload.env} | {rates['']:,.0f} | {peer:,.0f} | {rates[''] / peer:.1f}× |")

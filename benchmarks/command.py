@@ -1,4 +1,4 @@
-"""`rollcast train`, with Tune, logging and checkpoints, beside `algo.train()` in a loop."""
+"""`rollcast train`, with logging and checkpoints, beside `algo.train()` in a loop."""
 
 import contextlib
 import json
@@ -13,19 +13,19 @@ import psutil
 
 import turns
 import workloads
-from training import own_settings
 
 TURN_S = 2
 
 
-def command(workload, changes):
-    """It and its Ray are suspended between turns, to leave the cores to the other."""
+def command(workload):
+    """It and its trial's process are suspended between turns, to leave the cores to the other."""
     from rollcast.settings import yaml_io
 
     folder = tempfile.TemporaryDirectory()
-    config = workloads.rollcast_config(workload).update_from_dict(changes).settings().as_dict()
+    config = workloads.rollcast_config(workload).settings().as_dict()
     file, history = Path(folder.name, "e.yaml"), Path(folder.name, "run/trials/00000/metrics.jsonl")
-    file.write_text(yaml_io.dumps({"env": config.pop("env"), "stop": {}, "config": config}))
+    stop = {"env_steps": 10**12}
+    file.write_text(yaml_io.dumps({"env": config.pop("env"), "stop": stop, "config": config}))
     arguments = [sys.executable, "-m", "rollcast", "train", file, "--out", history.parents[2]]
     process = psutil.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
@@ -69,8 +69,7 @@ def last_steps(history):
 def report(seconds):
     print("| Env steps/s | `algo.train()` | `rollcast train` | Kept |\n|---|---|---|---|")
     for workload in workloads.WORKLOADS.values():
-        threads, changes = own_settings(workload)
         builds = (workloads.rollcast, command)
-        contenders = {build: (threads, build, workload, changes) for build in builds}
+        contenders = {build: (None, build, workload) for build in builds}
         alone, whole = turns.rates(contenders, TURN_S, rounds=7).values()
         print(f"| {workload.env} | {alone:,.0f} | {whole:,.0f} | {whole / alone:.0%} |", flush=True)

@@ -25,6 +25,6 @@ def rllib():
 
 
 def report(seconds):
-    rates, peer, _ = turns.at_best_thread_count(rllib, [], {"": (1, rollcast)}, seconds)
+    rates, peer, _ = turns.at_best_thread_count(rllib, [], {"": (None, rollcast)}, seconds)
     print("| Env steps/s | Rollcast | RLlib | Ratio |\n|---|---|---|---|")
     print(f"| MultiAgentCartPole | {rates['']:,.0f} | {peer:,.0f} | {rates[''] / peer:.1f}× |")

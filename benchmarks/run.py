@@ -6,7 +6,7 @@ import importlib
 BENCHMARKS = (
     *("training", "runners", "acting", "serving", "memory", "sweep", "long_sweep"),
     *("against_rllib", "command", "variants", "curiosity", "transformer", "reading", "step"),
-    "multi_agent",
+    *("multi_agent", "start_up", "overlap", "many_runners"),
 )
 
 if __name__ == "__main__":

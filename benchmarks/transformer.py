@@ -1,5 +1,5 @@
 """The Decision Transformer beside d3rlpy's: 11 observations, 3 actions, context 20, 3 layers of
-width 128, dropout 0.1, 64 segments an update. Each library is at its better thread count."""
+width 128, dropout 0.1, 64 segments an update. d3rlpy is at its better thread count."""
 
 import os
 import tempfile
@@ -17,9 +17,7 @@ REWARDS = _rng.normal(size=len(OBSERVATIONS)).astype(np.float32)
 ENDS = np.arange(len(OBSERVATIONS)) % HORIZON == HORIZON - 1
 
 
-def _rollcast(folder):
-    import torch
-
+def _rollcast(folder, bf16=False):
     from rollcast.algorithms import DTConfig
 
     os.environ["ROLLCAST_CACHE"] = folder
@@ -31,7 +29,7 @@ def _rollcast(folder):
         .training(model={"max_seq_len": CONTEXT}, num_layers=3, embed_dim=128, horizon=HORIZON)
         .training(train_batch_size=CONTEXT * SEGMENTS, grad_clip=0.25)
         .evaluation(target_return=100)
-        .learners(num_cpus_per_learner=torch.get_num_threads())
+        .learners(bf16=bf16)
         .debugging(seed=0)
         .build_algo()
     )
@@ -54,9 +52,9 @@ def _d3rlpy():
     return model, dataset
 
 
-def rollcast_updates():
+def rollcast_updates(bf16=False):
     with tempfile.TemporaryDirectory() as folder:
-        algorithm = _rollcast(folder)
+        algorithm = _rollcast(folder, bf16)
     return lambda: algorithm.train()["learners"]["default_policy"]["num_updates"]
 
 
@@ -89,14 +87,10 @@ def d3rlpy_actions():
 
 
 def report(seconds):
-    counts = sorted({1, os.cpu_count()})
     print("| Per second | Rollcast | d3rlpy | Ratio |\n|---|---|---|---|")
-    for name, builds in {
-        "Updates": (rollcast_updates, d3rlpy_updates),
-        "Actions": (rollcast_actions, d3rlpy_actions),
-    }.items():
-        contenders = {(build, n): (n, build) for build in builds for n in counts}
-        rates = turns.rates(contenders, seconds)
-        best = [max((rates[build, n], n) for n in counts) for build in builds]
-        cells = " | ".join(f"{rate:,.1f} (threads: {threads})" for rate, threads in best)
-        print(f"| {name} | {cells} | {best[0][0] / best[1][0]:.1f}× |")
+    updates = {"Updates": (None, rollcast_updates), "With `bf16`": (None, rollcast_updates, True)}
+    actions = {"Actions": (None, rollcast_actions)}
+    for own, build in ((updates, d3rlpy_updates), (actions, d3rlpy_actions)):
+        rates, peer, _ = turns.at_best_thread_count(build, [], own, seconds)
+        for name, rate in rates.items():
+            print(f"| {name} | {rate:,.1f} | {peer:,.1f} | {rate / peer:.1f}× |", flush=True)

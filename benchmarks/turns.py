@@ -13,7 +13,8 @@ def _serve(pipe, threads, build, arguments):
     os.dup2(2, 1)  # stdout is for the results
     import torch
 
-    torch.set_num_threads(threads)
+    if threads:
+        torch.set_num_threads(threads)
     work = build(*arguments)
     work()  # warm-up
     pipe.send("ready")
@@ -44,7 +45,10 @@ def _contender(threads, build, *arguments):
 
 
 def rates(contenders, seconds, rounds=ROUNDS):
-    """`contenders` maps a name to (threads, build, *arguments). Returns each one's median rate."""
+    """`contenders` maps a name to (threads, build, *arguments). Returns each one's median rate.
+
+    With None for the threads, the library chooses.
+    """
     samples = {name: [] for name in contenders}
     with contextlib.ExitStack() as stack:
         pipes = {name: stack.enter_context(_contender(*how)) for name, how in contenders.items()}

@@ -68,7 +68,7 @@ def report(seconds):
         print(f"| {who} | {rate:,.0f} | {rate / baseline:.2f}× |", flush=True)
     print("\n| Peak memory on Pong | Training process, MB | All processes, MB |\n|---|---|---|")
     for name, *how in (
-        ("Rollcast", workloads.rollcast, PONG, {"num_cpus_per_learner": os.cpu_count()}),
+        ("Rollcast", workloads.rollcast, PONG),
         ("RLlib", workloads.rllib, PONG),
     ):
         print("| {} | {:,.0f} | {:,.0f} |".format(name, *peak_megabytes(*how)), flush=True)

@@ -48,8 +48,19 @@ def rollcast_config(workload):
     )
 
 
+def warmed_up(config):
+    """Build Rollcast's PPO, and train until `compile: auto` has turned on, if that is soon."""
+    algorithm, settings = config.build_algo(), config.settings()
+    algorithm.train()
+    is_soon = not settings.is_atari and settings.updates_to_repay_compiling < 10_000
+    while settings.compile == "auto" and is_soon:
+        is_soon = algorithm.progress.updates < settings.updates_to_repay_compiling
+        algorithm.train()
+    return algorithm
+
+
 def iterations(config):
-    algorithm = config.build_algo()
+    algorithm = warmed_up(config) if hasattr(config, "settings") else config.build_algo()
     return lambda: algorithm.train()["env_runners"]["num_env_steps_sampled"]
 
 
@@ -78,6 +89,17 @@ def sb3_settings(workload):
 
 def sb3(workload):
     return sb3_iterations(sb3_model(workload), workload)
+
+
+def sbx(workload):
+    import flax.linen
+    from sbx import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    envs = make_vec_env(workload.env, workload.num_envs, seed=0)
+    network = {"net_arch": [64, 64], "activation_fn": flax.linen.tanh}
+    model = PPO("MlpPolicy", envs, policy_kwargs=network, **sb3_settings(workload))
+    return sb3_iterations(model, workload)
 
 
 def sb3_iterations(model, workload):

@@ -292,3 +292,16 @@ class Stuck(Counter):
             while not Path(self.release).exists():
                 time.sleep(0.01)
         return super().step(action)
+
+
+class Sleepy(Counter):
+    """Each step takes `seconds`, in every runner or in `only_worker`."""
+
+    def __init__(self, config):
+        super().__init__(length=7)
+        is_slow = config.get("only_worker", config.worker_index) == config.worker_index
+        self.seconds = config["seconds"] * is_slow
+
+    def step(self, action):
+        time.sleep(self.seconds)
+        return super().step(action)

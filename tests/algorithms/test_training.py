@@ -151,3 +151,17 @@ assert not torch.are_deterministic_algorithms_enabled()
 """
     python(code, cwd=tmp_path, env={"HOME": str(tmp_path)})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("desired_kl", "change"), [(10, 1.5), (1e-12, 1 / 1.5)])
+def test_the_learning_rate_adapts_to_the_kl_and_resumes(build, tmp_path, desired_kl, change):
+    def rate(algorithm):
+        return algorithm.train()["learners"]["default_policy"]["default_optimizer_learning_rate"]
+
+    algorithm = build(lr=1e-3, desired_kl=desired_kl)
+    assert [rate(algorithm), rate(algorithm)] == pytest.approx([1e-3, 1e-3 * change])
+    resumed, plain = build(algorithm.save_to_path(tmp_path)), build(tmp_path, desired_kl=None)
+    assert rate(resumed) == rate(algorithm) == pytest.approx(1e-3 * change**2)
+    assert rate(plain) == 1e-3
+    assert same_weights(weights_of(resumed), weights_of(algorithm))
+    assert not same_weights(weights_of(plain), weights_of(algorithm))

@@ -139,7 +139,7 @@ def test_kill_9_in_the_middle_of_a_save(unbroken, tmp_path):
     checkpoints, changes = run / "trials/00000/checkpoints", ["checkpoint.interval=1"]
     with running(*COMMAND, "train", pendulum(tmp_path, 10**6), *changes, "--out", run) as driver:
         wait_until(lambda: len(history(run)) > 3)
-        (trial,) = actors("Trainable", driver)
+        (trial,) = driver.children()
 
         def is_caught_saving():
             trial.resume()

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -241,9 +242,14 @@ def test_a_native_envs_reset_steps_stay_out():
 
 
 @pytest.mark.parametrize("space", [spaces.Discrete(2), spaces.Box(-1, 1, (1,))])
-def test_the_traced_step_equals_the_plain_one_on_uneven_minibatches(monkeypatch, space):
-    monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)  # the slow tests compile it
-    monkeypatch.setattr("rollcast.training.compiled_step._kernels", {})
+def test_the_traced_step_equals_the_plain_one_on_uneven_minibatches(monkeypatch, tmp_path, space):
+    def keep_graph(graph, inputs, options, file):  # the slow tests compile it
+        file.touch()
+        runner = SimpleNamespace(run=lambda tensors: [graph(*tensors)])
+        monkeypatch.setattr(torch._C._aoti, "AOTIModelContainerRunnerCpu", lambda *_: runner)
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("rollcast.training.tracing.build", keep_graph)
     monkeypatch.setattr("rollcast.training.optimizer_step.require_compiler", lambda: None)
     results = []
     for accelerate in (False, True):

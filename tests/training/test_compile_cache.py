@@ -1,42 +1,83 @@
-"""One compile cache, shared by different kinds of CPU."""
+"""Compiled steps are found on disk by what they compute."""
 
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-from helpers import needs_compiler
-from rollcast.training import compiled_step
+from helpers import needs_compiler, python
+from rollcast.settings import compiler
+from rollcast.training.compiled_step import CompiledFunction
+from rollcast.training.rehearsal import Rehearsal
 
 pytestmark = needs_compiler
-SUM_OF_SQUARES = """
-import torch
+ADD_SQUARES = """
+import sys, torch
 from rollcast.training.compiled_step import CompiledFunction
-print(CompiledFunction(lambda x: (x * x).sum(), rows_vary=True)(torch.arange(100.0)).item())
+total = torch.zeros(())
+add = CompiledFunction(lambda x: total.add_((x * x).sum()).clone(), rows_vary=True)
+print([add(torch.ones(n)).item() for n in (100, 2, 50_000)], "torch._inductor" in sys.modules)
 """
 
 
-def test_each_kind_of_cpu_has_its_own_folder_inside_the_chosen_one(tmp_path, monkeypatch):
-    def folder():
-        compiled_step.use_cache_of_this_cpu()
-        return Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
-
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    first = folder()
-    assert folder() == first
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "OTHER")
-    second = folder()
-    monkeypatch.setenv("CXX", "true")  # a compiler that finds no features
-    folders = {first, second, folder()}
-    assert [each.parent for each in folders] == [tmp_path] * 3
+def fingerprint(function):
+    rehearsal = Rehearsal()
+    rehearsal.run(function, [torch.ones(3), torch.ones(3)])
+    return rehearsal.fingerprint.hexdigest()
 
 
-@pytest.mark.slow
-def test_code_for_other_vector_instructions_is_not_taken_from_the_cache(tmp_path):
-    for changes in ({}, {"ATEN_CPU_CAPABILITY": "default"}):
-        environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path), **changes}
-        printed = subprocess.check_output([sys.executable, "-c", SUM_OF_SQUARES], env=environment)
-        assert float(printed) == 99 * 100 * 199 / 6
+def test_a_fingerprint_tells_computations_apart_but_not_weights():
+    def scaled_by(weight):
+        return lambda x, y: (x - y) * weight
+
+    weights = torch.arange(6.0)
+    assert fingerprint(scaled_by(torch.ones(3))) == fingerprint(scaled_by(torch.zeros(3)))
+    functions = [
+        *map(scaled_by, [2, 3, torch.ones(3), torch.ones(1), weights[:3], weights[3:]]),
+        lambda x, y: (y - x) * 2,
+        lambda x, y: (x + y) * 2,
+        lambda x, y: x * torch.tensor([1.0, 2, 3]),
+        lambda x, y: x * torch.tensor([1.0, 2, 4]),
+        lambda x, y: [x + y, x - y][0],
+        lambda x, y: [x + y, x - y][1],
+    ]
+    assert len(set(map(fingerprint, functions))) == len(functions)
+
+
+def test_a_rehearsal_leaves_no_trace():
+    total, state = torch.zeros(3), torch.get_rng_state()
+    fingerprint(lambda x, _: total.add_(x + torch.rand(3)))
+    assert not total.any()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_second_process_loads_the_library_without_the_compiler(tmp_path):
+    variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    assert python(ADD_SQUARES, env=variables, forked=True) == "[100.0, 102.0, 50102.0] True\n"
+    assert python(ADD_SQUARES, env=variables) == "[100.0, 102.0, 50102.0] False\n"
+    assert len(list(tmp_path.rglob("*.so"))) == 1
+
+
+def test_each_kind_of_cpu_and_thread_count_has_its_own_library(monkeypatch):
+    def library():
+        with pytest.raises(FileNotFoundError) as missing:
+            CompiledFunction(torch.sum, rows_vary=True)(torch.ones(5))
+        return missing.value.filename
+
+    monkeypatch.setattr(CompiledFunction, "_build", lambda _, __, file: file.stat())
+    libraries = {library(), library()}
+    for change in (
+        lambda: monkeypatch.setattr(torch, "get_num_threads", lambda: 7),
+        lambda: monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "OTHER"),
+        lambda: monkeypatch.setenv("CXX", "true"),  # a compiler that finds no features
+    ):
+        change()
+        libraries.add(library())
+    assert len(libraries) == 4
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    monkeypatch.setenv("ROLLCAST_CACHE", str(tmp_path / "file"))
+    assert "`ROLLCAST_CACHE` moves" in compiler.missing_requirement()

@@ -5,12 +5,13 @@ import runpy
 import numpy as np
 import pytest
 import torch
-from torch._dynamo.utils import counters
 
 from helpers import ENVS, LSTM, PIXELS, ROOT, needs_compiler, same_weights, weights_of
 from loops import learning, rng
 from rollcast import InputError
 from rollcast.algorithms.ppo.objective import PPOObjective
+from rollcast.algorithms.ppo.settings import PPOSettings
+from rollcast.settings.compiler import compile_cache
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 EVERYTHING = {
@@ -26,6 +27,10 @@ CASES = {
     "pixels": {"env": f"{ENVS}:Camera", **PIXELS},
 }
 SLOW = ("everything", "masks", "memory", "pixels")
+
+
+def libraries():
+    return set(compile_cache().glob("*/*.so"))
 
 
 def learned(device="cpu", **changes):
@@ -74,8 +79,8 @@ def test_schedules_new_settings_and_uneven_minibatches_compile_nothing_and_resum
     ramp = {"schedule": "linear", "start": 0.01, "env_steps": 1000}
     unbroken = build(compile=True, lr=ramp, clip_param=ramp)
     unbroken.train()
-    graphs, resumed = counters["stats"]["unique_graphs"], build(unbroken.save_to_path(tmp_path))
-    assert graphs > 0
+    compiled, resumed = libraries(), build(unbroken.save_to_path(tmp_path))
+    assert compiled
     rows = {
         each.train()["env_runners"]["num_env_steps_sampled"] for each in (unbroken, resumed) * 4
     }
@@ -87,7 +92,32 @@ def test_schedules_new_settings_and_uneven_minibatches_compile_nothing_and_resum
     before = weights_of(mutated)
     mutated.train()
     assert same_weights(weights_of(mutated), before)
-    assert counters["stats"]["unique_graphs"] == graphs
+    assert libraries() == compiled
+
+
+@needs_compiler
+def test_auto_compiles_once_the_run_has_grown_long_and_resumes_exactly(
+    build, tmp_path, monkeypatch
+):
+    def compiles(algorithm):
+        algorithm.train()
+        return algorithm._learners[0].trainers["default_policy"].step.compiles_loss
+
+    monkeypatch.setattr(PPOSettings, "updates_to_repay_compiling", 8)  # two iterations
+    unbroken = build()
+    assert not compiles(unbroken)
+    resumed = build(unbroken.save_to_path(tmp_path))
+    assert [compiles(each) for each in (unbroken, resumed) * 2] == [False, False, True, True]
+    assert same_weights(weights_of(resumed), weights_of(unbroken))
+    resumed.restore_from_path(tmp_path)
+    assert not compiles(resumed)
+
+
+@needs_compiler
+def test_a_compiled_step_takes_far_more_rows_than_it_was_traced_on():
+    large = {"steps": 3000, "train_batch_size_per_learner": 12_000, "minibatch_size": 12_000}
+    expected, found = (learned(**large, compile=choice) for choice in (False, True))
+    torch.testing.assert_close(found[1], expected[1], rtol=1e-3, atol=1e-5)
 
 
 @needs_compiler
@@ -153,13 +183,12 @@ def test_auto_is_settled_by_the_runs_length_and_the_machine(study_of, monkeypatc
 
     assert [settled(env_steps=n) for n in (10_000, 10_000_000)] == [False, True]
     assert [settled(time_s=seconds) for seconds in (5, 600)] == [False, True]
-    assert settled() is settled(updates=1e6, iterations=9) is False
-    assert settled(env_steps=1e7, episode_return=3) is False
+    assert settled(updates=1e6, iterations=9) is settled(iterations=9, episode_return=3) is False
+    assert settled() == settled(env_steps=1e7, episode_return=3) == "auto"
     assert settled({"compile": False}, env_steps=1e7) is False
     assert settled({"num_epochs": {"grid_search": [1, 900]}}, env_steps=10_000) is True
     encoders = {"custom_encoder": {"grid_search": [None, "mine.py:Encoder"]}}
     assert settled({"model": encoders}, env_steps=1e7) is False
-    assert build().config.compile is False
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert settled(env_steps=1e7) is False
     with pytest.raises(InputError, match="`no-such-compiler` is not on the PATH"):

@@ -9,7 +9,7 @@ from torch import tensor
 
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.training import losses, rewards
-from rollcast.training.advantages import discounted_sums, generalized_advantages
+from rollcast.training.advantages import discounted_sums, generalized_advantages, vtrace
 from rollcast.training.optimizer import FlatAdam
 
 
@@ -27,6 +27,23 @@ def test_gae_when_the_middle_step_ends_an_episode(terminated, truncated, expecte
     reward, value, next_value = tensor([[1.0, 2, 3], [1, 2, 3], [2, 8, 4]])
     ends = tensor([[0, terminated, 0], [0, truncated, 0]]).bool()
     assert generalized_advantages(reward, value, next_value, *ends, 0.5, 0.5).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("ratios", "truncated", "advantages", "targets"),
+    [
+        # The same steps, with δ = [1, 4, 2]. A ratio above 1 counts as 1, which gives GAE.
+        ([1, 3, 1], 0, [2.125, 4.5, 2], [3.125, 6.5, 5]),
+        # A[1] = 4 + 0.25 × 0.25 × 2, and A[0] = 1 + 0.25 × 0.5 × A[1].
+        ([2, 0.5, 0.25], 0, [1.515625, 4.125, 2], [2.515625, 2 + 4.125 / 2, 3 + 2 / 4]),
+        ([0.5, 0.5, 0.25], 1, [1.5, 4, 2], [1 + 1.5 / 2, 2 + 4 / 2, 3 + 2 / 4]),
+    ],
+)
+def test_vtrace(ratios, truncated, advantages, targets):
+    reward, value, next_value = tensor([[1.0, 2, 3], [1, 2, 3], [2, 8, 4]])
+    ends = tensor([[0, 0, 0], [0, truncated, 0]]).bool()
+    found = vtrace(reward, value, next_value, *ends, 0.5, 0.5, tensor(ratios).log())
+    assert [each.tolist() for each in found] == [pytest.approx(advantages), pytest.approx(targets)]
 
 
 @given(st.integers(1, 70), st.integers(0, 99))

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from helpers import LSTM
+from rollcast.algorithms.base import ray_private
+from rollcast.nn.runtime import using_threads
+
+LARGE = {"model": {"fcnet_hiddens": [400, 400]}}
+
+
+@pytest.fixture
+def three_cores(monkeypatch):
+    monkeypatch.setattr(ray_private, "available_cpus", lambda: 3)
+    with using_threads(4):
+        yield
+
+
+def threads_in_an_update(algorithm):
+    seen, trainer = set(), algorithm._learners[0].trainers["default_policy"]
+    trainer.objective.after_update = lambda _: seen.add(torch.get_num_threads())
+    algorithm.train()
+    return seen.pop()
+
+
+@pytest.mark.parametrize(
+    ("changes", "threads"),
+    [
+        ({}, 1),
+        (LARGE, 3),
+        ({"model": LARGE["model"] | LSTM}, 1),
+        (LARGE | {"num_cpus_per_learner": 1}, 1),
+        ({"num_cpus_per_learner": 1.5}, 2),
+    ],
+)
+def test_only_a_large_network_takes_the_free_cores(build, three_cores, changes, threads):
+    assert threads_in_an_update(build(**changes)) == threads
+
+
+def test_a_resume_keeps_the_threads_unless_they_are_set(build, three_cores, tmp_path, monkeypatch):
+    saved = build(**LARGE).save_to_path(tmp_path)
+    monkeypatch.setattr(ray_private, "available_cpus", lambda: 2)
+    assert threads_in_an_update(build(saved)) == 3
+    assert threads_in_an_update(build(saved, num_cpus_per_learner=1)) == 1
+
+
+def test_mujoco_takes_the_free_cores(build, three_cores):
+    envs = build(env="Hopper-v5").env_runner.collector.envs
+    assert envs._simulations._batch.nthread == 3
