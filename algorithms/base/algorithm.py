@@ -453,9 +453,9 @@ class RollcastAlgorithm(  # type: ignore[misc]
         model.counters = dict(state["counters"])
         self._load_learners(state["trainers"])
         self._learners.load_buffers(state["buffers"])
-        saved_cpus = checkpoint.settings["num_cpus_per_learner"]
-        if self._settings.num_cpus_per_learner == saved_cpus == "auto":
-            self._learners.keep_threads(state["threads"])
+        cpus = self._settings.num_cpus_per_learner
+        if self._settings.use_free_cores and cpus == checkpoint.settings["num_cpus_per_learner"]:
+            self._learners.keep_threads(max(state.get("threads", 1), math.ceil(cpus)))
         self.progress = progress = Progress(**checkpoint.progress)
         # An earlier release hashed the same settings in another way.
         saved = self._settings.model_copy(update=checkpoint.settings)

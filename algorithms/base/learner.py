@@ -63,7 +63,7 @@ class RollcastLearner(TorchLearner):
         rng = seeding.generator(settings.run_seed, seeding.Stream.LEARNER_GLOBALS, collectives.rank)
         self._globals = seeding.GlobalGenerators(rng)
         self._build_trainers(device)
-        self.threads = math.ceil(settings.learner_cpus)
+        self.threads = math.ceil(settings.num_cpus_per_learner)
         networks = (trainer.network for trainer in self.trainers.values())
         if device == runtime.CPU and any(map(runtime.gains_from_threads, networks)):
             self.threads = max(self.threads, free_cores(settings))
@@ -189,7 +189,7 @@ class Learners(WorkerGroup[RollcastLearner]):
         return 1 if self.remote else self[0].threads
 
     def keep_threads(self, saved: int) -> None:
-        """Go on with the threads that `auto` once chose, as other ones would round differently."""
+        """Go on with the threads that were once chosen, as other ones would round differently."""
         if not self.remote:
             self[0].threads = saved
 

@@ -37,7 +37,7 @@ class Placement:
             return cls(bundles[0], bundles[1:first_learner], bundles[first_learner:])
         acting = settings if isinstance(settings, RunnerSettings) else RunnerSettings()
         runner = {"CPU": acting.num_cpus_per_env_runner, "GPU": acting.num_gpus_per_env_runner}
-        learner = {"CPU": settings.learner_cpus, "GPU": settings.num_gpus_per_learner}
+        learner = {"CPU": settings.num_cpus_per_learner, "GPU": settings.num_gpus_per_learner}
         runners, learners = [runner] * acting.num_env_runners, [learner] * settings.num_learners
 
         # Where sampling and learning take turns, whichever of them runs in the trial's own process
@@ -124,8 +124,9 @@ def free_cores(settings: AlgorithmSettings) -> int:
 
     A Ray actor shares its node with others, so it keeps to the one CPU that it has reserved.
     """
-    is_set = settings.num_cpus_per_learner != "auto" or settings.num_cpus_for_main_process
-    if is_set or (ray.is_initialized() and ray.get_runtime_context().get_actor_id()):
+    is_set = settings.num_cpus_per_learner != 1 or settings.num_cpus_for_main_process
+    is_actor = ray.is_initialized() and ray.get_runtime_context().get_actor_id()
+    if is_set or is_actor or not settings.use_free_cores:
         return 1
     cores = min(ray_private.available_cpus(), torch.get_num_threads())
     busy = sum(r["CPU"] for r in Placement.of(settings).runners) if _overlaps(settings) else 0

@@ -221,7 +221,7 @@ class ForwardDynamicsSettings(
         """Return the settings for the env runners. Their preprocessing applies to a dataset too."""
         names = [*sections.EnvironmentSettings.names(), *sections.ObservationSettings.names()]
         names += [*sections.RunnerSettings.names(), "seed"]
-        names += ["num_cpus_per_learner", "num_cpus_for_main_process"]
+        names += ["num_cpus_per_learner", "num_cpus_for_main_process", "use_free_cores"]
         if not self.reads_data:
             names += ["num_learners", "train_batch_size_per_learner"]
         values = {name: getattr(self, name) for name in names}

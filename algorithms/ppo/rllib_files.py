@@ -137,7 +137,7 @@ class PPOTranslation(Translation):
             group = config.get(key)
             if isinstance(group, dict) and not any(map(group.get, parts or group)):
                 self._drop(config, key)
-        if config.get("num_cpus_per_learner") == 0:
+        if config.get("num_cpus_per_learner") in ("auto", 0):
             del config["num_cpus_per_learner"]
         if config.get("num_env_runners") == 0 and "num_cpus_per_env_runner" in config:
             self._drop(config, "num_cpus_per_env_runner")

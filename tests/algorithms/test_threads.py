@@ -28,7 +28,7 @@ def threads_in_an_update(algorithm):
         ({}, 1),
         (LARGE, 3),
         ({"model": LARGE["model"] | LSTM}, 1),
-        (LARGE | {"num_cpus_per_learner": 1}, 1),
+        (LARGE | {"use_free_cores": False}, 1),
         ({"num_cpus_per_learner": 1.5}, 2),
     ],
 )
@@ -40,7 +40,8 @@ def test_a_resume_keeps_the_threads_unless_they_are_set(build, three_cores, tmp_
     saved = build(**LARGE).save_to_path(tmp_path)
     monkeypatch.setattr(ray_private, "available_cpus", lambda: 2)
     assert threads_in_an_update(build(saved)) == 3
-    assert threads_in_an_update(build(saved, num_cpus_per_learner=1)) == 1
+    assert threads_in_an_update(build(saved, use_free_cores=False)) == 1
+    assert threads_in_an_update(build(saved, num_cpus_per_learner=2)) == 2
 
 
 def test_mujoco_takes_the_free_cores(build, three_cores):

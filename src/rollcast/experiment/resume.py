@@ -29,6 +29,7 @@ _ONLY_AT_THE_START = (
 _RESOURCE_PREFIXES = (
     "num_cpus_",
     "num_gpus_",
+    "use_free_cores",
     "num_env_runners",
     "gym_env_vectorize_mode",
     "python_path",

@@ -126,7 +126,7 @@ class SamplingSettings(
         """How many threads a native vector env may use: the CPUs of the process that it runs in."""
         if self.num_env_runners:
             return math.ceil(self.num_cpus_per_env_runner)
-        local_learner = 1 if self.num_learners else self.learner_cpus
+        local_learner = 1 if self.num_learners else self.num_cpus_per_learner
         return math.ceil(self.num_cpus_for_main_process or local_learner)
 
     @property

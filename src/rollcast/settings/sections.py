@@ -180,9 +180,8 @@ class RunnerSettings(Settings):
 class LearnerSettings(Settings):
     num_learners: Count = 0
     """The number of remote, data-parallel learners. With 0, the trial's process learns."""
-    num_cpus_per_learner: Positive | Literal["auto"] = "auto"
-    """CPUs reserved for each learner. Rounded up, it is also the number of torch threads. `auto`
-    reserves one, and a run that has the machine to itself uses the free cores where they help."""
+    num_cpus_per_learner: Positive = 1.0
+    """CPUs reserved for each learner. Rounded up, it is also the least number of torch threads."""
     num_gpus_per_learner: Fraction = 0.0
     """The share of a GPU on which each learner runs. There, CNNs and RNNs may compute in TF32."""
     deterministic_cuda: bool = False
@@ -191,10 +190,6 @@ class LearnerSettings(Settings):
     """Compile the optimiser step, or on a GPU capture it. `auto`: if the run is long enough."""
     bf16: bool = False
     """Train a CNN or a transformer in bfloat16 mixed precision. Acting stays in float32."""
-
-    @property
-    def learner_cpus(self) -> float:
-        return 1.0 if self.num_cpus_per_learner == "auto" else self.num_cpus_per_learner
 
     @model_validator(mode="after")
     def _gpus_are_usable(self) -> Self:
@@ -216,6 +211,8 @@ class LearnerSettings(Settings):
 class ResourceSettings(Settings):
     num_cpus_for_main_process: NonNegative | None = None
     """CPUs reserved for the trial's own process. By default, what its workers do not cover."""
+    use_free_cores: bool = True
+    """If no CPUs are set and the run has the machine to itself, add threads where they help."""
 
 
 class EvaluationEnv(Settings):
