@@ -33,7 +33,8 @@ for runners in (0, 1):
 ray.shutdown()
 
 workers = ["config.num_env_runners=1", "config.num_learners=2", "--cpus", "3"]
-app(["train", "cartpole", "stop.iterations=2", *workers])
+for more in ([], workers):
+    assert not app(["train", "cartpole", "stop.iterations=2", *more], standalone_mode=False)
 """
 
 

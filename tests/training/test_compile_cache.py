@@ -4,13 +4,19 @@ import os
 
 import pytest
 import torch
+import torch._inductor.config
 
-from helpers import needs_compiler, python
+from helpers import ENVS, needs_compiler, python
+from loops import learning, rng
 from rollcast.settings import compiler
 from rollcast.training.compiled_step import CompiledFunction
 from rollcast.training.rehearsal import Rehearsal
 
 pytestmark = needs_compiler
+OLD_COMPILER = """#!/bin/sh
+case "$*" in *.cpp*) echo error: too old; exit 1; esac
+exec g++ "$@"
+"""
 ADD_SQUARES = """
 import sys, torch
 from rollcast.training.compiled_step import CompiledFunction
@@ -51,7 +57,31 @@ def test_a_rehearsal_leaves_no_trace():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_second_process_loads_the_library_without_the_compiler(tmp_path):
+def test_another_process_loads_the_step_without_torchs_compiler():
+    update = f"""
+import sys
+sys.path.append({str(ENVS.parent)!r})
+from loops import learning, rng
+trainer, rollout = learning(compile=True)
+print(trainer.learn(rollout, 0, rng())["total_loss"], "torch._inductor" in sys.modules)
+"""
+    trainer, rollout = learning(compile=True)
+    loss = trainer.learn(rollout, 0, rng())["total_loss"]
+    assert python(update) == f"{loss} False\n"
+
+
+def test_a_compiler_that_fails_leaves_the_plain_step(monkeypatch, tmp_path, caplog):
+    compiler_file = tmp_path / "g++"
+    compiler_file.write_text(OLD_COMPILER)
+    compiler_file.chmod(0o755)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with torch._inductor.config.patch({"cpp.cxx": (str(compiler_file),)}):
+        assert CompiledFunction(torch.sum, rows_vary=True)(torch.ones(5)) == 5
+    assert "plain step, which is slower. error: too old" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_library_is_built_once_in_the_chosen_folder_and_takes_any_length(tmp_path):
     variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     assert python(ADD_SQUARES, env=variables, forked=True) == "[100.0, 102.0, 50102.0] True\n"
     assert python(ADD_SQUARES, env=variables) == "[100.0, 102.0, 50102.0] False\n"
@@ -60,11 +90,9 @@ def test_a_second_process_loads_the_library_without_the_compiler(tmp_path):
 
 def test_each_kind_of_cpu_and_thread_count_has_its_own_library(monkeypatch):
     def library():
-        with pytest.raises(FileNotFoundError) as missing:
-            CompiledFunction(torch.sum, rows_vary=True)(torch.ones(5))
-        return missing.value.filename
+        return CompiledFunction(torch.sum, rows_vary=True)(torch.ones(5))
 
-    monkeypatch.setattr(CompiledFunction, "_build", lambda _, __, file: file.stat())
+    monkeypatch.setattr(CompiledFunction, "_open", lambda _, file, __: lambda _: [file])
     libraries = {library(), library()}
     for change in (
         lambda: monkeypatch.setattr(torch, "get_num_threads", lambda: 7),

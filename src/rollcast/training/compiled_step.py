@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollcast.errors import InputError
+from rollcast.errors import InputError, notices
 from rollcast.settings.compiler import compile_cache, native_target
 from rollcast.storage import atomic, locks
 from rollcast.training.python_values import Function
 from rollcast.training.rehearsal import Rehearsal
 
+_Run = Callable[[list[Tensor]], list[Tensor]]
 _FORMAT = 1  # of a library's inputs and outputs
 _REHEARSED_ROWS = (3, 2053)
 _TRACED_ROWS = 256  # the code depends on this, so it is the same whatever comes first
@@ -37,7 +38,7 @@ class CompiledFunction:
 
     def __init__(self, function: Function, rows_vary: bool) -> None:
         self._function, self._rows_vary = function, rows_vary
-        self._run: Callable[[list[Tensor]], list[Tensor]] | None = None
+        self._run: _Run | None = None
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         if self._rows_vary and arguments[0].shape[0] < 2:  # a trace assumes two or more
@@ -46,7 +47,7 @@ class CompiledFunction:
             self._run = self._load(arguments)
         return self._run([*map(Tensor.contiguous, arguments), *self._held])[0]
 
-    def _load(self, arguments: Sequence[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
+    def _load(self, arguments: Sequence[Tensor]) -> _Run:
         rehearsal = Rehearsal()
         with _blaming_the_loss():
             for rows in _REHEARSED_ROWS[: 1 + self._rows_vary]:
@@ -56,6 +57,18 @@ class CompiledFunction:
         versions = (_FORMAT, _OPTIONS, torch.__version__, torch.version.git_version)
         key.update(repr((machine, versions, torch.get_num_threads())).encode())
         library = compile_cache() / key.hexdigest()[:32] / "step.so"
+        try:
+            return self._open(library, arguments)
+        except (RuntimeError, OSError) as error:  # such as a compiler that is too old for torch
+            notices.warning(
+                "The optimiser step cannot be compiled on this machine, so training goes on with "
+                "the plain step, which is slower. %s",
+                next((line for line in str(error).splitlines() if "error:" in line), error),
+            )
+            count = len(arguments)
+            return lambda tensors: [self._function(*tensors[:count])]
+
+    def _open(self, library: Path, arguments: Sequence[Tensor]) -> _Run:
         if not library.exists():
             library.parent.mkdir(parents=True, exist_ok=True)
             with locks.acquire(library.parent, patience_s=math.inf):  # only one trial builds it
