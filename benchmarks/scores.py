@@ -16,14 +16,14 @@ from matplotlib.figure import Figure
 from rollcast import metrics
 from rollcast.storage.runs import RunFolder
 
-# `pendulum` and `hopper` were tuned again after their first seeds were seen, so they have new ones.
+# A preset that was tuned again after its first seeds were seen has new ones.
 SEEDS = {
     "cartpole": range(1, 6),
     "pendulum": range(6, 11),
     "acrobot": range(1, 6),
-    "halfcheetah": range(1, 4),
-    "hopper": range(4, 7),
-    "walker2d": range(1, 4),
+    "halfcheetah": range(11, 16),
+    "hopper": range(11, 16),
+    "walker2d": range(11, 16),
 }
 
 
