@@ -3,16 +3,20 @@ env: HalfCheetah-v5
 run: PPO
 stop: {env_steps: 1_000_000}
 config:
-  num_envs_per_env_runner: 8
+  num_envs_per_env_runner: 16
   train_batch_size_per_learner: 2048
   minibatch_size: 256
   num_epochs: 10
-  lr: {schedule: linear, start: 3e-4}
+  gamma: 0.97
+  lambda: 0.92
+  lr: {schedule: linear, start: 4e-4}
+  desired_kl: {schedule: linear, start: 0.025}
+  entropy_coeff: {schedule: linear, start: 0.008}
   vf_loss_coeff: 0.25
   recompute_advantages: true
   normalize_observations: true
   normalize_rewards: true
   normalizer_warmup_steps: 2048
-  model: {log_std_init: -0.5}
-  evaluation_interval: 25
+  model: {log_std_init: -0.7}
+  evaluation_interval: 50
   evaluation_duration: 5
