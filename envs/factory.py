@@ -8,7 +8,7 @@ from typing import Literal
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from rollcast.envs.batched.vector import BatchedEnvs
+from rollcast.envs.batched_vector import BatchedEnvs
 from rollcast.envs.groups import BuildEnv, EnvGroup, InProcessEnvs
 from rollcast.envs.native import NativeEnvs
 from rollcast.envs.recipe import Env, EnvRecipe

@@ -21,7 +21,7 @@ from rollcast.algorithms.base.episode_hooks import Hooks, SingleAgentHooks, hook
 from rollcast.algorithms.base.placement import free_cores
 from rollcast.algorithms.base.rl_module import acting_modules, modules_in
 from rollcast.algorithms.description import MakeRecipe
-from rollcast.envs.batched.vector import BatchedEnvs
+from rollcast.envs.batched_vector import BatchedEnvs
 from rollcast.envs.factory import make_vector_env
 from rollcast.envs.native import NativeEnvs
 from rollcast.envs.observed import ObservedEnvs
