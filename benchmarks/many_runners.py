@@ -1,6 +1,8 @@
 """`algo.train()` with many remote runners. Their envs sleep, so that few cores stand for many."""
 
+import contextlib
 import statistics
+import sys
 import time
 
 import gymnasium as gym
@@ -77,7 +79,8 @@ def report(_):
     start_embedded(cpus=max(COUNTS))
     try:
         for name, count, settings in rows:
-            share, driver_s, fetching_s = measure(count, **settings)
+            with contextlib.redirect_stdout(sys.stderr):  # Ray warns of so many processes
+                share, driver_s, fetching_s = measure(count, **settings)
             cells = f"{share:.0%} | {driver_s * 1e3:.1f} | {fetching_s * 1e3:.1f}"
             print(f"| {name} | {cells} |", flush=True)
     finally:

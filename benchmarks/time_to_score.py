@@ -104,5 +104,5 @@ def report(presets, seeds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("presets", nargs="*", default=list(ENVS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=(11, 12))
+    parser.add_argument("--seeds", nargs="+", type=int, default=(11,))
     report(**vars(parser.parse_args()))
