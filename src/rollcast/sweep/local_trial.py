@@ -1,5 +1,10 @@
-"""A trial that trains in this process, one report at a time."""
+"""A trial that trains in this process, one report at a time, and the notices that it gives."""
 
+import dataclasses
+import logging.handlers
+
+from rollcast.envs import watchdog
+from rollcast.errors import notices
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.trial import Trial
 
@@ -23,3 +28,17 @@ class LocalTrial:
     def close(self) -> None:
         if self._trial:
             self._trial.close()
+
+
+class NoticeBuffer:
+    """Collects a worker process's notices, so that they reach the driver with the next result."""
+
+    def __init__(self) -> None:
+        self._handler = logging.handlers.BufferingHandler(capacity=1000)
+        notices.handlers, notices.propagate = [self._handler], False
+        watchdog.report_to_stderr()  # a trial that hangs sends no notices
+
+    def moved_into(self, result: TrialResult) -> TrialResult:
+        messages = [record.getMessage() for record in self._handler.buffer]
+        self._handler.flush()
+        return dataclasses.replace(result, notices=messages)

@@ -4,8 +4,6 @@ The run folder is the record. Tune only places and drives trials, and its own fi
 """
 
 import contextlib
-import dataclasses
-import logging.handlers
 import os
 import sys
 import time
@@ -13,13 +11,12 @@ from typing import Any
 
 from ray import tune
 
-from rollcast.envs import watchdog
-from rollcast.errors import InputError, notices
+from rollcast.errors import InputError
 from rollcast.experiment import callers_code, failures
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.trial import Trial
 from rollcast.storage.formats import RUN
-from rollcast.sweep.local_trial import REPORT_INTERVAL_S
+from rollcast.sweep.local_trial import REPORT_INTERVAL_S, NoticeBuffer
 
 _IDLE_S = 0.05
 
@@ -45,9 +42,7 @@ class TrialTrainable(tune.Trainable):
         self._trial: Trial | None = None
         self._paused: Any = None  # the algorithm of a trial that waits for the scheduler
         self._is_idle = False
-        self._notices = logging.handlers.BufferingHandler(capacity=1000)
-        notices.handlers, notices.propagate = [self._notices], False
-        watchdog.report_to_stderr()  # a trial that hangs sends no notices
+        self._notices = NoticeBuffer()
         sys.unraisablehook = _unless_exiting
         # Tune moves a trial into a scratch folder, which would break an env's relative paths.
         with contextlib.suppress(OSError):
@@ -78,9 +73,7 @@ class TrialTrainable(tune.Trainable):
             with contextlib.suppress(Exception):
                 self.cleanup()
             raise failures.TrialFailure.of(error) from None
-        messages = [record.getMessage() for record in self._notices.buffer]
-        self._notices.flush()
-        return {"result": dataclasses.replace(result, notices=messages)}
+        return {"result": self._notices.moved_into(result)}
 
     def _train(self) -> TrialResult:
         # Built here, not in `setup`, where Ray would bury an error in an actor's death.

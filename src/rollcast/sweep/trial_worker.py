@@ -1,11 +1,10 @@
 """The program of a `TrialProcess`. Its standard input is the connection to the parent."""
 
 import contextlib
-import dataclasses
 import faulthandler
 import gc
 import importlib
-import logging.handlers
+import logging
 import os
 import pickle
 import queue
@@ -14,7 +13,6 @@ import threading
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-from rollcast.errors import notices
 from rollcast.experiment.failures import TrialFailure
 
 if TYPE_CHECKING:
@@ -24,24 +22,20 @@ if TYPE_CHECKING:
 
 class TrialWorker:
     def __init__(self) -> None:
+        from rollcast.sweep.local_trial import NoticeBuffer
+
         self._trial: LocalTrial | None = None
-        self._notices = logging.handlers.BufferingHandler(capacity=1000)
-        notices.handlers, notices.propagate = [self._notices], False
+        self._notices = NoticeBuffer()
 
     def step(self, request: "TrialRequest", code: bytes, pauses: bool) -> "TrialResult":
         if self._trial is None:
-            from rollcast.envs import watchdog
             from rollcast.experiment import callers_code
             from rollcast.sweep.local_trial import LocalTrial
 
-            watchdog.report_to_stderr()  # a trial that hangs sends no notices
             os.environ["TUNE_ORIG_WORKING_DIR"] = str(request.working_folder)  # as under Tune
             callers_code.unpack(code)
             self._trial = LocalTrial(request)
-        result = self._trial.step(pauses)
-        messages = [record.getMessage() for record in self._notices.buffer]
-        self._notices.flush()
-        return dataclasses.replace(result, notices=messages)
+        return self._notices.moved_into(self._trial.step(pauses))
 
     def close(self) -> None:
         trial, self._trial = self._trial, None

@@ -43,9 +43,10 @@ def vtrace(
     A[t] lacks its own ρ[t], since the policy's loss has that weight. With π = μ it equals GAE.
     """
     weights = log_ratios.clamp(max=0).exp()
-    deltas = rewards + gamma * next_values * ~terminated - values
-    traces = gamma * lambda_ * ~(terminated | truncated) * weights.roll(-1, 0)
-    advantages = discounted_sums(deltas, traces)
+    lambdas = lambda_ * weights.roll(-1, 0)  # so this is GAE with a λ for each step
+    advantages = generalized_advantages(
+        rewards, values, next_values, terminated, truncated, gamma, lambdas
+    )
     return advantages, values + weights * advantages
 
 
