@@ -146,6 +146,15 @@ def awaited_resources() -> str | None:
     return None
 
 
+def lacks_room() -> bool:
+    """Whether some placement group cannot start until resources are freed or added."""
+    return any(
+        group["state"] == "PENDING"
+        and group["stats"]["scheduling_state"] in ("NO_RESOURCES", "INFEASIBLE")
+        for group in ray.util.placement_group_table().values()
+    )
+
+
 def check_replicas_fit(replicas: int) -> None:
     """A replica of a served policy takes one CPU."""
     supply = ray.cluster_resources().get("CPU", 0)

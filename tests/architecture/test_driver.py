@@ -1,17 +1,20 @@
 """What the one driver promises for every algorithm."""
 
 import random
+import time
 
 import numpy as np
 import pytest
 
-from helpers import ENVS, LSTM, history, rollcast, same_weights, weights_of, write_experiment
+from helpers import ENVS, LSTM, history, same_weights, weights_of, write_experiment
 from loops import learning, rng
+from rollcast import train
 from rollcast.algorithms.ppo.objective import PPOObjective
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.evaluation.episodes import play
 from rollcast.metrics import LEARNER
 from rollcast.policy.actor import Actor
+from rollcast.sweep import launcher
 
 CHANGE = {"lr": 0.01, "reward_scale": 0.5, "train_batch_size_per_learner": 64}
 REMOTE = {"num_env_runners": 2, "num_learners": 2}
@@ -43,13 +46,23 @@ def test_a_change_restarts_no_episode_even_of_an_env_that_cannot_be_saved(build,
     assert "restarted" not in caplog.text
 
 
-def test_a_pbt_member_goes_on_in_its_own_workers_and_episodes(cluster, tmp_path):
+def test_a_pbt_member_goes_on_in_its_own_workers_and_episodes(
+    cluster, tmp_path, monkeypatch, caplog
+):
+    class SecondStartsLate(launcher.TrialTrainable):
+        def setup(self, config):
+            super().setup(config)
+            first = tmp_path / "run/trials/00000/trial.json"
+            while config["request"].trial_id == "00001" and "PAUSED" not in first.read_text():
+                time.sleep(0.1)
+
+    monkeypatch.setattr(launcher, "TrialTrainable", SecondStartsLate)
     own = {"env_config": {"length": 40}, "lr": {"grid_search": [1e-3, 1e-2]}}
     sweep = {"scheduler": "pbt", "interval_steps": 32, "metric": "total_loss", "mode": "min"}
     sweep["mutations"] = {"lr": {"loguniform": [1e-4, 1e-1]}}  # a listed one may mutate back
     file = write_experiment(tmp_path, own, env=f"{ENVS}:Unrepeatable", sweep=sweep)
-    done = rollcast("train", file, "--out", tmp_path / "run", "--address", cluster)
-    assert "restarted" not in done.stderr
+    train(file, out=tmp_path / "run", progress=False)
+    assert "restarted" not in caplog.text
     rates = set()
     for trial in ("00000", "00001"):  # each generation is 16 steps of each env
         rows = history(tmp_path / "run", trial)

@@ -10,7 +10,7 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from rollcast.algorithms.base import ray_private
-from rollcast.algorithms.base.placement import awaited_resources
+from rollcast.algorithms.base.placement import awaited_resources, lacks_room
 from rollcast.errors import notices
 from rollcast.experiment.failures import TrialFailure
 from rollcast.experiment.messages import TrialResult
@@ -121,6 +121,8 @@ class SchedulerAdapter(_NotPickled, FIFOScheduler):
             other.status == "PENDING" and other.temporary_state.ray_actor is None
             for other in tune_controller.get_live_trials()
         )
+        if is_actor_needed and trial_id in controller.held and self._keeps_idle_actors:
+            is_actor_needed = lacks_room()  # or else the other trial's own actor is on its way
         is_all_over = not controller.live and not controller.has_work()
         is_kept = trial_id in controller.held or self._keeps_idle_actors
         if is_actor_needed or is_all_over or controller.is_interrupted or not is_kept:
