@@ -52,7 +52,9 @@ def warmed_up(config):
     """Build Rollcast's PPO, and train until `compile: auto` has turned on, if that is soon."""
     algorithm, settings = config.build_algo(), config.settings()
     algorithm.train()
-    is_soon = not settings.is_atari and settings.updates_to_repay_compiling < 10_000
+    is_soon = settings.updates_to_repay_compiling < 10_000
+    if is_soon and settings.is_atari:  # those updates would take minutes, so only count them
+        algorithm.progress.updates = settings.updates_to_repay_compiling
     while settings.compile == "auto" and is_soon:
         is_soon = algorithm.progress.updates < settings.updates_to_repay_compiling
         algorithm.train()

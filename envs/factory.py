@@ -55,12 +55,13 @@ def make_vector_env(
     worker_index: int,
     prefers_separate: bool = False,
     free_cores: int = 1,
+    prefers_native: bool = False,
 ) -> VectorEnv:
     mode, num_envs = settings.gym_env_vectorize_mode, settings.num_envs_per_env_runner
     threads = max(settings.sampling_threads, free_cores)
     if mode == "auto" and (prefers_separate or settings.samples_whole_episodes):
         mode = "sync"
-    if mode == "auto" and (batched := recipe.batched_form()):
+    if mode == "auto" and not prefers_native and (batched := recipe.batched_form()):
         simulations = batched(recipe.make().unwrapped, num_envs, threads)
         return BatchedEnvs(simulations, num_envs, recipe.time_limit())
     if mode not in ("sync", "async") and not _why_not_native(recipe, spec):

@@ -27,12 +27,14 @@ _STATE_ATTRIBUTES: dict[type, tuple[str, ...]] = {
 class NativeEnvs(VectorEnv):
     """A native vector env resets on the step after an episode ends, and ignores that action."""
 
+    family = "native"  # how every `kind` of it begins
+
     def __init__(
         self, env: gym.vector.VectorEnv[Any, Any, Any], recipe: EnvRecipe, spec: PolicySpec
     ) -> None:
         self.env = env
         self.num_envs = env.num_envs
-        self.kind = f"native {type(env).__name__}"
+        self.kind = f"{self.family} {type(env).__name__}"
         self._read = ObservationReader(spec, f" from `{recipe.name}`")
         self._is_atari = recipe.settings.is_atari
         self._attributes = _STATE_ATTRIBUTES.get(type(env))

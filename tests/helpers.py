@@ -33,6 +33,7 @@ SMALL = {
     "num_epochs": 2,
 }
 PREVIOUS = {"lstm_use_prev_action": True, "lstm_use_prev_reward": True}
+NATIVE = {"gym_env_vectorize_mode": "vector_entry_point"}
 LSTM = {"use_lstm": True, "lstm_cell_size": 16, "max_seq_len": 5, **PREVIOUS}
 GRU = {"use_gru": True, "lstm_cell_size": 16, "max_seq_len": 5, **PREVIOUS}
 PIXELS = {

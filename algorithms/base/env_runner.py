@@ -163,6 +163,7 @@ class ColumnEnvRunner(RollcastEnvRunner):
         self._builds_episodes = bool(callbacks.in_use(self, callbacks.EPISODE_EVENTS))
         self._has_hooks = bool(callbacks.in_use(self, callbacks.RUNNER_EVENTS))
         self._was_asked_for_envs = False  # since then, it has avoided a native vector env
+        self._resumed_native_envs = False
         self._is_stepping = self._rebuilds_afterwards = False
         self._free_cores = free_cores(settings)
         self._num_own_samples = 0
@@ -309,13 +310,14 @@ class ColumnEnvRunner(RollcastEnvRunner):
         changes = saved_env_changes(snapshot)
         if saved.get("env_changes") and not changes:
             notices.warning("The changes of `make_env` held objects, so they were not saved.")
-        is_batched = isinstance(self._started().envs, BatchedEnvs)
-        # Earlier releases had no batched envs, and only separate ones can replay their episodes.
-        needs_separate = is_batched and saved.get("kind") == SeparateEnvs.kind
-        newly_asked = needs_separate or (
+        # Earlier releases had no batched envs, and only the kind that saved episodes can go on.
+        kind = saved.get("kind", "") if isinstance(self._started().envs, BatchedEnvs) else ""
+        needs_native = kind.startswith(NativeEnvs.family)
+        newly_asked = kind == SeparateEnvs.kind or (
             saved.get("was_asked_for_envs") and not self._was_asked_for_envs
         )
-        if changes or self._env_changes or newly_asked:
+        if changes or self._env_changes or newly_asked or needs_native:
+            self._resumed_native_envs |= needs_native
             self._was_asked_for_envs |= bool(newly_asked)
             self._change_config(changes)
             self._rebuild()
@@ -374,9 +376,9 @@ class ColumnEnvRunner(RollcastEnvRunner):
         """Also returns the envs as callbacks get them."""
         settings, spec, hooks = self._settings, self._spec, self._hooks
         assert isinstance(hooks, SingleAgentHooks)
-        separate = self._has_hooks or self._was_asked_for_envs
+        separate, native = self._has_hooks or self._was_asked_for_envs, self._resumed_native_envs
         envs = make_vector_env(
-            recipe, settings, spec, self.worker_index, separate, self._free_cores
+            recipe, settings, spec, self.worker_index, separate, self._free_cores, native
         )
         view: Any = getattr(envs, "env", None)
         if isinstance(envs, SeparateEnvs):

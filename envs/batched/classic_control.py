@@ -1,4 +1,4 @@
-"""Pendulum, Acrobot and MountainCar, with the equations of motion applied to arrays."""
+"""CartPole, Pendulum, Acrobot and MountainCar, with their equations applied to arrays."""
 
 from typing import Any, ClassVar
 
@@ -18,6 +18,28 @@ class _ClassicControl(Simulations):
 
     def copy_from_env(self, index: int) -> None:
         self._rows[index] = self.env.state
+
+
+class CartPole(_ClassicControl):
+    """A pole hinged on a cart (Barto et al. 1983), with the equations of Florian (2007)."""
+
+    size = 4
+
+    def __init__(self, env: Any, count: int, threads: int) -> None:
+        super().__init__(env, count, threads)
+        self._pushes = np.array([-env.force_mag, env.force_mag]) / env.total_mass
+        self._rewards = np.ones(count)
+
+    def step(self, actions: Array) -> tuple[Array, Array, Array]:
+        env, rows, share = self.env, self._rows, self.env.masspole / self.env.total_mass
+        position, speed, angle, spin = rows.T
+        cos, sin = np.cos(angle), np.sin(angle)
+        drive = self._pushes[actions] + share * env.length * spin * spin * sin
+        recoil = share * env.length * cos
+        turning = (env.gravity * sin - cos * drive) / (4 / 3 * env.length - recoil * cos)
+        rows += env.tau * np.array([speed, drive - recoil * turning, spin, turning]).T
+        has_failed = (abs(position) > env.x_threshold) | (abs(angle) > env.theta_threshold_radians)
+        return rows, self._rewards, has_failed
 
 
 class Pendulum(_ClassicControl):

@@ -12,6 +12,7 @@ from rollcast.preprocessing.spaces import Array
 # By the end of Gymnasium's entry point.
 _CLASSES = {
     "classic_control.acrobot:AcrobotEnv": "classic_control:Acrobot",
+    "classic_control.cartpole:CartPoleEnv": "classic_control:CartPole",
     "classic_control.continuous_mountain_car:Continuous_MountainCarEnv": (
         "classic_control:MountainCarContinuous"
     ),

@@ -87,7 +87,7 @@ def test_no_episode_is_built_unless_a_hook_needs_it(build, monkeypatch):
     monkeypatch.setattr(episode_hooks, "SingleAgentEpisode", lambda **_: pytest.fail("built"))
     algorithm = build(callbacks_on_train_result=lambda **_: None, evaluation_interval=1)
     algorithm.train()
-    assert algorithm.env_runner.collector.envs.kind.startswith("native")
+    assert algorithm.env_runner.collector.envs.kind == "batched"
 
 
 def test_rays_rendering_example_gives_videos_that_the_history_leaves_out(build, monkeypatch):

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from helpers import ENVS, GRU, LSTM, PIXELS, history, rollcast, same_weights, weights_of
+from helpers import ENVS, GRU, LSTM, NATIVE, PIXELS, history, rollcast, same_weights, weights_of
 from loops import collector, rng
 from rollcast import InputError
 from rollcast.algorithms.dynamics.builders import build_network
@@ -18,7 +18,12 @@ from sweep_helpers import direct
 CURIOUS = {"weight": 0.5, "buffer_size": 200, "minimum_dataset_size": 50, "window_length": 3}
 CURIOUS |= {"max_epochs": 1, "model": {"fcnet_hiddens": [8], "cell_size": 4}}
 COMBINATIONS = {
-    "native": {"normalize_observations": True, "normalize_rewards": True, "frame_stack": 2},
+    "native": {
+        **NATIVE,
+        "normalize_observations": True,
+        "normalize_rewards": True,
+        "frame_stack": 2,
+    },
     "masks_memory": {"env": f"{ENVS}:Locks", "env_config": {"source": "observation"}, "model": GRU},
     "pixels_memory": {**PIXELS, "env": f"{ENVS}:Camera", "model": PIXELS["model"] | LSTM},
     "graphs": {"env": "rollcast/ExpressionEditing-v0", "model": {"graph_layers": 1}},

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import ENVS, settings
+from helpers import ENVS, NATIVE, settings
 from loops import collector, rng
 from rollcast import InputError, NonFiniteError
 from rollcast.algorithms.dynamics import model
@@ -230,7 +230,7 @@ def test_a_rollout_gives_raw_steps_and_each_episodes_last_observation():
 
 
 def test_a_native_envs_reset_steps_stay_out():
-    source = collector(max_episode_steps=3)
+    source = collector(max_episode_steps=3, **NATIVE)
     network = build_network(DynamicsSettings(), source.actor.spec, 0)
     parts = [transitions(source.collect(n, rng(), keeps_raw=True)[0], network) for n in (3, 5)]
     lane = concat_features([part.by_env[0] for part in parts])

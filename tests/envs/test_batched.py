@@ -10,7 +10,14 @@ from rollcast import seeding
 from rollcast.envs.factory import make_vector_env, probe
 from rollcast.envs.recipe import EnvRecipe
 
-CLASSIC = ["Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
+STATE_BOUNDS = {
+    "CartPole-v1": ([-2.5, -3, -0.22, -3], [2.5, 3, 0.22, 3]),
+    "Pendulum-v1": ([-9, -8], [9, 8]),
+    "Acrobot-v1": ([-np.pi, -np.pi, -12, -28], [np.pi, np.pi, 12, 28]),
+    "MountainCar-v0": ([-1.2, -0.07], [0.6, 0.07]),
+    "MountainCarContinuous-v0": ([-1.2, -0.07], [0.6, 0.07]),
+}
+CLASSIC = list(STATE_BOUNDS)
 NEVER_FALL = ["HalfCheetah-v5", "Swimmer-v5"]
 LOCOMOTION = [*NEVER_FALL, "Hopper-v5", "Walker2d-v5", "Ant-v5", "Humanoid-v5"]
 
@@ -58,13 +65,12 @@ def test_locomotion_equals_gymnasiums_bit_for_bit(vector, env):
 def test_classic_control_equals_gymnasiums_in_any_state(vector, env):
     """One step at a time, since Acrobot is chaotic and would magnify a difference in rounding."""
     simulations, real = vector(env)._simulations, gym.make(env).unwrapped
-    bounds = {"Pendulum-v1": [9, 8], "Acrobot-v1": [np.pi, np.pi, 12, 28]}.get(env)
-    low, high = (np.negative(bounds), bounds) if bounds else ([-1.2, -0.07], [0.6, 0.07])
+    low, high = STATE_BOUNDS[env]
     rng, endings = np.random.default_rng(0), 0
     for actions in random_actions(env, 300):
         states = simulations.state["rows"][:] = rng.uniform(low, high, (3, len(low)))
         for state, action, *found in zip(states, actions, *simulations.step(actions), strict=True):
-            real.state = state
+            real.state, real.steps_beyond_terminated = state, None
             expected = real.step(action)[:3]
             for one, other in zip(found, expected, strict=True):
                 np.testing.assert_allclose(one, other, rtol=1e-6, atol=1e-6)
@@ -116,8 +122,9 @@ def test_an_env_that_a_setting_changes_is_gymnasiums_own(vector, changes):
     assert vector("Pendulum-v1", **changes).kind == "separate"
 
 
-def test_a_checkpoint_of_separate_envs_resumes_on_them(build, tmp_path, caplog):
-    unbroken = build(env="Pendulum-v1", gym_env_vectorize_mode="sync")
+@pytest.mark.parametrize("mode", ["sync", "vector_entry_point"])
+def test_a_checkpoint_of_gymnasiums_envs_resumes_on_them(build, tmp_path, caplog, mode):
+    unbroken = build(env="CartPole-v1", gym_env_vectorize_mode=mode)
     unbroken.train()
     resumed = build(unbroken.save_to_path(tmp_path / "first"), gym_env_vectorize_mode="auto")
     resumed.train()

@@ -106,7 +106,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 def test_the_native_form_is_used_only_where_it_is_the_same_env(vector):
-    assert vector().kind == "native CartPoleVectorEnv"
+    assert vector(env_config={"sutton_barto_reward": True}).kind == "native CartPoleVectorEnv"
     assert vector(frame_skip=2).kind == vector(env="Taxi-v3").kind == "separate"
     with pytest.raises(InputError, match="no native vector env"):
         vector(env="Pendulum-v1", gym_env_vectorize_mode=gym.VectorizeMode.VECTOR_ENTRY_POINT)

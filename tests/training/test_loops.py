@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tiny_envs
-from helpers import network_for, settings
+from helpers import NATIVE, network_for, settings
 from loops import Recording, collector, learning, rng
 from rollcast import InputError, NonFiniteError
 from rollcast.algorithms.on_policy.objective import Objective
@@ -37,12 +37,12 @@ def test_columns_and_episodes_across_two_rollouts():
 
 def test_a_native_envs_reset_rows_count_nowhere():
     changes = {"max_episode_steps": 3, "normalize_observations": True, "normalize_rewards": True}
-    _, report = collector(**changes).collect(8, rng())
+    _, report = collector(**changes, **NATIVE).collect(8, rng())
     (own,) = report.policies.values()
     assert report.env_steps == own.observations.count == own.returns.count == 4 * 6
     assert {outcome[:2] for _, outcome in report.episodes} == {(3.0, 3)}
 
-    updater, rollout = learning(Recording, steps=8, max_episode_steps=3, num_epochs=1)
+    updater, rollout = learning(Recording, steps=8, max_episode_steps=3, num_epochs=1, **NATIVE)
     updater.learn(rollout, 0, rng())
     assert torch.cat([batch["rewards"] for batch in updater.objective.batches]).tolist() == [1] * 24
 

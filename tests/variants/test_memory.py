@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny_envs
-from helpers import GRU, LSTM, network_for, settings
+from helpers import GRU, LSTM, NATIVE, network_for, settings
 from loops import Recording, collector, learning, rng
 from rollcast import InputError
 from rollcast.nn.numpy_forward import numpy_act, torch_act
@@ -53,7 +53,7 @@ def test_stacks_and_previous_steps_by_hand():
 
 
 def test_a_native_envs_reset_row_leaves_no_trace_in_the_state():
-    rollout, _ = collector(max_episode_steps=2, model=GRU).collect(5, rng())
+    rollout, _ = collector(max_episode_steps=2, model=GRU, **NATIVE).collect(5, rng())
     assert rollout.columns["valid"][:, 0].tolist() == [True, True, False, True, True]
     for key in ("state", "previous"):
         assert rollout.obs[key][[0, 1, 3, 4], 0].any(1).tolist() == [False, True, False, True]

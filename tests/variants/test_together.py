@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import ENVS, GRU, LSTM, PIXELS, same_weights, settings, weights_of
+from helpers import ENVS, GRU, LSTM, NATIVE, PIXELS, same_weights, settings, weights_of
 from loops import Recording, collector, rng
 from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer
 from rollcast.policy.actor_critic import ActorCriticPolicy
@@ -16,6 +16,7 @@ SMALL_GRAPH = {"graph_layers": 1, "graph_features": 8, "graph_heads": 2}
 DEPTHS = [{"env_config": {"depth": depth}, "max_episode_steps": 3 + depth} for depth in (1, 2, 3)]
 VARIANTS = {
     "native_lstm": {
+        **NATIVE,
         "max_episode_steps": 11,
         "model": LSTM,
         "frame_stack": 2,
