@@ -16,9 +16,11 @@ from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rollcast import metrics, seeding
 from rollcast.algorithms.base import callbacks, logged_metrics, ray_private
+from rollcast.algorithms.base.acting import Acting
 from rollcast.algorithms.base.checkpointing import Checkpointing
+from rollcast.algorithms.base.column_env_runner import StreamPosition
 from rollcast.algorithms.base.config import RollcastConfig, SamplingConfig, SettingsT
-from rollcast.algorithms.base.env_runner import RollcastEnvRunner, StreamPosition, rllib_spaces
+from rollcast.algorithms.base.env_runner import RollcastEnvRunner, rllib_spaces
 from rollcast.algorithms.base.env_runner_group import EvaluationRunners, RunnerGroup
 from rollcast.algorithms.base.learner import Learners, Shard
 from rollcast.algorithms.base.placement import Placement
@@ -33,7 +35,6 @@ from rollcast.nn.runtime import using_threads
 from rollcast.nn.weights import read_weights
 from rollcast.policy.actor import Actor
 from rollcast.policy.documents import read_policy
-from rollcast.policy.policy import Policy
 from rollcast.settings import overrides, references, user_code
 from rollcast.settings.sections import EnvironmentSettings
 from rollcast.storage.checkpoints import Checkpoint
@@ -46,7 +47,12 @@ _LEARNER = ("learner_group", "learner")  # in RLlib's layout of a state
 
 
 class RollcastAlgorithm(  # type: ignore[misc]
-    Checkpointing, Unsupported, ray_private.AlgorithmInternals, Algorithm, Generic[SettingsT]
+    Acting,
+    Checkpointing,
+    Unsupported,
+    ray_private.AlgorithmInternals,
+    Algorithm,
+    Generic[SettingsT],
 ):
     """The base of all algorithms. A subclass sets `description`, which says what to train."""
 
@@ -337,51 +343,6 @@ class RollcastAlgorithm(  # type: ignore[misc]
         """Seed `random` and `np.random` for a block, since the driver's envs may use them."""
         rng = seeding.generator(self._settings.run_seed, seeding.Stream.DRIVER_GLOBALS)
         return seeding.GlobalGenerators(rng).active()
-
-    @property
-    def _policy(self) -> Policy:
-        if self._model.policy is None:
-            raise InputError(f"{type(self).__name__} learns no policy.")
-        return self._model.policy
-
-    def compute_single_action(self, *args: Any, **kwargs: Any) -> Any:
-        """See `Policy.compute_single_action`."""
-        return self._policy.compute_single_action(*args, **kwargs)
-
-    def compute_actions(  # type: ignore[override]
-        self, observations: dict[Any, Any], state: dict[Any, Any] | None = None, **options: Any
-    ) -> Any:
-        """Act for a dict of observations. Returns a dict of actions, or of each of three values.
-
-        `prev_action`, `prev_reward` and `action_mask` are dicts with the same keys, like `state`.
-        With several policies and no `policy_id`, the keys are agent ids.
-        """
-        if not isinstance(observations, dict):
-            raise InputError("`compute_actions` takes a dict of observations, by any keys.")
-        each = [name for name in ("prev_action", "prev_reward", "action_mask") if options.get(name)]
-        policy, named = self._policy, options.get("policy_id") or options.get("agent_id")
-        by_agent = policy.agents and len(policy.policy_ids) > 1 and named is None
-        chosen = {
-            key: policy.only(options.get("policy_id"), key if by_agent else options.get("agent_id"))
-            for key in observations
-        }
-        has_state = any(own.get_initial_state() for own in chosen.values())
-        options["full_fetch"] = options.get("full_fetch") or (by_agent and has_state)
-        answers = {
-            key: chosen[key].compute_single_action(
-                observation,
-                (state or {}).get(key),
-                **options | {name: options[name].get(key) for name in each},
-            )
-            for key, observation in observations.items()
-        }
-        if not (options["full_fetch"] or has_state):
-            return answers
-        return tuple({key: answer[part] for key, answer in answers.items()} for part in range(3))
-
-    def get_policy(self, policy_id: str = DEFAULT_MODULE_ID) -> Any:
-        """Return a `Policy` that acts with the current weights."""
-        return self._policy.only(policy_id)
 
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> Any:
         """Return the driver's CPU copy of a module. Use `set_weights` to change the weights."""

@@ -13,7 +13,7 @@ from ray.rllib.utils.from_config import NotProvided
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
 from rollcast.algorithms.base import callbacks
-from rollcast.algorithms.base.env_runner import ColumnEnvRunner
+from rollcast.algorithms.base.column_env_runner import ColumnEnvRunner
 from rollcast.algorithms.base.learner import RollcastLearner
 from rollcast.errors import InputError, notices
 from rollcast.preprocessing import spaces
@@ -194,6 +194,11 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
             callbacks.check(callback_class)
         if self.execution_values:
             _tell_of_ignored_keys(*self.execution_values)
+
+    def build_algo(self, *args: Any, **kwargs: Any) -> Any:
+        if not (settings := self.settings()).runs_on_rllib:
+            settings.check_can_compile()
+        return super().build_algo(*args, **kwargs)
 
     def update_from_dict(self, config_dict: dict[str, Any]) -> Self:
         given = {k: v for k, v in config_dict.items() if k not in _ADDED_BY_TUNE}

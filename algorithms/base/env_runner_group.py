@@ -14,10 +14,7 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rollcast.algorithms.base import ray_private
 from rollcast.algorithms.base.config import RollcastConfig
-from rollcast.algorithms.base.env_runner import (
-    RollcastEnvRunner,
-    by_policy,
-)
+from rollcast.algorithms.base.env_runner import RollcastEnvRunner, by_policy
 from rollcast.algorithms.base.evaluation_runner import EvaluationRunner
 from rollcast.algorithms.base.placement import Resources
 from rollcast.algorithms.base.workers import WorkerGroup, result_of

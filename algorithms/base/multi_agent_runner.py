@@ -5,7 +5,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from rollcast.algorithms.base.env_runner import ColumnEnvRunner
+from rollcast.algorithms.base.column_env_runner import ColumnEnvRunner
 from rollcast.envs.factory import make_env_group
 from rollcast.envs.multi_agent.agents import probe_agents
 from rollcast.envs.recipe import EnvRecipe

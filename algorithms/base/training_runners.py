@@ -9,13 +9,13 @@ from typing import Any
 
 import ray
 
-from rollcast.algorithms.base.config import RollcastConfig
-from rollcast.algorithms.base.env_runner import (
+from rollcast.algorithms.base.column_env_runner import (
     ColumnEnvRunner,
     RunnerReport,
     StreamPosition,
     saved_env_changes,
 )
+from rollcast.algorithms.base.config import RollcastConfig
 from rollcast.algorithms.base.env_runner_group import Calls, RunnerGroup
 from rollcast.algorithms.base.learner import Shard
 from rollcast.algorithms.base.multi_agent_runner import MultiAgentEnvRunner

@@ -250,7 +250,7 @@ def test_the_traced_step_equals_the_plain_one_on_uneven_minibatches(monkeypatch,
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("rollcast.training.tracing.build", keep_graph)
-    monkeypatch.setattr("rollcast.training.optimizer_step.require_compiler", lambda: None)
+    monkeypatch.setattr("rollcast.training.compiled_step.missing_requirement", lambda: None)
     results = []
     for accelerate in (False, True):
         plain = trainer(space, windows_per_update=8)

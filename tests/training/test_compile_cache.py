@@ -80,6 +80,12 @@ def test_a_compiler_that_fails_leaves_the_plain_step(monkeypatch, tmp_path, capl
     assert "plain step, which is slower. error: too old" in caplog.text
 
 
+def test_a_node_without_a_compiler_takes_the_plain_step(monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert CompiledFunction(torch.sum, rows_vary=True)(torch.ones(5)) == 5
+    assert "which is slower. Compiling needs a C++ compiler" in caplog.text
+
+
 @pytest.mark.slow
 def test_a_library_is_built_once_in_the_chosen_folder_and_takes_any_length(tmp_path):
     variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}

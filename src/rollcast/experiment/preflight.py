@@ -10,7 +10,6 @@ from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.policy.documents import read_policy
 from rollcast.settings import references
 from rollcast.settings.algorithm import AlgorithmSettings
-from rollcast.settings.compiler import require_compiler
 from rollcast.settings.sections import keys_by_section
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.locations import Location
@@ -61,8 +60,7 @@ def check(trial: TrialSpec, checkpoint: Location | None = None) -> None:
         from rollcast.algorithms.base import callbacks
 
         callbacks.check(references.load(name, settings.python_path))
-    if settings.compile is True and not settings.num_gpus_per_learner:
-        require_compiler()
+    settings.check_can_compile()
     model = trial.description.build_model(settings, EnvRecipe)
     model.check_envs()
     if saved:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from rollcast.settings import sections, spellings
-from rollcast.settings.compiler import missing_requirement
+from rollcast.settings.compiler import missing_requirement, require_compiler
 
 _SECONDS_TO_REPAY_COMPILING = 30
 Clock = Literal["env_steps", "updates"]
@@ -111,6 +111,10 @@ class AlgorithmSettings(
         It is infinite where a user's code is in the step, since that may not be traceable.
         """
         return math.inf
+
+    def check_can_compile(self) -> None:
+        if self.compile is True and not self.num_gpus_per_learner:
+            require_compiler()
 
     def with_compile_for(self, limits: dict[str, float]) -> Self:
         """Turn `compile: auto` into true or false, by how long the `stop` limits make the run.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rollcast.errors import InputError, notices
-from rollcast.settings.compiler import compile_cache, native_target
+from rollcast.settings.compiler import compile_cache, missing_requirement, native_target
 from rollcast.storage import atomic, locks
 from rollcast.training.python_values import Function
 from rollcast.training.rehearsal import Rehearsal
@@ -39,6 +39,7 @@ class CompiledFunction:
     def __init__(self, function: Function, rows_vary: bool) -> None:
         self._function, self._rows_vary = function, rows_vary
         self._run: _Run | None = None
+        self._held: list[Tensor] = []
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         if self._rows_vary and arguments[0].shape[0] < 2:  # a trace assumes two or more
@@ -48,6 +49,8 @@ class CompiledFunction:
         return self._run([*map(Tensor.contiguous, arguments), *self._held])[0]
 
     def _load(self, arguments: Sequence[Tensor]) -> _Run:
+        if missing := missing_requirement():  # on a node that lacks what the driver's has
+            return self._plain(len(arguments), f"Compiling needs {missing}.")
         rehearsal = Rehearsal()
         with _blaming_the_loss():
             for rows in _REHEARSED_ROWS[: 1 + self._rows_vary]:
@@ -60,13 +63,16 @@ class CompiledFunction:
         try:
             return self._open(library, arguments)
         except (RuntimeError, OSError) as error:  # such as a compiler that is too old for torch
-            notices.warning(
-                "The optimiser step cannot be compiled on this machine, so training goes on with "
-                "the plain step, which is slower. %s",
-                next((line for line in str(error).splitlines() if "error:" in line), error),
-            )
-            count = len(arguments)
-            return lambda tensors: [self._function(*tensors[:count])]
+            lines = (line for line in str(error).splitlines() if "error:" in line)
+            return self._plain(len(arguments), next(lines, str(error)))
+
+    def _plain(self, num_arguments: int, cause: str) -> _Run:
+        notices.warning(
+            "The optimiser step cannot be compiled on this machine, so training goes on with the "
+            "plain step, which is slower. %s",
+            cause,
+        )
+        return lambda tensors: [self._function(*tensors[:num_arguments])]
 
     def _open(self, library: Path, arguments: Sequence[Tensor]) -> _Run:
         if not library.exists():

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from rollcast.errors import InputError, NonFiniteError
-from rollcast.settings.compiler import require_compiler
 from rollcast.training.collectives import Collectives
 from rollcast.training.compiled_step import CompiledFunction
 from rollcast.training.cuda_graphs import CudaGraphFunction
@@ -87,7 +86,6 @@ class OptimizerStep:
     def _accelerated(self, function: Function, rows_vary: bool = True) -> Function:
         if self._optimizer.weights.is_cuda:
             return CudaGraphFunction(function)
-        require_compiler()
         return CompiledFunction(function, rows_vary)
 
     def _whole_step(self, *parts: Any) -> Tensor:
