@@ -21,9 +21,9 @@ SEEDS = {
     "cartpole": range(1, 6),
     "pendulum": range(6, 11),
     "acrobot": range(1, 6),
-    "halfcheetah": range(11, 16),
+    "halfcheetah": range(21, 26),
     "hopper": range(11, 16),
-    "walker2d": range(11, 16),
+    "walker2d": range(21, 26),
 }
 
 

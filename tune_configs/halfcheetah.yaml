@@ -8,15 +8,18 @@ config:
   minibatch_size: 256
   num_epochs: 10
   gamma: 0.97
-  lambda: 0.92
-  lr: {schedule: linear, start: 4e-4}
-  desired_kl: {schedule: linear, start: 0.025}
-  entropy_coeff: {schedule: linear, start: 0.008}
+  lambda: 0.9
+  lr: {schedule: linear, start: 1e-3}
+  entropy_coeff: {schedule: linear, start: 0.02}
   vf_loss_coeff: 0.25
   recompute_advantages: true
   normalize_observations: true
   normalize_rewards: true
   normalizer_warmup_steps: 2048
-  model: {log_std_init: -0.7}
+  model:
+    fcnet_hiddens: [128, 128]
+    fcnet_activation: elu
+    squash_actions: true
+    log_std_init: -1
   evaluation_interval: 50
   evaluation_duration: 5
