@@ -15,7 +15,6 @@ from helpers import ENVS, assert_acts_like, network_for, python, rollcast, setti
 from loops import collector, rng
 from rollcast import InputError, Policy
 from rollcast.envs.recipe import EnvRecipe
-from rollcast.nn.convolution import convolve
 from rollcast.preprocessing.images import ImageReader
 
 
@@ -209,27 +208,3 @@ def test_deepmind_control_trains_saves_and_evaluates_with_no_screen(tmp_path, fr
     done = rollcast("evaluate", tmp_path / "run", *flags, env=headless)
     assert (json.loads(done.stdout)["lengths"], "Traceback" in done.stderr) == ([10], False)
     assert np.ptp(imageio.mimread(tmp_path / "film.mp4")[0]) > 100
-
-
-@pytest.mark.parametrize("channels", [3, 16])
-@pytest.mark.parametrize(
-    ("size", "kernel", "stride"),
-    [
-        ((12, 16), (8, 8), (4, 4)),
-        ((12, 13), (4, 4), (2, 2)),
-        ((9, 12), (3, 5), (3, 2)),
-        ((6, 6), (3, 3), (1, 1)),
-    ],
-)
-def test_space_to_depth_gives_a_plain_convolutions_values_and_gradients(
-    channels, size, kernel, stride
-):
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(2, *size, channels), (5, channels, *kernel), (5,)]
-    given = [torch.randn(s, generator=generator, dtype=torch.float64) for s in shapes]
-    images, weight, bias = (each.requires_grad_() for each in given)
-    found = convolve(images, weight, bias, stride)
-    expected = torch.conv2d(images.movedim(3, 1), weight, bias, stride).movedim(1, 3)
-    torch.testing.assert_close(found, expected)
-    gradients = (torch.autograd.grad(each.square().sum(), given) for each in (found, expected))
-    torch.testing.assert_close(*gradients)

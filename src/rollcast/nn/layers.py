@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rollcast.errors import InputError
-from rollcast.nn.convolution import convolve
 from rollcast.nn.runtime import in_bf16
 from rollcast.settings.model import NATURE_FILTERS, ModelSettings
 
@@ -103,18 +102,17 @@ class CNN(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         activation = _ACTIVATIONS[self._activation]
-        x, scale = frames, 1 / 255  # there are far fewer weights to scale than pixels
+        x = frames.to(torch.float32, copy=True)
         if self._standardize:
-            x, scale = frames.to(torch.float32, copy=True), 1.0
             x -= x.mean((1, 2, 3), keepdim=True)
             x /= x.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1)
+        else:
+            x /= 255
+        x = x.permute(0, 3, 1, 2)  # a view: convolutions are fastest with channels last in memory
         with in_bf16(x, self.uses_bf16):
-            for layer, padding in zip(self.convolutions, self._paddings, strict=True):
-                assert isinstance(layer, nn.Conv2d)
-                x = functional.pad(x, (0, 0, *padding)) if any(padding) else x
-                weight = layer.weight if scale == 1 else layer.weight * scale
-                x, scale = activation(convolve(x, weight, layer.bias, layer.stride)), 1.0
-            x = (x if scale == 1 else x * scale).flatten(1)
+            for convolution, padding in zip(self.convolutions, self._paddings, strict=True):
+                x = activation(convolution(functional.pad(x, padding) if any(padding) else x))
+            x = x.permute(0, 2, 3, 1).flatten(1)
             return (activation(self.dense(x)) if self.dense else x).float()
 
 
