@@ -47,8 +47,8 @@ _LEARNER = ("learner_group", "learner")  # in RLlib's layout of a state
 
 
 class RollcastAlgorithm(  # type: ignore[misc]
-    Acting,
     Checkpointing,
+    Acting,
     Unsupported,
     ray_private.AlgorithmInternals,
     Algorithm,

@@ -195,10 +195,10 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         if self.execution_values:
             _tell_of_ignored_keys(*self.execution_values)
 
-    def build_algo(self, *args: Any, **kwargs: Any) -> Any:
+    def build_algo(self, env: Any = None, use_copy: bool = True) -> Any:
         if not (settings := self.settings()).runs_on_rllib:
             settings.check_can_compile()
-        return super().build_algo(*args, **kwargs)
+        return super().build_algo(env, use_copy)
 
     def update_from_dict(self, config_dict: dict[str, Any]) -> Self:
         given = {k: v for k, v in config_dict.items() if k not in _ADDED_BY_TUNE}

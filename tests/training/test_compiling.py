@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import ENVS, LSTM, PIXELS, ROOT, needs_compiler, same_weights, weights_of
+from helpers import ENVS, LSTM, NATIVE, PIXELS, ROOT, needs_compiler, same_weights, weights_of
 from loops import learning, rng
 from rollcast import InputError
 from rollcast.algorithms.ppo.objective import PPOObjective
@@ -77,7 +77,7 @@ def test_schedules_new_settings_and_uneven_minibatches_compile_nothing_and_resum
     build, tmp_path
 ):
     ramp = {"schedule": "linear", "start": 0.01, "env_steps": 1000}
-    unbroken = build(compile=True, lr=ramp, clip_param=ramp)
+    unbroken = build(compile=True, lr=ramp, clip_param=ramp, **NATIVE)  # whose batches vary
     unbroken.train()
     compiled, resumed = libraries(), build(unbroken.save_to_path(tmp_path))
     assert compiled
