@@ -117,12 +117,15 @@ class SchedulerAdapter(_NotPickled, FIFOScheduler):
 
         # An actor takes seconds to start, and Tune ends one that no trial is waiting for. So an
         # idle one is kept for PBT's next generation, and for a while for any other trial.
+        trials = tune_controller.get_live_trials()
         is_actor_needed = any(
             other.status == "PENDING" and other.temporary_state.ray_actor is None
-            for other in tune_controller.get_live_trials()
+            for other in trials
         )
+        limit = controller.spec.sweep.max_concurrent_trials or len(trials)
         if is_actor_needed and trial_id in controller.held and self._keeps_idle_actors:
-            is_actor_needed = lacks_room()  # or else the other trial's own actor is on its way
+            # With room for both, the other trial's own actor is on its way.
+            is_actor_needed = len(trials) > limit or lacks_room()
         is_all_over = not controller.live and not controller.has_work()
         is_kept = trial_id in controller.held or self._keeps_idle_actors
         if is_actor_needed or is_all_over or controller.is_interrupted or not is_kept:
