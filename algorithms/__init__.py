@@ -11,29 +11,49 @@ if importlib.util.find_spec("dm_control"):
     choose_renderer()  # before RLlib imports it
 
 if TYPE_CHECKING:
+    from rollcast.algorithms.bc.algorithm import BC, BCConfig
+    from rollcast.algorithms.dqn.algorithm import DQN, DQNConfig
     from rollcast.algorithms.dt.algorithm import DT, DTConfig
     from rollcast.algorithms.dt.segmentation_buffer import (
         MultiAgentSegmentationBuffer,
         SegmentationBuffer,
     )
     from rollcast.algorithms.dynamics.algorithm import ForwardDynamics, ForwardDynamicsConfig
+    from rollcast.algorithms.iql.algorithm import IQL, IQLConfig
+    from rollcast.algorithms.off_policy.algorithm import OffPolicyAlgorithm
+    from rollcast.algorithms.off_policy.objective import OffPolicyObjective
+    from rollcast.algorithms.off_policy.settings import OffPolicySettings
     from rollcast.algorithms.on_policy.algorithm import OnPolicyAlgorithm
     from rollcast.algorithms.on_policy.objective import Objective
     from rollcast.algorithms.on_policy.settings import OnPolicySettings
     from rollcast.algorithms.ppo.algorithm import PPO, PPOConfig
+    from rollcast.algorithms.sac.algorithm import SAC, SACConfig
+    from rollcast.nn.critics import QNetworks
     from rollcast.settings.schedules import Schedule
 
 __all__ = [
+    "BC",
+    "DQN",
     "DT",
+    "IQL",
     "PPO",
+    "SAC",
+    "BCConfig",
+    "DQNConfig",
     "DTConfig",
     "ForwardDynamics",
     "ForwardDynamicsConfig",
+    "IQLConfig",
     "MultiAgentSegmentationBuffer",
     "Objective",
+    "OffPolicyAlgorithm",
+    "OffPolicyObjective",
+    "OffPolicySettings",
     "OnPolicyAlgorithm",
     "OnPolicySettings",
     "PPOConfig",
+    "QNetworks",
+    "SACConfig",
     "Schedule",
     "SegmentationBuffer",
 ]
@@ -44,6 +64,10 @@ _MODULES = {
     "OnPolicyAlgorithm": "rollcast.algorithms.on_policy.algorithm",
     "Objective": "rollcast.algorithms.on_policy.objective",
     "OnPolicySettings": "rollcast.algorithms.on_policy.settings",
+    "OffPolicyAlgorithm": "rollcast.algorithms.off_policy.algorithm",
+    "OffPolicyObjective": "rollcast.algorithms.off_policy.objective",
+    "OffPolicySettings": "rollcast.algorithms.off_policy.settings",
+    "QNetworks": "rollcast.nn.critics",
     "Schedule": "rollcast.settings.schedules",
 }
 for _name, _package in registry.BUILT_IN.items():

@@ -33,6 +33,9 @@ class Metric:
     log_scale: bool = False
 
 
+_HELD_OUT = Metric(metrics.HELD_OUT_LOSS, "held-out loss", "a `config.held_out_fraction` above 0")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AlgorithmDescription:
     """Each algorithm's `description.py` holds one of these, as `DESCRIPTION`.
@@ -118,6 +121,58 @@ class AlgorithmDescription:
         """Measure a saved model's predictions on a dataset, for `rollcast evaluate --data`."""
         algorithm = document["trained_with"]["algorithm"]
         raise InputError(f"This is a policy that {algorithm} trained, not a dynamics model.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ObjectiveDescription(AlgorithmDescription):
+    """For an algorithm that is a loss on a shared loop. Its model also takes the loss's class."""
+
+    objective_class: str | type | None = None
+
+    def check_complete(self) -> None:
+        if self.objective_class is None:
+            raise InputError(f"{self.name} needs an `objective_class`.")
+
+    def build_model(self, settings: Any, make_recipe: MakeRecipe) -> "Model":
+        self.check_complete()
+        objective = self.objective_class
+        if isinstance(objective, str):
+            objective = pkgutil.resolve_name(objective)
+        model: Model = pkgutil.resolve_name(self.model_class)(settings, make_recipe, objective)
+        return model
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DatasetDescription(AlgorithmDescription):
+    """For an algorithm that learns a policy from a dataset, and uses an env only to evaluate."""
+
+    source: Literal["env", "dataset", "both"] = "dataset"
+    error_metrics: tuple[Metric, ...] = (_HELD_OUT,)
+
+    def resolve(self, settings: Any, stop: Stop) -> AlgorithmSettings:
+        if stop.training_return is not None:
+            raise InputError(
+                f"`stop.training_return` would never be reached: {self.name} plays no episodes to "
+                "learn."
+            )
+        if stop.episode_return is not None and not settings.evaluation_interval:
+            raise InputError(
+                "`stop.episode_return` needs an `env` and `config.evaluation_interval`."
+            )
+        return super().resolve(settings, stop)
+
+    def metric_keys(self, settings: Any) -> list[str]:
+        return [_HELD_OUT.key] if settings.held_out_fraction else []
+
+    def default_metric(self, has_env: bool) -> str | None:
+        return None if has_env else _HELD_OUT.key
+
+    def learning_curve(self, experiment: Experiment) -> Metric:
+        if experiment.config.get("evaluation_interval"):
+            return Metric(metrics.EVALUATION_RETURN, "evaluation return")
+        if experiment.config.get("held_out_fraction"):
+            return _HELD_OUT
+        return Metric(f"{metrics.LEARNER}total_loss", "training loss")
 
 
 def space_lines(spec: dict[str, Any]) -> Lines:

@@ -1,5 +1,6 @@
 """The driver that every algorithm shares: sample, update, evaluate and save."""
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -202,51 +203,21 @@ class RollcastAlgorithm(  # type: ignore[misc]
         return result
 
     def training_step(self) -> dict[str, Any]:  # type: ignore[override]
-        """Sample a batch if there are env runners, let the learners update, and return metrics."""
+        """Sample if there are env runners, let the learners update, and return metrics."""
         model, progress, sampling = self._model, self.progress, self._model.sampling
-        request = UpdateRequest(
-            seed=self._settings.run_seed,
-            iteration=progress.iterations,
-            env_steps=progress.env_steps,
-            updates=progress.updates,
-            counters=model.counters,
-        )
         model.check_can_start()
-        shards: Sequence[Shard | None] = [None] * len(self._learners)
-        result: dict[str, Any] = {"timers": {}}
-        return_stats = {}
-        if self._runners is not None and sampling:
-            shards, result = self._sample(self._runners, sampling)
-            return_stats = sampling.reward_normalizers()
-
-        started = time.perf_counter()
-        learner_metrics, weights = self._learners.update(shards, request, return_stats)
-        model.set_weights(weights)
-        self._share_weights()
-        result["timers"]["learner_update_timer"] = time.perf_counter() - started
-        progress.updates += max(learner_metrics[name]["num_updates"] for name in weights)
-        if not sampling:
-            progress.env_steps += self._settings.steps_per_iteration
-        model_metrics = model.after_update(learner_metrics)
-        return {**result, "learners": learner_metrics, **model_metrics, **model.counters}
-
-    def _sample(
-        self, runners: EnvRunners, sampling: Sampling
-    ) -> tuple[list[Shard], dict[str, Any]]:
-        """Return each learner's share of a new batch, and the metrics of sampling it."""
-        started = time.perf_counter()
-        progress, recent, seed = self.progress, sampling.recent, self._settings.run_seed
+        recent = sampling.recent if sampling else None
         steps_before, episodes_before = progress.env_steps, recent.lifetime_count if recent else 0
-        for is_warm_up in (True, False) if sampling.needs_warm_up else (False,):
-            request = sampling.request(seed, progress.iterations, is_warm_up)
-            rollouts, reports = runners.sample(request)
-            logged_metrics.add(self.metrics, [report.metrics for report in reports])
-            stats = [report.stats for report in reports]
-            sampling.add(stats)
-            progress.env_steps += sum(each.env_steps for each in stats)
-        self._announce_replacements(runners)
+        timers: dict[str, float] = collections.defaultdict(float)
+        updates = collections.Counter[str]()
+        for batch in range(self._settings.batches_per_iteration):
+            learner_metrics = self._sample_and_update(batch, timers)
+            for name in learner_metrics.keys() & model.networks.keys():
+                updates[name] += learner_metrics[name]["num_updates"]
+                learner_metrics[name]["num_updates"] = updates[name]
+
         result: dict[str, Any] = {}
-        if recent:
+        if sampling and recent:
             result["env_runners"] = sampling.metrics() | {
                 "num_episodes": recent.lifetime_count - episodes_before,
                 "num_episodes_lifetime": recent.lifetime_count,
@@ -255,12 +226,59 @@ class RollcastAlgorithm(  # type: ignore[misc]
             }
             mean_return = result["env_runners"]["episode_return_mean"]
             progress.training_return = None if math.isnan(mean_return) else mean_return
-        result["fault_tolerance"] = {"num_remote_worker_restarts": runners.restarts}
-        result["timers"] = {"env_runner_sampling_timer": time.perf_counter() - started}
+        if self._runners is not None:
+            result["fault_tolerance"] = {"num_remote_worker_restarts": self._runners.restarts}
+        result |= {"timers": dict(timers), "learners": learner_metrics}
+        return result | model.after_update(learner_metrics) | model.counters
+
+    def _sample_and_update(self, batch: int, timers: dict[str, float]) -> dict[str, Any]:
+        """Do one of the iteration's batches, and return the learners' metrics."""
+        model, progress, started = self._model, self.progress, time.perf_counter()
+        shards: Sequence[Shard | None] = [None] * len(self._learners)
+        steps_before, new_steps = progress.env_steps, self._settings.steps_per_iteration
+        if self._runners is not None and model.sampling:
+            shards = self._sample(self._runners, model.sampling, self._first_batch + batch)
+            new_steps = progress.env_steps - steps_before
+            timers["env_runner_sampling_timer"] += time.perf_counter() - started
+
+        started = time.perf_counter()
+        request = UpdateRequest(
+            seed=self._settings.run_seed,
+            iteration=progress.iterations,
+            env_steps=steps_before,
+            updates=progress.updates,
+            counters=model.counters,
+            batch=batch,
+            new_env_steps=new_steps,
+            normalizers=model.normalizers(),
+        )
+        learner_metrics, weights = self._learners.update(shards, request)
+        model.set_weights(weights)
+        self._share_weights()
+        timers["learner_update_timer"] += time.perf_counter() - started
+        progress.updates += max(learner_metrics[name]["num_updates"] for name in weights)
+        progress.env_steps = steps_before + new_steps
+        return learner_metrics
+
+    @property
+    def _first_batch(self) -> int:
+        """The number of batches before this iteration, from which runners derive their seeds."""
+        return self.progress.iterations * self._settings.batches_per_iteration
+
+    def _sample(self, runners: EnvRunners, sampling: Sampling, number: int) -> list[Shard]:
+        """Return each learner's share of a new batch."""
+        seed = self._settings.run_seed
+        for is_warm_up in (True, False) if sampling.needs_warm_up else (False,):
+            rollouts, reports = runners.sample(sampling.request(seed, number, is_warm_up))
+            logged_metrics.add(self.metrics, [report.metrics for report in reports])
+            stats = [report.stats for report in reports]
+            sampling.add(stats)
+            self.progress.env_steps += sum(each.env_steps for each in stats)
+        self._announce_replacements(runners)
         if sampling.settings.sample_while_learning:
             sampling.hold_weights()
-            runners.sample_ahead(sampling.request(seed, progress.iterations + 1, False))
-        return runners.shard((rollouts, reports), len(self._learners)), result
+            runners.sample_ahead(sampling.request(seed, number + 1, False))
+        return runners.shard((rollouts, reports), len(self._learners))
 
     def _runner_groups(self) -> list[RunnerGroup[Any]]:
         return [group for group in (self._runners, self._evaluation_runners) if group is not None]
@@ -329,7 +347,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         sampling, seed = self._model.sampling, self._settings.run_seed
         is_wanted = sampling and sampling.settings.evaluation_parallel_to_training
         if is_wanted and sampling and self._runners is not None and self._next_batch_is_due:
-            self._runners.sample_ahead(sampling.request(seed, self.progress.iterations, False))
+            self._runners.sample_ahead(sampling.request(seed, self._first_batch, False))
 
     def record_video(self, file: str | Path) -> None:
         """Write an evaluation's first episode to an .mp4 or a .gif file."""
@@ -381,14 +399,14 @@ class RollcastAlgorithm(  # type: ignore[misc]
         self._load_learners(self._model.trainer_states_in(document))
 
     def inherit(self, donor: Checkpoint) -> None:
-        """Load another trial's weights and optimiser for PBT, keeping counters and envs."""
+        """Load another trial's weights and optimiser for PBT, but no counter, env or buffer."""
         state = donor.state
         self._model.load(donor.policy, resumes=True)
         self._load_learners(state["trainers"])
         if self._model.sampling:
             self._model.sampling.restore(state, keeps_counts=True)
 
-    def _checkpoint(self) -> Checkpoint:
+    def to_checkpoint(self) -> Checkpoint:
         model, name = self._model, type(self).__name__
         settings = user_code.storable(self._settings)
         basis = score_basis(settings, self._settings.evaluates)
@@ -404,7 +422,9 @@ class RollcastAlgorithm(  # type: ignore[misc]
         state |= {name: saved for name, saved in logged.items() if saved}
         policy = model.document(state["trainers"])
         policy["trained_with"] = {"algorithm": name, "settings": settings}
-        return Checkpoint(name, vars(self.progress) | {"scored_on": basis}, settings, state, policy)
+        progress = vars(self.progress) | {"scored_on": basis}
+        segments = self._learners.segments(state["buffers"])
+        return Checkpoint(name, progress, settings, state, policy, segments)
 
     def _load(self, checkpoint: Checkpoint) -> None:
         self._check_algorithm(checkpoint)
@@ -413,7 +433,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         model.load(checkpoint.policy, resumes=True)
         model.counters = dict(state["counters"])
         self._load_learners(state["trainers"])
-        self._learners.load_buffers(state["buffers"])
+        self._learners.load_buffers(state["buffers"], checkpoint.segments)
         cpus = self._settings.num_cpus_per_learner
         if self._settings.use_free_cores and cpus == checkpoint.settings["num_cpus_per_learner"]:
             self._learners.keep_threads(max(state.get("threads", 1), math.ceil(cpus)))
@@ -428,7 +448,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         if self._runners is not None and (sampling := model.sampling):
             sampling.restore(state)
             seed, level = self._settings.run_seed, sampling.curriculum_level
-            self._runners.restore(state, StreamPosition(seed, progress.iterations, level))
+            self._runners.restore(state, StreamPosition(seed, self._first_batch, level))
         for name, logger in self._loggers().items():
             logged_metrics.restore(logger, state.get(name))
         if self._evaluation_runners is not None:
@@ -440,7 +460,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         return {"metrics": self.metrics, "evaluation_metrics": self._evaluation_metrics}
 
     def _components(self) -> dict[str, Any]:
-        learner = {"rl_module": self.get_weights(), "optimizer": self._learners.state()["trainers"]}
+        learner = {"rl_module": self.get_weights(), "optimizer": self._learners.trainer_states()}
         logged = {"stats": logged_metrics.state_of(self.metrics)}
         return {"learner_group": {"learner": learner}, "metrics_logger": logged}
 

@@ -33,7 +33,8 @@ class Checkpointing(abc.ABC):
     def __init__(self, config: Any) -> None: ...
 
     @abc.abstractmethod
-    def _checkpoint(self) -> Checkpoint: ...
+    def to_checkpoint(self) -> Checkpoint:
+        """Return the state. Its `segments` are not copied, so write it before training goes on."""
 
     @abc.abstractmethod
     def _load(self, checkpoint: Checkpoint) -> None: ...
@@ -55,7 +56,7 @@ class Checkpointing(abc.ABC):
                 f"Cannot save to {path}: only local and mounted folders are supported."
             )
         folder = Path(path or tempfile.mkdtemp(prefix="rollcast-")).expanduser().resolve()
-        self._checkpoint().write(folder)
+        self.to_checkpoint().write(folder)
         return str(folder)
 
     def restore_from_path(self, path: Location, **options: Any) -> None:
@@ -111,7 +112,7 @@ class Checkpointing(abc.ABC):
         as `learner_group/learner/rl_module`. The weights are the same with `inference_only`.
         """
         if components is None and not_components is None:
-            return dict(vars(self._checkpoint()))
+            return dict(vars(self.to_checkpoint().in_memory()))
         whole = self._components()
         wanted: overriding.Overrides = {}
         for name in force_list(components) or whole:
@@ -184,7 +185,8 @@ def _refuse_options(options: dict[str, Any], reason: str) -> None:
 def _read(location: Location) -> Checkpoint:
     if isinstance(location, tune.Checkpoint):
         with location.as_directory() as folder:
-            return _read(folder)
+            is_copy = Path(folder) != Path(location.path)  # which is removed after this block
+            return _read(folder).in_memory() if is_copy else _read(folder)
     found = find_checkpoint(Path(location).expanduser(), "latest")
     checkpoint, moved = Checkpoint.read(found), Relocation(found.path).settings
     policy = checkpoint.policy | {"spec": moved(checkpoint.policy["spec"])}

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -18,10 +18,12 @@ from rollcast.algorithms.base.workers import WorkerGroup
 from rollcast.errors import notices
 from rollcast.nn import runtime
 from rollcast.nn.weights import Weights, read_weights
-from rollcast.preprocessing.running_mean_std import RunningMeanStd
+from rollcast.preprocessing.spaces import Array
+from rollcast.storage.segments import Segments
 from rollcast.training import rewards
 from rollcast.training.collectives import Collectives
 from rollcast.training.optimizer_step import TOTAL_LOSS
+from rollcast.training.replay import memory
 from rollcast.training.rollout import Rollout
 from rollcast.training.trainer import Trainer, TrainerContext, TrainerSpec, UpdateRequest
 
@@ -57,6 +59,7 @@ class RollcastLearner(TorchLearner):
         """Build the trainers. In `__init__`, Ray would report an error as the actor's death."""
         settings = self.config.settings()
         device = runtime.choose_device(settings.num_gpus_per_learner, "num_gpus_per_learner")
+        memory.check_fits(self._specs.values(), limit=ray_private.memory_limit())
         if address:
             rendezvous.join(address, self._rendezvous, collectives.rank, collectives.size, device)
         self._collectives = collectives
@@ -64,8 +67,7 @@ class RollcastLearner(TorchLearner):
         self._globals = seeding.GlobalGenerators(rng)
         self._build_trainers(device)
         self.threads = math.ceil(settings.num_cpus_per_learner)
-        networks = (trainer.network for trainer in self.trainers.values())
-        if device == runtime.CPU and any(map(runtime.gains_from_threads, networks)):
+        if device == runtime.CPU and any(t.gains_from_threads() for t in self.trainers.values()):
             self.threads = max(self.threads, free_cores(settings))
         # The same seed can give other first weights on another kind of CPU.
         self.load(weights, {})
@@ -74,11 +76,12 @@ class RollcastLearner(TorchLearner):
         self, config: "RollcastConfig[Any]", specs: dict[str, TrainerSpec]
     ) -> list[str]:
         """Use new settings. Return a warning for each buffer that could not be kept."""
-        weights, states, buffers = self._weights(), self.trainer_states(), self.buffer_states()
+        weights, states, earlier = self._weights(), self.trainer_states(), dict(self.trainers)
         self.config, self._specs = config, specs
         self._build_trainers(self.device)
         self.load(weights, states)
-        return self.load_buffers(buffers)
+        lost = (self.trainers[name].take_buffer(trainer) for name, trainer in earlier.items())
+        return [notice for notice in lost if notice]
 
     def _build_trainers(self, device: torch.device) -> None:
         self._settings = self.config.settings()
@@ -91,19 +94,20 @@ class RollcastLearner(TorchLearner):
                 self.trainers[policy_id] = spec.build_trainer(network, context)
 
     def update(  # type: ignore[override]
-        self, shard: Shard | None, request: UpdateRequest, return_stats: dict[str, RunningMeanStd]
+        self, shard: Shard | None, request: UpdateRequest
     ) -> tuple[ByPolicy, ByPolicy]:
         """Return the metrics and, from the first learner only, the new weights.
 
-        There is no `shard` without env runners. A policy in `return_stats` has its rewards
-        divided by the deviation of the returns.
+        There is no `shard` without env runners.
         """
         rollouts = _fetch(shard or {})
-        for policy_id in rollouts.keys() & return_stats.keys():
-            columns = rollouts[policy_id].columns
-            columns["rewards"] = rewards.normalize(columns["rewards"], return_stats[policy_id])
+        for policy_id in rollouts.keys() & request.normalizers.keys():
+            if returns := request.normalizers[policy_id].returns:
+                columns = rollouts[policy_id].columns
+                columns["rewards"] = rewards.normalize(columns["rewards"], returns)
         rank = self._collectives.rank
-        rng = seeding.generator(request.seed, seeding.Stream.LEARNER, rank, request.iteration)
+        batch = request.iteration * self._settings.batches_per_iteration + request.batch
+        rng = seeding.generator(request.seed, seeding.Stream.LEARNER, rank, batch)
         metrics: ByPolicy = {}
         with self._reproducibly(seeding.draw_seed(rng)), self._all_policies_or_none():
             for policy_id, trainer in self.trainers.items():
@@ -158,6 +162,12 @@ class RollcastLearner(TorchLearner):
         lost = (self.trainers[name].load_buffer(state) for name, state in states.items())
         return [notice for notice in lost if notice]
 
+    def read_segment(self, policy_id: str, sha256: str) -> Array:
+        return self.trainers[policy_id].read_segment(sha256)
+
+    def load_segment(self, policy_id: str, sha256: str, content: Array) -> None:
+        self.trainers[policy_id].load_segment(sha256, content)
+
     def shutdown(self) -> None:
         if self._rendezvous:
             self._rendezvous.close()
@@ -194,13 +204,10 @@ class Learners(WorkerGroup[RollcastLearner]):
             self[0].threads = saved
 
     def update(
-        self,
-        shards: Sequence[Shard | None],
-        request: UpdateRequest,
-        return_stats: dict[str, RunningMeanStd],
+        self, shards: Sequence[Shard | None], request: UpdateRequest
     ) -> tuple[ByPolicy, ByPolicy]:
         pairs = zip(self, shards, strict=True)
-        results = [learner.update(shard, request, return_stats) for learner, shard in pairs]
+        results = [learner.update(shard, request) for learner, shard in pairs]
         return self.gather(results)[0]
 
     def reconfigure(self, config: "RollcastConfig[Any]", specs: dict[str, TrainerSpec]) -> None:
@@ -209,17 +216,40 @@ class Learners(WorkerGroup[RollcastLearner]):
     def load(self, weights: ByPolicy, states: ByPolicy) -> None:
         self.foreach(lambda learner: learner.load(weights, states))
 
-    def state(self) -> dict[str, Any]:
-        (trainers,) = self.gather([self[0].trainer_states()])
-        buffers = self.foreach(lambda learner: learner.buffer_states())
-        return {"trainers": trainers, "buffers": buffers, "threads": self.threads}
+    def trainer_states(self) -> ByPolicy:
+        return self.gather([self[0].trainer_states()])[0]
 
-    def load_buffers(self, buffers: list[ByPolicy]) -> None:
+    def state(self) -> dict[str, Any]:
+        buffers = self.foreach(lambda learner: learner.buffer_states())
+        return {"trainers": self.trainer_states(), "buffers": buffers, "threads": self.threads}
+
+    def segments(self, buffers: list[ByPolicy]) -> Segments:
+        """Return the segments that `state` listed. They can be read until the next update."""
+        owners = {sha256: (rank, policy_id) for rank, policy_id, sha256 in _segments_in(buffers)}
+
+        def read(sha256: str) -> Array:
+            rank, policy_id = owners[sha256]
+            return self.gather([self[rank].read_segment(policy_id, sha256)])[0]
+
+        return Segments(owners, read)
+
+    def load_buffers(self, buffers: list[ByPolicy], segments: Mapping[str, Array]) -> None:
         if len(buffers) != len(self):  # a buffer cannot be shared out among other learners
             buffers = [dict.fromkeys(buffers[0])] * len(self)
-        _warn_once_each(
-            self.foreach_with(buffers, lambda learner, saved: learner.load_buffers(saved))
-        )
+        lost = self.foreach_with(buffers, lambda learner, saved: learner.load_buffers(saved))
+        _warn_once_each(lost)
+        for rank, policy_id, sha256 in _segments_in(buffers):  # one at a time, to spare memory
+            if not lost[rank]:
+                load: Any = self[rank].load_segment
+                self.gather([load(policy_id, sha256, segments[sha256])])
+
+
+def _segments_in(buffers: list[ByPolicy]) -> Iterator[tuple[int, str, str]]:
+    """Yield the learner's rank, the policy id and the checksum of each segment, in order."""
+    for rank, by_policy in enumerate(buffers):
+        for policy_id, state in by_policy.items():
+            for sha256 in (state or {}).get("segments", ()):
+                yield rank, policy_id, sha256
 
 
 def _module_spec(config: "RollcastConfig[Any]", specs: dict[str, TrainerSpec]) -> MultiRLModuleSpec:

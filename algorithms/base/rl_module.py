@@ -94,7 +94,7 @@ class ActorCriticModule(NetworkModule, ValueFunctionAPI):
         if self.actor is None:
             outputs, hidden = self.network.act(batch[Columns.OBS])
             return result_of(batch[Columns.OBS], outputs), hidden
-        actor, device = self.actor, self.network.value_head.weight.device
+        actor, device = self.actor, self.network.device
         axes = _leading_axes(actor, batch[Columns.OBS])
         state = actor.initial_state(axes[0])
         if given := batch.get(Columns.STATE_IN):

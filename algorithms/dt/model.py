@@ -1,6 +1,5 @@
 """The driver's side of the Decision Transformer: from a dataset to networks, and evaluation."""
 
-import contextlib
 import functools
 import statistics
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from gymnasium.spaces import Dict, Discrete
+from gymnasium.spaces import Discrete
 
 from rollcast import seeding
 from rollcast.algorithms.description import MakeRecipe
@@ -26,28 +25,20 @@ from rollcast.algorithms.dt.policy import DTPolicy
 from rollcast.algorithms.dt.settings import DTSettings
 from rollcast.algorithms.dt.trainer import SEGMENTS, DTTrainer
 from rollcast.data.dataset import Dataset, check_same_data
-from rollcast.data.training_set import TrainingSet, choose_spaces, training_sets
-from rollcast.envs.apis import MultiAgentEnvError
-from rollcast.envs.factory import probe
-from rollcast.envs.multi_agent import mapping
-from rollcast.envs.multi_agent.agents import Agents, probe_agents
+from rollcast.data.training_set import TrainingSet, training_sets
 from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.errors import InputError, notices
-from rollcast.evaluation import games, video
 from rollcast.evaluation.episodes import MAX_ENVS, play
-from rollcast.evaluation.players import PolicyPlayer
 from rollcast.metrics import HELD_OUT_LOSS
 from rollcast.nn.weights import Weights
-from rollcast.preprocessing.masks import MASK_KEY, can_be_masked
+from rollcast.preprocessing.masks import can_be_masked
 from rollcast.preprocessing.spaces import Space
 from rollcast.preprocessing.spec import check_same
-from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import MaskSource
 from rollcast.training.actor_critic_model import evaluation_metrics
 from rollcast.training.model import Model
+from rollcast.training.offline import OfflineSetup, default_held_out_fraction
 from rollcast.training.trainer import TrainerSpec
-
-_HELD_OUT_WITHOUT_ENV = 0.1
 
 
 class DTModel(Model):
@@ -60,37 +51,16 @@ class DTModel(Model):
         settings = with_defaults_from_data(settings)
         super().__init__(settings)
         self.counters[SEGMENTS] = 0
-        self._recipe = make_recipe(settings.evaluation_env()) if settings.env else None
-        env_spaces: Any = None
-        self._agents: Agents = {}
-        if self._recipe:
-            try:
-                with contextlib.closing(self._recipe.make()) as env:
-                    env_spaces = (env.observation_space, env.action_space)
-            except MultiAgentEnvError:
-                self._agents = probe_agents(self._recipe)
-        if settings.policy_mapping and not self._agents:
-            raise InputError("`policy_mapping` needs an `env` with several agents.")
         if settings.before_learn_on_batch:
             BatchHook(settings)  # refuses a hook that cannot be called
-        dataset = Dataset.open(settings.input_config)
+        self._setup = setup = OfflineSetup(settings, make_recipe)
+        dataset, spaces = setup.dataset, setup.spaces
         _check_against_data(settings, dataset)
-        self._policy_ids = (
-            mapping.among(dataset.policies, self._agents, settings.policy_mapping, "the data")
-            if self._agents
-            else {}
-        )
-        if self._agents:
-            by_policy = mapping.first_agents(self._policy_ids, self._agents)
-            env_spaces = {
-                name: (own.observation_space, own.action_space) for name, own in by_policy.items()
-            }
-        spaces = choose_spaces(dataset, settings, env_spaces)
         self._sha256 = dataset.sha256
-        if self._agents and any(len(settings.targets_of(name)) > 1 for name in spaces):
+        if setup.agents and any(len(settings.targets_of(name)) > 1 for name in spaces):
             raise InputError("Agents play together, so each policy takes one `target_return`.")
         self._specs = {
-            name: DTSpec.of(settings, name, *pair, self._mask_source(name, *pair))
+            name: DTSpec.of(settings, name, *pair, self._mask_source(name, pair[1]))
             for name, pair in spaces.items()
         }
 
@@ -99,28 +69,15 @@ class DTModel(Model):
             _set_scales(self.networks[name], data)
         self._actors = {name: DTActor(network) for name, network in self.networks.items()}
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
-        self.policy = DTPolicy(self._actors, exploration, self._policy_ids)
+        self.policy = DTPolicy(self._actors, exploration, setup.policy_ids)
 
-    def _mask_source(self, policy_id: str, observations: Space, actions: Space) -> MaskSource:
+    def _mask_source(self, policy_id: str, actions: Space) -> MaskSource:
         asked: Literal["auto", MaskSource] = self.settings.action_mask_source
         # Programs that call a Discrete policy with no mask must keep working.
         is_optional = isinstance(actions, Discrete) or not can_be_masked(actions)
         if asked == "none" or (asked == "auto" and is_optional):
             return "none"
-        if agents := [agent for agent, own in self._policy_ids.items() if own == policy_id]:
-            return self._agents[agents[0]].mask_source(asked, agents[0])
-        if self._recipe and not self._agents:
-            env = self._recipe.settings
-            sampling = SamplingSettings.model_construct(**dict(env), action_mask_source=asked)
-            return probe(self._recipe, sampling).action_mask_source
-        is_observed = isinstance(observations, Dict) and MASK_KEY in observations.spaces
-        if not can_be_masked(actions):
-            raise InputError(f"`action_mask_source` has no effect on the action space {actions}.")
-        if asked == "observation" and not is_observed:
-            raise InputError(f"`action_mask_source`: the observations have no `{MASK_KEY}`.")
-        if asked == "auto":
-            return "observation" if is_observed else "none"
-        return asked
+        return self._setup.mask_source(policy_id)
 
     def _network_builders(self) -> dict[str, Callable[[], DecisionTransformer]]:
         settings = self.settings
@@ -152,20 +109,15 @@ class DTModel(Model):
 
     def evaluate(self, seed: int) -> dict[str, Any]:
         """Play each policy at each target return. The score pools the first target's episodes."""
-        if self._recipe is None:
-            raise InputError("There is no `env` to evaluate in.")
-        count = self.settings.evaluation_duration
-        if self._agents:
-            played = games.play(self._lineup, self._recipe, self._agents, count, seed)
-            return evaluation_metrics(
-                EpisodeResults([e.result for e in played], self._recipe.settings)
-            )
+        recipe, count = self._setup.recipe_to("evaluate in"), self.settings.evaluation_duration
+        if self._setup.agents:  # they play together, each at its policy's first target
+            return evaluation_metrics(self._setup.play_together(self.policy, seed))
         result: dict[str, Any] = {}
         scored: list[EpisodeResult] = []
         for name in self._specs:
             targets = self.settings.targets_of(name) or [None]
             policy = self.policy.only(name)
-            by_target = [play(policy, self._recipe, count, seed, t, MAX_ENVS) for t in targets]
+            by_target = [play(policy, recipe, count, seed, t, MAX_ENVS) for t in targets]
             scored += by_target[0].outcomes
             section = result
             if len(self._specs) > 1:
@@ -173,26 +125,15 @@ class DTModel(Model):
             if len(targets) > 1:
                 pairs = zip(targets, by_target, strict=True)
                 section["targets"] = {f"{t:.10g}": episodes.metrics() for t, episodes in pairs}
-        return evaluation_metrics(EpisodeResults(scored, self._recipe.settings)) | result
+        return evaluation_metrics(EpisodeResults(scored, recipe.settings)) | result
 
     def record_video(self, seed: int, file: Path) -> None:
-        if self._recipe is None:
-            raise InputError("There is no `env` to record.")
-        if self._agents:
-            games.record_video(self._lineup, self._recipe, self._agents, seed, file)
-        else:
-            video.record(self.policy.only(self.policy.policy_ids[0]), self._recipe, seed, file)
-
-    def _lineup(self, index: int, episode: Any) -> games.Lineup:
-        """All agents play together, each at its policy's first target."""
-        own = self._policy_ids.items()
-        return games.Lineup(
-            {agent: PolicyPlayer(name, self.policy.only(name)) for agent, name in own}
-        )
+        self._setup.record_video(self.policy, seed, file)
 
     def document(self, trainer_states: dict[str, Any]) -> dict[str, Any]:
         specs = {name: spec.as_dict() for name, spec in self._specs.items()}
-        agents = {"agents": list(map(list, self._policy_ids.items()))} if self._agents else {}
+        pairs = list(map(list, self._setup.policy_ids.items()))
+        agents = {"agents": pairs} if pairs else {}
         return {"spec": {"kind": KIND, "policies": specs, **agents}, "weights": self.weights()}
 
     def load(self, document: dict[str, Any], resumes: bool) -> None:
@@ -228,8 +169,8 @@ def with_defaults_from_data(settings: DTSettings) -> DTSettings:
     needs_target = settings.return_conditioning and settings.target_return is None
     if settings.horizon and not needs_target and settings.held_out_fraction is not None:
         return settings
-    policies = Dataset.open(settings.input_config, quietly=True).policies
-    summaries = {policy_id: episodes.summary for policy_id, episodes in policies.items()}
+    dataset = Dataset.open(settings.input_config, quietly=True)
+    summaries = {policy_id: episodes.summary for policy_id, episodes in dataset.policies.items()}
     changes: dict[str, object] = {}
     if settings.horizon is None:
         longest = max(int(summary.lengths.max()) for summary in summaries.values())
@@ -242,11 +183,7 @@ def with_defaults_from_data(settings: DTSettings) -> DTSettings:
         changes["target_return"] = best if len(best) > 1 else next(iter(best.values()))
         notices.warning("`target_return` is %s, the best in the data.", changes["target_return"])
     if settings.held_out_fraction is None:
-        fewest = min(len(episodes) for episodes in policies.values())
-        holds_out = settings.env is None and fewest > max(settings.num_learners, 1)
-        changes["held_out_fraction"] = _HELD_OUT_WITHOUT_ENV if holds_out else 0.0
-        if holds_out:
-            notices.warning("With no env, a tenth of the episodes is held out for `held_out_loss`.")
+        changes["held_out_fraction"] = default_held_out_fraction(settings, dataset)
     return settings.replace(**changes)
 
 

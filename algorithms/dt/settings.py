@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from rollcast.errors import notices
 from rollcast.settings import rllib_keys as keys
 from rollcast.settings import sections, spellings
-from rollcast.settings.algorithm import AlgorithmSettings, Clock, KeyPaths
+from rollcast.settings.algorithm import AlgorithmSettings, DatasetAlgorithmSettings, KeyPaths
 from rollcast.settings.base import (
     Count,
     Items,
@@ -100,12 +100,11 @@ class TransformerSettings(Settings):
 
 class DTSettings(
     PolicyMappingSettings,
-    AlgorithmSettings,
+    DatasetAlgorithmSettings,
     TransformerSettings,
     sections.OfflineDataSettings,
     sections.EnvironmentSettings,
 ):
-    clock: ClassVar[Clock] = "updates"
     aliases: ClassVar[spellings.Aliases] = spellings.OFFLINE_ALIASES
     fixed: ClassVar[dict[str, object]] = spellings.FIXED | {"gamma": 1.0, "explore": False}
     own_sections: ClassVar[dict[str, list[str]]] = {
@@ -204,18 +203,6 @@ class DTSettings(
         if not self.return_conditioning and self.target_return is not None:
             raise ValueError("`target_return` has no effect without `return_conditioning`.")
         return self
-
-    @model_validator(mode="after")
-    def _what_needs_an_env_has_one(self) -> Self:
-        names = [*sections.EnvironmentSettings.names(), *sections.EvaluationSettings.names()]
-        for name in names if self.env is None else ():
-            if name != "python_path" and not self.is_default(name):
-                raise ValueError(f"`{name}` has no effect without an `env`.")
-        return self
-
-    @property
-    def evaluates(self) -> bool:
-        return self.env is not None
 
     @property
     def iteration_length(self) -> int:

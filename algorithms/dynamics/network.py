@@ -19,9 +19,7 @@ from rollcast.nn.trunk import Trunk
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.action_spaces import action_parts
 from rollcast.preprocessing.features import VECTOR, Features, index_features
-from rollcast.preprocessing.masks import MASK_KEY
 from rollcast.preprocessing.observation_reader import ObservationReader
-from rollcast.preprocessing.observations import flattener, leaves
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import PolicySpec, check_same, layout
@@ -119,16 +117,7 @@ class Embedding(nn.Module):
 
     def embed_flat(self, rows: Array) -> Array:
         """Embed an episode from a dataset, in which even images are columns of one vector."""
-        parts = leaves(self._spec.observation_space)
-        stops = np.cumsum([flattener(part).size for part in parts.values()])
-        columns = dict(zip(parts, np.split(rows, stops[:-1], axis=1), strict=True))
-        features = {}
-        for key, image in self._read.images.items():
-            frames = columns.pop(self._read.places[key]).reshape(-1, *image.raw_shape)
-            features[key] = image(frames, (len(rows),))
-        has_mask = self._spec.action_mask_source == "observation"
-        rest = [part for place, part in columns.items() if not (has_mask and place[0] == MASK_KEY)]
-        return self._embed_episode(features | {VECTOR: np.concatenate([rows[:, :0], *rest], 1)})
+        return self._embed_episode(self._read.read_flat(rows))
 
     def _embed_episode(self, frames: Features) -> Array:
         steps = np.arange(len(frames[VECTOR]))

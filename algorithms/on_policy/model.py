@@ -79,7 +79,7 @@ def _build_trainer(
     curiosity = None
     if curiosity_init:
         spec, weights = curiosity_init
-        dynamics = DynamicsNetwork(spec).to(network.value_head.weight.device)
+        dynamics = DynamicsNetwork(spec).to(network.device)
         write_weights(dynamics, weights)
         envs = envs_of_learner(settings.num_envs, collectives)
         accelerate = settings.compile is True

@@ -2,15 +2,15 @@
 
 import abc
 import copy
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.nn.actor_critic import ActorCritic
-from rollcast.settings.schedules import schedules_in, value_at
 from rollcast.training.advantages import generalized_advantages, vtrace
+from rollcast.training.objective import BaseObjective
 from rollcast.training.trainer import Batch
 
 SettingsT = TypeVar("SettingsT", bound=OnPolicySettings)
@@ -51,7 +51,7 @@ class TargetNetwork:
         self._total.fill_(1)
 
 
-class Objective(abc.ABC, Generic[SettingsT]):
+class Objective(BaseObjective[SettingsT]):
     """Subclass this and write `loss`. One instance lives on each learner.
 
     `network` is the actor-critic, and `settings` the algorithm's settings. `current` holds the
@@ -60,16 +60,7 @@ class Objective(abc.ABC, Generic[SettingsT]):
     """
 
     def __init__(self, network: ActorCritic, settings: SettingsT) -> None:
-        self.network, self.settings = network, settings
-        network.use_bf16(settings.bf16)  # before a subclass copies it, so that both round alike
-        device = next(network.parameters()).device
-        floats = {name: value for name, value in settings if isinstance(value, float)}
-        starts = {name: value_at(schedule, 0) for name, schedule in schedules_in(settings).items()}
-        self.current = {
-            name: torch.tensor(value, device=device) for name, value in (floats | starts).items()
-        }
-        self.state: dict[str, Tensor] = {}
-        self.logged: dict[str, Tensor] = {}
+        super().__init__(network, settings)
         self._added_target: TargetNetwork | None = None
 
     def add_target_network(self, decay: Tensor) -> ActorCritic:
@@ -120,8 +111,3 @@ class Objective(abc.ABC, Generic[SettingsT]):
 
     def after_update(self, metrics: dict[str, float]) -> None:
         """Adapt `state`, given the update's means over all learners."""
-
-    def log(self, **values: Tensor) -> None:
-        """Call this in `loss` to report each tensor's mean without adding it to the loss."""
-        for name, value in values.items():
-            self.logged[name] = value.detach()

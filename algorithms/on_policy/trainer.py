@@ -1,6 +1,5 @@
 """The on-policy update: compute advantages, then run epochs of minibatches on an `Objective`."""
 
-import functools
 import math
 from typing import Any
 
@@ -12,17 +11,15 @@ from rollcast import seeding
 from rollcast.algorithms.dynamics.trainer import Curiosity
 from rollcast.algorithms.on_policy.objective import Objective
 from rollcast.algorithms.on_policy.settings import OnPolicySettings
-from rollcast.errors import InputError
 from rollcast.nn.inputs import Inputs, to_inputs, to_tensor
 from rollcast.nn.runtime import keep_freed_memory
 from rollcast.nn.weights import Weights, write_weights
 from rollcast.preprocessing.spaces import Array
-from rollcast.settings.compiler import missing_requirement
 from rollcast.settings.schedules import schedules_in, value_at
 from rollcast.training.collectives import Collectives
 from rollcast.training.minibatches import Minibatcher, minibatch_sizes
 from rollcast.training.optimizer import FlatAdam
-from rollcast.training.optimizer_step import TOTAL_LOSS, OptimizerStep
+from rollcast.training.optimizer_step import OptimizerStep
 from rollcast.training.python_values import AttributeSnapshot
 from rollcast.training.rollout import Rollout
 from rollcast.training.trainer import Batch, Trainer, UpdateRequest
@@ -57,12 +54,7 @@ class OnPolicyTrainer(Trainer):
             ),
             is_small=not self.network.trunk.images,
         )
-        self._compiles_when_due = (
-            self._settings.compile == "auto"
-            and type(objective).__module__.startswith("rollcast.")  # a user's may not be traceable
-            and self._device.type == "cpu"
-            and not missing_requirement()
-        )
+        self._compiles_when_due = objective.compiles_when_due()
 
     def update(
         self, rollout: Rollout | None, request: UpdateRequest, rng: np.random.Generator
@@ -168,21 +160,15 @@ class OnPolicyTrainer(Trainer):
             if self.objective.stop_after_epoch(means):
                 break
         if model.custom_encoder and collectives.size > 1:
-            self._average_buffers()
+            collectives.average_buffers(self.network)
+            if self.objective._added_target:
+                self.objective._added_target.copy_buffers()
         return self.step.by_name(steps), 1 - unexplained / variance
 
     def _num_minibatches(self, rows: float) -> int:
         settings: OnPolicySettings = self._settings
         size = settings.minibatch_size
         return math.ceil(rows / size) if size and self._is_multi_agent else settings.num_minibatches
-
-    def _average_buffers(self) -> None:
-        """Average batch norm's statistics over the learners, as only one copy is saved."""
-        for buffer in self.network.buffers():
-            if buffer.is_floating_point():
-                self._collectives.sum(buffer).div_(self._collectives.size)
-        if self.objective._added_target:
-            self.objective._added_target.copy_buffers()
 
     def _predict(self, rows: Minibatcher, actions: Tensor) -> Batch:
         """Run the network on all rows, a minibatch at a time if its activations are large."""
@@ -228,12 +214,7 @@ class OnPolicyTrainer(Trainer):
         ]
 
     def losses(self, batch: Batch) -> Batch:
-        self.objective.logged.clear()
-        terms = self.objective.loss(batch)
-        total = sum_of_terms(terms)
-        if repeated := self.objective.logged.keys() & {*terms, TOTAL_LOSS}:
-            raise InputError(f"`{min(repeated)}` is logged, and is also the name of a loss term.")
-        return {**terms, TOTAL_LOSS: total, **self.objective.logged}
+        return self.objective.terms_and_logged(batch)
 
     def _apply(self, gradient: Tensor) -> Tensor:
         current = self.objective.current
@@ -255,14 +236,3 @@ def _to_grid(column: Tensor, places: Tensor, like: Tensor) -> Tensor:
 
 def _to_rows(grid: Batch, rows: Tensor) -> Batch:
     return {name: column.flatten(0, 1).index_select(0, rows) for name, column in grid.items()}
-
-
-def sum_of_terms(terms: Batch) -> Tensor:
-    if not isinstance(terms, dict) or not terms:
-        raise InputError("`loss` should return a dict with at least one named term.")
-    for name, term in terms.items():
-        if not isinstance(term, Tensor) or term.ndim:
-            found = f"shape {tuple(term.shape)}" if isinstance(term, Tensor) else repr(term)
-            raise InputError(f"The loss term `{name}` should be a scalar tensor, not {found}.")
-    total: Tensor = functools.reduce(torch.add, terms.values())
-    return total

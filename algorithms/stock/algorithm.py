@@ -97,7 +97,10 @@ class StockAlgorithm:
         video.record(policy, recipe, self._settings.run_seed, Path(file))
 
     def get_state(self) -> dict[str, Any]:
-        """Return the content of a Rollcast checkpoint, with RLlib's own inside."""
+        return dict(vars(self.to_checkpoint()))
+
+    def to_checkpoint(self) -> Checkpoint:
+        """Return a Rollcast checkpoint, with RLlib's own inside."""
         buffer = self.algorithm.local_replay_buffer
         with checkpoints.written({}) as folder:
             self.algorithm.save_to_path(folder)
@@ -113,7 +116,7 @@ class StockAlgorithm:
         basis = score_basis(settings, self._settings.evaluates)
         state = {"files": files, "first_learning_rates": self._first_rates}
         progress = dataclasses.asdict(self.progress) | {"scored_on": basis}
-        return dict(vars(Checkpoint(name, progress, settings, state, policy)))
+        return Checkpoint(name, progress, settings, state, policy)
 
     def set_state(self, state: dict[str, Any]) -> None:
         checkpoint = Checkpoint(**state)
@@ -123,7 +126,7 @@ class StockAlgorithm:
     def reconfigure(self, settings: AlgorithmSettings) -> None:
         """RLlib cannot change a setting in place, so the algorithm is built again."""
         if settings.as_dict() != self._settings.as_dict():
-            saved, old = Checkpoint(**self.get_state()), self.algorithm
+            saved, old = self.to_checkpoint(), self.algorithm
             self.stop()
             self._start(settings)
             self._restore(saved)

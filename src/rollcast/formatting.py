@@ -15,6 +15,11 @@ def interval(ends: tuple[float, float] | None) -> str:
     return f"{number(ends[0])} to {number(ends[1])}" if ends else "-"
 
 
+def size(count: float) -> str:
+    """Format a number of bytes."""
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
+
+
 def unit(clock: str) -> str:
     return clock.replace("_", " ")
 

@@ -12,6 +12,10 @@ BUILT_IN = {
     "PPO": "rollcast.algorithms.ppo",
     "DT": "rollcast.algorithms.dt",
     "ForwardDynamics": "rollcast.algorithms.dynamics",
+    "SAC": "rollcast.algorithms.sac",
+    "DQN": "rollcast.algorithms.dqn",
+    "IQL": "rollcast.algorithms.iql",
+    "BC": "rollcast.algorithms.bc",
 }
 DEFAULT = "PPO"
 _STOCK = "rollcast.algorithms.stock.description:DESCRIPTION"
@@ -33,7 +37,7 @@ def descriptions() -> list["AlgorithmDescription"]:
     return [describe(name) for name in BUILT_IN]
 
 
-def describe_run(run: str, has_data: bool) -> "AlgorithmDescription":
+def describe_run(run: str, is_offline: bool) -> "AlgorithmDescription":
     """Describe an experiment's `run` without importing the user's code.
 
     A user's algorithm is read like the first built-in one that learns from the same source.
@@ -42,7 +46,7 @@ def describe_run(run: str, has_data: bool) -> "AlgorithmDescription":
         return describe(run)
     if run.isidentifier() or run.startswith("ray.rllib."):
         return describe_stock()
-    source = "dataset" if has_data else "env"
+    source = "dataset" if is_offline else "env"
     return next(each for each in descriptions() if each.source == source)
 
 

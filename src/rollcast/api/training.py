@@ -61,7 +61,7 @@ def train(
     spec, trial_specs, place = _loaded(experiment, overrides, out, tune_objects=tune_objects)
     with contextlib.ExitStack() as opened:
         process = opened.enter_context(_trial_process(spec, trial_specs, options))
-        _check(spec, trial_specs)
+        _check(spec, trial_specs, is_here=not (options.address or options.on_callers_ray))
         new_controller = _controller_class(spec, tune_objects)
         place.check_writable()
 
@@ -83,7 +83,7 @@ def dry_run(experiment: str, overrides: "Overrides", out: str | None) -> str:
     from rollcast.tracking.client import uploader_environment
 
     spec, trial_specs, _ = _loaded(experiment, overrides, out)
-    _check(spec, trial_specs)
+    _check(spec, trial_specs, is_here=False)
     if spec.sweep.uses_tune_parts:
         _controller_class(spec, None)
     if spec.wandb:
@@ -135,7 +135,7 @@ def submit(client: "JobClient", experiment: str, overrides: "Overrides", out: st
     from rollcast.jobs.bundle import JobBundle
 
     spec, trial_specs, run = _loaded(experiment, overrides, out, is_here=False)
-    _check(spec, trial_specs)
+    _check(spec, trial_specs, is_here=False)
     run.check_writable()
     key_file = spec.wandb.api_key_file if spec.wandb else None
     if key_file:
@@ -251,10 +251,10 @@ def _loaded(
     return spec, trial_specs, run
 
 
-def _check(spec: "ExperimentSpec", trial_specs: list["TrialSpec"]) -> None:
+def _check(spec: "ExperimentSpec", trial_specs: list["TrialSpec"], is_here: bool) -> None:
     from rollcast.experiment import preflight
 
-    preflight.check_all(trial_specs)
+    preflight.check_all(trial_specs, is_here)
     if spec.logs_videos:
         preflight.check_videos(trial_specs[0].settings)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,15 @@ import numpy as np
 
 from rollcast.data import readers
 from rollcast.data.assembly import EpisodeAssembler
-from rollcast.data.chunks import CHUNK_BYTES, Chunk
-from rollcast.data.episodes import ColumnFiles, Layout, Steps, Summary, describe_shapes
+from rollcast.data.chunks import CHUNK_BYTES, Chunk, Leaves
+from rollcast.data.episodes import (
+    FINAL_OBSERVATIONS,
+    ColumnFiles,
+    Layout,
+    Steps,
+    Summary,
+    describe_shapes,
+)
 from rollcast.data.extremes import Extremes
 from rollcast.data.files import File
 from rollcast.data.sources import Source
@@ -72,6 +80,10 @@ class _PolicyWriter:
         self._assembler = EpisodeAssembler(settings.episodes_span_files, notify)
         folder.mkdir()
         self._files = [(folder / name).open("wb") for name in (*Steps._fields, _PLACES)]
+        self._finals = (folder / FINAL_OBSERVATIONS).open("wb")
+        self._final_steps: dict[int, int] = {}  # by episode, the step that its row there follows
+        self._keeps_finals = settings.columns.next_obs is not False
+        self._mixes_endings = False
 
     def add(self, chunk: Chunk, file: str) -> None:
         self._check_matches(chunk)
@@ -87,9 +99,28 @@ class _PolicyWriter:
         columns: list[Array] = [observations, actions, chunk.rewards.astype(np.float64), places]
         for target, column in zip(self._files, columns, strict=True):
             target.write(column.tobytes())
+        self._mixes_endings |= chunk.mixes_endings
+        if self._keeps_finals and chunk.next_observations:
+            self._add_finals(chunk, chunk.next_observations, places)
+
+    def _add_finals(self, chunk: Chunk, following: Leaves, places: Array) -> None:
+        """Keep the observation after the latest step that has been seen of each episode."""
+        by_step = np.lexsort((places[:, 1], places[:, 0]))
+        rows = by_step[np.diff(places[by_step, 0], append=-1) != 0]
+        has_same_parts = following.keys() == self._layout.observations.keys()
+        order = self._layout.observations if has_same_parts else following
+        finals = np.concatenate([following[k][rows].reshape(len(rows), -1) for k in order], 1)
+        kind = self._types[0]
+        if finals.shape[1:] != kind.shape or not np.can_cast(finals.dtype, kind.base, "same_kind"):
+            raise InputError(f"{chunk.locate(0)}: the next observation is unlike the observation.")
+        for (episode, step), final in zip(places[rows].tolist(), finals, strict=True):
+            if step > self._final_steps.get(episode, -math.inf) and np.isfinite(final).all():
+                self._final_steps[episode] = step
+                self._finals.seek(episode * kind.itemsize)
+                self._finals.write(final.astype(kind.base).tobytes())
 
     def close(self) -> None:
-        for file in self._files:
+        for file in (*self._files, self._finals):
             file.close()
 
     def finish(self) -> Summary:
@@ -113,6 +144,11 @@ class _PolicyWriter:
             # Row by row, so that the digest does not depend on the size of a block.
             rows = [column.view(np.uint8).reshape(len(column), -1) for column in steps]
             digest.update(np.concatenate(rows, 1).data)
+        last_steps = enumerate((first_steps + lengths - 1).tolist())
+        has_final = np.array([self._final_steps.get(index) == step for index, step in last_steps])
+        with (self._folder / FINAL_OBSERVATIONS).open("rb") as finals:
+            endings = hashlib.file_digest(finals, "sha256")
+        endings.update(terminated.tobytes() + has_final.tobytes())
         stated = [spaces.describe(space) for space in self._spaces] if self._spaces else None
         return Summary(
             layout=self._layout,
@@ -126,6 +162,9 @@ class _PolicyWriter:
             largest_return_to_go=largest,
             moments=moments,
             sha256=digest.hexdigest(),
+            has_final_observation=has_final,
+            mixes_endings=self._mixes_endings,
+            endings_sha256=endings.hexdigest(),
         )
 
     def _check_matches(self, chunk: Chunk) -> None:

@@ -32,6 +32,9 @@ class Chunk:
     """The observation and the action space, if the file states them."""
     is_self_contained: bool = False
     """Whether, in this format, an episode with no id normally ends with its file."""
+    next_observations: Leaves | None = None
+    mixes_endings: bool = False
+    """Whether `terminated` comes from a `done` flag, which a time limit may also have set."""
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -46,6 +49,8 @@ class Chunk:
             self,
             locate=lambda index: self.locate(rows[index]),
             observations={keys: leaf[rows] for keys, leaf in self.observations.items()},
+            next_observations=self.next_observations
+            and {keys: leaf[rows] for keys, leaf in self.next_observations.items()},
             actions={keys: leaf[rows] for keys, leaf in self.actions.items()},
             actor_ids=tuple(column[rows] for column in self.actor_ids),
             policy_id=policy_id,
@@ -59,6 +64,10 @@ def without_last_observation(place: str, observations: Leaves, *columns: Array) 
     if len(lengths) > 1:
         raise InputError(f"{place}: its observations, actions and rewards differ in length.")
     return {keys: leaf[:-1] for keys, leaf in observations.items()}
+
+
+def without_first_observation(observations: Leaves) -> Leaves:
+    return {keys: leaf[1:] for keys, leaf in observations.items()}
 
 
 def rows_from(name: str, first: int, unit: str = "row") -> Locate:

@@ -20,6 +20,10 @@ USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "action": (("action", "actions"), ("act", "acts")),
     "reward": (("reward", "rewards"), ("rew", "rews")),
     "done": (("episode_terminals",), ("done", "dones"), ("is_done", "is_last")),
+    "next_obs": (
+        ("next_obs", "next_observation", "next_observations", "new_obs", "obs_next"),
+        ("next_state", "next_states"),
+    ),
     "terminated": (
         ("terminated", "terminateds", "termination", "terminations"),
         ("terminal", "terminals", "is_terminal", "is_terminated"),
@@ -40,7 +44,8 @@ USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "policy_id": (("policy_id",), ("module_id",)),
 }
 REQUIRED = ("obs", "action", "reward")
-_NESTED = ("obs", "action")
+_OBSERVED = ("obs", "next_obs")
+_NESTED = (*_OBSERVED, "action")
 IDS = ("episode_id", "env_id", "agent_id", "policy_id")
 # Suffixes that make a column something else, as in `obs_next` and `action_logp`.
 _UNRELATED_SUFFIX = re.compile(
@@ -67,9 +72,11 @@ class ColumnRoles:
         taken = {name for found in parts.values() for group in found.values() for name in group}
         free = [name for name in names if name not in taken]
         for role, named in given:
+            if role == "next_obs" and given.obs:  # the usual columns may not match the chosen ones
+                continue
             if named is None and (found := _find_usual(role, free, file.name)):
                 parts[role] = found
-        for role in _NESTED:
+        for role in ("obs", "action"):
             if role in parts and getattr(given, role) is None:
                 _notify_of_unread(role, parts[role], free, file)
         for role in REQUIRED:
@@ -119,6 +126,8 @@ class ColumnRoles:
             episode_ids=read["episode_id"],
             t=read["t"],
             actor_ids=tuple(read[r] for r in ("env_id", "agent_id") if read[r] is not None),
+            next_observations=read["next_obs"],
+            mixes_endings=read["terminated"] is None and read["truncated"] is None,
             **fields,
         )
         if (policies := read["policy_id"]) is None:
@@ -131,7 +140,7 @@ class ColumnRoles:
 def _read(role: str, parts: Parts, columns: dict[str, Column]) -> Any:
     if role in _NESTED:
         leaves: Leaves = {}
-        leaves_in = Column.leaves if role == "obs" else Column.action_leaves
+        leaves_in = Column.leaves if role in _OBSERVED else Column.action_leaves
         for keys, names in parts.items():
             found = leaves_in(columns[names[0]]) if len(names) == 1 else {(): _join(names, columns)}
             leaves |= {keys + inner: leaf for inner, leaf in found.items()}
@@ -245,7 +254,7 @@ def _find_by_stem(stem: str, role: str, names: Sequence[str], file: str) -> Part
         key, index = (split[1], int(split[2])) if split else (rest, 0)
         if rest.isdecimal():
             key, index = "", int(rest)
-        if role == "obs" or not key:
+        if role in _OBSERVED or not key:
             keys = tuple(re.split("[./]", key)) if key else ()
             numbered.setdefault(keys, {}).setdefault(index, []).append(name)
     # Beside `obs_0`, a column `obs_time` is no part of the observation.

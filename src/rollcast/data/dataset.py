@@ -33,11 +33,18 @@ class Dataset:
     files: list[str]
 
     @classmethod
-    def open(cls, settings: DataSettings, quietly: bool = False) -> "Dataset":
-        """`quietly` leaves out the notices about how the files were read."""
+    def open(
+        cls, settings: DataSettings, quietly: bool = False, with_endings: bool = False
+    ) -> "Dataset":
+        """`quietly` leaves out the notices about how the files were read.
+
+        `with_endings` also looks for the observation after each episode's last step.
+        """
         from rollcast.data import sources  # only here, so that trainers import without pyarrow
 
         notify: Callable[[str], None] = (lambda _: None) if quietly else notices.warning
+        if not with_endings and settings.columns.next_obs is None:
+            settings = _without_next_obs(settings)
         found = sources.find(settings.paths, notify)
         request = _digest([settings.replace(paths=[]).as_dict(), [source.name for source in found]])
         # A reader may have been corrected since, so each release builds its own.
@@ -67,6 +74,11 @@ class Dataset:
         """A checksum of each policy's steps, which does not depend on file names or formats."""
         return {name: episodes.summary.sha256 for name, episodes in self.policies.items()}
 
+    @property
+    def sha256_with_endings(self) -> dict[str, str]:
+        summaries = {name: episodes.summary for name, episodes in self.policies.items()}
+        return {name: _digest([own.sha256, own.endings_sha256]) for name, own in summaries.items()}
+
 
 def check_learner_data(
     drivers: object, own: object, settings: OfflineDataSettings, rank: int
@@ -84,6 +96,10 @@ def check_same_data(saved: object, found: object, settings: OfflineDataSettings)
             f"The data in {', '.join(settings.input_config.paths)} is not what the checkpoint was "
             "trained on. To go on with other data, start a new run with `init_from`."
         )
+
+
+def _without_next_obs(settings: DataSettings) -> DataSettings:
+    return settings.replace(columns=settings.columns.replace(next_obs=False))
 
 
 def _digest(values: object) -> str:
@@ -107,16 +123,27 @@ def _read(entry: Path, found: Sequence["Source"]) -> tuple[Dataset, list[str]] |
 
 
 def _build(entry: Path, found: Sequence["Source"], settings: DataSettings) -> None:
-    from rollcast.data import cache_builder
-
     _remove_content(entry.parent)
     for other in cache_folder("datasets").iterdir():
         with contextlib.suppress(InputError, OSError):  # another process holds its lock
             if time.time() - other.stat().st_mtime > _MAX_UNUSED_S:
                 with locks.acquire(other, patience_s=0):
                     _remove_content(other)
+    try:
+        _write(entry, found, settings)
+    except InputError as error:
+        if settings.columns.next_obs is not None:
+            raise
+        # Columns that nobody asked for should not keep a dataset from being read.
+        _write(entry, found, _without_next_obs(settings), f"`next_obs` is not read. {error}")
+
+
+def _write(entry: Path, found: Sequence["Source"], settings: DataSettings, *notes: str) -> None:
+    from rollcast.data import cache_builder
+
     with atomic.new_folder(entry, DATA_CACHE.file) as draft:
-        DATA_CACHE.write(draft, cache_builder.index(found, settings, draft))
+        index = cache_builder.index(found, settings, draft)
+        DATA_CACHE.write(draft, index | {"notices": [*notes, *index["notices"]]})
 
 
 def _remove_content(folder: Path) -> None:

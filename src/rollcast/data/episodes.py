@@ -15,6 +15,7 @@ from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 
 Shapes = dict[tuple[str, ...], tuple[int, ...]]  # the shape of each part, by its key path
+FINAL_OBSERVATIONS = "final_observations"  # a file with a row for each episode
 
 
 class Steps(NamedTuple):
@@ -75,6 +76,11 @@ class Summary:
     largest_return_to_go: float
     moments: RunningMeanStd
     sha256: str
+    has_final_observation: Array
+    """For each episode, whether the cache holds the observation after its last step."""
+    mixes_endings: bool
+    """Whether `terminated` may also be true for an episode that a time limit ended."""
+    endings_sha256: str
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Summary":
@@ -92,7 +98,8 @@ class ColumnFiles:
         self._starts = np.concatenate([[0], np.cumsum(lengths)])
         # Held open, so that training outlives a removal of the cache.
         self._files = [(folder / name).open("rb") for name in Steps._fields]
-        for file in self._files:
+        self._finals = (folder / FINAL_OBSERVATIONS).open("rb")
+        for file in (*self._files, self._finals):
             weakref.finalize(self, file.close)
 
     def are_complete(self) -> bool:
@@ -106,6 +113,10 @@ class ColumnFiles:
             np.array(np.memmap(file, kind, "r", start * kind.itemsize, (count,)))
             for file, kind in zip(self._files, self._types, strict=True)
         )
+
+    def final_observation(self, episode: int) -> Array:
+        kind = self._types[0]
+        return np.array(np.memmap(self._finals, kind, "r", episode * kind.itemsize, (1,)))
 
     def blocks(self) -> Iterator[tuple[Steps, Array]]:
         """Yield all steps in blocks of whole episodes, each with the lengths of its episodes."""

@@ -33,7 +33,7 @@ class TrainingSet:
         scales_actions: bool,
     ) -> None:
         summary = episodes.summary
-        self._episodes = episodes
+        self._episodes, self.summary = episodes, summary
         self.spaces = spaces_
         self.lengths = summary.lengths
         self.return_scale = summary.largest_return_to_go or 1.0
@@ -77,6 +77,15 @@ class TrainingSet:
         stored = self._episodes[episode]
         observations = self.observations(stored.observations)
         return Steps(observations, self._actions(stored.actions), stored.rewards)
+
+    def rewards(self, episode: int) -> Array:
+        return self._episodes[episode].rewards
+
+    def final_observation(self, episode: int) -> Array | None:
+        """Return the observation after the episode's last step as one row, if the data has it."""
+        if not self.summary.has_final_observation[episode]:
+            return None
+        return self.observations(self._episodes.files.final_observation(episode))
 
 
 def training_sets(

@@ -183,17 +183,19 @@ def play(
     num_envs: int = 1,
     render_mode: str | None = None,
     share: slice = slice(None),
+    seeds_each: bool = False,
 ) -> EpisodeResults:
     """Play greedy episodes in new envs, up to `num_envs` at a time, with one batched call a step.
 
     The first reset takes `seed`. A single env goes on in that random stream. With more, each
     episode has a seed of its own, so that it does not matter which env plays it. So has each of a
-    `share` of the episodes, which leaves the rest to other processes.
+    `share` of the episodes, which leaves the rest to other processes, and with `seeds_each`, so
+    has each of a single env's.
     """
     seeds = episode_seeds(seed, episodes)
     played: list[EnvEpisode] = []
     indices, observer = range(episodes)[share], _observer.get()
-    is_one_stream = num_envs == 1 and len(indices) == episodes
+    is_one_stream = num_envs == 1 and len(indices) == episodes and not seeds_each
 
     def begin(env_index: int, index: int) -> EnvEpisode:
         own_seed = seed_of(index, seed, recipe, played) if is_one_stream else seeds[index]

@@ -13,12 +13,16 @@ from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.sections import keys_by_section
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.locations import Location
+from rollcast.training.replay import memory
 
 _MOST_ENVS_BUILT = 32
 
 
-def check_all(trial_specs: Sequence[TrialSpec]) -> None:
-    """Check each distinct env and network of these trials once."""
+def check_all(trial_specs: Sequence[TrialSpec], is_here: bool = False) -> None:
+    """Check each distinct env and network of these trials once.
+
+    `is_here` says that they will run on this machine, so that its memory is what counts.
+    """
     distinct: dict[str, TrialSpec] = {}
     for trial_spec in trial_specs:
         settings = trial_spec.settings
@@ -29,7 +33,7 @@ def check_all(trial_specs: Sequence[TrialSpec]) -> None:
     checked = list(distinct.values())[:_MOST_ENVS_BUILT]
     for trial_spec in checked:
         try:
-            check(trial_spec)
+            check(trial_spec, is_here=is_here)
         except InputError:
             raise
         except Exception as crash:  # this only fails the sweep if every trial crashes
@@ -44,7 +48,7 @@ def check_videos(settings: AlgorithmSettings) -> None:
     video.check(EnvRecipe(settings.evaluation_env()))
 
 
-def check(trial: TrialSpec, checkpoint: Location | None = None) -> None:
+def check(trial: TrialSpec, checkpoint: Location | None = None, is_here: bool = False) -> None:
     """Build the trial's model, and load into it the `checkpoint` to resume from, or `init_from`."""
     settings = trial.settings
     saved = Checkpoint.read(checkpoint) if checkpoint else None
@@ -63,6 +67,8 @@ def check(trial: TrialSpec, checkpoint: Location | None = None) -> None:
     settings.check_can_compile()
     model = trial.description.build_model(settings, EnvRecipe)
     model.check_envs()
+    if is_here:
+        memory.check_fits([*model.trainer_specs().values()] * max(settings.num_learners, 1))
     if saved:
         model.check_can_resume(saved.state)
         model.load(saved.policy, resumes=True)

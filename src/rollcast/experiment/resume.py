@@ -86,14 +86,15 @@ def resumed_spec(
 
 
 def _warn_if_lr_is_zero(trial_spec: TrialSpec, stop: Stop) -> None:
-    rate = schedules.schedules_in(trial_spec.phases[-1][1]).get("lr", 0.0)
-    end = schedules.end_of(rate)
-    if 0 < end < (stop.env_steps or math.inf) and not schedules.value_at(rate, end):
-        notices.warning(
-            "`lr` is 0 from %s env steps on, so the steps after that teach nothing. A single run "
-            "can be given a new one, such as `config.lr=1e-4`.",
-            f"{end:,}",
-        )
+    settings = trial_spec.phases[-1][1]
+    length = settings.run_length(stop.limits()) or math.inf
+    for name, rate in schedules.schedules_in(settings).items():
+        end, is_rate = schedules.end_of(rate), name.rpartition("_")[2] == "lr"
+        if is_rate and 0 < end < length and not schedules.value_at(rate, end):
+            notices.warning(
+                f"`{name}` is 0 from {end:,} env steps on, so the steps after that teach nothing. "
+                f"A single run can be given a new one, such as `config.{name}=1e-4`."
+            )
 
 
 def _check_readable(trial: TrialFolder) -> None:

@@ -60,7 +60,8 @@ class ExperimentSpec:
 
     @functools.cached_property
     def description(self) -> AlgorithmDescription:
-        return registry.describe_run(self.experiment.run, bool(self.experiment.data))
+        is_offline = bool(self.experiment.data) and "num_env_runners" not in self.experiment.config
+        return registry.describe_run(self.experiment.run, is_offline)
 
     @property
     def default_metric(self) -> str | None:

@@ -56,8 +56,12 @@ def key_of(metric: str, trial: TrialSpec) -> str:
     hint = suggestion(metric, names)
     if metric.removeprefix("evaluation/") in names or trial.settings.callbacks:
         hint = " It needs `config.evaluation_interval`."
-    for other in registry.descriptions():
-        for known in other.error_metrics:
-            if known.key == metric and known.needs:
-                hint = f" It needs {other.name}, with {known.needs}."
+    needs = {
+        other.name: known.needs
+        for other in registry.descriptions()
+        for known in other.error_metrics
+        if known.key == metric and known.needs
+    }
+    if needs:
+        hint = f" It needs {' or '.join(needs)}, with {next(iter(needs.values()))}."
     raise InputError(f"`sweep.metric`: trials report no `{metric}`.{hint}")

@@ -49,7 +49,7 @@ class TrialAlgorithm(Protocol):
     def evaluate(self) -> dict[str, Any]: ...
     def record_video(self, file: Path) -> None: ...
     def reconfigure(self, settings: Any) -> None: ...
-    def get_state(self) -> dict[str, Any]: ...
+    def to_checkpoint(self) -> Checkpoint: ...
     def set_state(self, state: dict[str, Any]) -> None: ...
     def init_from(self, path: str) -> None: ...
     def inherit(self, donor: Checkpoint) -> None: ...
@@ -121,7 +121,13 @@ class Trial:
         if (settings := self._spec.settings_at(before)) is not self._settings:
             self._settings = settings
             self.algorithm.reconfigure(with_main_code(settings))
-        result = self.algorithm.train()
+        is_first = self._spec.initial_weights and not self.algorithm.iteration
+        initial = (
+            {"initial_evaluation": self.algorithm.evaluate()}
+            if is_first and self._evaluates
+            else {}
+        )
+        result = self.algorithm.train() | initial
         after = self._position
         passed = [steps for steps in self._request.milestones if before < steps <= after]
         is_scored = bool(passed) or self._is_finished()
@@ -194,7 +200,7 @@ class Trial:
         folder = self._folder
         if self.algorithm.iteration == self._saved_iteration:
             return
-        checkpoint = Checkpoint(**self.algorithm.get_state())
+        checkpoint = self.algorithm.to_checkpoint()
         limits = self._spec.experiment.checkpoint
         folder.add_checkpoint(checkpoint, limits.keep_best, limits.keep_latest)
         self._best = max(folder.scores().values(), default=-math.inf)

@@ -39,8 +39,8 @@ class TrialSpec:
                     f"`data` has no effect on {experiment.run}, which learns in an env."
                 )
             config["input_config"] = DataSettings.parse(experiment.data, "data")
-        length = experiment.stop.env_steps
         settings = schema.parse(config, "config")
+        length = settings.run_length(experiment.stop.limits())
         if experiment.run in registry.BUILT_IN:  # a user's loss may not be one that can be traced
             settings = settings.with_compile_for(experiment.stop.limits())
         elif settings.compile == "auto":
@@ -136,13 +136,13 @@ def algorithm_class(run: str, python_path: Sequence[str]) -> Any:
         )
     is_algorithm = isinstance(found, type) and issubclass(found, Algorithm)
     is_rollcasts = is_algorithm and issubclass(found, RollcastAlgorithm)
-    # A saved run is read without the user's code, which assumes one source of experience.
+    # A saved run is read without the user's code, which assumes that it learns a policy.
     if not is_algorithm or (
-        is_rollcasts and run not in names and found.description.source == "both"
+        is_rollcasts and run not in names and not found.description.policy_class
     ):
         raise InputError(
-            f"`{run}` is not a subclass of rollcast.algorithms.OnPolicyAlgorithm, or of one of "
-            "RLlib's algorithms."
+            f"`{run}` is not a subclass of rollcast.algorithms.OnPolicyAlgorithm or "
+            "OffPolicyAlgorithm, or of one of RLlib's algorithms."
         )
     if is_rollcasts:
         found.description.check_complete()

@@ -7,7 +7,7 @@ from rollcast.errors import InputError
 from rollcast.nn.central_critic import CentralCritic
 from rollcast.nn.distributions import Distribution
 from rollcast.nn.graph_attention import Pointer
-from rollcast.nn.heads import action_head
+from rollcast.nn.heads import ActionHead, QHead, action_head
 from rollcast.nn.inputs import Inputs
 from rollcast.nn.layers import CNN, MLP, initialize, orthogonal
 from rollcast.nn.runtime import reproducible
@@ -17,6 +17,8 @@ from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import PolicySpec
 
+CRITIC_PARTS = ("critic_trunk", "critic_layers", "central_critic", "value_head")
+
 
 class ActorCritic(nn.Module):
     """Takes preprocessed observations, one per row. A bare tensor stands for their `vector`."""
@@ -25,25 +27,33 @@ class ActorCritic(nn.Module):
         super().__init__()
         reader, model = ObservationReader(spec), spec.model
         _check_settings_apply(spec, reader)
-        is_shared = bool(reader.places) if model.vf_share_layers is None else model.vf_share_layers
+        self.spec, is_shared = spec, model.vf_share_layers
+        if is_shared is None:
+            is_shared = bool(reader.places) or spec.outputs_q_values or not spec.has_critic
         with reproducible(seed):
             self.trunk = Trunk(spec, reader, 0)
             self.critic_trunk = None if is_shared else Trunk(spec, reader, 1)
             head = (self.trunk.features, model.head_fcnet_hiddens, model.head_fcnet_activation)
             self.actor_layers = MLP(*head) if model.head_fcnet_hiddens else None
-            self.critic_layers = MLP(*head) if model.head_fcnet_hiddens else None
+            self.critic_layers = MLP(*head) if self.actor_layers and spec.has_critic else None
             features = [self.trunk.features, *model.head_fcnet_hiddens][-1]
-            self.head = action_head(
+            self.head: ActionHead = action_head(
                 features, spec.action_space, model, spec.normalize_actions, reader.pointers
             )
+            if spec.outputs_q_values:
+                self.head = QHead(features, spec.action_space)
             self.pointer = Pointer(features, model.graph_features) if reader.pointers else None
             self.central_critic = CentralCritic(spec, features) if spec.global_state else None
             features = self.central_critic.features if self.central_critic else features
-            self.value_head = orthogonal(nn.Linear(features, 1), gain=1.0)
+            self.value_head = orthogonal(nn.Linear(features, 1), 1.0) if spec.has_critic else None
             heads = (self.actor_layers, self.critic_layers, self.head.linear, self.value_head)
             initialize(heads, model, "head_fcnet")
         num_trunks = 1 if is_shared else 2
         self.state_size = num_trunks * self.trunk.memory.state_size if self.trunk.memory else 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.linear.bias.device
 
     def forward(self, obs: Inputs | Tensor) -> tuple[Distribution, Tensor]:
         """Return the action distribution and the value of each row."""
@@ -70,6 +80,23 @@ class ActorCritic(nn.Module):
         inputs = _as_inputs(obs)
         return self.head.distribution(self._outputs(self.trunk(inputs), inputs))
 
+    def q_values(self, obs: Inputs | Tensor) -> Tensor:
+        """Return the value of each action, legal or not. With a critic, that is V + A - mean(A)."""
+        inputs, critic_trunk = _as_inputs(obs), self.critic_trunk
+        encoded = self.trunk(inputs)
+        outputs = self._outputs(encoded, {})
+        if self.value_head is None:
+            return outputs
+        values = self._values(critic_trunk(inputs) if critic_trunk else encoded, inputs)
+        return values[:, None] + outputs - outputs.mean(1, keepdim=True)
+
+    def actor_and_critic(self) -> tuple[nn.Module, nn.Module]:
+        """Return the layers that acting needs, and those that only the values need."""
+        actor, critic = nn.ModuleDict(), nn.ModuleDict()
+        for name, child in self.named_children():
+            (critic if name in CRITIC_PARTS else actor)[name] = child
+        return actor, critic
+
     def check_bf16(self, is_wanted: bool) -> None:
         if is_wanted and not self.trunk.images:
             raise InputError("`bf16` has no effect: it is for the CNN, and this policy has none.")
@@ -87,6 +114,8 @@ class ActorCritic(nn.Module):
         return torch.where(inputs[MASK], outputs, ILLEGAL) if MASK in inputs else outputs
 
     def _values(self, encoded: Encoded, inputs: Inputs) -> Tensor:
+        if self.value_head is None:
+            raise InputError("This network has no critic, so it gives no values.")
         x = self.critic_layers(encoded.features) if self.critic_layers else encoded.features
         if self.central_critic:
             if GLOBAL + VECTOR not in inputs:
@@ -106,6 +135,8 @@ def _check_settings_apply(spec: PolicySpec, reader: ObservationReader) -> None:
         raise InputError(f"The observation space {spec.observation_space} holds only a mask.")
     if spec.standardize_images and spec.model.custom_encoder:
         raise InputError("`standardize_images` has no effect beside `model.custom_encoder`.")
+    if spec.model.vf_share_layers is not None and not spec.has_critic:
+        raise InputError("`model.vf_share_layers` has no effect: this network has no value head.")
     changed = [f"model.{name}" for name in spec.model.chosen()]
     switches = ("normalize_observations", "grayscale", "resize", "standardize_images")
     changed += [name for name in switches if getattr(spec, name)]

@@ -94,6 +94,10 @@ class Gaussian(Distribution):
         self.mean, self._log_std = mean, log_std
         self._log_normalizer = log_std.sum(-1) + mean.shape[-1] * _HALF_LOG_2PI
 
+    def rsample(self, noise: Tensor) -> Tensor:
+        """Turn standard normal `noise` into a sample, through which gradients flow."""
+        return self.mean + self._log_std.exp() * noise
+
     def log_prob(self, actions: Tensor) -> Tensor:
         standardized = (actions - self.mean) / self._log_std.exp()
         return torch.add(-self._log_normalizer, (standardized * standardized).sum(-1), alpha=-0.5)

@@ -18,10 +18,12 @@ from rollcast.nn import distributions
 from rollcast.nn.layers import orthogonal
 from rollcast.preprocessing.action_spaces import ActionPart, action_parts, is_nested
 from rollcast.preprocessing.actions import ActionCoding
+from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.spaces import Array, Space, is_real_bound
 from rollcast.settings.model import ModelSettings
 
 _LOG_STD_RANGE = (-20.0, 2.0)  # bounds a state-dependent scale, which an outlier could blow up
+_INSIDE_BOUNDS = 0.999  # an action on a bound would be the tanh of infinity
 
 
 class ActionHead(nn.Module, abc.ABC):
@@ -46,6 +48,10 @@ class ActionHead(nn.Module, abc.ABC):
 
     def sample(self, outputs: Array, noise: Array) -> Array:
         return self.mode(outputs + noise)
+
+    def from_encoded(self, actions: Tensor) -> Tensor:
+        """Convert the results of `ActionCoding.encode` to the actions that `log_prob` takes."""
+        return actions
 
     @abc.abstractmethod
     def to_env(self, actions: Array) -> Array: ...
@@ -73,6 +79,31 @@ class DiscreteHead(ActionHead):
 
     def greedy_env_action(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1) + self._start
+
+
+class QHead(DiscreteHead):
+    """Its outputs rank the actions. It explores ε-greedily, and ε is stored with its weights."""
+
+    epsilon: Tensor
+
+    def __init__(self, features: int, space: Space) -> None:
+        assert isinstance(space, spaces.Discrete)
+        super().__init__(features, space, pointers=0)
+        self.register_buffer("epsilon", torch.ones(1))
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        legal, best = outputs > ILLEGAL, outputs == outputs.amax(1, keepdim=True)
+        at_random, greedy = (each / each.sum(1, keepdim=True) for each in (legal, best))
+        return distributions.Categorical(greedy.lerp(at_random, self.epsilon).log().clamp(ILLEGAL))
+
+    def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
+        """The last number decides whether to explore, and the others choose among equals."""
+        return rng.random((*batch, self.noise_size + 1))
+
+    def sample(self, outputs: Array, noise: Array) -> Array:
+        explores = noise[:, -1:] < self.epsilon.item()
+        allowed = np.where(explores, outputs > ILLEGAL, outputs == outputs.max(1, keepdims=True))
+        return self.mode(allowed + noise[:, :-1])
 
 
 class MultiDiscreteHead(ActionHead):
@@ -169,6 +200,9 @@ class BoxHead(ActionHead):
             log_std = outputs[:, self._size :].clip(*_LOG_STD_RANGE)
         return np.asarray(self.mode(outputs) + np.exp(log_std) * noise)
 
+    def from_encoded(self, actions: Tensor) -> Tensor:
+        return actions.clamp(-_INSIDE_BOUNDS, _INSIDE_BOUNDS).atanh() if self._squash else actions
+
     def to_env(self, actions: Array) -> Array:
         scaled = self._center + self._radius * (np.tanh(actions) if self._squash else actions)
         clipped: Array = np.minimum(np.maximum(scaled, self._low), self._high)
@@ -212,6 +246,10 @@ class NestedHead(ActionHead):
         own = (_split(outputs, self._sizes), _split(noise, self._noise_sizes))
         parts = [head.sample(*pair) for head, *pair in zip(self._heads, *own, strict=True)]
         return np.concatenate(parts, 1, dtype=np.float32)
+
+    def from_encoded(self, actions: Tensor) -> Tensor:
+        pairs = zip(self._heads, actions.split(list(self._widths), 1), strict=True)
+        return torch.cat([head.from_encoded(own) for head, own in pairs], 1)
 
     def to_env(self, actions: Array) -> Array:
         pairs = zip(self._heads, _split(actions, self._widths), strict=True)

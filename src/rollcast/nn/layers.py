@@ -13,7 +13,7 @@ from rollcast.errors import InputError
 from rollcast.nn.runtime import in_bf16
 from rollcast.settings.model import NATURE_FILTERS, ModelSettings
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "relu": torch.relu,
     "elu": functional.elu,
@@ -62,7 +62,7 @@ class MLP(nn.Module):
         self.features = sizes[-1]
 
     def forward(self, x: Tensor) -> Tensor:
-        activation = _ACTIVATIONS[self.activation]
+        activation = ACTIVATIONS[self.activation]
         for layer in self.layers:
             x = activation(layer(x))
         return x
@@ -101,7 +101,7 @@ class CNN(nn.Module):
         self.uses_bf16 = False
 
     def forward(self, frames: Tensor) -> Tensor:
-        activation = _ACTIVATIONS[self._activation]
+        activation = ACTIVATIONS[self._activation]
         x = frames.to(torch.float32, copy=True)
         if self._standardize:
             x -= x.mean((1, 2, 3), keepdim=True)

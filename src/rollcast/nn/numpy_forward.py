@@ -28,14 +28,14 @@ _ACTIVATIONS["swish"] = _ACTIVATIONS["silu"]
 
 
 def fastest_act(network: ActorCritic) -> Act:
-    is_on_cpu = network.value_head.weight.device.type == "cpu"
+    is_on_cpu = network.device.type == "cpu"
     return (
         numpy_act(network) if network.trunk.has_numpy_forward and is_on_cpu else torch_act(network)
     )
 
 
 def torch_act(network: ActorCritic) -> Act:
-    device = network.value_head.weight.device
+    device = network.device
 
     def act(features: Features) -> tuple[Array, Array | None]:
         with torch.no_grad():

@@ -18,6 +18,7 @@ from rollcast.preprocessing.action_spaces import as_env_action
 from rollcast.preprocessing.features import VECTOR, Features, index_features
 from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.memory import Memory, State
+from rollcast.preprocessing.normalizer import Normalizer
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array, Space
@@ -91,8 +92,8 @@ class Actor(BatchActor):
         self.read = ObservationReader(spec)
         self.memory = Memory(spec, self.read, network.state_size)
         self.forward = fastest_act(network)
-        self._continuous = np.tile(self.read.flatten.continuous, spec.frame_stack)
-        self.set_observation_stats(stats or RunningMeanStd.empty(self._continuous.shape))
+        size = self.read.flatten.size * spec.frame_stack
+        self.set_observation_stats(stats or RunningMeanStd.empty((size,)))
 
     def initial_state(self, episodes: int, target_return: float | None = None) -> State:
         if target_return is not None:
@@ -131,7 +132,7 @@ class Actor(BatchActor):
     @torch.no_grad()
     def log_probs(self, outputs: Array, actions: Array) -> Array:
         """Return the log-probability of each row's action, given the `outputs` of its step."""
-        device = self.network.value_head.weight.device
+        device = self.network.device
         distribution = self.head.distribution(to_tensor(outputs, device))
         return distribution.log_prob(to_tensor(actions, device)).numpy(force=True)
 
@@ -150,17 +151,10 @@ class Actor(BatchActor):
     def set_observation_stats(self, stats: RunningMeanStd) -> None:
         """Set the statistics that `normalize` uses. Acting never changes them."""
         self.observation_stats = stats
-        mean = np.where(self._continuous, stats.mean, 0)
-        deviation = np.where(self._continuous, stats.deviation, 1)
-        limit = np.where(self._continuous, self.spec.observation_clip or np.inf, 1)
-        self.normalizer = [array.astype(np.float32) for array in (mean, deviation, limit)]
+        self.normalizer = Normalizer.of(self.spec, self.read, stats)
 
     def normalize(self, inputs: Features) -> Features:
-        if not self.spec.normalize_observations:
-            return inputs
-        mean, deviation, limit = self.normalizer
-        standardized = (inputs[VECTOR] - mean) / deviation
-        return {**inputs, VECTOR: np.minimum(np.maximum(standardized, -limit), limit)}
+        return self.normalizer.apply(inputs) if self.spec.normalize_observations else inputs
 
     def __reduce__(self) -> tuple[object, ...]:
         # `forward` holds NumPy views of the weights, which a copy must take of its own network.

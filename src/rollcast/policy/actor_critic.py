@@ -27,7 +27,8 @@ _NO_REWARD = np.zeros(1)
 class ActorCriticPolicy(BatchPolicy):
     """Its `extra` holds `action_logp`, `action_prob`, `action_dist_inputs` and `vf_preds`.
 
-    There are no `vf_preds` with a central critic, which would need the env's state.
+    There are no `vf_preds` without a critic, or with a central one, which would need the env's
+    state. A Q-network gives `q_values` in their place.
     """
 
     onnx_graph_class = "rollcast.policy.onnx.graphs:ActorCriticGraph"
@@ -86,8 +87,12 @@ class ActorCriticPolicy(BatchPolicy):
     @torch.no_grad()
     def _extra(self, actor: Actor, step: ActorStep) -> dict[str, Any]:
         network, inputs = actor.network, to_inputs(actor.normalize(step.inputs), CPU)
-        if network.central_critic:
-            distribution, value = network.distribution(inputs), {}
+        value: dict[str, Any] = {}
+        if actor.spec.outputs_q_values:
+            distribution = network.distribution(inputs)
+            value = {"q_values": network.q_values(inputs)[0].numpy()}
+        elif network.central_critic or not actor.spec.has_critic:
+            distribution = network.distribution(inputs)
         else:
             distribution, values = network(inputs)
             value = {"vf_preds": values.item()}

@@ -41,8 +41,9 @@ def networks_in(document: dict[str, Any]) -> dict[str, dict[str, Any]]:
     spec = document["spec"]
     if spec["kind"] != KIND or "policies" not in spec:
         return {DEFAULT_POLICY: document}
+    by_policy = document.keys() & {"weights", "normalizers", "modules"}
     return {
-        name: document | {"spec": own} | {k: document[k][name] for k in ("weights", "normalizers")}
+        name: document | {"spec": own} | {key: document[key][name] for key in by_policy}
         for name, own in spec["policies"].items()
     }
 

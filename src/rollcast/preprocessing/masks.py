@@ -83,6 +83,11 @@ class MaskReader:
         spread[self.logits] = legal
         return spread
 
+    def allows_encoded(self, legal: Array, actions: Array) -> Array:
+        """Return whether each row's mask allows its action, which `ActionCoding` has encoded."""
+        choices = actions.reshape(len(actions), -1)[:, self._columns].astype(np.int64)
+        return np.asarray(np.take_along_axis(legal, self._firsts + choices, 1).all(1))
+
     def concatenated(self, mask: Any, unmasked: int = 1) -> Array:
         """Join the parts of a mask, with the value `unmasked` for the parts that it leaves out."""
         if is_nested(self._space) and mask is not None:

@@ -11,7 +11,7 @@ from rollcast.preprocessing.graphs import CURSOR_KEY, POINTERS_KEY, GraphReader
 from rollcast.preprocessing.images import ImageReader, is_image
 from rollcast.preprocessing.masks import MASK_KEY, MaskReader
 from rollcast.preprocessing.observations import KeyPath, flattener, leaves, part_at
-from rollcast.preprocessing.spaces import Space
+from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import NetworkSpec, PolicySpec
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import MaskSource
@@ -81,6 +81,26 @@ class ObservationReader:
             if self.pointers:
                 legal[-self.pointers :] &= features["graph_0"].marked[-self.pointers :] >= 0
             features[MASK] = legal
+        return features
+
+    def split_flat(self, rows: Array) -> dict[KeyPath, Array]:
+        """Split a dataset's rows, in which even images are columns of one vector, by part."""
+        parts = leaves(self._spec.observation_space)
+        stops = np.cumsum([flattener(part).size for part in parts.values()])
+        return dict(zip(parts, np.split(rows, stops[:-1], axis=1), strict=True))
+
+    def vector_of(self, rows: Array) -> Array:
+        """Return those columns of a dataset's rows that are neither images nor masks."""
+        taken, parts = self.unflattened, self.split_flat(rows)
+        rest = [own for place, own in parts.items() if not taken & {place, place[:1]}]
+        return np.concatenate([rows[:, :0], *rest], 1)
+
+    def read_flat(self, rows: Array) -> Features:
+        """Return the vector and the images of a dataset's rows."""
+        features, parts = {VECTOR: self.vector_of(rows)}, self.split_flat(rows)
+        for key, image in self.images.items():
+            frames = parts[self.places[key]].reshape(-1, *image.raw_shape)
+            features[key] = image(frames, (len(rows),))
         return features
 
     def _check_pointers(self) -> None:

@@ -10,14 +10,16 @@ from rollcast.preprocessing.observations import leaves
 from rollcast.preprocessing.spaces import Space
 from rollcast.settings import references
 from rollcast.settings.model import ModelSettings
-from rollcast.settings.sampling import SamplingSettings
-from rollcast.settings.sections import MaskSource
+from rollcast.settings.sections import MaskSource, NetworkSettings
 
 KIND = "actor_critic"
 DEFAULT_POLICY = "default_policy"  # RLlib's id for the only policy
 _SPACES = ("observation_space", "action_space")
 # These may differ from a saved policy's, or are compared only in part.
-_NOT_COMPARED = ("model", "observation_clip", "action_mask_source", "python_path", "global_state")
+_NOT_COMPARED = (
+    *("model", "observation_clip", "action_mask_source", "python_path"),
+    *("global_state", "has_critic"),
+)
 _FOR_LEARNING = ("log_std_init", "max_seq_len", "_initializer", "_initializer_kwargs")
 
 
@@ -58,19 +60,22 @@ class PolicySpec(NetworkSpec):
     action_mask_source: MaskSource
     python_path: list[str]  # where `model.custom_encoder` may be imported from
     global_state: dict[str, list[int]] | None = None  # the shapes that a central critic reads
+    has_critic: bool = True  # whether the network also outputs the observation's value
+    outputs_q_values: bool = False  # in place of logits. With a critic, it is a dueling network
 
     @classmethod
     def of(
         cls,
-        settings: SamplingSettings,
+        settings: NetworkSettings,
         observations: Space,
         actions: Space,
         mask_source: MaskSource = "none",
     ) -> "PolicySpec":
-        fields = dataclasses.fields(cls)[len(_SPACES) : -1]
+        fields = dataclasses.fields(cls)[len(_SPACES) : -len(_usual_values())]
         named = {field.name: getattr(settings, field.name) for field in fields}
         named["action_mask_source"] = mask_source
-        named["python_path"] = settings.python_path if settings.model.custom_encoder else []
+        if not settings.model.custom_encoder:
+            named["python_path"] = []
         return cls(observations, actions, **named)
 
     @classmethod
@@ -88,9 +93,8 @@ class PolicySpec(NetworkSpec):
     def as_dict(self) -> dict[str, Any]:
         model = self.model.as_dict() | {"custom_encoder": self.encoder_name}
         values = {"kind": KIND, **super().as_dict(), "model": model}
-        return {
-            key: value for key, value in values.items() if (key, value) != ("global_state", None)
-        }
+        usual = _usual_values()
+        return {key: value for key, value in values.items() if usual.get(key, ...) != value}
 
     @property
     def encoder_name(self) -> str | None:
@@ -108,6 +112,12 @@ class PolicySpec(NetworkSpec):
             # Only the class's name is compared, since its file may have moved.
             "model.custom_encoder": self.encoder_name and references.split(self.encoder_name)[1],
         }
+
+
+def _usual_values() -> dict[str, Any]:
+    """Return the fields of `PolicySpec` that are no settings, and are stored only if unusual."""
+    fields = dataclasses.fields(PolicySpec)
+    return {each.name: each.default for each in fields if each.default is not dataclasses.MISSING}
 
 
 def check_same(current: dict[str, Any], saved: dict[str, Any]) -> None:

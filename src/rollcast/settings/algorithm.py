@@ -101,8 +101,17 @@ class AlgorithmSettings(
         return self.evaluation_interval is not None
 
     @property
-    def updates_per_iteration(self) -> int:
+    def batches_per_iteration(self) -> int:
+        """How often an iteration samples and then learns."""
         return 1
+
+    @property
+    def updates_per_iteration(self) -> float:
+        return 1
+
+    def run_length(self, limits: dict[str, float]) -> int | None:
+        """Return the env steps at which the `stop` limits end the run, if they say."""
+        return int(limits["env_steps"]) if "env_steps" in limits else None
 
     @property
     def updates_to_repay_compiling(self) -> float:
@@ -158,3 +167,21 @@ class AlgorithmSettings(
 
     def evaluation_env(self) -> sections.EnvironmentSettings:
         return self.evaluation_config.laid_over(self.training_env())
+
+
+class DatasetAlgorithmSettings(AlgorithmSettings):
+    """The base for an algorithm that learns a policy from a dataset, and needs no env."""
+
+    clock: ClassVar[Clock] = "updates"
+
+    @model_validator(mode="after")
+    def _what_needs_an_env_has_one(self) -> Self:
+        names = [*sections.EnvironmentSettings.names(), *sections.EvaluationSettings.names()]
+        for name in names if self.env is None else ():
+            if name != "python_path" and not self.is_default(name):
+                raise ValueError(f"`{name}` has no effect without an `env`.")
+        return self
+
+    @property
+    def evaluates(self) -> bool:
+        return self.env is not None

@@ -12,6 +12,8 @@ FileFormat = Literal["minari", "hdf5", "npz", "json", "parquet", "csv"]
 _COLUMN_SPELLINGS = {
     "observation": "obs",
     "observations": "obs",
+    "new_obs": "next_obs",
+    "next_observations": "next_obs",
     "actions": "action",
     "rewards": "reward",
     "dones": "done",
@@ -32,6 +34,9 @@ class ColumnMap(Settings):
     """The reward for that action."""
     done: Any = None
     """True in an episode's last row. Here and below, `false` leaves a usual column unread."""
+    next_obs: Any = None
+    """The observation after the step. It is read for each episode's last step, and only by
+    algorithms that learn values."""
     terminated: Any = None
     """True where an episode ends by itself."""
     truncated: Any = None
@@ -54,9 +59,9 @@ class ColumnMap(Settings):
     @field_validator("*")
     @classmethod
     def _names_columns(cls, value: object, info: Any) -> object:
-        takes_list = info.field_name in ("obs", "action")
+        takes_list = info.field_name in ("obs", "next_obs", "action")
         is_list = isinstance(value, list) and value and all(isinstance(v, str) for v in value)
-        is_off = value is False and not takes_list and info.field_name != "reward"
+        is_off = value is False and info.field_name not in ("obs", "action", "reward")
         if not (value is None or isinstance(value, str) or is_off or (takes_list and is_list)):
             raise ValueError(f"should name a column, not be {value!r}.")
         return value

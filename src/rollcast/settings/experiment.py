@@ -137,7 +137,8 @@ class Experiment(Settings):
     env: str | None = None
     """A Gymnasium id, `package.module:factory` or `my_env.py:MyEnv`."""
     run: str = registry.DEFAULT
-    """The algorithm: `PPO`, `DT`, `ForwardDynamics`, `module:Class` or `my_algo.py:Class`."""
+    """The algorithm: `PPO`, `SAC`, `DQN`, `DT`, `IQL`, `BC`, `ForwardDynamics`, `module:Class` or
+    `my_algo.py:Class`."""
     stop: Stop
     """When the run ends."""
     checkpoint: Checkpoints = Field(default_factory=Checkpoints)
@@ -151,8 +152,8 @@ class Experiment(Settings):
     config: dict[str, Any] = Field(default_factory=dict)
     """The algorithm's settings."""
     changes: Items[Change] = Field(default_factory=list)
-    """Training settings that change mid-run: a list of `{env_steps: ..., config: {...}}`. For DT,
-    `updates` takes the place of `env_steps`."""
+    """Training settings that change mid-run: a list of `{env_steps: ..., config: {...}}`. For an
+    algorithm that learns only from a dataset, `updates` takes the place of `env_steps`."""
     seeds: Annotated[Items[Seed], Field(min_length=1)] | None = None
     """Train each combination of hyperparameters once with each of these seeds."""
     sweep: Sweep | None = None

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
+from rollcast.settings import spellings
 from rollcast.settings.base import Items, Number, PositiveInt, Settings
 
 
@@ -67,6 +68,13 @@ RLLIB_ENCODERS: dict[str, Any] = {
     "conv_filters": "auto",
     "conv_padding": "same",
     "conv_features": None,
+}
+# RLlib's `q_model_config` and `policy_model_config` list these, with nothing in them.
+UNUSED_MODEL_KEYS: dict[str, object] = {
+    "post_fcnet_hiddens": [],
+    "post_fcnet_activation": None,
+    "custom_model": None,
+    "custom_model_config": {},
 }
 
 
@@ -199,3 +207,28 @@ class ModelSettings(Settings):
     @property
     def is_recurrent(self) -> bool:
         return self.use_lstm or self.use_gru
+
+
+class WideModelSettings(ModelSettings):
+    fcnet_hiddens: Items[PositiveInt] = Field(default_factory=lambda: [256, 256])
+    """The hidden layer sizes of the MLP that encodes all observations but images."""
+    fcnet_activation: Activation = "relu"
+    """The activation after each layer in `fcnet_hiddens`. `swish` is another name for `silu`."""
+    squash_actions: bool = True
+    """Box actions: squash the Gaussian into the bounds with tanh, in place of clipping."""
+    free_log_std: bool = False
+    """Box actions: learn the log std as a free parameter. With `false`, the network outputs it."""
+
+
+class QModelSettings(Settings):
+    fcnet_hiddens: Items[PositiveInt] = Field(default_factory=lambda: [256, 256])
+    """The hidden layer sizes of each critic. Images first go through a CNN of the critics' own."""
+    fcnet_activation: Activation = "relu"
+    """The activation after each layer in `fcnet_hiddens`."""
+    fcnet_use_layernorm: bool = False
+    """Put a LayerNorm before each activation, which keeps values from diverging with many updates
+    per env step, or with a dataset."""
+
+    @classmethod
+    def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return spellings.resolve_aliases(values, {}, UNUSED_MODEL_KEYS)

@@ -96,13 +96,16 @@ class SamplingSettings(
                 f"{self.num_learners} learners need an env each, but there are {self.num_envs}. "
                 "Raise `num_envs_per_env_runner`."
             )
+        self._check_steps_per_env()
+        return self
+
+    def _check_steps_per_env(self) -> None:
         if self.steps_per_env < 2:
             raise ValueError(
                 f"`train_batch_size_per_learner` ({self.train_batch_size_per_learner}) gives the "
                 f"{self.num_envs} envs fewer than 2 steps each. Raise it, or lower "
                 "`num_envs_per_env_runner`."
             )
-        return self
 
     @model_validator(mode="after")
     def _atari_is_preprocessed_once(self) -> Self:
@@ -111,11 +114,6 @@ class SamplingSettings(
             if not self.is_default(name):
                 raise ValueError(f"Atari does its own `{name}`: set `env_config.{atari_key}`.")
         return self
-
-    @property
-    def reward_clipping(self) -> bool | float:
-        clip: bool | float = self.is_atari if self.clip_rewards is None else self.clip_rewards
-        return clip
 
     @property
     def num_envs(self) -> int:

@@ -130,6 +130,12 @@ class PreprocessingSettings(ObservationSettings):
             return float(value)
         raise ValueError(f"should be true, false or a positive number, not {value!r}.")
 
+    @property
+    def reward_clipping(self) -> bool | float:
+        is_atari = isinstance(self, EnvironmentSettings) and self.is_atari
+        clip: bool | float = is_atari if self.clip_rewards is None else self.clip_rewards
+        return clip
+
     @model_validator(mode="after")
     def _normalizers_are_on(self) -> Self:
         sets_clip = self.observation_clip and not self.is_default("observation_clip")

@@ -64,6 +64,36 @@ OFFLINE_ALIASES: Aliases = {
 }
 
 
+def _rows_per_update(values: Mapping[str, Any]) -> Any:
+    size = values.get("train_batch_size") or values["train_batch_size_per_learner"]
+    learners = _learners(size, values)
+    return size if values.get("train_batch_size") else size * learners
+
+
+def _number(value: Any, key: str) -> Any:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ValueError(f"`{key}` should be a number, not {value!r}.")
+    return value
+
+
+_ALIASES_BESIDE_A_BATCH = {
+    k: ON_POLICY_ALIASES[k] for k in ("train_batch_size", "observation_filter")
+}
+OFF_POLICY_ALIASES: Aliases = _ALIASES_BESIDE_A_BATCH | {
+    "training_intensity": (
+        "updates_per_env_step",
+        lambda rows, values: _number(rows, "training_intensity") / _rows_per_update(values),
+    ),
+}
+OFFLINE_REPLAY_ALIASES: Aliases = _ALIASES_BESIDE_A_BATCH | {
+    "dataset_num_iters_per_learner": (
+        "min_train_timesteps_per_iteration",
+        lambda n, values: _number(n, "dataset_num_iters_per_learner") * _rows_per_update(values),
+    ),
+}
+_ALL_ALIASES = ON_POLICY_ALIASES | OFFLINE_ALIASES | OFF_POLICY_ALIASES | OFFLINE_REPLAY_ALIASES
+
+
 def resolve_aliases(
     values: dict[str, Any], aliases: Aliases, fixed: dict[str, object]
 ) -> dict[str, Any]:
@@ -99,5 +129,5 @@ def with_one_input(values: dict[str, Any]) -> dict[str, Any]:
 
 def other_spellings(key: str) -> set[str]:
     """Return the keys that set the same thing as `key`, which an override of it removes."""
-    pairs = [{alias, name} for alias, (name, _) in (ON_POLICY_ALIASES | OFFLINE_ALIASES).items()]
+    pairs = [{alias, name} for alias, (name, _) in _ALL_ALIASES.items()]
     return {other for pair in pairs if key in pair for other in pair} - {key}

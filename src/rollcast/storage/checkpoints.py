@@ -3,13 +3,16 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rollcast.errors import InputError
 from rollcast.storage import atomic, migrations
+from rollcast.storage import segments as segment_files
 from rollcast.storage.formats import CHECKPOINT, POLICY
 from rollcast.storage.locations import PathOrUrl, locate
 
@@ -27,18 +30,27 @@ class Checkpoint:
     state: dict[str, Any]
     """Its `files`, if any, are RLlib's own checkpoint. They are stored as RLlib opens them."""
     policy: dict[str, Any]
+    segments: Mapping[str, NDArray[Any]] = dataclasses.field(default_factory=dict)
+    """The parts of replay buffers that `state` lists, as bytes by their checksums."""
 
     def __post_init__(self) -> None:
         # Here and not in `read`, since users may also have kept what `get_state` returned.
         object.__setattr__(self, "state", migrations.checkpoint_state(self.state))
 
-    def write(self, location: PathOrUrl) -> None:
-        """Write it to a new or empty folder, or over an earlier checkpoint."""
+    def in_memory(self) -> "Checkpoint":
+        return dataclasses.replace(self, segments=dict(self.segments))
+
+    def write(self, location: PathOrUrl, shares_segments: bool = False) -> None:
+        """Write it to a new or empty folder, or over an earlier checkpoint.
+
+        With `shares_segments`, those are left out, since its trial's folder has them.
+        """
         folder = locate(location)
         own = {CHECKPOINT.file, CHECKPOINT.arrays_file, POLICY_FOLDER}
         if folder.path.exists():
             entries = {e.name for e in folder.path.iterdir()} if folder.path.is_dir() else None
-            if entries is None or (entries and entries - {RLLIB_FOLDER, _FOR_RLLIB} != own):
+            optional = {RLLIB_FOLDER, _FOR_RLLIB, segment_files.FOLDER}
+            if entries is None or (entries and entries - optional != own):
                 raise InputError(
                     f"{folder} holds something other than a checkpoint, which saving would "
                     "replace. Choose a new or empty folder."
@@ -51,6 +63,10 @@ class Checkpoint:
                 write_files(draft / RLLIB_FOLDER, files)
                 hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
                 content["state"] = self.state | {"files": hashes}
+            if self.segments:
+                content |= {"segments": list(self.segments), "shares_segments": shares_segments}
+            if not shares_segments:
+                segment_files.write_beside(self.segments, draft, earlier=folder.path)
             advice = f"Rollcast wrote this. Use its {self.algorithm}.from_checkpoint"
             advice = f"RLlib's checkpoint is in the folder {RLLIB_FOLDER}" if files else advice
             (draft / _FOR_RLLIB).write_text(json.dumps({"checkpoint_version": advice}))
@@ -67,7 +83,10 @@ class Checkpoint:
             files[name] = np.frombuffer(file.read_bytes(), np.uint8)
             if hashlib.sha256(files[name]).hexdigest() != sha256:
                 raise InputError(f"{file} is truncated or damaged: its checksum does not match.")
-        return cls(**content, policy=POLICY.read(locate(folder) / POLICY_FOLDER))
+        holder = locate(folder).resolve()
+        holder = holder.parent.parent if document.get("shares_segments") else holder
+        segments = segment_files.stored_in(holder, document.get("segments", ()))
+        return cls(**content, policy=POLICY.read(locate(folder) / POLICY_FOLDER), segments=segments)
 
 
 def write_files(folder: Path, files: dict[str, Any]) -> None:
@@ -82,6 +101,10 @@ def _checked_name(name: str) -> str:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise InputError(f"The checkpoint is damaged: it names the file {name}.")
     return name
+
+
+def read_segment_names(folder: PathOrUrl) -> list[str]:
+    return list(CHECKPOINT.read(folder, "segments").get("segments", ()))
 
 
 def read_progress(folder: PathOrUrl) -> dict[str, Any]:

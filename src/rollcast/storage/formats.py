@@ -42,12 +42,12 @@ class Format:
         (folder / self.file).write_text(json.dumps(document, indent=1) + "\n")
 
     def read(self, folder: PathOrUrl, *keys: str) -> dict[str, Any]:
-        """Read the whole document, or only `keys`, which must hold no arrays."""
+        """Read the whole document, or only those of `keys` that it has, which hold no arrays."""
         folder = locate(folder)
         document = self._read_json(folder / self.file)
         arrays = {}
         if keys:
-            document = {key: document[key] for key in keys}
+            document = {key: document[key] for key in keys if key in document}
         elif self.arrays_file:
             path = folder / self.arrays_file
             packed = path.read_bytes()

@@ -11,8 +11,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rollcast.errors import InputError, notices
-from rollcast.storage import atomic, locks
-from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint, read_progress
+from rollcast.storage import atomic, locks, segments
+from rollcast.storage.checkpoints import (
+    POLICY_FOLDER,
+    Checkpoint,
+    read_progress,
+    read_segment_names,
+)
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, SWEEP, TRIAL, NewerFormat
 from rollcast.storage.history import History
 from rollcast.storage.locations import Location, PathOrUrl, locate
@@ -129,17 +134,27 @@ class TrialFolder(Location):
         self.store.upload_appended([self.history.last_part, *self.path.glob(_EVENT_FILES)])
         if folder.path.exists() and folder not in self.checkpoints():
             folder.path.rename(folder.path.with_suffix(f".damaged-{secrets.token_hex(2)}"))
-        checkpoint.write(folder)
+        stored = self._segments_in_use() if checkpoint.segments else set()
+        segments.add(checkpoint.segments, self, stored)
+        checkpoint.write(folder, shares_segments=True)
         saved = self.checkpoints()
-        for old in set(saved) - {folder, *saved[-keep_latest:], *list(self.scores())[:keep_best]}:
+        outdated = set(saved) - {folder, *saved[-keep_latest:], *list(self.scores())[:keep_best]}
+        released = {name for old in outdated for name in read_segment_names(old)}
+        for old in outdated:
             old.remove()
+        if released:
+            segments.remove(released - self._segments_in_use(), self)
         if self.inheritance.path.exists():
             self.inheritance.remove()
+
+    def _segments_in_use(self) -> set[str]:
+        return {name for folder in self.checkpoints() for name in read_segment_names(folder)}
 
     def inherit(self, checkpoint: Location) -> None:
         """Copy another trial's checkpoint, which that trial may prune, to `inheritance`."""
         self.inheritance.remove()
-        Checkpoint.read(checkpoint).write(self.inheritance)
+        # A trial keeps its own replay buffer.
+        dataclasses.replace(Checkpoint.read(checkpoint), segments={}).write(self.inheritance)
 
     def video(self, iteration: int) -> Path:
         return self.path / "videos" / f"{iteration:06d}.mp4"
@@ -157,7 +172,8 @@ class TrialFolder(Location):
 
     def rewind(self, iteration: int) -> bool:
         """Clear away what a crash left after a checkpoint. Returns whether rows were dropped."""
-        atomic.remove_unfinished(self.path / "checkpoints")
+        for name in ("checkpoints", segments.FOLDER):
+            atomic.remove_unfinished(self.path / name)
         return self.history.rewind(iteration)
 
 

@@ -15,16 +15,18 @@ from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.steps import EnvReader, checked_reset
 from rollcast.envs.wrappers import begin_task
-from rollcast.errors import InputError
+from rollcast.errors import InputError, notices
 from rollcast.evaluation import video
 from rollcast.evaluation.episodes import MAX_ENVS, check_fits, play
-from rollcast.nn.actor_critic import ActorCritic
+from rollcast.nn.actor_critic import CRITIC_PARTS, ActorCritic
 from rollcast.nn.weights import read_weights
 from rollcast.policy.actor import Actor, ActorWeights
 from rollcast.policy.actor_critic import ActorCriticPolicy
 from rollcast.policy.documents import network_in
+from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
+from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import EnvironmentSettings
 from rollcast.training.model import Model
@@ -47,7 +49,7 @@ class ActorCriticModel(Model):
     ) -> None:
         super().__init__(settings)
         recipe = make_recipe(settings.training_env()).among_runners(settings.num_env_runners)
-        self.spec = probe(recipe, settings)
+        self.spec = self._adapted(probe(recipe, settings))
         self._build_network = network_builder(self.spec, settings.run_seed)
         self.actor = actor = Actor(self.spec, self._build_network())
         actor.network.check_bf16(settings.bf16)
@@ -60,10 +62,16 @@ class ActorCriticModel(Model):
         evaluation_recipe = make_recipe(settings.evaluation_env()).among_runners(
             settings.num_env_runners, runs_beside_them=True
         )
-        self.evaluation = ActorCriticEvaluation(self.spec, evaluation_recipe, settings)
+        # No more envs than a runner has, since that may be all that a simulator allows.
+        num_envs = min(settings.num_envs_per_env_runner, MAX_ENVS)
+        self.evaluation = ActorCriticEvaluation(self.spec, evaluation_recipe, settings, num_envs)
         if settings.evaluation_interval:  # an env that does not fit is refused now, not after hours
             with contextlib.closing(evaluation_recipe.make()) as env:
                 check_fits(self.spec, env)
+
+    def _adapted(self, spec: PolicySpec) -> PolicySpec:
+        """Return the spec of the network to train, given that of an actor-critic for the env."""
+        return spec
 
     @abc.abstractmethod
     def trainer_builder(self) -> BuildTrainer:
@@ -113,15 +121,23 @@ class ActorCriticModel(Model):
 class ActorCriticEvaluation:
     spec: PolicySpec
     recipe: EnvRecipe
-    settings: SamplingSettings
+    settings: AlgorithmSettings
+    num_envs: int
+    seeds_each_episode: bool = False
 
     def play(
         self, actors: dict[str, Actor], seed: int, share: slice = slice(None)
     ) -> list[EpisodeResult]:
-        # No more envs than a runner has, since that may be all that a simulator allows.
-        num_envs = min(self.settings.num_envs_per_env_runner, MAX_ENVS)
-        policy, count = _greedy(actors), self.settings.evaluation_duration
-        return list(play(policy, self.recipe, count, seed, num_envs=num_envs, share=share).outcomes)
+        played = play(
+            _greedy(actors),
+            self.recipe,
+            self.settings.evaluation_duration,
+            seed,
+            num_envs=self.num_envs,
+            share=share,
+            seeds_each=self.seeds_each_episode,
+        )
+        return list(played.outcomes)
 
     def metrics(self, played: Sequence[EpisodeResult]) -> dict[str, Any]:
         return evaluation_metrics(EpisodeResults(played, self.recipe.settings))
@@ -135,15 +151,26 @@ def _greedy(actors: dict[str, Actor]) -> ActorCriticPolicy:
 
 
 def load_network(actor: Actor, document: dict[str, Any], resumes: bool) -> None:
-    """If the two critics see other states, a new run keeps its own critic's last layers."""
-    saved, weights = PolicySpec.saved_in(document), document["weights"]
-    actor.spec.check_fits(saved)
-    if saved.global_state != actor.spec.global_state:
-        if resumes and actor.spec.global_state:
+    """Where the two critics differ, or only one network has a critic, a new run keeps its own."""
+    spec, saved, weights = actor.spec, PolicySpec.saved_in(document), document["weights"]
+    spec.check_fits(saved)
+    kept: tuple[str, ...] = ()
+    if saved.global_state != spec.global_state:
+        if resumes and spec.global_state:
             raise InputError("The saved weights do not fit: their critic saw another state.")
-        own = {k: v for k, v in read_weights(actor.network).items() if k.startswith(_CRITICS_END)}
-        weights = {k: v for k, v in weights.items() if not k.startswith(_CRITICS_END)} | own
+        kept = _CRITICS_END
+    if saved.has_critic != spec.has_critic and not resumes:
+        kept = CRITIC_PARTS
+    own = {k: v for k, v in read_weights(actor.network).items() if k.startswith(kept)}
+    weights = {k: v for k, v in weights.items() if not k.startswith(kept)} | own
     actor.load(ActorWeights(weights, RunningMeanStd(**document["normalizers"]["observations"])))
+    old, new = (ActionCoding(s.action_space, s.normalize_actions).scaling for s in (saved, spec))
+    if not resumes and not np.allclose(old, new):
+        notices.warning(
+            "The saved policy acted in %s. Its actions are now scaled to %s.",
+            saved.action_space,
+            spec.action_space,
+        )
 
 
 def evaluation_metrics(episodes: EpisodeResults) -> dict[str, Any]:

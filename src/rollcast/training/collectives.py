@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
@@ -22,6 +22,12 @@ class Collectives:
         if self.size > 1:
             distributed.all_reduce(tensor)
         return tensor
+
+    def average_buffers(self, network: nn.Module) -> None:
+        """Average batch norm's statistics over the learners, as only one copy is saved."""
+        for buffer in network.buffers():
+            if buffer.is_floating_point():
+                self.sum(buffer).div_(self.size)
 
     def gather(self, number: int, device: torch.device) -> list[int]:
         if self.size == 1:

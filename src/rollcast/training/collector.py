@@ -28,7 +28,7 @@ from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import DEFAULT_POLICY
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.training import rewards as shaping
-from rollcast.training.rollout import RAW_REWARDS, UNDER_WAY, Rollout
+from rollcast.training.rollout import ENV_REWARDS, RAW_REWARDS, UNDER_WAY, Rollout
 
 _SO_FAR = ("return", "length", "discounted_return", "reward")  # for each env's unfinished episode
 
@@ -157,7 +157,7 @@ class Collector:
             columns["action_logp"] = log_probs.reshape(valid.shape)
         if keeps_raw:
             columns["env_actions"] = np.array([head.to_env(each) for each in actions])
-            columns[RAW_REWARDS] = columns["rewards"]
+            columns[RAW_REWARDS], columns[ENV_REWARDS] = columns["rewards"], rewards
             columns[UNDER_WAY] = np.tile(self._so_far["length"] > 0, (steps, 1))
             raw[RAW_VECTOR], tail_obs[RAW_VECTOR] = raw[VECTOR], tail_obs[VECTOR]
         own = PolicyStats(

@@ -19,7 +19,7 @@ from rollcast.policy.policy import Policy
 from rollcast.settings.sections import EnvironmentSettings
 from rollcast.storage import trees
 from rollcast.training.sampling import Sampling
-from rollcast.training.trainer import TrainerSpec
+from rollcast.training.trainer import Normalizers, TrainerSpec
 
 
 class Evaluation(Protocol):
@@ -98,6 +98,9 @@ class Model(abc.ABC):
     def set_weights(self, weights: dict[str, Weights]) -> None:
         for policy_id, arrays in weights.items():
             write_weights(self.networks[policy_id], arrays)
+
+    def normalizers(self) -> dict[str, Normalizers]:
+        return self.sampling.normalizers() if self.sampling else {}
 
     def after_update(self, learner_metrics: dict[str, Any]) -> dict[str, Any]:
         """Count the update in `counters`, and return any top-level metrics of the iteration."""

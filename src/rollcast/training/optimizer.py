@@ -46,8 +46,9 @@ class FlatAdam:
     def steps(self) -> int:
         return int(self._steps)
 
-    def gradient(self, loss: Tensor) -> Tensor:
-        return _flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+    def gradient(self, loss: Tensor, retain_graph: bool = False) -> Tensor:
+        options: dict[str, Any] = {"retain_graph": retain_graph, "materialize_grads": True}
+        return _flatten(torch.autograd.grad(loss, self.parameters, **options))
 
     def step(
         self, gradient: Tensor, lr: Tensor, max_norm: Tensor | None, weight_decay: Tensor | None

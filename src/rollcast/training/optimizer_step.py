@@ -1,7 +1,7 @@
 """The optimiser step that every algorithm takes: eager, compiled, or captured as a CUDA graph."""
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,21 +25,27 @@ class OptimizerStep:
     the weights and returns the gradient's norm. `accelerate` compiles `apply`, and also `loss` if
     batches are regular, which means that they differ only in their number of rows. On a CPU the
     network must be small too, since compiling does not speed up large matrix products.
+
+    `optimizer` may also map the names of losses to the optimisers that minimise them. `apply` then
+    takes their gradients end to end.
     """
 
     def __init__(
         self,
         loss: Callable[[Batch], dict[str, Tensor]],
         apply: Callable[[Tensor], Tensor],
-        optimizer: FlatAdam,
+        optimizer: FlatAdam | Mapping[str, FlatAdam],
         collectives: Collectives,
         accelerate: bool,
         is_regular: bool = True,
         is_small: bool = True,
+        rows_vary: bool = True,
     ) -> None:
         self._loss, self._apply = loss, apply
-        self._optimizer, self._collectives = optimizer, collectives
-        self._can_compile_loss = is_regular and (is_small or optimizer.weights.is_cuda)
+        self._optimizers = {TOTAL_LOSS: optimizer} if isinstance(optimizer, FlatAdam) else optimizer
+        self._weights = [each.weights for each in self._optimizers.values()]
+        self._collectives, self._rows_vary = collectives, rows_vary
+        self._can_compile_loss = is_regular and (is_small or self._weights[0].is_cuda)
         self._names: list[str] = []  # of the metrics that a call returns
         self._is_accelerated: bool | None = None
         self.accelerate(accelerate)
@@ -55,8 +61,8 @@ class OptimizerStep:
         if is_wanted:
             self._second_half = self._accelerated(self._second_half, rows_vary=False)
         if self.compiles_loss:
-            self._whole = self._accelerated(self._whole)
-            self._first_half = self._accelerated(self._first_half)
+            self._whole = self._accelerated(self._whole, rows_vary=self._rows_vary)
+            self._first_half = self._accelerated(self._first_half, rows_vary=self._rows_vary)
 
     def __call__(self, batch: Batch, weight: float | Tensor) -> Tensor:
         """Take a step, and return the metrics' means followed by the gradient's norm.
@@ -83,8 +89,8 @@ class OptimizerStep:
             joint = joint[:-1] / joint[-1].clamp(min=1)
         return self._second_half(joint)
 
-    def _accelerated(self, function: Function, rows_vary: bool = True) -> Function:
-        if self._optimizer.weights.is_cuda:
+    def _accelerated(self, function: Function, rows_vary: bool) -> Function:
+        if self._weights[0].is_cuda:
             return CudaGraphFunction(function)
         return CompiledFunction(function, rows_vary)
 
@@ -96,7 +102,7 @@ class OptimizerStep:
         return torch.cat(self._differentiate(parts))
 
     def _apply_gradient(self, joint: Tensor) -> Tensor:
-        size = len(self._optimizer.weights)
+        size = sum(map(len, self._weights))
         return torch.cat([joint[size:], self._apply(joint[:size])[None]])
 
     def _differentiate(self, parts: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
@@ -109,7 +115,10 @@ class OptimizerStep:
         self._names = [*metrics, GRADIENT_NORM]
         values = [value.detach().float() for value in metrics.values()]
         means = [value.mean() if value.ndim else value for value in values]
-        return self._optimizer.gradient(metrics[TOTAL_LOSS]), torch.stack(means)
+        *others, last = self._optimizers
+        gradients = [self._optimizers[name].gradient(metrics[name], True) for name in others]
+        gradient = self._optimizers[last].gradient(metrics[last])
+        return torch.cat([*gradients, gradient]) if others else gradient, torch.stack(means)
 
     def by_name(self, results: list[Tensor]) -> dict[str, Tensor]:
         """Turn the results of several steps into each metric's values, one for each step."""
@@ -132,7 +141,7 @@ class OptimizerStep:
                     what = "The gradient" if name == GRADIENT_NORM else f"The loss `{name}`"
                     raise NonFiniteError(f"{what} became {value} in optimiser step {step} {where}")
         count = len(by_step[GRADIENT_NORM])
-        if not self._optimizer.weights.isfinite().all():
+        if not all(weights.isfinite().all() for weights in self._weights):
             raise NonFiniteError(
                 f"The weights became NaN or infinite in optimiser step {count} {where}"
             )

@@ -18,7 +18,8 @@ from rollcast.training.collectives import Collectives
 
 UNDER_WAY = "under_way"  # whether the env was in the middle of an episode when the rollout began
 RAW_REWARDS = "raw_rewards"  # scaled and clipped, but never normalised
-_RAW = (RAW_VECTOR, RAW_REWARDS, UNDER_WAY, "env_actions")
+ENV_REWARDS = "env_rewards"  # as the env gave them
+_RAW = (RAW_VECTOR, RAW_REWARDS, ENV_REWARDS, UNDER_WAY, "env_actions")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,6 +19,7 @@ from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spec import PolicySpec
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.training.collector import RolloutStats
+from rollcast.training.trainer import Normalizers
 
 
 class RecentEpisodes:
@@ -76,7 +77,7 @@ class SampleRequest:
 
     steps: int
     seed: int
-    iteration: int
+    iteration: int  # counts batches, if an iteration has several
     weights: dict[str, ActorWeights]
     is_warm_up: bool
     at_random: bool
@@ -176,13 +177,17 @@ class Sampling:
         if self.recent:
             self.recent.add(stats)
 
-    def reward_normalizers(self) -> dict[str, RunningMeanStd]:
-        """Return the statistics of the returns, for each policy that normalises its rewards."""
-        wanted = (name for name in self.trained if self.settings_of(name).normalize_rewards)
-        return {name: self.return_stats[name] for name in wanted}
+    def normalizers(self) -> dict[str, Normalizers]:
+        return {
+            name: Normalizers(
+                self.actors[name].observation_stats,
+                self.return_stats[name] if self.settings_of(name).normalize_rewards else None,
+            )
+            for name in self.trained
+        }
 
     def metrics(self) -> dict[str, Any]:
-        """Call this once for each batch."""
+        """Call this once for each iteration."""
         return self.recent.metrics() if self.recent else {}
 
     def state(self) -> dict[str, Any]:

@@ -12,7 +12,12 @@ from minari.dataset._storages.arrow_storage import ArrowStorage, _decode_space
 from minari.dataset.minari_storage import MinariStorage
 
 from rollcast.data.cells import Column
-from rollcast.data.chunks import Chunk, rows_from, without_last_observation
+from rollcast.data.chunks import (
+    Chunk,
+    rows_from,
+    without_first_observation,
+    without_last_observation,
+)
 from rollcast.data.files import File
 from rollcast.data.readers.hdf5 import datasets_in
 from rollcast.errors import InputError
@@ -57,6 +62,7 @@ def read(file: File) -> Iterator[Chunk]:
                 ends=np.arange(len(rewards)) == len(rewards) - 1,
                 terminated=terminated,
                 spaces=(observation_space, storage.action_space),
+                next_observations=without_first_observation(observations),
             )
         if steps != (stated := storage.metadata.get("total_steps", steps)):
             notice = f"{file.name} says that it has {stated:,} steps, but it holds {steps:,}."

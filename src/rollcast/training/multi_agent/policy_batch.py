@@ -149,6 +149,6 @@ class PolicyBatch:
     @torch.no_grad()
     def _log_probs(self, inputs: Features, actions: Array) -> Array:
         network = self._actor.network
-        device = network.value_head.weight.device
+        device = network.device
         distribution = network.distribution(to_inputs(self._actor.normalize(inputs), device))
         return distribution.log_prob(to_tensor(actions, device)).numpy(force=True)

@@ -43,7 +43,7 @@ class Players:
             for name, weights in snapshot.policies.items():
                 if (name, place) not in self._actors:
                     spec, current = self._spec.networks[name], self._actors[name, None].network
-                    network = ActorCritic(spec).to(current.value_head.weight.device)
+                    network = ActorCritic(spec).to(current.device)
                     self._actors[name, place] = Actor(spec, network)
                 self._actors[name, place].load(weights)
         self._pool, self._probabilities = pool, probabilities

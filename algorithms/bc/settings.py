@@ -1,0 +1,26 @@
+"""BC's settings, and how RLlib's experiment files translate into them."""
+
+from typing import ClassVar
+
+from rollcast.algorithms.off_policy.rllib_files import OfflineTranslation
+from rollcast.algorithms.off_policy.settings import OfflineSettings
+from rollcast.settings.schedules import Schedule
+
+
+class BCSettings(OfflineSettings):
+    fixed: ClassVar[dict[str, object]] = OfflineSettings.fixed | {"beta": 0, "bc_logstd_coeff": 0}
+    needs_next_obs: ClassVar[bool] = False
+    evaluation_envs: ClassVar[int] = 16
+
+    lr: Schedule = 1e-3
+    """Adam's learning rate. Takes a schedule."""
+
+
+class BCTranslation(OfflineTranslation):
+    settings_class = BCSettings
+    rllib_class = "ray.rllib.algorithms.bc:BC"
+    defaults: ClassVar = {
+        "train_batch_size_per_learner": 2000,
+        "dataset_num_iters_per_learner": 1,
+        "lr": 1e-4,
+    }

@@ -1,0 +1,93 @@
+"""The driver's side of an off-policy algorithm that learns in an env."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from rollcast import formatting
+from rollcast.algorithms.description import MakeRecipe
+from rollcast.algorithms.off_policy.networks import (
+    MODULES,
+    ObjectiveClass,
+    SavedModules,
+    network_spec,
+)
+from rollcast.algorithms.off_policy.settings import OffPolicySettings
+from rollcast.algorithms.off_policy.trainer import OffPolicyTrainer
+from rollcast.data.dataset import Dataset, check_same_data
+from rollcast.data.training_set import choose_spaces
+from rollcast.errors import InputError, notices
+from rollcast.policy.documents import network_in
+from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
+from rollcast.training.actor_critic_model import ActorCriticModel, BuildTrainer
+from rollcast.training.replay.buffer import ReplayBuffer
+from rollcast.training.replay.from_data import DataReplay, DataSource
+from rollcast.training.replay.layout import Layout
+from rollcast.training.trainer import TrainerSpec
+
+
+class OffPolicyModel(ActorCriticModel):
+    def __init__(
+        self, settings: OffPolicySettings, make_recipe: MakeRecipe, objective: ObjectiveClass
+    ) -> None:
+        self._objective = objective
+        super().__init__(settings, make_recipe)
+        self.sampling.keeps_raw = True
+        # So that the number of envs does not decide which episodes an evaluation plays.
+        self.evaluation = dataclasses.replace(self.evaluation, seeds_each_episode=True)
+        layout, buffer = Layout.of(self.spec, settings), settings.replay_buffer_config
+        self._saved_modules = SavedModules(objective, self.actor.network, settings)
+        self._bytes = ReplayBuffer.bytes_for(
+            layout, settings.capacity_per_learner, buffer.is_prioritized
+        )
+        total = formatting.size(self._bytes * max(settings.num_learners, 1))
+        notices.warning("The replay buffer takes %s of memory when it is full.", total)
+        self._source = None
+        if settings.input_config.paths:
+            data = self._open_data(settings)
+            self._source, self._bytes = data.source, self._bytes + data.buffer_bytes
+
+    def _adapted(self, spec: PolicySpec) -> PolicySpec:
+        return network_spec(spec, self.settings, self._objective)
+
+    def _open_data(self, settings: OffPolicySettings) -> DataReplay:
+        dataset = Dataset.open(settings.input_config, with_endings=True)
+        if len(dataset.policies) > 1:
+            raise InputError(
+                f"The data has the policies {', '.join(dataset.policies)}, and the env has one "
+                "agent. To learn from all rows, set `data.columns.policy_id` to false."
+            )
+        choose_spaces(dataset, settings, (self.spec.observation_space, self.spec.action_space))
+        ((name, sha256),) = dataset.sha256_with_endings.items()
+        source = DataSource(name, sha256, self.sampling.recipe.time_limit(), needs_next_obs=True)
+        return DataReplay(source, dataset, settings, self.spec, quietly=False)
+
+    def trainer_builder(self) -> BuildTrainer:
+        return functools.partial(OffPolicyTrainer, self._objective, self._source)
+
+    def trainer_specs(self) -> dict[str, TrainerSpec]:
+        specs = super().trainer_specs().items()
+        return {name: dataclasses.replace(spec, buffer_bytes=self._bytes) for name, spec in specs}
+
+    def document(self, trainer_states: dict[str, Any]) -> dict[str, Any]:
+        return super().document(trainer_states) | {
+            MODULES: trainer_states[DEFAULT_POLICY]["modules"]
+        }
+
+    def load(self, document: dict[str, Any], resumes: bool) -> None:
+        super().load(document, resumes)
+        self._saved_modules.check(_modules_in(document), document["trained_with"], resumes)
+
+    def trainer_states_in(self, document: dict[str, Any]) -> dict[str, Any]:
+        return {DEFAULT_POLICY: {"modules": self._saved_modules.taken_from(_modules_in(document))}}
+
+    def state(self) -> dict[str, Any]:
+        return {"data_sha256": self._source.sha256} if self._source else {}
+
+    def check_can_resume(self, state: dict[str, Any]) -> None:
+        if self._source and "data_sha256" in state:
+            check_same_data(state["data_sha256"], self._source.sha256, self.settings)
+
+
+def _modules_in(document: dict[str, Any]) -> dict[str, Any]:
+    return dict(network_in(document).get(MODULES, {}))

@@ -1,0 +1,103 @@
+"""The critics of off-policy algorithms. Twins have their weights stacked, and run in one pass."""
+
+import itertools
+import math
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollcast.errors import InputError
+from rollcast.nn.inputs import Inputs
+from rollcast.nn.layers import ACTIVATIONS
+from rollcast.nn.trunk import Trunk
+from rollcast.preprocessing.actions import ActionCoding
+from rollcast.preprocessing.features import VECTOR
+from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.preprocessing.spec import PolicySpec
+from rollcast.settings.model import QModelSettings
+
+
+class StackedLinear(nn.Module):
+    """`count` independent linear layers, from [count, rows, inputs] to [count, rows, outputs]."""
+
+    def __init__(self, count: int, inputs: int, outputs: int, layer_norm: bool = False) -> None:
+        super().__init__()
+        bound = 1 / math.sqrt(inputs)
+        self.weight = nn.Parameter(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-bound, bound))
+        self.scale = nn.Parameter(torch.ones(count, 1, outputs)) if layer_norm else None
+        self.shift = nn.Parameter(torch.zeros(count, 1, outputs)) if layer_norm else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.shape[-1] == 1:  # a matrix product with one column is slow on a CPU
+            return (x * self.weight.mT).sum(-1, keepdim=True) + self.bias
+        x = torch.bmm(x, self.weight) + self.bias
+        if self.scale is None or self.shift is None:
+            return x
+        return torch.addcmul(self.shift, functional.layer_norm(x, x.shape[-1:]), self.scale)
+
+
+class _Critics(nn.Module):
+    """MLPs on an observation's vector, or on one encoder of their own if a vector is not all."""
+
+    def __init__(
+        self, spec: PolicySpec, model: QModelSettings, count: int, inputs: int, outputs: int
+    ) -> None:
+        super().__init__()
+        reader = ObservationReader(spec)
+        self.trunk = Trunk(spec, reader, 0) if reader.places or spec.model.custom_encoder else None
+        features = self.trunk.features if self.trunk else reader.flatten.size * spec.frame_stack
+        sizes = [features + inputs, *model.fcnet_hiddens]
+        self.layers = nn.ModuleList(
+            StackedLinear(count, *pair, model.fcnet_use_layernorm)
+            for pair in itertools.pairwise(sizes)
+        )
+        self.output = StackedLinear(count, sizes[-1], outputs)
+        self._count, self._activation = count, model.fcnet_activation
+
+    def _outputs(self, obs: Inputs, actions: Tensor | None = None) -> Tensor:
+        x = self.trunk(obs).features if self.trunk else obs[VECTOR]
+        x = x if actions is None else torch.cat([x, actions], 1)
+        x = x.expand(self._count, -1, -1)
+        for layer in self.layers:
+            x = ACTIVATIONS[self._activation](layer(x))
+        outputs: Tensor = self.output(x)
+        return outputs
+
+
+class QNetworks(_Critics):
+    """`count` Q-functions for a Box or a Discrete action space, which return [count, rows]."""
+
+    def __init__(
+        self, spec: PolicySpec, model: QModelSettings | None = None, count: int = 2
+    ) -> None:
+        space, coding = spec.action_space, ActionCoding(spec.action_space, spec.normalize_actions)
+        if not (coding.is_discrete or (isinstance(space, spaces.Box) and coding.is_continuous)):
+            raise InputError(
+                f"A Q-function needs a Discrete action space or a Box of floats, not {space}."
+            )
+        sizes = (0, coding.size) if coding.is_discrete else (coding.size, 1)
+        super().__init__(spec, model or QModelSettings(), count, *sizes)
+        self.is_discrete = coding.is_discrete
+
+    def forward(self, obs: Inputs, actions: Tensor) -> Tensor:
+        if not self.is_discrete:
+            return self._outputs(obs, actions).squeeze(-1)
+        chosen = actions.expand(self._count, -1).unsqueeze(-1)
+        return self.of_all_actions(obs).gather(-1, chosen).squeeze(-1)
+
+    def of_all_actions(self, obs: Inputs) -> Tensor:
+        """Return [count, rows, actions], for a Discrete space."""
+        return self._outputs(obs)
+
+
+class ValueNetwork(_Critics):
+    """Returns one value for each row."""
+
+    def __init__(self, spec: PolicySpec, model: QModelSettings) -> None:
+        super().__init__(spec, model, count=1, inputs=0, outputs=1)
+
+    def forward(self, obs: Inputs) -> Tensor:
+        return self._outputs(obs).flatten()

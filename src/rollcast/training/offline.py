@@ -1,0 +1,111 @@
+"""The dataset of an algorithm that learns offline, matched with the env that it is evaluated in."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from gymnasium.spaces import Dict
+
+from rollcast.data.dataset import Dataset
+from rollcast.data.training_set import choose_spaces
+from rollcast.envs.apis import MultiAgentEnvError
+from rollcast.envs.factory import probe
+from rollcast.envs.multi_agent import mapping
+from rollcast.envs.multi_agent.agents import Agents, probe_agents
+from rollcast.envs.outcomes import EpisodeResults
+from rollcast.envs.recipe import EnvRecipe
+from rollcast.errors import InputError, notices
+from rollcast.evaluation import games, video
+from rollcast.evaluation.players import PolicyPlayer
+from rollcast.policy.policy import Policy
+from rollcast.preprocessing.masks import MASK_KEY, can_be_masked
+from rollcast.settings.sampling import SamplingSettings
+from rollcast.settings.sections import EnvironmentSettings, MaskSource
+
+_HELD_OUT_WITHOUT_ENV = 0.1
+
+
+class OfflineSetup:
+    """Has the `spaces` of each policy id in the `dataset`, and the `policy_ids` of any `agents`."""
+
+    def __init__(
+        self,
+        settings: Any,
+        make_recipe: Callable[[EnvironmentSettings], EnvRecipe],
+        with_endings: bool = False,
+    ) -> None:
+        self._settings = settings
+        self.recipe = make_recipe(settings.evaluation_env()) if settings.env else None
+        env_spaces: Any = None
+        self.agents: Agents = {}
+        if self.recipe:
+            try:
+                with contextlib.closing(self.recipe.make()) as env:
+                    env_spaces = (env.observation_space, env.action_space)
+            except MultiAgentEnvError:
+                self.agents = probe_agents(self.recipe)
+        if settings.policy_mapping and not self.agents:
+            raise InputError("`policy_mapping` needs an `env` with several agents.")
+        self.dataset = Dataset.open(settings.input_config, with_endings=with_endings)
+        self.policy_ids = {}
+        if self.agents:
+            known = self.dataset.policies
+            self.policy_ids = mapping.among(known, self.agents, settings.policy_mapping, "the data")
+            env_spaces = {
+                name: (own.observation_space, own.action_space)
+                for name, own in mapping.first_agents(self.policy_ids, self.agents).items()
+            }
+        self.spaces = choose_spaces(self.dataset, settings, env_spaces)
+
+    def mask_source(self, policy_id: str) -> MaskSource:
+        """Return where this policy's masks come from when it acts."""
+        asked: Literal["auto", MaskSource] = self._settings.action_mask_source
+        observations, actions = self.spaces[policy_id]
+        if asked == "none" or (asked == "auto" and not can_be_masked(actions)):
+            return "none"
+        if agents := [agent for agent, own in self.policy_ids.items() if own == policy_id]:
+            return self.agents[agents[0]].mask_source(asked, agents[0])
+        if self.recipe and not self.agents:
+            env = self.recipe.settings
+            sampling = SamplingSettings.model_construct(**dict(env), action_mask_source=asked)
+            return probe(self.recipe, sampling).action_mask_source
+        is_observed = isinstance(observations, Dict) and MASK_KEY in observations.spaces
+        if not can_be_masked(actions):
+            raise InputError(f"`action_mask_source` has no effect on the action space {actions}.")
+        if asked == "observation" and not is_observed:
+            raise InputError(f"`action_mask_source`: the observations have no `{MASK_KEY}`.")
+        if asked == "auto":
+            return "observation" if is_observed else "none"
+        return asked
+
+    def recipe_to(self, purpose: str) -> EnvRecipe:
+        if self.recipe is None:
+            raise InputError(f"There is no `env` to {purpose}.")
+        return self.recipe
+
+    def play_together(self, policy: Policy, seed: int) -> EpisodeResults:
+        """Play an evaluation's episodes in an env with several agents."""
+        recipe, count = self.recipe_to("evaluate in"), self._settings.evaluation_duration
+        played = games.play(lambda *_: self._lineup(policy), recipe, self.agents, count, seed)
+        return EpisodeResults([game.result for game in played], recipe.settings)
+
+    def record_video(self, policy: Policy, seed: int, file: Path) -> None:
+        recipe = self.recipe_to("record")
+        if self.agents:
+            games.record_video(lambda *_: self._lineup(policy), recipe, self.agents, seed, file)
+        else:
+            video.record(policy.only(policy.policy_ids[0]), recipe, seed, file)
+
+    def _lineup(self, policy: Policy) -> games.Lineup:
+        own = self.policy_ids.items()
+        return games.Lineup({agent: PolicyPlayer(name, policy.only(name)) for agent, name in own})
+
+
+def default_held_out_fraction(settings: Any, dataset: Dataset) -> float:
+    """Hold episodes out if there is no env to score a policy in, and say so."""
+    fewest = min(len(episodes) for episodes in dataset.policies.values())
+    if settings.env is not None or fewest <= max(settings.num_learners, 1):
+        return 0.0
+    notices.warning("With no env, a tenth of the episodes is held out for `held_out_loss`.")
+    return _HELD_OUT_WITHOUT_ENV

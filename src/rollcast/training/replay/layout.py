@@ -1,0 +1,84 @@
+"""What a replay buffer stores for each step, and how stacked observations become single frames."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from rollcast.errors import InputError
+from rollcast.preprocessing.actions import ActionCoding
+from rollcast.preprocessing.features import MASK, VECTOR, Features
+from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.preprocessing.spec import PolicySpec
+from rollcast.settings.sections import EnvironmentSettings
+
+Column = tuple[tuple[int, ...], str]  # the shape and the dtype of one row
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    frames: dict[str, Column]
+    """The parts of one unstacked observation, by their keys in `Features`."""
+    depth: int
+    """How many frames the network sees, side by side on their last axis. A mask is not stacked."""
+    action: Column
+
+    @classmethod
+    def of(cls, spec: PolicySpec, env: EnvironmentSettings | None = None) -> "Layout":
+        """With `env`, the stacks that Atari makes by itself are also stored frame by frame."""
+        reader = ObservationReader(spec)
+        if reader.graphs:
+            raise InputError("A replay buffer has rows of one size, so it cannot hold graphs.")
+        frames: dict[str, Column] = {VECTOR: ((reader.flatten.size,), "float32")}
+        in_env = 1
+        for key, image in reader.images.items():
+            if env and env.is_atari and not env.wrappers and not env.render_observations:
+                in_env = image.raw_shape[0]
+            frames[key] = ((*image.shape[:2], image.shape[2] // in_env), "uint8")
+        if reader.masks:
+            frames[MASK] = ((reader.masks.width,), "bool")
+        coding = ActionCoding(spec.action_space, spec.normalize_actions)
+        action = ((), "int64") if coding.is_discrete else ((len(coding.low),), "float32")
+        return cls(frames, spec.frame_stack * in_env, action)
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        """A row holds a frame, and the step that led to it. See `ReplayBuffer`."""
+        flags = dict.fromkeys(("terminated", "is_step"), ((), "bool"))
+        return {
+            **self.frames,
+            **flags,
+            "action": self.action,
+            "reward": ((), "float32"),
+            "back": ((), "int32"),
+        }
+
+    @property
+    def row_bytes(self) -> int:
+        sizes = (
+            math.prod(shape) * np.dtype(kind).itemsize for shape, kind in self.columns.values()
+        )
+        return sum(sizes)
+
+    def newest(self, stacked: Features) -> Features:
+        """Return the latest frame of each observation."""
+        return {
+            key: stacked[key][..., stacked[key].shape[-1] - shape[-1] :]
+            for key, (shape, _) in self.frames.items()
+        }
+
+    def unstacked(self, stacked: Features) -> Features:
+        """Return one observation's frames as rows, oldest first, without copies of the oldest."""
+        rows: dict[str, Any] = {
+            key: np.array([stacked[key]] * self.depth)
+            if key == MASK
+            else np.array(np.split(stacked[key], self.depth, -1))
+            for key in self.frames
+        }
+        first = 0
+        while first + 1 < self.depth and all(
+            np.array_equal(part[first], part[first + 1]) for part in rows.values()
+        ):
+            first += 1
+        return {key: part[first:] for key, part in rows.items()}
