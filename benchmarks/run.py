@@ -6,7 +6,7 @@ import importlib
 BENCHMARKS = (
     *("training", "runners", "acting", "serving", "memory", "sweep", "long_sweep"),
     *("against_rllib", "command", "variants", "curiosity", "transformer", "reading", "step"),
-    *("multi_agent", "start_up", "overlap", "many_runners"),
+    *("multi_agent", "start_up", "overlap", "many_runners", "off_policy", "replay_memory"),
 )
 
 if __name__ == "__main__":

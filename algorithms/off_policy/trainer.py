@@ -22,7 +22,7 @@ from rollcast.nn.inputs import to_tensor
 from rollcast.nn.weights import Weights, read_weights, write_weights
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.schedules import schedules_in, value_at
-from rollcast.training.optimizer import FlatAdam
+from rollcast.training.optimizer import STEPS_BETWEEN_FLUSHES, FlatAdam
 from rollcast.training.optimizer_step import OptimizerStep
 from rollcast.training.python_values import AttributeSnapshot
 from rollcast.training.replay.from_data import DataSource
@@ -69,6 +69,7 @@ class OffPolicyTrainer(Trainer):
         for optimizer in self.optimizers.values():  # another kind of CPU may draw other weights
             self._collectives.sum(optimizer.weights.mul_(self._collectives.rank == 0))
         self._targets = TargetNetworks(objective.targets, self._settings)
+        self._schedules = schedules_in(self._settings)
         self._attributes = AttributeSnapshot(objective)
         self._steps: dict[frozenset[str], OptimizerStep] = {}  # by the losses that are due
         self._compiles_when_due = objective.compiles_when_due()
@@ -118,6 +119,9 @@ class OffPolicyTrainer(Trainer):
                 self._targets.follow(
                     request.env_steps + request.new_env_steps * (number + 1) // count
                 )
+                if not (request.updates + number) % STEPS_BETWEEN_FLUSHES:
+                    for optimizer in self.optimizers.values():
+                        optimizer.flush_tiny_moments()
                 if experience.is_prioritized:
                     errors.append(objective.td_errors.clone())
             if errors:
@@ -190,7 +194,7 @@ class OffPolicyTrainer(Trainer):
 
     def _follow_schedules(self, env_steps: int) -> dict[str, float]:
         metrics = {}
-        for name, schedule in schedules_in(self._settings).items():
+        for name, schedule in self._schedules.items():
             key = "default_optimizer_learning_rate" if name == "lr" else f"curr_{name}"
             metrics[key] = value_at(schedule, env_steps)
             self.objective.current[name].fill_(metrics[key])

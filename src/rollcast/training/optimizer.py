@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 GRADIENT_NORM = "gradients_default_optimizer_global_norm"  # RLlib's name for the metric
+STEPS_BETWEEN_FLUSHES = 100
 
 
 class FlatAdam:
@@ -41,6 +42,8 @@ class FlatAdam:
         self._betas = self.weights.new_tensor(betas, dtype=torch.float64)
         self._epsilon = self.weights.new_tensor(epsilon)
         self._rates = [self.weights.new_tensor(1 - beta) for beta in betas]
+        # Kept ready for the next step, or a compiled one would compute the powers for each weight.
+        self._corrections = self._next_corrections()
 
     @property
     def steps(self) -> int:
@@ -62,14 +65,27 @@ class FlatAdam:
         self._steps += 1
         self._mean.lerp_(gradient, self._rates[0])
         self._square.lerp_(gradient * gradient, self._rates[1])
-        mean_correction, square_correction = (1 - self._betas.pow(self._steps)).float().unbind()
+        mean_correction, square_correction = self._corrections.unbind()
         denominator = (self._square / square_correction).sqrt_().add_(self._epsilon)
         self.weights.addcdiv_(self._mean * (lr / mean_correction), denominator, value=-1)
+        self._corrections.copy_(self._next_corrections())
         return norm
+
+    def flush_tiny_moments(self) -> None:
+        """Zero the moments of weights that have long had no gradient, as those of a dead ReLU.
+
+        Otherwise they decay into subnormal numbers, on which a CPU is many times slower. Call this
+        at least once in `STEPS_BETWEEN_FLUSHES` steps.
+        """
+        self._mean.copy_(self._mean.hardshrink(1e-25))
+        self._square.copy_(self._square.hardshrink(1e-33))
+
+    def _next_corrections(self) -> Tensor:
+        return (1 - self._betas.pow(self._steps + 1)).float()
 
     def buffers(self) -> list[Tensor]:
         """Return every tensor that a step changes."""
-        return [self.weights, self._mean, self._square, self._steps]
+        return [self.weights, self._mean, self._square, self._steps, self._corrections]
 
     @contextlib.contextmanager
     def all_or_nothing(self, *others: Tensor) -> Iterator[None]:
@@ -94,6 +110,7 @@ class FlatAdam:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._steps.fill_(state["steps"])
+        self._corrections.copy_(self._next_corrections())
         for key, flat in (("mean", self._mean), ("square", self._square)):
             flat.copy_(_flatten([torch.tensor(state[key][name]) for name in self._names]))
 

@@ -141,7 +141,7 @@ class OptimizerStep:
                     what = "The gradient" if name == GRADIENT_NORM else f"The loss `{name}`"
                     raise NonFiniteError(f"{what} became {value} in optimiser step {step} {where}")
         count = len(by_step[GRADIENT_NORM])
-        if not all(weights.isfinite().all() for weights in self._weights):
+        if not all(weights.abs().amax().isfinite() for weights in self._weights):
             raise NonFiniteError(
                 f"The weights became NaN or infinite in optimiser step {count} {where}"
             )
