@@ -1,7 +1,6 @@
-# Learn to swing the pendulum up from logs alone. Name them with data.paths=...
+# Learn to swing the pendulum up from logs alone. Name them with data.paths=DATASET.
 env: Pendulum-v1
 run: IQL
-data: pendulum.parquet
 stop: {updates: 10_000}
 config:
   q_model_config: {fcnet_use_layernorm: true}

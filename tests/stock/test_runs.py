@@ -151,8 +151,11 @@ def test_a_checkpoint_that_rllib_wrote_opens_only_with_consent(cluster, tmp_path
         ({"stop": {"updates": 5}}, "does not count its updates"),
         ({"run": "APO"}, "Did you mean `APPO`"),
         ({"config": {"gamma": "banana"}}, "`config.gamma` should be like 0.99"),
-        ({"run": "DQN", "config": {"replay_buffer_config": {"capacty": 9}}}, "mean `capacity`"),
-        ({"run": "DQN", "env": "Pendulum-v1"}, "RLlib cannot build the module"),
+        (
+            {"run": DQN["run"], "config": {"replay_buffer_config": {"capacty": 9}}},
+            "mean `capacity`",
+        ),
+        ({"run": DQN["run"], "env": "Pendulum-v1"}, "RLlib cannot build the module"),
         ({"changes": [{"env_steps": 9, "config": {"model": {}}}]}, "cannot change in the middle"),
         (
             {"run": "PPO", "changes": [{"env_steps": 9, "config": {"use_critic": False}}]},
@@ -181,7 +184,11 @@ def test_rllibs_layout_runs_its_other_algorithms(tmp_path, cli):
     [
         ("APPO", "CartPole-v1", {"num_env_runners": 1, "min_time_s_per_iteration": 5}),
         ("IMPALA", "CartPole-v1", {"num_env_runners": 1, "min_time_s_per_iteration": 5}),
-        ("SAC", "Pendulum-v1", {"num_steps_sampled_before_learning_starts": 100}),
+        (
+            "ray.rllib.algorithms.sac:SAC",
+            "Pendulum-v1",
+            {"num_steps_sampled_before_learning_starts": 100},
+        ),
         ("ray.rllib.algorithms.ppo:PPO", "Pendulum-v1", {"num_epochs": 1, "num_learners": 1}),
     ],
 )
@@ -228,7 +235,8 @@ def test_an_offline_algorithm_of_rllibs_learns_from_its_recordings(cluster, tmp_
     config = {"input": [f"{tmp_path}/data"], "input_read_episodes": True, "evaluation_interval": 1}
     config |= {"train_batch_size_per_learner": 64, "dataset_num_iters_per_learner": 2}
     config |= {"input_read_batch_size": 5}
-    experiment = {"run": "BC", "env": "CartPole-v1", "stop": {"iterations": 1}, "config": config}
+    experiment = {"env": "CartPole-v1", "stop": {"iterations": 1}, "config": config}
+    experiment["run"] = "ray.rllib.algorithms.bc:BC"
     out = tmp_path / "run"
     rollcast("train", write(tmp_path, experiment), "--out", out, "--address", cluster)
     rollcast("resume", out, "stop.iterations=2", "--address", cluster)

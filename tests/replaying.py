@@ -1,0 +1,56 @@
+"""Small off-policy algorithms, and ways to look into them."""
+
+import numpy as np
+
+from helpers import ENVS
+from rollcast import algorithms
+from rollcast.nn.weights import read_weights
+from rollcast.storage import trees
+
+NARROW = {"fcnet_hiddens": [8]}
+_ANY = {"seed": 0, "model": NARROW, "train_batch_size_per_learner": 8}
+_ONLINE = _ANY | {
+    "rollout_fragment_length": 4,
+    "min_sample_timesteps_per_iteration": 24,
+    "num_steps_sampled_before_learning_starts": 8,
+    "updates_per_env_step": 0.25,
+    "replay_buffer_config": {"capacity": 64},
+}
+_OFFLINE = _ANY | {"min_train_timesteps_per_iteration": 32}
+TINY = {
+    "SAC": _ONLINE | {"env": f"{ENVS}:Drift", "q_model_config": NARROW},
+    "DQN": _ONLINE | {"env": "CartPole-v1", "target_network_update_freq": 10},
+    "IQL": _OFFLINE | {"q_model_config": NARROW},
+    "BC": _OFFLINE,
+}
+
+
+def tiny(name, **changes):
+    return getattr(algorithms, name)(TINY[name] | changes)
+
+
+def experiment(name, config=(), **changes):
+    config = TINY[name] | dict(config)
+    env = {"env": config.pop("env")} if "env" in config else {}
+    return {"run": name, **env, "stop": {"iterations": 3}, "config": config, **changes}
+
+
+def trainer_of(algorithm):
+    (result,) = algorithm.learner_group.foreach_learner(lambda learner: learner.trainers)
+    return result.get()["default_policy"]
+
+
+def learned(algorithm):
+    """Every array of the trainers' state and of the policy, by name."""
+    state = algorithm.get_state()
+    return trees.split([state["state"]["trainers"], state["policy"]["weights"]])[1]
+
+
+def all_transitions(buffer, n_step=1, gamma=1.0):
+    rows = np.arange(buffer.oldest, buffer.count)
+    return buffer.transitions(rows[buffer.can_start(rows)], n_step, gamma)
+
+
+def modules_of(algorithm):
+    modules = trainer_of(algorithm).objective.modules()
+    return {name: read_weights(module) for name, module in modules.items()}
