@@ -13,37 +13,56 @@ import sys
 import tempfile
 import time
 import traceback
+from types import MappingProxyType
 from unittest import mock
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
+from rollcast.algorithms.bc.objective import BCObjective
+from rollcast.algorithms.bc.settings import BCSettings
+from rollcast.algorithms.dqn.objective import DQNObjective
+from rollcast.algorithms.dqn.settings import DQNSettings
 from rollcast.algorithms.dt.network import DecisionTransformer, DropoutRates, DTSpec
 from rollcast.algorithms.dt.segmentation_buffer import SegmentationBuffer
 from rollcast.algorithms.dt.settings import DTSettings
 from rollcast.algorithms.dt.trainer import DTTrainer
 from rollcast.algorithms.dynamics.model import ForwardDynamicsModel
 from rollcast.algorithms.dynamics.settings import ForwardDynamicsSettings
+from rollcast.algorithms.iql.objective import IQLObjective
+from rollcast.algorithms.iql.settings import IQLSettings
+from rollcast.algorithms.off_policy.model import OffPolicyModel
+from rollcast.algorithms.off_policy.networks import network_spec
+from rollcast.algorithms.off_policy.trainer import OffPolicyTrainer
 from rollcast.algorithms.on_policy.model import OnPolicyModel
 from rollcast.algorithms.ppo.objective import PPOObjective
 from rollcast.algorithms.ppo.settings import PPOSettings
+from rollcast.algorithms.sac.objective import SACObjective
+from rollcast.algorithms.sac.settings import SACSettings
 from rollcast.envs.factory import make_vector_env
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import notices
 from rollcast.nn import runtime
+from rollcast.nn.actor_critic import ActorCritic
 from rollcast.nn.numpy_forward import fastest_act
 from rollcast.nn.weights import read_weights
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
+from rollcast.preprocessing.spec import PolicySpec
 from rollcast.storage.checkpoints import Checkpoint
+from rollcast.storage.segments import Segments
 from rollcast.training.collectives import Collectives
 from rollcast.training.collector import Collector
 from rollcast.training.cuda_graphs import MAX_CUDA_GRAPHS, CudaGraphFunction
 from rollcast.training.optimizer import FlatAdam
-from rollcast.training.trainer import TrainerContext, UpdateRequest
+from rollcast.training.replay.buffer import ReplayBuffer
+from rollcast.training.replay.layout import Layout
+from rollcast.training.trainer import Normalizers, TrainerContext, UpdateRequest
 
 # The largest errors. Adam magnifies rounding, and TF32 and bfloat16 keep 11 and 8 bits of 24.
 FLOAT32, ROUNDED = 0.02, 0.3
 FALLING_LR = [[0, 3e-4], [4, 1e-4]]  # by update, so that a graph must read the current value
+FRAGMENT = 200
 SMALL_EPOCHS = {"max_epochs": 2, "windows_per_epoch": 256}
 TABLE = "| Case | Check | Error | Limit | Steps/s | Result |\n|---|---|---|---|---|---|"
 
@@ -59,7 +78,11 @@ class Run:
         self.device, self.deterministic, self.iteration = device, deterministic, 0
         self.trainer = self.build(options)
         curiosity = getattr(self.trainer, "curiosity", None)
-        self.trainers = [self.trainer, *([curiosity.trainer] if curiosity else [])]
+        self.optimizers = [*getattr(self.trainer, "optimizers", {}).values()] or [
+            trainer.optimizer
+            for trainer in (self.trainer, curiosity and curiosity.trainer)
+            if trainer
+        ]
 
     def update(self):
         with (
@@ -71,14 +94,14 @@ class Run:
 
     def change(self, updates=2):
         """Update, and return how that changed each optimiser's weights."""
-        weights = [trainer.optimizer.weights for trainer in self.trainers]
+        weights = [optimizer.weights for optimizer in self.optimizers]
         before = [each.clone() for each in weights]
         for _ in range(updates):
             self.update()
         return [(new - old).cpu() for new, old in zip(weights, before, strict=True)]
 
     def steps(self):
-        return sum(trainer.optimizer.steps for trainer in self.trainers)
+        return sum(optimizer.steps for optimizer in self.optimizers)
 
     def rate(self, seconds):
         before, started = self.steps(), time.perf_counter()
@@ -90,13 +113,19 @@ class Run:
         """Go on from a checkpoint of the other run, written to disk and read back."""
         state = {"trainer": other.trainer.state(), "buffer": other.buffer_state()}
         policy = {"spec": {}, "trained_with": {}, "weights": read_weights(other.trainer.network)}
+        checksums = (state["buffer"] or {}).get("segments", [])
+        segments = Segments(checksums, other.trainer.read_segment)
         with tempfile.TemporaryDirectory() as folder:
-            Checkpoint("", {"iteration": other.iteration}, {}, state, policy).write(f"{folder}/c")
-            saved = Checkpoint.read(f"{folder}/c")
+            Checkpoint("", {"iteration": other.iteration}, {}, state, policy, segments).write(
+                folder
+            )
+            saved = Checkpoint.read(folder).in_memory()
         self.iteration = saved.progress["iteration"]
         self.trainer.load(saved.policy["weights"], saved.state["trainer"])
         if saved.state["buffer"]:
             self.trainer.load_buffer(saved.state["buffer"])
+        for sha256 in checksums:
+            self.trainer.load_segment(sha256, saved.segments[sha256])
 
     def buffer_state(self):
         return self.trainer.buffer_state()
@@ -105,9 +134,10 @@ class Run:
 class EnvRun(Run):
     """It learns from one rollout again and again, which was collected on the CPU."""
 
+    shared = MappingProxyType({"seed": 0, "train_batch_size_per_learner": 1024, "lr": FALLING_LR})
+
     def build(self, options):
-        shared = {"seed": 0, "train_batch_size_per_learner": 1024, "lr": FALLING_LR}
-        model = self.model(shared | options)
+        model = self.model(self.shared | options)
         sampling, (spec,) = model.sampling, model.trainer_specs().values()
         (actor,) = sampling.actors.values()
         self.cpu_actor = actor
@@ -141,6 +171,50 @@ class DynamicsRun(EnvRun):
         return ForwardDynamicsModel(settings.resolved(), EnvRecipe)
 
 
+def replay_request(run):
+    """One that brings a fragment's steps, and in which no normaliser has seen any."""
+    steps, normalizers = FRAGMENT * run.iteration, {"": Normalizers(RunningMeanStd.empty(), None)}
+    updates = run.optimizers[0].steps
+    return UpdateRequest(0, run.iteration, steps, updates, {}, 0, FRAGMENT, normalizers)
+
+
+class OffPolicyRun(EnvRun):
+    shared = MappingProxyType(
+        {"seed": 0, "rollout_fragment_length": FRAGMENT, "updates_per_env_step": 9 / FRAGMENT}
+        | {"num_steps_sampled_before_learning_starts": 0, "n_step": 3}
+    )
+
+    def model(self, values):
+        objective, schema = values.pop("algorithm")
+        values.setdefault("replay_buffer_config", {"type": "ReplayBuffer", "capacity": 1000})
+        return OffPolicyModel(schema.parse(values).resolved(), EnvRecipe, objective)
+
+    def learn(self, rng):
+        self.trainer.update(self.rollout, replay_request(self), rng)
+
+
+class OfflineRun(Run):
+    """Its buffer is filled here, since reading a dataset needs more packages."""
+
+    def build(self, options):
+        (objective, schema), actions = options.pop("algorithm"), options.pop("actions")
+        settings = schema.parse({"seed": 0, "dataset_num_iters_per_learner": 8} | options)
+        spec = PolicySpec.of(settings, spaces.Box(-1, 1, (11,)), actions)
+        spec, rng = network_spec(spec, settings, objective), np.random.default_rng(0)
+        network, context = ActorCritic(spec), TrainerContext("", settings, Collectives())
+        trainer = OffPolicyTrainer(objective, None, network.to(self.device), context)
+        trainer.experience.from_data = buffer = ReplayBuffer(Layout.of(spec), 1000)
+        obs = np.float32(rng.normal(size=(1000, 11)))
+        taken = np.tanh(obs[:-1, :3]) if actions.shape else obs[:-1, :3].argmax(1)
+        buffer.extend(
+            buffer.begin({"vector": obs[:1]}), {"vector": obs[1:]}, taken, obs[1:, 0], True
+        )
+        return trainer
+
+    def learn(self, rng):
+        self.trainer.update(None, replay_request(self), rng)
+
+
 class TransformerRun(Run):
     def build(self, options):
         actions, rng = options.pop("actions"), np.random.default_rng(0)
@@ -172,6 +246,9 @@ ALL_TERMS = {
 }
 ATARI_SIZE = {"resize": [84, 84], "frame_stack": 4, "ewma_decay": 0.9}
 ALL_HEADS = {"loss_coef_obs": 1, "loss_coef_returns_to_go": 1}
+SAC, DQN = (SACObjective, SACSettings), (DQNObjective, DQNSettings)
+IQL, BC = (IQLObjective, IQLSettings), (BCObjective, BCSettings)
+DELAYED = {"policy_delay": 2, "q_model_config": {"fcnet_use_layernorm": True}}
 CASES = {
     "mlp": functools.partial(PPORun, env="CartPole-v1"),
     "all-terms": functools.partial(PPORun, env="Pendulum-v1", **ALL_TERMS),
@@ -184,8 +261,19 @@ CASES = {
     "dynamics": functools.partial(DynamicsRun, env="Pendulum-v1"),
     "dt": functools.partial(TransformerRun, actions=spaces.Box(-1, 1, (3,))),
     "dt-discrete": functools.partial(TransformerRun, actions=spaces.Discrete(3), **ALL_HEADS),
+    "sac": functools.partial(OffPolicyRun, algorithm=SAC, env="Pendulum-v1", **DELAYED),
+    "sac-discrete": functools.partial(OffPolicyRun, algorithm=SAC, env="Taxi-v3"),
+    "dqn": functools.partial(
+        OffPolicyRun, algorithm=DQN, env="CartPole-v1", replay_buffer_config={}
+    ),
+    "dqn-cnn": functools.partial(
+        OffPolicyRun, algorithm=DQN, env="rollcast/Catch-v0", resize=[84, 84], frame_stack=4
+    ),
+    "iql": functools.partial(OfflineRun, algorithm=IQL, actions=spaces.Box(-1, 1, (3,))),
+    "bc": functools.partial(OfflineRun, algorithm=BC, actions=spaces.Discrete(3)),
 }
-WITH_CUDNN, WITH_BF16 = ("cnn", "lstm", "curiosity", "dynamics"), ("cnn", "dt", "dt-discrete")
+WITH_CUDNN = ("cnn", "lstm", "curiosity", "dynamics", "dqn-cnn")
+WITH_BF16 = ("cnn", "dt", "dt-discrete", "dqn-cnn")
 
 
 def error(found, expected):
@@ -280,7 +368,7 @@ def checks_of_case(name, device, seconds):
         yield f"{fast}, bf16", ROUNDED, bind(update, compile=True, tf32=True, bf16=True)
     yield "resumed on the CPU", FLOAT32, bind(same_after_resume, case, device, runtime.CPU)
     yield "resumed exactly", 0, bind(same_after_resume, case, device, device, deterministic=True)
-    if case.func is PPORun:
+    if case.func in (PPORun, OffPolicyRun):
         yield "acting", 1e-4, bind(same_outputs, case, device)
 
 

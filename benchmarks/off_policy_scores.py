@@ -16,7 +16,9 @@ PRESETS = ("pendulum-sac", "cartpole-dqn", "acrobot-dqn", "halfcheetah-sac", "pe
 # Both sides of the comparison have these, so that only the logs differ.
 FEW_STEPS = {
     "config.q_model_config.fcnet_use_layernorm": True,
-    "config.updates_per_env_step": 4,
+    "config.updates_per_env_step": 10,
+    "config.train_batch_size_per_learner": 128,
+    "config.tau": 0.02,
     "config.policy_delay": 2,
     "config.n_step": 3,
     "config.initial_alpha": 0.2,

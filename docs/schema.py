@@ -29,7 +29,12 @@ NOT_SEARCHED = (
     "InitFrom",
     "TunePart",
 )
-OTHER_SPELLINGS = ("ColumnMap", "Buffer", "EvaluationEnv")  # groups that take RLlib's keys too
+OTHER_SPELLINGS = (
+    "ColumnMap",
+    "Buffer",
+    "QModelSettings",
+    "EvaluationEnv",
+)  # groups that take RLlib's keys too
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 

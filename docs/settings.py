@@ -65,9 +65,17 @@ for name, schema in BUILT_IN.items():
     print(f"\n## `config` for {name}")
     for section, keys in sections[name].items():
         lines = list(rows(schema, set(keys) - {"input_config"}))
-        first = next((other for other in BUILT_IN if set(lines) <= shown.get(other, set())), None)
-        if first:
-            print(f"\n### {section}\n\nAs for {first}: {', '.join(f'`{key}`' for key in keys)}.")
+        nearest = max(BUILT_IN, key=lambda other: len(shown.get(other, set()) & set(lines)))
+        shared = [line for line in lines if line in shown.get(nearest, ())]
+        title = f"### {section}"
+        if 2 * len(shared) > len(lines):
+            own_keys = dict.fromkeys(line.split("`")[1].partition(".")[0] for line in shared)
+            title += f"\n\nAs for {nearest}: {', '.join(f'`{key}`' for key in own_keys)}."
+            lines_left = [line for line in lines if line not in shared]
         else:
-            table(f"### {section}", lines)
+            lines_left = lines
+        if lines_left:
+            table(title + (" The rest differs." if lines_left != lines else ""), lines_left)
+        else:
+            print(f"\n{title}")
         shown.setdefault(name, set()).update(lines)

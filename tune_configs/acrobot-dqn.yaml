@@ -4,11 +4,13 @@ run: DQN
 stop: {env_steps: 100_000}
 config:
   model: {fcnet_hiddens: [128, 128]}
-  normalize_observations: true
-  lr: {schedule: linear, start: 1e-3}
+  dueling: false
+  n_step: 3
+  td_error_loss_fn: mse
+  replay_buffer_config: {type: EpisodeReplayBuffer}
   train_batch_size_per_learner: 128
-  n_step: 5
-  epsilon: [[0, 1.0], [10_000, 0.05]]
+  updates_per_env_step: 0.5
+  lr: {schedule: linear, start: 1e-3}
   target_network_update_freq: 250
   evaluation_interval: 10
   evaluation_duration: 20

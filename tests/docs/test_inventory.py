@@ -22,12 +22,16 @@ def commands():
     ]
 
 
-def compared(cli, training, evaluation):
-    """Run every command, with more arguments for two of them, and return the comparison."""
-    more = {"train": ["--local", *training], "evaluate": ["--json", *evaluation]}
-    done = {words[0]: cli(*words, *more.get(words[0], [])) for words in commands()}
-    assert [each.err for each in done.values() if each.status] == []
-    return json.loads(done["evaluate"].out)
+def compared(cli, smaller=None):
+    """Run every command, with more arguments for some, and return the comparisons."""
+    more = {"train": ["--local"], "evaluate": ["--json"]}
+    done = [
+        cli(*words, *more.get(words[0], []), *(smaller(words) if smaller else []))
+        for words in commands()
+    ]
+    assert [each.err for each in done if each.status] == []
+    pairs = zip(commands(), done, strict=True)
+    return [json.loads(each.out) for words, each in pairs if words[0] == "evaluate"]
 
 
 def test_the_data_is_what_its_script_prints(capsys):
@@ -51,15 +55,25 @@ def test_a_day_by_hand_and_no_episode_leaves_its_years(monkeypatch):
 
 
 def test_the_commands_run(cli):
-    small = ["config.train_batch_size_per_learner=256", "config.evaluation_duration=1"]
-    found = compared(cli, ["stop.env_steps=256", *small], ["--episodes", 2])
-    for own in found["policies"]:
-        assert own["info"]["cost"] == pytest.approx(-own["return_mean"])
+    def smaller(words):
+        if words[0] != "train":
+            return ["--episodes", 2] * ("--episodes" in words)
+        batch = ["config.train_batch_size_per_learner=128", "config.evaluation_duration=1"]
+        if words[1].endswith("-bc.yaml"):
+            return [*batch, "stop.updates=2", "config.min_train_timesteps_per_iteration=1"]
+        return [*batch, "stop.env_steps=128"]
+
+    policies = [own for found in compared(cli, smaller) for own in found["policies"]]
+    assert [own["info"]["cost"] for own in policies] == pytest.approx(
+        [-own["return_mean"] for own in policies]
+    )
+    assert len(policies) == 5
 
 
 @pytest.mark.slow
-def test_the_policy_beats_the_rule_in_the_held_out_year(cli):
-    found = compared(cli, [], [])
-    rule, _ = found["policies"]
-    _, least_saving = found["differences"][0]["info"]["cost"]["interval"]
-    assert least_saving < -0.1 * rule["info"]["cost"]
+def test_the_policies_beat_the_rule_in_the_held_out_year(cli):
+    from_nothing, from_logs = compared(cli)
+    rule, clone, _ = (own["info"]["cost"] for own in from_logs["policies"])
+    assert clone == pytest.approx(rule, rel=0.05)
+    assert from_nothing["differences"][0]["info"]["cost"]["interval"][1] < -0.1 * rule
+    assert from_logs["differences"][1]["info"]["cost"]["interval"][1] < -0.05 * rule

@@ -85,6 +85,10 @@ def test_python_samples_run(project, monkeypatch, name):
     if "MyAlgo" in known:
         algorithm = known["MyAlgo"].get_default_config().environment("CartPole-v1").build_algo()
         assert "entropy_loss" in algorithm.train()["learners"]["default_policy"]
+        algorithm = known["DDPG"](
+            {"env": "Pendulum-v1", "num_steps_sampled_before_learning_starts": 998}
+        )
+        assert "actor_loss" in algorithm.train()["learners"]["default_policy"]
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if samples(name, "yaml")])

@@ -96,7 +96,8 @@ def test_a_restored_buffer_draws_the_same_and_another_size_keeps_the_newest(runs
     fill(saved.buffer, [*runs, (3, 2, "cut")])
     rng = np.random.default_rng(0)
     saved.buffer.set_errors(saved.buffer.draw(20, rng), rng.normal(0, 3, 20))
-    assert restored.load(state := saved.state())
+    state = saved.state()
+    assert restored.load(state)
     for sha256 in state["segments"]:
         restored.load_segment(sha256, saved.read_segment(sha256))
     old, new = (set(all_transitions(each.buffer).rows.tolist()) for each in (saved, restored))

@@ -40,6 +40,12 @@ def test_it_passes(check):
     assert (status, list(results.values())) == (0, ["ok"] * 8)
 
 
+@pytest.mark.parametrize("case", ["dqn", pytest.param("sac", marks=pytest.mark.slow)])
+def test_an_off_policy_step_can_be_captured(check, case):
+    status, results = check(case)
+    assert (status, list(results.values())) == (0, ["ok"] * 5)
+
+
 RESUMES = ["resumed on the CPU", "resumed exactly"]
 
 

@@ -1,6 +1,8 @@
 """The base of every settings class: strict types, and errors that name the key."""
 
 import contextlib
+import copy
+import functools
 import numbers
 import re
 import reprlib
@@ -95,7 +97,7 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        return cls.model_construct().as_dict()
+        return copy.deepcopy(_defaults_of(cls))
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True, serialize_as_any=True)
@@ -125,6 +127,11 @@ class Settings(pydantic.BaseModel):
         if unknown := [key for key in values if key not in known and not cls.accepts(key)]:
             raise UnknownSettings(unknown, known)
         return values
+
+
+@functools.cache
+def _defaults_of(schema: type[Settings]) -> dict[str, Any]:
+    return schema.model_construct().as_dict()
 
 
 class UnknownSettings(InputError):
