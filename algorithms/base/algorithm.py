@@ -237,8 +237,8 @@ class RollcastAlgorithm(  # type: ignore[misc]
         shards: Sequence[Shard | None] = [None] * len(self._learners)
         steps_before, new_steps = progress.env_steps, self._settings.steps_per_iteration
         if self._runners is not None and model.sampling:
-            shards = self._sample(self._runners, model.sampling, self._first_batch + batch)
-            new_steps = progress.env_steps - steps_before
+            number = self._first_batch + batch
+            shards, new_steps = self._sample(self._runners, model.sampling, number)
             timers["env_runner_sampling_timer"] += time.perf_counter() - started
 
         started = time.perf_counter()
@@ -257,7 +257,8 @@ class RollcastAlgorithm(  # type: ignore[misc]
         self._share_weights()
         timers["learner_update_timer"] += time.perf_counter() - started
         progress.updates += max(learner_metrics[name]["num_updates"] for name in weights)
-        progress.env_steps = steps_before + new_steps
+        if not model.sampling:
+            progress.env_steps += new_steps
         return learner_metrics
 
     @property
@@ -265,20 +266,23 @@ class RollcastAlgorithm(  # type: ignore[misc]
         """The number of batches before this iteration, from which runners derive their seeds."""
         return self.progress.iterations * self._settings.batches_per_iteration
 
-    def _sample(self, runners: EnvRunners, sampling: Sampling, number: int) -> list[Shard]:
-        """Return each learner's share of a new batch."""
+    def _sample(
+        self, runners: EnvRunners, sampling: Sampling, number: int
+    ) -> tuple[list[Shard], int]:
+        """Return each learner's share of a new batch, and its env steps without any warm-up."""
         seed = self._settings.run_seed
         for is_warm_up in (True, False) if sampling.needs_warm_up else (False,):
             rollouts, reports = runners.sample(sampling.request(seed, number, is_warm_up))
             logged_metrics.add(self.metrics, [report.metrics for report in reports])
             stats = [report.stats for report in reports]
             sampling.add(stats)
-            self.progress.env_steps += sum(each.env_steps for each in stats)
+            steps = sum(each.env_steps for each in stats)
+            self.progress.env_steps += steps
         self._announce_replacements(runners)
         if sampling.settings.sample_while_learning:
             sampling.hold_weights()
             runners.sample_ahead(sampling.request(seed, number + 1, False))
-        return runners.shard((rollouts, reports), len(self._learners))
+        return runners.shard((rollouts, reports), len(self._learners)), steps
 
     def _runner_groups(self) -> list[RunnerGroup[Any]]:
         return [group for group in (self._runners, self._evaluation_runners) if group is not None]

@@ -146,10 +146,9 @@ class Checkpointing(abc.ABC):
         cls._check_algorithm(checkpoint)
         changes: overriding.Overrides = {("config", k): v for k, v in overrides.items()}
         values = overriding.apply({"config": checkpoint.settings}, changes)["config"]
-        if "input_config" in overrides:  # new paths, for example, keep the saved columns
-            values["input_config"] = (
-                checkpoint.settings.get("input_config", {}) | overrides["input_config"]
-            )
+        # New paths, for example, keep the saved columns, and a new capacity keeps the priorities.
+        for key in overrides.keys() & {"input_config", "replay_buffer_config"}:
+            values[key] = checkpoint.settings.get(key, {}) | overrides[key]
         for key, value in values.items():
             if trees.holds_unsaved(value):
                 raise InputError(

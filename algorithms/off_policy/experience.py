@@ -1,6 +1,7 @@
 """What one learner draws its batches from: the envs' latest steps, a dataset, or both."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,8 @@ class Experience:
         settings, size = self.settings, self.settings.train_batch_size_per_learner
         offline = size
         if self.from_envs:
-            offline = min(round(settings.offline_fraction * size), size - 1) if self._source else 0
+            share = settings.offline_fraction if self._source else 0
+            offline = min(math.ceil(share * size - 1e-6), size - 1)
         parts = []
         if self.from_envs:
             buffer = self.from_envs.buffer

@@ -8,8 +8,8 @@ from rollcast import formatting
 from rollcast.algorithms.description import MakeRecipe
 from rollcast.algorithms.off_policy.networks import (
     MODULES,
+    DriverObjective,
     ObjectiveClass,
-    SavedModules,
     network_spec,
 )
 from rollcast.algorithms.off_policy.settings import OffPolicySettings
@@ -19,7 +19,9 @@ from rollcast.data.training_set import choose_spaces
 from rollcast.errors import InputError, notices
 from rollcast.policy.documents import network_in
 from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
+from rollcast.settings import user_code
 from rollcast.training.actor_critic_model import ActorCriticModel, BuildTrainer
+from rollcast.training.model import score_basis
 from rollcast.training.replay.buffer import ReplayBuffer
 from rollcast.training.replay.from_data import DataReplay, DataSource
 from rollcast.training.replay.layout import Layout
@@ -36,7 +38,7 @@ class OffPolicyModel(ActorCriticModel):
         # So that the number of envs does not decide which episodes an evaluation plays.
         self.evaluation = dataclasses.replace(self.evaluation, seeds_each_episode=True)
         layout, buffer = Layout.of(self.spec, settings), settings.replay_buffer_config
-        self._saved_modules = SavedModules(objective, self.actor.network, settings)
+        self._on_driver = DriverObjective(objective, self.actor.network, settings)
         self._bytes = ReplayBuffer.bytes_for(
             layout, settings.capacity_per_learner, buffer.is_prioritized
         )
@@ -76,18 +78,24 @@ class OffPolicyModel(ActorCriticModel):
 
     def load(self, document: dict[str, Any], resumes: bool) -> None:
         super().load(document, resumes)
-        self._saved_modules.check(_modules_in(document), document["trained_with"], resumes)
+        self._on_driver.after_load(network_in(document), resumes)
 
     def trainer_states_in(self, document: dict[str, Any]) -> dict[str, Any]:
-        return {DEFAULT_POLICY: {"modules": self._saved_modules.taken_from(_modules_in(document))}}
+        return {DEFAULT_POLICY: {"modules": self._on_driver.taken_from(network_in(document))}}
 
     def state(self) -> dict[str, Any]:
-        return {"data_sha256": self._source.sha256} if self._source else {}
+        data = {"data_sha256": self._source.sha256} if self._source else {}
+        return {"env_hash": self._env_hash(), **data}
 
     def check_can_resume(self, state: dict[str, Any]) -> None:
         if self._source and "data_sha256" in state:
             check_same_data(state["data_sha256"], self._source.sha256, self.settings)
+        if self.settings.store_buffer_in_checkpoints and state["env_hash"] != self._env_hash():
+            notices.warning(
+                "The env's settings have changed, and the replay buffer keeps the old env's steps. "
+                "To learn only from new ones, start a run with `init_from`."
+            )
 
-
-def _modules_in(document: dict[str, Any]) -> dict[str, Any]:
-    return dict(network_in(document).get(MODULES, {}))
+    def _env_hash(self) -> str:
+        stored = user_code.storable(self.settings)
+        return score_basis(stored | {"evaluation_config": {}, "info_metrics": []}, evaluates=False)

@@ -36,6 +36,9 @@ class OffPolicyObjective(BaseObjective[SettingsT]):
 
     has_critic: ClassVar[bool] = False
     """Whether `network` also has a value head, like that of an on-policy algorithm."""
+    set_by: ClassVar[dict[str, str]] = {}
+    """For a module's attribute, the setting of its first weights. `init_from` leaves such a module
+    out if the new run changes that setting."""
 
     def __init__(self, network: ActorCritic, settings: SettingsT) -> None:
         super().__init__(network, settings)

@@ -9,8 +9,8 @@ from rollcast import seeding
 from rollcast.algorithms.description import MakeRecipe
 from rollcast.algorithms.off_policy.networks import (
     MODULES,
+    DriverObjective,
     ObjectiveClass,
-    SavedModules,
     network_spec,
 )
 from rollcast.algorithms.off_policy.settings import OfflineSettings
@@ -47,14 +47,24 @@ class OfflineModel(Model):
         self._setup = setup = OfflineSetup(settings, make_recipe, with_endings=True)
         self._sha256 = setup.dataset.sha256_with_endings
         self._actors: dict[str, Actor] = {}
-        self._return_stats: dict[str, RunningMeanStd] = {}
+        self._data: dict[str, DataReplay] = {}
         self._trainer_specs: dict[str, TrainerSpec] = {}
-        self._saved_modules: dict[str, SavedModules] = {}
+        self._on_driver: dict[str, DriverObjective] = {}
         for name in setup.spaces:
             self._add_policy(name, objective)
         self.networks = {name: actor.network for name, actor in self._actors.items()}
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
         self.policy = ActorCriticPolicy(self._actors, exploration, setup.policy_ids)
+        self.reconfigure(settings)
+
+    def reconfigure(self, settings: OfflineSettings) -> None:
+        super().reconfigure(settings)
+        self._return_stats = {
+            name: data.return_stats(settings)
+            if settings.normalize_rewards
+            else RunningMeanStd.empty()
+            for name, data in self._data.items()
+        }
 
     def _add_policy(self, name: str, objective: ObjectiveClass) -> None:
         settings, setup = self.settings, self._setup
@@ -62,14 +72,12 @@ class OfflineModel(Model):
         spec = network_spec(spec, settings, objective)
         limit = setup.recipe.time_limit() if setup.recipe else None
         source = DataSource(name, self._sha256[name], limit, settings.needs_next_obs)
-        data = DataReplay(source, setup.dataset, settings, spec, quietly=False)
+        self._data[name] = data = DataReplay(source, setup.dataset, settings, spec, quietly=False)
         build_network = network_builder(spec, settings.run_seed)
         stats = data.observation_stats() if settings.normalize_observations else None
         self._actors[name] = actor = Actor(spec, build_network(), stats)
         actor.network.check_bf16(settings.bf16)
-        self._saved_modules[name] = SavedModules(objective, actor.network, settings)
-        has_stats = settings.normalize_rewards
-        self._return_stats[name] = data.return_stats() if has_stats else RunningMeanStd.empty()
+        self._on_driver[name] = DriverObjective(objective, actor.network, settings)
         self._trainer_specs[name] = TrainerSpec(
             observation_space=spec.observation_space,
             action_space=spec.action_space,
@@ -132,14 +140,12 @@ class OfflineModel(Model):
         for name, actor in self._actors.items():
             saved = _network_for(name, document)
             load_network(actor, saved, resumes)
-            self._saved_modules[name].check(saved.get(MODULES, {}), saved["trained_with"], resumes)
-            if (stats := RunningMeanStd(**saved["normalizers"]["returns"])).count:
-                self._return_stats[name] = stats
+            self._on_driver[name].after_load(saved, resumes)
 
     def trainer_states_in(self, document: dict[str, Any]) -> dict[str, Any]:
         return {
-            name: {"modules": own.taken_from(_network_for(name, document).get(MODULES, {}))}
-            for name, own in self._saved_modules.items()
+            name: {"modules": own.taken_from(_network_for(name, document))}
+            for name, own in self._on_driver.items()
         }
 
     def state(self) -> dict[str, Any]:

@@ -9,5 +9,8 @@ DESCRIPTION = OffPolicyDescription(
     algorithm_class="rollcast.algorithms.sac.algorithm:SAC",
     objective_class="rollcast.algorithms.sac.objective:SACObjective",
     rllib_translation="rollcast.algorithms.sac.rllib_files:SACTranslation",
-    learner_metrics=("qf_loss", "policy_loss", "td_error", "qf_mean", "entropy", "alpha_value"),
+    learner_metrics=(
+        *("qf_loss", "td_error", "qf_mean", "policy_loss", "entropy"),
+        *("alpha_loss", "alpha_value"),
+    ),
 )

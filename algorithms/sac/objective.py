@@ -1,6 +1,7 @@
 """SAC's losses, for Box actions and for Discrete ones (Christodoulou 2019, arXiv:1910.07207)."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,8 @@ class Temperature(nn.Module):
 
 
 class SACObjective(OffPolicyObjective[SACSettings]):
+    set_by: ClassVar[dict[str, str]] = {"temperature": "initial_alpha"}
+
     def __init__(self, network: ActorCritic, settings: SACSettings) -> None:
         super().__init__(network, settings)
         self.critics = QNetworks(network.spec, settings.q_model_config, 1 + settings.twin_q)

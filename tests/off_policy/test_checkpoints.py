@@ -105,6 +105,7 @@ def test_a_save_writes_only_new_segments_and_removes_those_no_checkpoint_has(tmp
     config |= {"updates_per_env_step": 0.01}
     train(experiment("SAC", config, stop={"iterations": 7}, checkpoint=ONE_CHECKPOINT), tmp_path)
     before = segments()
+    (tmp_path / f"trials/00000/replay/{'0' * 64}.safetensors").touch()  # as a kill may leave it
     resume(tmp_path, **{"stop.iterations": 8})
     after = segments()
     assert len(after) == 65  # of 10 rows each
@@ -112,7 +113,9 @@ def test_a_save_writes_only_new_segments_and_removes_those_no_checkpoint_has(tmp
     assert not list(tmp_path.glob("trials/*/checkpoints/*/replay"))
 
 
-def test_saving_over_a_checkpoint_keeps_its_files_and_the_folder_stands_alone(small, tmp_path):
+def test_saving_over_a_checkpoint_keeps_its_files_and_the_folder_stands_alone(
+    small, tmp_path, caplog
+):
     def inodes():
         return {file.name: file.stat().st_ino for file in tmp_path.glob("saved/replay/*")}
 
@@ -125,6 +128,9 @@ def test_saving_over_a_checkpoint_keeps_its_files_and_the_folder_stands_alone(sm
     assert before.items() < inodes().items()
     moved = SAC.from_checkpoint(shutil.move(tmp_path / "saved", tmp_path / "moved"))
     assert moved.get_state()["segments"].keys() == algorithm.get_state()["segments"].keys()
+    assert "settings have changed" not in caplog.text
+    SAC.from_checkpoint(tmp_path / "moved", max_episode_steps=9)
+    assert "keeps the old env's steps" in caplog.text
 
 
 def test_a_run_in_a_bucket_resumes_exactly_and_keeps_no_old_segment(s3, tmp_path):

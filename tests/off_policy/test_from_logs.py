@@ -14,6 +14,7 @@ from rollcast import Policy
 from rollcast.algorithms import IQL, PPO
 from rollcast.api.policies import collect
 from rollcast.errors import InputError
+from rollcast.experiment import resolve
 from rollcast.storage.runs import find_checkpoint
 
 DIAL, DRIFT = f"{ENVS}:Dial", f"{ENVS}:Drift"
@@ -123,6 +124,18 @@ def test_the_normalisers_are_those_of_the_data(small, tmp_path):
     found = algorithm.get_state()["policy"]["normalizers"]
     assert found["observations"]["variance"] == pytest.approx([STEPS["obs"].var()])
     assert found["returns"]["variance"] == pytest.approx(np.var([1, 2.5, 4.25, 4, 7, 6]))
+    algorithm.reconfigure(algorithm.config.settings().replace(reward_scale=10.0, gamma=0.0))
+    found = algorithm.get_state()["policy"]["normalizers"]
+    assert found["returns"]["variance"] == pytest.approx(np.var(10 * STEPS["reward"]))
+
+
+def test_searched_schedules_get_their_length_from_the_updates(tmp_path):
+    ramps = [{"schedule": "linear", "start": start} for start in (0.1, 0.2)]
+    data, stop = str(save_npz(tmp_path / "log.npz", STEPS)), {"updates": 100}
+    spec, _ = resolve.load(
+        experiment("BC", {"lr": {"grid_search": ramps}}, data=data, stop=stop), {}
+    )
+    assert [ramp["env_steps"] for ramp in spec.values["config"]["lr"]["grid_search"]] == [800, 800]
 
 
 def test_each_policy_in_the_data_gets_a_network(small, tmp_path):
@@ -174,8 +187,8 @@ def test_sac_takes_over_iqls_critics_or_says_why_not(small, tmp_path, caplog):
     (target,) = trainer_of(sac).state()["targets"]["weights"]
     assert same_weights(target, modules_of(iql)["critics"])
     assert "on another scale" in caplog.text
-    with pytest.raises(InputError, match="`critics` do not fit.*carry"):
-        small("SAC", twin_q=False).init_from(saved)
+    with pytest.raises(InputError, match="`q_model_config.fcnet_activation` relu.*carry"):
+        small("SAC", q_model_config=NARROW | {"fcnet_activation": "tanh"}).init_from(saved)
     model = NARROW | {"fcnet_activation": "relu", "squash_actions": True, "free_log_std": False}
     ppo = PPO(SMALL | {"env": DRIFT, "model": model})
     ppo.init_from(saved)  # it keeps its own critic
@@ -193,7 +206,7 @@ def test_actions_whose_bounds_were_guessed_get_a_notice(small, tmp_path, caplog)
 @pytest.mark.parametrize("name", ["SAC", "DQN"])
 def test_data_fills_its_share_of_each_batch_and_must_not_change(small, tmp_path, name):
     file = save_npz(tmp_path / "log.npz", STEPS | {"reward": np.full(6, -5.0)})
-    values = {"env": f"{ENVS}:Counter", "input_": str(file), "offline_fraction": 0.25}
+    values = {"env": f"{ENVS}:Counter", "input_": str(file), "offline_fraction": 0.15}
     algorithm = small(name, **values)
     algorithm.train()
     (normalizers,) = algorithm._model.normalizers().values()

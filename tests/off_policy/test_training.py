@@ -7,7 +7,7 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 import rollcast
 from helpers import ENVS, PIXELS, ROOT, history, needs_compiler, same_weights, weights_of
-from replaying import NARROW, TINY, experiment, learned, trainer_of
+from replaying import NARROW, TINY, experiment, learned, modules_of, trainer_of
 from rollcast import Policy
 from rollcast.algorithms import SAC, DQNConfig, OffPolicyAlgorithm, OffPolicyObjective, SACConfig
 from rollcast.errors import InputError, NonFiniteError
@@ -51,6 +51,31 @@ def test_updates_keep_to_the_ratio_and_the_delay(small):
     assert results[-1]["learners"]["default_policy"]["num_updates"] == 7
     steps = {name: own.steps for name, own in trainer_of(algorithm).optimizers.items()}
     assert steps == {"qf_loss": 19, "policy_loss": 7, "alpha_loss": 7}
+
+
+def test_the_normalisers_warm_up_earns_no_updates(small):
+    result = small("SAC", normalize_observations=True, normalizer_warmup_steps=100).train()
+    assert (result["num_env_steps_sampled_lifetime"], result["num_updates_lifetime"]) == (124, 4)
+
+
+def test_a_new_run_explores_as_its_own_settings_say(small, tmp_path):
+    def temperature(algorithm):
+        return modules_of(algorithm)["temperature"]["log_alpha"].item()
+
+    old = small("SAC")
+    old.train()
+    same, other = small("SAC"), small("SAC", initial_alpha=0.5)
+    for algorithm in (same, other):
+        algorithm.init_from(old.save_to_path(tmp_path / "sac"))
+    assert temperature(same) == temperature(old) != 0
+    assert temperature(other) == pytest.approx(np.log(0.5))
+
+    saved, dqn = small("DQN").save_to_path(tmp_path / "dqn"), small("DQN", epsilon=0.25)
+    assert dqn.get_module().network.head.epsilon == 0.25
+    dqn.init_from(saved)
+    assert dqn.get_module().network.head.epsilon == 0.25
+    with pytest.raises(InputError, match="trained with `dueling` True"):
+        small("DQN", dueling=False).init_from(saved)
 
 
 def test_each_loss_changes_only_its_own_weights(small):

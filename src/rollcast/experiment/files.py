@@ -158,7 +158,8 @@ def with_carried(
                 f"{suggestion(name, groups)}"
             )
         for key in groups[name]:
-            if key == "model" and key in given_keys and isinstance(config[key], dict):
+            is_network = key in groups["model"] and isinstance(saved.get(key), dict)
+            if is_network and key in given_keys and isinstance(config[key], dict):
                 result[key] = (
                     config[key] if search.is_space(config[key]) else saved[key] | config[key]
                 )

@@ -210,16 +210,18 @@ def _template(draft: ExperimentSpec, trial_specs: list[TrialSpec]) -> dict[str, 
     for key in trial_specs[0].description.settings_from_data:
         if len({repr(getattr(trial_spec.settings, key, None)) for trial_spec in trial_specs}) > 1:
             config[key] = draft.values["config"].get(key)
+    lengths = {trial.settings.run_length(draft.stop.limits()) for trial in trial_specs}
+    length = lengths.pop() if len(lengths) == 1 else None
     for key, written in draft.values["config"].items():
         # An alias such as `train_batch_size` may depend on a searched key.
         if search.has_space(written) or (draft.is_sweep and key in trial_specs[0].settings.aliases):
             for spelling in spellings.other_spellings(key):
                 config.pop(spelling, None)
-            config[key] = _with_lengths(written, draft.stop.env_steps)
+            config[key] = _with_lengths(written, length)
             group = getattr(trial_specs[0].settings, key, None)
             if isinstance(group, Settings) and not search.is_space(written):
                 config[key] = group.as_dict() | {
-                    name: _with_lengths(own, draft.stop.env_steps) for name, own in written.items()
+                    name: _with_lengths(own, length) for name, own in written.items()
                 }
     if draft.experiment.seeds:
         del config["seed"]

@@ -25,6 +25,7 @@ _ONLY_AT_THE_START = (
     ("config", "seed"),
     ("config", "normalizer_warmup_steps"),
     ("config", "model", "log_std_init"),
+    ("config", "initial_alpha"),
 )
 _RESOURCE_PREFIXES = (
     "num_cpus_",

@@ -60,8 +60,9 @@ class ExperimentSpec:
 
     @functools.cached_property
     def description(self) -> AlgorithmDescription:
-        is_offline = bool(self.experiment.data) and "num_env_runners" not in self.experiment.config
-        return registry.describe_run(self.experiment.run, is_offline)
+        experiment = self.experiment
+        has_runners = self.values.get("env") and "num_env_runners" in experiment.config
+        return registry.describe_run(experiment.run, bool(experiment.data and not has_runners))
 
     @property
     def default_metric(self) -> str | None:

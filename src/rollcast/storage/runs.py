@@ -174,6 +174,9 @@ class TrialFolder(Location):
         """Clear away what a crash left after a checkpoint. Returns whether rows were dropped."""
         for name in ("checkpoints", segments.FOLDER):
             atomic.remove_unfinished(self.path / name)
+        written = segments.files_in(self)
+        if written and len(self.checkpoints()) == len(self._checkpoint_folders()):  # none damaged
+            segments.remove(written - self._segments_in_use(), self)
         return self.history.rewind(iteration)
 
 

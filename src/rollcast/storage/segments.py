@@ -67,6 +67,11 @@ def add(segments: Mapping[str, NDArray[Any]], trial: Location, stored: Container
             trial.store.upload(file)
 
 
+def files_in(trial: Location) -> set[str]:
+    """Return the checksums of the segments that this machine has of the trial."""
+    return {file.stem for file in trial.path.glob(f"{FOLDER}/{'[0-9a-f]' * 64}.safetensors")}
+
+
 def remove(checksums: Iterable[str], trial: Location) -> None:
     for sha256 in checksums:
         (trial / _name(sha256)).remove()

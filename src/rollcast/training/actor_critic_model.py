@@ -25,7 +25,7 @@ from rollcast.policy.actor_critic import ActorCriticPolicy
 from rollcast.policy.documents import network_in
 from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
-from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
+from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec, check_same
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import EnvironmentSettings
@@ -159,6 +159,8 @@ def load_network(actor: Actor, document: dict[str, Any], resumes: bool) -> None:
         if resumes and spec.global_state:
             raise InputError("The saved weights do not fit: their critic saw another state.")
         kept = _CRITICS_END
+    if spec.outputs_q_values:
+        check_same({"dueling": spec.has_critic}, {"dueling": saved.has_critic})
     if saved.has_critic != spec.has_critic and not resumes:
         kept = CRITIC_PARTS
     own = {k: v for k, v in read_weights(actor.network).items() if k.startswith(kept)}

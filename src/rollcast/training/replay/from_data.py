@@ -93,11 +93,11 @@ class DataReplay:
         )
         return RunningMeanStd(int(self._data.lengths.sum()), mean, deviation**2)
 
-    def return_stats(self) -> RunningMeanStd:
+    def return_stats(self, settings: Any) -> RunningMeanStd:
         """Return the statistics that an env runner would have gathered over these steps."""
         from scipy.signal import lfilter  # it is slow to import
 
-        settings, stats = self._settings, RunningMeanStd.empty()
+        stats = RunningMeanStd.empty()
         for episode in self._data.trained_on:
             own = self._data.rewards(episode)
             shaped = rewards.scale_and_clip(own, settings.reward_scale, settings.reward_clipping)
