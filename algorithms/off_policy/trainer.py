@@ -74,6 +74,7 @@ class OffPolicyTrainer(Trainer):
         self._steps: dict[frozenset[str], OptimizerStep] = {}  # by the losses that are due
         self._compiles_when_due = objective.compiles_when_due()
         self._sums: dict[str, Array] = {}  # of the iteration's metrics, each with its count
+        self._has_large_products = network.device == runtime.CPU and self.gains_from_threads()
         runtime.keep_freed_memory()
 
     def update(
@@ -88,7 +89,7 @@ class OffPolicyTrainer(Trainer):
         if not request.batch:
             self._sums.clear()
         if count:
-            with self._all_or_nothing():
+            with self._all_or_nothing(), runtime.onednn_on_amd(self._has_large_products):
                 self._learn(count, request, rng)
         metrics: dict[str, Any] = {k: float(total / n) for k, (total, n) in self._sums.items()}
         metrics |= self._follow_schedules(request.env_steps + request.new_env_steps)
@@ -168,11 +169,12 @@ class OffPolicyTrainer(Trainer):
     def _losses(self, due: frozenset[str], batch: Batch) -> dict[str, Tensor]:
         objective = self.objective
         objective.due = due
+        objective.logged.clear()
         try:
-            values = objective.terms_and_logged(batch)
+            terms = objective.loss(batch)
         finally:
             objective.due = None
-        terms = list(values)[: len(values) - len(objective.logged) - 1]
+        values = objective.metrics_of(terms)
         for name in (*(due - set(terms)), *(set(terms) - self.optimizers.keys())):
             raise InputError(
                 f"`loss` should return a term for each optimiser, and no other, but `{name}` has "

@@ -214,7 +214,8 @@ class OnPolicyTrainer(Trainer):
         ]
 
     def losses(self, batch: Batch) -> Batch:
-        return self.objective.terms_and_logged(batch)
+        self.objective.logged.clear()
+        return self.objective.metrics_of(self.objective.loss(batch))
 
     def _apply(self, gradient: Tensor) -> Tensor:
         current = self.objective.current

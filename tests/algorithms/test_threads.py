@@ -3,7 +3,7 @@ import torch
 
 from helpers import LSTM
 from rollcast.algorithms.base import ray_private
-from rollcast.nn.runtime import using_threads
+from rollcast.nn.runtime import onednn_on_amd, using_threads
 
 LARGE = {"model": {"fcnet_hiddens": [400, 400]}}
 
@@ -47,3 +47,12 @@ def test_a_resume_keeps_the_threads_unless_they_are_set(build, three_cores, tmp_
 def test_mujoco_takes_the_free_cores(build, three_cores):
     envs = build(env="Hopper-v5").env_runner.collector.envs
     assert envs._simulations._batch.nthread == 3
+
+
+def test_onednn_keeps_float32s_precision_and_leaves_torch_as_it_was():
+    a, b = torch.randn(2, 2, 256, 256, generator=torch.Generator().manual_seed(0))
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    with onednn_on_amd(True):
+        product = a @ b
+    assert (product - a.double() @ b.double()).abs().max() < 1e-3  # bfloat16 is off by 0.2
+    assert torch.backends.mkldnn.matmul.fp32_precision == before

@@ -123,9 +123,10 @@ def test_a_dry_run_prints_an_experiment_that_resolves_to_itself(
     changes = []
     if name.startswith("dmc-") and not importlib.util.find_spec("dm_control"):
         pytest.skip("needs the `dmc` extra")
-    if name.endswith("-dt"):
-        columns = table(features=11 if name == "hopper-dt" else 4)
-        columns["action"] = np.zeros((8, 3)) if name == "hopper-dt" else columns["action"]
+    if name.endswith(("-dt", "-iql")):
+        features, actions = {"hopper-dt": (11, 3), "pendulum-iql": (3, 1)}.get(name, (4, None))
+        columns = table(features=features)
+        columns["action"] = np.zeros((8, actions)) if actions else columns["action"]
         changes = [f"data={save_npz(tmp_path_factory.mktemp('data') / 'a.npz', columns)}"]
     printed = cli("train", name, *changes, "--dry-run").out
     assert not list(tmp_path.iterdir())

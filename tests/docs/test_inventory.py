@@ -22,13 +22,10 @@ def commands():
     ]
 
 
-def compared(cli, smaller=None):
-    """Run every command, with more arguments for some, and return the comparisons."""
+def compared(cli, smaller=list):
+    """Run every command, as `smaller` rewrites it, and return the comparisons."""
     more = {"train": ["--local"], "evaluate": ["--json"]}
-    done = [
-        cli(*words, *more.get(words[0], []), *(smaller(words) if smaller else []))
-        for words in commands()
-    ]
+    done = [cli(*smaller(words), *more.get(words[0], [])) for words in commands()]
     assert [each.err for each in done if each.status] == []
     pairs = zip(commands(), done, strict=True)
     return [json.loads(each.out) for words, each in pairs if words[0] == "evaluate"]
@@ -57,11 +54,12 @@ def test_a_day_by_hand_and_no_episode_leaves_its_years(monkeypatch):
 def test_the_commands_run(cli):
     def smaller(words):
         if words[0] != "train":
-            return ["--episodes", 2] * ("--episodes" in words)
-        batch = ["config.train_batch_size_per_learner=128", "config.evaluation_duration=1"]
+            return words + ["--episodes", 2] * ("--episodes" in words)
+        words = [word for word in words if not word.startswith("stop.")]
+        words += ["config.train_batch_size_per_learner=256", "config.evaluation_duration=1"]
         if words[1].endswith("-bc.yaml"):
-            return [*batch, "stop.updates=2", "config.min_train_timesteps_per_iteration=1"]
-        return [*batch, "stop.env_steps=128"]
+            return [*words, "stop.updates=2", "config.min_train_timesteps_per_iteration=1"]
+        return [*words, "stop.env_steps=256"]
 
     policies = [own for found in compared(cli, smaller) for own in found["policies"]]
     assert [own["info"]["cost"] for own in policies] == pytest.approx(

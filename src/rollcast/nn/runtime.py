@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -69,6 +71,34 @@ def deterministic_kernels(is_wanted: bool) -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(before[0])
         torch.backends.cudnn.benchmark = before[1]
+
+
+def onednn_on_amd(is_wanted: bool) -> contextlib.AbstractContextManager[None]:
+    """On an AMD CPU, have oneDNN compute the block's float32 matrix products in place of MKL.
+
+    MKL does not use AVX-512 there, and takes twice as long. For small products it is still faster.
+    """
+    return _allowing_bf16() if is_wanted and _is_amd_and_exact() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _allowing_bf16() -> Iterator[None]:
+    """This is torch's only switch to oneDNN, which rounds to bfloat16 only on a CPU with AMX."""
+    products: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, products.fp32_precision = products.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+@functools.cache
+def _is_amd_and_exact() -> bool:
+    if "AMD" not in torch.cpu.get_capabilities().get("cpu_name", ""):
+        return False
+    numbers = torch.linspace(1, 2, 256 * 256).view(256, 256)
+    with _allowing_bf16():
+        return torch.equal(numbers @ torch.eye(256), numbers)
 
 
 def in_bf16(x: torch.Tensor, is_wanted: bool) -> contextlib.AbstractContextManager[object]:

@@ -39,10 +39,8 @@ class BaseObjective(abc.ABC, Generic[SettingsT]):
         for name, value in values.items():
             self.logged[name] = value.detach()
 
-    def terms_and_logged(self, batch: Batch) -> dict[str, Tensor]:
-        """Call `loss`, and return its terms, their sum and what it logged."""
-        self.logged.clear()
-        terms = self.loss(batch)
+    def metrics_of(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the terms that `loss` has just returned, their sum, and what it logged."""
         total = _sum_of_terms(terms)
         if repeated := self.logged.keys() & {*terms, TOTAL_LOSS}:
             raise InputError(f"`{min(repeated)}` is logged, and is also the name of a loss term.")
