@@ -57,7 +57,7 @@ def report(seconds):
         for threads in sorted({1, os.cpu_count()}):
             contenders["Stable-Baselines3", every, threads] = (threads, sb3, every)
     best = {}
-    for (name, *_), rate in turns.rates(contenders, seconds).items():
+    for (name, *_), rate in turns.rates(contenders, seconds / 3, rounds=9).items():
         best[name] = max(rate, best.get(name, 0))
     print("| Library | Updates/s | Against Stable-Baselines3 | Against SBX |\n|---|---|---|---|")
     for name, rate in best.items():

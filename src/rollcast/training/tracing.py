@@ -63,8 +63,9 @@ def _traced(
             return function(*tensors)
 
     fakes, stand_ins = [fake(argument) for argument in arguments], _StandIns()
+    decompositions = {} if rows_vary else _THIN_PRODUCTS
     with mode:
-        module: fx.GraphModule = proxy_tensor.make_fx(call)(*fakes)
+        module: fx.GraphModule = proxy_tensor.make_fx(call, decompositions)(*fakes)
     for guard, rows in itertools.product(shapes.guards, (2, 3, 1_000_003)):
         if not guard.expr.subs(dict.fromkeys(guard.expr.free_symbols, rows)):
             raise InputError(
@@ -74,6 +75,29 @@ def _traced(
     reals = {id(stand_in): real for real, stand_in in stand_ins.pairs.values()}
     held = {node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
     return module, {node: reals[id(each)] for node, each in held.items() if id(each) in reals}
+
+
+def _thin_product(left: Tensor, right: Tensor) -> Any:
+    """Write a thin matrix product as sums, which compile into the code around them.
+
+    A call into the BLAS library would cost more than the product.
+    """
+    if left.dtype != torch.float32 or min(*left.shape[-2:], right.shape[-1]) > _THIN:
+        return NotImplemented
+    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
+
+
+def _thin_linear(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
+    product = NotImplemented if factors else _thin_product(left, right)
+    return product if product is NotImplemented else product + bias
+
+
+_THIN = 4
+_THIN_PRODUCTS: dict[Any, Any] = {
+    torch.ops.aten.mm.default: _thin_product,
+    torch.ops.aten.bmm.default: _thin_product,
+    torch.ops.aten.addmm.default: _thin_linear,
+}
 
 
 class _StandIns(TorchDispatchMode):
