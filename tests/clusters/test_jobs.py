@@ -250,6 +250,21 @@ def test_an_own_algorithm_and_encoder_travel_with_the_job(here, project, tmp_pat
 
 
 @pytest.mark.slow
+def test_iql_and_then_sac_on_the_same_logs_run_as_jobs(here, tmp_path):
+    here("collect", "random", "--env", "Pendulum-v1", "--episodes", 2, "--out", "log.parquet")
+    common = ["data.paths=log.parquet", "stop.iterations=1", "config.evaluation_duration=1"]
+    common += ["config.evaluation_interval=1", "config.seed=0"]
+    online = ["init_from=iql", "config.num_steps_sampled_before_learning_starts=900"]
+    online += ["config.q_model_config.fcnet_use_layernorm=true"]
+    for name, changes in {"iql": [], "sac": online}.items():
+        done = here("submit", f"pendulum-{name}", *common, *changes, "--out", tmp_path / name)
+        assert done.status == 0, done.err
+    (offline,), (first,) = history(tmp_path / "iql"), history(tmp_path / "sac")
+    key = "evaluation/env_runners/episode_return_mean"
+    assert (first[f"initial_{key}"], first["num_updates_lifetime"]) == (offline[key], 100)
+
+
+@pytest.mark.slow
 def test_submit_exits_with_the_jobs_status(here, project):
     done = here("submit", project / "sweep.yaml", "config.num_env_runners=8")
     assert (done.status, "but the cluster has 4" in done.err) == (2, True), done.err
