@@ -51,6 +51,13 @@ def test_an_episode_ends_in_its_final_observation(small, tmp_path, save, order):
     assert steps_in(small("IQL", input_=str(file), held_out_fraction=0)) == WITH_FINALS
 
 
+@pytest.mark.parametrize("name", ["Next Obs 0", "nextObs0", "next-state[0]", "Obs Next 1"])
+def test_the_next_observation_is_found_however_its_words_are_joined(small, tmp_path, name):
+    steps = {name if key == "next_obs" else key: own.ravel() for key, own in STEPS.items()}
+    file = save_csv(tmp_path / "log.csv", steps)
+    assert steps_in(small("IQL", input_=str(file), held_out_fraction=0)) == WITH_FINALS
+
+
 @pytest.mark.parametrize("spoilt", ["absent", "blank", "wider"])
 def test_without_it_only_a_cut_off_episode_loses_its_last_step(small, tmp_path, caplog, spoilt):
     columns = pick(STEPS, without=["next_obs"])

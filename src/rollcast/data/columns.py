@@ -181,7 +181,8 @@ def _notify_of_unread(role: str, parts: Parts, names: Sequence[str], file: File)
 
 def _suffix(stem: str, name: str) -> tuple[str, str] | None:
     """Split a name like `stem_0` into ("_", "0"). Return None if it is no part of `stem`."""
-    match = re.fullmatch(rf"(?i){re.escape(stem)}([\s_./\[-]+|(?=\d))(.+)", _uncommented(name))
+    words = r"[\s_-]*".join(map(re.escape, stem.split("_")))  # `next_obs` may be `Next Obs`
+    match = re.fullmatch(rf"(?i){words}([\s_./\[-]+|(?=\d))(.+)", _uncommented(name))
     return (match[1], match[2]) if match and not _UNRELATED_SUFFIX.fullmatch(match[2]) else None
 
 
