@@ -141,6 +141,8 @@ def test_an_offline_uploader_that_was_killed_leaves_no_step_twice(online, run):
         tracker.follow(RunFolder(run))
         wait_until(lambda: sum(len(r["history"]) for r in offline_runs(run).values()) > 4)
         kill(*set(psutil.Process().children(recursive=True)) - before)
+    cut = max(run.glob("wandb/offline-run-*/*.wandb"))
+    os.truncate(cut, cut.stat().st_size - 1)  # a kill leaves half a record only some of the time
     direct(longer, run)
     upload(run, mode="offline")
     sync(run)

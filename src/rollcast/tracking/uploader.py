@@ -88,6 +88,15 @@ class WandbSession:
             ),
         )
 
+    def set_aside_unfinished(self, trial: TrialRecord) -> None:
+        """Move the trial's last offline folder out of the way of `wandb sync`.
+
+        Its file may end in half a record, and `wandb sync` would then skip all that follow it.
+        """
+        if files := sorted(self.folder.glob(f"offline-run-*/run-{self.run_id}-{trial.id}.wandb")):
+            (aside := self.folder / "unfinished").mkdir(exist_ok=True)
+            files[-1].parent.rename(aside / files[-1].parent.name)
+
     def note_progress(self) -> None:
         self.deadline = time.monotonic() + FINISH_TIMEOUT_S
 
@@ -134,6 +143,8 @@ class TrialUpload:
             return
 
         if session.is_offline:
+            if not sent:
+                session.set_aside_unfinished(trial)
             # Each resume starts a new file. `wandb sync` appends it if it was opened with `resume`,
             # and otherwise writes it over the earlier rows.
             self._sent_steps = sent["env_steps"] if self._is_same_run(sent) else 0
