@@ -315,5 +315,5 @@ def test_rllibs_builder_calls_give_the_settings_that_they_mean():
 
 @pytest.mark.slow
 def test_td3_learns(tmp_path):
-    run = rollcast.train(ROOT / "examples/td3.yaml", {"config.seed": 0}, tmp_path, local=True)
+    run = rollcast.train(ROOT / "examples/td3.yaml", {"config.seed": 0}, out=tmp_path, local=True)
     assert rollcast.evaluate(run.policy(), env="Pendulum-v1", episodes=20)["return_mean"] > -300
