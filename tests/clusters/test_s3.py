@@ -44,13 +44,13 @@ def test_every_command_reads_a_run_that_was_trained_on_s3(cluster, s3, cli, new_
 
 
 @contextlib.contextmanager
-def training_behind_a_relay(folder):
+def training_behind_a_relay(folder, *flags):
     """Yield an endless run's URL, its command and the relay, once it has saved a checkpoint."""
     url = f"s3://bucket/{secrets.token_hex(4)}"
     file = write_experiment(folder, {"env_config": {"pay": 1}}, stop={"iterations": 10**6})
     with Relay(os.environ["AWS_ENDPOINT_URL"]) as relay, (folder / "stderr").open("w") as stderr:
         options = {"env": os.environ | {"AWS_ENDPOINT_URL": relay.url}, "stderr": stderr}
-        with running(*COMMAND, "train", file, "--out", url, **options) as command:
+        with running(*COMMAND, "train", file, "--out", url, *flags, **options) as command:
             wait_for_checkpoints(relay, command)
             yield url, command, relay
 
@@ -83,11 +83,25 @@ def test_two_minutes_of_outage_are_ridden_out_and_more_can_be_resumed(s3, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fault", "number"), [("drop", signal.SIGINT), ("hang", signal.SIGTERM)])
-def test_a_signal_ends_the_command_during_an_outage(s3, tmp_path, fault, number):
-    with training_behind_a_relay(tmp_path) as (_, command, relay):
-        asked = []
-        relay.fault = lambda request: asked.append(request.path) or fault
+@pytest.mark.parametrize(
+    ("fault", "number", "begins_at", "flags"),
+    [
+        ("drop", signal.SIGINT, "/", []),
+        ("hang", signal.SIGTERM, "/", []),
+        ("drop", signal.SIGINT, ".safetensors", []),  # which only a trial writes
+        ("hang", signal.SIGTERM, ".safetensors", ["--local"]),
+    ],
+)
+def test_a_signal_ends_the_command_during_an_outage(s3, tmp_path, fault, number, begins_at, flags):
+    asked = []
+
+    def outage(request):
+        if asked or (request.command == "PUT" and begins_at in request.path):
+            asked.append(request.path)
+        return fault if asked else None
+
+    with training_behind_a_relay(tmp_path, *flags) as (_, command, relay):
+        relay.fault = outage
         wait_until(lambda: any(path.endswith(".lease") for path in asked))
         command.send_signal(number)
         assert command.wait(60) == 1

@@ -17,7 +17,7 @@ from rollcast.data import sources
 from rollcast.errors import GaveUp, InputError
 from rollcast.experiment.resume import resumed_spec
 from rollcast.experiment.trial import Trial
-from rollcast.storage import leases, parts, retries
+from rollcast.storage import leases, parts, retries, store
 from rollcast.storage.runs import RunFolder, StopRequest
 from rollcast.sweep.controller import SweepController
 from servers import Relay, wait_until
@@ -221,8 +221,9 @@ def test_a_long_outage_is_a_failure_and_is_waited_for_once(relay, url, monkeypat
 def test_a_signal_ends_the_wait(relay, url, monkeypatch, fault):
     monkeypatch.setattr(retries, "PATIENCE_S", 1e9)
     monkeypatch.setattr(retries, "_HURRIED_PATIENCE_S", 0.2)
+    monkeypatch.setattr(store, "hurry", threading.Event())
     request = StopRequest(RunFolder.create(url, "", {}))
-    relay.fault = lambda _: request.set(in_signal_handler=True) or fault
+    relay.fault = lambda _: store.hurry.set() or fault
     with pytest.raises(GaveUp, match="no answer" if fault == "hang" else "NETWORK_CONNECTION"):
         request.set()
 

@@ -39,13 +39,13 @@ class Lease:
             yield
         finally:
             self._is_over.set()
-            self._buckets.retries.is_hurried = True
+            self._buckets.retries.is_ending = True
             renewing.join()
             with contextlib.suppress(GaveUp):  # a lease that stays behind lapses
                 self._check_is_own()
                 self._buckets.delete(self._file)
                 self._buckets.delete(self._claim)
-            self._buckets.retries.is_hurried = False
+            self._buckets.retries.is_ending = False
 
     def _acquire(self) -> None:
         buckets = self._buckets

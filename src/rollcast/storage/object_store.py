@@ -134,9 +134,6 @@ class ObjectStore(Store):
     def check_usable(self) -> None:
         self._buckets.retries.check()
 
-    def hurry(self) -> None:
-        self._buckets.retries.is_hurried = True
-
     def _is_needed(self, file: Path) -> bool:
         if ".tfevents." in file.name:
             return self._role == "trial"  # which may have to replace them

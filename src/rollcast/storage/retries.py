@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from rollcast.errors import GaveUp, notices
-from rollcast.storage import filesystems
+from rollcast.storage import filesystems, store
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -22,9 +22,13 @@ class Retries:
     """Shared by the threads that use one store. Once one of them gives up, they all do."""
 
     def __init__(self) -> None:
-        self.is_hurried = False
+        self.is_ending = False
         """Set when the command is ending, so that it waits for seconds and not for minutes."""
         self.failure: str | None = None
+
+    @property
+    def is_hurried(self) -> bool:
+        return self.is_ending or store.hurry.is_set()
 
     def check(self) -> None:
         if self.failure:

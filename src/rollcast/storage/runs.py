@@ -190,9 +190,7 @@ class StopRequest:
     def set(self, in_signal_handler: bool = False) -> None:
         """A signal handler must not wait for the network, so it needs a second call to follow."""
         self._file.path.touch()
-        if in_signal_handler:
-            self._file.store.hurry()
-        else:
+        if not in_signal_handler:
             self._file.store.upload(self._file.path)
 
     def clear(self) -> None:

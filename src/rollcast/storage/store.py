@@ -1,6 +1,7 @@
 """Where runs are kept. This is the local form, on which the object store builds."""
 
 import contextlib
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -9,6 +10,9 @@ from rollcast.storage import atomic, locks
 
 Role = Literal["driver", "trial", "reader"]
 """Each role has its own working copy of a bucket, so that none disturbs another's files."""
+
+hurry = threading.Event()
+"""Set after a signal, so that nothing in this process waits long for an outage to end."""
 
 
 class Store:
@@ -69,6 +73,3 @@ class Store:
 
     def check_usable(self) -> None:
         """Raise if the lock has been lost, or if an outage has lasted too long."""
-
-    def hurry(self) -> None:
-        """Stop waiting long for an outage to end. A signal handler may call this."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from rollcast.errors import notices
+from rollcast.storage import store
 from rollcast.storage.runs import StopRequest
 
 SIGTERM_GRACE_S = 25.0  # cluster managers commonly follow SIGTERM with SIGKILL after 30 s
@@ -53,12 +54,17 @@ class Interruption:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-            self._set_stop_request(False)
+            try:
+                self._set_stop_request(False)
+            finally:
+                if self.requested:
+                    store.hurry.clear()
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         now = time.monotonic()
         if self._requested_at is None:
             self._requested_at = now
+            store.hurry.set()
             self._stop_request.set(in_signal_handler=True)  # `pause_trials` follows
             notices.warning("Saving and stopping after this iteration. Ctrl-C again skips that.")
             if number == signal.SIGTERM:

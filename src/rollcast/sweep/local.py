@@ -4,7 +4,7 @@ import bdb
 import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rollcast import patching
 from rollcast.errors import notices
@@ -47,6 +47,12 @@ def launch(
 ) -> LaunchResult:
     """`code` is from `callers_code.pack`, for the `process`."""
     interruption = Interruption(StopRequest(controller.run), raises_when_overdue=True)
+
+    def is_overdue() -> bool:
+        if interruption.requested:  # the child gets no signal, and would sit out an outage
+            controller.run.store.check_usable()
+        return interruption.is_overdue
+
     had_bad_input = False
     # Ray sets this to its remote debugger. Empty means pdb.
     debugger = os.environ.get("PYTHONBREAKPOINT", "")
@@ -58,7 +64,7 @@ def launch(
                 interruption.pause_trials(controller.is_out_of_time)
                 controller.on_start(request.trial_id)
                 trial = (
-                    _ChildTrial(request, process, code, interruption)
+                    _ChildTrial(request, process, code, is_overdue)
                     if process
                     else LocalTrial(request)
                 )
@@ -78,10 +84,14 @@ class _ChildTrial:
     """Like `LocalTrial`, but in a `TrialProcess`."""
 
     def __init__(
-        self, request: TrialRequest, process: TrialProcess, code: bytes, interruption: Interruption
+        self,
+        request: TrialRequest,
+        process: TrialProcess,
+        code: bytes,
+        is_overdue: Callable[[], bool],
     ) -> None:
         self.request, self._process, self._code = request, process, code
-        self._call = functools.partial(process.call, is_overdue=lambda: interruption.is_overdue)
+        self._call = functools.partial(process.call, is_overdue=is_overdue)
 
     def step(self, pauses: bool) -> TrialResult:
         result: TrialResult = self._call("step", self.request, self._code, pauses)
