@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import typer.main
 
-from helpers import COMMAND, ROOT, python, rollcast
+from helpers import COMMAND, ROOT, history, python, rollcast
 from rollcast import Policy
 from rollcast.api.policies import collect
 from rollcast.cli.main import app
@@ -119,6 +119,14 @@ def test_commands_parse_and_links_lead_somewhere(name):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
+
+
+@pytest.mark.slow
+def test_the_sac_preset_goes_on_from_the_iql_preset(project):
+    offline, online = (arguments for _, *arguments in commands("offline.md"))
+    rollcast(*offline, "stop.iterations=1", cwd=project)
+    run = rollcast(*online, "stop.iterations=1", cwd=project).stdout.strip()
+    assert "initial_evaluation/env_runners/episode_return_mean" in history(project / run)[0]
 
 
 @pytest.mark.slow
