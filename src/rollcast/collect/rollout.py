@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from rollcast.arrays import namespace_of, to_numpy
 from rollcast.optim.collectives import Collectives
 from rollcast.preprocessing.features import (
     RAW_VECTOR,
@@ -33,16 +34,19 @@ COLUMN_NAMES = frozenset(
 
 @dataclasses.dataclass(frozen=True)
 class Rollout:
+    """It holds NumPy arrays or tensors, on the device where they were made. If the `columns` are
+    tensors, so is everything else."""
+
     obs: Features
     """The observations as the network saw them, each part [time, env, ...]."""
-    columns: dict[str, Array]
+    columns: dict[str, Any]
     """Each is [time, env, ...]: `actions` (before `to_env`), `rewards`, `terminateds`,
     `truncateds`, `valid` (false where an env only reset or waited) and `tail`. `action_logp` is
     set where weights before the last update chose the action. With several agents, a column is an
     (env, agent) pair. Each of the objective's `info_columns` is here under its own name."""
     tail_obs: Features
     """The observations after an episode's or the rollout's last step, which no next row holds. The
-    `tail` column has each row's index into these, or -1."""
+    `tail` column has each row's index into these, or -1. There may be some that no row names."""
 
     @property
     def num_envs(self) -> int:
@@ -50,8 +54,13 @@ class Rollout:
 
     def flat_obs(self) -> Features:
         """Return `obs` with its time and env axes merged into one."""
-        size = self.columns["valid"].size
+        size = len(self.columns["valid"]) * self.num_envs
         return {key: part.reshape(size, *part.shape[2:]) for key, part in self.obs.items()}
+
+    def on_host(self) -> "Rollout":
+        """Return it in NumPy arrays, to send it to another process or to save it."""
+        parts = (self.obs, self.columns, self.tail_obs)
+        return Rollout(*({key: to_numpy(array) for key, array in part.items()} for part in parts))
 
     def without_raw(self) -> "Rollout":
         """Leave out the columns that `Sampling.keeps_raw` adds. A policy's loss uses none."""
@@ -82,13 +91,15 @@ class Rollout:
 
     @classmethod
     def side_by_side(cls, parts: Sequence["Rollout"]) -> "Rollout":
-        """Join rollouts into one, which owns its memory."""
+        """Join rollouts into one. If it is in NumPy arrays, it owns their memory."""
+        if len(parts) == 1 and namespace_of(parts[0].columns["valid"]) is not np:
+            return dataclasses.replace(parts[0], columns=dict(parts[0].columns))
         length = max(len(part.columns["valid"]) for part in parts)
         parts = [part._padded(length) for part in parts]
         offset, tables = 0, []
         for part in parts:
             tail = part.columns["tail"]
-            tables.append({**part.columns, "tail": np.where(tail >= 0, tail + offset, -1)})
+            tables.append({**part.columns, "tail": tail + offset * (tail >= 0)})
             offset += len(part.tail_obs[VECTOR])
         obs = concat_features([part.obs for part in parts], axis=1)
         return cls(

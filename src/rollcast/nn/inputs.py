@@ -25,7 +25,9 @@ def to_inputs(features: Features, device: torch.device) -> Inputs:
     }
 
 
-def to_tensor(array: Array, device: torch.device) -> Tensor:
+def to_tensor(array: Array | Tensor, device: torch.device) -> Tensor:
+    if isinstance(array, Tensor):
+        return array.to(device)  # a copy to the host would not be ready without waiting
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 

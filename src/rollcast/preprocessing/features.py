@@ -1,4 +1,4 @@
-"""`Features`, a preprocessed observation: a dict of NumPy arrays with the same leading axes.
+"""`Features`, a preprocessed observation: a dict of arrays or tensors with the same leading axes.
 
 `vector` is always there, though it may have no columns. Images are uint8 [height, width,
 channels], and a graph's array holds one `Graph` object in each place.
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rollcast.arrays import namespace_of
 from rollcast.preprocessing.spaces import Array
 
 Features = dict[str, Any]
@@ -30,11 +31,19 @@ class Graph:
 
 
 def stack_features(items: Sequence[Features]) -> Features:
-    return {name: np.array([item[name] for item in items]) for name in items[0]}
+    return {name: _stack([item[name] for item in items]) for name in items[0]}
+
+
+def _stack(parts: list[Any]) -> Any:
+    xp = namespace_of(parts[0])
+    return np.array(parts) if xp is np else xp.stack(parts)
 
 
 def concat_features(parts: Sequence[Features], axis: int = 0) -> Features:
-    return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
+    return {
+        name: namespace_of(first).concatenate([part[name] for part in parts], axis)
+        for name, first in parts[0].items()
+    }
 
 
 def index_features(features: Features, index: Any) -> Features:

@@ -1,5 +1,6 @@
 """Recognises image observations, and converts them to grayscale and resizes them."""
 
+import copy
 import reprlib
 from typing import Any
 
@@ -34,7 +35,13 @@ class ImageReader:
         self.is_greyed = grayscale and colours == 3
         self.shape = (*(size or self._raw_size), self._channels // (3 if self.is_greyed else 1))
         self.is_resized = self.shape[:2] != self._raw_size
-        self._overlaps = list(map(_overlaps, self._raw_size, self.shape[:2]))
+        self._weights = [_LUMA, *map(_overlaps, self._raw_size, self.shape[:2])]
+
+    def on(self, xp: Any, device: Any) -> "ImageReader":
+        """Return a copy whose `downscale` is for tensors on that device."""
+        moved = copy.copy(self)
+        moved._weights = [xp.asarray(weights, device=device) for weights in self._weights]
+        return moved
 
     def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
         frames = self.channels_last(
@@ -53,12 +60,11 @@ class ImageReader:
     def downscale(self, frames: Any, xp: Any) -> Any:
         """Apply grayscale and resizing. Sums are exact in float32, so all runtimes agree."""
         height, width = self._raw_size
-        channels = self.shape[2]
+        channels, (luma, rows, columns) = self.shape[2], map(xp.asarray, self._weights)
         if self.is_greyed:
-            grey = _rounded(frames.reshape(-1, 3) @ xp.asarray(_LUMA), 256, xp)
+            grey = _rounded(frames.reshape(-1, 3) @ luma, 256, xp)
             frames = grey.reshape(-1, height, width, channels)
         if self.is_resized:
-            rows, columns = map(xp.asarray, self._overlaps)
             frames = _rounded(rows @ frames.reshape(-1, height, width * channels), height, xp)
             frames = _rounded(columns @ frames.reshape(-1, width, channels), width, xp)
         return frames.reshape(-1, *self.shape)

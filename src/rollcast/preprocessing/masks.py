@@ -1,5 +1,7 @@
 """Action masks, which say which of the discrete actions are legal."""
 
+import itertools
+import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +15,7 @@ from rollcast.preprocessing.action_spaces import (
     flatten_action,
     is_categorical,
     is_nested,
+    nest,
     unflatten_action,
 )
 from rollcast.preprocessing.observations import leaves
@@ -47,14 +50,14 @@ class MaskReader:
 
     def __init__(self, space: Space, name: str, free_log_std: bool = True) -> None:
         self._space, self._name = space, name
-        self._entries: list[slice] = []  # the logits of each categorical entry of the action
+        self.entries: list[slice] = []  # the logits of each categorical entry of the action
         self._labels: list[str] = []
         columns, starts, stop = list[int](), list[int](), 0
         for part in action_parts(space):
             if not part.sizes:
                 stop += part.width * (2 if part.is_continuous and not free_log_std else 1)
                 continue
-            self._entries += [slice(stop, stop := stop + size) for size in part.sizes]
+            self.entries += [slice(stop, stop := stop + size) for size in part.sizes]
             columns += range(part.columns.start, part.columns.stop)
             starts += part.starts.tolist()
             keys = "".join(f"[{key!r}]" for key in part.place)
@@ -65,11 +68,11 @@ class MaskReader:
             ]
         self.width = stop
         """The number of the head's outputs."""
-        self.logits = np.concatenate([np.arange(each.start, each.stop) for each in self._entries])
+        self.logits = np.concatenate([np.arange(each.start, each.stop) for each in self.entries])
         """The index among them of each value of a concatenated mask."""
         self.size = len(self.logits)
         self._columns, self._starts = np.array(columns), np.array(starts)
-        self._firsts = np.array([entry.start for entry in self._entries])
+        self._firsts = np.array([entry.start for entry in self.entries])
         self._firsts_in_mask = np.searchsorted(self.logits, self._firsts)
 
     def __call__(self, mask: Any) -> Array:
@@ -93,6 +96,12 @@ class MaskReader:
         if is_nested(self._space) and mask is not None:
             return self._joined(self._space, mask, "", unmasked)
         return self._numbers(mask, self.size, "")
+
+    def places_in(self, space: Space) -> Array:
+        """Return where each choice is in the flattened parts of a mask of this space, or -1."""
+        numbers, shapes = itertools.count(), [leaf.shape or () for leaf in leaves(space).values()]
+        numbered = [np.fromiter(numbers, int, math.prod(shape)).reshape(shape) for shape in shapes]
+        return self.concatenated(nest(space, numbered), unmasked=-1)
 
     def _joined(self, space: Any, mask: Any, keys: str, unmasked: int) -> Array:
         size = sum(_choices_in(leaf) for leaf in leaves(space).values())
@@ -160,7 +169,7 @@ class MaskReader:
     def draw(self, legal: Array, rng: np.random.Generator, sample: Any) -> Any:
         """Return `sample`, an action, with each categorical entry drawn from the legal ones."""
         flat = flatten_action(self._space, sample)
-        chosen = [rng.choice(np.flatnonzero(legal[entry])) for entry in self._entries]
+        chosen = [rng.choice(np.flatnonzero(legal[entry])) for entry in self.entries]
         flat[self._columns] = self._starts + chosen
         return unflatten_action(self._space, flat)
 

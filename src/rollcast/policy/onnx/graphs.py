@@ -1,8 +1,6 @@
 """`Actor.step` in torch, so that it can be traced. The export checks that the two agree."""
 
 import abc
-import itertools
-import math
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +10,7 @@ from torch import Tensor, nn
 
 from rollcast.errors import InputError
 from rollcast.policy.actor import Actor, BatchActor
-from rollcast.preprocessing.action_spaces import action_parts, nest
+from rollcast.preprocessing.action_spaces import action_parts
 from rollcast.preprocessing.features import MASK, VECTOR
 from rollcast.preprocessing.masks import MASK_KEY, MaskReader
 from rollcast.preprocessing.memory import ACTION
@@ -58,11 +56,9 @@ class PolicyGraph(nn.Module, abc.ABC):
         self.mask_places = np.arange(masks.size)
         """Where each choice is in the mask's inputs, side by side, or -1 if it has no mask."""
         if spec.action_mask_source == "observation":
-            space, numbers = cast(Any, spec.observation_space)[MASK_KEY], itertools.count()
-            shapes = {place: leaf.shape or () for place, leaf in leaves(space).items()}
-            numbered = [np.fromiter(numbers, int, math.prod(s)).reshape(s) for s in shapes.values()]
-            self.mask_places = masks.concatenated(nest(space, numbered), unmasked=-1)
-            self.mask_inputs = [name_of((MASK_KEY, *place)) for place in shapes]
+            space = cast(Any, spec.observation_space)[MASK_KEY]
+            self.mask_places = masks.places_in(space)
+            self.mask_inputs = [name_of((MASK_KEY, *place)) for place in leaves(space)]
         else:
             self.mask_inputs = [MASK_KEY]
             self.inputs[MASK_KEY] = ((masks.size,), np.int64)
