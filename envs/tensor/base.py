@@ -58,5 +58,5 @@ class TensorEnvs(abc.ABC):
     def restore(self, snapshot: Any) -> bool:
         """Go back to a snapshot, and return whether it fits. The collector has the observations."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release the simulator."""
