@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Literal
 
+import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
@@ -15,6 +16,7 @@ from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.replayable import ReplayableEnv
 from rollcast.envs.steps import MASK_METHOD, checked_reset
 from rollcast.envs.subprocesses import SubprocessEnvs
+from rollcast.envs.tensor.base import TensorEnvs
 from rollcast.envs.vector import SeparateEnvs, VectorEnv
 from rollcast.envs.wrappers import check_tasks
 from rollcast.errors import InputError
@@ -54,7 +56,9 @@ def make_vector_env(
     prefers_separate: bool = False,
     free_cores: int = 1,
     prefers_native: bool = False,
-) -> VectorEnv:
+    device: torch.device | None = None,
+) -> VectorEnv | TensorEnvs:
+    """`device` is the runner's. Envs that step on tensors are built there, if they take one."""
     mode, num_envs = settings.gym_env_vectorize_mode, settings.num_envs_per_env_runner
     threads = max(settings.sampling_threads, free_cores)
     if mode == "auto" and (prefers_separate or settings.samples_whole_episodes):
