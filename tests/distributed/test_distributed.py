@@ -198,6 +198,8 @@ def test_devices_and_backends(build, monkeypatch):
 def test_deterministic_kernels_are_on_during_an_update_only(build, monkeypatch):
     torch.use_deterministic_algorithms(False)  # RLlib's own seeding turns them on for the process
     monkeypatch.setattr(runtime, "choose_device", lambda *_: runtime.CPU)
+    kernels, gpu = runtime.deterministic_kernels, torch.device("cuda")
+    monkeypatch.setattr(runtime, "deterministic_kernels", lambda wanted, _: kernels(wanted, gpu))
     algorithm = build(num_gpus_per_learner=1, deterministic_cuda=True, compile=False)
     (learner,) = algorithm.learner_group.foreach_learner(lambda learner: learner)
     assert isinstance(learner.get(), RollcastLearner)

@@ -20,6 +20,7 @@ from rollcast.preprocessing.spaces import Array
 from rollcast.settings.algorithm import AlgorithmSettings
 
 ByPolicy = dict[str, Any]
+_MOST_THREADS = 8  # of torch, unless the settings ask for more
 
 
 class Learner:
@@ -34,7 +35,7 @@ class Learner:
         self.trainers: dict[str, Trainer] = {}
 
     def choose_device(self) -> torch.device:
-        return runtime.choose_device(self._settings.num_gpus_per_learner, "num_gpus_per_learner")
+        return runtime.learner_device(self._settings)
 
     def start(self, collectives: Collectives, weights: ByPolicy) -> None:
         """Build the trainers. In `__init__`, Ray would report an error as the actor's death."""
@@ -50,7 +51,7 @@ class Learner:
         self.threads = math.ceil(settings.num_cpus_per_learner)
         gains = any(trainer.gains_from_threads() for trainer in self.trainers.values())
         if gains and self._device == runtime.CPU:
-            self.threads = max(self.threads, self._free_cores)
+            self.threads = max(self.threads, min(self._free_cores, _MOST_THREADS))
         # The same seed can give other first weights on another kind of CPU.
         self.load(weights, {})
 
@@ -98,7 +99,7 @@ class Learner:
     def _reproducibly(self, seed: int) -> Iterator[None]:
         with (
             runtime.reproducible(seed, self.threads, self._device),
-            runtime.deterministic_kernels(self._settings.deterministic_cuda),
+            runtime.deterministic_kernels(self._settings.deterministic_cuda, self._device),
             self._globals.active(),
             torch.enable_grad(),
         ):

@@ -26,7 +26,7 @@ from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.vector import SeparateEnvs
 from rollcast.errors import notices
 from rollcast.evaluation.episodes import check_fits
-from rollcast.nn.runtime import choose_device, deterministic_kernels
+from rollcast.nn.runtime import deterministic_kernels, runner_device
 from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.sampling import SamplingSettings
@@ -84,8 +84,7 @@ class Runner(ActingWorker):
     def start(self, worker_index: int, position: StreamPosition, changes: dict[str, Any]) -> None:
         """Build the envs. In `__init__`, Ray would report their errors as the actor's death."""
         self.worker_index, self._position = worker_index, position
-        device = choose_device(self._sampling.num_gpus_per_env_runner, "num_gpus_per_env_runner")
-        self._is_deterministic = device.type == "cuda" and self._settings.deterministic_cuda
+        self._device = device = runner_device(self._sampling)
         self._use_env_changes(changes)
         with self._own_generators(position.seed, position.iteration):
             self._build_actors(self._spec, self._sampling.run_seed, device)
@@ -212,7 +211,8 @@ class Runner(ActingWorker):
 
     @contextlib.contextmanager
     def _stepping(self, seed: int, iteration: int) -> Iterator[None]:
-        with self._own_generators(seed, iteration), deterministic_kernels(self._is_deterministic):
+        kernels = deterministic_kernels(self._settings.deterministic_cuda, self._device)
+        with self._own_generators(seed, iteration), kernels:
             yield
 
     def _own_generators(self, seed: int, iteration: int) -> contextlib.AbstractContextManager[None]:

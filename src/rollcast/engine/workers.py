@@ -20,8 +20,6 @@ from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.limits import available_cpus
 from rollcast.settings.sampling import SamplingSettings
 
-_MOST_THREADS = 8
-
 
 class EvaluationRunners(Protocol):
     """Other processes, which share out the episodes of an evaluation."""
@@ -72,4 +70,4 @@ class Workers:
         cores: float = min(available_cpus(), torch.get_num_threads())
         if isinstance(settings, SamplingSettings) and settings.sample_while_learning:
             cores -= settings.num_env_runners * settings.num_cpus_per_env_runner
-        return max(min(int(cores), _MOST_THREADS), 1)
+        return max(int(cores), 1)

@@ -10,10 +10,21 @@ from typing import Any
 import torch
 
 from rollcast.errors import InputError
+from rollcast.settings.sections import LearnerSettings, RunnerSettings
 
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 _LARGE_NETWORK = 250_000  # parameters
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def learner_device(settings: LearnerSettings) -> torch.device:
+    """Return the device on which a learner with these settings keeps its networks and learns."""
+    return choose_device(settings.num_gpus_per_learner, "num_gpus_per_learner")
+
+
+def runner_device(settings: RunnerSettings) -> torch.device:
+    """Return the device on which an env runner with these settings acts, and builds tensor envs."""
+    return choose_device(settings.num_gpus_per_env_runner, "num_gpus_per_env_runner")
 
 
 def choose_device(gpu_share: float, setting: str) -> torch.device:
@@ -26,7 +37,7 @@ def choose_device(gpu_share: float, setting: str) -> torch.device:
             "here. Its builds for CUDA 13, such as PyPI's, need NVIDIA driver 580 or later. "
             f"To use the CPU, set `{setting}` to 0."
         )
-    return torch.device("cuda", 0)
+    return GPU
 
 
 @contextlib.contextmanager
@@ -57,9 +68,9 @@ def gains_from_threads(network: torch.nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def deterministic_kernels(is_wanted: bool) -> Iterator[None]:
+def deterministic_kernels(is_wanted: bool, device: torch.device = GPU) -> Iterator[None]:
     """Run the block with only those GPU kernels that give the same bits every time."""
-    if not is_wanted:
+    if not is_wanted or device.type != "cuda":
         yield
         return
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS demands it for this
