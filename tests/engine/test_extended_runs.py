@@ -20,12 +20,12 @@ DUE = {"PPO": 16, "SAC": 8, "DQN": 8, "IQL": 7, "BC": 7, "DT": 6, "ForwardDynami
     "case", [pytest.param(c, marks=[] if c in ("SAC", "DT") else [pytest.mark.slow]) for c in CASES]
 )
 def test_auto_compiles_from_the_same_update_on(tmp_path, monkeypatch, case):
-    def compiled(function, rows_vary):
+    def compiled(function, *_):
         """Rounds differently, as a library does, but takes no time to build."""
         return lambda *parts: function(*(p * 1.001 if p.is_floating_point() else p for p in parts))
 
     (run, scene), runs = CASES[case], Runs(tmp_path)
-    monkeypatch.setattr("rollcast.optim.step.CompiledFunction", compiled)
+    monkeypatch.setattr("rollcast.optim.accelerate.CompiledFunction", compiled)
     monkeypatch.setattr("rollcast.settings.algorithm.missing_requirement", lambda: None)
     schema = registry.describe(run).settings_class
     monkeypatch.setattr(schema, "updates_to_repay_compiling", DUE[run])

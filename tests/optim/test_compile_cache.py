@@ -8,6 +8,8 @@ import torch._inductor.config
 
 from helpers import ENVS, needs_compiler, python
 from loops import learning, rng
+from rollcast.nn.runtime import CPU
+from rollcast.optim.accelerate import fused
 from rollcast.optim.compiled_step import CompiledFunction
 from rollcast.optim.op_recorder import OpRecorder
 from rollcast.settings import compiler
@@ -19,9 +21,9 @@ exec g++ "$@"
 """
 ADD_SQUARES = """
 import sys, torch
-from rollcast.optim.compiled_step import CompiledFunction
+from rollcast.optim.accelerate import fused
 total = torch.zeros(())
-add = CompiledFunction(lambda x: total.add_((x * x).sum()).clone(), rows_vary=True)
+add = fused(lambda x: total.add_((x * x).sum()).clone(), torch.device("cpu"), rows_vary=True)
 print([add(torch.ones(n)).item() for n in (100, 2, 50_000)], "torch._inductor" in sys.modules)
 """
 
@@ -76,13 +78,13 @@ def test_a_compiler_that_fails_leaves_the_plain_step(monkeypatch, tmp_path, capl
     compiler_file.chmod(0o755)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     with torch._inductor.config.patch({"cpp.cxx": (str(compiler_file),)}):
-        assert CompiledFunction(torch.sum, rows_vary=True)(torch.ones(5)) == 5
-    assert "plain step, which is slower. error: too old" in caplog.text
+        assert fused(torch.sum, CPU, rows_vary=True)(torch.ones(5)) == 5
+    assert "which is slower. error: too old" in caplog.text
 
 
 def test_a_node_without_a_compiler_takes_the_plain_step(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert CompiledFunction(torch.sum, rows_vary=True)(torch.ones(5)) == 5
+    assert fused(torch.sum, CPU, rows_vary=True)(torch.ones(5)) == 5
     assert "which is slower. Compiling needs a C++ compiler" in caplog.text
 
 
@@ -96,9 +98,9 @@ def test_a_library_is_built_once_in_the_chosen_folder_and_takes_any_length(tmp_p
 
 def test_each_kind_of_cpu_and_thread_count_has_its_own_library(monkeypatch):
     def library():
-        return CompiledFunction(torch.sum, rows_vary=True)(torch.ones(5))
+        return fused(torch.sum, CPU, rows_vary=True)(torch.ones(5))
 
-    monkeypatch.setattr(CompiledFunction, "_open", lambda _, file, __: lambda _: [file])
+    monkeypatch.setattr(CompiledFunction, "_open", lambda _, file, *__: lambda _: [file])
     libraries = {library(), library()}
     for change in (
         lambda: monkeypatch.setattr(torch, "get_num_threads", lambda: 7),

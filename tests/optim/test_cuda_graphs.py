@@ -51,7 +51,7 @@ def test_a_failed_capture_loses_no_step_and_repeats_none(cuda, caplog, fault, ca
 
     assert learned(Faulty, compile=True) == learned()
     (notice,) = caplog.messages
-    assert "goes on with the plain step" in notice
+    assert "cannot be captured" in notice
     assert notice.endswith(cause)
     assert (cuda.replays, cuda.sync_mode, cuda.generator_is_stuck) == (replays, 0, False)
 

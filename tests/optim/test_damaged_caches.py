@@ -7,13 +7,14 @@ import torch
 import recordings
 from helpers import needs_compiler, python
 from rollcast.data.dataset import Dataset
-from rollcast.optim.compiled_step import CompiledFunction
+from rollcast.nn.runtime import CPU
+from rollcast.optim.accelerate import fused
 from rollcast.settings.data import DataSettings
 
 SUM = """
 import torch
-from rollcast.optim.compiled_step import CompiledFunction
-print(CompiledFunction(lambda x: (x * x).sum(), rows_vary=True)(torch.ones(5)).item())
+from rollcast.optim.accelerate import fused
+print(fused(lambda x: (x * x).sum(), torch.device("cpu"), rows_vary=True)(torch.ones(5)).item())
 """
 
 
@@ -31,15 +32,16 @@ def test_a_library_is_loaded_only_if_it_is_as_it_was_built(tmp_path, monkeypatch
         return next(tmp_path.rglob("step.so"))
 
     def step():
-        CompiledFunction(torch.sum, rows_vary=False)(torch.ones(5))
+        fused(torch.sum, CPU, rows_vary=False)(torch.ones(5))
 
     loaded, builds, whole = [], [], b"machine code"
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("rollcast.optim.compiled_step.missing_requirement", lambda: None)
     monkeypatch.setattr("rollcast.optim.compiled_step.native_target", lambda: b"")
     monkeypatch.setattr("rollcast.optim.tracing.trace", lambda *_: None)
+    monkeypatch.setattr("rollcast.optim.tracing.export", lambda *_: None)
     monkeypatch.setattr(
-        "rollcast.optim.tracing.build",
+        "rollcast.optim.tracing.build_library",
         lambda *given: builds.append(given[-1].write_bytes(whole)),
     )
     monkeypatch.setattr(torch._C._aoti, "AOTIModelContainerRunnerCpu", load)

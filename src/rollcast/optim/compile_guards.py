@@ -1,11 +1,12 @@
 """Checks that a function relies on no Python value, since a compiled step runs no Python."""
 
 import contextlib
+import contextvars
 import numbers
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -13,7 +14,12 @@ from torch.overrides import TorchFunctionMode
 
 from rollcast.errors import InputError
 
+Results = Tensor | list[Tensor]
 Function = Callable[..., Tensor]
+AnyFunction = Callable[..., Results]
+FunctionT = TypeVar("FunctionT", bound=AnyFunction)
+is_tracing = contextvars.ContextVar("is_tracing", default=False)
+"""Whether a function is being traced. The fused ones that it calls then become part of it."""
 _ADVICE = "Keep it in a tensor of `state` and change that in place, or set `compile: false`."
 
 
@@ -49,6 +55,15 @@ def _identity(value: Any) -> object:
     return value if isinstance(value, str) else id(value)
 
 
+def as_list(results: Results) -> list[Tensor]:
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+def whole_storage(tensor: Tensor) -> Tensor:
+    """Return all the memory that `tensor` is a view of, as a flat tensor."""
+    return tensor.detach().new_empty(0).set_(tensor.untyped_storage())
+
+
 class _NoValueReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.item, Tensor.tolist, Tensor.numpy):
@@ -58,7 +73,7 @@ class _NoValueReads(TorchFunctionMode):
 
 @contextlib.contextmanager
 def tensors_only() -> Iterator[None]:
-    """While a loss is traced, refuse reads of tensors' values and draws outside torch."""
+    """While a function is traced, refuse reads of tensors' values and draws outside torch."""
 
     def generators() -> bytes:
         return pickle.dumps((random.getstate(), np.random.get_state()))

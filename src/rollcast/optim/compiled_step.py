@@ -1,4 +1,4 @@
-"""Speeds up a function of tensors on a CPU, by compiling it into a library that is kept on disk."""
+"""Speeds up a function of tensors by compiling it with Inductor. What is built is kept on disk."""
 
 import contextlib
 import hashlib
@@ -12,13 +12,18 @@ import torch
 from torch import Tensor
 
 from rollcast.errors import InputError, notices
-from rollcast.optim.compile_guards import Function
+from rollcast.optim.compile_guards import AnyFunction, Results, is_tracing
 from rollcast.optim.op_recorder import OpRecorder
-from rollcast.settings.compiler import compile_cache, missing_requirement, native_target
+from rollcast.settings.compiler import (
+    compile_cache,
+    missing_for_gpu,
+    missing_requirement,
+    native_target,
+)
 from rollcast.storage import atomic, locks
 
-_Run = Callable[[list[Tensor]], list[Tensor]]
-_FORMAT = 1  # of a library's inputs and outputs
+_Run = Callable[[Sequence[Tensor]], Results]
+_FORMAT = 2  # of a library's inputs and outputs, and of how `tracing` rewrites operations
 _CHECKSUM = ".sha256"  # the suffix of the file beside a library
 _REHEARSED_ROWS = (3, 2053)
 _TRACED_ROWS = 256  # the code depends on this, so it is the same whatever comes first
@@ -32,73 +37,119 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-class CompiledFunction:
-    """Compiles a function, with its backward pass and its writes to the weights.
+class _UntraceableError(Exception):
+    pass
 
-    With `rows_vary`, the arguments' first axis may have any length.
+
+class CompiledFunction:
+    """Compiles a function, with its backward pass and its writes to the tensors that it holds.
+
+    `accelerate.fused` describes the arguments.
     """
 
-    def __init__(self, function: Function, rows_vary: bool) -> None:
-        self._function, self._rows_vary = function, rows_vary
-        self._run: _Run | None = None
-        self._held: list[Tensor] = []
+    def __init__(
+        self,
+        function: AnyFunction,
+        device: torch.device,
+        name: str,
+        advice: str | None = None,
+        rows_vary: bool = False,
+    ) -> None:
+        self._function, self._name, self._advice = function, name, advice
+        self._is_for_gpu = device.type == "cuda"
+        self._rows_vary = rows_vary and not self._is_for_gpu
+        self._runs: dict[object, _Run] = {}
+        self._has_failed = False
 
-    def __call__(self, *arguments: Tensor) -> Tensor:
+    def __call__(self, *arguments: Tensor) -> Results:
+        if self._has_failed or is_tracing.get():
+            return self._function(*arguments)
         if self._rows_vary and arguments[0].shape[0] < 2:  # a trace assumes two or more
             return self._function(*arguments)
-        if self._run is None:
-            self._run = self._load(arguments)
-        return self._run([*map(Tensor.contiguous, arguments), *self._held])[0]
+        kinds = None if self._rows_vary else tuple((each.shape, each.dtype) for each in arguments)
+        if kinds not in self._runs:
+            self._runs[kinds] = self._compile([*map(Tensor.contiguous, arguments)])
+        return self._runs[kinds](arguments)
 
-    def _load(self, arguments: Sequence[Tensor]) -> _Run:
-        if missing := missing_requirement():  # on a node that lacks what the driver's has
-            return self._plain(len(arguments), f"Compiling needs {missing}.")
-        rehearsal = OpRecorder()
-        with _blaming_the_loss():
+    def _compile(self, arguments: Sequence[Tensor]) -> _Run:
+        # A node may lack what the driver's has.
+        if missing := missing_for_gpu() if self._is_for_gpu else missing_requirement():
+            return self._plain(f"Compiling needs {missing}.")
+        try:
+            return self._kernels(arguments) if self._is_for_gpu else self._library(arguments)
+        except _UntraceableError as error:
+            if self._advice is None:
+                return self._plain(str(error))
+            message = f"{self._name} cannot be compiled. {error} {self._advice}"
+            raise InputError(message) from error.__cause__
+        except (RuntimeError, OSError) as error:  # such as a compiler that is too old for torch
+            lines = (line for line in str(error).splitlines() if "error:" in line)
+            return self._plain(next(lines, str(error).partition("\n")[0]))
+
+    def _plain(self, cause: str) -> _Run:
+        notices.warning(
+            "%s cannot be compiled, so it runs as it is, which is slower. %s", self._name, cause
+        )
+        self._has_failed = True
+        return lambda arguments: self._function(*arguments)
+
+    def _kernels(self, arguments: Sequence[Tensor]) -> _Run:
+        """Trace the function, and have Inductor build its GPU kernels or find them in its cache."""
+        from rollcast.optim import tracing
+
+        with warnings.catch_warnings(action="ignore"):
+            with _tracing():
+                traced = tracing.trace(self._function, arguments)
+            run = tracing.build_kernels(traced, arguments, compile_cache() / "kernels")
+        return _with_held(run, traced.held, traced.is_single)
+
+    def _library(self, arguments: Sequence[Tensor]) -> _Run:
+        """Find the function's library by the operations of a trial run, and build it if need be."""
+        recorder = OpRecorder()
+        with _tracing():
             for rows in _REHEARSED_ROWS[: 1 + self._rows_vary]:
-                rehearsal.run(self._function, self._resized(arguments, rows))
-        self._held, key = rehearsal.held, rehearsal.fingerprint
+                recorder.run(self._function, self._resized(arguments, rows))
+        key = recorder.fingerprint
         machine = (native_target(), torch.backends.cpu.get_cpu_capability())
         versions = (_FORMAT, _OPTIONS, torch.__version__, torch.version.git_version)
         key.update(repr((machine, versions, torch.get_num_threads())).encode())
         library = compile_cache() / key.hexdigest()[:32] / "step.so"
-        try:
-            return self._open(library, arguments)
-        except (RuntimeError, OSError) as error:  # such as a compiler that is too old for torch
-            lines = (line for line in str(error).splitlines() if "error:" in line)
-            return self._plain(len(arguments), next(lines, str(error)))
+        run = self._open(library, arguments, recorder.held)
+        return _with_held(run, recorder.held, recorder.is_single)
 
-    def _plain(self, num_arguments: int, cause: str) -> _Run:
-        notices.warning(
-            "The optimiser step cannot be compiled on this machine, so training goes on with the "
-            "plain step, which is slower. %s",
-            cause,
-        )
-        return lambda tensors: [self._function(*tensors[:num_arguments])]
-
-    def _open(self, library: Path, arguments: Sequence[Tensor]) -> _Run:
+    def _open(self, library: Path, arguments: Sequence[Tensor], held: list[Tensor]) -> Any:
         if not _is_intact(library):
             library.parent.mkdir(parents=True, exist_ok=True)
             with locks.acquire(library.parent, patience_s=math.inf):  # only one trial builds it
                 if not _is_intact(library):
-                    self._build(self._resized(arguments, _TRACED_ROWS), library)
-        runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1)
-        return runner.run
+                    self._build(self._resized(arguments, _TRACED_ROWS), held, library)
+        return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
 
-    def _build(self, arguments: Sequence[Tensor], library: Path) -> None:
+    def _build(self, arguments: Sequence[Tensor], held: list[Tensor], library: Path) -> None:
         from rollcast.optim import tracing
 
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            with _blaming_the_loss(), torch.enable_grad():
-                graph = tracing.trace(self._function, arguments, self._held, self._rows_vary)
+            with _tracing():
+                traced = tracing.trace(self._function, arguments, held, self._rows_vary)
+                program = tracing.export(traced, arguments, self._rows_vary)
             with atomic.new_file(library) as draft:
-                tracing.build(graph, [*arguments, *self._held], dict(_OPTIONS), draft)
+                tracing.build_library(program, [*arguments, *held], dict(_OPTIONS), draft)
                 atomic.replace_file(library.with_suffix(_CHECKSUM), _sha256(draft))
 
     def _resized(self, arguments: Sequence[Tensor], rows: int) -> list[Tensor]:
         if not self._rows_vary:
             return [each.clone() for each in arguments]
         return [each[torch.arange(rows) % len(each)].contiguous() for each in arguments]
+
+
+def _with_held(
+    run: Callable[[list[Tensor]], list[Tensor]], held: list[Tensor], is_single: bool
+) -> _Run:
+    def call(arguments: Sequence[Tensor]) -> Results:
+        results = run([*map(Tensor.contiguous, arguments), *held])
+        return results[0] if is_single else results
+
+    return call
 
 
 def _is_intact(library: Path) -> bool:
@@ -114,14 +165,13 @@ def _sha256(file: Path) -> str:
 
 
 @contextlib.contextmanager
-def _blaming_the_loss() -> Iterator[None]:
+def _tracing() -> Iterator[None]:
+    token = is_tracing.set(True)
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
-            "The loss cannot be compiled. It may use tensor operations only, with no `.item()` "
-            "and no `if` on a tensor. Set `compile: false`. "
-            + f"{type(error).__name__}: {error}".splitlines()[0]
-        ) from error
+        raise _UntraceableError(f"{type(error).__name__}: {error}".splitlines()[0]) from error
+    finally:
+        is_tracing.reset(token)

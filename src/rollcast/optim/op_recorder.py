@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rollcast.optim.compile_guards import Function, tensors_only
+from rollcast.optim.compile_guards import AnyFunction, tensors_only, whole_storage
 
 
 class OpRecorder(TorchDispatchMode):
@@ -19,6 +19,8 @@ class OpRecorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.fingerprint = hashlib.sha256()
         """A hash of every operation, with its constants and where its tensors come from."""
+        self.is_single = True
+        """Whether the function returned a tensor, and not a list."""
         self._held: dict[int, tuple[Tensor, Tensor]] = {}  # by address: a storage, and its copy
         self._names: dict[int, tuple[str, Tensor]] = {}  # the tensor is kept, so its id is its own
 
@@ -27,13 +29,14 @@ class OpRecorder(TorchDispatchMode):
         """The whole storage of each tensor that was no argument and no result, such as a weight."""
         return [storage for storage, _ in self._held.values()]
 
-    def run(self, function: Function, arguments: Sequence[Tensor]) -> None:
+    def run(self, function: AnyFunction, arguments: Sequence[Tensor]) -> None:
         self._names.clear()
         self._note([self._name(each, f"{each.dtype}{list(each.shape)}") for each in arguments])
         try:
-            with torch.random.fork_rng(devices=[]), torch.enable_grad(), self, tensors_only():
+            with torch.random.fork_rng(devices=[]), self, tensors_only():
                 result = function(*arguments)
             self._note(self._described(result))
+            self.is_single = isinstance(result, Tensor)
         finally:
             for storage, copy in self._held.values():
                 storage.copy_(copy)
@@ -65,9 +68,11 @@ class OpRecorder(TorchDispatchMode):
             return value
         if id(value) in self._names:
             return self._names[id(value)][0]
+        if not value.numel():  # it has no address
+            return value.dtype, value.shape
         storage = value.untyped_storage()
         if storage.data_ptr() not in self._held:
-            whole = value.detach().new_empty(0).set_(storage)
+            whole = whole_storage(value)
             self._held[storage.data_ptr()] = (whole, whole.clone())
         place = (list(self._held).index(storage.data_ptr()), storage.nbytes())
         return place, value.dtype, value.shape, value.stride(), value.storage_offset()

@@ -10,13 +10,17 @@ from torch import Tensor
 
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.nn.inputs import Batch
+from rollcast.optim.accelerate import captured, fused
 from rollcast.optim.adam import GRADIENT_NORM, FlatAdam
 from rollcast.optim.collectives import Collectives
 from rollcast.optim.compile_guards import Function
-from rollcast.optim.compiled_step import CompiledFunction
-from rollcast.optim.cuda_graphs import CudaGraphFunction
 
 TOTAL_LOSS = "total_loss"
+_NAME = "The optimiser step"
+_ADVICE = (
+    "The loss may use tensor operations only, with no `.item()` and no `if` on a tensor. "
+    "Set `compile: false`."
+)
 
 
 class OptimizerStep:
@@ -91,9 +95,10 @@ class OptimizerStep:
         return self._second_half(joint)
 
     def _accelerated(self, function: Function, rows_vary: bool) -> Function:
+        device = self._weights[0].device
         if self._weights[0].is_cuda:
-            return CudaGraphFunction(function)
-        return CompiledFunction(function, rows_vary)
+            return captured(function, torch.device("cuda"), _NAME)
+        return fused(function, device, _NAME, _ADVICE, rows_vary)
 
     def _whole_step(self, *parts: Any) -> Tensor:
         gradient, metrics = self._differentiate(parts)

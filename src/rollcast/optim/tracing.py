@@ -1,69 +1,72 @@
-"""Traces a function of tensors, and builds it into a shared library with torch's AOTInductor.
+"""Traces a function of tensors, and has Inductor build a CPU library or GPU kernels from it.
 
-Importing this takes seconds, so it happens only when a step is not yet in the cache.
+Importing this takes seconds, so on a CPU it happens only when a library is not yet in the cache.
 """
 
 import itertools
+import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._inductor.utils
 from torch import Tensor, fx
+from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from rollcast.errors import InputError
-from rollcast.optim.compile_guards import Function, tensors_only
+from rollcast.optim.compile_guards import AnyFunction, as_list, tensors_only, whole_storage
+
+_KERNEL_OPTIONS = {
+    # Choices made by timing kernels could change the order of sums between a run and its resume.
+    "deterministic": True,
+    "shape_padding": False,
+    "triton.autotune_at_compile_time": False,  # as in `torch.compile`
+    "compile_threads": min(8, os.cpu_count() or 1),  # each is a process that imports torch
+}
+
+
+class Traced(NamedTuple):
+    module: fx.GraphModule
+    """Its inputs are the arguments and then `held`, so it contains no weight and no setting."""
+    held: list[Tensor]
+    """The whole storage of each tensor that the function holds."""
+    is_single: bool
+    """Whether the function returns a tensor, and not a list."""
 
 
 def trace(
-    function: Function, arguments: Sequence[Tensor], held: Sequence[Tensor], rows_vary: bool
-) -> fx.GraphModule:
-    """Return a graph whose inputs are the arguments and then `held`, the storages that it reaches.
-
-    So the graph holds no weight and no setting, and serves any algorithm of the same shape.
-    """
-    module, attributes = _traced(function, arguments, rows_vary)
-    module = _lift_attributes(module, attributes, held)
-    inputs = [*arguments, *(tensor.clone() for tensor in held)]
-    rows = {0: torch.export.Dim.DYNAMIC} if rows_vary else None
-    shapes = [rows] * len(arguments) + [None] * len(held)
-    with torch.no_grad():
-        program = torch.export.export(module, tuple(inputs), dynamic_shapes=shapes, strict=False)
-    return program.module(check_guards=False)
-
-
-def build(module: fx.GraphModule, inputs: Sequence[Tensor], options: Any, file: Path) -> None:
-    # Torch's own cache does not tell CPUs apart, and another one's code can crash.
-    with torch.no_grad(), torch._inductor.utils.fresh_cache():
-        library = torch._inductor.aot_compile(module, tuple(inputs), options=options)
-        shutil.copyfile(str(library), file)
-
-
-def _traced(
-    function: Function, arguments: Sequence[Tensor], rows_vary: bool
-) -> tuple[fx.GraphModule, dict[fx.Node, Tensor]]:
-    """Trace on fake tensors. Returns the graph, and the real tensor behind each stand-in."""
+    function: AnyFunction,
+    arguments: Sequence[Tensor],
+    held: list[Tensor] | None = None,
+    rows_vary: bool = False,
+) -> Traced:
+    """Trace on fake tensors, so that nothing is changed. `held` may fix the storages' order."""
     shapes = symbolic_shapes.ShapeEnv()
     mode = FakeTensorMode(shape_env=shapes)
-    kinds = symbolic_shapes.DimDynamic
+    kinds, is_single = symbolic_shapes.DimDynamic, True
 
     def fake(tensor: Tensor) -> Tensor:
-        sizes = [kinds.DUCK if rows_vary else kinds.STATIC] + [kinds.STATIC] * (tensor.ndim - 1)
+        sizes = [kinds.DUCK] * rows_vary + [kinds.STATIC] * (tensor.ndim - rows_vary)
         context: Any = symbolic_shapes.StatelessSymbolicContext(dynamic_sizes=sizes)
         return mode.from_tensor(tensor.clone(), static_shapes=False, symbolic_context=context)
 
-    def call(*tensors: Tensor) -> Tensor:
+    def call(*tensors: Tensor) -> list[Tensor]:
+        nonlocal is_single
         with stand_ins, tensors_only():
-            return function(*tensors)
+            results = function(*tensors)
+            is_single = isinstance(results, Tensor)
+            # Inductor drops these copies, unless a result would share an input's memory.
+            return [each.clone(memory_format=torch.contiguous_format) for each in as_list(results)]
 
     fakes, stand_ins = [fake(argument) for argument in arguments], _StandIns()
-    decompositions = {} if rows_vary else _THIN_PRODUCTS
+    is_on_cpu = held is not None
+    decompositions = _THIN_PRODUCTS if is_on_cpu and not rows_vary else {}
     with mode:
         module: fx.GraphModule = proxy_tensor.make_fx(call, decompositions)(*fakes)
     for guard, rows in itertools.product(shapes.guards, (2, 3, 1_000_003)):
@@ -73,8 +76,45 @@ def _traced(
                 "Write `x.shape[0]` for `len(x)` and do not branch on it, or set `compile: false`."
             )
     reals = {id(stand_in): real for real, stand_in in stand_ins.pairs.values()}
-    held = {node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
-    return module, {node: reals[id(each)] for node, each in held.items() if id(each) in reals}
+    kept = {node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
+    attributes = {node: reals[id(each)] for node, each in kept.items() if id(each) in reals}
+    if held is None:
+        storages = (whole_storage(each) for each in attributes.values() if each.numel())
+        held = [*{each.data_ptr(): each for each in storages}.values()]
+    return Traced(_lift_attributes(module, attributes, held), held, is_single)
+
+
+def export(traced: Traced, arguments: Sequence[Tensor], rows_vary: bool) -> fx.GraphModule:
+    inputs = (*arguments, *(tensor.clone() for tensor in traced.held))
+    rows = {0: torch.export.Dim.DYNAMIC} if rows_vary else None
+    shapes = [rows] * len(arguments) + [None] * len(traced.held)
+    with torch.no_grad():
+        program = torch.export.export(traced.module, inputs, dynamic_shapes=shapes, strict=False)
+    return program.module(check_guards=False)
+
+
+def build_library(
+    module: fx.GraphModule, inputs: Sequence[Tensor], options: Any, file: Path
+) -> None:
+    # Torch's own cache does not tell CPUs apart, and another one's code can crash.
+    with torch.no_grad(), torch._inductor.utils.fresh_cache():
+        library = torch._inductor.aot_compile(module, tuple(inputs), options=options)
+        shutil.copyfile(str(library), file)
+
+
+def build_kernels(
+    traced: Traced, arguments: Sequence[Tensor], cache: Path
+) -> Callable[[list[Tensor]], list[Tensor]]:
+    """This is the back end of `torch.compile`. Without its guards, no later call can compile."""
+    inputs = [*(each.clone() for each in arguments), *traced.held]  # two arguments may be one
+    with torch.no_grad(), temporary_cache_dir(str(cache)):
+        kernels = torch._inductor.standalone_compile(
+            traced.module,
+            [*inputs],
+            dynamic_shapes="from_example_inputs",
+            options={"config_patches": _KERNEL_OPTIONS},
+        )
+    return torch.no_grad()(lambda tensors: list(kernels(*tensors)))
 
 
 def _thin_product(left: Tensor, right: Tensor) -> Any:
@@ -117,7 +157,9 @@ class _StandIns(TorchDispatchMode):
             return tensor
         if id(tensor) not in self.pairs:
             with proxy_tensor.disable_proxy_modes_tracing():
-                empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+                empty = torch.empty_strided(
+                    tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+                )
             self.pairs[id(tensor)] = (tensor, empty)
         return self.pairs[id(tensor)][1]
 
@@ -129,18 +171,30 @@ def _lift_attributes(
     graph = module.graph
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         inputs = {base.data_ptr(): graph.placeholder(f"held_{i}") for i, base in enumerate(held)}
+    sizes = {base.data_ptr(): base.numel() for base in held}
     for node, tensor in attributes.items():
-        span = (0, tensor.storage_offset(), tensor.numel())
-        axes = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
-        if not tensor.permute(axes).is_contiguous():
-            raise InputError(
-                "The loss cannot be compiled: it keeps a tensor that is a strided view."
-            )
+        address = tensor.untyped_storage().data_ptr()
         with graph.inserting_before(node):
-            view = graph.call_method("narrow", (inputs[tensor.untyped_storage().data_ptr()], *span))
-            view = graph.call_method("view", (view, tuple(tensor.permute(axes).shape)))
-            view = graph.call_method("permute", (view, [axes.index(a) for a in range(tensor.ndim)]))
+            if tensor.numel():
+                view = _view_like(tensor, inputs[address], sizes[address])
+            else:  # it has no address
+                like = {"dtype": tensor.dtype, "device": tensor.device}
+                view = graph.call_function(torch.empty, (tuple(tensor.shape),), like)
         node.replace_all_uses_with(view)
         graph.erase_node(node)
     graph.set_codegen(fx.graph.CodeGen())
     return fx.GraphModule(module, graph)  # which has only the attributes that are still used
+
+
+def _view_like(tensor: Tensor, storage: fx.Node, size: int) -> fx.Node:
+    """Use the plainest views that will do, since Inductor writes through those in place."""
+    call, offset = storage.graph.call_method, tensor.storage_offset()
+    axes = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+    if not tensor.permute(axes).is_contiguous():
+        return call("as_strided", (storage, tuple(tensor.shape), tensor.stride(), offset))
+    if tensor.numel() < size:
+        storage = call("narrow", (storage, 0, offset, tensor.numel()))
+    if tensor.is_contiguous():
+        return call("view", (storage, tuple(tensor.shape)))
+    view = call("view", (storage, tuple(tensor.permute(axes).shape)))
+    return call("permute", (view, [axes.index(axis) for axis in range(tensor.ndim)]))

@@ -1,5 +1,6 @@
-"""Checks for the C++ compiler that compiling the optimiser step needs on a CPU."""
+"""Checks for what compiling needs: a C++ compiler for a CPU, and Triton for a GPU."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -31,6 +32,18 @@ def missing_requirement() -> str | None:
     compiler = _compiler()
     if not shutil.which(compiler):
         return f"a C++ compiler, and `{compiler}` is not on the PATH"
+    return _missing_for_any_device()
+
+
+def missing_for_gpu() -> str | None:
+    if not importlib.util.find_spec("triton"):
+        return "the `triton` package, which comes with torch's builds for CUDA on Linux"
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "a C compiler, such as `gcc`, with which Triton builds its launchers"
+    return _missing_for_any_device()
+
+
+def _missing_for_any_device() -> str | None:
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python's headers, which a package like python3-dev has"
     cache = compile_cache()
