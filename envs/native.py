@@ -10,8 +10,7 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from rollcast.envs import atari
 from rollcast.envs.info_metrics import missing_column
 from rollcast.envs.recipe import EnvRecipe
-from rollcast.envs.replayable import EpisodeEnd
-from rollcast.envs.vector import Step, Streams, VectorEnv
+from rollcast.envs.vector import Endings, Step, Streams, VectorEnv
 from rollcast.envs.watchdog import watched
 from rollcast.errors import InputError
 from rollcast.preprocessing.features import Features, index_features
@@ -51,21 +50,24 @@ class NativeEnvs(VectorEnv):
         seed = draw_seed(streams(0))
         raw, _ = self.env.reset(seed=seed % atari.SEEDS if self._is_atari else seed)
         self._ended = np.zeros(self.num_envs, bool)
-        self._observations = self._read(raw, batch=(self.num_envs,))
-        return self._observations
+        return self._read_batch(raw)
 
     @watched
     def step(self, actions: Array) -> Step:
-        raw, rewards, terminated, truncated, info = self.env.step(actions)
-        observations = self._read(raw, batch=(self.num_envs,))
-        valid = ~self._ended
-        self._observations = observations
-        self._ended = np.logical_or(terminated, truncated)
-        endings = [
-            EpisodeEnd(index_features(observations, i), None, {}) for i in self._ended.nonzero()[0]
-        ]
+        return self._result(*self.env.step(actions), valid=~self._ended)
+
+    def _result(
+        self, raw: Any, rewards: Array, terminated: Array, truncated: Array, info: Any, valid: Array
+    ) -> Step:
+        observations = self._read_batch(raw)
+        ended = self._ended = np.logical_or(terminated, truncated)
+        endings = Endings(index_features(observations, ended)) if ended.any() else None
         columns = self._columns_in(info, valid) if self.info_columns else ()
         return Step(observations, rewards, terminated, truncated, valid, endings, columns)
+
+    def _read_batch(self, raw: Any) -> Features:
+        self._observations = self._read(raw, batch=(self.num_envs,), copies_images=False)
+        return self._observations
 
     def _columns_in(self, info: dict[str, Any], valid: Array) -> Array:
         """In Gymnasium's form, `info["_cost"]` tells which envs have an `info["cost"]`."""

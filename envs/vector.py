@@ -14,15 +14,28 @@ from rollcast.preprocessing.spaces import Array
 Streams = Callable[[int], np.random.Generator]  # the random stream of the env at an index
 
 
+class Endings(NamedTuple):
+    """The episodes that a step has ended, in the order of their envs."""
+
+    observations: Features  # their last ones, with a row for each
+    tasks: Sequence[str | None] = ()  # this and `infos` are empty for envs that never have any
+    infos: Sequence[dict[str, float]] = ()
+
+    @classmethod
+    def of(cls, ends: Sequence[EpisodeEnd]) -> "Endings":
+        observations, tasks, infos = zip(*ends, strict=True)
+        return cls(stack_features(observations), tasks, infos)
+
+
 class Step(NamedTuple):
     observations: Features
+    """An image may be a view of the env's own array, in the env's layout, until the next step."""
     rewards: Array
     terminated: Array
     truncated: Array
     valid: Array
     """False where there was no transition: an env waited, or a native one spent it on a reset."""
-    endings: Sequence[EpisodeEnd]
-    """One for each episode that has just ended, in the order of the envs."""
+    endings: Endings | None  # None if no episode has ended
     info: Sequence[Sequence[float]] | Array = ()
     """Each env's values of the `info_columns`, which are 0 where it is not `valid`."""
 
@@ -86,8 +99,8 @@ class SeparateEnvs(VectorEnv):
         observations, *columns, info, endings = zip(*transitions, strict=True)
         rewards, terminated, truncated = map(np.array, columns)
         ended = [ending for ending in endings if ending is not None]
-        features = stack_features(observations)
-        return Step(features, rewards, terminated, truncated, valid, ended, info)
+        features, own = stack_features(observations), Endings.of(ended) if ended else None
+        return Step(features, rewards, terminated, truncated, valid, own, info)
 
     def snapshot(self) -> Any:
         return self.group.call(ReplayableEnv.snapshot)

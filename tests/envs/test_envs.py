@@ -116,7 +116,7 @@ def run(envs, steps):
     actions = np.random.default_rng(0).integers(2, size=(steps, 2))
     return [
         [np.asarray(part).tolist() for part in (seen["vector"], *columns)]
-        + [ending.observation["vector"].tolist() for ending in endings]
+        + (endings.observations["vector"].tolist() if endings else [])
         for seen, *columns, endings, _ in map(envs.step, actions)
     ]
 

@@ -13,7 +13,7 @@ from rollcast.collect import rewards as shaping
 from rollcast.collect.rollout import ENV_REWARDS, RAW_REWARDS, UNDER_WAY, Rollout
 from rollcast.envs.outcomes import EpisodeResult
 from rollcast.envs.replayable import MAX_REPLAY_STEPS, EpisodeEnd
-from rollcast.envs.vector import VectorEnv
+from rollcast.envs.vector import Endings, VectorEnv
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.policy.actor import Actor
 from rollcast.preprocessing.features import (
@@ -113,7 +113,16 @@ class Collector:
             self._observations, rewards[t], terminated[t], truncated[t], valid[t] = step[:5]
             reward, ended = rewards[t], step.endings
             infos.append(step.info)
-            endings += ended
+            if isinstance(ended, Endings):
+                ended = [
+                    EpisodeEnd(index_features(ended.observations, i), *own)
+                    for i, own in enumerate(
+                        zip(ended.tasks, ended.infos, strict=True)
+                        if ended.tasks
+                        else [(None, {})] * len(ended.observations[VECTOR])
+                    )
+                ]
+            endings += ended or ()
             if state:
                 if ended:
                     last_states.append(index_features(state, terminated[t] | truncated[t]))

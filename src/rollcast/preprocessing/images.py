@@ -43,13 +43,15 @@ class ImageReader:
         moved._weights = [xp.asarray(weights, device=device) for weights in self._weights]
         return moved
 
-    def __call__(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
+    def __call__(self, observation: Any, batch: tuple[int, ...] = (), copies: bool = True) -> Array:
+        """Without `copies`, the result is a view of the observation if it can be."""
         frames = self.channels_last(
             self._checked(observation, batch).reshape(-1, *self.raw_shape), np
         )
         if self.is_greyed or self.is_resized:
             frames = self.downscale(frames.astype(np.float32), np)
-        return np.array(frames, np.uint8, order="C").reshape(*batch, *self.shape)
+        frames = np.array(frames, np.uint8, order="C") if copies else np.asarray(frames, np.uint8)
+        return np.asarray(frames.reshape(*batch, *self.shape))
 
     def channels_last(self, frames: Any, xp: Any) -> Any:
         """Move the channels last. `xp` is NumPy, or torch for the ONNX export."""

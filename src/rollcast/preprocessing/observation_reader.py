@@ -65,13 +65,19 @@ class ObservationReader:
             name = f"action mask{origin}"
             self.masks = MaskReader(spec.action_space, name, spec.model.free_log_std)
 
-    def __call__(self, observation: Any, mask: Any = None, batch: tuple[int, ...] = ()) -> Features:
+    def __call__(
+        self,
+        observation: Any,
+        mask: Any = None,
+        batch: tuple[int, ...] = (),
+        copies_images: bool = True,
+    ) -> Features:
         """Graphs and masks are read one observation at a time, with no `batch`."""
         features: Features = {VECTOR: self.flatten(observation, batch)}
         for key, place in self.places.items():
             part = part_at(observation, place)
             if key in self.images:
-                features[key] = self.images[key](part, batch)
+                features[key] = self.images[key](part, batch, copies_images)
             else:
                 features[key] = self.graphs[key](part, part_at(observation, place[:-1]))
         if self.masks:
