@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from fake_gpu import FakeGpu
+from fake_gpu import CUDA, FakeGpu
+from rollcast.optim.accelerate import captured, fused
 
 
 @pytest.fixture
@@ -112,6 +113,27 @@ def test_a_stream_must_wait_for_another_whose_memory_it_uses(gpu):
     x[:, 1].add_(1)
     with pytest.raises(RuntimeError, match="did not wait"):
         x.sum()
+
+
+@pytest.mark.parametrize("traces", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_fused_function_is_one_kernel_and_cannot_wait(traces, caplog):
+    with FakeGpu(traces=traces) as gpu:
+        weights = ones(2).requires_grad_()
+
+        def step(x):
+            scale = torch.arange(2, device=CUDA) + x.new_tensor([1, 1])
+            (gradient,) = torch.autograd.grad((weights * x * scale).sum(), weights)
+            return weights.detach().add_(gradient)
+
+        step, x = fused(step, CUDA), ones(2)
+        step(x)
+        with gpu.counting() as counts:
+            step(x)
+        step = captured(step, CUDA)
+        assert [step(x).tolist() for _ in range(4)][-1] == [7, 13]
+        assert (counts.launches, gpu.total.replays, caplog.text) == (1, 2, "")
+        fused(lambda x: x * bool(x.any()), CUDA)(x)
+        assert "cannot be compiled" in caplog.text
 
 
 def test_python_calls_are_counted(gpu):

@@ -8,6 +8,9 @@
 
 Its tensors are ordinary ones whose storage carries a mark. A function mode says what device they
 are on, and a dispatch mode applies CUDA's rules to each kernel, in threads that start inside too.
+A `fused` function counts as one kernel. With `traces`, its traced graph runs in place of Inductor's
+kernels. That takes seconds, so by default the function itself runs.
+
 It shows nothing of speed, of CUDA's kernels and their rounding, or of memory that is freed early.
 """
 
@@ -29,9 +32,12 @@ from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map, tree_map_only
 
 import fake_streams
 from fake_streams import CUDA, NOT_WHILE_CAPTURING
+from rollcast.optim import compiled_step
+from rollcast.optim.op_recorder import OpRecorder
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
 _TORCH = str(Path(torch.__file__).parent)
@@ -71,12 +77,13 @@ class _PerThread(threading.local):
         self.streams, self.capturing = [], None
         self.on_gpu = False  # whether the torch function that is running works on the GPU
         self.checks_on_device = False  # whether its CUDA version skips the CPU's reads of values
-        self.is_unseen = self.is_fusing = False
+        self.is_unseen = self.is_fusing = self.is_tracing = False
 
 
 class FakeGpu(contextlib.ExitStack):
-    def __init__(self, memory=80 << 30):
+    def __init__(self, memory=80 << 30, traces=False):
         super().__init__()
+        self.traces = traces
         self.memory, self.thread, self.lock = memory, _PerThread(), threading.RLock()
         self.Stream, self.Event, self.Graph = (
             type(base.__name__, (base,), {"gpu": self})
@@ -112,7 +119,7 @@ class FakeGpu(contextlib.ExitStack):
         def profile(frame, event, _):
             caller = frame if event == "c_call" else frame.f_back if event == "call" else None
             if caller and not caller.f_code.co_filename.startswith(_NOT_THE_PROGRAM):
-                counts.python_calls += not self.thread.is_unseen
+                counts.python_calls += not (self.thread.is_unseen or self.thread.is_fusing)
 
         self._counts.append(counts)
         threading.setprofile(profile)
@@ -173,6 +180,8 @@ class FakeGpu(contextlib.ExitStack):
             raise RuntimeError(NOT_WHILE_CAPTURING)
 
     def wait(self, what, clock=None):
+        if self.thread.is_fusing:
+            raise RuntimeError(f"A function that waits for the device ({what}) cannot be traced.")
         if self.sync_mode in (2, "error") and what != "Event.synchronize":  # in every thread
             raise RuntimeError("called a synchronizing CUDA operation")
         self.forbid_in_capture()
@@ -254,6 +263,39 @@ class FakeGpu(contextlib.ExitStack):
             self.generator.set_state(torch.get_rng_state())
             torch.set_rng_state(hosts)
 
+    def fuse(self, compiled, arguments):
+        """In place of `CompiledFunction._kernels`."""
+        function = compiled._function
+        if self.traces:
+            function = self._traced(function, arguments)
+        else:
+            with (
+                compiled_step._tracing(),
+                self.setting(is_fusing=True),
+                torch.random.fork_rng([CUDA]),
+            ):
+                OpRecorder().run(function, arguments)
+
+        def run(arguments):
+            self.count("launches", not self.stream.graph)
+            token = compiled_step.is_tracing.set(True)
+            try:
+                with self.setting(is_fusing=True):
+                    return tree_map(Tensor.clone, function(*arguments))
+            finally:
+                compiled_step.is_tracing.reset(token)
+
+        return run
+
+    def _traced(self, function, arguments):
+        from rollcast.optim import tracing
+
+        with compiled_step._tracing(), self.setting(is_tracing=True):
+            module, held, is_single = tracing.trace(function, arguments)
+        _mark([getattr(module, n.target) for n in module.graph.find_nodes(op="get_attr")], "cuda")
+        run = compiled_step._with_held(lambda tensors: module(*tensors), held, is_single)
+        return torch.no_grad()(lambda *arguments: run(arguments))
+
 
 def _storage(tensor):
     while _functorch.is_functorch_wrapped_tensor(tensor):
@@ -296,6 +338,9 @@ class _Functions(TorchFunctionMode):
         gpu, kwargs, name = self.gpu, dict(kwargs or {}), getattr(func, "__name__", "")
         if func in (torch.device, torch._C._nn._parse_to):
             return func(*args, **kwargs)
+        if gpu.thread.is_tracing:  # on fake tensors, which have to be the CPU's
+            args, kwargs = tree_map_only(torch.device, lambda _: CPU, (args, kwargs))
+            return func(*args, **kwargs)
         if name == "__get__":
             answers = {"device": CUDA, "is_cuda": True, "is_cpu": False}
             asked = getattr(func.__self__, "__name__", "")
@@ -317,6 +362,7 @@ class _Functions(TorchFunctionMode):
             on_gpu = any(map(gpu.holds, _tensors([args, list(kwargs.values())])))
         elif on_gpu := _is_cuda(kwargs["device"]):
             kwargs["device"] = CPU
+        on_gpu |= gpu.thread.is_fusing and gpu.traces
         is_pinned = kwargs.pop("pin_memory", False)
         if (generator := kwargs.get("generator")) and on_gpu != (generator.device.type == "cuda"):
             raise RuntimeError(f"Expected another device type for generator in `{name}`")
@@ -362,7 +408,10 @@ class _Functions(TorchFunctionMode):
         on_gpu = isinstance(args[0], Tensor) and self.gpu.holds(args[0])
         with self.gpu.setting(on_gpu=False):
             tensor = func(*args, **kwargs)
-        tensor = self._moved(tensor, on_gpu if device is None else _is_cuda(device))
+        on_gpu = on_gpu if device is None else _is_cuda(device)
+        if on_gpu and self.gpu.thread.is_fusing and not isinstance(args[-1], Tensor):
+            return _mark(tensor.clone(), "cuda")  # a constant of the trace
+        tensor = self._moved(tensor, on_gpu)
         return _mark(tensor, "pinned") if is_pinned else tensor
 
     def _about_memory(self, name, tensor):
@@ -391,6 +440,8 @@ class _Kernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
         gpu, kwargs, op = self.gpu, kwargs or {}, kernel.overloadpacket
+        if gpu.thread.is_tracing:
+            return kernel(*args, **kwargs)
         tensors = _tensors([args, list(kwargs.values())])
         on_device = [tensor for tensor in tensors if gpu.holds(tensor)]
         is_like = op in _NO_KERNEL[1:4] or op.__name__.startswith("new_") or "_like" in op.__name__
@@ -435,7 +486,9 @@ class _Kernels(TorchDispatchMode):
             if len(args) > 2 and args[2].ndim and not self.gpu.holds(args[2]):
                 raise RuntimeError(_MIXED.format(op))
             for tensor in on_host:  # which torch copies to the device, even `x[rows] = 0`'s zero
-                if tensor.ndim or not self._is_masked_fill(args):
+                if not self.gpu.thread.is_fusing and (
+                    tensor.ndim or not self._is_masked_fill(args)
+                ):
                     self.gpu.copy(_mark(torch.empty_like(tensor), "cuda"), tensor, False)
         elif op in _TAKES_NO_HOST_NUMBER or any(tensor.ndim for tensor in on_host):
             raise RuntimeError(_MIXED.format(op))
@@ -497,14 +550,14 @@ def _replacements(gpu):
     def set_stream(stream):
         gpu.thread.streams[-1:] = [stream]
 
-    def nothing(*_, **__):
-        return None
+    def answering(value, *names):  # a function for each, or torch's compiler cannot be imported
+        return {name: lambda *_, **__: value for name in names}
 
     properties = SimpleNamespace(name="a stand-in GPU", total_memory=gpu.memory, major=9, minor=0)
     cuda = {
-        **dict.fromkeys(["is_available", "is_initialized", "is_bf16_supported"], lambda *_: True),
-        **dict.fromkeys(["init", "_lazy_init", "set_device", "empty_cache"], nothing),
-        **dict.fromkeys(["current_device", "memory_allocated", "memory_reserved"], lambda *_: 0),
+        **answering(True, "is_available", "is_initialized", "is_bf16_supported"),
+        **answering(None, "init", "_lazy_init", "set_device", "empty_cache"),
+        **answering(0, "current_device", "memory_allocated", "memory_reserved"),
         "device_count": lambda: 1,
         "device": contextlib.nullcontext,
         "get_device_name": lambda device=None: properties.name,
@@ -512,7 +565,7 @@ def _replacements(gpu):
         "get_device_capability": lambda device=None: (9, 0),
         "mem_get_info": lambda device=None: (gpu.memory, gpu.memory),
         "manual_seed": manual_seed,
-        "manual_seed_all": manual_seed,
+        "manual_seed_all": lambda seed: manual_seed(seed),
         "get_rng_state": lambda device=None: gpu.generator.get_state(),
         "set_rng_state": lambda state, device=None: gpu.generator.set_state(state),
         "synchronize": gpu.synchronize,
@@ -532,9 +585,11 @@ def _replacements(gpu):
     return {
         torch.cuda: cuda,
         torch: {"Generator": Generator},
-        torch.backends.cudnn: {"is_acceptable": lambda tensor: False},
+        torch.backends.cudnn: answering(False, "is_acceptable"),
         torch.autocast: {
             "__init__": lambda self, device_type, *a, **k: autocast(self, "cpu", *a, **k)
         },
+        compiled_step: answering(None, "missing_for_gpu"),
+        compiled_step.CompiledFunction: {"_kernels": lambda *given: gpu.fuse(*given)},
         threading.Thread: {"_bootstrap_inner": in_modes},
     }
