@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
+from rollcast.envs.atari_vector import AtariEnvs
 from rollcast.envs.batched_vector import BatchedEnvs
 from rollcast.envs.groups import BuildEnv, EnvGroup, InProcessEnvs
 from rollcast.envs.native import NativeEnvs
@@ -67,7 +68,8 @@ def make_vector_env(
         simulations = batched(recipe.make().unwrapped, num_envs, threads)
         return BatchedEnvs(simulations, num_envs, recipe.time_limit())
     if mode not in ("sync", "async") and _can_be_native(recipe, settings, spec):
-        return NativeEnvs(recipe.make_native(num_envs, threads), recipe, spec)
+        native = AtariEnvs if recipe.settings.is_atari else NativeEnvs
+        return native(recipe.make_native(num_envs, threads), recipe, spec)
     build = functools.partial(ReplayableEnv, recipe, spec, settings.run_seed, worker_index)
     return SeparateEnvs(make_env_group(build, settings, recipe.name), recipe.info_columns)
 
