@@ -4,19 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.envs.batched.simulations import Simulations
-from rollcast.envs.replayable import EpisodeEnd
-from rollcast.envs.vector import Step, Streams, VectorEnv
+from rollcast.envs.batched.simulations import MANY_ENVS, Simulations
+from rollcast.envs.vector import Endings, Step, Streams, VectorEnv
 from rollcast.envs.watchdog import watched
 from rollcast.preprocessing.features import VECTOR, Features
 from rollcast.preprocessing.spaces import Array
+from rollcast.random_streams import Random, draw_key, fold_in
 from rollcast.seeding import draw_seed
 
 
 class BatchedEnvs(VectorEnv):
-    """Its episodes have the seeds of `SeparateEnvs`, and are also reset in the step that ends them.
+    """Episodes are reset in the step that ends them. A snapshot holds the simulations' state.
 
-    A snapshot holds the simulations' state, so a restore replays nothing.
+    A few envs get the seeds of `SeparateEnvs`, and so Gymnasium's very episodes. Many envs draw
+    their starts from the same distribution, in one call for all that end in a step.
     """
 
     kind = "batched"
@@ -29,8 +30,13 @@ class BatchedEnvs(VectorEnv):
 
     @watched
     def start(self, streams: Streams) -> Features:
-        self._seeds = [streams(index) for index in range(self.num_envs)]
-        self._observations = np.array([self._reset(i) for i in range(self.num_envs)], np.float32)
+        indices, is_wide = np.arange(self.num_envs), self.num_envs >= MANY_ENVS
+        self._seeds: list[np.random.Generator] = []
+        if is_wide and self._simulations.resets_many:
+            self._keys = fold_in(draw_key(streams(0)), indices)
+        else:
+            self._seeds = list(map(streams, range(self.num_envs)))
+        self._observations = np.asarray(self._reset(indices), np.float32)
         return {VECTOR: self._observations}
 
     @watched
@@ -39,17 +45,23 @@ class BatchedEnvs(VectorEnv):
         observations = self._observations = raw.astype(np.float32, order="C")
         self._steps += 1
         truncated = self._steps >= self._time_limit
-        endings = []
-        for index in (terminated | truncated).nonzero()[0].tolist():
-            endings.append(EpisodeEnd({VECTOR: observations[index].copy()}, None, {}))
-            observations[index] = self._reset(index)
+        endings = None
+        if len(ended := (terminated | truncated).nonzero()[0]):
+            endings = Endings({VECTOR: observations[ended]})
+            observations[ended] = self._reset(ended)
         features = {VECTOR: observations}
         return Step(features, rewards, terminated, truncated, self._all_valid, endings)
 
-    def _reset(self, index: int) -> Any:
+    def _reset(self, indices: Array) -> Any:
+        self._steps[indices] = 0
+        if self._seeds:
+            return list(map(self._reset_one, indices.tolist()))
+        self._keys[indices] = keys = fold_in(self._keys[indices], 0)
+        return self._simulations.reset(indices, Random(keys))
+
+    def _reset_one(self, index: int) -> Any:
         observation, _ = self._simulations.env.reset(seed=draw_seed(self._seeds[index]))
         self._simulations.copy_from_env(index)
-        self._steps[index] = 0
         return observation
 
     def _arrays(self) -> dict[str, Array]:
@@ -57,22 +69,26 @@ class BatchedEnvs(VectorEnv):
 
     def snapshot(self) -> Any:
         return {
-            "env": type(self._simulations).__name__,
+            "env": self._simulations.name,
             "arrays": {name: array.copy() for name, array in self._arrays().items()},
             "seeds": [rng.bit_generator.state for rng in self._seeds],
+            "keys": None if self._seeds else self._keys.copy(),
         }
 
     def restore(self, snapshot: Any) -> tuple[Features, Array]:
         arrays, saved = self._arrays(), snapshot["arrays"]
         # Another version of MuJoCo may keep another state.
-        fits = snapshot["env"] == type(self._simulations).__name__ and all(
+        fits = snapshot["env"] == self._simulations.name and all(
             array.shape == saved[name].shape for name, array in arrays.items()
         )
         if fits:
             for name, array in arrays.items():
                 array[:] = saved[name]
+            self._seeds = [np.random.default_rng(0) for _ in snapshot["seeds"]]
             for rng, state in zip(self._seeds, snapshot["seeds"], strict=True):
                 rng.bit_generator.state = state
+            if not self._seeds:
+                self._keys = snapshot["keys"].copy()
         return {VECTOR: self._observations}, np.full(self.num_envs, fits)
 
     def close(self) -> None:

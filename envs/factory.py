@@ -18,6 +18,7 @@ from rollcast.envs.replayable import ReplayableEnv
 from rollcast.envs.steps import MASK_METHOD, checked_reset
 from rollcast.envs.subprocesses import SubprocessEnvs
 from rollcast.envs.tensor.base import TensorEnvs
+from rollcast.envs.tensor.forms import make_pure_envs, steps_as_tensors
 from rollcast.envs.vector import SeparateEnvs, VectorEnv
 from rollcast.envs.wrappers import check_tasks
 from rollcast.errors import InputError
@@ -46,6 +47,7 @@ def probe(recipe: EnvRecipe, settings: SamplingSettings) -> PolicySpec:
         )
     if settings.gym_env_vectorize_mode == "vector_entry_point":
         _can_be_native(recipe, settings, spec)
+    steps_as_tensors(recipe, settings)
     return spec
 
 
@@ -56,7 +58,7 @@ def make_vector_env(
     worker_index: int,
     prefers_separate: bool = False,
     free_cores: int = 1,
-    prefers_native: bool = False,
+    saved_kind: str = "",
     device: torch.device | None = None,
 ) -> VectorEnv | TensorEnvs:
     """`device` is the runner's. Envs that step on tensors are built there, if they take one."""
@@ -64,6 +66,9 @@ def make_vector_env(
     threads = max(settings.sampling_threads, free_cores)
     if mode == "auto" and (prefers_separate or settings.samples_whole_episodes):
         mode = "sync"
+    if mode in ("auto", "tensor") and steps_as_tensors(recipe, settings, saved_kind):
+        return make_pure_envs(recipe, spec, num_envs, worker_index, device or torch.device("cpu"))
+    prefers_native = saved_kind.startswith(NativeEnvs.family)
     if mode == "auto" and not prefers_native and (batched := recipe.batched_form()):
         simulations = batched(recipe.make().unwrapped, num_envs, threads)
         return BatchedEnvs(simulations, num_envs, recipe.time_limit())

@@ -85,7 +85,7 @@ class InfoReducer:
 
     def warn_of_missing_keys(self, info: Mapping[Any, Any]) -> None:
         for name in self.reductions.keys() - self._totals.keys():
-            _warn_once(self._env_name, name, suggestion(name, (str(key) for key in info)))
+            warn_of_missing_key(self._env_name, name, suggestion(name, (str(key) for key in info)))
 
     def _values_of_step(self, info: Any) -> dict[str, list[float]]:
         """Return each key's value in each of the env's steps since the last call."""
@@ -104,7 +104,7 @@ class InfoReducer:
 
 
 @functools.cache
-def _warn_once(env_name: str, name: str, hint: str) -> None:
+def warn_of_missing_key(env_name: str, name: str, hint: str = "") -> None:
     notices.warning("No step of an episode of `%s` had `info[%r]`.%s", env_name, name, hint)
 
 

@@ -18,6 +18,7 @@ from rollcast.envs.apis import MultiAgentEnvError, multi_agent_api, pettingzoo_c
 from rollcast.envs.batched.simulations import Simulations, simulations_class
 from rollcast.envs.info_metrics import InfoReducer, ReducedInfo
 from rollcast.envs.mujoco_warnings import quiet_model_compiler
+from rollcast.envs.tensor.env import TensorEnv
 from rollcast.envs.wrappers import Env, FrameSkip, NoopReset, RenderedObservation, TaskSwitch
 from rollcast.errors import InputError, missing_extra, notices, suggestion
 from rollcast.settings import arguments, redaction, references, source_files
@@ -86,6 +87,10 @@ class EnvRecipe:
                 raise InputError("The policy observes this env's pictures, so use --video.")
             render_mode = "rgb_array"
         env: Env = self.construct(worker_index, vector_index, render_mode)
+        if isinstance(env, TensorEnv):
+            from rollcast.envs.tensor.pure import single_env
+
+            env = single_env(env, self)
         if multi_agent_api(env):
             env.close()
             raise MultiAgentEnvError(f"`{self.name}` has several agents, and this needs one.")
@@ -119,13 +124,19 @@ class EnvRecipe:
 
     @watchdog.watched
     def construct(
-        self, worker_index: int | None = None, vector_index: int = 0, render_mode: str | None = None
+        self,
+        worker_index: int | None = None,
+        vector_index: int = 0,
+        render_mode: str | None = None,
+        device: Any = "cpu",
     ) -> Any:
         """Return what the user's class or function makes, with nothing around it."""
         watchdog.start()
         if render_mode == "rgb_array":
             _use_dummy_sdl_drivers()
         config = self.env_config() | ({"render_mode": render_mode} if render_mode else {})
+        if self.is_tensor_env() and "device" in _signature(self._resolve()).parameters:
+            config["device"] = device
         worker = self.worker_index if worker_index is None else worker_index
         context = EnvContext(config, worker, vector_index, self.num_workers)
         self._check_has_changes()
@@ -189,6 +200,9 @@ class EnvRecipe:
             return True
         is_own = str(source.entry_point).startswith("rollcast.envs.")
         return not (is_own or self._is_as_released(source))
+
+    def is_tensor_env(self) -> bool:
+        return isinstance(source := self._resolve(), type) and issubclass(source, TensorEnv)
 
     def is_known_to_have_one_agent(self) -> bool:
         source = self._resolve()

@@ -8,16 +8,16 @@ from typing import Any
 from gymnasium.envs.registration import EnvSpec
 
 from rollcast.preprocessing.spaces import Array
+from rollcast.random_streams import Random
 
+MANY_ENVS = 128  # from here on, a reset for each episode would cost more than the steps
 # By the end of Gymnasium's entry point.
+_CLASSIC_CONTROL = (
+    *("acrobot:AcrobotEnv", "cartpole:CartPoleEnv", "pendulum:PendulumEnv"),
+    *("mountain_car:MountainCarEnv", "continuous_mountain_car:Continuous_MountainCarEnv"),
+)
 _CLASSES = {
-    "classic_control.acrobot:AcrobotEnv": "classic_control:Acrobot",
-    "classic_control.cartpole:CartPoleEnv": "classic_control:CartPole",
-    "classic_control.continuous_mountain_car:Continuous_MountainCarEnv": (
-        "classic_control:MountainCarContinuous"
-    ),
-    "classic_control.mountain_car:MountainCarEnv": "classic_control:MountainCar",
-    "classic_control.pendulum:PendulumEnv": "classic_control:Pendulum",
+    **{f"classic_control.{name}": "classic_control:InNumPy" for name in _CLASSIC_CONTROL},
     "mujoco.ant_v5:AntEnv": "locomotion:Ant",
     "mujoco.half_cheetah_v5:HalfCheetahEnv": "locomotion:HalfCheetah",
     "mujoco.hopper_v5:HopperEnv": "locomotion:Hopper",
@@ -30,18 +30,25 @@ _CLASSES = {
 class Simulations(abc.ABC):
     """Many copies of one env, without its time limit. Every array has a row for each copy.
 
-    `env` is one real Gymnasium env. It supplies the constants, and the start of every episode.
+    `env` is one real Gymnasium env. It supplies the constants, and the starts of single episodes.
     """
 
+    env: Any
+    name: str  # by which a snapshot is recognised
+    resets_many = False  # whether it has `reset`
     state: dict[str, Array]
     """All that the next step depends on. To restore it, write into these arrays."""
 
-    def __init__(self, env: Any, count: int, threads: int) -> None:
-        self.env = env
+    @abc.abstractmethod
+    def __init__(self, env: Any, count: int, threads: int) -> None: ...
 
     @abc.abstractmethod
     def copy_from_env(self, index: int) -> None:
         """Put one copy into the state that `env` is in."""
+
+    def reset(self, indices: Array, random: Random) -> Array:
+        """Begin episodes in these copies with one call, and return their observations."""
+        raise NotImplementedError()
 
     @abc.abstractmethod
     def step(self, actions: Array) -> tuple[Array, Array, Array]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from rollcast.envs.tensor.reader import TensorReader
 from rollcast.preprocessing.features import Features
@@ -60,3 +61,33 @@ class TensorEnvs(abc.ABC):
 
     def close(self) -> None:
         """Release the simulator."""
+
+
+def assign(held: Any, values: Any) -> Any:
+    """Write nested tensors into `held`, where a CUDA graph reads them. Empty, it gets copies."""
+    if not held:
+        return tree_map(lambda value: value.clone(memory_format=torch.contiguous_format), values)
+    tree_map(Tensor.copy_, held, values)
+    return held
+
+
+def saved_copy(tensors: Any) -> Any:
+    return tree_map(lambda tensor: tensor.numpy(force=True).copy(), tensors)
+
+
+def form_of(state: Any) -> Any:
+    """Describe nested tensors by their types and shapes."""
+
+    def of(part: Any) -> str:
+        is_tensor = isinstance(part, Tensor)
+        return f"{part.dtype} {list(part.shape)}" if is_tensor else type(part).__name__
+
+    return tree_map(of, state)
+
+
+def fits(held: Any, values: Any) -> bool:
+    return bool(form_of(held) == form_of(values))
+
+
+def where(by_env: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    return torch.where(by_env.view(-1, *[1] * (chosen.ndim - 1)), chosen, other)

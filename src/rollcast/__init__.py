@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rollcast.api.from_python import resume, train
     from rollcast.api.policies import evaluate
     from rollcast.api.runs import Run
+    from rollcast.envs.tensor.env import TensorEnv
     from rollcast.policy.policy import Policy
 
 __version__ = "0.1.0"  # not from the package's metadata, since a job runs a copy that has none
@@ -19,6 +20,7 @@ __all__ = [
     "NonFiniteError",
     "Policy",
     "Run",
+    "TensorEnv",
     "evaluate",
     "resume",
     "train",
@@ -29,6 +31,7 @@ __getattr__ = lazy.exports(
         "Policy": "rollcast.policy.policy",
         "DynamicsModel": "rollcast.algorithms.dynamics.prediction",
         "Run": "rollcast.api.runs",
+        "TensorEnv": "rollcast.envs.tensor.env",
         "evaluate": "rollcast.api.policies",
         "resume": "rollcast.api.from_python",
         "train": "rollcast.api.from_python",

@@ -12,7 +12,7 @@ import numpy as np
 
 from rollcast.arrays import namespace_of
 
-_LOW = 0xFFFFFFFF
+_LOW, _POSITIONS = 2**32 - 1, 2**30 - 1
 
 
 def draw_key(rng: np.random.Generator) -> int:
@@ -45,16 +45,15 @@ def permutation(key: Any, count: int) -> Any:
 class Random:
     """Draws float32 numbers for several envs at once. Each result has a row for each env."""
 
-    def __init__(self, keys: Any) -> None:
-        self._keys, self._xp, self._used = keys, namespace_of(keys), 0
+    def __init__(self, keys: Any, position: Any = 0) -> None:
+        """Each `position`, such as the number of a step, gives a key other numbers."""
+        self._keys, self._xp = keys ^ ((position & _POSITIONS) << 32), namespace_of(keys)
+        self._used = 0
+        self.count, self.device = keys.shape[0], keys.device
 
     def uniform(self, *shape: int) -> Any:
         """Return numbers between 0 and 1, never either, as [env, *shape]."""
-        keys, xp, first = self._keys, self._xp, self._used
-        self._used += math.prod(shape)
-        drawn = bits(keys[..., None], xp.arange(first, self._used, device=keys.device))
-        numbers = (xp.asarray(drawn >> 9, dtype=xp.float32) + 0.5) / 2**23
-        return numbers.reshape((*keys.shape, *shape))
+        return (self._xp.asarray(self._bits(shape) >> 9, dtype=self._xp.float32) + 0.5) / 2**23
 
     def normal(self, *shape: int) -> Any:
         """Return standard normal numbers as [env, *shape], by Box and Muller's method."""
@@ -66,7 +65,10 @@ class Random:
 
     def integers(self, high: int, *shape: int) -> Any:
         """Return whole numbers from 0 up to but without `high`, as [env, *shape]."""
+        return self._bits(shape) * high >> 32
+
+    def _bits(self, shape: tuple[int, ...]) -> Any:
         keys, first = self._keys, self._used
         self._used += math.prod(shape)
-        drawn = bits(keys[..., None], self._xp.arange(first, self._used, device=keys.device))
-        return (drawn * high >> 32).reshape((*keys.shape, *shape))
+        counters = self._xp.arange(first, self._used, device=self.device)
+        return bits(keys[..., None], counters).reshape((*keys.shape, *shape))

@@ -3,12 +3,15 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
+from scipy import stats
 
 import tiny_envs
 from helpers import same_weights, settings, weights_of
 from rollcast import seeding
 from rollcast.envs.factory import make_vector_env, probe
 from rollcast.envs.recipe import EnvRecipe
+from rollcast.random_streams import Random, fold_in
 
 STATE_BOUNDS = {
     "CartPole-v1": ([-2.5, -3, -0.22, -3], [2.5, 3, 0.22, 3]),
@@ -24,8 +27,10 @@ LOCOMOTION = [*NEVER_FALL, "Hopper-v5", "Walker2d-v5", "Ant-v5", "Humanoid-v5"]
 
 @pytest.fixture
 def vector(request):
-    def vector(env, seed=0, **changes):
-        given = settings(env=env, num_envs_per_env_runner=3, **changes)
+    def vector(env, seed=0, count=3, **changes):
+        given = settings(
+            env=env, num_envs_per_env_runner=count, train_batch_size_per_learner=256, **changes
+        )
         recipe = EnvRecipe(given.training_env())
         envs = make_vector_env(recipe, given, probe(recipe, given), 0)
         request.addfinalizer(envs.close)
@@ -42,7 +47,7 @@ def random_actions(env, steps):
 
 
 def columns(step):
-    last = [ending.observation["vector"] for ending in step.endings]
+    last = step.endings.observations["vector"] if step.endings else []
     return [step.observations["vector"], step.rewards, step.terminated, step.truncated, *last]
 
 
@@ -99,6 +104,43 @@ def test_a_snapshot_continues_the_episodes(vector, env):
     np.testing.assert_array_equal(observations["vector"], last.observations["vector"])
     for each in actions:
         np.testing.assert_equal(columns(second.step(each)), columns(first.step(each)))
+
+
+@pytest.mark.parametrize("env", CLASSIC)
+def test_the_tensor_form_equals_numpys_and_starts_as_gymnasium_does(vector, env):
+    equations, (low, high) = vector(env)._simulations._equations, STATE_BOUNDS[env]
+    states = np.random.default_rng(0).uniform(low, high, (300, len(low)))
+    actions = np.concatenate(random_actions(env, 100))
+    found = equations.step(torch.tensor(states), torch.tensor(actions), None)
+    for one, other in zip(found, equations.step(states, actions, None), strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-4)
+    starts = equations.observe(equations.reset(Random(fold_in(0, torch.arange(500)))))
+    assert_same_starts(starts.numpy(), env)
+
+
+def assert_same_starts(found, env):
+    real = gym.make(env)
+    expected = np.float32([real.reset(seed=seed)[0] for seed in range(len(found))])
+    assert stats.ks_2samp(found, expected).pvalue.min() > 1e-3 / found.shape[1]
+
+
+@pytest.mark.parametrize("env", LOCOMOTION)
+def test_many_envs_are_reset_in_one_call_and_resume(vector, env):
+    first, second = (vector(env, seed, count=128, max_episode_steps=2) for seed in (0, 1))
+    actions = np.zeros((128, *gym.make(env).action_space.shape), np.float32)
+    first.step(actions)
+    second.restore(first.snapshot())
+    step = first.step(actions)
+    np.testing.assert_equal(columns(second.step(actions)), columns(step))
+    assert_same_starts(step.observations["vector"], env)
+    assert (step.observations["vector"] != first.first["vector"]).any(1).all()
+
+    real, simulations = gym.make(env).unwrapped, first._simulations
+    real.reset()
+    real.set_state(simulations._qpos[5], simulations._qvel[5])
+    found = (column[5] for column in simulations.step(actions))
+    for one, other in zip(found, real.step(actions[5])[:3], strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-6)
 
 
 def test_another_envs_snapshot_restarts_the_episodes(vector):

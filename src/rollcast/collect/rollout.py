@@ -92,8 +92,9 @@ class Rollout:
 
     @classmethod
     def side_by_side(cls, parts: Sequence["Rollout"]) -> "Rollout":
-        """Join rollouts into one. If it is in NumPy arrays, it owns their memory."""
-        if len(parts) == 1 and namespace_of(parts[0].columns["valid"]) is not np:
+        """Join rollouts into one. Its arrays can be written to, as Ray's cannot."""
+        valid = parts[0].columns["valid"]
+        if len(parts) == 1 and (namespace_of(valid) is not np or _is_own(parts[0])):
             return dataclasses.replace(parts[0], columns=dict(parts[0].columns))
         length = max(len(part.columns["valid"]) for part in parts)
         parts = [part._padded(length) for part in parts]
@@ -106,6 +107,11 @@ class Rollout:
         return cls(
             obs, concat_features(tables, axis=1), concat_features([part.tail_obs for part in parts])
         )
+
+
+def _is_own(rollout: Rollout) -> bool:
+    arrays = [*rollout.obs.values(), *rollout.columns.values(), *rollout.tail_obs.values()]
+    return all(a.flags.writeable and a.flags.c_contiguous for a in arrays if namespace_of(a) is np)
 
 
 def mark_as_padding(columns: dict[str, Array], where: Array | slice) -> None:

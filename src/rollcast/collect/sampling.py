@@ -4,14 +4,15 @@ import collections
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollcast import seeding
-from rollcast.collect.collector import RolloutStats
 from rollcast.collect.rollout import COLUMN_NAMES
+from rollcast.collect.stats import RolloutStats
 from rollcast.envs.outcomes import EpisodeResult, EpisodeResults
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
@@ -43,12 +44,15 @@ class RecentEpisodes:
 
     def add(self, runner_stats: Sequence[RolloutStats]) -> None:
         # In the order they ended, so that a full window does not favour the last runner.
-        ended = sorted((e for each in runner_stats for e in each.episodes), key=lambda e: e[0])
+        ended = [episode for each in runner_stats for episode in each.episodes]
+        ended.sort(key=operator.itemgetter(0))
         for _, outcome in ended:
             self._all.append(outcome)
             if outcome.task:
                 self._by_task[outcome.task].append(outcome)
-        self.lifetime_count += len(ended)
+        self.lifetime_count += len(ended) + sum(
+            getattr(each, "earlier_episodes", 0) for each in runner_stats
+        )
         curriculum = self._settings.curriculum
         if curriculum and self.level + 1 < len(self._by_task):
             newest = list(self._by_task.values())[self.level]
@@ -102,6 +106,8 @@ class SampleRequest:
 
 
 def _equal(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
     if dataclasses.is_dataclass(one):
         return _equal(vars(one), vars(other))
     if isinstance(one, dict):
@@ -133,6 +139,8 @@ class Sampling:
         self.return_stats = dict.fromkeys(actors, RunningMeanStd.empty())
         self.held_weights: dict[str, Weights] = {}
         """With `sample_while_learning`, the next batch's: those from before the last update."""
+        self.lent_weights: dict[str, Any] = {}
+        """Between the batches of an iteration in one process, the learner's own tensors."""
 
     def ask_for_info(self, names: Sequence[str]) -> None:
         """Have rollouts hold these keys of each step's `info`. Call it before the runners start."""
@@ -173,15 +181,18 @@ class Sampling:
     def request(self, seed: int, iteration: int, is_warm_up: bool) -> SampleRequest:
         settings = self.settings
         warm_up_steps = math.ceil(settings.normalizer_warmup_steps / settings.num_envs)
-        held = {
-            name: ActorWeights(network, self.actors[name].observation_stats)
-            for name, network in self.held_weights.items()
+        given = self.held_weights | self.lent_weights
+        weights = {
+            name: ActorWeights(given[name], actor.observation_stats)
+            if name in given
+            else actor.weights()
+            for name, actor in self.actors.items()
         }
         return SampleRequest(
             steps=warm_up_steps if is_warm_up else settings.steps_per_env,
             seed=seed,
             iteration=iteration,
-            weights=self.weights() | held,
+            weights=weights,
             is_warm_up=is_warm_up,
             at_random=is_warm_up or self.at_random,
             curriculum_level=self.curriculum_level,

@@ -127,11 +127,15 @@ class Driver:
         steps_before, episodes_before = progress.env_steps, recent.lifetime_count if recent else 0
         timers: dict[str, float] = collections.defaultdict(float)
         updates = collections.Counter[str]()
-        for batch in range(self.settings.batches_per_iteration):
-            learner_metrics = self._sample_and_update(batch, timers)
-            for name in learner_metrics.keys() & state.networks.keys():
-                updates[name] += learner_metrics[name]["num_updates"]
-                learner_metrics[name]["num_updates"] = updates[name]
+        try:
+            for batch in range(self.settings.batches_per_iteration):
+                learner_metrics = self._sample_and_update(batch, timers)
+                for name in learner_metrics.keys() & state.networks.keys():
+                    updates[name] += learner_metrics[name]["num_updates"]
+                    learner_metrics[name]["num_updates"] = updates[name]
+        finally:
+            if sampling and sampling.lent_weights:  # a batch has failed
+                self._take_weights(sampling.lent_weights)
 
         result: Metrics = {}
         if sampling and recent:
@@ -169,15 +173,32 @@ class Driver:
             batch=batch,
             new_env_steps=new_steps,
             normalizers=state.normalizers(),
+            lends_weights=batch + 1 < self.settings.batches_per_iteration and self._can_lend,
         )
         learner_metrics, weights = self.learners.update(shards, request)
-        state.set_weights(weights)
-        self.after_new_weights()
+        if request.lends_weights and state.sampling:
+            state.sampling.lent_weights = weights
+        else:
+            self._take_weights(weights)
         timers["learner_update_timer"] += time.perf_counter() - started
         progress.updates += max(learner_metrics[name]["num_updates"] for name in weights)
         if not state.sampling:
             progress.env_steps += new_steps
         return learner_metrics
+
+    def _take_weights(self, weights: dict[str, Weights]) -> None:
+        self.state.set_weights(weights)
+        if self.state.sampling:
+            self.state.sampling.lent_weights = {}
+        self.after_new_weights()
+
+    @property
+    def _can_lend(self) -> bool:
+        """Whether the runner can take the next batch's weights straight from the learner."""
+        runners, sampling = self.runners, self.state.sampling
+        if not (runners and sampling) or runners.group.remote or self.learners.group.remote:
+            return False
+        return not (sampling.settings.sample_while_learning or self.settings.has_rllib_hooks)
 
     @property
     def _first_batch(self) -> int:

@@ -57,7 +57,7 @@ class Learner:
 
     def reconfigure(self, settings: AlgorithmSettings, specs: dict[str, TrainerSpec]) -> list[str]:
         """Use new settings. Return a warning for each buffer that could not be kept."""
-        weights, states, earlier = self._weights(), self.trainer_states(), dict(self.trainers)
+        weights, states, earlier = self.weights(), self.trainer_states(), dict(self.trainers)
         self._settings, self._specs = settings, specs
         self._build_trainers()
         self.load(weights, states)
@@ -93,7 +93,9 @@ class Learner:
                 # A nested dict, such as an auxiliary model's metrics, moves up beside the policy's.
                 metrics |= {k: v for k, v in result.items() if isinstance(v, dict)}
                 metrics[policy_id] = {k: v for k, v in result.items() if not isinstance(v, dict)}
-        return metrics, {} if rank else self._weights()
+        if request.lends_weights:
+            return metrics, {name: own.network.state_dict() for name, own in self.trainers.items()}
+        return metrics, {} if rank else self.weights()
 
     @contextlib.contextmanager
     def _reproducibly(self, seed: int) -> Iterator[None]:
@@ -117,7 +119,7 @@ class Learner:
                 trainer.load(weights, state)
             raise
 
-    def _weights(self) -> dict[str, Weights]:
+    def weights(self) -> dict[str, Weights]:
         return {name: read_weights(trainer.network) for name, trainer in self.trainers.items()}
 
     def trainer_states(self) -> ByPolicy:

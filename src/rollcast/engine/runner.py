@@ -8,21 +8,24 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rollcast import seeding
-from rollcast.collect.collector import Collector, RolloutStats
+from rollcast.collect.collector import Collector
 from rollcast.collect.multi_agent.collector import MultiAgentCollector
 from rollcast.collect.multi_agent.sampling import MultiAgentRequest
 from rollcast.collect.multi_agent.spec import MultiAgentSpec
 from rollcast.collect.multi_agent.training_env import TrainingEnv
 from rollcast.collect.rollout import Rollout
 from rollcast.collect.sampling import SampleRequest
+from rollcast.collect.stats import RolloutStats
+from rollcast.collect.tensor_collector import TensorCollector
 from rollcast.engine.acting import ActingWorker
 from rollcast.engine.description import MakeRecipe
 from rollcast.envs.batched_vector import BatchedEnvs
 from rollcast.envs.factory import make_env_group, make_vector_env
 from rollcast.envs.multi_agent.agents import probe_agents
-from rollcast.envs.native import NativeEnvs
 from rollcast.envs.observed import ObservedEnvs
 from rollcast.envs.recipe import EnvRecipe
+from rollcast.envs.tensor.base import TensorEnvs
+from rollcast.envs.tensor.pure import PureEnvs
 from rollcast.envs.vector import SeparateEnvs
 from rollcast.errors import notices
 from rollcast.evaluation.episodes import check_fits
@@ -31,6 +34,8 @@ from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.storage import trees
+
+AnyCollector = Collector | TensorCollector | MultiAgentCollector
 
 
 class StreamPosition(NamedTuple):
@@ -70,13 +75,13 @@ class Runner(ActingWorker):
         """`sampling` may differ from `settings`, as for a model that learns from another policy."""
         self._settings, self._sampling, self._spec = settings, sampling, spec
         self._given_recipe, self._make_recipe, self._free_cores = recipe, make_recipe, free_cores
-        self._collector: Collector | MultiAgentCollector | None = None
+        self._collector: AnyCollector | None = None
         self._keeps_envs_separate = False  # although they could be stepped in one call
-        self._resumed_native_envs = False
+        self._saved_kind = ""  # of envs that `auto` would not choose, but whose episodes go on
         self._env_changes: dict[str, Any] = {}
 
     @property
-    def collector(self) -> Collector | MultiAgentCollector:
+    def collector(self) -> AnyCollector:
         if self._collector is None:
             raise RuntimeError("This env runner is not running.")
         return self._collector
@@ -107,22 +112,27 @@ class Runner(ActingWorker):
         if isinstance(request, MultiAgentRequest) and isinstance(collector, MultiAgentCollector):
             collector.state_stats = request.state_stats
             collector.players.load_pool(request.pool, request.opponent_probabilities)
-        position = (self.worker_index, request.iteration, request.at_random)
-        rng = seeding.generator(request.seed, seeding.Stream.ACTIONS, *position)
         self._position = StreamPosition.of(request)._replace(iteration=request.iteration + 1)
         with self._stepping(request.seed, request.iteration):
-            collector.follow_level(request.curriculum_level)
-            rollout, stats = collector.collect(
-                request.steps,
-                rng,
-                request.at_random,
-                request.keeps_raw,
-                self._sampling.samples_whole_episodes,
-                deadline=started + limit_s,
-            )
+            rollout, stats = self._collect(request, started + limit_s)
             self._after_batch()
         rollouts = {DEFAULT_POLICY: rollout} if isinstance(rollout, Rollout) else rollout
+        if self._sampling.num_env_runners or self._settings.num_learners:
+            rollouts = {name: own.on_host() for name, own in rollouts.items()}
         return rollouts, RunnerReport(stats, self._env_changes, time.monotonic() - started, {})
+
+    def _collect(self, request: SampleRequest, deadline: float) -> tuple[Any, RolloutStats]:
+        collector, options = self.collector, (request.at_random, request.keeps_raw)
+        if isinstance(collector, TensorCollector):
+            if collector.envs.was_interrupted:
+                collector.start(request.seed, request.iteration)
+            earlier = request.iteration * request.steps
+            return collector.collect(request.steps, *options, earlier, deadline)
+        position = (self.worker_index, request.iteration, request.at_random)
+        rng = seeding.generator(request.seed, seeding.Stream.ACTIONS, *position)
+        collector.follow_level(request.curriculum_level)
+        whole = self._sampling.samples_whole_episodes
+        return collector.collect(request.steps, rng, *options, whole, deadline=deadline)
 
     def snapshot(self) -> dict[str, Any]:
         with self._own_generators(0, 0):
@@ -136,14 +146,15 @@ class Runner(ActingWorker):
         changes = saved_env_changes(snapshot)
         if saved.get("env_changes") and not changes:
             notices.warning("The changes of `make_env` held objects, so they were not saved.")
-        # Earlier releases had no batched envs, and only the kind that saved episodes can go on.
-        kind = saved.get("kind", "") if isinstance(self.collector.envs, BatchedEnvs) else ""
-        needs_native = kind.startswith(NativeEnvs.family)
+        # Earlier releases chose other kinds of envs, and only the kind that saved them can go on.
+        envs, is_auto = self.collector.envs, self._sampling.gym_env_vectorize_mode == "auto"
+        is_own = isinstance(envs, BatchedEnvs | PureEnvs) and is_auto
+        kind = saved["kind"] if saved and is_own and saved["kind"] != envs.kind else ""
         needs_separate = kind == SeparateEnvs.kind or (
             saved.get("was_asked_for_envs") and not self._keeps_envs_separate
         )
-        if changes or self._env_changes or needs_separate or needs_native:
-            self._resumed_native_envs |= needs_native
+        if changes or self._env_changes or needs_separate or kind:
+            self._saved_kind = kind or self._saved_kind
             self._keeps_envs_separate |= bool(needs_separate)
             self._use_env_changes(changes)
             self._rebuild()
@@ -185,7 +196,7 @@ class Runner(ActingWorker):
                 check_fits(self._spec, env, "The env of `make_env`")
         return recipe
 
-    def _build_collector(self, recipe: EnvRecipe) -> Collector | MultiAgentCollector:
+    def _build_collector(self, recipe: EnvRecipe) -> AnyCollector:
         sampling, spec = self._sampling, self._spec
         index, observer = self.worker_index, self.observer
         if isinstance(spec, MultiAgentSpec):
@@ -194,8 +205,10 @@ class Runner(ActingWorker):
             )
             group = make_env_group(build, sampling, recipe.name)
             return MultiAgentCollector(group, self.actors, spec, sampling, recipe, index, observer)
-        separate, native = self._needs_separate_envs(), self._resumed_native_envs
-        envs = make_vector_env(recipe, sampling, spec, index, separate, self._free_cores, native)
+        choices = (self._needs_separate_envs(), self._free_cores, self._saved_kind, self._device)
+        envs = make_vector_env(recipe, sampling, spec, index, *choices)
+        if isinstance(envs, TensorEnvs):
+            return TensorCollector(envs, self.actors[DEFAULT_POLICY], sampling, recipe, index)
         if observer and isinstance(envs, SeparateEnvs):
             envs = ObservedEnvs(envs, observer)
         return Collector(envs, self.actors[DEFAULT_POLICY], sampling, recipe.name, index)

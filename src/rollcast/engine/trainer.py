@@ -28,6 +28,7 @@ class UpdateRequest:
     batch: int = 0  # how many updates of this iteration came before
     new_env_steps: int = 0  # that come with this update, on all learners together
     normalizers: dict[str, Normalizers] = dataclasses.field(default_factory=dict)
+    lends_weights: bool = False  # have the learner return its own tensors, and no copy
 
 
 class Trainer(Protocol):

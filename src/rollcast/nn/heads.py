@@ -1,18 +1,20 @@
 """One head for each kind of action space.
 
 A head's linear layer gives its outputs. For learning, they become a torch distribution. For acting,
-they become actions in NumPy, which `to_env` converts to the env's action space.
+they become actions, in NumPy or torch. `to_env` converts NumPy's to the env's action space.
 """
 
 import abc
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rollcast.arrays import namespace_of
 from rollcast.errors import InputError
 from rollcast.nn import distributions
 from rollcast.nn.layers import orthogonal
@@ -20,6 +22,7 @@ from rollcast.preprocessing.action_spaces import ActionPart, action_parts, is_ne
 from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.masks import ILLEGAL
 from rollcast.preprocessing.spaces import Array, Space, is_real_bound
+from rollcast.random_streams import Random
 from rollcast.settings.model import ModelSettings
 
 _LOG_STD_RANGE = (-20.0, 2.0)  # bounds a state-dependent scale, which an outlier could blow up
@@ -39,14 +42,18 @@ class ActionHead(nn.Module, abc.ABC):
     def distribution(self, outputs: Tensor) -> distributions.Distribution: ...
 
     @abc.abstractmethod
-    def mode(self, outputs: Array) -> Array:
+    def mode(self, outputs: Any) -> Any:
         """Return the greedy action for each row."""
 
     def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
         """Draw the noise that `sample` takes. An env runner draws a whole rollout's at once."""
         return rng.gumbel(size=(*batch, self.noise_size))
 
-    def sample(self, outputs: Array, noise: Array) -> Array:
+    def draw(self, random: Random) -> Any:
+        """Draw the same kind of noise from tensors of keys, with a row for each."""
+        return -(-random.uniform(self.noise_size).log()).log()
+
+    def sample(self, outputs: Any, noise: Any) -> Any:
         return self.mode(outputs + noise)
 
     def from_encoded(self, actions: Tensor) -> Tensor:
@@ -55,10 +62,6 @@ class ActionHead(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def to_env(self, actions: Array) -> Array: ...
-
-    @abc.abstractmethod
-    def greedy_env_action(self, outputs: Tensor) -> Tensor:
-        """Compute `to_env(mode(outputs))` in torch, for the ONNX export."""
 
 
 class DiscreteHead(ActionHead):
@@ -71,14 +74,11 @@ class DiscreteHead(ActionHead):
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         return distributions.Categorical(outputs)
 
-    def mode(self, outputs: Array) -> Array:
-        return np.asarray(outputs.argmax(-1))
+    def mode(self, outputs: Any) -> Any:
+        return outputs.argmax(-1)
 
     def to_env(self, actions: Array) -> Array:
         return actions + self._start if self._start else actions.copy()
-
-    def greedy_env_action(self, outputs: Tensor) -> Tensor:
-        return outputs.argmax(1) + self._start
 
 
 class QHead(DiscreteHead):
@@ -100,9 +100,13 @@ class QHead(DiscreteHead):
         """The last number decides whether to explore, and the others choose among equals."""
         return rng.random((*batch, self.noise_size + 1))
 
-    def sample(self, outputs: Array, noise: Array) -> Array:
-        explores = noise[:, -1:] < self.epsilon.item()
-        allowed = np.where(explores, outputs > ILLEGAL, outputs == outputs.max(1, keepdims=True))
+    def draw(self, random: Random) -> Any:
+        return random.uniform(self.noise_size + 1)
+
+    def sample(self, outputs: Any, noise: Any) -> Any:
+        xp = namespace_of(outputs)
+        explores = noise[:, -1:] < (self.epsilon.item() if xp is np else self.epsilon)
+        allowed = xp.where(explores, outputs > ILLEGAL, outputs == xp.amax(outputs, 1)[:, None])
         return self.mode(allowed + noise[:, :-1])
 
 
@@ -112,21 +116,17 @@ class MultiDiscreteHead(ActionHead):
     def __init__(self, features: int, part: ActionPart) -> None:
         super().__init__(features, sum(part.sizes))
         self._space, self._sizes, self._starts = part.space, part.sizes, part.starts
-        self._splits = np.cumsum(part.sizes)[:-1]
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         return distributions.MultiCategorical(outputs, self._sizes)
 
-    def mode(self, outputs: Array) -> Array:
-        return np.stack([part.argmax(-1) for part in np.split(outputs, self._splits, -1)], -1)
+    def mode(self, outputs: Any) -> Any:
+        chosen = [part.argmax(-1) for part in _split(outputs, self._sizes)]
+        return namespace_of(outputs).stack(chosen, -1)
 
     def to_env(self, actions: Array) -> Array:
         values = np.asarray(actions + self._starts, self._space.dtype)
         return values.reshape(-1, *self._space.shape)
-
-    def greedy_env_action(self, outputs: Tensor) -> Tensor:
-        chosen = torch.stack([part.argmax(1) for part in outputs.split(self._sizes, 1)], 1)
-        return (chosen + torch.tensor(self._starts)).reshape(-1, *self._space.shape)
 
 
 class MultiBinaryHead(ActionHead):
@@ -137,17 +137,17 @@ class MultiBinaryHead(ActionHead):
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         return distributions.Bernoulli(outputs)
 
-    def mode(self, outputs: Array) -> Array:
-        return (outputs > 0).astype(np.float32)
+    def mode(self, outputs: Any) -> Any:
+        return _floats(outputs > 0)
 
     def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
         return rng.logistic(size=(*batch, self.noise_size))
 
+    def draw(self, random: Random) -> Any:
+        return random.uniform(self.noise_size).logit()
+
     def to_env(self, actions: Array) -> Array:
         return actions.reshape(-1, *self._shape).astype(np.int8)
-
-    def greedy_env_action(self, outputs: Tensor) -> Tensor:
-        return (outputs > 0).reshape(-1, *self._shape).long()
 
 
 class BoxHead(ActionHead):
@@ -188,18 +188,22 @@ class BoxHead(ActionHead):
             return distributions.SquashedGaussian(mean, log_std, self.get_buffer("quadrature"))
         return distributions.Gaussian(mean, log_std)
 
-    def mode(self, outputs: Array) -> Array:
+    def mode(self, outputs: Any) -> Any:
         return outputs[:, : self._size]
 
     def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
         return rng.standard_normal((*batch, self.noise_size), np.float32)
 
-    def sample(self, outputs: Array, noise: Array) -> Array:
+    def draw(self, random: Random) -> Any:
+        return random.normal(self.noise_size)
+
+    def sample(self, outputs: Any, noise: Any) -> Any:
+        xp = namespace_of(outputs)
         if (free := self.log_std) is not None:
-            log_std = free.numpy(force=True)
+            log_std = free.numpy(force=True) if xp is np else free
         else:
             log_std = outputs[:, self._size :].clip(*_LOG_STD_RANGE)
-        return np.asarray(self.mode(outputs) + np.exp(log_std) * noise)
+        return self.mode(outputs) + xp.exp(log_std) * noise
 
     def from_encoded(self, actions: Tensor) -> Tensor:
         return actions.clamp(-_INSIDE_BOUNDS, _INSIDE_BOUNDS).atanh() if self._squash else actions
@@ -208,13 +212,6 @@ class BoxHead(ActionHead):
         scaled = self._center + self._radius * (np.tanh(actions) if self._squash else actions)
         clipped: Array = np.minimum(np.maximum(scaled, self._low), self._high)
         return clipped.astype(self._space.dtype).reshape(-1, *self._space.shape)
-
-    def greedy_env_action(self, outputs: Tensor) -> Tensor:
-        constants = (self._center, self._radius, self._low, self._high)
-        center, radius, low, high = (torch.tensor(c, dtype=torch.float32) for c in constants)
-        means = outputs[:, : self._size]
-        scaled = center + radius * (means.tanh() if self._squash else means)
-        return torch.minimum(torch.maximum(scaled, low), high).reshape(-1, *self._space.shape)
 
 
 class NestedHead(ActionHead):
@@ -236,17 +233,20 @@ class NestedHead(ActionHead):
         pairs = zip(self._heads, outputs.split(self._sizes, 1), strict=True)
         return distributions.Joint([head.distribution(own) for head, own in pairs], self._widths)
 
-    def mode(self, outputs: Array) -> Array:
+    def mode(self, outputs: Any) -> Any:
         pairs = zip(self._heads, _split(outputs, self._sizes), strict=True)
-        return np.concatenate([head.mode(own) for head, own in pairs], 1, dtype=np.float32)
+        return _side_by_side([head.mode(own) for head, own in pairs])
 
     def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
         return np.concatenate([head.noise(rng, batch) for head in self._heads], -1)
 
-    def sample(self, outputs: Array, noise: Array) -> Array:
+    def draw(self, random: Random) -> Any:
+        return torch.cat([head.draw(random) for head in self._heads], -1)
+
+    def sample(self, outputs: Any, noise: Any) -> Any:
         own = (_split(outputs, self._sizes), _split(noise, self._noise_sizes))
         parts = [head.sample(*pair) for head, *pair in zip(self._heads, *own, strict=True)]
-        return np.concatenate(parts, 1, dtype=np.float32)
+        return _side_by_side(parts)
 
     def from_encoded(self, actions: Tensor) -> Tensor:
         pairs = zip(self._heads, actions.split(list(self._widths), 1), strict=True)
@@ -257,13 +257,16 @@ class NestedHead(ActionHead):
         parts = [head.to_env(own).reshape(own.shape) for head, own in pairs]
         return np.concatenate(parts, 1, dtype=np.float64)
 
-    def greedy_env_action(self, outputs: Tensor) -> Tensor:
-        own = zip(self._heads, outputs.split(self._sizes, 1), self._widths, strict=True)
-        parts = [head.greedy_env_action(each).reshape(-1, width) for head, each, width in own]
-        return torch.cat([part.double() for part in parts], 1)
+
+def _floats(values: Any) -> Any:
+    return values.float() if isinstance(values, Tensor) else values.astype(np.float32)
 
 
-def _split(rows: Array, widths: Sequence[int]) -> Iterator[Array]:
+def _side_by_side(parts: list[Any]) -> Any:
+    return namespace_of(parts[0]).concatenate([_floats(part) for part in parts], 1)
+
+
+def _split(rows: Any, widths: Sequence[int]) -> Iterator[Any]:
     stop = 0
     for width in widths:
         yield rows[:, stop : (stop := stop + width)]

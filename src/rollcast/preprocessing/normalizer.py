@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollcast.arrays import namespace_of
 from rollcast.preprocessing.features import VECTOR, Features
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
@@ -28,4 +29,5 @@ class Normalizer(NamedTuple):
 
     def apply(self, inputs: Features) -> Features:
         standardized = (inputs[VECTOR] - self.mean) / self.deviation
-        return {**inputs, VECTOR: np.minimum(np.maximum(standardized, -self.limit), self.limit)}
+        xp = namespace_of(standardized)
+        return {**inputs, VECTOR: xp.minimum(xp.maximum(standardized, -self.limit), self.limit)}

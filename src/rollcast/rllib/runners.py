@@ -17,6 +17,7 @@ from rollcast.engine.runner import Runner, RunnerReport, StreamPosition
 from rollcast.envs.batched_vector import BatchedEnvs
 from rollcast.envs.native import NativeEnvs
 from rollcast.envs.recipe import EnvRecipe
+from rollcast.envs.tensor.pure import PureEnvs
 from rollcast.envs.vector import SeparateEnvs
 from rollcast.envs.view import VectorEnvView
 from rollcast.errors import InputError, notices
@@ -99,7 +100,7 @@ class ColumnEnvRunner(Runner, RollcastEnvRunner):
     @property
     def env(self) -> Any:
         """The envs, as a Gymnasium vector env. A native one is first replaced by separate ones."""
-        is_native = isinstance(self.collector.envs, NativeEnvs | BatchedEnvs)
+        is_native = isinstance(self.collector.envs, NativeEnvs | BatchedEnvs | PureEnvs)
         if is_native and self._sampling.gym_env_vectorize_mode == "auto":
             self._separate_envs(
                 "`env_runner.env` needs separate envs in place of a native vector env"
@@ -187,10 +188,10 @@ class ColumnEnvRunner(Runner, RollcastEnvRunner):
             self._hooks.end_sample()
 
     def _check_can_build_episodes(self, user: str) -> None:
-        if self._sampling.gym_env_vectorize_mode == "vector_entry_point":
+        if (mode := self._sampling.gym_env_vectorize_mode) in ("vector_entry_point", "tensor"):
             raise InputError(
-                f"{user} needs separate envs, so `gym_env_vectorize_mode` cannot be "
-                "vector_entry_point. Leave it out."
+                f"{user} needs separate envs, so `gym_env_vectorize_mode` cannot be {mode}. Leave "
+                "it out."
             )
 
     @contextlib.contextmanager

@@ -160,11 +160,12 @@ class RunnerSettings(Settings):
     num_envs_per_env_runner: PositiveInt = 16
     """The number of envs that each runner steps together."""
     gym_env_vectorize_mode: Annotated[
-        Literal["auto", "vector_entry_point", "sync", "async"], BeforeValidator(_enum_value)
+        Literal["auto", "tensor", "vector_entry_point", "sync", "async"],
+        BeforeValidator(_enum_value),
     ] = "auto"
-    """How a runner steps its envs: as a native vector env (`vector_entry_point`), in a loop
-    (`sync`) or in a subprocess each (`async`). `auto` takes Rollcast's batched form of the env
-    or a native one if it can, and otherwise `sync`."""
+    """How a runner steps its envs: as functions of tensors (`tensor`), as a native vector env
+    (`vector_entry_point`), in a loop (`sync`) or in a subprocess each (`async`). `auto` takes
+    the fastest that the env has."""
     num_cpus_per_env_runner: Positive = 1.0
     """CPUs reserved for each remote runner."""
     num_gpus_per_env_runner: Fraction = 0.0

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import tensor
 
 from rollcast.collect import rewards
+from rollcast.collect.episodes import running_returns
 from rollcast.engine import losses
 from rollcast.engine.advantages import discounted_sums, generalized_advantages, vtrace
 from rollcast.optim.adam import FlatAdam
@@ -98,7 +99,7 @@ def test_reward_shaping():
         1.25,
     ]
     ended = np.array([[False], [True], [False]])
-    returns, carried = rewards.running_returns(np.ones((3, 1)), ended, np.array([4.0]), 0.5)
+    returns, carried = running_returns(np.ones((3, 1)), ended, np.array([4.0]), 0.5)
     assert (returns.ravel().tolist(), carried.tolist()) == ([3, 2.5, 1], [1])
 
 

@@ -20,6 +20,7 @@ from rollcast.policy.documents import read_policy
 from rollcast.policy.onnx.export import export
 from rollcast.preprocessing.action_spaces import action_parts, flatten_action, unflatten_action
 from rollcast.preprocessing.masks import ILLEGAL, MaskReader, can_be_masked
+from rollcast.random_streams import Random, fold_in
 from rollcast.serving.handlers import ActHandler
 
 CUE = spaces.Box(-1, 1, (1,))
@@ -78,8 +79,12 @@ def test_any_space_is_sampled_as_it_is_learned_and_obeys_its_mask(space, free_lo
     for flat in head.to_env(actions[:20]).reshape(20, -1):
         assert space.contains(unflatten_action(space, flat))
         assert not can_be_masked(space) or masks.allows(legal, flat)
-    greedy = head.greedy_env_action(torch.from_numpy(outputs[:1])).detach()
-    np.testing.assert_allclose(greedy, head.to_env(head.mode(outputs[:1])), atol=1e-6)
+    drawn = head.sample(
+        torch.from_numpy(outputs), head.draw(Random(fold_in(0, torch.arange(rows))))
+    )
+    surprise = -distribution.log_prob(drawn).detach()
+    error = (surprise.mean() - distribution.entropy()[0]).abs()
+    assert error <= 6 * surprise.std() / math.sqrt(rows) + 1e-5
 
 
 def test_the_forms_of_a_mask():

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rollcast import seeding
-from rollcast.collect.collector import RolloutStats, endless_episode
+from rollcast.collect.collector import endless_episode
 from rollcast.collect.multi_agent.policy_assignment import ActorKey, Players, Seating, label_of
 from rollcast.collect.multi_agent.policy_batch import Observed, PolicyBatch
 from rollcast.collect.multi_agent.self_play import Match
@@ -20,6 +20,7 @@ from rollcast.collect.multi_agent.spec import MultiAgentSpec
 from rollcast.collect.multi_agent.training_env import TrainingEnv, Transition
 from rollcast.collect.multi_agent.trajectories import Event
 from rollcast.collect.rollout import Rollout
+from rollcast.collect.stats import RolloutStats
 from rollcast.envs.groups import EnvGroup
 from rollcast.envs.multi_agent.adapters import AgentId, ByAgent
 from rollcast.envs.multi_agent.env import MultiAgentObserver

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from rollcast.collect import rewards as shaping
-from rollcast.collect.collector import PolicyStats
+from rollcast.collect.episodes import running_returns
 from rollcast.collect.multi_agent.trajectories import Event, Trajectories
 from rollcast.collect.rollout import Rollout
+from rollcast.collect.stats import PolicyStats
 from rollcast.envs.multi_agent.adapters import AgentId
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import NonFiniteError
@@ -90,9 +91,7 @@ class PolicyBatch:
         returns = RunningMeanStd.empty()
         if settings.normalize_rewards:
             ended = columns["terminateds"] | columns["truncateds"]
-            running, _ = shaping.running_returns(
-                shaped, ended, self._discounted[pairs], settings.gamma
-            )
+            running, _ = running_returns(shaped, ended, self._discounted[pairs], settings.gamma)
             last = (valid.sum(0) - 1, np.arange(len(pairs)))
             self._discounted[pairs] = running[last] * ~ended[last]
             returns = RunningMeanStd.of(running[valid])

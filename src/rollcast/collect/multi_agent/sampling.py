@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from rollcast.collect.collector import RolloutStats
 from rollcast.collect.multi_agent.collector import MultiAgentStats
 from rollcast.collect.multi_agent.self_play import OpponentPool, Snapshot
 from rollcast.collect.multi_agent.spec import MultiAgentSpec
 from rollcast.collect.sampling import RecentEpisodes, SampleRequest, Sampling
+from rollcast.collect.stats import RolloutStats
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.policy.actor import Actor
 from rollcast.preprocessing.features import VECTOR

@@ -8,12 +8,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rollcast.envs.tensor.reader import TensorFlattener
 from rollcast.errors import InputError
+from rollcast.nn.runtime import CPU
 from rollcast.policy.actor import Actor, BatchActor
+from rollcast.policy.tensor_actor import TensorActor
 from rollcast.preprocessing.action_spaces import action_parts
 from rollcast.preprocessing.features import MASK, VECTOR
 from rollcast.preprocessing.masks import MASK_KEY, MaskReader
-from rollcast.preprocessing.memory import ACTION
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.observations import KeyPath, leaves
 from rollcast.preprocessing.spaces import Array
@@ -72,7 +74,7 @@ class PolicyGraph(nn.Module, abc.ABC):
             index = torch.tensor(self._mask_index)
             by_name[MASK] = (mask.index_select(1, index.clamp(0)) > 0) | (index < 0)
         flat = [
-            _flattened(by_name[name_of(place)], leaf)
+            TensorFlattener(leaf, CPU)(by_name[name_of(place)])
             for place, leaf in self._leaves.items()
             if place[:1] not in self.unflattened and place not in self.unflattened
         ]
@@ -96,16 +98,6 @@ class PolicyGraph(nn.Module, abc.ABC):
         ]
 
 
-def _flattened(raw: Tensor, space: Any) -> Tensor:
-    rows = raw.reshape(-1, int(np.prod(space.shape)))
-    if isinstance(space, spaces.Box | spaces.MultiBinary):
-        return rows.float()
-    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-    owners = np.repeat(np.arange(len(sizes)), sizes)
-    values = np.concatenate(list(map(np.arange, sizes))) + np.ravel(space.start)[owners]
-    return (rows.index_select(1, torch.tensor(owners)) == torch.tensor(values)).float()
-
-
 def float_tensor(array: Any) -> Tensor:
     return torch.tensor(array, dtype=torch.float32)
 
@@ -121,7 +113,7 @@ class ActorCriticGraph(PolicyGraph):
         if spec.model.lstm_use_prev_reward:
             others["reward"] = ((), np.float32)
         super().__init__(actor, others)
-        self.network, self._actor = actor.network, actor
+        self.network, self._actor, self._in_torch = actor.network, actor, TensorActor(actor)
         newest = slice(len(actor.normalizer[0]) - read.flatten.size, None)
         self.statistics = (actor.normalizer[0][newest], actor.normalizer[1][newest])
 
@@ -134,20 +126,5 @@ class ActorCriticGraph(PolicyGraph):
         if actor.read.masks:
             features[MASK] = others[MASK]
         state = {key: others[f"state.{key}"] for key in memory.layout}
-        inputs = memory.add_to_inputs(features, state, others.get("reward"), torch)
-        normalized = inputs
-        if actor.spec.normalize_observations:
-            mean, deviation, limit = map(float_tensor, actor.normalizer)
-            standardized = (inputs[VECTOR] - mean) / deviation
-            clipped = torch.minimum(torch.maximum(standardized, -limit), limit)
-            normalized = inputs | {VECTOR: clipped}
-        outputs, hidden = self.network.act(normalized)
-        action = self.split_action(self.network.head.greedy_env_action(outputs))
-        encoded = None
-        if ACTION in state:
-            center, radius = map(float_tensor, memory.action_scaling)
-            pairs = zip(action, self._action_parts, strict=True)
-            flat = torch.cat([_flattened(values, part.space) for values, part in pairs], 1)
-            encoded = (flat - center) / radius
-        started = torch.ones_like(outputs[:, :1])
-        return *action, *memory.next_state(inputs, hidden, encoded, started).values()
+        step = self._in_torch.step(features, state, others.get("reward"))
+        return *step.env_actions, *step.state.values()
