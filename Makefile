@@ -6,7 +6,7 @@ BIN := .venv/bin
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: setup demo test test-slow lint format bench scores gpu-check docs
+.PHONY: setup demo test test-slow lint format bench scores gpu-check gpu-bench docs
 
 setup: .venv/.installed
 
@@ -57,8 +57,8 @@ scores: setup
 		config.actions_in_input_normalized=true 'seeds=[0,1,2]'
 
 # No `setup`, since a machine with a GPU may have its own torch and no network.
-gpu-check:
-	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) benchmarks/gpu_check.py $(ONLY)
+gpu-check gpu-bench:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) benchmarks/$(subst -,_,$@).py $(ONLY)
 
 docs: setup
 	$(BIN)/python docs/settings.py > docs/settings.md

@@ -6,23 +6,19 @@ better thread count, and with updates after each step or after each 20, whicheve
 
 import turns
 
-STEPS = 100
+ENV, STEPS = "Pendulum-v1", 100
 TRAIN_FREQUENCIES = (1, 20)
 
 
-def rollcast():
-    from rollcast.algorithms import SAC
+def rollcast(env=ENV, device="cpu"):
+    import drivers
 
-    algorithm = SAC({"env": "Pendulum-v1", "seed": 0})
-    algorithm.train()  # which only fills the buffer
-    # `compile: auto` turns on after this many updates, so count them in place of taking them.
-    algorithm.progress.updates = algorithm.config.settings().updates_to_repay_compiling
-    return lambda: algorithm.train()["learners"]["default_policy"]["num_updates"]
+    return drivers.updates("SAC", {"env": env}, device)
 
 
-def _peer(sac_class, every):
+def _peer(sac_class, every, env=ENV):
     turns_of = {"train_freq": every, "gradient_steps": every, "learning_starts": 100}
-    model = sac_class("MlpPolicy", "Pendulum-v1", batch_size=256, seed=0, device="cpu", **turns_of)
+    model = sac_class("MlpPolicy", env, batch_size=256, seed=0, device="cpu", **turns_of)
 
     def iterate():
         before = model._n_updates
@@ -38,10 +34,11 @@ def sb3(every):
     return _peer(SAC, every)
 
 
-def sbx(every):
+def sbx(every, env=ENV, device="cpu"):
+    turns.jax_on(device)
     from sbx import SAC
 
-    return _peer(SAC, every)
+    return _peer(SAC, every, env)
 
 
 def table(plan):

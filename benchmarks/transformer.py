@@ -17,24 +17,18 @@ REWARDS = _rng.normal(size=len(OBSERVATIONS)).astype(np.float32)
 ENDS = np.arange(len(OBSERVATIONS)) % HORIZON == HORIZON - 1
 
 
-def _rollcast(folder):
-    from rollcast.algorithms import DTConfig
-
+def _settings(folder):
     os.environ["ROLLCAST_CACHE"] = folder
     path = Path(folder, "data.npz")
     np.savez(path, observations=OBSERVATIONS, actions=ACTIONS, rewards=REWARDS, terminals=ENDS)
-    return (
-        DTConfig()
-        .offline_data(input_=path, held_out_fraction=0)
-        .training(model={"max_seq_len": CONTEXT}, num_layers=3, embed_dim=128, horizon=HORIZON)
-        .training(train_batch_size=CONTEXT * SEGMENTS, grad_clip=0.25)
-        .evaluation(target_return=100)
-        .debugging(seed=0)
-        .build_algo()
-    )
+    return {
+        **{"input": str(path), "held_out_fraction": 0, "target_return": 100, "horizon": HORIZON},
+        **{"model": {"max_seq_len": CONTEXT}, "num_layers": 3, "embed_dim": 128},
+        **{"train_batch_size": CONTEXT * SEGMENTS, "grad_clip": 0.25},
+    }
 
 
-def _d3rlpy():
+def _d3rlpy(device="cpu"):
     import d3rlpy
 
     dataset = d3rlpy.dataset.MDPDataset(OBSERVATIONS, ACTIONS, REWARDS, ENDS)
@@ -46,27 +40,30 @@ def _d3rlpy():
         max_timestep=HORIZON,
         encoder_factory=d3rlpy.models.VectorEncoderFactory([128], exclude_last_activation=True),
         optim_factory=d3rlpy.optimizers.AdamWFactory(weight_decay=1e-4, clip_grad_norm=0.25),
-    ).create(device="cpu:0")
+    ).create(device=f"{device}:0")
     model.build_with_dataset(dataset)
     return model, dataset
 
 
-def rollcast_updates():
+def rollcast_updates(device="cpu"):
+    import drivers
+
     with tempfile.TemporaryDirectory() as folder:
-        algorithm = _rollcast(folder)
-    return lambda: algorithm.train()["learners"]["default_policy"]["num_updates"]
+        return drivers.updates("DT", _settings(folder), device)
 
 
-def d3rlpy_updates():
-    model, dataset = _d3rlpy()
+def d3rlpy_updates(device="cpu"):
+    model, dataset = _d3rlpy(device)
     return lambda: len([model.update(dataset.sample_trajectory_batch(SEGMENTS, CONTEXT))])
 
 
 def rollcast_actions():
+    import drivers
     from rollcast import Policy
 
     with tempfile.TemporaryDirectory() as folder:
-        policy = Policy.load(_rollcast(folder).save_to_path(Path(folder, "saved")))
+        drivers.started("DT", _settings(folder)).to_checkpoint().write(Path(folder, "saved"))
+        policy = Policy.load(Path(folder, "saved"))
 
     def play():
         episode = policy.start_episode()

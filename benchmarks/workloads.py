@@ -1,6 +1,6 @@
 """The reference workloads, and each library set up to do the same work on them.
 
-All use separate 64×64 tanh networks for actor and critic, or for Atari one Nature CNN, and the same
+All use separate dense networks for actor and critic, or for Atari one Nature CNN, and the same
 batch, minibatch and epochs. Each library's function returns a callable that runs one iteration and
 returns its env steps.
 """
@@ -15,6 +15,8 @@ class Workload:
     steps_per_env: int
     epochs: int
     minibatch: int
+    hiddens: tuple[int, ...] = (64, 64)
+    activation: str = "tanh"
 
     @property
     def batch(self):
@@ -24,29 +26,45 @@ class Workload:
     def is_atari(self):
         return self.env.startswith("ALE/")
 
+    @property
+    def minibatches(self):
+        return self.batch // self.minibatch
+
+    @property
+    def settings(self):
+        """Rollcast's."""
+        model = {"fcnet_hiddens": list(self.hiddens), "fcnet_activation": self.activation}
+        return {
+            "env": self.env,
+            "seed": 0,
+            "num_envs_per_env_runner": self.num_envs,
+            "train_batch_size_per_learner": self.batch,
+            "minibatch_size": self.minibatch,
+            "num_epochs": self.epochs,
+            **({} if self.is_atari else {"model": model}),
+        }
+
+    def shrunk(self):
+        envs = max(self.num_envs // 32, 2)
+        return dataclasses.replace(self, num_envs=envs, steps_per_env=8, minibatch=2 * envs)
+
 
 WORKLOADS = {
     "cartpole": Workload("CartPole-v1", 16, 128, 4, 512),
     "halfcheetah": Workload("HalfCheetah-v5", 8, 256, 10, 64),
     "pong": Workload("ALE/Pong-v5", 8, 128, 4, 256),
 }
+WIDE_PONG = Workload("ALE/Pong-v5", 128, 32, 4, 1024)
+WIDE_CARTPOLE = Workload("CartPole-v1", 4096, 32, 4, 32_768)
+ROBOT = Workload("Drift", 4096, 24, 5, 24_576, (512, 256, 128), "elu")
 SEPARATE_ENVS = {"gym_env_vectorize_mode": "sync"}  # as an env of the user's own is stepped
+ON_THE_CPU = {"num_gpus_per_learner": 0}
 
 
 def rollcast_config(workload):
     from rollcast.algorithms import PPOConfig
 
-    return (
-        PPOConfig()
-        .environment(workload.env)
-        .env_runners(num_envs_per_env_runner=workload.num_envs)
-        .training(
-            train_batch_size_per_learner=workload.batch,
-            minibatch_size=workload.minibatch,
-            num_epochs=workload.epochs,
-        )
-        .debugging(seed=0)
-    )
+    return PPOConfig().update_from_dict(workload.settings | ON_THE_CPU)
 
 
 def warmed_up(config):
