@@ -102,7 +102,6 @@ def test_a_straggler_is_pointed_out_and_can_be_preempted(build, caplog):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"sample_while_learning": True}, "no effect with `num_env_runners: 0`"),
         ({"preempt_stragglers_after": 2, "num_env_runners": 1}, "fewer than 2 runners"),
         (
             {

@@ -43,7 +43,7 @@ class RemoteRunners(Runners):
     def _sample(self, request: SampleRequest) -> Sampled:
         return self._wait(self._start_sampling(request, saves_envs=False), request)[0]
 
-    def _sample_ahead(self, request: SampleRequest) -> SampledAhead:
+    def _start_ahead(self, request: SampleRequest) -> None:
         calls = self._start_sampling(request, saves_envs=True)
         finished = functools.cache(functools.partial(self._wait, calls, request))
 
@@ -53,7 +53,7 @@ class RemoteRunners(Runners):
                     return [result_of(own[0]) for own in calls.references]
             return list(map(result_of, finished()[1]))
 
-        return SampledAhead(request, lambda: finished()[0], snapshots)
+        self._ahead = SampledAhead(request, lambda: finished()[0], snapshots)
 
     def _start_sampling(self, request: SampleRequest, saves_envs: bool) -> Calls:
         self._position, settings = StreamPosition.of(request), self._sampling.settings

@@ -23,6 +23,7 @@ from rollcast.engine.workers import EvaluationRunners, Workers
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.nn.runtime import using_threads
 from rollcast.nn.weights import Weights
+from rollcast.optim.waiting import meanwhile
 from rollcast.policy.documents import read_policy
 from rollcast.settings import references, user_code
 from rollcast.storage.checkpoints import Checkpoint
@@ -175,7 +176,8 @@ class Driver:
             normalizers=state.normalizers(),
             lends_weights=batch + 1 < self.settings.batches_per_iteration and self._can_lend,
         )
-        learner_metrics, weights = self.learners.update(shards, request)
+        with meanwhile(self.runners.work_ahead if self.runners else None):
+            learner_metrics, weights = self.learners.update(shards, request)
         if request.lends_weights and state.sampling:
             state.sampling.lent_weights = weights
         else:
@@ -239,6 +241,7 @@ class Driver:
         is_wanted = sampling and sampling.settings.evaluation_parallel_to_training
         if is_wanted and sampling and self.runners and self._next_batch_is_due:
             self.runners.sample_ahead(sampling.request(seed, self._first_batch, False))
+            self.runners.work_ahead()
 
     def record_video(self, file: str | Path) -> None:
         """Write an evaluation's first episode to an .mp4 or a .gif file."""

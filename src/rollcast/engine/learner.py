@@ -16,6 +16,7 @@ from rollcast.engine.trainer import Trainer, TrainerContext, TrainerSpec, Update
 from rollcast.nn import runtime
 from rollcast.nn.weights import Weights, read_weights
 from rollcast.optim.collectives import Collectives
+from rollcast.optim.waiting import about_to_wait
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.algorithm import AlgorithmSettings
 
@@ -93,6 +94,8 @@ class Learner:
                 # A nested dict, such as an auxiliary model's metrics, moves up beside the policy's.
                 metrics |= {k: v for k, v in result.items() if isinstance(v, dict)}
                 metrics[policy_id] = {k: v for k, v in result.items() if not isinstance(v, dict)}
+        if self._device.type == "cuda":
+            about_to_wait()  # unless a trainer has had to wait already
         if request.lends_weights:
             return metrics, {name: own.network.state_dict() for name, own in self.trainers.items()}
         return metrics, {} if rank else self.weights()

@@ -9,6 +9,7 @@ from rollcast.engine.trainer import TrainerSpec, UpdateRequest
 from rollcast.engine.worker_group import WorkerGroup
 from rollcast.errors import notices
 from rollcast.optim.collectives import Collectives
+from rollcast.optim.waiting import about_to_wait
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.storage.segments import Segments
@@ -38,7 +39,11 @@ class Learners:
     def update(
         self, shards: Sequence[Shard | None], request: UpdateRequest
     ) -> tuple[ByPolicy, ByPolicy]:
-        return self.group.foreach_with(shards, lambda learner, own: learner.update(own, request))[0]
+        pairs = zip(self.group, shards, strict=True)
+        calls = [learner.update(own, request) for learner, own in pairs]
+        if self.group.remote:
+            about_to_wait()
+        return self.group.gather(calls)[0]
 
     def reconfigure(self, settings: AlgorithmSettings, specs: dict[str, TrainerSpec]) -> None:
         _warn_once_each(self.group.foreach(lambda learner: learner.reconfigure(settings, specs)))

@@ -1,8 +1,10 @@
 """The driver's side of the env runners that sample for training."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from rollcast.collect.rollout import FetchRollouts, Shard, shards
@@ -10,6 +12,8 @@ from rollcast.collect.sampling import SampleRequest, Sampling
 from rollcast.engine.runner import Runner, RunnerReport, StreamPosition, saved_env_changes
 from rollcast.engine.worker_group import WorkerGroup
 from rollcast.errors import notices
+from rollcast.nn.runtime import runner_device
+from rollcast.optim.waiting import Interlude
 from rollcast.settings.algorithm import AlgorithmSettings
 
 ResultT = TypeVar("ResultT")
@@ -47,6 +51,7 @@ class Runners:
     def __init__(self, group: WorkerGroup[Runner], sampling: Sampling) -> None:
         self.group, self._sampling = group, sampling
         self._ahead: SampledAhead | None = None
+        self._planned: SampleRequest | None = None  # for `work_ahead`
         self._position = StreamPosition(sampling.settings.run_seed)
         self._env_changes: list[dict[str, Any]] = [{}] * len(group)
 
@@ -69,13 +74,31 @@ class Runners:
         return self._sample(request)
 
     def sample_ahead(self, request: SampleRequest) -> None:
-        """Start on what `sample` is expected to be asked for. Until then, it has not happened."""
+        """Start on what `sample` is expected to be asked for. Until then, it has not happened.
+
+        A runner in this process starts only when `work_ahead` gives it the time.
+        """
         if not (self._ahead and self._ahead.request.is_same_as(request)):
             self.take_back()
-            self._ahead = self._sample_ahead(request)
+            self._start_ahead(request)
+
+    def work_ahead(self) -> None:
+        """Do what `sample_ahead` has planned, while a GPU or other processes are busy."""
+        if request := self._planned:
+            with self._interlude.running():
+                snapshots, batch = self.state()["runners"], Future[Sampled]()
+                try:
+                    batch.set_result(self._sample(request))
+                except Exception as error:  # it belongs to the next batch, not to this update
+                    batch.set_exception(error)
+            self._planned, self._ahead = (
+                None,
+                SampledAhead(request, batch.result, lambda: snapshots),
+            )
 
     def take_back(self) -> None:
         """Drop a batch that was sampled ahead, and put the envs back where they were before it."""
+        self._planned = None
         if ahead := self._ahead:
             ahead.batch()
             self.restore(self.state(), StreamPosition.of(ahead.request))
@@ -96,7 +119,7 @@ class Runners:
         layout = (len(group), settings.num_envs_per_env_runner)
         if layout != (len(snapshots), state["envs_per_runner"]):
             snapshots, cause = [None] * len(group), "the number of envs has changed"
-        self._ahead, self._position = None, position
+        self._ahead, self._planned, self._position = None, None, position
         self._env_changes = [saved_env_changes(saved) for saved in snapshots]
         counts = group.foreach_with(
             snapshots, lambda runner, saved: runner.restore(saved, position)
@@ -111,6 +134,10 @@ class Runners:
         rollouts, report = self.group[0].collect(request)
         return Sampled([lambda: rollouts], [report])
 
-    def _sample_ahead(self, request: SampleRequest) -> SampledAhead:
-        snapshots, batch = self.state()["runners"], self._sample(request)
-        return SampledAhead(request, lambda: batch, lambda: snapshots)
+    def _start_ahead(self, request: SampleRequest) -> None:
+        self._planned = request
+        self._interlude.mark()
+
+    @functools.cached_property
+    def _interlude(self) -> Interlude:
+        return Interlude(runner_device(self._sampling.settings))

@@ -7,12 +7,16 @@ torch's generator and its precision flags with the learner, and results would de
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
 
 _work = contextvars.ContextVar[Callable[[], object] | None]("work", default=None)
+_PRODUCTS: Any = torch.backends.cuda.matmul
 
 
 @contextlib.contextmanager
-def meanwhile(work: Callable[[], object]) -> Iterator[None]:
+def meanwhile(work: Callable[[], object] | None) -> Iterator[None]:
     """Do `work` at the block's first `about_to_wait`, if it has one."""
     token = _work.set(work)
     try:
@@ -26,3 +30,33 @@ def about_to_wait() -> None:
     if work := _work.get():
         _work.set(None)
         work()
+
+
+class Interlude:
+    """Runs work in the middle of an update as if it had been done before the update began."""
+
+    def __init__(self, device: torch.device) -> None:
+        """`device` is the work's. On a GPU, its short kernels go ahead of the update's."""
+        self._stream = torch.cuda.Stream(priority=-1) if device.type == "cuda" else None
+
+    def mark(self) -> None:
+        """Note the precision of products and the kernels so far. Call it before the update."""
+        self._precision = _PRODUCTS.fp32_precision
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The block waits for no kernel of the update, and draws none of its random numbers."""
+        stream, of_update = self._stream, _PRODUCTS.fp32_precision
+        _PRODUCTS.fp32_precision = self._precision
+        try:
+            with (
+                torch.random.fork_rng([stream.device] if stream else []),
+                torch.cuda.stream(stream),
+            ):
+                yield
+        finally:
+            _PRODUCTS.fp32_precision = of_update
+            if stream:
+                torch.cuda.current_stream().wait_stream(stream)

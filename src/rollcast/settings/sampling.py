@@ -47,8 +47,8 @@ class SamplingSettings(
     """With `complete_episodes`, each env goes on past its share of the batch, to the end of its
     episode."""
     sample_while_learning: bool = False
-    """Have the remote runners collect the next batch during the update, with the weights from
-    before it."""
+    """Collect the next batch during the update, with the weights from before it. That saves time
+    if the learner has a GPU, or if runners or learners are remote."""
     preempt_stragglers_after: Annotated[Number, Field(gt=1)] | None = None
     """Take a shorter rollout from a remote runner that needs more than this multiple of the median
     runner's time. A seed then no longer repeats a run in which that happened."""
@@ -64,8 +64,6 @@ class SamplingSettings(
                 "`batch_mode: complete_episodes` has some envs wait for others, which a native "
                 "vector env cannot do. Leave `gym_env_vectorize_mode` out."
             )
-        if self.sample_while_learning and not self.num_env_runners:
-            raise ValueError("`sample_while_learning` has no effect with `num_env_runners: 0`.")
         if self.preempt_stragglers_after and self.num_env_runners < 2:
             raise ValueError("`preempt_stragglers_after` has no effect with fewer than 2 runners.")
         if self.preempt_stragglers_after and self.samples_whole_episodes:
