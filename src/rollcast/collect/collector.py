@@ -1,7 +1,7 @@
 """Step a vector env with a policy, and write what happens into columns."""
 
-import dataclasses
 import functools
+import itertools
 import math
 import time
 from typing import Any
@@ -9,22 +9,19 @@ from typing import Any
 import numpy as np
 
 from rollcast import seeding
+from rollcast.arrays import to_numpy
 from rollcast.collect import rewards as shaping
+from rollcast.collect.acting import acting_for
+from rollcast.collect.episodes import episode_results, running, running_returns
 from rollcast.collect.rollout import ENV_REWARDS, RAW_REWARDS, UNDER_WAY, Rollout
+from rollcast.collect.stats import PolicyStats, RolloutStats
 from rollcast.envs.outcomes import EpisodeResult
-from rollcast.envs.replayable import MAX_REPLAY_STEPS, EpisodeEnd
+from rollcast.envs.replayable import MAX_REPLAY_STEPS
 from rollcast.envs.vector import Endings, VectorEnv
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.policy.actor import Actor
-from rollcast.preprocessing.features import (
-    RAW_VECTOR,
-    VECTOR,
-    Features,
-    concat_features,
-    index_features,
-    stack_features,
-)
-from rollcast.preprocessing.memory import State, reset_finished
+from rollcast.preprocessing.features import RAW_VECTOR, VECTOR, concat_features
+from rollcast.preprocessing.memory import reset_finished
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import DEFAULT_POLICY
@@ -33,28 +30,11 @@ from rollcast.settings.sampling import SamplingSettings
 _SO_FAR = ("return", "length", "discounted_return", "reward")  # for each env's unfinished episode
 
 
-@dataclasses.dataclass(frozen=True)
-class PolicyStats:
-    columns: int  # of its rollout
-    observations: RunningMeanStd
-    returns: RunningMeanStd
-    states: RunningMeanStd | None = None  # those that a central critic saw
-
-
-@dataclasses.dataclass(frozen=True)
-class RolloutStats:
-    """The statistics of a rollout, for the driver. The rollout itself goes to a learner."""
-
-    env_steps: int
-    episodes: list[tuple[int, EpisodeResult]]  # each with the step that ended it
-    policies: dict[str, PolicyStats]  # those that have a rollout
-
-
 class Collector:
     def __init__(
         self, envs: VectorEnv, actor: Actor, settings: SamplingSettings, name: str, index: int
     ) -> None:
-        self.envs, self.actor = envs, actor
+        self.envs, self.actor, self._acting = envs, actor, acting_for(actor)
         self.settings, self._name, self._index = settings, name, index
 
     def start(self, seed: int, iteration: int, level: int = 0) -> None:
@@ -63,7 +43,7 @@ class Collector:
         count = self.envs.num_envs
         self.follow_level(level)
         self._observations = self.envs.start(functools.partial(seeding.generator, *stream))
-        self._state = self.actor.memory.initial_state(count)
+        self._acting.state = self.actor.memory.initial_state(count)
         self._so_far = {name: np.zeros(count) for name in _SO_FAR}
 
     def follow_level(self, level: int) -> None:
@@ -82,19 +62,16 @@ class Collector:
         deadline: float = math.inf,
     ) -> tuple[Rollout, RolloutStats]:
         """Take `steps` in each env. With `whole_episodes`, each goes on to its episode's end."""
-        actor, head, memory, envs = self.actor, self.actor.head, self.actor.memory, self.envs
+        acting, head, envs, settings = self._acting, self.actor.head, self.envs, self.settings
         shape = (steps, envs.num_envs)
         noise = head.noise(rng, shape)
         rewards: Array = np.empty(shape)
         terminated, truncated, valid = np.empty((3, *shape), bool)
-        seen: list[Features] = []
-        actions: list[Array] = []
-        outputs: list[Array] = []
-        endings: list[EpisodeEnd] = []
-        last_states: list[State] = []
+        endings: list[Endings] = []
         infos: list[Any] = []
 
-        reward = self._so_far["reward"]
+        acting.begin(steps, settings)
+        reward, has_state = self._so_far["reward"], bool(self.actor.memory.layout)
         active = np.ones(envs.num_envs, bool)
         for t in range(steps + MAX_REPLAY_STEPS):
             if t == len(noise):  # twice the room, for episodes that go on
@@ -103,91 +80,79 @@ class Collector:
                     np.concatenate([each, each]) for each in (rewards, terminated, truncated, valid)
                 )
             self._require_finite("observation", self._observations[VECTOR])
-            env_actions, state, inputs, output, chosen = actor.step(
-                self._observations, self._state, reward, noise[t] if explores else None, at_random
+            chosen = acting.act(
+                self._observations, reward, noise[t] if explores else None, at_random
             )
-            seen.append(inputs)
-            actions.append(chosen)
-            outputs.append(output)
-            step = envs.step(env_actions) if t < steps else envs.step_only(env_actions, active)
-            self._observations, rewards[t], terminated[t], truncated[t], valid[t] = step[:5]
-            reward, ended = rewards[t], step.endings
-            infos.append(step.info)
-            if isinstance(ended, Endings):
-                ended = [
-                    EpisodeEnd(index_features(ended.observations, i), *own)
-                    for i, own in enumerate(
-                        zip(ended.tasks, ended.infos, strict=True)
-                        if ended.tasks
-                        else [(None, {})] * len(ended.observations[VECTOR])
-                    )
-                ]
-            endings += ended or ()
-            if state:
-                if ended:
-                    last_states.append(index_features(state, terminated[t] | truncated[t]))
+            step = envs.step(chosen) if t < steps else envs.step_only(chosen, active)
+            self._observations, rewards[t], terminated[t], truncated[t], valid[t], ended, info = (
+                step
+            )
+            reward = rewards[t]
+            infos.append(info)
+            if ended:
+                endings.append(ended)
+            if has_state:
                 self._require_finite("reward", np.where(valid[t], reward, 0))
-                self._state = reset_finished(state, terminated[t] | truncated[t] | ~valid[t])
+                acting.after_step(terminated[t] | truncated[t], valid[t])
             if t + 1 >= steps or time.monotonic() > deadline:
                 active = active & ~(terminated[t] | truncated[t])
                 if not (whole_episodes and active.any()):
                     break
         else:
             raise endless_episode(self._name)
-        steps = len(seen)
+        steps = len(infos)
         rewards, terminated, truncated, valid = (
             each[:steps] for each in (rewards, terminated, truncated, valid)
         )
-        inputs = memory.add_to_inputs(self._observations, self._state, reward)
 
         is_over = terminated | truncated
-        finals = []
-        if endings:
-            last = stack_features([ending.observation for ending in endings])
-            state = concat_features(last_states) if last_states else {}
-            finals = [memory.add_to_inputs(last, state, rewards[is_over])]
-        tail, tail_obs = _tails(is_over, finals, inputs)
-        largest = abs(tail_obs[VECTOR]).max(1, initial=0)
-        self._require_finite("observation", np.where(tail >= 0, largest[tail], 0).T)
+        finals = concat_features([each.observations for each in endings]) if endings else None
+        if finals:
+            self._require_finite("observation", finals[VECTOR], is_over.nonzero()[1])
+        self._require_finite("observation", self._observations[VECTOR])
         rewards[~valid] = 0
         self._require_finite("reward", rewards.T)
         self._so_far["reward"] = rewards[-1].copy()
+        raw, tail_obs = acting.finish(self._observations, rewards, is_over, finals)
 
-        settings, raw = self.settings, stack_features(seen)
+        actions = np.array(acting.actions)
         shaped = shaping.scale_and_clip(rewards, settings.reward_scale, settings.reward_clipping)
         columns = {
-            "actions": np.array(actions),
+            "actions": actions,
             "rewards": shaped.astype(np.float32),
             "terminateds": terminated,
             "truncateds": truncated,
             "valid": valid,
-            "tail": tail,
+            "tail": _tail(is_over),
         }
         if envs.info_columns:
             for name, values in zip(envs.info_columns, np.array(infos, np.float32).T, strict=True):
                 self._require_finite(f"`info[{name!r}]`", values)
                 columns[name] = values.T.copy()
         if settings.sample_while_learning:
-            log_probs = actor.log_probs(np.concatenate(outputs), np.concatenate(actions))
-            columns["action_logp"] = log_probs.reshape(valid.shape)
+            columns["action_logp"] = acting.log_probs().reshape(valid.shape)
         if keeps_raw:
             columns["env_actions"] = np.array([head.to_env(each) for each in actions])
             columns[RAW_REWARDS], columns[ENV_REWARDS] = columns["rewards"], rewards
             columns[UNDER_WAY] = np.tile(self._so_far["length"] > 0, (steps, 1))
             raw[RAW_VECTOR], tail_obs[RAW_VECTOR] = raw[VECTOR], tail_obs[VECTOR]
-        own = PolicyStats(
-            columns=envs.num_envs,
-            observations=RunningMeanStd.of(raw[VECTOR][valid & settings.normalize_observations]),
-            returns=self._return_stats(shaped, is_over, valid),
-        )
+        observations = RunningMeanStd.empty()
+        if settings.normalize_observations:
+            observations = RunningMeanStd.of(to_numpy(raw[VECTOR])[valid])
+        own = PolicyStats(envs.num_envs, observations, self._return_stats(shaped, is_over, valid))
         episodes = self._finished_episodes(rewards, is_over, valid, endings)
-        stats = RolloutStats(int(valid.sum()), episodes, {DEFAULT_POLICY: own})
-        return Rollout(actor.normalize(raw), columns, actor.normalize(tail_obs)), stats
+        stats = RolloutStats(
+            int(valid.sum()),
+            episodes,
+            {DEFAULT_POLICY: own},
+            earlier_episodes=int(is_over.sum()) - len(episodes),
+        )
+        return Rollout(acting.normalize(raw), columns, acting.normalize(tail_obs)), stats
 
     def snapshot(self) -> dict[str, Any]:
         so_far = {name: values.copy() for name, values in self._so_far.items()}
-        envs = self.envs.snapshot()
-        return {"kind": self.envs.kind, "envs": envs, "so_far": so_far, "state": self._state}
+        envs, state = self.envs.snapshot(), self._acting.state
+        return {"kind": self.envs.kind, "envs": envs, "so_far": so_far, "state": state}
 
     def restore(
         self, snapshot: dict[str, Any] | None, seed: int, iteration: int, level: int = 0
@@ -198,36 +163,36 @@ class Collector:
             return self.envs.num_envs
         self._observations, continued = self.envs.restore(snapshot["envs"])
         self._so_far = {name: np.where(continued, v, 0.0) for name, v in snapshot["so_far"].items()}
-        self._state = reset_finished(snapshot["state"], ~continued)
+        self._acting.state = reset_finished(snapshot["state"], ~continued)
         return int((~continued).sum())
 
-    def _require_finite(self, what: str, by_env: Array) -> None:
-        if not np.isfinite(by_env).all():
-            env = int(np.argwhere(~np.isfinite(by_env))[0, 0])
-            where = f"env {env}" + (f" of runner {self._index}" if self._index else "")
-            raise NonFiniteError(f"The env `{self._name}` gave a NaN or infinite {what} ({where}).")
+    def _require_finite(self, what: str, rows: Array, envs: Array | None = None) -> None:
+        """`envs` has each row's env, if that is not the row's index."""
+        if math.isfinite(np.vdot(rows, rows)) or np.isfinite(rows).all():  # the first is faster
+            return
+        row = np.argwhere(~np.isfinite(rows))[0, 0]
+        where = f"env {row if envs is None else envs[row]}"
+        where += f" of runner {self._index}" if self._index else ""
+        raise NonFiniteError(f"The env `{self._name}` gave a NaN or infinite {what} ({where}).")
 
     def _finished_episodes(
-        self, rewards: Array, ended: Array, valid: Array, endings: list[EpisodeEnd]
+        self, rewards: Array, ended: Array, valid: Array, endings: list[Endings]
     ) -> list[tuple[int, EpisodeResult]]:
-        returns, lengths = self._so_far["return"], self._so_far["length"]
-        starts = [0] * self.envs.num_envs
-        episodes = []
-        for (t, env), ending in zip(np.argwhere(ended).tolist(), endings, strict=True):
-            rows = slice(starts[env], t + 1)
-            length = int(lengths[env]) + np.count_nonzero(valid[rows, env])
-            total = float(returns[env] + rewards[rows, env].sum())
-            episodes.append((t, EpisodeResult(total, int(length), ending.task, ending.info)))
-            returns[env], lengths[env], starts[env] = 0.0, 0.0, t + 1
-        unfinished = np.arange(len(rewards))[:, None] >= starts
-        returns += (rewards * unfinished).sum(0)
-        lengths += (valid & unfinished).sum(0)
-        return episodes
+        """Return those that are recent enough to be reported. With tasks, any of them may be."""
+        so_far, settings = self._so_far, self.settings
+        carried = np.stack([so_far["return"], so_far["length"]], -1)
+        totals, carried = running(np.stack([rewards, valid], -1), ended, carried)
+        so_far["return"], so_far["length"] = carried.T
+        latest = slice(0 if settings.tasks else -settings.metrics_num_episodes_for_smoothing, None)
+        tasks = [*itertools.chain.from_iterable([each.tasks for each in endings])]
+        infos = [*itertools.chain.from_iterable([each.infos for each in endings])]
+        times, (returns, lengths) = ended.nonzero()[0][latest], totals[ended][latest].T
+        return episode_results(times, returns, lengths, tasks[latest], infos[latest])
 
     def _return_stats(self, rewards: Array, ended: Array, valid: Array) -> RunningMeanStd:
         if not self.settings.normalize_rewards:
             return RunningMeanStd.empty()
-        returns, self._so_far["discounted_return"] = shaping.running_returns(
+        returns, self._so_far["discounted_return"] = running_returns(
             rewards, ended, self._so_far["discounted_return"], self.settings.gamma
         )
         return RunningMeanStd.of(returns[valid])
@@ -240,10 +205,10 @@ def endless_episode(env_name: str) -> InputError:
     )
 
 
-def _tails(ended: Array, finals: list[Features], last: Features) -> tuple[Array, Features]:
-    """Return a rollout's `tail` column and its `tail_obs`. See `Rollout`."""
+def _tail(ended: Array) -> Array:
+    """Return a rollout's `tail` column, for the `tail_obs` of `Acting.finish`."""
     tail = np.full(ended.shape, -1)
     tail[ended] = np.arange(ended.sum())
-    running = ~ended[-1]
-    tail[-1, running] = ended.sum() + np.arange(running.sum())
-    return tail, concat_features([*finals, index_features(last, running)])
+    goes_on = ~ended[-1]
+    tail[-1, goes_on] = ended.sum() + np.arange(goes_on.sum())
+    return tail

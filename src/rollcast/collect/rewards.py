@@ -3,7 +3,6 @@
 from typing import Any
 
 from rollcast.arrays import namespace_of
-from rollcast.collect.episodes import running_returns  # noqa: F401
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 
 NORMALIZED_LIMIT = 10.0  # while returns barely vary, dividing by their deviation would explode

@@ -50,9 +50,7 @@ class RecentEpisodes:
             self._all.append(outcome)
             if outcome.task:
                 self._by_task[outcome.task].append(outcome)
-        self.lifetime_count += len(ended) + sum(
-            getattr(each, "earlier_episodes", 0) for each in runner_stats
-        )
+        self.lifetime_count += len(ended) + sum(each.earlier_episodes for each in runner_stats)
         curriculum = self._settings.curriculum
         if curriculum and self.level + 1 < len(self._by_task):
             newest = list(self._by_task.values())[self.level]

@@ -130,7 +130,7 @@ class Actor(BatchActor):
         return ActorStep(env_actions, state, inputs, outputs, actions)
 
     @torch.no_grad()
-    def log_probs(self, outputs: Array, actions: Array) -> Array:
+    def log_probs(self, outputs: Array | torch.Tensor, actions: Array) -> Array:
         """Return the log-probability of each row's action, given the `outputs` of its step."""
         device = self.network.device
         distribution = self.head.distribution(to_tensor(outputs, device))
