@@ -66,7 +66,7 @@ def trace(
 
     fakes, stand_ins = [fake(argument) for argument in arguments], _StandIns()
     is_on_cpu = held is not None
-    decompositions = _THIN_PRODUCTS if is_on_cpu and not rows_vary else {}
+    decompositions = _THIN_PRODUCTS if is_on_cpu else {}
     with mode:
         module: fx.GraphModule = proxy_tensor.make_fx(call, decompositions)(*fakes)
     for guard, rows in itertools.product(shapes.guards, (2, 3, 1_000_003)):
@@ -120,11 +120,23 @@ def build_kernels(
 def _thin_product(left: Tensor, right: Tensor) -> Any:
     """Write a thin matrix product as sums, which compile into the code around them.
 
-    A call into the BLAS library would cost more than the product.
+    A call into the BLAS library would cost more than the product. The thin axis is unrolled, so
+    that the compiler's vectors lie along a long one.
     """
-    if left.dtype != torch.float32 or min(*left.shape[-2:], right.shape[-1]) > _THIN:
+    sizes = (left.shape[-2], left.shape[-1], right.shape[-1])
+    rows, inner, columns = (isinstance(size, int) and 0 < size <= _THIN for size in sizes)
+    if left.dtype != torch.float32:
         return NotImplemented
-    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
+    if inner:
+        if right.stride(-1) != 1:
+            right = torch.stack(right.unbind(-2), -2)  # `contiguous` would be optimised away
+        terms = [left[..., i, None] * right[..., i, None, :] for i in range(sizes[1])]
+        return sum(terms[1:], terms[0])
+    if columns:
+        return torch.stack([(left * each[..., None, :]).sum(-1) for each in right.unbind(-1)], -1)
+    if rows:
+        return torch.stack([(each[..., None] * right).sum(-2) for each in left.unbind(-2)], -2)
+    return NotImplemented
 
 
 def _thin_linear(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
