@@ -224,7 +224,7 @@ class ForwardDynamicsSettings(
         if not self.reads_data:
             names += ["num_learners", "train_batch_size_per_learner"]
         values = {name: getattr(self, name) for name in names}
-        return SamplingSettings.parse(values | {"clip_rewards": False})
+        return SamplingSettings.parse(values | {"clip_rewards": False}).with_gpus(self.gpus)
 
     @property
     def iteration_length(self) -> int:
@@ -243,6 +243,10 @@ class ForwardDynamicsSettings(
     def batch_size(self) -> tuple[str, int, int]:
         key, steps, _ = super().batch_size()
         return key, steps, self.window_length - 1  # the buffer may hold only one window
+
+    @property
+    def rows_per_update(self) -> int:
+        return self.windows_per_update * (self.window_length - 1)
 
     def resolved(self, run_length: int | None = None) -> Self:
         if self.env is None and not self.reads_data:

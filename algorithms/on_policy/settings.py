@@ -128,7 +128,7 @@ class OnPolicySettings(MultiAgentSettings, SamplingSettings):
             values.pop("use_kl_loss", None)
         if isinstance(model := given.get("model"), dict):
             given = given | {"model": values["model"] | model}
-        return self.parse(values | given, where)
+        return self.parse(values | given, where).with_gpus(self.gpus)
 
     @model_validator(mode="after")
     def _lambda_is_used(self) -> Self:

@@ -33,8 +33,8 @@ class Placement:
             first_learner = len(bundles) - settings.num_learners
             return cls(bundles[0], bundles[1:first_learner], bundles[first_learner:])
         acting = settings if isinstance(settings, RunnerSettings) else RunnerSettings()
-        runner = {"CPU": acting.num_cpus_per_env_runner, "GPU": acting.num_gpus_per_env_runner}
-        learner = {"CPU": settings.num_cpus_per_learner, "GPU": settings.num_gpus_per_learner}
+        runner = {"CPU": acting.num_cpus_per_env_runner, "GPU": settings.gpus.runner}
+        learner = {"CPU": settings.num_cpus_per_learner, "GPU": settings.gpus.learner}
         runners, learners = [runner] * acting.num_env_runners, [learner] * settings.num_learners
 
         # Where sampling and learning take turns, whichever of them runs in the trial's own process
@@ -43,8 +43,9 @@ class Placement:
         if cpus is None:
             idle = 0 if _overlaps(settings) else sum(worker["CPU"] for worker in runners)
             cpus = 0.0 if learners else max(learner["CPU"] - idle, 0.0)
-        gpus = (0 if runners else runner["GPU"]) + (0 if learners else learner["GPU"])
-        main = {"CPU": cpus, "GPU": min(gpus, 1.0)}
+        own = (0 if runners else runner["GPU"], 0 if learners else learner["GPU"])
+        is_shared = "auto" in (acting.num_gpus_per_env_runner, settings.num_gpus_per_learner)
+        main = {"CPU": cpus, "GPU": max(own) if is_shared else min(sum(own), 1.0)}
         if not (runners or learners or any(main.values())):
             raise InputError("`num_cpus_for_main_process` cannot be 0 with no remote workers.")
         count = settings.evaluation_num_env_runners if isinstance(settings, SamplingSettings) else 0
@@ -76,6 +77,15 @@ class Placement:
                     f"nodes with {sizes}: a process cannot span more than one {unit}. Lower "
                     f"{self._settings_for(resource)}."
                 )
+
+    def fits_gpus(self, nodes: Sequence[Resources]) -> bool:
+        """Whether the nodes that have GPUs can hold the processes that need one."""
+        on_gpus = [bundle for bundle in self.bundles if bundle["GPU"]]
+        nodes = [node for node in nodes if node.get("GPU")]
+        return all(
+            _can_pack([bundle[resource] for bundle in on_gpus], _bins(nodes, resource))
+            for resource in ("GPU", "CPU")
+        )
 
     def _needs(self, resource: str, with_main: bool) -> str:
         groups = {"env runner": self.runners, "learner": self.learners}

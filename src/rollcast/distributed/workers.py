@@ -15,13 +15,14 @@ from rollcast.distributed.placement import Placement, Resources
 from rollcast.distributed.replacing import ReplacingGroup
 from rollcast.distributed.runners import RemoteRunners
 from rollcast.engine.description import MakeRecipe
+from rollcast.engine.gpu_choice import GpuGain
 from rollcast.engine.learners import Learners
 from rollcast.engine.runners import Runners
 from rollcast.engine.state import DriverState
 from rollcast.engine.trainer import TrainerSpec
 from rollcast.engine.workers import EvaluationRunners, Workers
 from rollcast.errors import InputError
-from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.algorithm import AlgorithmSettings, Gpus
 
 
 class RayWorkers(Workers):
@@ -29,6 +30,29 @@ class RayWorkers(Workers):
         """Start or join a Ray, if any worker is remote."""
         if len((placement := Placement.of(settings)).bundles) > 1:
             cluster.ensure(placement)
+
+    def gpus(self, settings: AlgorithmSettings, gain: GpuGain) -> Gpus:
+        """Inside Ray a trial takes only what is reserved for it, or many would crowd one GPU."""
+        placement = Placement.of(settings)
+        is_worker = (
+            ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+        )
+        is_mine = not is_worker or ray.get_gpu_ids()
+        own = super().gpus(settings, gain) if is_mine else Gpus()
+        if not (placement.learners or placement.runners):
+            return own
+        if group := ray.util.get_current_placement_group():
+            shares = _reserved_shares(placement, group.bundle_specs)
+        else:
+            shares = resources.GpuSharing(lambda: gain).given_to(settings).gpus
+        learns, acts = gain.wanted(settings)
+        chosen = Gpus(
+            shares.learner * learns if placement.learners else own.learner,
+            shares.runner * acts if placement.runners else own.runner,
+        )
+        if not group and gain.is_required:
+            resources.check_fits_cluster(Placement.of(settings.with_gpus(chosen)), with_main=False)
+        return chosen
 
     def learners(self, settings: AlgorithmSettings, specs: dict[str, TrainerSpec]) -> Learners:
         if not (places := places_of(Placement.of(settings)).learners):
@@ -68,7 +92,7 @@ class WorkerPlaces(NamedTuple):
 def places_of(placement: Placement) -> WorkerPlaces:
     """Give each worker its own bundle if Tune has reserved them, and otherwise -1, which is any."""
     group = ray.util.get_current_placement_group() if ray.is_initialized() else None
-    is_reserved = group and group.bundle_specs == resources.for_tune(placement).bundles
+    is_reserved = group and _holds(group.bundle_specs, placement)
     indices: Iterable[int] = itertools.repeat(-1)
     if group and is_reserved:  # Tune leaves out a first bundle that is empty
         indices = itertools.count(group.bundle_count - len(placement.bundles) + 1)
@@ -78,3 +102,20 @@ def places_of(placement: Placement) -> WorkerPlaces:
 
     evaluation_runners, runners = places(placement.evaluation_runners), places(placement.runners)
     return WorkerPlaces(runners, places(placement.learners), evaluation_runners)
+
+
+def _holds(reserved: Sequence[Resources], placement: Placement) -> bool:
+    """Whether the last bundles have room for the remote workers, in their order."""
+    needed = placement.bundles[1:]
+    pairs = zip(reversed(needed), reversed(reserved), strict=False)
+    fit = all(need[name] <= has.get(name, 0) for need, has in pairs for name in need)
+    return fit and len(reserved) - len(needed) in (0, 1)
+
+
+def _reserved_shares(placement: Placement, reserved: Sequence[Resources]) -> Gpus:
+    if not _holds(reserved, placement):
+        return Gpus()
+    shares = [bundle.get("GPU", 0.0) for bundle in reversed(reserved)]
+    count = len(placement.learners)
+    groups = shares[:count], shares[count : count + len(placement.runners)]
+    return Gpus(*(min(group, default=0.0) for group in groups))

@@ -14,6 +14,7 @@ from rollcast.collect.rollout import Shard
 from rollcast.collect.sampling import Sampling
 from rollcast.engine import memory
 from rollcast.engine.description import AlgorithmDescription, MakeRecipe
+from rollcast.engine.gpu_choice import GpuChoice
 from rollcast.engine.runner import RunnerReport, StreamPosition
 from rollcast.engine.runners import Runners
 from rollcast.engine.scoring import ScoreBasis
@@ -48,12 +49,16 @@ class Driver:
         self.progress = Progress()
         self.after_sampling: Callable[[Sequence[RunnerReport]], None] = lambda reports: None
         self.after_new_weights: Callable[[], None] = lambda: None
+        self.restart: Callable[[], None] = self._restart  # the workers, on other devices
+        self._gpus = GpuChoice(self.state)
         self._score_basis = ScoreBasis(self.settings, make_recipe)
         self._next_batch_is_due = False  # whether training goes on after this evaluation
 
     def start(self, workers: Workers) -> None:
-        state, settings = self.state, self.settings
-        workers.prepare(settings)
+        state, self._workers = self.state, workers
+        workers.prepare(self.settings)
+        state.use_gpus(self._gpus.among(workers.gpus))
+        self.settings = settings = self.settings.with_gpus(state.settings.gpus)
         self.runners: Runners | None = None
         self.evaluation_runners: EvaluationRunners | None = None
         self.learners = workers.learners(settings, state.trainer_specs())
@@ -76,6 +81,10 @@ class Driver:
             self.evaluation_runners.group.stop(lambda runner: runner.stop())
         self.learners.stop()
 
+    def _restart(self) -> None:
+        self.stop()
+        self.start(self._workers)
+
     @property
     def iteration(self) -> int:
         return self.progress.iterations
@@ -86,7 +95,7 @@ class Driver:
             return
         if self.runners:
             self.runners.take_back()
-        self.state.reconfigure(settings)
+        self.state.reconfigure(settings.with_gpus(self.settings.gpus))
         self.settings = self.state.settings
         self.learners.reconfigure(self.settings, self.state.trainer_specs())
         if self.runners:
@@ -98,6 +107,7 @@ class Driver:
         evaluate: Callable[[], Metrics] | None = None,
     ) -> Metrics:
         """Run one iteration. The arguments stand in for the methods of those names."""
+        self._gpus.tell()
         started = time.perf_counter()
         progress, interval = self.progress, self.settings.evaluation_interval
         with using_threads(self.learners.threads):  # for acting, which must also be repeatable
@@ -286,6 +296,7 @@ class Driver:
         """Its `segments` are not copied, so write it before training goes on."""
         state, settings = self.state, user_code.storable(self.settings)
         saved = {**self.learners.state(), **state.state(), "counters": dict(state.counters)}
+        saved |= self._gpus.state()
         if self.runners and state.sampling:
             saved |= self.runners.state() | state.sampling.state()
         policy, env = state.document(saved["trainers"]), self._score_basis.env
@@ -295,8 +306,11 @@ class Driver:
         return Checkpoint(self.name, progress, settings, saved, policy, segments)
 
     def resume_from(self, checkpoint: Checkpoint) -> None:
-        state, saved, settings = self.state, checkpoint.state, self.settings
+        state, saved = self.state, checkpoint.state
         state.check_can_resume(saved)
+        if self._gpus.keep(checkpoint, self._workers.gpus):
+            self.restart()
+        settings = self.settings
         state.load(checkpoint.policy, resumes=True)
         state.counters = dict(saved["counters"])
         self.set_weights({}, saved["trainers"])

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from rollcast.engine.state import DriverState
@@ -35,7 +36,8 @@ def build_if_it_fits(
 ) -> DriverState:
     """Build a model that this many learners on this machine are to train. That may be none."""
     free = free_memory(learners + bool(settings.num_learners) or 1)
-    on_cpu = 0 if settings.num_gpus_per_learner else learners
+    share = settings.num_gpus_per_learner
+    on_cpu = 0 if (torch.cuda.device_count() if share == "auto" else share) else learners
     copies = 1 + (0 if settings.may_freeze_weights else _COPIES_IN_A_LEARNER * on_cpu)
     with _counting_weights(copies, free) as weights:
         model = build()

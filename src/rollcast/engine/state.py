@@ -14,6 +14,7 @@ from rollcast.engine.trainer import TrainerSpec
 from rollcast.errors import InputError
 from rollcast.nn.weights import Weights, read_weights, write_weights
 from rollcast.policy.policy import Policy
+from rollcast.settings.algorithm import Gpus
 
 
 class DriverState(abc.ABC):
@@ -86,6 +87,10 @@ class DriverState(abc.ABC):
         self.settings = settings
         if self.sampling:
             self.sampling.settings = settings.sampling()
+
+    def use_gpus(self, chosen: Gpus) -> None:
+        """Have `auto` stand for these shares, in the settings that workers get."""
+        DriverState.reconfigure(self, self.settings.with_gpus(chosen))
 
     def state(self) -> dict[str, Any]:
         """Return what a checkpoint stores besides the policy, such as the dataset's hash."""

@@ -9,6 +9,7 @@ import torch
 from rollcast.collect.sampling import Sampling
 from rollcast.engine.description import MakeRecipe
 from rollcast.engine.evaluation_runner import EvaluationRunner
+from rollcast.engine.gpu_choice import GpuGain, has_working_gpu
 from rollcast.engine.learner import Learner
 from rollcast.engine.learners import Learners
 from rollcast.engine.runner import Runner
@@ -16,7 +17,7 @@ from rollcast.engine.runners import Runners
 from rollcast.engine.state import DriverState
 from rollcast.engine.trainer import TrainerSpec
 from rollcast.engine.worker_group import WorkerGroup
-from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.algorithm import AlgorithmSettings, Gpus
 from rollcast.settings.limits import available_cpus
 from rollcast.settings.sampling import SamplingSettings
 
@@ -45,6 +46,11 @@ class Workers:
     def prepare(self, settings: AlgorithmSettings) -> None:
         """Get ready to start the workers of these settings."""
         assert not settings.needs_ray
+
+    def gpus(self, settings: AlgorithmSettings, gain: GpuGain) -> Gpus:
+        """Return the shares that `auto` can have, where it gains from them."""
+        wanted = gain.wanted(settings)
+        return Gpus(*map(float, wanted)) if any(wanted) and has_working_gpu() else Gpus()
 
     def learners(self, settings: AlgorithmSettings, specs: dict[str, TrainerSpec]) -> Learners:
         threads = self.free_cores(settings)

@@ -1,11 +1,13 @@
 """Find what would stop a trial, before a cluster starts or a file is written."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 from rollcast import registry
 from rollcast.engine import memory, unused_settings
+from rollcast.engine.gpu_choice import GpuGain
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import InputError
 from rollcast.evaluation import video
@@ -18,6 +20,7 @@ from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.sections import keys_by_section
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.locations import Location
+from rollcast.storage.runs import RunFolder
 
 _MOST_ENVS_BUILT = 32
 
@@ -48,6 +51,19 @@ def check_all(
             crashes.append(crash)
     if len(crashes) == len(checked):
         raise crashes[0]
+
+
+def gpu_gain(trial_specs: Sequence[TrialSpec], run: RunFolder) -> GpuGain:
+    """Return the largest gain of these trials. A run that has begun keeps to its devices."""
+    gains = [GpuGain()]
+    for trial in trial_specs[:_MOST_ENVS_BUILT]:
+        # A trial that cannot be built fails by itself, and the sweep goes on.
+        with contextlib.suppress(Exception), without_orthogonal_weights():
+            gains.append(GpuGain.of(trial.description.build_state(trial.settings, EnvRecipe)))
+    gain = max(gains, key=lambda each: each.speedup)
+    saved = filter(None, (trial.latest_checkpoint() for trial in run.trials()))
+    kept = [gain.kept(Checkpoint.read(each), trial_specs[0].settings) for each in saved]
+    return max(kept, key=lambda each: each.speedup, default=gain)
 
 
 def check_videos(settings: AlgorithmSettings) -> None:

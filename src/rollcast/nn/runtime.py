@@ -5,26 +5,29 @@ import ctypes
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from rollcast.errors import InputError
-from rollcast.settings.sections import LearnerSettings, RunnerSettings
+from rollcast.settings.algorithm import AlgorithmSettings
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 _LARGE_NETWORK = 250_000  # parameters
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
+# Deterministic kernels need this, and it is read at the process's first product on a GPU.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
-def learner_device(settings: LearnerSettings) -> torch.device:
+
+def learner_device(settings: AlgorithmSettings) -> torch.device:
     """Return the device on which a learner with these settings keeps its networks and learns."""
-    return choose_device(settings.num_gpus_per_learner, "num_gpus_per_learner")
+    return choose_device(settings.gpus.learner, "num_gpus_per_learner")
 
 
-def runner_device(settings: RunnerSettings) -> torch.device:
+def runner_device(settings: AlgorithmSettings) -> torch.device:
     """Return the device on which an env runner with these settings acts, and builds tensor envs."""
-    return choose_device(settings.num_gpus_per_env_runner, "num_gpus_per_env_runner")
+    return choose_device(settings.gpus.runner, "num_gpus_per_env_runner")
 
 
 def choose_device(gpu_share: float, setting: str) -> torch.device:
@@ -68,20 +71,33 @@ def gains_from_threads(network: torch.nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def deterministic_kernels(is_wanted: bool, device: torch.device = GPU) -> Iterator[None]:
-    """Run the block with only those GPU kernels that give the same bits every time."""
-    if not is_wanted or device.type != "cuda":
+def deterministic_kernels(
+    mode: bool | Literal["auto"], device: torch.device = GPU
+) -> Iterator[None]:
+    """Run the block with GPU kernels that give the same bits every time.
+
+    An operation that has none raises if `mode` is True, and with "auto" runs after a warning.
+    """
+    if not mode or device.type != "cuda":
         yield
         return
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS demands it for this
-    before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    is_strict = mode is True
+    memory: Any = torch.utils.deterministic
+    cudnn, was_on = torch.backends.cudnn, torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    before = cudnn.benchmark, memory.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(True, warn_only=not is_strict)
+    # Filling would add a kernel to every allocation.
+    cudnn.benchmark = memory.fill_uninitialized_memory = False
     try:
-        yield
+        # The fused kernels of attention are deterministic only in the strict mode.
+        with contextlib.nullcontext() if is_strict else sdpa_kernel(SDPBackend.MATH):
+            yield
     finally:
-        torch.use_deterministic_algorithms(before[0])
-        torch.backends.cudnn.benchmark = before[1]
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+        cudnn.benchmark, memory.fill_uninitialized_memory = before
 
 
 def onednn_on_amd(is_wanted: bool) -> contextlib.AbstractContextManager[None]:

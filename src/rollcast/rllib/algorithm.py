@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, cast
@@ -20,6 +22,7 @@ from rollcast.distributed.workers import RayWorkers
 from rollcast.engine import unused_settings
 from rollcast.engine.description import AlgorithmDescription
 from rollcast.engine.driver import Driver
+from rollcast.engine.gpu_choice import GpuGain
 from rollcast.engine.multi_agent import MultiAgentState
 from rollcast.engine.runner import RunnerReport
 from rollcast.engine.state import Progress
@@ -75,10 +78,17 @@ class RollcastAlgorithm(  # type: ignore[misc]
 
     @classmethod
     def default_resource_request(cls, config: Any) -> tune.PlacementGroupFactory:
-        placement = Placement.of(cls._as_config(config).settings())
+        settings: Any = cls._as_config(config).settings()
         if ray.is_initialized():
-            resources.check_fits_cluster(placement)
-        return resources.for_tune(placement)
+            # Tune does not say how many trials there are, so they are taken to fill the cluster.
+            gain = functools.partial(cls._gpu_gain, settings)
+            settings = resources.GpuSharing(gain, math.inf).given_to(settings)
+            resources.check_fits_cluster(Placement.of(settings))
+        return resources.for_tune(Placement.of(settings))
+
+    @classmethod
+    def _gpu_gain(cls, settings: SettingsT) -> GpuGain:
+        return GpuGain.of(Driver(cls.description, settings, recipe_of).state)
 
     @classmethod
     def _as_config(cls, config: Any) -> RollcastConfig[SettingsT]:
@@ -160,6 +170,11 @@ class RollcastAlgorithm(  # type: ignore[misc]
             group = WorkerGroup([EvaluationEnvRunner(config=config, module=self._runners_module)])
             self._evaluation_runners = SharedRunners(group, group.ask_each, None)
         driver.after_sampling, driver.after_new_weights = self._after_sampling, self._share_weights
+        driver.restart = self._restart_workers
+
+    def _restart_workers(self) -> None:
+        self._stop_workers()
+        self._start_workers()
 
     @property
     def progress(self) -> Progress:

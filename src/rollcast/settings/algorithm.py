@@ -5,7 +5,7 @@ import copy
 import math
 import pkgutil
 import secrets
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
@@ -15,6 +15,13 @@ from rollcast.settings.model import FIRST_WEIGHTS
 
 Clock = Literal["env_steps", "updates"]
 KeyPaths = tuple[tuple[str, ...], ...]  # each the keys down to a setting, where "*" is any key
+
+
+class Gpus(NamedTuple):
+    """The share of a GPU of each learner, and of each env runner."""
+
+    learner: float = 0.0
+    runner: float = 0.0
 
 
 class AlgorithmSettings(
@@ -52,6 +59,7 @@ class AlgorithmSettings(
     """The settings that only act when a run starts, which a resume cannot change."""
     rllib_config_builder: ClassVar[str]
     """The function behind `rllib_config`, as "module:name"."""
+    _auto_gpus: Gpus = Gpus()  # no setting, so that a saved run asks for no GPU that is gone
 
     @classmethod
     def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -76,6 +84,22 @@ class AlgorithmSettings(
     def has_rllib_hooks(self) -> bool:
         """Whether the user's code gets RLlib's objects, such as the algorithm or its config."""
         return bool(self.callbacks)
+
+    @property
+    def gpus(self) -> Gpus:
+        """The shares in use. `auto` is 0 until `with_gpus` says otherwise."""
+        given = (self.num_gpus_per_learner, getattr(self, "num_gpus_per_env_runner", 0.0))
+        pairs = zip(given, self._auto_gpus, strict=True)
+        return Gpus(*(chosen if isinstance(own, str) else own for own, chosen in pairs))
+
+    def with_gpus(self, chosen: Gpus) -> Self:
+        """Return a copy in which `auto` stands for these shares."""
+        settings = self.model_copy()
+        settings._auto_gpus = chosen
+        return settings
+
+    def replace(self, **changes: Any) -> Self:
+        return super().replace(**changes).with_gpus(self._auto_gpus)
 
     @property
     def needs_ray(self) -> bool:
@@ -126,6 +150,11 @@ class AlgorithmSettings(
         key = "train_batch_size_per_learner"
         return key, getattr(self, key, 0), getattr(self, key, 0)
 
+    @property
+    def rows_per_update(self) -> int:
+        """How many steps a learner usually passes through the network at once."""
+        return self.batch_size()[2]
+
     def run_length(self, limits: dict[str, float]) -> int | None:
         """Return the env steps at which the `stop` limits end the run, if they say."""
         return int(limits["env_steps"]) if "env_steps" in limits else None
@@ -139,7 +168,7 @@ class AlgorithmSettings(
         return math.inf
 
     def check_can_compile(self) -> None:
-        if self.compile is True and not self.num_gpus_per_learner:
+        if self.compile is True and not self.gpus.learner:
             require_compiler()
 
     def first_compiled_update(self) -> float:
@@ -149,7 +178,7 @@ class AlgorithmSettings(
         """
         if isinstance(self.compile, bool):
             return 0 if self.compile else math.inf
-        due, has_gpu = self.updates_to_repay_compiling, bool(self.num_gpus_per_learner)
+        due, has_gpu = self.updates_to_repay_compiling, bool(self.gpus.learner)
         if math.isinf(due) or (not has_gpu and missing_requirement()):
             return math.inf
         if self.compile != "auto":

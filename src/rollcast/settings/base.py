@@ -6,11 +6,11 @@ import functools
 import numbers
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self, TypeVar, get_args, get_origin
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
 import pydantic
-from pydantic import BeforeValidator, Field, Strict
+from pydantic import BeforeValidator, Field, Strict, WrapValidator
 
 from rollcast.errors import InputError, suggestion
 from rollcast.settings.rllib_keys import RENAMED
@@ -32,6 +32,13 @@ def _as_float(value: object) -> object:
     return value
 
 
+def _checked_share(value: object, validate: Callable[[object], object]) -> object:
+    try:
+        return validate(value)
+    except pydantic.ValidationError:  # which would complain once for each kind of value
+        raise ValueError(f"should be `auto` or a number from 0 to 1, not {value!r}.") from None
+
+
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Strict(False)]  # a tuple will do for a list
 Count = Annotated[int, Field(ge=0), BeforeValidator(_as_int)]
@@ -41,6 +48,7 @@ Number = Annotated[float, BeforeValidator(_as_float)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_as_float)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_as_float)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_as_float)]
+GpuShare = Annotated[Fraction | Literal["auto"], WrapValidator(_checked_share)]
 
 
 class Settings(pydantic.BaseModel):

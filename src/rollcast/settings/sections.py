@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_serializer, field_validator, 
 from rollcast.settings import spellings
 from rollcast.settings.base import (
     Count,
-    Fraction,
+    GpuShare,
     Items,
     NonNegative,
     Number,
@@ -168,8 +168,9 @@ class RunnerSettings(Settings):
     the fastest that the env has."""
     num_cpus_per_env_runner: Positive = 1.0
     """CPUs reserved for each remote runner."""
-    num_gpus_per_env_runner: Fraction = 0.0
-    """The share of a GPU on which each runner chooses actions."""
+    num_gpus_per_env_runner: GpuShare = "auto"
+    """The share of a GPU on which each runner chooses actions, and steps a simulator. `auto`
+    follows the learner where that is faster."""
     sample_timeout_s: Positive | None = None
     """Replace a remote runner that takes more seconds than this to sample. By default, 10 times the
     slowest batch so far, and at least 15."""
@@ -189,10 +190,12 @@ class LearnerSettings(Settings):
     """The number of remote, data-parallel learners. With 0, the trial's process learns."""
     num_cpus_per_learner: Positive = 1.0
     """CPUs reserved for each learner. Rounded up, it is also the least number of torch threads."""
-    num_gpus_per_learner: Fraction = 0.0
-    """The share of a GPU on which each learner runs. There, CNNs and RNNs may compute in TF32."""
-    deterministic_cuda: bool = False
-    """Learn and act with deterministic CUDA kernels, so that a seed repeats a GPU run. Slower."""
+    num_gpus_per_learner: GpuShare = "auto"
+    """The share of a GPU on which each learner runs. `auto` takes a GPU that it finds, where that
+    is faster."""
+    deterministic_cuda: bool | Literal["auto"] = "auto"
+    """Use deterministic CUDA kernels, so that a seed or a resume repeats a GPU run. If your code
+    calls an operation that has none, `auto` warns and `true` raises."""
     compile: bool | Literal["auto"] | PositiveInt = "auto"
     """Compile the optimiser step, or on a GPU capture it. `auto` starts to after a number of
     updates that depends on the algorithm, and a number does the same after that many."""
@@ -201,14 +204,15 @@ class LearnerSettings(Settings):
 
     @model_validator(mode="after")
     def _gpus_are_usable(self) -> Self:
-        if self.num_learners > 1 and 0 < self.num_gpus_per_learner <= 0.5:
+        share = self.num_gpus_per_learner
+        if self.num_learners > 1 and share != "auto" and 0 < share <= 0.5:
             raise ValueError(
-                f"`num_gpus_per_learner: {self.num_gpus_per_learner}` lets two of the "
+                f"`num_gpus_per_learner: {share}` lets two of the "
                 f"{self.num_learners} learners land on one GPU, where NCCL cannot connect them. "
                 "Ask for more than 0.5 each, or use one learner."
             )
-        uses_gpu = self.num_gpus_per_learner or getattr(self, "num_gpus_per_env_runner", 0)
-        if self.deterministic_cuda and not uses_gpu:
+        may_use_gpu = share or getattr(self, "num_gpus_per_env_runner", 0) not in (0, "auto")
+        if self.deterministic_cuda is True and not may_use_gpu:
             raise ValueError(
                 "`deterministic_cuda` has no effect without `num_gpus_per_learner` or "
                 "`num_gpus_per_env_runner`."

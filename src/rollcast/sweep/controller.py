@@ -4,7 +4,7 @@ import collections
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.spec import ExperimentSpec, Params
 from rollcast.metrics import ITERATION
 from rollcast.settings import redaction, yaml_io
+from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.storage.formats import SWEEP
 from rollcast.storage.records import EndedBy, Status, TrialRecord
 from rollcast.storage.runs import RunFolder
@@ -39,6 +40,8 @@ class SweepController:
         self.pausing: set[str] = set()
         """The live trials that are to save and pause before their next iteration."""
         self.is_interrupted = False
+        self.place: Callable[[AlgorithmSettings], Placement] = Placement.of
+        """Says what a trial reserves. A launcher that has GPUs to share out replaces it."""
         self._working_folder = Path.cwd()
         self._restarts = collections.Counter[str]()
         self._refreshed_at: dict[str, float] = {}
@@ -328,7 +331,7 @@ class SweepController:
             trial_id=trial.id,
             working_folder=Path.cwd(),
             experiment=trial_spec.as_dict(),
-            bundles=Placement.of(trial_spec.settings).bundles,
+            bundles=self.place(trial_spec.settings).bundles,
             metric=trial.metric,
             mode=self._sweep.mode if self.spec.is_sweep else None,
             records_videos=self.spec.logs_videos,

@@ -43,6 +43,8 @@ def test_what_a_file_leaves_out_is_as_in_the_installed_rllib(dry_run):
         "policy_mapping_fn",
         "num_cpus_per_learner",
         "num_cpus_for_main_process",
+        "num_gpus_per_learner",
+        "num_gpus_per_env_runner",
         "gym_env_vectorize_mode",
         "callbacks",
         "sample_timeout_s",

@@ -32,7 +32,6 @@ _KEYS = {attribute: key for key, attribute in _ATTRIBUTES.items()}
 _INTERNAL = ("_is_frozen", "_is_atari", "_train_batch_size_per_learner", "algo_class")
 # RLlib's keys that mean nothing here while they have this value.
 _WITHOUT_EFFECT = {
-    "num_gpus": 0,
     "_validate_config": True,
     "num_aggregator_actors_per_learner": 0,
     "count_steps_by": "env_steps",
@@ -134,6 +133,9 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
             raise callbacks.refuse(key.removeprefix("callbacks_"))
         elif key == "num_gpus" and value:
             raise InputError("`num_gpus` is of RLlib's old API stack. Set `num_gpus_per_learner`.")
+        elif key == "num_gpus":
+            if self.num_gpus_per_learner == "auto":
+                super().__setattr__("num_gpus_per_learner", 0.0)
         elif (key, value) not in _WITHOUT_EFFECT.items():
             raise UnknownSettings([key.lstrip("_")], schema.known_keys())
 

@@ -23,7 +23,9 @@ class DTTranslation(Translation):
         if config.get("lr_schedule") and config.pop("lr", None):
             notices.warning("`lr` is left out: as in RLlib, `lr_schedule` takes its place.")
         self._require_values(config, DT_ONLY_VALUE, "config")
-        if gpus := config.pop("num_gpus", 0):
+        if gpus := config.pop("num_gpus", None):
             config["num_gpus_per_learner"] = gpus
+        elif gpus is not None:
+            config.setdefault("num_gpus_per_learner", 0)
         self._translate_evaluation(config)
         self._translate_stop(values["stop"], config)

@@ -109,7 +109,7 @@ class ReplayTranslation(NetworkTranslation):
                 del config[key]
         for key in [key for key in config if key in READING_ONLY]:
             self._drop(config, key)
-        if gpus := config.pop("num_gpus", 0):
+        if (gpus := config.pop("num_gpus", None)) is not None:
             share = map_options(gpus, lambda count: min(count, 1))
             config.setdefault("num_gpus_per_learner", 0 if config.get("_fake_gpus") else share)
         config.pop("_fake_gpus", None)

@@ -82,8 +82,10 @@ class PPOTranslation(NetworkTranslation):
         """RLlib's `num_gpus` split each minibatch over the GPUs, so each becomes a learner."""
         if config.get("num_gpus") and {"num_learners", "num_gpus_per_learner"} & config.keys():
             self._drop(config, "num_gpus")
-        gpus, are_real = config.pop("num_gpus", 0), not config.pop("_fake_gpus", False)
+        gpus, are_real = config.pop("num_gpus", None), not config.pop("_fake_gpus", False)
         if not gpus:
+            if gpus is not None:
+                config.setdefault("num_gpus_per_learner", 0)
             return
         minibatch = config.get("minibatch_size", PPO_DEFAULTS["minibatch_size"])
         runners, envs = (config.get(key, PPO_DEFAULTS[key]) for key in _ENV_COUNTS)

@@ -113,6 +113,7 @@ def configured(
     for base in config.algo_class.__mro__:  # RLlib would warn of its own default on every run
         ray.util.log_once(f"{base.__name__}_on_new_api_stack")
     shared = {key: getattr(settings, key) for key in (*_LEARNER_AND_EVALUATION, "seed")}
+    shared["num_gpus_per_learner"] = settings.gpus.learner  # `auto` is RLlib's default, the CPU
     for key in ("num_cpus_per_learner", "num_cpus_for_main_process"):
         if not settings.is_default(key):
             shared[key] = getattr(settings, key)

@@ -36,11 +36,12 @@ _SAME_MEANING = (
     *("rollout_fragment_length", "batch_mode"),
     *("evaluation_num_env_runners", "evaluation_parallel_to_training"),
     *("num_env_runners", "num_envs_per_env_runner", "num_cpus_per_env_runner"),
-    *("num_gpus_per_env_runner", "sample_timeout_s", "metrics_num_episodes_for_smoothing"),
+    *("sample_timeout_s", "metrics_num_episodes_for_smoothing"),
 )
 _CONVERTED = (
     *("lr", "entropy_coeff", "clip_param", "vf_clip_param", "minibatch_size", "clip_rewards"),
     *("gym_env_vectorize_mode", "model", "normalize_observations", "observation_clip"),
+    "num_gpus_per_env_runner",
     *("policies", "policy_mapping_fn", "policies_to_train", "count_steps_by", OVERRIDES),
 )
 _COSINE_POINTS = 65
@@ -60,6 +61,7 @@ def config_of(settings: PPOSettings) -> ppo.PPOConfig:
         "clip_rewards": settings.reward_clipping or None,
         "gym_env_vectorize_mode": mode if mode == "async" else "sync",
         "clip_actions": True,
+        "num_gpus_per_env_runner": settings.gpus.runner,
     }
     if settings.env is None and settings.is_default("num_envs_per_env_runner"):
         values["num_envs_per_env_runner"] = 1  # RLlib divides a runner's share of the batch by it
@@ -97,10 +99,12 @@ def _set_policies(result: Any, settings: PPOSettings) -> None:
 
 def _check_has_an_equivalent(settings: PPOSettings) -> None:
     handled = {*_SAME_MEANING, *_CONVERTED, *AlgorithmSettings.model_fields}
-    handled -= {"bf16", "deterministic_cuda"}
+    handled -= {"bf16"}
     names = [name for name in PPOSettings.model_fields if name not in handled]
     lacking = [name for name in names if not settings.is_default(name)]
-    lacking += ["compile"] if settings.compile is True else []
+    lacking += [
+        name for name in ("compile", "deterministic_cuda") if getattr(settings, name) is True
+    ]
     lacking += [] if isinstance(settings.clip_param, float | None) else ["clip_param as a schedule"]
     lacking += [
         f"policies.{k}" for k, own in settings.policies.items() if own.function or own.init_from

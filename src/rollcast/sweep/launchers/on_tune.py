@@ -1,6 +1,7 @@
 """Run an experiment's trials under Tune, on an embedded Ray or on a cluster."""
 
 import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,8 +14,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollcast import patching
 from rollcast.distributed import cluster, resources
-from rollcast.distributed.placement import local_resources
-from rollcast.errors import InputError
+from rollcast.distributed.placement import Placement, local_resources
+from rollcast.errors import InputError, notices
+from rollcast.experiment import preflight
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.storage.locations import is_url
 from rollcast.storage.runs import StopRequest
@@ -105,8 +107,28 @@ def _check_is_shared(location: str) -> None:
         )
 
 
+def share_gpus(controller: SweepController) -> None:
+    """Have each trial reserve what `auto` gives it. In its actor, it then takes just that."""
+    if not ray.cluster_resources().get("GPU"):
+        return
+    spec, count = controller.spec, controller.expected_trials
+    trial_specs = list(map(spec.trial_spec, spec.extremes()))
+    gain = functools.partial(preflight.gpu_gain, trial_specs, controller.run)
+    sharing = resources.GpuSharing(gain, min(spec.sweep.max_concurrent_trials or count, count))
+    controller.place = lambda settings: Placement.of(sharing.given_to(settings))
+    first = trial_specs[0].settings
+    if sharing.given_to(first).gpus != first.gpus:
+        resources.check_fits_cluster(controller.place(first))
+    elif sharing.leaves_out(first):
+        notices.warning(
+            "Training on the CPUs, as too few GPUs are free for these trials to be faster there. "
+            "For the GPUs, set `num_gpus_per_learner`."
+        )
+
+
 def launch(controller: SweepController, observer: Observer, code: bytes = b"") -> LaunchResult:
     """`code` is from `callers_code.pack`."""
+    share_gpus(controller)
     interruption = Interruption(StopRequest(controller.run))
     callback = ResultCallback(controller, observer, interruption)
     with (
