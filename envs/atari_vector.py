@@ -103,3 +103,7 @@ class AtariEnvs(NativeEnvs):
         self._ended, self._waiting = snapshot["ended"] & continued, snapshot["waiting"]
         self._seed(~continued)
         return self._read_batch(self._frames), continued
+
+    def close(self) -> None:
+        super().close()
+        vars(self.env).pop("ale", None)  # ale-py ends its threads only when this is freed

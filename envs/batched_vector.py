@@ -36,7 +36,9 @@ class BatchedEnvs(VectorEnv):
             self._keys = fold_in(draw_key(streams(0)), indices)
         else:
             self._seeds = list(map(streams, range(self.num_envs)))
-        self._observations = np.asarray(self._reset(indices), np.float32)
+        space: Any = self._simulations.env.observation_space
+        self._observations = np.empty((self.num_envs, *space.shape), np.float32)
+        self._reset(indices, self._observations)
         return {VECTOR: self._observations}
 
     @watched
@@ -47,22 +49,23 @@ class BatchedEnvs(VectorEnv):
         truncated = self._steps >= self._time_limit
         endings = None
         if len(ended := (terminated | truncated).nonzero()[0]):
-            endings = Endings({VECTOR: observations[ended]})
-            observations[ended] = self._reset(ended)
+            endings = Endings({VECTOR: observations.take(ended, 0)})
+            self._reset(ended, observations)
         features = {VECTOR: observations}
         return Step(features, rewards, terminated, truncated, self._all_valid, endings)
 
-    def _reset(self, indices: Array) -> Any:
-        self._steps[indices] = 0
+    def _reset(self, indices: Array, observations: Array) -> None:
+        """Begin episodes in these envs, and write their first observations."""
+        simulations = self._simulations
         if self._seeds:
-            return list(map(self._reset_one, indices.tolist()))
-        self._keys[indices] = keys = fold_in(self._keys[indices], 0)
-        return self._simulations.reset(indices, Random(keys))
-
-    def _reset_one(self, index: int) -> Any:
-        observation, _ = self._simulations.env.reset(seed=draw_seed(self._seeds[index]))
-        self._simulations.copy_from_env(index)
-        return observation
+            for index in indices.tolist():
+                observations[index] = simulations.env.reset(seed=draw_seed(self._seeds[index]))[0]
+                simulations.copy_from_env(index)
+                self._steps[index] = 0
+        else:
+            self._keys[indices] = keys = fold_in(self._keys[indices], 0)
+            observations[indices] = simulations.reset(indices, Random(keys))
+            self._steps[indices] = 0
 
     def _arrays(self) -> dict[str, Array]:
         return {**self._simulations.state, "steps": self._steps, "observations": self._observations}

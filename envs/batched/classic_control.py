@@ -13,7 +13,7 @@ class InNumPy(Simulations):
     def __init__(self, env: Any, count: int, threads: int) -> None:
         self.env, self._equations = env, equations_of(env)
         self.name = type(self._equations).__name__
-        self._rows = np.zeros((count, len(self._equations.starts)))
+        self._rows = np.zeros((count, len(self._equations.starts)), order="F")  # read by column
         self.state = {"rows": self._rows}
 
     def copy_from_env(self, index: int) -> None:

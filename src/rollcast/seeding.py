@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+_States = tuple[Any, Any]  # of `random` and `np.random`
+
 
 class Stream(enum.IntEnum):
     """The uses of randomness. Changing a number here would change what every seed gives."""
@@ -58,19 +60,29 @@ class GlobalGenerators:
     """
 
     def __init__(self, rng: np.random.Generator) -> None:
-        self._python = random.Random(draw_seed(rng)).getstate()
-        self._numpy: Any = np.random.RandomState(draw_seed(rng)).get_state()
+        self._seeds = draw_seed(rng), draw_seed(rng)
+        self._states: _States | None = None  # once it has been used
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        self._swap()
+        outer = _read_states()
+        if self._states:
+            _write_states(self._states)
+        else:  # many times faster than building generators
+            random.seed(self._seeds[0])
+            np.random.seed(self._seeds[1])
         try:
             yield
         finally:
-            self._swap()
+            self._states = _read_states()
+            _write_states(outer)
 
-    def _swap(self) -> None:
-        python, numpy = random.getstate(), np.random.get_state()
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        self._python, self._numpy = python, numpy
+
+def _read_states() -> _States:
+    return random.getstate(), np.random.get_state()
+
+
+def _write_states(states: _States) -> None:
+    python, (name, key, *rest) = states
+    random.setstate(python)
+    np.random.set_state((name, key.tolist(), *rest))  # NumPy reads a list faster than an array

@@ -180,14 +180,13 @@ class Collector:
     ) -> list[tuple[int, EpisodeResult]]:
         """Return those that are recent enough to be reported. With tasks, any of them may be."""
         so_far, settings = self._so_far, self.settings
-        carried = np.stack([so_far["return"], so_far["length"]], -1)
-        totals, carried = running(np.stack([rewards, valid], -1), ended, carried)
-        so_far["return"], so_far["length"] = carried.T
+        returns, so_far["return"] = running(rewards, ended, so_far["return"])
+        lengths, so_far["length"] = running(valid.astype(float), ended, so_far["length"])
         latest = slice(0 if settings.tasks else -settings.metrics_num_episodes_for_smoothing, None)
         tasks = [*itertools.chain.from_iterable([each.tasks for each in endings])]
         infos = [*itertools.chain.from_iterable([each.infos for each in endings])]
-        times, (returns, lengths) = ended.nonzero()[0][latest], totals[ended][latest].T
-        return episode_results(times, returns, lengths, tasks[latest], infos[latest])
+        rows = tuple(index[latest] for index in ended.nonzero())
+        return episode_results(rows[0], returns[rows], lengths[rows], tasks[latest], infos[latest])
 
     def _return_stats(self, rewards: Array, ended: Array, valid: Array) -> RunningMeanStd:
         if not self.settings.normalize_rewards:
