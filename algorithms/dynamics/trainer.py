@@ -229,7 +229,7 @@ class ForwardDynamicsTrainer(DynamicsTrainer, Trainer):
         self, rollout: Rollout | None, request: UpdateRequest, rng: np.random.Generator
     ) -> dict[str, Any]:
         if rollout:
-            self.add(transitions(rollout, self.network).by_env)
+            self.add(transitions(rollout.on_host(), self.network).by_env)
         elif self._replay:
             self.add([self._replay.take(self._batch_size, request.seed)])
         self.accelerate(request.updates >= self._first_compiled)
