@@ -93,18 +93,10 @@ def test_an_envs_error_is_raised_for_its_own_batch_and_the_update_stands(build):
             algorithm.train()
 
 
-def test_the_runner_takes_neither_precision_nor_random_numbers_from_the_update():
-    products, interlude = torch.backends.cuda.matmul, Interlude(torch.device("cpu"))
-    before, state = products.fp32_precision, torch.get_rng_state()
-    interlude.mark()
-    products.fp32_precision = "tf32"
-    try:
-        with interlude.running():
-            assert products.fp32_precision == before != "tf32"
-            torch.rand(1)
-        assert products.fp32_precision == "tf32"
-    finally:
-        products.fp32_precision = before
+def test_the_runner_takes_no_random_numbers_from_the_update():
+    state = torch.get_rng_state()
+    with Interlude(torch.device("cpu")).running():
+        torch.rand(1)
     assert torch.equal(torch.get_rng_state(), state)
 
 

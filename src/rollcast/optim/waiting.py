@@ -7,12 +7,10 @@ torch's generator and its precision flags with the learner, and results would de
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
 _work = contextvars.ContextVar[Callable[[], object] | None]("work", default=None)
-_PRODUCTS: Any = torch.backends.cuda.matmul
 
 
 @contextlib.contextmanager
@@ -26,7 +24,10 @@ def meanwhile(work: Callable[[], object] | None) -> Iterator[None]:
 
 
 def about_to_wait() -> None:
-    """Call this once an update is queued on a GPU or in other processes, before reading results."""
+    """Call this once an update is queued on a GPU or in other processes, before reading results.
+
+    Call it outside any block that changes torch's precision, which the work would inherit.
+    """
     if work := _work.get():
         _work.set(None)
         work()
@@ -40,16 +41,14 @@ class Interlude:
         self._stream = torch.cuda.Stream(priority=-1) if device.type == "cuda" else None
 
     def mark(self) -> None:
-        """Note the precision of products and the kernels so far. Call it before the update."""
-        self._precision = _PRODUCTS.fp32_precision
+        """Have the work come after the kernels so far. Call it before the update."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """The block waits for no kernel of the update, and draws none of its random numbers."""
-        stream, of_update = self._stream, _PRODUCTS.fp32_precision
-        _PRODUCTS.fp32_precision = self._precision
+        stream = self._stream
         try:
             with (
                 torch.random.fork_rng([stream.device] if stream else []),
@@ -57,6 +56,5 @@ class Interlude:
             ):
                 yield
         finally:
-            _PRODUCTS.fp32_precision = of_update
             if stream:
                 torch.cuda.current_stream().wait_stream(stream)
