@@ -1,5 +1,7 @@
 """Atari's peers on a GPU: ale-py's vector env with no learning at all, and LeanRL's PPO on it."""
 
+import functools
+import inspect
 import os
 import queue
 import runpy
@@ -68,7 +70,13 @@ def leanrl(workload, device, checkout):
     """Run LeanRL's own script an iteration at a time, on Rollcast's env in place of EnvPool."""
     import gymnasium as gym
     import torch._dynamo  # noqa: F401  (which would take the stand-in below for tqdm)
+    from tensordict import TensorDict
 
+    # It was written for a tensordict in which this made the acting copy's weights need no gradient.
+    if "preserve_module_state" in inspect.signature(TensorDict.to_module).parameters:
+        TensorDict.to_module = functools.partialmethod(
+            TensorDict.to_module, preserve_module_state=False
+        )
     asked, answers = threading.Semaphore(0), queue.SimpleQueue()
 
     class Iterations:  # its progress bar, which is where it can be paused

@@ -1,6 +1,5 @@
-"""`make gpu-check` on the CPU: it passes what is right, and fails what is wrong."""
+"""`make gpu-check` on a stand-in GPU: it passes what is right, and fails what is wrong."""
 
-import importlib.util
 import os
 import re
 import subprocess
@@ -10,88 +9,105 @@ from importlib.metadata import packages_distributions
 
 import pytest
 
-from cuda_graphs import Cuda, Graph
+from fake_gpu import FakeGpu
+from fake_streams import Graph
 from helpers import ROOT, needs_compiler
 from rollcast.optim import cuda_graphs
 from rollcast.optim.adam import FlatAdam
-from rollcast.optim.step import OptimizerStep
 
-spec = importlib.util.spec_from_file_location("gpu_check", ROOT / "benchmarks/gpu_check.py")
-gpu_check = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(gpu_check)
+BENCHMARKS = ROOT / "benchmarks"
+with pytest.MonkeyPatch.context() as patch:  # for a moment, as its modules have common names
+    patch.syspath_prepend(BENCHMARKS)
+    import gpu_check
+
+RESUMED = "resumed exactly"
+CAPTURED = ["float32", "defaults", RESUMED]
 
 
-@pytest.fixture
-def check(monkeypatch, capsys):
-    """Run it on a stand-in for CUDA's graphs. Returns the status and each check's result."""
+@pytest.fixture(autouse=True)
+def _set_up(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr(cuda_graphs.gc, "collect", lambda: None)  # it takes most of the time
-    Cuda(monkeypatch)
-
-    def check(*cases):
-        status = gpu_check.main(["--device", "cpu", "--seconds", "0.01", *cases])
-        rows = re.findall(r"^\| [a-z-]+ \| (.*?) \|.*\| (\w+).* \|$", capsys.readouterr().out, re.M)
-        return status, dict(rows)
-
-    return check
 
 
-def test_it_passes(check):
-    status, results = check("mlp", "capturing")
-    assert (status, list(results.values())) == (0, ["ok"] * 8)
+def failures(case, **options):
+    with FakeGpu(rounds=True, **options):
+        rows = list(gpu_check.rows(case, "cuda"))
+    assert rows
+    return {label: (errors, result) for label, errors, _, result in rows if result != "ok"}
 
 
-@pytest.mark.parametrize("case", ["dqn", pytest.param("sac", marks=pytest.mark.slow)])
-def test_an_off_policy_step_can_be_captured(check, case):
-    status, results = check(case)
-    assert (status, list(results.values())) == (0, ["ok"] * 5)
+@pytest.mark.parametrize("case", ["mlp", "capturing"])
+def test_it_passes(case):
+    assert failures(case) == {}
 
 
-RESUMES = ["resumed on the CPU", "resumed exactly"]
+@pytest.mark.slow
+@pytest.mark.parametrize("case", gpu_check.CASES)
+def test_every_case_passes_with_its_traced_graphs(case):
+    assert failures(case, traces=True) == {}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "failing"),
     [
-        (Graph, "replay", lambda _: None, ["compiled", *RESUMES]),
-        (
-            cuda_graphs,
-            "tensors_only",
-            lambda: cuda_graphs.torch.ones(-1),
-            ["compiled", *RESUMES],
-        ),
-        (OptimizerStep, "_accelerated", lambda _, function, **__: function, ["compiled"]),
-        (FlatAdam, "load_state", lambda *_: None, RESUMES),
+        (FlatAdam, "load_state", lambda *_: None, ["plain", *CAPTURED]),
+        slow(Graph, "replay", lambda _: None, CAPTURED),
+        slow(cuda_graphs, "tensors_only", lambda: cuda_graphs.torch.ones(-1), CAPTURED),
+        slow(cuda_graphs, "_WARM_UP_CALLS", 1000, CAPTURED),
     ],
-    ids=["replays do nothing", "captures fail", "nothing is captured", "Adam is not restored"],
+    ids=["Adam is not restored", "replays do nothing", "captures fail", "nothing is captured"],
 )
-def test_it_finds_a_fault(check, monkeypatch, owner, name, fault, failing):
+def test_it_finds_a_fault(monkeypatch, owner, name, fault, failing):
     monkeypatch.setattr(owner, name, fault)
-    status, results = check("mlp")
-    assert (status, [label for label in results if results[label] != "ok"]) == (1, failing)
+    assert list(failures("mlp")) == failing
 
 
-def test_it_needs_only_the_listed_packages_and_fails_without_a_gpu(tmp_path):
+def test_what_the_time_limit_cuts_off_fails(capsys):
+    status = gpu_check.main(["--device", "cpu", "--limit", "0.05", "--jobs", "1", "mlp", "bc"])
+    assert (status, capsys.readouterr().out.count("FAILED: not run in the time")) == (1, 8)
+
+
+@pytest.fixture
+def make(tmp_path):
+    """Run a target where Rollcast's other dependencies, and a GPU, are missing."""
     listed = re.search(r"^numpy .*", (ROOT / "CONTRIBUTING.md").read_text(), re.M)[0].split()
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     absent = {re.match(r"[\w.-]+", line)[0].lower() for line in declared}
-    absent -= {*listed, "torch", "cloudpickle"}  # which Gymnasium brings
+    absent -= {*listed, "torch", "cloudpickle", "jinja2"}  # which Gymnasium and torch bring
     modules = [m for m, (owner, *_) in packages_distributions().items() if owner.lower() in absent]
     assert "ray" in modules
     (tmp_path / "sitecustomize.py").write_text(
         f"import sys; sys.modules.update(dict.fromkeys({modules}))"
     )
-    result = subprocess.run(
-        ["make", "-C", ROOT, "gpu-check", f"GPU_PYTHON={sys.executable}"],
+    return lambda target, only="": subprocess.run(
+        ["make", "-C", ROOT, target, f"GPU_PYTHON={sys.executable}", f"ONLY={only}"],
         env=os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
     )
+
+
+@pytest.mark.parametrize("target", ["gpu-check", slow("gpu-bench")])
+def test_it_fails_without_a_gpu(make, target):
+    result = make(target)
     assert result.returncode
-    assert "finds no GPU, so nothing was checked" in result.stderr
+    assert "finds no GPU, so nothing was" in result.stderr
 
 
 @needs_compiler
 @pytest.mark.slow
-@pytest.mark.parametrize("case", gpu_check.CASES)
-def test_every_case_passes_with_the_cpus_compiler(case):
-    assert gpu_check.main(["--device", "cpu", "--seconds", "0", case]) == 0
+@pytest.mark.parametrize(
+    ("target", "only", "line"),
+    [
+        ("gpu-check", "bc tensor", "8 of 8 checks passed"),
+        ("gpu-bench", "--seconds 0.01 --rounds 1 dt", "| DT updates | Rollcast | "),
+    ],
+)
+def test_it_runs_on_a_cpu_with_only_the_listed_packages(make, target, only, line):
+    result = make(target, f"--device cpu {only}")
+    assert (result.returncode, line in result.stdout) == (0, True), result.stdout + result.stderr

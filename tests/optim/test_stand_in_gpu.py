@@ -115,6 +115,28 @@ def test_a_stream_must_wait_for_another_whose_memory_it_uses(gpu):
         x.sum()
 
 
+def test_memory_is_not_freed_while_a_stream_or_a_graph_needs_it(gpu):
+    def lend(records):
+        x, side = ones(2), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            x.sum()
+        if records:
+            x.record_stream(side)
+
+    lend(records=True)
+    x, graph = ones(2), torch.cuda.CUDAGraph()
+    lend(records=False)
+    with pytest.raises(RuntimeError, match="record_stream"):
+        ones(2)
+    with torch.cuda.graph(graph):
+        x[1:].sum()
+    graph.replay()
+    del x
+    with pytest.raises(RuntimeError, match="freed"):
+        graph.replay()
+
+
 @pytest.mark.parametrize("traces", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_fused_function_is_one_kernel_and_cannot_wait(traces, caplog):
     with FakeGpu(traces=traces) as gpu:

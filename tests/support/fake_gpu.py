@@ -11,7 +11,8 @@ are on, and a dispatch mode applies CUDA's rules to each kernel, in threads that
 A `fused` function counts as one kernel. With `traces`, its traced graph runs in place of Inductor's
 kernels. That takes seconds, so by default the function itself runs.
 
-It shows nothing of speed, of CUDA's kernels and their rounding, or of memory that is freed early.
+With `rounds`, products and convolutions round their inputs as TF32 does, where that is allowed.
+It shows nothing of speed, or of CUDA's and Triton's own kernels.
 """
 
 import collections
@@ -21,6 +22,7 @@ import functools
 import itertools
 import sys
 import threading
+import warnings
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -50,6 +52,8 @@ _TAKES_NO_HOST_NUMBER = (
     *(aten.index_select, aten.index_copy, aten.index_copy_, aten.index_add, aten.index_add_),
 )
 _NO_KERNEL = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view)
+_IN_TF32 = dict.fromkeys((aten.mm, aten.addmm, aten.bmm, aten.baddbmm), "mm")
+_IN_TF32 |= dict.fromkeys((aten.convolution, aten.convolution_backward), "conv")
 _WAITING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _NOT_DETERMINISTIC = (  # from the manual of `torch.use_deterministic_algorithms`
     *(aten._adaptive_avg_pool2d_backward, aten.adaptive_max_pool2d_backward, aten.histc),
@@ -81,9 +85,9 @@ class _PerThread(threading.local):
 
 
 class FakeGpu(contextlib.ExitStack):
-    def __init__(self, memory=80 << 30, traces=False):
+    def __init__(self, memory=80 << 30, traces=False, rounds=False):
         super().__init__()
-        self.traces = traces
+        self.traces, self.rounds = traces, rounds
         self.memory, self.thread, self.lock = memory, _PerThread(), threading.RLock()
         self.Stream, self.Event, self.Graph = (
             type(base.__name__, (base,), {"gpu": self})
@@ -132,7 +136,7 @@ class FakeGpu(contextlib.ExitStack):
             self._counts = [each for each in self._counts if each is not counts]
 
     def count(self, name, amount=1, what=None):
-        frame = sys._getframe()
+        frame = sys._getframe(1)
         while what and frame.f_code.co_filename.startswith(_NOT_THE_PROGRAM):
             frame = frame.f_back
         for counts in self._counts:
@@ -171,6 +175,16 @@ class FakeGpu(contextlib.ExitStack):
         stream = self.thread.streams[-1] if self.thread.streams else self.default_stream
         self._streams.add(stream)
         return stream
+
+    def allocated(self, result):
+        """Mark a kernel's results. Those that are new belong to the current stream."""
+        new = [_storage(tensor) for tensor in _tensors(result) if not self.holds(tensor)]
+        if self.stream.graph:
+            for storage in new:
+                storage.is_pooled = True
+        else:
+            self.stream.allocate(new)
+        return _mark(result, "cuda")
 
     def forbid_in_capture(self, in_any_thread=False):
         """Like any call that CUDA forbids in a capture, it breaks the capture off."""
@@ -251,8 +265,16 @@ class FakeGpu(contextlib.ExitStack):
         if finish:
             self._in_flight.append((stream, stream.clock[stream], finish))
 
-    def execute(self, kernel, args, kwargs):
-        """Run a kernel, which draws from the device's generator."""
+    def bind(self, kernel):
+        """Return what runs this kernel, in the precision that is set now."""
+        flags = {"mm": torch.backends.cuda.matmul, "conv": torch.backends.cudnn.conv}
+        kind = self.rounds and _IN_TF32.get(kernel.overloadpacket)
+        return functools.partial(self._run, kernel, kind and flags[kind].fp32_precision == "tf32")
+
+    def _run(self, kernel, in_tf32, /, *args, **kwargs):
+        """It draws from the device's generator."""
+        if in_tf32:
+            args = tree_map_only(Tensor, _in_tf32, args)
         if torch.Tag.nondeterministic_seeded not in kernel.tags or kwargs.get("generator"):
             return kernel(*args, **kwargs)
         hosts = torch.get_rng_state()
@@ -295,6 +317,12 @@ class FakeGpu(contextlib.ExitStack):
         _mark([getattr(module, n.target) for n in module.graph.find_nodes(op="get_attr")], "cuda")
         run = compiled_step._with_held(lambda tensors: module(*tensors), held, is_single)
         return torch.no_grad()(lambda *arguments: run(arguments))
+
+
+def _in_tf32(tensor):
+    if tensor.dtype != torch.float32:
+        return tensor
+    return (tensor.view(torch.int32) + 0x1000 & ~0x1FFF).view(torch.float32)
 
 
 def _storage(tensor):
@@ -349,7 +377,7 @@ class _Functions(TorchFunctionMode):
             return self._moved(*self._destination(name, *args, **kwargs))
         if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
             return self._from_data(func, args, kwargs)
-        if name in ("is_pinned", "pin_memory", "record_stream", "get_device"):
+        if name in ("is_pinned", "pin_memory", "get_device"):
             return self._about_memory(name, args[0])
         if name in ("numpy", "__array__", "tolist") and gpu.holds(args[0]):
             if name != "tolist" and not kwargs.get("force"):
@@ -400,7 +428,10 @@ class _Functions(TorchFunctionMode):
             if to_gpu == self.gpu.holds(tensor):
                 return tensor.to(dtype or tensor.dtype, copy=copy, memory_format=layout)
             moved = torch.empty_like(tensor, dtype=dtype, memory_format=layout)
-            _mark(moved, "cuda" if to_gpu else "pinned" if non_blocking else "cpu")
+            if to_gpu:
+                self.gpu.allocated(moved)
+            else:
+                _mark(moved, "pinned" if non_blocking else "cpu")
             return moved.copy_(tensor, non_blocking)
 
     def _from_data(self, func, args, kwargs):
@@ -410,7 +441,7 @@ class _Functions(TorchFunctionMode):
             tensor = func(*args, **kwargs)
         on_gpu = on_gpu if device is None else _is_cuda(device)
         if on_gpu and self.gpu.thread.is_fusing and not isinstance(args[-1], Tensor):
-            return _mark(tensor.clone(), "cuda")  # a constant of the trace
+            return self.gpu.allocated(tensor.clone())  # a constant of the trace
         tensor = self._moved(tensor, on_gpu)
         return _mark(tensor, "pinned") if is_pinned else tensor
 
@@ -454,7 +485,7 @@ class _Kernels(TorchDispatchMode):
                 gpu.copy(args[0], args[1], args[2] if len(args) > 2 else False)
                 return args[0]
             if op in _NO_KERNEL:
-                return _mark(kernel(*args, **kwargs), "cuda")
+                return gpu.allocated(kernel(*args, **kwargs))
             if gpu.thread.checks_on_device and op is aten._local_scalar_dense:
                 return kernel(*args, **kwargs)
             writes = _written(kernel, args, kwargs)
@@ -462,15 +493,18 @@ class _Kernels(TorchDispatchMode):
                 self._check_devices(op, args, [t for t in tensors if not gpu.holds(t)], writes)
             self._check_generator(kernel, kwargs)
             if op in _NOT_DETERMINISTIC and torch.are_deterministic_algorithms_enabled():
-                raise RuntimeError(f"{op} does not have a deterministic implementation")
+                message = f"{op} does not have a deterministic implementation"
+                if not torch.is_deterministic_algorithms_warn_only_enabled():
+                    raise RuntimeError(message)
+                warnings.warn(message, stacklevel=1)
             if not gpu.stream.graph:
                 gpu.stream.launch([] if is_factory else on_device, writes)
                 gpu.count("launches", not gpu.thread.is_fusing)
             if _waits(kernel, args, kwargs):
                 gpu.wait(op.__name__.replace("_local_scalar_dense", "item"))
             if graph := gpu.stream.graph:
-                return _mark(graph.capture(kernel, args, kwargs, on_device, writes), "cuda")
-            result = _mark(gpu.execute(kernel, args, kwargs), "cuda")
+                return graph.capture(gpu.bind(kernel), args, kwargs, on_device, writes)
+            result = gpu.allocated(gpu.bind(kernel)(*args, **kwargs))
             if not writes:
                 gpu.stream.launch([], _tensors(result))
             return result
@@ -591,5 +625,6 @@ def _replacements(gpu):
         },
         compiled_step: answering(None, "missing_for_gpu"),
         compiled_step.CompiledFunction: {"_kernels": lambda *given: gpu.fuse(*given)},
+        Tensor: {"record_stream": lambda tensor, stream: stream.keep(_storage(tensor))},
         threading.Thread: {"_bootstrap_inner": in_modes},
     }

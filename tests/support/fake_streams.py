@@ -1,12 +1,14 @@
 """The stand-in GPU's streams, events and graphs, after torch's "CUDA semantics" and CUDAGraph.cpp.
 
 Kernels run at once. Vector clocks say what CUDA would guarantee to have run, and whatever relies on
-more than that raises: two streams that use the same memory with no event between them, or a host
-that changes pinned memory under a copy. A copy to the host arrives only when the host waits for it.
+more than that raises: two streams that use the same memory with no event between them, memory that
+is freed while another stream or a graph needs it, or a host that changes pinned memory under a
+copy. A copy to the host arrives only when the host waits for it.
 """
 
 import collections
 import contextlib
+import functools
 import weakref
 
 import torch
@@ -28,6 +30,7 @@ class Stream:
         self.clock = collections.Counter()  # of each stream, how many launches come before the next
         self.graph = None  # that is capturing this stream
         self.workspace, self.cuda_stream = 0, id(self)
+        self.freed = collections.Counter()  # the last launches that used memory which it got back
 
     def __enter__(self):
         self.gpu.thread.streams.append(self)
@@ -63,8 +66,27 @@ class Stream:
             for tensor in tensors:
                 self._use(tensor.untyped_storage(), _span(tensor), is_write)
 
+    def allocate(self, storages):
+        """torch gives a stream's freed memory out again at once, whoever else has used it."""
+        if storages and self.freed - (self.clock | self.gpu.host_clock):
+            self.freed.clear()
+            raise RuntimeError(
+                "A stream allocates memory that another may still use: a tensor was freed with no "
+                "wait and no `record_stream`."
+            )
+        for storage in storages:
+            weakref.finalize(storage, self._take_back, _uses(storage), _recorded(storage))
+
+    def _take_back(self, uses, recorded):
+        for stream in uses.keys() - recorded:
+            self.freed[stream] = max(self.freed[stream], *uses[stream].values())
+
+    def keep(self, storage):
+        """`Tensor.record_stream`."""
+        _recorded(storage).add(self)
+
     def _use(self, storage, span, is_write):
-        uses = vars(storage).setdefault("uses", {})
+        uses = _uses(storage)
         for stream in uses.keys() - {self}:
             done = self.clock[stream]
             for (other, wrote), tick in uses[stream].items():
@@ -78,6 +100,14 @@ class Stream:
 
     def free_workspace(self):
         self.workspace += 1
+
+
+def _uses(storage):
+    return vars(storage).setdefault("uses", {})
+
+
+def _recorded(storage):
+    return vars(storage).setdefault("recorded", set())
 
 
 def _span(tensor):
@@ -172,40 +202,30 @@ class Graph:
         gpu.graphs.add(self)
         weakref.finalize(self, self._stream.free_workspace)
 
-    def capture(self, kernel, args, kwargs, reads, writes):
+    def capture(self, run, args, kwargs, reads, writes):
         """Run a kernel, so that the Python can go on, and note how to repeat and to undo it."""
-        self._undo += [(tensor.detach(), tensor.clone()) for tensor in writes]
-        self._reads += [t.detach() for t in reads if t.untyped_storage()._cdata not in self._made]
-        self._writes += [t.detach() for t in writes]
-        result = self.gpu.execute(kernel, args, kwargs)
+        self._note(reads, writes)
+        result = self.gpu.allocated(run(*args, **kwargs))
         given = {tensor.untyped_storage()._cdata for tensor in (*reads, *writes)}
         for tensor in tree_leaves(result):
             if torch.is_tensor(tensor) and tensor.untyped_storage()._cdata not in given:
-                self._made[tensor.untyped_storage()._cdata] = tensor.detach()
-                self._writes.append(tensor.detach())
-
-        def fixed(tensor):  # a number on the host is an argument of the kernel, and so is frozen
-            is_number = not self.gpu.holds(tensor) and not tensor.ndim
-            return tensor.clone() if is_number else tensor.detach()
-
-        args, kwargs = tree_map_only(torch.Tensor, fixed, (args, kwargs))
-        outputs = [t.detach() if torch.is_tensor(t) else None for t in tree_leaves(result)]
-
-        def repeat():
-            fresh = tree_leaves(self.gpu.execute(kernel, args, kwargs))
-            for old, new in zip(outputs, fresh, strict=True):
-                if old is not None and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-        self.steps.append(repeat)
+                self._made[tensor.untyped_storage()._cdata] = _address(tensor)
+                self._writes.append(_address(tensor))
+        fixed = functools.partial(_as_captured, self.gpu)
+        memory = tree_map_only(torch.Tensor, fixed, (args, kwargs, tree_leaves(result)))
+        self.steps.append(functools.partial(_repeat, run, *memory))
         return result
 
     def capture_transfer(self, target, source):
-        target, source = target.detach(), source.detach()
-        self.steps.append(lambda: self.gpu.transfer(target, source))
+        self.steps.append(functools.partial(self.gpu.transfer, _address(target), _address(source)))
         if self.gpu.holds(target):
-            self._undo.append((target, target.clone()))
+            self._note([], [target])
             target.copy_(source)
+
+    def _note(self, reads, writes):
+        self._undo += [(_address(tensor), tensor.clone()) for tensor in writes]
+        self._reads += [_address(t) for t in reads if t.untyped_storage()._cdata not in self._made]
+        self._writes += map(_address, writes)
 
     def replay(self):
         gpu = self.gpu
@@ -216,6 +236,8 @@ class Graph:
         if self._workspace != self._stream.workspace:  # destroying a graph frees cuBLAS's
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
         with gpu.unseen(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            if any(map(_is_freed, self._reads)):
+                raise RuntimeError("A graph reads a tensor that has been freed since its capture.")
             gpu.count("replays")
             gpu.stream.launch(self._reads, self._writes)
             for step in self.steps:
@@ -224,6 +246,35 @@ class Graph:
     def reset(self):
         self.is_ready = False
         self.gpu.graphs.discard(self)
+
+
+def _address(tensor):
+    """A graph's view of a tensor. In CUDA, that would not keep its memory from being freed."""
+    view = tensor.data
+    vars(tensor.untyped_storage()).setdefault("addresses", weakref.WeakValueDictionary())[
+        id(view)
+    ] = view
+    return view
+
+
+def _as_captured(gpu, tensor):
+    """A number on the host is an argument of the kernel, and so is frozen."""
+    return _address(tensor) if gpu.holds(tensor) or tensor.ndim else tensor.clone()
+
+
+def _is_freed(address):
+    storage = address.untyped_storage()  # which is itself a user
+    return (
+        address.numel()
+        and torch._C._storage_Use_Count(storage._cdata) == len(storage.addresses) + 1
+        and not hasattr(storage, "is_pooled")
+    )
+
+
+def _repeat(run, args, kwargs, outputs):
+    for old, new in zip(outputs, tree_leaves(run(*args, **kwargs)), strict=True):
+        if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+            old.copy_(new)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,167 @@
+"""Trains a case on a device, and measures how an iteration differs from the same one elsewhere."""
+
+import collections
+import contextlib
+import logging.handlers
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+
+import drivers
+from rollcast.errors import notices
+from rollcast.optim.cuda_graphs import CudaGraphFunction
+from rollcast.storage.checkpoints import Checkpoint
+
+WARM_UP = 4  # iterations, after which every graph is captured and Adam's first steps are past
+
+
+class Failed(Exception):
+    pass
+
+
+class Iteration(NamedTuple):
+    """One iteration of a run."""
+
+    before: Checkpoint
+    after: Checkpoint
+    metrics: dict
+    calls: collections.Counter
+    """Of graphs: `replay`, `_warm_up`, and `acting` for the replays while sampling."""
+
+
+def write_dataset(folder, kind):
+    rng, path = np.random.default_rng(0), Path(folder, f"{kind}.npz")
+    obs = rng.standard_normal((1000, 11), np.float32)
+    actions = np.tanh(obs[:, :3]) if kind == "continuous" else obs[:, :3].argmax(1)
+    ends = np.arange(1000) % 100 == 99
+    np.savez(path, observations=obs, actions=actions, rewards=obs[:, 0], terminals=ends)
+    return {"input": str(path), "held_out_fraction": 0}
+
+
+def saved(driver):
+    """A checkpoint that was written to disk and read back."""
+    with tempfile.TemporaryDirectory() as folder:
+        driver.to_checkpoint().write(folder)
+        return Checkpoint.read(folder).in_memory()
+
+
+def iteration(algorithm, values, start=None, evaluates=False):
+    """Warm a run up, or resume it from the checkpoint `start`, and then take one iteration."""
+    with contextlib.ExitStack() as stack:
+        driver, calls = drivers.started(algorithm, values), collections.Counter()
+        stack.callback(driver.stop)
+        if start:
+            driver.resume_from(start)
+        else:
+            for _ in range(WARM_UP):
+                driver.train()
+        before = start or saved(driver)
+        stack.enter_context(_counted(torch.cuda.CUDAGraph, "replay", calls))
+        stack.enter_context(_counted(CudaGraphFunction, "_warm_up", calls))
+        if driver.runners:
+            collector = driver.runners.group[0].collector
+            stack.enter_context(_replays_in(collector, "collect", calls))
+        metrics = driver.train()
+        counted, after = calls.copy(), saved(driver)
+        if evaluates:
+            metrics["evaluation"] = driver.evaluate()
+        return Iteration(before, after, metrics, counted)
+
+
+def _counted(owner, name, calls):
+    method = getattr(owner, name)
+
+    def counting(*arguments):
+        calls[name] += 1
+        return method(*arguments)
+
+    return mock.patch.object(owner, name, counting)
+
+
+def _replays_in(collector, name, calls):
+    method = getattr(collector, name)
+
+    def counting(*arguments, **options):
+        before, result = calls["replay"], method(*arguments, **options)
+        calls["acting"] += calls["replay"] - before
+        return result
+
+    return mock.patch.object(collector, name, counting)
+
+
+@contextlib.contextmanager
+def fallbacks(expected):
+    """Fail unless this many functions in the block could not be compiled or captured."""
+    handler = logging.handlers.BufferingHandler(sys.maxsize)
+    notices.addHandler(handler)
+    try:
+        yield
+    finally:
+        notices.removeHandler(handler)
+    texts = (record.getMessage() for record in handler.buffer)
+    found = [text for text in texts if "runs as it is" in text]
+    if len(found) != expected:
+        raise Failed(" ".join(found) or "There was no notice that the capture failed.")
+
+
+def error(found, expected):
+    """The size of the difference between two lists of arrays, relative to that of the second."""
+    found, expected = (np.concatenate(each, None, dtype=np.float64) for each in (found, expected))
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def gradient_error(found, expected):
+    """Adam's first moment is a mean of the latest gradients. The worst optimiser counts."""
+    pairs = zip(
+        *(_moments(each.after.state["trainers"]) for each in (found, expected)), strict=True
+    )
+    return float(np.max([error(*pair) for pair in pairs]))
+
+
+def _moments(state):
+    if isinstance(state, dict) and state.keys() == {"steps", "mean", "square"}:
+        yield _arrays(state["mean"])
+    elif isinstance(state, dict):
+        for key in sorted(state):
+            yield from _moments(state[key])
+
+
+def _arrays(tree):
+    if isinstance(tree, dict):
+        tree = [tree[key] for key in sorted(tree)]
+    if isinstance(tree, list | tuple):
+        return [array for part in tree for array in _arrays(part)]
+    return [tree] if isinstance(tree, np.ndarray) else []
+
+
+def step_error(found, expected):
+    """Of the change of the weights. Adam magnifies the rounding of a gradient that is near 0."""
+
+    def change(own):
+        weights = (_arrays(each.policy["weights"]) for each in (own.after, own.before))
+        return [np.float64(new) - old for new, old in zip(*weights, strict=True)]
+
+    return error(change(found), change(expected))
+
+
+def return_error(found, expected):
+    """Of the mean returns of training and of evaluation, relative to at least 1."""
+
+    def returns(metrics):
+        sections = (each.get("env_runners") for each in (metrics, metrics.get("evaluation", {})))
+        return np.array([own["episode_return_mean"] for own in sections if own], np.float64)
+
+    found, expected = returns(found.metrics), returns(expected.metrics)
+    differences = abs(found - expected) / np.maximum(abs(expected), 1)
+    return float(differences.max(initial=0, where=~(np.isnan(found) & np.isnan(expected))))
+
+
+def differing_arrays(found, expected):
+    """The number of arrays in which two checkpoints are not equal bit for bit."""
+    parts = (_arrays([each.after.policy, each.after.state]) for each in (found, expected))
+    return sum(one.tobytes() != other.tobytes() for one, other in zip(*parts, strict=True))
