@@ -92,7 +92,7 @@ class Memory:
         return np.asarray((self._flatten_action(actions, batch) - center) / radius, np.float32)
 
 
-def reset_finished(state: State, is_over: Array) -> State:
+def reset_finished(state: State, is_over: Any) -> State:
     """Zero the state of the episodes that have ended."""
     kept = ~is_over
     return {k: part * kept.reshape(-1, *[1] * (part.ndim - 1)) for k, part in state.items()}
