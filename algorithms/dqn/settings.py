@@ -1,6 +1,7 @@
 """The settings that DQN adds to those of the off-policy loop, and its own defaults."""
 
-from typing import Annotated, ClassVar, Literal, Self
+import math
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -18,7 +19,7 @@ class DQNBufferSettings(ReplayBufferSettings):
     """Whether steps are drawn uniformly, or more often the larger their TD error was."""
     capacity: PositiveInt = 100_000
     """The number of observations that all learners hold together: one for each step, and one more
-    for each episode."""
+    for each episode. By default it is at least 256 for each env."""
 
 
 class DQNSettings(OffPolicySettings):
@@ -49,6 +50,13 @@ class DQNSettings(OffPolicySettings):
     """Have the network output a value, and each action's advantage over it."""
     td_error_loss_fn: Literal["huber", "mse"] = "huber"
     """The loss on the TD error: the Huber loss, which is linear beyond 1, or half its square."""
+
+    @classmethod
+    def defaults_for(cls, stretch: float) -> dict[str, Any]:
+        usual = cls.model_fields["epsilon"].get_default(call_default_factory=True)
+        if isinstance(usual, list):  # a subclass may have another kind of schedule
+            usual = [[math.ceil(steps * stretch), value] for steps, value in usual]
+        return super().defaults_for(stretch) | {"epsilon": usual}
 
     @model_validator(mode="after")
     def _epsilon_is_a_probability(self) -> Self:

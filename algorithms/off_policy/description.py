@@ -41,6 +41,12 @@ class _Description(ObjectiveDescription):
 class OffPolicyDescription(_Description):
     state_class: str = "rollcast.algorithms.off_policy.state:OffPolicyState"
     source: Literal["env", "dataset", "both"] = "both"
+    settings_from_data: tuple[str, ...] = (
+        *("min_sample_timesteps_per_iteration", "num_steps_sampled_before_learning_starts"),
+        *("target_network_update_freq", "rollout_fragment_length", "updates_per_env_step"),
+        *("epsilon", "replay_buffer_config"),
+    )
+    """Their defaults follow the number of envs, which a sweep may search."""
 
     def why_no_update(self, settings: Any, env_steps: int) -> str | None:
         if settings.updates_after(env_steps):

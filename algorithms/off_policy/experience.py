@@ -6,25 +6,35 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
+from rollcast import formatting
 from rollcast.collect import rewards
 from rollcast.collect.sampling import Normalizers
+from rollcast.errors import notices
+from rollcast.nn.runtime import CPU
 from rollcast.optim.collectives import Collectives
 from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.normalizer import Normalizer
 from rollcast.preprocessing.observation_reader import ObservationReader
-from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import PolicySpec
+from rollcast.replay.backend import HOST, Backend
 from rollcast.replay.buffer import ReplayBuffer
+from rollcast.replay.draws import Draws, GeneratorDraws, KeyedDraws
 from rollcast.replay.from_data import DataReplay, DataSource
 from rollcast.replay.from_envs import EnvReplay
 from rollcast.replay.layout import Layout
 
 Columns = dict[str, Any]  # arrays, though `obs` and `next_obs` are dicts of them
+Scales = dict[str, Any]  # the settings and statistics that shape a batch, as arrays
+_OBSERVATIONS = ("obs", "next_obs")
 
 
 class Experience:
-    """Its buffers hold what the env gave. Scaling and normalising happen when steps are drawn."""
+    """Its buffers hold what the env gave. Scaling and normalising happen when steps are drawn.
+
+    They are made at their first use: all on the learner's `device` if they fit, or all on the host.
+    """
 
     def __init__(
         self,
@@ -33,19 +43,51 @@ class Experience:
         source: DataSource | None,
         collectives: Collectives,
         info_columns: Sequence[str] = (),
+        device: torch.device = CPU,
     ) -> None:
-        self.settings = settings
+        self.settings, self._device = settings, device
         self._spec, self._source, self._collectives = spec, source, collectives
-        self._reader = ObservationReader(spec)
+        self._reader, self._layout = (
+            ObservationReader(spec),
+            Layout.of(spec, settings, info_columns),
+        )
         self._coding = ActionCoding(spec.action_space, spec.normalize_actions)
-        self.from_envs: EnvReplay | None = None
+        self.is_prioritized = settings.samples and settings.replay_buffer_config.is_prioritized
+        self.draws_by_key = True
+
+    def resume_draws(self, by_key: bool) -> None:
+        """Draw as a stored run did, unless the buffers are already in use."""
+        if "backend" not in vars(self):
+            self.draws_by_key = by_key
+
+    @functools.cached_property
+    def backend(self) -> Backend:
+        settings = self.settings
+        if self._device == CPU or not self.draws_by_key:
+            return HOST
+        size = self._data.buffer_bytes if self._source else 0
         if settings.samples:
-            buffer = settings.replay_buffer_config
-            alpha = buffer.alpha if buffer.is_prioritized else None
-            layout = Layout.of(spec, settings, info_columns)
-            self.from_envs = EnvReplay(layout, self._coding, settings.capacity_per_learner, alpha)
-        self.is_prioritized = bool(self.from_envs and settings.replay_buffer_config.is_prioritized)
-        self._drawn = np.zeros((0, 0), np.int64)  # the rows of `from_envs` in the latest batches
+            capacity = settings.capacity_per_learner
+            size += ReplayBuffer.bytes_for(self._layout, capacity, self.is_prioritized)
+        share = settings.num_gpus_per_learner
+        share = share if isinstance(share, float) and share else 1
+        backend = Backend.where_it_fits(size, self._device, share)
+        if backend == HOST:
+            notices.warning(
+                "The steps to learn from take %s, for which the GPU has no room. They stay in the "
+                "host's memory, which is slower.",
+                formatting.size(size),
+            )
+        return backend
+
+    @functools.cached_property
+    def from_envs(self) -> EnvReplay | None:
+        if not (settings := self.settings).samples:
+            return None
+        alpha = settings.replay_buffer_config.alpha if self.is_prioritized else None
+        buffer = ReplayBuffer(self._layout, settings.capacity_per_learner, alpha, self.backend)
+        buffer.keeps_stale_priorities = not self.draws_by_key
+        return EnvReplay(buffer, self._coding)
 
     @functools.cached_property
     def _data(self) -> DataReplay:
@@ -54,70 +96,90 @@ class Experience:
 
     @functools.cached_property
     def from_data(self) -> ReplayBuffer:
-        return self._data.training_buffer(self._collectives)
+        return self._data.training_buffer(self._collectives, self.backend)
 
     @functools.cached_property
     def _held_out(self) -> ReplayBuffer | None:
         return self._data.held_out_buffer()
 
-    def batches(self, count: int, normalizers: Normalizers, rng: np.random.Generator) -> Columns:
-        """Draw for `count` updates at once. Each array is [update, row, ...]."""
+    def shares(self) -> list[tuple[ReplayBuffer, int]]:
+        """Return each buffer with its rows in a batch. The envs' comes first."""
         settings, size = self.settings, self.settings.train_batch_size_per_learner
-        offline = size
-        if self.from_envs:
-            share = settings.offline_fraction if self._source else 0
-            offline = min(math.ceil(share * size - 1e-6), size - 1)
-        parts = []
-        if self.from_envs:
-            buffer = self.from_envs.buffer
-            self._drawn = buffer.draw(count * (size - offline), rng).reshape(count, -1)
-            weights = buffer.weights(self._drawn, settings.replay_buffer_config.beta)
-            parts.append(self._read(buffer, self._drawn, normalizers, rng) | {"weights": weights})
-        if offline:
-            rows = self.from_data.draw(count * offline, rng).reshape(count, -1)
-            weights = np.ones(rows.shape, np.float32)
-            parts.append(self._read(self.from_data, rows, normalizers, rng) | {"weights": weights})
-        columns = parts[0] if len(parts) == 1 else _side_by_side(*parts)
-        if self._coding.is_real.any():
-            shape = (2, *columns["actions"].shape)
-            columns["noise"], columns["next_noise"] = rng.standard_normal(shape, np.float32)
-            if not self.from_envs and self._data.constant_actions.any():
-                columns["is_constant"] = np.tile(self._data.constant_actions, (count, size, 1))
-        return columns
+        if not self.from_envs:
+            return [(self.from_data, size)]
+        share = settings.offline_fraction if self._source else 0
+        if not (offline := min(math.ceil(share * size - 1e-6), size - 1)):
+            return [(self.from_envs.buffer, size)]
+        return [(self.from_envs.buffer, size - offline), (self.from_data, offline)]
 
-    def set_errors(self, td_errors: Array) -> None:
-        """Take the TD errors of the latest `batches`, as [update, row]."""
-        assert self.from_envs
-        own = td_errors[:, : self._drawn.shape[1]]
-        self.from_envs.buffer.set_errors(self._drawn.ravel(), own.ravel())
+    def scales(self, normalizers: Normalizers) -> Scales:
+        settings = self.settings
+        scales = {
+            "gamma": np.array([settings.gamma]),
+            "reward_scale": np.array([settings.reward_scale], np.float32),
+            "beta": np.array([settings.replay_buffer_config.beta if self.is_prioritized else 0.0]),
+        }
+        if normalizers.returns:
+            scales["return_deviation"] = np.reshape(normalizers.returns.deviation, 1)
+        if self._spec.normalize_observations:
+            scales |= Normalizer.of(self._spec, self._reader, normalizers.observations)._asdict()
+        return scales
+
+    def draws_on_host(self, count: int, rng: np.random.Generator) -> Draws:
+        return (
+            KeyedDraws(draw_keys(count, rng)) if self.draws_by_key else GeneratorDraws(count, rng)
+        )
+
+    def batches(self, draws: Draws, scales: Scales) -> tuple[Columns, Any]:
+        """Return the batches of several updates, and their rows in the first of the `shares`.
+
+        Each array is [update, row, ...]. This changes nothing, and on a device never waits.
+        """
+        parts, drawn = [], []
+        for buffer, size in self.shares():
+            xp = buffer.backend.xp
+            drawn.append(rows := draws.rows(buffer, size))
+            weights = buffer.weights(rows, scales["beta"])
+            parts.append(self._read(buffer, rows, draws, scales) | {"weights": weights})
+        columns = map_columns(lambda *a: xp.concatenate(a, 1), *parts) if parts[1:] else parts[0]
+        if self._coding.is_real.any():
+            shape = columns["actions"].shape
+            columns["noise"], columns["next_noise"] = draws.noise(*shape[1:])
+            if not self.from_envs and self.from_data.constant_actions is not None:
+                columns["is_constant"] = xp.tile(self.from_data.constant_actions, (*shape[:2], 1))
+        return columns, drawn[0]
 
     def held_out(self, normalizers: Normalizers, rng: np.random.Generator) -> list[Columns]:
-        """Return the held-out steps in batches, each as [1, row, ...]."""
+        """Return the held-out steps in batches, on the host, each as [1, row, ...]."""
         if not (self.settings.held_out_fraction and (buffer := self._held_out)):
             return []
-        rows = np.arange(buffer.count)
+        rows, scales = np.arange(buffer.count), self.scales(normalizers)
         rows, size = rows[buffer.can_start(rows)], self.settings.train_batch_size_per_learner
-        parts = np.split(rows, range(size, len(rows), size))
-        return [self._read(buffer, part[None], normalizers, rng) for part in parts]
+        draws, parts = self.draws_on_host(1, rng), np.split(rows, range(size, len(rows), size))
+        return [self._read(buffer, part[None], draws, scales) for part in parts]
 
-    def _read(
-        self, buffer: ReplayBuffer, rows: Array, normalizers: Normalizers, rng: np.random.Generator
-    ) -> Columns:
-        settings, n_step = self.settings, self.settings.n_step
+    def _read(self, buffer: ReplayBuffer, rows: Any, draws: Draws, scales: Scales) -> Columns:
+        n_step, limits, clip = self.settings.n_step, None, self.settings.reward_clipping
 
-        def shaped(raw: Array) -> Array:
-            own = rewards.scale_and_clip(raw, settings.reward_scale, settings.reward_clipping)
-            return rewards.normalize(own, normalizers.returns) if normalizers.returns else own
+        def shaped(raw: Any) -> Any:
+            own = rewards.scale_and_clip(raw, scales["reward_scale"], clip)
+            deviation = scales.get("return_deviation")
+            return own if deviation is None else rewards.divide(own, deviation)
 
         if isinstance(n_step, list):
-            n_step = rng.integers(n_step[0], n_step[1], rows.size, endpoint=True)
-        columns = buffer.transitions(rows.ravel(), n_step, settings.gamma, shaped)._asdict()
+            n_step, limits = n_step[1], draws.integers(n_step[0], n_step[1], rows.shape[1])
+        columns = buffer.transitions(rows, n_step, scales["gamma"], shaped, limits)._asdict()
         del columns["rows"]
         columns |= columns.pop("info")
         if self._spec.normalize_observations:
-            normalizer = Normalizer.of(self._spec, self._reader, normalizers.observations)
-            columns |= {key: normalizer.apply(columns[key]) for key in ("obs", "next_obs")}
-        return map_columns(lambda part: part.reshape(*rows.shape, *part.shape[1:]), columns)
+            normalizer = Normalizer(*(scales[name] for name in Normalizer._fields))
+            columns |= {key: normalizer.apply(columns[key]) for key in _OBSERVATIONS}
+        return columns
+
+
+def draw_keys(count: int, rng: np.random.Generator) -> Any:
+    """Return a key for each of this many updates."""
+    return rng.integers(2**62, size=count)
 
 
 def map_columns(function: Any, *tables: Columns) -> Columns:
@@ -132,7 +194,3 @@ def map_columns(function: Any, *tables: Columns) -> Columns:
 
 def _call(function: Any, *arrays: Any) -> Any:
     return function(*arrays)
-
-
-def _side_by_side(*tables: Columns) -> Columns:
-    return map_columns(lambda *parts: np.concatenate(parts, 1), *tables)

@@ -1,6 +1,7 @@
 """The settings of learning from a replay buffer, which envs or a dataset fill."""
 
 import math
+from numbers import Real
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -15,7 +16,10 @@ from rollcast.settings.schedules import with_lengths
 from rollcast.settings.tasks import TaskMixSettings
 
 UNIFORM, PRIORITIZED = "EpisodeReplayBuffer", "PrioritizedEpisodeReplayBuffer"
+_BUFFER = "replay_buffer_config"
 _FRAGMENT_LENGTH = 20
+FEW_ENVS = 128  # the most for which the fields' own defaults hold
+_LEAST_STEPS_HELD = 256  # for each env, by default
 _UPDATES_TO_REPAY_COMPILING = 10_000
 _UPDATES_TO_REPAY_WITH_IMAGES = 200_000  # only clipping and Adam are compiled
 # The settings that only act where env runners fill a replay buffer.
@@ -46,7 +50,7 @@ class ReplayBufferSettings(Settings):
     """Whether steps are drawn uniformly, or more often the larger their TD error was."""
     capacity: PositiveInt = 1_000_000
     """The number of observations that all learners hold together: one for each step, and one more
-    for each episode."""
+    for each episode. By default it is at least 256 for each env."""
     alpha: Annotated[Number, Field(gt=0, le=1)] = 0.6
     """With priorities: a step is drawn in proportion to its TD error to this power."""
     beta: Fraction = 0.4
@@ -174,7 +178,8 @@ class OffPolicySettings(TargetSettings, UpdateSettings, SamplingSettings):
     model: WideModelSettings = Field(default_factory=WideModelSettings)
     """The settings of the policy's network."""
     num_envs_per_env_runner: PositiveInt = 1
-    """The number of envs that each runner steps together."""
+    """The number of envs that each runner steps together. With more than 128 in all, the defaults
+    that count env steps [grow with them](off-policy.md#thousands-of-envs)."""
     rollout_fragment_length: PositiveInt = _FRAGMENT_LENGTH
     """The steps that each env takes before the updates that are due for them."""
     min_sample_timesteps_per_iteration: Count = 1000
@@ -197,9 +202,39 @@ class OffPolicySettings(TargetSettings, UpdateSettings, SamplingSettings):
             "rollout_fragment_length": "auto",
             **dict.fromkeys(spellings.INPUT_KEYS, "sampler"),
         }
-        return super().resolve_aliases(
-            {k: v for k, v in values.items() if as_in_rllib.get(k, ...) != v}
+        unset = dict.fromkeys(cls.defaults_for(1))
+        values = {
+            k: v for k, v in values.items() if v not in (as_in_rllib.get(k, ...), unset.get(k, ...))
+        }
+        return cls._with_defaults_for_envs(super().resolve_aliases(values))
+
+    @classmethod
+    def defaults_for(cls, stretch: float) -> dict[str, Any]:
+        """Return the defaults that count env steps, for `stretch` times as many as `FEW_ENVS`.
+
+        An env then takes as many steps for each update, and before learning starts, as with those.
+        """
+        own = {name: field.default for name, field in cls.model_fields.items()}
+        counts = (
+            *("min_sample_timesteps_per_iteration", "num_steps_sampled_before_learning_starts"),
+            "target_network_update_freq",
         )
+        return {name: math.ceil(own[name] * stretch) for name in counts} | {
+            "rollout_fragment_length": math.ceil(own["rollout_fragment_length"] / stretch),
+            "updates_per_env_step": own["updates_per_env_step"] / stretch,
+        }
+
+    @classmethod
+    def _with_defaults_for_envs(cls, values: dict[str, Any]) -> dict[str, Any]:
+        keys = ("num_env_runners", "num_envs_per_env_runner")
+        counts = (values.get(key, cls.model_fields[key].default) for key in keys)
+        envs = math.prod(n if isinstance(n, Real) and 1 < n < math.inf else 1 for n in counts)
+        usual = cls.model_fields[_BUFFER].get_default(call_default_factory=True).as_dict()
+        if isinstance(given := values.get(_BUFFER, usual | {"capacity": None}), dict):
+            capacity = max(usual["capacity"], math.ceil(envs) * _LEAST_STEPS_HELD)
+            if given.get("capacity") is None:
+                values = values | {_BUFFER: given | {"capacity": capacity}}
+        return (cls.defaults_for(envs / FEW_ENVS) if envs > FEW_ENVS else {}) | values
 
     @model_validator(mode="after")
     def _data_settings_have_data(self) -> Self:

@@ -1,14 +1,15 @@
 """The off-policy update: add the new steps to the buffer, then take the steps that are due."""
 
 import collections
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.algorithms.off_policy.experience import Experience, map_columns
+from rollcast.algorithms.off_policy.experience import Experience
+from rollcast.algorithms.off_policy.feeds import Feed, each_batch, feed_for
 from rollcast.algorithms.off_policy.objective import TD_ERROR, OffPolicyObjective
 from rollcast.collect.rollout import Rollout
 from rollcast.collect.sampling import Normalizers
@@ -19,13 +20,14 @@ from rollcast.errors import InputError
 from rollcast.metrics import HELD_OUT_LOSS
 from rollcast.nn import runtime
 from rollcast.nn.actor_critic import ActorCritic
-from rollcast.nn.inputs import Batch, to_tensor
+from rollcast.nn.inputs import Batch
+from rollcast.nn.weights import Weights
 from rollcast.optim.adam import STEPS_BETWEEN_FLUSHES
 from rollcast.optim.step import OptimizerStep
 from rollcast.preprocessing.spaces import Array
 from rollcast.replay.from_data import DataSource
 
-_UPDATES_PER_DRAW = 10  # drawing for several at once is cheaper, but priorities grow stale
+_BY_KEY = "draws_by_key"  # the runs of versions 1 and 2 have no such entry, and did not
 _WORK_FOR_THREADS = 25_000_000  # weights times rows, in one update
 
 
@@ -41,7 +43,12 @@ class OffPolicyTrainer(ObjectiveTrainer[OffPolicyObjective[Any]]):
         super().__init__(objective, context.collectives, rows_vary=False)
         self._policy_id = context.policy_id
         self.experience = Experience(
-            network.spec, self._settings, source, self._collectives, objective.info_columns
+            network.spec,
+            self._settings,
+            source,
+            self._collectives,
+            objective.info_columns,
+            network.device,
         )
         self._sums: dict[str, Array] = {}  # of the iteration's metrics, each with its count
         self._has_large_products = network.device == runtime.CPU and self.gains_from_threads()
@@ -56,7 +63,9 @@ class OffPolicyTrainer(ObjectiveTrainer[OffPolicyObjective[Any]]):
         )
         if replay and rollout:
             before = replay.env_steps
-            replay.add(rollout, request.new_env_steps)
+            is_regular = len(rollout.columns["valid"]) == settings.steps_per_env
+            captures = is_regular and request.updates >= self._first_compiled
+            replay.add(rollout, request.new_env_steps, captures)
             count = settings.updates_between(before, replay.env_steps)
         if not request.batch:
             self._sums.clear()
@@ -72,30 +81,28 @@ class OffPolicyTrainer(ObjectiveTrainer[OffPolicyObjective[Any]]):
             metrics |= self._held_out_loss(request.normalizers[self._policy_id], rng)
         return metrics | {"num_updates": count}
 
+    @functools.cached_property
+    def _feed(self) -> Feed:
+        return feed_for(self.experience, self.network.device)
+
     def _learn(self, count: int, request: UpdateRequest, rng: np.random.Generator) -> None:
-        objective, experience = self.objective, self.experience
-        size = self._settings.train_batch_size_per_learner
+        experience, size = self.experience, self._settings.train_batch_size_per_learner
         results = collections.defaultdict[OptimizerStep, list[Tensor]](list)
         self._set_training(True)
-        for first in range(0, count, _UPDATES_PER_DRAW):
-            numbers = range(first, min(first + _UPDATES_PER_DRAW, count))
-            self._follow_schedules(request.env_steps + request.new_env_steps * first // count)
-            drawn = experience.batches(len(numbers), request.normalizers[self._policy_id], rng)
-            errors = []
-            for number, batch in zip(numbers, self._on_device(drawn), strict=True):
-                if step := self._step_for(self._due_after(request.updates + number)):
-                    step.accelerate(request.updates + number >= self._first_compiled)
+        scales, number = experience.scales(request.normalizers[self._policy_id]), 0
+        for block in self._feed.blocks(count, scales, rng, request.updates >= self._first_compiled):
+            self._follow_schedules(request.env_steps + request.new_env_steps * number // count)
+            for batch, errors in zip(block, self._feed.errors, strict=False):
+                updates, number = request.updates + number, number + 1
+                if step := self._step_for(self._due_after(updates), self._loss_of_fed):
+                    step.accelerate(updates >= self._first_compiled)
                     results[step].append(step(batch, size))
-                self._targets.follow(
-                    request.env_steps + request.new_env_steps * (number + 1) // count
-                )
-                if not (request.updates + number) % STEPS_BETWEEN_FLUSHES:
+                self._targets.follow(request.env_steps + request.new_env_steps * number // count)
+                if not updates % STEPS_BETWEEN_FLUSHES:
                     for optimizer in self.optimizers.values():
                         optimizer.flush_tiny_moments()
                 if experience.is_prioritized:
-                    errors.append(objective.td_errors.clone())
-            if errors:
-                experience.set_errors(torch.stack(errors).numpy(force=True))
+                    errors.copy_(self.objective.td_errors)
         for step, own in results.items():
             means = self._checked_means(step, step.by_name(own))
             steps = means.pop("num_updates")
@@ -103,11 +110,8 @@ class OffPolicyTrainer(ObjectiveTrainer[OffPolicyObjective[Any]]):
                 self._sums[name] = self._sums.get(name, 0) + np.array([mean * steps, steps])
         self._average_buffers()
 
-    def _on_device(self, drawn: dict[str, Any]) -> Iterator[Batch]:
-        """Yield the batch of each update. The columns cross to the device together."""
-        tensors = map_columns(lambda part: to_tensor(part, self.network.device).unbind(), drawn)
-        for index in range(len(drawn["rewards"])):
-            yield map_columns(lambda parts: parts[index], tensors)  # noqa: B023
+    def _loss_of_fed(self, batch: Batch) -> dict[str, Tensor]:
+        return self.objective.loss(self._feed.whole(batch))
 
     def _losses(self, loss: Loss | None, due: frozenset[str], batch: Batch) -> dict[str, Tensor]:
         values, objective = super()._losses(loss, due, batch), self.objective
@@ -122,7 +126,7 @@ class OffPolicyTrainer(ObjectiveTrainer[OffPolicyObjective[Any]]):
         """Return the mean negative log-probability of the held-out actions, if there are any."""
         network, losses = self.network.eval(), []
         for drawn in self.experience.held_out(normalizers, rng):
-            (batch,) = self._on_device(drawn)
+            (batch,) = each_batch(drawn, network.device)
             actions = network.head.from_encoded(batch["actions"])
             losses.append(-network.distribution(batch["obs"]).log_prob(actions))
         return {HELD_OUT_LOSS: torch.cat(losses).mean().item()} if losses else {}
@@ -130,6 +134,14 @@ class OffPolicyTrainer(ObjectiveTrainer[OffPolicyObjective[Any]]):
     def gains_from_threads(self) -> bool:
         weights = sum(len(optimizer.weights) for optimizer in self.optimizers.values())
         return bool(weights * self._settings.train_batch_size_per_learner >= _WORK_FOR_THREADS)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {_BY_KEY: self.experience.draws_by_key}
+
+    def load(self, weights: Weights, state: dict[str, Any] | None) -> None:
+        super().load(weights, state)
+        if state and "optimizers" in state:  # of a run that goes on, and not from `init_from`
+            self.experience.resume_draws(state.get(_BY_KEY, False))
 
     def buffer_state(self) -> dict[str, Any] | None:
         if not (replay := self.experience.from_envs):

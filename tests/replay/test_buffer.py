@@ -5,17 +5,22 @@ import collections
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import ENVS, NATIVE, PIXELS
-from replaying import all_transitions, trainer_of
+from replaying import all_transitions, begin, draw, extend, trainer_of
 from rollcast.collect.collector import Collector
 from rollcast.preprocessing.actions import ActionCoding
+from rollcast.replay.backend import HOST, Backend
 from rollcast.replay.buffer import ReplayBuffer
+from rollcast.replay.draws import NO_ROW
 from rollcast.replay.from_envs import EnvReplay
 from rollcast.replay.layout import Layout
 from rollcast.replay.priorities import SumTree
+
+BACKENDS = st.sampled_from([HOST, Backend(torch.device("cpu"))])  # the second runs the GPU's code
 
 
 def layout(depth=1):
@@ -29,9 +34,9 @@ def frames(*numbers):
 @pytest.mark.parametrize(("is_terminated", "after_the_end"), [(True, 0), (False, 1)])
 def test_three_step_returns_by_hand(is_terminated, after_the_end):
     buffer = ReplayBuffer(layout(), 16)
-    row = buffer.begin(frames(10))
-    buffer.extend(row, frames(11, 12, 13, 14), np.arange(4), np.r_[1, 2, 4, 8], is_terminated)
-    buffer.extend(buffer.begin(frames(20)), frames(21), np.r_[9], np.r_[100], False)
+    row = begin(buffer, frames(10))
+    extend(buffer, row, frames(11, 12, 13, 14), np.arange(4), np.r_[1, 2, 4, 8], is_terminated)
+    extend(buffer, begin(buffer, frames(20)), frames(21), np.r_[9], np.r_[100], False)
     found = all_transitions(buffer, n_step=3, gamma=0.5)
     assert found.obs["vector"].ravel().tolist() == [10, 11, 12, 13, 20]
     assert found.actions.tolist() == [0, 1, 2, 3, 9]
@@ -54,10 +59,10 @@ def fill(buffer, runs):
     running, episodes, terminal = {}, [], set()
     for env, steps, ending in runs:
         if env not in running:
-            running[env] = [buffer.begin(frames(buffer.count))]
+            running[env] = [begin(buffer, frames(buffer.count))]
             episodes.append(running[env])
         rows = buffer.count + np.arange(steps)
-        buffer.extend(running[env][-1], frames(*rows), rows, rows % 5, ending == "terminated")
+        extend(buffer, running[env][-1], frames(*rows), rows, rows % 5, ending == "terminated")
         running[env] += rows.tolist()
         terminal |= {rows[-1]} if ending == "terminated" else set()
         if ending:
@@ -65,9 +70,18 @@ def fill(buffer, runs):
     return episodes, terminal
 
 
-@given(RUNS, st.integers(2, 70), st.integers(1, 3), st.integers(1, 4), st.sampled_from([None, 1.0]))
-def test_it_gives_exactly_the_steps_that_are_still_whole(runs, capacity, depth, n_step, alpha):
-    buffer = ReplayBuffer(layout(depth), capacity, alpha)
+@given(
+    RUNS,
+    st.integers(2, 70),
+    st.integers(1, 3),
+    st.integers(1, 4),
+    st.sampled_from([None, 1.0]),
+    BACKENDS,
+)
+def test_it_gives_exactly_the_steps_that_are_still_whole(
+    runs, capacity, depth, n_step, alpha, backend
+):
+    buffer = ReplayBuffer(layout(depth), capacity, alpha, backend)
     episodes, terminal = fill(buffer, runs)
     expected = {}
     for rows in episodes:
@@ -83,54 +97,59 @@ def test_it_gives_exactly_the_steps_that_are_still_whole(runs, capacity, depth, 
     found = zip(*(column.tolist() for column in columns), strict=True)
     assert dict(zip(rows.tolist(), found, strict=True)) == expected
     assert len(buffer) == min(buffer.count, capacity)
-    if expected:
-        assert set(buffer.draw(2000, np.random.default_rng(0)).tolist()) == expected.keys()
+    assert set(draw(buffer, 2000).tolist()) == (expected.keys() or {NO_ROW})
 
 
-@given(RUNS, st.integers(30, 200), st.sampled_from([1, 1, 0.5, 2]))
-def test_a_restored_buffer_draws_the_same_and_another_size_keeps_the_newest(runs, capacity, factor):
-    def replay(size):
-        return EnvReplay(layout(2), ActionCoding(gym.spaces.Discrete(999), True), size, 0.6)
+@given(RUNS, st.integers(30, 200), st.sampled_from([1, 1, 0.5, 2]), BACKENDS, BACKENDS)
+def test_a_restored_buffer_draws_the_same_and_another_size_keeps_the_newest(
+    runs, capacity, factor, before, after
+):
+    def replay(size, backend):
+        buffer = ReplayBuffer(layout(2), size, 0.6, backend)
+        return EnvReplay(buffer, ActionCoding(gym.spaces.Discrete(999), True))
 
-    saved, restored = replay(capacity), replay(int(capacity * factor))
+    saved, restored = replay(capacity, before), replay(int(capacity * factor), after)
     fill(saved.buffer, [*runs, (3, 2, "cut")])
-    rng = np.random.default_rng(0)
-    saved.buffer.set_errors(saved.buffer.draw(20, rng), rng.normal(0, 3, 20))
+    errors = np.random.default_rng(0).normal(0, 3, 20)
+    saved.buffer.set_errors(*map(before.take, (draw(saved.buffer, 20), errors)))
     state = saved.state()
     assert restored.load(state)
     for sha256 in state["segments"]:
         restored.load_segment(sha256, saved.read_segment(sha256))
     old, new = (set(all_transitions(each.buffer).rows.tolist()) for each in (saved, restored))
     assert new <= old if factor < 1 else new >= old
+    assert set(draw(restored.buffer, 500).tolist()) <= new
     if factor == 1:
         for each in (saved, restored):
             fill(each.buffer, runs[:2])
-        first, second = (
-            each.buffer.draw(50, np.random.default_rng(1)) for each in (saved, restored)
-        )
+        first, second = (draw(each.buffer, 50) for each in (saved, restored))
         assert first.tolist() == second.tolist()
         assert saved.state()["segments"] == restored.state()["segments"]
 
 
-@given(st.integers(1, 3000), st.lists(st.integers(0, 9), min_size=1, max_size=6))
-def test_a_sum_tree_draws_in_proportion(size, values):
-    rng, tree = np.random.default_rng(size), SumTree(size)
-    tree.set(np.arange(size), 5.0)
-    tree.set(np.arange(size), 0.0)
+@given(st.integers(1, 3000), st.lists(st.integers(0, 9), min_size=1, max_size=6), BACKENDS)
+def test_a_sum_tree_draws_in_proportion(size, values, backend):
+    rng, tree = np.random.default_rng(size), SumTree(size, backend)
+
+    def set_leaves(indices, values):
+        tree.set(tuple(map(backend.take, (indices, indices >= 0, values))))
+
+    set_leaves(np.arange(size), np.full(size, 5.0))
+    set_leaves(np.arange(size), np.zeros(size))
     leaves = rng.permutation(size)[: len(values)]
     values = np.r_[values[0] + 1, values[1 : len(leaves)]]
-    tree.set(leaves, values)
-    counts = collections.Counter(tree.draw(4000, rng).tolist())
+    set_leaves(leaves, values)
+    counts = collections.Counter(tree.draw(backend.take(rng.random((4000, tree.height)))).tolist())
     assert counts.keys() == set(leaves[values > 0].tolist())
     np.testing.assert_allclose([counts[i] / 4000 for i in leaves], values / values.sum(), atol=0.04)
 
 
 def test_priorities_and_weights_by_hand():
     buffer = ReplayBuffer(layout(), 8, alpha=0.5)
-    row = buffer.extend(buffer.begin(frames(0)), frames(1, 2), np.r_[0, 0], np.r_[0, 0], False)
+    row = extend(buffer, begin(buffer, frames(0)), frames(1, 2), np.r_[0, 0], np.r_[0, 0], False)
     buffer.set_errors(np.r_[0, 1], np.r_[-1.0, 16.0])
-    buffer.extend(row, frames(3), np.r_[0], np.r_[0], False)  # it gets the largest so far
-    shares = np.bincount(buffer.draw(9000, np.random.default_rng(0))) / 9000
+    extend(buffer, row, frames(3), np.r_[0], np.r_[0], False)  # it gets the largest so far
+    shares = np.bincount(draw(buffer, 9000)) / 9000
     np.testing.assert_allclose(shares, [1 / 9, 4 / 9, 4 / 9], atol=0.02)
     np.testing.assert_allclose(buffer.weights(np.arange(3), beta=0.5), [1, 0.5, 0.5], rtol=1e-5)
 

@@ -4,7 +4,9 @@ import numpy as np
 
 from helpers import ENVS
 from rollcast import algorithms
+from rollcast.arrays import to_numpy
 from rollcast.nn.weights import read_weights
+from rollcast.replay.draws import KeyedDraws
 from rollcast.storage import trees
 
 NARROW = {"fcnet_hiddens": [8]}
@@ -47,8 +49,36 @@ def learned(algorithm):
 
 
 def all_transitions(buffer, n_step=1, gamma=1.0):
-    rows = np.arange(buffer.oldest, buffer.count)
+    rows = buffer.oldest + buffer.backend.arange(len(buffer))
     return buffer.transitions(rows[buffer.can_start(rows)], n_step, gamma)
+
+
+def drawn_batches(experience, count, normalizers):
+    draws = experience.draws_on_host(count, np.random.default_rng(0))
+    return experience.batches(draws, experience.scales(normalizers))[0]
+
+
+def draw(buffer, count, seed=0):
+    """Return this many random rows, as those of one batch."""
+    return to_numpy(KeyedDraws(buffer.backend.take(np.r_[seed])).rows(buffer, count)[0])
+
+
+def begin(buffer, frames):
+    """Add the frames of an episode's first observation, and return its row."""
+    count = len(frames["vector"])
+    columns = buffer.layout.columns.items()
+    none = {name: np.zeros((count, *shape), kind) for name, (shape, kind) in columns}
+    buffer.append(none | frames | {"back": np.arange(count) > 0})
+    return buffer.count - 1
+
+
+def extend(buffer, row, frames, actions, rewards, is_terminated):
+    """Add the steps that follow the observation in `row`, and return the last one's row."""
+    back, terminated = np.ones(len(rewards), np.int32), np.zeros(len(rewards), bool)
+    back[0], terminated[-1] = buffer.count - row, is_terminated
+    steps = {"action": actions, "reward": rewards, "terminated": terminated, "back": back}
+    buffer.append(frames | steps | {"is_step": np.ones(len(rewards), bool)})
+    return buffer.count - 1
 
 
 def modules_of(algorithm):

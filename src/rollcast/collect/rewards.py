@@ -16,6 +16,11 @@ def scale_and_clip(rewards: Any, scale: Any, clip: bool | float) -> Any:
 
 
 def normalize(rewards: Any, returns: RunningMeanStd) -> Any:
+    return divide(rewards, float(returns.deviation))
+
+
+def divide(rewards: Any, deviation: Any) -> Any:
+    """Normalise by the returns' deviation, which may be an array beside the rewards."""
     xp = namespace_of(rewards)
-    scaled = xp.asarray(rewards, dtype=xp.float64) / float(returns.deviation)
+    scaled = xp.asarray(rewards, dtype=xp.float64) / deviation
     return xp.asarray(scaled.clip(-NORMALIZED_LIMIT, NORMALIZED_LIMIT), dtype=xp.float32)

@@ -1,8 +1,13 @@
 """Converts between an env's actions and a network's: an index from 0, or numbers in [-1, 1]."""
 
+import copy
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from gymnasium import spaces
 
+from rollcast.arrays import namespace_of
 from rollcast.preprocessing.action_spaces import ActionPart, action_parts, is_nested
 from rollcast.preprocessing.spaces import Array, Space, is_real_bound
 
@@ -69,10 +74,17 @@ class ActionCoding:
     def from_unit(self, actions: Array) -> Array:
         return np.asarray(self._center + self._radius * actions)
 
-    def encode(self, actions: Array) -> Array:
-        offset, scale = self.scaling
-        encoded = (np.minimum(np.maximum(actions, self.low), self.high) - offset) / scale
-        return np.asarray(encoded, np.int64 if self.is_discrete else np.float32)
+    def on(self, move: Callable[[Array], Any]) -> "ActionCoding":
+        """Return a copy whose `encode` is for the kind of arrays that `move` returns."""
+        moved = copy.copy(self)
+        moved.low, moved.high, offset, scale = map(move, (self.low, self.high, *self.scaling))
+        moved.scaling = (offset, scale)
+        return moved
+
+    def encode(self, actions: Any) -> Any:
+        xp, (offset, scale) = namespace_of(actions), self.scaling
+        encoded = (xp.minimum(xp.maximum(actions, self.low), self.high) - offset) / scale
+        return xp.asarray(encoded, dtype=xp.int64 if self.is_discrete else xp.float32)
 
     def decode(self, actions: Array) -> Array:
         offset, scale = self.scaling

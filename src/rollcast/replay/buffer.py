@@ -6,29 +6,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollcast.errors import InputError
+from rollcast.arrays import to_numpy
 from rollcast.preprocessing.features import MASK, Features
 from rollcast.preprocessing.spaces import Array
+from rollcast.replay.backend import HOST, Backend
 from rollcast.replay.layout import INFO, Layout
 from rollcast.replay.priorities import SumTree
 
 _SEGMENTS = 64
 _LARGEST_SEGMENT_BYTES = 32 << 20
-_MOST_REDRAWS = 1000
 _LEAST_ERROR = 1e-6  # so that a step with no TD error can still be drawn
 
 
 class Transitions(NamedTuple):
-    rows: Array
+    rows: Any
     obs: Features
-    actions: Array
-    rewards: Array
+    actions: Any
+    rewards: Any
     """The discounted sum over up to n steps. It ends with the episode, or with the newest step."""
     next_obs: Features
     """The observation after those steps."""
-    discounts: Array
+    discounts: Any
     """The factor of that observation's value: γ to their number, or 0 after a termination."""
-    info: dict[str, Array]
+    info: dict[str, Any]
     """The `info_columns`, each summed and discounted as the rewards are."""
 
 
@@ -38,20 +38,39 @@ class ReplayBuffer:
     A row has a frame, the action and the reward that led to it, and in `back` the distance to its
     episode's previous row. An episode's first row has no step. Since no row is changed once it is
     written, a full segment of rows has to be saved only once.
+
+    Its arrays are the `backend`'s, and change only in place. On a device, nothing waits but
+    `oldest`, `count`, `len` and the methods for saving and loading.
     """
 
-    def __init__(self, layout: Layout, capacity: int, alpha: float | None = None) -> None:
+    def __init__(
+        self, layout: Layout, capacity: int, alpha: float | None = None, backend: Backend = HOST
+    ) -> None:
         """With `alpha`, a step is drawn in proportion to its TD error to that power."""
         self.layout, self.capacity, self._alpha = layout, capacity, alpha or 0.0
+        self.backend, self._xp = backend, backend.xp
         self.segment_rows, self._size = _segment_and_ring(layout, capacity)
         self._columns = {
-            name: np.zeros((self._size, *shape), kind)
+            name: backend.column(self._size, kind, shape)
             for name, (shape, kind) in layout.columns.items()
         }
-        self._ahead = np.zeros(self._size, np.int32)  # the distance to the episode's next row
-        self._tree = None if alpha is None else SumTree(self._size)
-        self._largest_priority = 1.0
-        self.first = self.count = 0  # the numbers of the first row ever held, and of the next one
+        self._ahead = backend.column(self._size, "int32")  # the distance to the episode's next row
+        self.tree = None if alpha is None else SumTree(self._size, backend)
+        self._largest_priority = backend.zeros((1,), "float64")
+        self.span = backend.zeros((2,), "int64")
+        """The numbers of the oldest row and of the next one."""
+        self.constant_actions: Any = None
+        """Which entries of the action never vary in a dataset, if there are any."""
+        self.keeps_stale_priorities = False
+        """Whether a step whose stack is no longer whole keeps its priority until `never_draw`."""
+        self.clear()
+
+    def clear(self, first: int = 0) -> None:
+        """Forget all rows. The next one gets the number `first`."""
+        self._first = self.span[:] = first
+        self._largest_priority[:] = 1
+        if self.tree and self.tree.leaves.any():  # memory that is never written costs nothing
+            self.tree.clear()
 
     @staticmethod
     def bytes_for(layout: Layout, capacity: int, is_prioritized: bool = False) -> int:
@@ -60,169 +79,184 @@ class ReplayBuffer:
 
     @property
     def oldest(self) -> int:
-        return max(self.count - self.capacity, self.first)
+        return int(self.span[0])
+
+    @property
+    def count(self) -> int:
+        return int(self.span[1])
 
     def __len__(self) -> int:
-        return self.count - self.oldest
+        oldest, count = self.span.tolist()
+        return int(count - oldest)
 
-    def begin(self, frames: Features) -> int:
-        """Add the frames of an episode's first observation, and return its row."""
-        count = len(next(iter(frames.values())))
-        none = {"action": 0, "reward": 0, "terminated": False, "is_step": False}
-        none |= {INFO + name: 0 for name in self.layout.info_columns}
-        self.append(frames | none | {"back": np.arange(count) > 0})
-        return self.count - 1
+    def append(self, columns: dict[str, Any], places: Any = None) -> None:
+        """Add rows. `places` has each one's position among them, or -1 to leave it out."""
+        backend, xp, size = self.backend, self._xp, self._size
+        columns = {name: backend.take(values) for name, values in columns.items()}
+        back = xp.asarray(columns["back"], dtype=xp.int64)
+        places = backend.arange(len(back)) if places is None else places
+        is_row, (was_oldest, start) = places >= 0, self.span
+        rows, stop = start + places, start + is_row.sum()
+        oldest = xp.maximum(was_oldest, stop - self.capacity)
+        changes = self._priorities_that_leave(len(back), oldest) if self.tree else []
+        self.span[0], self.span[1] = oldest, stop
+        pairs = [(self._columns[name], values) for name, values in columns.items()]
+        pairs.append((self._ahead, xp.zeros_like(back)))
+        backend.scatter(rows % size, is_row & (rows >= stop - size), *pairs)
+        previous = rows - back
+        is_linked, slots = is_row & (back > 0) & (previous >= oldest), previous % size
+        backend.scatter(slots, is_linked, (self._ahead, back))
+        if self.tree:
+            is_start = is_linked & columns["is_step"] & self._may_have_priority(previous)
+            largest = xp.broadcast_to(self._largest_priority, slots.shape)
+            self.tree.set(*changes, (slots, is_start, largest))
 
-    def extend(
-        self, row: int, frames: Features, actions: Array, rewards: Array, is_terminated: bool
-    ) -> int:
-        """Add the steps that follow the observation in `row`, and return the last one's row.
+    def _priorities_that_leave(self, most: int, oldest: Any) -> list[tuple[Any, Any, Any]]:
+        """Return the changes that zero the rows before `oldest`, and those that stack on them."""
+        rows = self.span[0] + self.backend.arange(most)
+        leaves, zeros = rows < self._xp.minimum(oldest, self.span[1]), self._xp.zeros_like(rows)
+        changes = [(rows % self._size, leaves, zeros)]
+        for _ in range(0 if self.keeps_stale_priorities else self.layout.depth - 1):
+            rows = rows + self._ahead[changes[-1][0]]
+            changes.append((rows % self._size, leaves, zeros))
+        return changes
 
-        `frames` also has their `info_columns`, under the names of `Layout.columns`.
-        """
-        back, terminated = np.ones(len(rewards), np.int32), np.zeros(len(rewards), bool)
-        back[0], terminated[-1] = self.count - row, is_terminated
-        steps = {"action": actions, "reward": rewards, "terminated": terminated, "is_step": True}
-        self.append(frames | steps | {"back": back})
-        return self.count - 1
+    def _may_have_priority(self, rows: Any) -> Any:
+        return self.keeps_stale_priorities or self._history(rows)[0] >= self.span[0]
 
-    def append(self, columns: dict[str, Any]) -> None:
-        """Add rows. A value that is no array is the same for all of them."""
-        count = len(columns["back"])
-        if count > self.capacity:
-            for part in (slice(self.capacity), slice(self.capacity, None)):
-                self.append({k: v[part] if np.ndim(v) else v for k, v in columns.items()})
-            return
-        rows, was_oldest = self.count + np.arange(count), self.oldest
-        slots = rows % self._size
-        for name, values in columns.items():
-            self._columns[name][slots] = values
-        self.count += count
-        self._ahead[slots] = 0
-        back = self._columns["back"][slots]
-        is_linked = (back > 0) & (rows - back >= self.oldest)
-        previous = (rows - back)[is_linked] % self._size
-        self._ahead[previous] = back[is_linked]
-        if self._tree:
-            self._tree.set(np.arange(was_oldest, self.oldest) % self._size, 0)
-            starts = previous[self._columns["is_step"][slots[is_linked]]]
-            self._tree.set(starts, self._largest_priority)
+    def holds(self, rows: Any, stacked: Features) -> Any:
+        """Whether each observation is the one in its row, with all of its frames still here."""
+        history = self._history(rows)
+        is_held = history[0] >= self.span[0]
+        for key, part in self._stacked(history).items():
+            is_held = is_held & (part == stacked[key]).all(tuple(range(1, part.ndim)))
+        return is_held
 
-    def holds(self, row: int, stacked: Features) -> bool:
-        """Whether this observation is the one in `row`, with all of its frames still here."""
-        history = self._history(np.array([row]))
-        if history[0].item() < self.oldest:
-            return False
-        return all(np.array_equal(v[0], stacked[k]) for k, v in self._stacked(history).items())
-
-    def draw(self, count: int, rng: np.random.Generator) -> Array:
-        """Return random rows from which a step was taken."""
-        rows, missing = np.empty(count, np.int64), np.arange(count)
-        for _ in range(_MOST_REDRAWS):
-            if self._tree:
-                slots = self._tree.draw(len(missing), rng)
-                drawn = self.oldest + (slots - self.oldest) % self._size
-            else:
-                drawn = rng.integers(self.oldest, self.count, len(missing))
-            rows[missing], is_bad = drawn, ~self.can_start(drawn)
-            if not len(missing := missing[is_bad]):
-                return rows
-            if self._tree:  # the older frames of their stacks have left
-                self._tree.set(slots[is_bad], 0)
-        raise InputError("The replay buffer holds no whole step. Raise its `capacity`.")
-
-    def can_start(self, rows: Array) -> Array:
+    def can_start(self, rows: Any) -> Any:
+        """Whether a step was taken from each row, and all frames of its stack are still here."""
         ahead = self._ahead[rows % self._size]
-        is_followed = (ahead > 0) & self._columns["is_step"][(rows + ahead) % self._size]
-        return np.asarray(is_followed & (self._history(rows)[0] >= self.oldest))
+        is_followed = ahead > 0
+        if self.layout.depth > 1:  # the frames of an episode's first stack are linked too
+            is_followed = is_followed & self._columns["is_step"][(rows + ahead) % self._size]
+        return is_followed & (self._history(rows)[0] >= self.span[0])
+
+    def by_priority(self, shares: Any, otherwise: int) -> Any:
+        """Return the rows that `SumTree.draw` finds, or `otherwise` if none has a priority."""
+        assert self.tree
+        slots, oldest = self.tree.draw(shares), self.span[0]
+        rows = oldest + (slots - oldest) % self._size
+        return self._xp.where(self.tree.leaves[slots] > 0, rows, otherwise)
+
+    def never_draw(self, rows: Any) -> None:
+        if self.tree:
+            self.tree.set((rows % self._size, rows >= 0, self._xp.zeros_like(rows)))
 
     def transitions(
         self,
-        rows: Array,
-        n_step: int | Array,
-        gamma: float,
-        shaped: Callable[[Array], Array] = np.asarray,
+        rows: Any,
+        n_step: int,
+        gamma: Any,
+        shaped: Callable[[Any], Any] = lambda rewards: rewards,
+        limits: Any = None,
     ) -> Transitions:
-        """`n_step` may differ by row. `shaped` turns the env's rewards into those to learn from."""
-        columns, last = self._columns, rows
-        actions = columns["action"][(rows + self._ahead[rows % self._size]) % self._size]
-        rewards, discounts = np.zeros(len(rows)), np.ones(len(rows))
-        info = {name: np.zeros(len(rows)) for name in self.layout.info_columns}
-        for step in range(int(np.max(n_step))):
-            ahead = self._ahead[last % self._size] * (step < n_step)
-            if step and not ahead.any():  # every episode has ended
+        """`shaped` turns the env's rewards into those to learn from. `limits` gives each row a
+        lower `n_step` of its own."""
+        xp, columns, size = self._xp, self._columns, self._size
+        names, last, slots = ["reward", *(INFO + n for n in self.layout.info_columns)], rows, None
+        sums: list[Any] = [0] * len(names)
+        discounts = xp.ones_like(rows, dtype=xp.float64)
+        for step in range(n_step):
+            ahead = self._ahead[rows % size if slots is None else slots]
+            ahead = ahead if limits is None else ahead * (step < limits)
+            goes_on = ahead > 0
+            if step and not self.backend.device and not goes_on.any():
                 break
             last = last + ahead
-            rewards += np.where(ahead, discounts * shaped(columns["reward"][last % self._size]), 0)
-            for name, total in info.items():
-                total += np.where(ahead, discounts * columns[INFO + name][last % self._size], 0)
-            discounts = np.where(ahead, discounts * gamma, discounts)
-        discounts[columns["terminated"][last % self._size]] = 0
+            slots = last % size
+            if not step:
+                actions = columns["action"][slots]
+            values = [columns[name][slots] for name in names]
+            values[0] = shaped(values[0])
+            sums = [
+                s + xp.where(goes_on, discounts * v, 0) for s, v in zip(sums, values, strict=True)
+            ]
+            discounts = xp.where(goes_on, discounts * gamma, discounts)
+        discounts = xp.where(columns["terminated"][slots], 0, discounts)
+        discounts, rewards, *info = (xp.asarray(a, dtype=xp.float32) for a in (discounts, *sums))
         return Transitions(
             rows=rows,
             obs=self._stacked(self._history(rows)),
             actions=actions,
-            rewards=rewards.astype(np.float32),
+            rewards=rewards,
             next_obs=self._stacked(self._history(last)),
-            discounts=discounts.astype(np.float32),
-            info={name: total.astype(np.float32) for name, total in info.items()},
+            discounts=discounts,
+            info=dict(zip(self.layout.info_columns, info, strict=True)),
         )
 
-    def weights(self, rows: Array, beta: float) -> Array:
+    def weights(self, rows: Any, beta: Any) -> Any:
         """Return importance weights that undo the priorities. Each batch's largest is 1."""
-        if not self._tree:
-            return np.ones(rows.shape, np.float32)
-        priorities = self._tree.leaves[rows % self._size]
-        return np.asarray((priorities.min(-1, keepdims=True) / priorities) ** beta, np.float32)
-
-    def set_errors(self, rows: Array, td_errors: Array) -> None:
-        assert self._tree
-        is_finite = np.isfinite(td_errors)
-        # Rounded as they are stored, so that a restored buffer draws the same rows.
-        priorities = np.asarray(
-            (abs(td_errors[is_finite]) + _LEAST_ERROR) ** self._alpha, np.float32
+        xp = self._xp
+        if not self.tree:
+            return xp.ones_like(rows, dtype=xp.float32)
+        priorities = self.tree.leaves[rows % self._size]
+        return xp.asarray(
+            (xp.amin(priorities, -1)[..., None] / priorities) ** beta, dtype=xp.float32
         )
-        self._tree.set(rows[is_finite] % self._size, priorities)
-        self._largest_priority = float(priorities.max(initial=self._largest_priority))
+
+    def set_errors(self, rows: Any, td_errors: Any) -> None:
+        """A row whose error is not finite keeps its priority."""
+        assert self.tree
+        xp, is_finite = self._xp, self._xp.isfinite(td_errors)
+        errors = xp.asarray(xp.where(is_finite, abs(td_errors), 0), dtype=xp.float64)
+        # Rounded as they are stored, so that a restored buffer draws the same rows.
+        priorities = xp.asarray((errors + _LEAST_ERROR) ** self._alpha, dtype=xp.float32)
+        self.tree.set((rows % self._size, is_finite, priorities))
+        self._largest_priority[:] = xp.maximum(self._largest_priority, priorities.max())
 
     def segments(self) -> list[tuple[int, int]]:
         """Return the start and the stop of each segment that has a row of the buffer."""
-        length = self.segment_rows
-        starts = range(self.oldest // length * length, self.count, length) if len(self) else ()
-        return [(max(start, self.first), min(start + length, self.count)) for start in starts]
+        length, (oldest, count) = self.segment_rows, self.span.tolist()
+        starts = range(oldest // length * length, count, length) if count > oldest else ()
+        return [(max(start, self._first), min(start + length, count)) for start in starts]
 
     def rows(self, start: int, stop: int) -> dict[str, Array]:
-        """Return views of one segment's columns, as `append` takes them."""
-        slot = start % self._size
-        return {name: column[slot : slot + stop - start] for name, column in self._columns.items()}
+        """Return one segment's columns, as `append` takes them. On the host, they are views."""
+        slots = slice(start % self._size, start % self._size + stop - start)
+        return {name: to_numpy(column[slots]) for name, column in self._columns.items()}
 
     def priorities(self) -> dict[str, Any] | None:
-        if not self._tree:
+        if not self.tree:
             return None
-        values = self._tree.leaves[np.arange(self.oldest, self.count) % self._size]
-        return {"values": values.astype(np.float32), "largest": self._largest_priority}
+        values = self.tree.leaves[self._newest(len(self)) % self._size]
+        largest = self._largest_priority.item()
+        return {"values": to_numpy(values).astype(np.float32), "largest": largest}
 
     def load_priorities(self, saved: dict[str, Any] | None) -> None:
         """Call this once all rows are back."""
-        if self._tree and saved:
-            count = min(len(saved["values"]), len(self))
-            slots = np.arange(self.count - count, self.count) % self._size
-            self._tree.set(slots, saved["values"][len(saved["values"]) - count :])
-            self._largest_priority = saved["largest"]
+        if self.tree and saved:
+            rows = self._newest(min(len(saved["values"]), len(self)))
+            values = self.backend.take(
+                np.array(saved["values"][len(saved["values"]) - len(rows) :])
+            )
+            self.tree.set((rows % self._size, rows >= 0, values * self._may_have_priority(rows)))
+            self._largest_priority[:] = saved["largest"]
 
-    def _history(self, rows: Array) -> list[Array]:
+    def _newest(self, count: int) -> Any:
+        return self.span[1] - count + self.backend.arange(count)
+
+    def _history(self, rows: Any) -> list[Any]:
         """Return the rows of each frame, oldest first. An episode's first fills the whole stack."""
         history = [rows]
         for _ in range(self.layout.depth - 1):
             history.append(history[-1] - self._columns["back"][history[-1] % self._size])
         return history[::-1]
 
-    def _stacked(self, history: list[Array]) -> Features:
+    def _stacked(self, history: list[Any]) -> Features:
         slots = [rows % self._size for rows in history]
         return {
             key: self._columns[key][slots[-1]]
             if key == MASK or len(slots) == 1
-            else np.concatenate([self._columns[key][each] for each in slots], -1)
+            else self._xp.concatenate([self._columns[key][each] for each in slots], -1)
             for key in self.layout.frames
         }
 

@@ -19,6 +19,7 @@ from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import PolicySpec
+from rollcast.replay.backend import HOST, Backend
 from rollcast.replay.buffer import ReplayBuffer
 from rollcast.replay.layout import Layout
 
@@ -63,7 +64,7 @@ class DataReplay:
             dataset.policies[source.policy_id],
         )
         self._data = TrainingSet(episodes, settings, spaces, notify, spec.normalize_actions)
-        summary, self.constant_actions = episodes.summary, self._data.constant_actions
+        summary = episodes.summary
         if spec.frame_stack > 1:
             require_episodes(summary, "`frame_stack`", "Stack the frames in the data")
         if summary.is_loose and settings.n_step != 1:
@@ -94,8 +95,11 @@ class DataReplay:
         rows = max(int((self._steps[shard] + 1).sum()) for shard in self._shards())
         return ReplayBuffer.bytes_for(self._layout, rows)
 
-    def training_buffer(self, collectives: Collectives) -> ReplayBuffer:
-        return self._buffer_of(self._data.shard(collectives.rank, collectives.size))
+    def training_buffer(self, collectives: Collectives, backend: Backend) -> ReplayBuffer:
+        buffer = self._buffer_of(self._data.shard(collectives.rank, collectives.size), backend)
+        if (is_constant := self._data.constant_actions).any():
+            buffer.constant_actions = backend.take(is_constant)
+        return buffer
 
     def held_out_buffer(self) -> ReplayBuffer | None:
         episodes = self._data.held_out
@@ -127,9 +131,10 @@ class DataReplay:
         learners = max(self._settings.num_learners, 1)
         return [self._data.shard(rank, learners) for rank in range(learners)]
 
-    def _buffer_of(self, episodes: Array) -> ReplayBuffer:
+    def _buffer_of(self, episodes: Array, backend: Backend = HOST) -> ReplayBuffer:
         episodes = episodes[self._steps[episodes] > 0]
-        buffer = ReplayBuffer(self._layout, int((self._steps[episodes] + 1).sum()))
+        rows = int((self._steps[episodes] + 1).sum())
+        buffer = ReplayBuffer(self._layout, rows, backend=backend)
         for batch, steps in self._data.read_batches(episodes):
             buffer.append(self._rows_of(batch, steps))
         return buffer

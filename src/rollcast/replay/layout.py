@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rollcast.arrays import namespace_of
 from rollcast.errors import InputError
 from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.features import MASK, VECTOR, Features
@@ -77,17 +78,19 @@ class Layout:
             for key, (shape, _) in self.frames.items()
         }
 
-    def unstacked(self, stacked: Features) -> Features:
-        """Return one observation's frames as rows, oldest first, without copies of the oldest."""
-        rows: dict[str, Any] = {
-            key: np.array([stacked[key]] * self.depth)
-            if key == MASK
-            else np.array(np.split(stacked[key], self.depth, -1))
-            for key in self.frames
-        }
-        first = 0
-        while first + 1 < self.depth and all(
-            np.array_equal(part[first], part[first + 1]) for part in rows.values()
-        ):
-            first += 1
-        return {key: part[first:] for key, part in rows.items()}
+    def unstacked(self, stacked: Features) -> tuple[Features, Any]:
+        """Return observations' frames as [observation, frame], oldest first, and which of them to
+        store. Copies of the oldest need no row."""
+        frames, xp = {}, namespace_of(stacked[VECTOR])
+        count, device = len(stacked[VECTOR]), stacked[VECTOR].device
+        is_stored = xp.zeros((count, self.depth), dtype=xp.bool, device=device)
+        is_stored[:, -1:] = True
+        for key, (shape, _) in self.frames.items():
+            if key == MASK:
+                frames[key] = xp.broadcast_to(stacked[key][:, None], (count, self.depth, *shape))
+                continue
+            split = stacked[key].reshape(count, *shape[:-1], self.depth, shape[-1])
+            frames[key] = part = xp.moveaxis(split, -2, 1)
+            if self.depth > 1:
+                is_stored[:, :-1] |= (part[:, :-1] != part[:, 1:]).any(tuple(range(2, part.ndim)))
+        return frames, is_stored.cumsum(1) > 0

@@ -9,7 +9,15 @@ import rollcast
 from helpers import ENVS, PIXELS, ROOT, SMALL, history, same_weights
 from mixed_actions import ORDERS
 from recordings import dial, pick, save_csv, save_npz, save_parquet, table
-from replaying import NARROW, all_transitions, experiment, learned, modules_of, trainer_of
+from replaying import (
+    NARROW,
+    all_transitions,
+    drawn_batches,
+    experiment,
+    learned,
+    modules_of,
+    trainer_of,
+)
 from rollcast import Policy
 from rollcast.algorithms import IQL, PPO
 from rollcast.api.policies import collect
@@ -199,7 +207,7 @@ def test_data_fills_its_share_of_each_batch_and_must_not_change(small, tmp_path,
     algorithm = small(name, **values)
     algorithm.train()
     (normalizers,) = algorithm._driver.state.normalizers().values()
-    drawn = trainer_of(algorithm).experience.batches(3, normalizers, np.random.default_rng(0))
+    drawn = drawn_batches(trainer_of(algorithm).experience, 3, normalizers)
     assert drawn["rewards"].tolist() == [[1] * 6 + [-5] * 2] * 3
     state = algorithm.get_state()
     save_npz(file, STEPS | {"reward": np.full(6, -5.0), "next_obs": STEPS["next_obs"] + 1})

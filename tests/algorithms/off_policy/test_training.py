@@ -7,7 +7,7 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 import rollcast
 from helpers import ENVS, PIXELS, ROOT, history, needs_compiler, same_weights, weights_of
-from replaying import NARROW, TINY, experiment, learned, modules_of, trainer_of
+from replaying import NARROW, TINY, drawn_batches, experiment, learned, modules_of, trainer_of
 from rollcast import Policy
 from rollcast.algorithms import SAC, DQNConfig, OffPolicyAlgorithm, OffPolicyObjective, SACConfig
 from rollcast.collect.sampling import Normalizers
@@ -76,7 +76,7 @@ def test_steps_are_scaled_and_normalised_as_things_stand_when_they_are_drawn(sma
     algorithm.reconfigure(algorithm.config.settings().replace(reward_scale=2.0, n_step=[1, 2]))
     experience = trainer_of(algorithm).experience
     stats = RunningMeanStd(1, np.r_[100.0], np.r_[4.0])
-    drawn = experience.batches(9, Normalizers(stats, stats), np.random.default_rng(0))
+    drawn = drawn_batches(experience, 9, Normalizers(stats, stats))
     steps = 2 * (drawn["next_obs"]["vector"] - drawn["obs"]["vector"])[..., 0]
     assert experience.from_envs is kept
     assert drawn["obs"]["vector"].max() < (24 - 100) / 2

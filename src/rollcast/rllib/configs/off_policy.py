@@ -43,6 +43,13 @@ class _ReplayConfig(DatasetConfig[Any]):
 
 
 class OffPolicyConfig(_ReplayConfig, SamplingConfig):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        """What depends on the number of envs is None until it is set, or the algorithm built."""
+        super().__init__(*arguments, **options)
+        for key in self.algorithm.settings_class.defaults_for(1):
+            setattr(self, key, None)
+        self.replay_buffer_config: dict[str, Any] = self.replay_buffer_config | {"capacity": None}
+
     def __setattr__(self, name: str, value: Any) -> None:
         if not (
             "_guarded" in self.__dict__ and name in spellings.INPUT_KEYS and value == "sampler"

@@ -1,9 +1,10 @@
 """The rules for RLlib's experiment files that all off-policy algorithms share."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from rollcast.algorithms.off_policy.settings import (
+    FEW_ENVS,
     PRIORITIZED,
     SAMPLING_KEYS,
     UNIFORM,
@@ -202,6 +203,14 @@ class OffPolicyTranslation(ReplayTranslation):
         self._require_values(buffer, _BUFFER_ONLY_VALUE, "config.replay_buffer_config")
         self._refuse_unknown(buffer, ReplayBufferSettings.names(), "config.replay_buffer_config")
         config["replay_buffer_config"] = buffer
+
+    def _translate_config(self, values: dict[str, Any], config: dict[str, Any]) -> None:
+        super()._translate_config(values, config)
+        envs = config.get("num_envs_per_env_runner", 1), config.get("num_env_runners") or 1
+        if (_product(*envs) or math.inf) > FEW_ENVS:  # RLlib's defaults do not follow the envs
+            for key, value in cast(Any, self.settings_class).defaults_for(1).items():
+                if not spellings.other_spellings(key) & config.keys():
+                    config.setdefault(key, value)
 
     def _translate_own_keys(
         self, values: dict[str, Any], config: dict[str, Any], is_new_stack: bool
