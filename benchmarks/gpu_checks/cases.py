@@ -16,6 +16,8 @@ class Case:
     """Whether it has to find the GPU by itself."""
     has_bf16: bool = False
     evaluates: bool = False
+    is_irregular: bool = False
+    """Whether its batches differ too much for its loss to be captured."""
     buffer_on_host: bool = False
     data: str | None = None
     """The kind of actions in its dataset, if it learns from one."""
@@ -101,8 +103,10 @@ CASES = {  # the slowest to compile come first
     "host-buffer": replayed("DQN", CATCH, FRAMES | PRIORITIES, buffer_on_host=True),
     "iql": offline("IQL", "continuous"),
     "bc": offline("BC", "discrete"),
+    "padded": ppo("CartPole-v1", {"gym_env_vectorize_mode": "vector_entry_point"}),
+    "target-kl": ppo("Pendulum-v1", {"target_kl": 1.0}),
     "all-terms": ppo("Pendulum-v1", ALL_TERMS),
-    "graphs": ppo("rollcast/ExpressionEditing-v0", needs="torch_geometric"),
+    "graphs": ppo("rollcast/ExpressionEditing-v0", needs="torch_geometric", is_irregular=True),
     "dynamics": Case(
         "ForwardDynamics",
         {"env": "Pendulum-v1", "train_batch_size_per_learner": 256} | SMALL_EPOCHS,

@@ -14,6 +14,7 @@ import torch
 
 import drivers
 from rollcast.errors import notices
+from rollcast.optim.adam import FlatAdam
 from rollcast.optim.cuda_graphs import CudaGraphFunction
 from rollcast.storage.checkpoints import Checkpoint
 
@@ -31,7 +32,7 @@ class Iteration(NamedTuple):
     after: Checkpoint
     metrics: dict
     calls: collections.Counter
-    """Of graphs: `replay`, `_warm_up`, and `acting` for the replays while sampling."""
+    """Of a few methods, by name. `acting` counts the replays of graphs while sampling."""
 
 
 def write_dataset(folder, kind):
@@ -63,6 +64,7 @@ def iteration(algorithm, values, start=None, evaluates=False):
         before = start or saved(driver)
         stack.enter_context(_counted(torch.cuda.CUDAGraph, "replay", calls))
         stack.enter_context(_counted(CudaGraphFunction, "_warm_up", calls))
+        stack.enter_context(_counted(FlatAdam, "gradient", calls))
         if driver.runners:
             collector = driver.runners.group[0].collector
             stack.enter_context(_replays_in(collector, "collect", calls))

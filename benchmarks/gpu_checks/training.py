@@ -54,7 +54,7 @@ class Checks:
 
     def _iteration(self, has_tf32, **changes):
         case = self._case
-        with self._on_this_gpu(), contextlib.nullcontext() if has_tf32 else _without_tf32():
+        with self._on_this_gpu(), torch.backends.cudnn.flags(enabled=True, allow_tf32=has_tf32):
             found = runs.iteration(case.algorithm, self._settings(changes), None, case.evaluates)
         if self._on_gpu and changes.get("compile", True):
             self._require_graphs(found.calls)
@@ -65,6 +65,8 @@ class Checks:
             raise Failed("No update was a replay of a CUDA graph.")
         if self._case.acts_as_graph and not calls["acting"]:
             raise Failed("Acting was no replay of a CUDA graph.")
+        if calls["gradient"] and not self._case.is_irregular:
+            raise Failed("The loss was no part of a CUDA graph.")
         if calls["_warm_up"]:
             raise Failed("Shapes still change, so not every call was a replay.")
 
@@ -82,8 +84,3 @@ class Checks:
         with self._on_this_gpu():
             resumed = runs.iteration(self._case.algorithm, self._settings({}), unbroken.before)
         return {"arrays that differ": (runs.differing_arrays(resumed, unbroken), 0)}
-
-
-@contextlib.contextmanager
-def _without_tf32():
-    yield

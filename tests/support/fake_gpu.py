@@ -325,6 +325,16 @@ def _in_tf32(tensor):
     return (tensor.view(torch.int32) + 0x1000 & ~0x1FFF).view(torch.float32)
 
 
+@contextlib.contextmanager
+def _without_onednn():
+    """Its LSTM gives what the backward pass needs only in grad mode, and a replay has none."""
+    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = before
+
+
 def _storage(tensor):
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
@@ -396,7 +406,10 @@ class _Functions(TorchFunctionMode):
             raise RuntimeError(f"Expected another device type for generator in `{name}`")
         classes = kwargs.get("num_classes", args[1] if len(args) > 1 else -1)
         skips_checks = name in ("__repr__", "__deepcopy__") or (name == "one_hot" and classes != -1)
-        with gpu.setting(on_gpu=on_gpu, checks_on_device=skips_checks):
+        with (
+            gpu.setting(on_gpu=on_gpu, checks_on_device=skips_checks),
+            _without_onednn() if on_gpu and name == "lstm" else contextlib.nullcontext(),
+        ):
             result = func(*args, **kwargs)
         if is_pinned or (name == "__deepcopy__" and on_gpu):
             _mark(result, "pinned" if is_pinned else "cuda")
