@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from rollcast.algorithms.dt.settings import DTSettings, TransformerSettings
 from rollcast.errors import InputError
-from rollcast.nn.runtime import in_bf16, reproducible
+from rollcast.nn.precision import in_bf16
+from rollcast.nn.runtime import reproducible
 from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.observations import flattener
 from rollcast.preprocessing.spaces import Space
@@ -159,7 +160,6 @@ class DecisionTransformer(nn.Module):
         self.spec, self.coding = spec, ActionCoding(spec.action_space, spec.normalize_actions)
         features, width = flattener(spec.observation_space).size, spec.embed_dim
         rates = rates or DropoutRates()
-        self.uses_bf16 = False
         self.register_buffer("observation_mean", torch.zeros(features))
         self.register_buffer("observation_deviation", torch.ones(features))
         self.register_buffer("return_scale", torch.ones(()))
@@ -227,7 +227,7 @@ class DecisionTransformer(nn.Module):
         # With one prediction head, the last block need only compute a third of the tokens.
         places = {name: slice(HEAD_TOKENS[name], None, 3) for name in heads}
         read = next(iter(places.values())) if len(places) == 1 else slice(None)
-        with in_bf16(x, self.uses_bf16):
+        with in_bf16(x):
             for block in early:
                 x = block(x, bias, slice(None))
             x = last(x, bias, read)

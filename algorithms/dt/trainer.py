@@ -17,7 +17,7 @@ from rollcast.engine.losses import masked_mean
 from rollcast.engine.trainer import Trainer, TrainerContext, UpdateRequest
 from rollcast.metrics import HELD_OUT_LOSS
 from rollcast.nn.inputs import to_tensor
-from rollcast.nn.runtime import keep_freed_memory
+from rollcast.nn.runtime import keep_freed_memory, onednn_on_amd
 from rollcast.nn.weights import Weights, write_weights
 from rollcast.optim.adam import FlatAdam
 from rollcast.optim.collectives import Collectives
@@ -27,6 +27,7 @@ from rollcast.settings.schedules import value_at
 
 SEGMENTS = "num_segments_trained_lifetime"
 _HELD_OUT_AT_ONCE = 128  # segments
+_WORK_FOR_ONEDNN = 50_000_000  # weights times steps, in one update
 
 
 def squared_error(predicted: Tensor, actual: Tensor, mask: Tensor) -> Tensor:
@@ -104,11 +105,19 @@ class DTTrainer(Trainer):
         self._coefficients = {head: number(value) for head, value in coefficients.items() if value}
         self._lr, self._decay = number(0.0), number(settings.optimizer.weight_decay)
         self._max_norm = number(settings.grad_clip) if settings.grad_clip else None
-        network.uses_bf16 = settings.bf16
+        work = len(self.optimizer.weights) * settings.train_batch_size
+        self._has_large_products = self._device.type == "cpu" and work >= _WORK_FOR_ONEDNN
         self._first_compiled = settings.first_compiled_update()
         accelerate = not self._first_compiled
         self._step = OptimizerStep(
-            self.losses, self._apply, self.optimizer, collectives, accelerate, is_small=False
+            self.losses,
+            self._apply,
+            self.optimizer,
+            collectives,
+            accelerate,
+            is_small=False,
+            rows_vary=False,
+            bf16=settings.bf16,
         )
 
     @classmethod
@@ -132,7 +141,7 @@ class DTTrainer(Trainer):
                 yield loader.next_batch(request.seed, rng), lr
 
         self._step.accelerate(request.updates >= self._first_compiled)
-        with self.optimizer.rollback_on_error():
+        with self.optimizer.rollback_on_error(), onednn_on_amd(self._has_large_products):
             metrics = self.learn(batches())
         if loader.has_held_out:
             metrics[HELD_OUT_LOSS] = self.held_out_loss(loader.held_out)

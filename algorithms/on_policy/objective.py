@@ -126,3 +126,14 @@ class Objective(BaseObjective[SettingsT]):
     def stop_after_epoch(self, metrics: dict[str, Tensor]) -> bool:
         """Return whether to skip the remaining epochs, given this one's means over all learners."""
         return False
+
+    def _may_stop_early(self) -> bool:
+        return type(self).stop_after_epoch is not Objective.stop_after_epoch
+
+    def _is_row_mean(self) -> bool:
+        """Whether all that `loss` returns and logs are means of what each row gives alone.
+
+        A minibatch may then be split into chunks, or padded and given `ROW_WEIGHTS`. That cannot be
+        known of a user's loss or encoder, which may use the statistics of a minibatch.
+        """
+        return False

@@ -1,6 +1,7 @@
 """The on-policy update: compute advantages, then run epochs of minibatches on an `Objective`."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,23 +10,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast.algorithms.on_policy.epochs import CapturedSteps
+from rollcast.algorithms.on_policy.estimates import PREDICTED, Estimator, as_batch
 from rollcast.algorithms.on_policy.objective import Objective, Phase
 from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.collect.rollout import Rollout
-from rollcast.engine.minibatches import Minibatcher, minibatch_sizes
+from rollcast.engine.minibatches import Indices, Minibatcher, Shuffler, minibatch_sizes, rounded_up
 from rollcast.engine.objective_trainer import ObjectiveTrainer
 from rollcast.engine.trainer import UpdateRequest
 from rollcast.errors import InputError
-from rollcast.nn.inputs import Batch, Inputs, to_inputs, to_tensor
-from rollcast.nn.runtime import keep_freed_memory
+from rollcast.nn import runtime
+from rollcast.nn.inputs import Batch
+from rollcast.nn.precision import learning_precision
 from rollcast.nn.weights import Weights
 from rollcast.optim.collectives import Collectives
 from rollcast.optim.step import OptimizerStep
-from rollcast.preprocessing.spaces import Array
 
 _Results = dict[OptimizerStep, list[Tensor]]
-_PREDICTED = ("action_dist_inputs", "action_logp", "vf_preds")
 _KEPT = "kept_rollouts"
+# Weights times rows, in one step. A compiled one has no thin products, on which oneDNN is slow.
+_WORK_FOR_THREADS, _WORK_FOR_ONEDNN, _WORK_FOR_ONEDNN_IF_COMPILED = 64e6, 16e6, 3e6
 
 
 class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
@@ -34,17 +38,18 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
     ) -> None:
         settings, network = objective.settings, objective.network
         self._device, self._is_multi_agent = network.device, is_multi_agent
-        # The agents' steps vary in number, and each size would need a CUDA graph of its own.
-        sizes_vary = is_multi_agent and self._device.type == "cuda"
+        self._is_on_gpu = self._device.type == "cuda"
+        rows = settings.iteration_length / collectives.size / settings.num_minibatches
         super().__init__(
             objective,
             collectives,
             lr=objective.current["lr"],
             weight_decay=objective.current["weight_decay"] if settings.weight_decay else None,
-            is_regular=not (settings.model.is_recurrent or network.trunk.graphs or sizes_vary),
+            **self._describe_minibatches(objective, rows),
         )
-        if not network.trunk.has_numpy_forward:
-            keep_freed_memory()
+        self._work = rows * sum(len(each.weights) for each in self.optimizers.values())
+        if not network.trunk.has_numpy_forward or self._work >= _WORK_FOR_ONEDNN:
+            runtime.keep_freed_memory()
         always = [name for name, own in self._optimized.items() if own.interval == 1]
         if not always:
             raise InputError("One of the objective's optimisers should have an `interval` of 1.")
@@ -52,22 +57,48 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
         self._has_intervals = len(always) < len(self.optimizers)
         step = self._step_for(frozenset(self.optimizers))
         assert step
-        self.step, self._is_accelerated = step, not self._first_compiled
-        step.accelerate(self._is_accelerated)
+        self.step, self._estimator = step, Estimator(objective, collectives)
+        self._shuffler = Shuffler(settings.num_epochs, self._device)
+        self._accelerate(not self._first_compiled)
+        self._captured_steps = CapturedSteps(step, self._device)
         self._reward_models, self._phase = objective._added_rewards, objective._added_phase
         self._env_steps = 0
         self._kept: list[Rollout] = []  # since the last phase
         self._advantage_grids: Batch = {}  # of the latest rollout, if there is a phase
 
+    def _describe_minibatches(self, objective: Objective[Any], rows: float) -> dict[str, Any]:
+        """Return `OptimizerStep`'s arguments, for minibatches that usually have this many rows."""
+        has_graphs, has_rnn = objective.network.trunk.graphs, objective.settings.model.is_recurrent
+        is_row_mean = objective._is_row_mean()
+        if not self._is_on_gpu:
+            return {"is_regular": not (has_graphs or has_rnn), "is_row_mean": is_row_mean}
+        # Unless they are padded, the agents' steps would need a CUDA graph for each number.
+        is_regular = not has_graphs and (is_row_mean or not self._is_multi_agent)
+        return {
+            "is_regular": is_regular,
+            "rows_vary": has_rnn or not is_row_mean,
+            "usual_rows": ()
+            if has_rnn
+            else (math.floor(rows), math.ceil(rows)),  # cuDNN fuses RNNs
+        }
+
+    def _accelerate(self, is_wanted: bool) -> None:
+        self._is_accelerated = is_wanted
+        self._estimator.is_accelerated = self._shuffler.is_accelerated = is_wanted
+        self.step.accelerate(is_wanted)
+
+    def gains_from_threads(self) -> bool:
+        has_work = self._work >= _WORK_FOR_THREADS and not self._settings.model.is_recurrent
+        return has_work or super().gains_from_threads()
+
     def update(
         self, rollout: Rollout | None, request: UpdateRequest, rng: np.random.Generator
     ) -> dict[str, Any]:
         assert rollout, "an on-policy algorithm has env runners"
-        self._is_accelerated = request.updates >= self._first_compiled
-        self.step.accelerate(self._is_accelerated)
+        self._accelerate(request.updates >= self._first_compiled)
         metrics = {}
         for name, model in self._reward_models.items():
-            rollout, metrics[name] = model.rewrite(rollout, request)
+            rollout, metrics[name] = model.rewrite(rollout.on_host(), request)
         return self.learn(rollout, request.env_steps, rng) | metrics
 
     def learn(self, rollout: Rollout, env_steps: int, rng: np.random.Generator) -> dict[str, Any]:
@@ -79,14 +110,15 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
         metrics: dict[str, Any] = self._follow_schedules(
             env_steps, 1 if factor is None else factor.item()
         )
-        with self._rollback_on_error():
-            steps, explained_variance = self.train(rollout, rng)
-            metrics |= self._checked_means(self.step, steps)
+        least = _WORK_FOR_ONEDNN_IF_COMPILED if self.step.compiles_loss else _WORK_FOR_ONEDNN
+        has_large_products = self._work >= least and not self._is_on_gpu
+        with self._rollback_on_error(), runtime.onednn_on_amd(has_large_products):
+            steps, explained = self.train(rollout, rng)
+            metrics |= self._checked_means(self.step, steps, vf_explained_var=explained)
             if self._phase:
-                own = self._keep_for_phase(self._phase, rollout, rng)
+                own = self._keep_for_phase(self._phase, rollout.on_host(), rng)
                 metrics["num_updates"] += own.pop("num_updates", 0)
                 metrics |= {f"phase_{name}": value for name, value in own.items()}
-        metrics["vf_explained_var"] = explained_variance.item()
         self._after_update(metrics)
         return metrics
 
@@ -100,7 +132,8 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
                 model.load_state(state[name])
 
     def buffer_state(self) -> dict[str, Any] | None:
-        state = {_KEPT: [vars(rollout) for rollout in self._kept]} if self._phase else {}
+        kept = [{"obs": r.obs, "columns": r.columns, "tail_obs": r.tail_obs} for r in self._kept]
+        state = {_KEPT: kept} if self._phase else {}
         for model in self._reward_models.values():
             state |= model.buffer_state()
         return state or None
@@ -116,87 +149,81 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
     def train(self, rollout: Rollout, rng: np.random.Generator) -> tuple[Batch, Tensor]:
         """Return each metric at each optimiser step, and the critic's explained variance.
 
-        The columns cross to the device once, and nothing here reads a value back from it.
+        The columns cross to the device once, and the epochs wait for it only if they may stop.
         """
-        settings, collectives = self._settings, self._collectives
-        rows, grid, batch, places = self._on_device(rollout)
-        tail_obs = to_inputs(rollout.tail_obs, self._device)
-        counts = collectives.gather(len(rows), self._device)
-        sizes = minibatch_sizes(counts, self._num_minibatches(sum(counts) / len(counts)))
+        settings, estimator = self._settings, self._estimator
+        rows, batch = self._on_device(rollout)
+        counts = self._collectives.gather(len(rows), self._device)
+        sizes = self._my_sizes(counts, self._num_minibatches(sum(counts) / len(counts)))
+        parts = self._num_minibatches(len(rows))
+        self._set_training(False)
+        columns, explained_variance = estimator(rows, parts, sum(counts))
+        batch |= columns
 
-        def advantages(predicted: Batch) -> Batch:
-            whole = grid | {k: _to_grid(v, places, grid["valid"]) for k, v in predicted.items()}
-            columns = self._advantages(whole | rows.grids, tail_obs, places, sum(counts))
-            if self._phase:
-                like = grid["valid"]
-                self._advantage_grids = {k: _to_grid(v, places, like) for k, v in columns.items()}
-            return columns
-
-        with torch.no_grad():
-            before = self._predict(rows, batch["actions"])
-            if settings.sample_while_learning:
-                before["proximal_logp"] = before["action_logp"]
-            if (stored := batch.get("action_logp")) is not None:
-                before["action_logp"] = stored.where(~stored.isnan(), before["action_logp"])
-            batch |= before
-            batch |= advantages(before)
-            _, variance = collectives.mean_and_variance(batch["value_targets"], sum(counts))
-            errors = batch["value_targets"] - batch["vf_preds"]
-            _, unexplained = collectives.mean_and_variance(errors, sum(counts))
-
-        epochs = []
+        may_stop = self.objective._may_stop_early()
+        at_once = 1 if may_stop or settings.recompute_advantages else settings.num_epochs
+        results, orders = [], rows.orders(rng, self._shuffler)
         choose = self._due_steps().__next__ if self._has_intervals else lambda: self.step
-        for epoch in range(settings.num_epochs):
+        for epoch in range(0, settings.num_epochs, at_once):
             if epoch and settings.recompute_advantages:
-                with torch.no_grad():
-                    values = self._predict(rows, batch["actions"])["vf_preds"]
-                    batch |= advantages(before | {"vf_preds": values})
-            epochs.append(self._epoch(choose, batch, rows, rows.shuffled(rng), sizes))
-            means = {name: values.mean() for name, values in _by_name(epochs[-1:]).items()}
-            if self.objective.stop_after_epoch(means):
-                break
+                self._set_training(False)
+                batch |= estimator.recompute(rows, batch, parts, sum(counts))
+            own = [*itertools.islice(orders, at_once)]
+            results.append(self._epochs(choose, batch, rows, own, sizes))
+            if may_stop:
+                means = {name: values.mean() for name, values in _by_name(results[-1:]).items()}
+                if self.objective.stop_after_epoch(means):
+                    break
+        if self._phase:
+            names = [name for name in columns if name not in (*PREDICTED, "proximal_logp")]
+            self._advantage_grids = {
+                name: batch[name].unflatten(0, rows.grid["valid"].shape) for name in names
+            }
         self._average_buffers()
-        return _by_name(epochs), 1 - unexplained / variance
+        return _by_name(results), explained_variance
 
     def _keep_for_phase(
         self, phase: Phase, rollout: Rollout, rng: np.random.Generator
     ) -> dict[str, Any]:
         """Keep the rollout. If the phase is then due, run it and return its metrics."""
-        columns = {k: v for k, v in rollout.columns.items() if k not in _PREDICTED}
+        columns = {k: v for k, v in rollout.columns.items() if k not in PREDICTED}
         columns |= {name: grid.numpy(force=True) for name, grid in self._advantage_grids.items()}
         kept = [*self._kept, Rollout(rollout.obs, columns, rollout.tail_obs)]
         if len(kept) < phase.every:
             self._kept = kept
             return {}
-        rows, _, batch, _ = self._on_device(Rollout.side_by_side(kept))
+        rows, batch = self._on_device(Rollout.side_by_side(kept))
         counts = self._collectives.gather(len(rows), self._device)
         per_rollout = self._num_minibatches(sum(counts) / len(counts) / len(kept))
-        sizes = minibatch_sizes(counts, per_rollout * len(kept))
-        with torch.no_grad():
-            batch |= self._predict(rows, batch["actions"], len(kept))
-            first = next(self._minibatches(batch, rows, np.arange(len(rows)), sizes))
+        sizes = self._my_sizes(counts, per_rollout * len(kept))
+        self._set_training(False)
+        parts = len(kept) * self._num_minibatches(len(rows) / len(kept))
+        batch |= self._estimator.predict_all(rows, parts)
+        with torch.no_grad(), learning_precision(self._device, self._settings.bf16):
+            first = next(rows.minibatches(batch, [np.arange(len(rows))], sizes))
             terms = phase.loss(first)  # their names say which optimisers take part
         step = self._step_for(self._optimizers_of(terms), phase.loss)
         assert step
         step.accelerate(self._is_accelerated)
-        epochs = [
-            self._epoch(lambda: step, batch, rows, rows.shuffled(rng), sizes)
-            for _ in range(phase.epochs)
-        ]
+        orders = [*rows.orders(rng, Shuffler(phase.epochs, self._device))]
+        results = self._epochs(lambda: step, batch, rows, orders, sizes)
         self._average_buffers()
-        metrics = self._checked_means(step, _by_name(epochs))
+        metrics = self._checked_means(step, _by_name([results]))
         self._kept = []
         return metrics
 
-    def _on_device(self, rollout: Rollout) -> tuple[Minibatcher, Batch, Batch, Tensor]:
-        """Return the observations, the columns as grids and as rows, and the rows' places."""
+    def _on_device(self, rollout: Rollout) -> tuple[Minibatcher, Batch]:
         model = self._settings.model
         length = model.max_seq_len if model.is_recurrent else None
         rows = Minibatcher(rollout, length, self._device, self.objective.needs_next_obs)
-        grid: Batch = {name: self._to_device(column) for name, column in rollout.columns.items()}
-        places = self._to_device(rows.places)
-        batch = _to_rows({k: v for k, v in grid.items() if k not in ("valid", "tail")}, places)
-        return rows, grid, batch, places
+        batch = as_batch({k: v for k, v in rows.columns.items() if k not in ("valid", "tail")})
+        return rows, batch | rows.observations
+
+    def _my_sizes(self, rows_per_learner: list[int], wanted: int) -> list[int]:
+        sizes: list[int] = minibatch_sizes(rows_per_learner, wanted)[
+            self._collectives.rank
+        ].tolist()
+        return sizes
 
     def _due_steps(self) -> Iterator[OptimizerStep]:
         count = self.optimizer.steps
@@ -210,69 +237,51 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
         size = settings.minibatch_size
         return math.ceil(rows / size) if size and self._is_multi_agent else settings.num_minibatches
 
-    def _predict(self, rows: Minibatcher, actions: Tensor, rollouts: int = 1) -> Batch:
-        """Run the network on all rows, a minibatch at a time if its activations are large."""
-        self._set_training(False)
-        count = rollouts * self._num_minibatches(len(rows) / rollouts)
-        count = 1 if self.network.trunk.has_numpy_forward else count
-        (sizes,) = minibatch_sizes([len(rows)], count)
-        parts, observations = [], rows.observations(np.arange(len(rows)), sizes.tolist())
-        for obs, taken in zip(observations, actions.split(sizes.tolist()), strict=True):
-            distribution, values = self.network(obs)
-            parts.append((distribution.inputs(), distribution.log_prob(taken), values))
-        columns = map(torch.cat, zip(*parts, strict=True))
-        return dict(zip(_PREDICTED, columns, strict=True))
-
-    def _advantages(self, grid: Batch, tail_obs: Inputs, rows: Tensor, total_rows: int) -> Batch:
-        tail = grid["tail"]
-        tail_values = self.network.values(tail_obs).take(tail)
-        next_values = torch.where(tail >= 0, tail_values, grid["vf_preds"].roll(-1, 0))
-        next_values = next_values.where(grid["valid"], 0)  # so that padding adds no advantage
-        if not self._settings.use_gae:
-            next_values = next_values.masked_fill(grid["truncateds"], 0)
-        if length := self._settings.fragment_length:
-            grid = grid | {"truncateds": grid["truncateds"].clone()}
-            grid["truncateds"][length - 1 :: length] = True
-        columns = _to_rows(self.objective.advantages({**grid, "next_vf_preds": next_values}), rows)
-        if self._settings.normalize_advantages:
-            mean, variance = self._collectives.mean_and_variance(columns["advantages"], total_rows)
-            columns["advantages"] = (columns["advantages"] - mean) / (variance.sqrt() + 1e-8)
-        return columns
-
-    def _epoch(
+    def _epochs(
         self,
         next_step: Callable[[], OptimizerStep],
         batch: Batch,
         rows: Minibatcher,
-        order: Array,
-        sizes: Array,
+        orders: list[Indices],
+        sizes: list[int],
     ) -> _Results:
+        """Take a step on each minibatch of each order, with as little Python as the case allows."""
         self._set_training(True)
-        my_sizes = sizes[self._collectives.rank].tolist()
-        if self.step.compiles_loss and not self._has_intervals and not self._targets.tensors:
-            (whole,) = self._minibatches(batch, rows, order, sizes.sum(1, keepdims=True))
-            step = next_step()
-            return {step: step.epoch(whole, my_sizes)}
+        width = self._padded_width(rows, sizes)
+        is_plain_loop = self.step.compiles_loss and not (
+            self._has_intervals or self._targets.tensors
+        )
+        if is_plain_loop and not self._is_on_gpu:
+            step, wholes = next_step(), rows.minibatches(batch, orders, [len(rows)])
+            return {step: [result for whole in wholes for result in step.epoch(whole, sizes)]}
+        if is_plain_loop and self._have_one_shape(rows, sizes, width) and next_step() is self.step:
+            return {self.step: self._captured_steps(batch, *rows.table(orders, len(sizes), width))}
         results: _Results = collections.defaultdict(list)
-        for size, part in zip(my_sizes, self._minibatches(batch, rows, order, sizes), strict=True):
+        minibatches = rows.minibatches(batch, orders, sizes, width)
+        for size, minibatch in zip(sizes * len(orders), minibatches, strict=True):
             step = next_step()
-            results[step].append(step(part, size))
+            results[step].append(step(minibatch, size))
             self._targets.follow(self._env_steps)
         return results
 
-    def _minibatches(
-        self, batch: Batch, rows: Minibatcher, order: Array, sizes: Array
-    ) -> Iterator[Batch]:
-        my_sizes, index = sizes[self._collectives.rank].tolist(), self._to_device(order)
-        parts = {name: each.index_select(0, index) for name, each in batch.items()}
-        # Splitting costs a call for each column, which a compiled epoch of one part is spared.
-        parts = {k: v.split(my_sizes) if len(my_sizes) > 1 else [v] for k, v in parts.items()}
-        parts |= {name: rows.observations(order, my_sizes, name) for name in rows.grids}
-        for columns in zip(*parts.values(), strict=True):
-            yield dict(zip(parts, columns, strict=True))
+    def _padded_width(self, rows: Minibatcher, sizes: list[int]) -> int | None:
+        """Return the rows to pad each minibatch to, so that a GPU meets few shapes."""
+        if not (self._is_on_gpu and self.step.compiles_loss and self.objective._is_row_mean()):
+            return None
+        if not self._is_usual(rows):
+            return rounded_up(sizes[0])
+        return None if sizes[-1] * len(sizes) == rows.size else -(-rows.size // len(sizes))
 
-    def _to_device(self, array: Array) -> Tensor:
-        return to_tensor(array, self._device)
+    def _have_one_shape(self, rows: Minibatcher, sizes: list[int], width: int | None) -> bool:
+        """Whether whole epochs can be a graph: they need no all-reduce, and never change shape."""
+        if self._collectives.size > 1 or self._settings.model.is_recurrent:
+            return False
+        return self._is_usual(rows) and (bool(width) or sizes[-1] * len(sizes) == rows.size)
+
+    def _is_usual(self, rows: Minibatcher) -> bool:
+        """Whether the rollout has the size that the settings ask for, as the next ones will."""
+        size = rows.size * self._collectives.size
+        return size == self._settings.iteration_length and not self._is_multi_agent
 
 
 def _by_name(epochs: list[_Results]) -> Batch:
@@ -283,13 +292,3 @@ def _by_name(epochs: list[_Results]) -> Batch:
         for name, values in step.by_name(results).items():
             parts[name].append(values)
     return {name: torch.cat(own) if own[1:] else own[0] for name, own in parts.items()}
-
-
-def _to_grid(column: Tensor, places: Tensor, like: Tensor) -> Tensor:
-    """Scatter rows back into a [time, env] grid, with zeros where there is no transition."""
-    whole: Tensor = column.new_zeros(like.numel(), *column.shape[1:]).index_copy_(0, places, column)
-    return whole.view(*like.shape, *column.shape[1:])
-
-
-def _to_rows(grid: Batch, rows: Tensor) -> Batch:
-    return {name: column.flatten(0, 1).index_select(0, rows) for name, column in grid.items()}

@@ -6,6 +6,7 @@ from torch import Tensor
 from rollcast.algorithms.on_policy.objective import Objective
 from rollcast.algorithms.ppo.settings import PPOSettings
 from rollcast.engine import losses
+from rollcast.engine.minibatches import ROW_WEIGHTS
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.nn.distributions import Distribution
 from rollcast.nn.inputs import Batch
@@ -29,6 +30,9 @@ class PPOObjective(Objective[PPOSettings]):
         settings, current = self.settings, self.current
         distribution, values = self.network(batch["obs"])
 
+        def weighted(rows: Tensor) -> Tensor:
+            return rows * batch[ROW_WEIGHTS] if ROW_WEIGHTS in batch else rows
+
         log_probs = distribution.log_prob(batch["actions"])
         old, weights = batch, None
         if self._proximal:  # PPO-EWMA clips against a moving average, not the policy that acted
@@ -45,29 +49,29 @@ class PPOObjective(Objective[PPOSettings]):
         ratio = log_ratio.exp()
         surrogate = self.surrogate(batch, ratio)
         surrogate = surrogate if weights is None else weights * surrogate
-        value_loss = self.value_loss(batch, values)
+        value_loss = weighted(self.value_loss(batch, values))
         terms = {
-            "policy_loss": -surrogate.mean(),
+            "policy_loss": -weighted(surrogate).mean(),
             "weighted_vf_loss": current["vf_loss_coeff"] * value_loss.mean(),
         }
 
         has_bonus = settings.entropy_coeff != 0
         with torch.set_grad_enabled(has_bonus):
-            entropy = self.entropy_bonus(batch, distribution)
+            entropy = weighted(self.entropy_bonus(batch, distribution))
         if has_bonus:
             terms["entropy_loss"] = -current["entropy_coeff"] * entropy.mean()
 
         if settings.use_kl_loss:
-            kl = distribution.kl_from(old["action_dist_inputs"])
+            kl = weighted(distribution.kl_from(old["action_dist_inputs"]))
             kl_coeff = current["kl_coeff"] * self.state["kl_factor"]
             terms["kl_penalty"] = kl_coeff * kl.mean()
             self.log(curr_kl_coeff=kl_coeff)
         else:
-            kl = losses.approximate_kl(log_ratio.detach())
+            kl = weighted(losses.approximate_kl(log_ratio.detach()))
 
         self.log(vf_loss=value_loss, entropy=entropy, mean_kl_loss=kl)
         if (clip := current.get("clip_param")) is not None:
-            self.log(clip_fraction=(ratio.detach() - 1).abs() > clip)
+            self.log(clip_fraction=weighted((ratio.detach() - 1).abs() > clip))
         return terms
 
     def surrogate(self, batch: Batch, ratio: Tensor) -> Tensor:
@@ -94,6 +98,13 @@ class PPOObjective(Objective[PPOSettings]):
     def stop_after_epoch(self, metrics: dict[str, Tensor]) -> bool:
         target = self.current.get("target_kl")
         return target is not None and bool(metrics["mean_kl_loss"] > target)
+
+    def _may_stop_early(self) -> bool:
+        is_replaced = type(self).stop_after_epoch is not PPOObjective.stop_after_epoch
+        return is_replaced or "target_kl" in self.current
+
+    def _is_row_mean(self) -> bool:
+        return type(self) is PPOObjective and not self.settings.model.custom_encoder
 
     def after_update(self, metrics: dict[str, float]) -> None:
         if self.settings.use_kl_loss:

@@ -12,6 +12,8 @@ from rollcast.settings.base import NonNegative, Number, Positive
 from rollcast.settings.rllib_keys import CODE_KEYS
 from rollcast.settings.schedules import Schedule, ScheduleOrOff
 
+_SMALL_MINIBATCH = 2048  # rows. Above it, what compiling saves grows with the rows
+
 
 class PPOSettings(OnPolicySettings):
     model_config = ConfigDict(extra="allow")  # for the keys in `RLLIB_ONLY`
@@ -79,7 +81,10 @@ class PPOSettings(OnPolicySettings):
     def updates_to_repay_compiling(self) -> float:
         if self.model.custom_encoder or self.runs_on_rllib:
             return math.inf
-        return (200_000 if self.model.is_recurrent else 2_000) + (4_000 if self.curiosity else 0)
+        if self.model.is_recurrent:
+            return 200_000 + (4_000 if self.curiosity else 0)
+        rows = self.train_batch_size_per_learner / self.num_minibatches
+        return math.ceil((6_000 if self.curiosity else 2_000) * min(_SMALL_MINIBATCH / rows, 1))
 
     @model_validator(mode="after")
     def _options_are_on(self) -> Self:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from ray.rllib.evaluation.postprocessing import compute_advantages
 from ray.rllib.policy.sample_batch import SampleBatch
 
@@ -34,7 +35,7 @@ def test_advantages_are_rllibs_for_each_piece_of_an_episode(changes, ends):
     assert rollout.columns["valid"].all()
     objective, use_gae = trainer.objective, changes.get("use_gae", True)
     critic = learning(steps=1, **env)[0].network  # as it was before the update
-    after = critic.values(trainer._to_device(rollout.tail_obs["vector"])).detach().numpy()
+    after = critic.values(torch.from_numpy(rollout.tail_obs["vector"])).detach().numpy()
     for start, end in zip([0, *ends], ends, strict=False):
         tail = rollout.columns["tail"][end - 1, 0]
         last = after[tail] if tail >= 0 else objective.values[end, 0]

@@ -4,28 +4,36 @@ import numpy as np
 import pytest
 import torch
 
-from cuda_graphs import Cuda
+from fake_gpu import FakeGpu
 from loops import learning, rng
 from rollcast.algorithms.ppo.objective import PPOObjective
+from rollcast.nn.runtime import GPU
 from rollcast.optim import cuda_graphs
+from rollcast.optim.accelerate import captured
 
 
 @pytest.fixture
 def cuda(monkeypatch):
     monkeypatch.setattr(cuda_graphs.gc, "collect", lambda: None)  # it takes most of the time
-    return Cuda(monkeypatch)
+    with FakeGpu() as gpu:
+        yield gpu
 
 
-def learned(objective=PPOObjective, **changes):
-    """Minibatches have 64 rows at first, and then 32."""
-    trainer, rollout = learning(objective, env="Pendulum-v1", num_epochs=3, **changes)
-    metrics = [trainer.learn(part, 0, rng()) for part in (rollout, rollout.envs(0, 2))]
+class Own(PPOObjective):
+    """A user's loss, whose minibatches are never padded."""
+
+
+def learned(objective=Own, **changes):
+    """Minibatches have 48 rows at first, and then 32. Neither is usual, so each step is a graph."""
+    sizes = {"env": "Pendulum-v1", "num_epochs": 2, "model": {"fcnet_hiddens": []}}
+    trainer, rollout = learning(objective, GPU, **sizes, **changes, num_gpus_per_learner=1)
+    metrics = [trainer.learn(rollout.envs(0, count), 0, rng()) for count in (3, 2)]
     return metrics, [buffer.tolist() for buffer in trainer.optimizer.buffers()]
 
 
 def test_replays_take_the_plain_steps(cuda, caplog):
     assert learned(compile=True, ewma_decay=0.9) == learned(ewma_decay=0.9)
-    assert (len(cuda.used_pools), cuda.replays, caplog.text) == (1, 8, "")
+    assert (len(cuda.used_pools), cuda.total.replays, caplog.text) == (1, 4, "")
 
 
 def out_of_memory(cuda, batch):
@@ -38,9 +46,9 @@ def out_of_memory(cuda, batch):
     [
         (lambda _, batch: batch["rewards"].sum().item(), "`item` reads a tensor's value.", 0),
         (lambda _, batch: bool(batch["rewards"].any()), "synchronizing CUDA operation", 0),
-        (lambda cuda, _: cuda.query(), "not permitted when stream is capturing", 0),
+        (lambda cuda, _: torch.cuda.synchronize(), "not permitted when stream is capturing", 0),
         (lambda *_: np.random.rand(), "with something other than torch.", 0),  # found after Adam
-        (out_of_memory, "out of memory.", 4),
+        (out_of_memory, "out of memory.", 2),
     ],
 )
 def test_a_failed_capture_loses_no_step_and_repeats_none(cuda, caplog, fault, cause, replays):
@@ -53,16 +61,25 @@ def test_a_failed_capture_loses_no_step_and_repeats_none(cuda, caplog, fault, ca
     (notice,) = caplog.messages
     assert "cannot be captured" in notice
     assert notice.endswith(cause)
-    assert (cuda.replays, cuda.sync_mode, cuda.generator_is_stuck) == (replays, 0, False)
+    assert (cuda.total.replays, cuda.sync_mode, cuda.generator_is_stuck) == (replays, 0, False)
 
 
 def test_the_number_of_graphs_is_bounded_and_new_shapes_are_still_captured(cuda, caplog):
-    total, limit = torch.zeros(()), cuda_graphs.MAX_CUDA_GRAPHS
-    add = cuda_graphs.CudaGraphFunction(lambda x: total.add_(x.sum()))
+    total, limit = torch.zeros((), device=GPU), cuda_graphs.MAX_CUDA_GRAPHS
+    add = captured(lambda x: total.add_(x.sum()), GPU)
     sizes, alive = [*range(1, 2 * limit + 5), 1], []
     for size in sizes:
         for value in (1.0, 2.0, 3.0, 4.0):
-            result = add(torch.full([size], value))
+            result = add(torch.full([size], value, device=GPU))
         alive.append(len(cuda.graphs))
     assert result == 10 * sum(sizes)
-    assert (max(alive), cuda.replays, caplog.text) == (limit, 2 * len(sizes), "")
+    assert (max(alive), cuda.total.replays, caplog.text) == (limit, 2 * len(sizes), "")
+
+
+def test_a_graph_takes_in_the_captured_functions_that_it_calls(cuda, caplog):
+    count = torch.zeros(1, device=GPU)
+    inner = captured(lambda: count.add_(1), GPU)
+    outer = captured(lambda: [inner().clone(), inner() > 8], GPU)
+    results = [outer() for _ in range(5)]
+    assert [[each.item() for each in pair] for pair in results[-2:]] == [[7, False], [9, True]]
+    assert (cuda.total.replays, len(cuda.graphs), caplog.text) == (3, 1, "")

@@ -18,7 +18,6 @@ from rollcast.errors import InputError
 from rollcast.nn import runtime
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.nn.inputs import Batch
-from rollcast.nn.layers import CNN
 from rollcast.optim.collectives import Collectives
 from rollcast.optim.step import TOTAL_LOSS
 from rollcast.settings.algorithm import AlgorithmSettings
@@ -65,7 +64,6 @@ class BaseObjective(abc.ABC, Generic[SettingsT]):
 
     def __init__(self, network: ActorCritic, settings: SettingsT) -> None:
         self.network, self.settings = network, settings
-        network.use_bf16(settings.bf16)  # before a subclass copies it, so that both round alike
         device = next(network.parameters()).device
         floats = {name: value for name, value in settings if isinstance(value, float)}
         starts = {name: value_at(schedule, 0) for name, schedule in schedules_in(settings).items()}
@@ -187,10 +185,7 @@ def modules_of(objective: BaseObjective[Any]) -> dict[str, nn.Module]:
 
 
 def place(module: ModuleT, objective: BaseObjective[Any]) -> ModuleT:
-    """Give a module the device and the precision of the objective's network."""
-    for part in module.modules():
-        if isinstance(part, CNN):
-            part.uses_bf16 = objective.settings.bf16
+    """Give a module the device of the objective's network."""
     return module if module is objective.network else module.to(objective.network.device)
 
 

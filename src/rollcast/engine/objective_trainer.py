@@ -30,7 +30,10 @@ _WHERE = "of this update. Look for very large rewards or observations, or lower 
 
 
 class ObjectiveTrainer(Trainer, Generic[ObjectiveT]):
-    """With `lr`, there is a default optimiser. Without it, each term needs one of its own."""
+    """With `lr`, there is a default optimiser. Without it, each term needs one of its own.
+
+    `batches` describes the minibatches to `OptimizerStep`.
+    """
 
     def __init__(
         self,
@@ -38,12 +41,12 @@ class ObjectiveTrainer(Trainer, Generic[ObjectiveT]):
         collectives: Collectives,
         lr: Tensor | None = None,
         weight_decay: Tensor | None = None,
-        is_regular: bool = True,
-        rows_vary: bool = True,
+        **batches: Any,
     ) -> None:
         self.objective, self._collectives = objective, collectives
         self.network, self._settings = objective.network, objective.settings
-        self._weight_decay, self._is_regular, self._rows_vary = weight_decay, is_regular, rows_vary
+        self._weight_decay = weight_decay
+        self._batches = {"is_small": not self.network.trunk.images} | batches
         objective._added.collectives = collectives
         self.modules = {name: place(own, objective) for name, own in modules_of(objective).items()}
         self._share_first_values()
@@ -128,9 +131,8 @@ class ObjectiveTrainer(Trainer, Generic[ObjectiveT]):
                 {self._minimized_by(name): self.optimizers[name] for name in names},
                 self._collectives,
                 accelerate=False,
-                is_regular=self._is_regular,
-                is_small=not self.network.trunk.images,
-                rows_vary=self._rows_vary,
+                bf16=self._settings.bf16,
+                **self._batches,
             )
         return self._steps[key] if due else None
 
@@ -181,10 +183,12 @@ class ObjectiveTrainer(Trainer, Generic[ObjectiveT]):
         norm: Tensor = torch.linalg.vector_norm(torch.stack(norms)) if norms[1:] else norms[0]
         return norm
 
-    def _checked_means(self, step: OptimizerStep, by_name: Batch) -> dict[str, Any]:
+    def _checked_means(
+        self, step: OptimizerStep, by_name: Batch, **scalars: Tensor
+    ) -> dict[str, Any]:
         if not self._modules_are_checked:
             self._require_same_modules()
-        return step.checked_means(by_name, _WHERE, unchecked=self._logged)
+        return step.checked_means(by_name, _WHERE, self._logged, **scalars)
 
     def _require_same_modules(self) -> None:
         self._modules_are_checked = True

@@ -15,7 +15,7 @@ from rollcast.preprocessing.spaces import Array
 
 Inputs = dict[str, Any]  # the keys of `Features`, and for whole sequences `SEQUENCES`
 Batch = dict[str, Any]  # a minibatch's columns: tensors, though `obs` may be a dict of them
-SEQUENCES = "sequences"
+SEQUENCES = "sequences"  # a `sequence_grid` of the rows. Without it, each row is a single step
 
 
 def to_inputs(features: Features, device: torch.device) -> Inputs:
@@ -79,24 +79,6 @@ class Graphs:
 
     def _tensor(self, array: Array) -> Tensor:
         return to_tensor(array, self.nodes.device)
-
-
-@dataclasses.dataclass(frozen=True)
-class Sequences:
-    """Groups a batch's rows into sequences for an RNN. Without it, each row is a single step."""
-
-    firsts: Tensor  # each sequence's first row
-    slots: Tensor  # each row's place in a flattened [length, sequence] grid
-    length: int
-
-    @classmethod
-    def of(cls, labels: Array, device: torch.device) -> "Sequences":
-        """Neighbouring rows with the same label are one sequence."""
-        begins = np.r_[True, labels[1:] != labels[:-1]]
-        firsts, sequence = np.flatnonzero(begins), np.cumsum(begins) - 1
-        step = np.arange(len(labels)) - firsts[sequence]
-        slots = step * len(firsts) + sequence
-        return cls(to_tensor(firsts, device), to_tensor(slots, device), int(step.max()) + 1)
 
 
 def _starts(counts: Array) -> Array:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rollcast.errors import InputError
-from rollcast.nn.runtime import in_bf16
+from rollcast.nn.precision import in_bf16
 from rollcast.settings.model import NATURE_FILTERS, ModelSettings
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -77,9 +77,10 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         activation = ACTIVATIONS[self.activation]
-        for layer in self.layers:
-            x = activation(layer(x))
-        return x
+        with in_bf16(x):
+            for layer in self.layers:
+                x = activation(layer(x))
+        return x.float() if x.dtype == torch.bfloat16 else x
 
 
 class CNN(nn.Module):
@@ -112,7 +113,6 @@ class CNN(nn.Module):
         self.dense = orthogonal(nn.Linear(flat, dense)) if dense else None
         self._activation, self._standardize = model.conv_activation, standardize
         self.features = dense or flat
-        self.uses_bf16 = False
 
     def forward(self, frames: Tensor) -> Tensor:
         activation = ACTIVATIONS[self._activation]
@@ -123,7 +123,7 @@ class CNN(nn.Module):
         else:
             x /= 255
         x = x.permute(0, 3, 1, 2)  # a view: convolutions are fastest with channels last in memory
-        with in_bf16(x, self.uses_bf16):
+        with in_bf16(x):
             for convolution, padding in zip(self.convolutions, self._paddings, strict=True):
                 x = activation(convolution(functional.pad(x, padding) if any(padding) else x))
             x = x.permute(0, 2, 3, 1).flatten(1)

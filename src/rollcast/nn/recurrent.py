@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from rollcast.nn.inputs import Sequences
+from rollcast.arrays import namespace_of
 from rollcast.settings.model import ModelSettings
 
 
@@ -28,16 +29,32 @@ class Recurrent(nn.Module):
         next_state: Tensor = self.cell(x, state, list(self.rnn.parameters()), torch)
         return next_state
 
-    def forward(self, x: Tensor, states: Tensor, sequences: Sequences) -> Tensor:
-        """Run each sequence from the state of its first row, padded at its end."""
-        count = len(sequences.firsts)
-        padded = x.new_zeros(sequences.length * count, x.shape[1]).index_copy(0, sequences.slots, x)
-        first = states.index_select(0, sequences.firsts)[None].split(self.features, -1)
+    def forward(self, x: Tensor, states: Tensor, grid: Tensor) -> Tensor:
+        """Run each sequence of a `sequence_grid` from the state of its first row."""
+        rows, order = x.shape[0], grid.flatten()
+        padded = functional.pad(x, (0, 0, 0, len(order) - rows)).index_select(0, order)
+        first = states.index_select(0, grid[0].clamp(max=rows - 1))[None].split(self.features, -1)
         start = tuple(part.contiguous() for part in first)
         outputs: Tensor = self.rnn(
-            padded.view(sequences.length, count, -1), start if len(start) > 1 else start[0]
-        )[0]
-        return outputs.flatten(0, 1).index_select(0, sequences.slots)
+            padded.view(*grid.shape, -1), start if len(start) > 1 else start[0]
+        )[0].flatten(0, 1)
+        return torch.empty_like(outputs).index_copy_(0, order, outputs)[:rows]
+
+
+def sequence_grid(labels: Any, shape: tuple[int, int] | None = None) -> Any:
+    """Lay out rows as [step, sequence]. Neighbouring rows with the same label are one sequence.
+
+    The grid holds the rows' numbers, and higher numbers as padding, each once. By default it is as
+    small as can be. `labels` may be an array or a tensor.
+    """
+    xp, rows = namespace_of(labels), len(labels)
+    sequence = (labels != xp.concatenate([labels[:1], labels[:-1]])).cumsum(0)
+    count = shape[1] if shape else int(sequence[-1]) + 1
+    bounds = xp.searchsorted(sequence, xp.arange(count + 1, device=labels.device))
+    length = shape[0] if shape else int((bounds[1:] - bounds[:-1]).max())
+    grid = bounds[:-1] + xp.arange(length, device=labels.device)[:, None]
+    is_padding = grid >= bounds[1:]
+    return xp.where(is_padding, rows - 1 + is_padding.ravel().cumsum(0).reshape(grid.shape), grid)
 
 
 def lstm_cell(x: Any, state: Any, weights: Sequence[Any], xp: Any) -> Any:

@@ -23,7 +23,7 @@ from rollcast.settings.compiler import (
 from rollcast.storage import atomic, locks
 
 _Run = Callable[[Sequence[Tensor]], Results]
-_FORMAT = 3  # of a library's inputs and outputs, and of how `tracing` rewrites operations
+_FORMAT = 4  # of a library's inputs and outputs, and of how `tracing` rewrites operations
 _CHECKSUM = ".sha256"  # the suffix of the file beside a library
 _REHEARSED_ROWS = (3, 2053)
 _TRACED_ROWS = 256  # the code depends on this, so it is the same whatever comes first

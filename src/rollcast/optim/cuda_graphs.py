@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import functools
 import gc
 import warnings
 import weakref
@@ -32,10 +33,17 @@ class CudaGraphFunction:
         self, function: AnyFunction, name: str = "The function", copies: bool = True
     ) -> None:
         self._function, self._name, self._copies, self._has_failed = function, name, copies, False
-        self._stream, self._pool = _unused_stream(), torch.cuda.graph_pool_handle()
+        self._pool = torch.cuda.graph_pool_handle()
         self._calls = collections.Counter[object]()
         self._recordings: dict[object, _Recording] = {}
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """Destroying a graph frees its stream's cuBLAS workspace, so functions do not share one."""
+        used = [function._stream for function in _functions]
         _functions.add(self)
+        streams = (torch.cuda.Stream() for _ in range(_POOLED_STREAMS))
+        return next((stream for stream in streams if stream not in used), None) or used[0]
 
     def __call__(self, *arguments: Tensor) -> Results:
         if self._has_failed or _is_nested.get() or is_tracing.get():
@@ -110,13 +118,6 @@ class CudaGraphFunction:
         # After a capture that CUDA broke off, torch 2.11 draws no random number until one succeeds.
         with self._capturing(torch.cuda.CUDAGraph()):
             torch.zeros(1, device=self._stream.device)
-
-
-def _unused_stream() -> torch.cuda.Stream:
-    """Destroying a graph frees its stream's cuBLAS workspace, so functions do not share one."""
-    used = [function._stream for function in _functions]
-    streams = (torch.cuda.Stream() for _ in range(_POOLED_STREAMS))
-    return next((stream for stream in streams if stream not in used), None) or used[0]
 
 
 def _copied(results: Results) -> Results:

@@ -1,5 +1,6 @@
 """The optimiser step that every algorithm takes: eager, compiled, or captured as a CUDA graph."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -10,12 +11,15 @@ from torch import Tensor
 
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.nn.inputs import Batch
+from rollcast.nn.precision import learning_precision
 from rollcast.optim.accelerate import captured, fused
 from rollcast.optim.adam import GRADIENT_NORM, FlatAdam
 from rollcast.optim.collectives import Collectives
 from rollcast.optim.compile_guards import Function
+from rollcast.optim.waiting import about_to_wait
 
 TOTAL_LOSS = "total_loss"
+CHUNK_ROWS = 8192  # the activations of more rows do not stay in a CPU's cache
 _NAME = "The optimiser step"
 _ADVICE = (
     "The loss may use tensor operations only, with no `.item()` and no `if` on a tensor. "
@@ -28,8 +32,12 @@ class OptimizerStep:
 
     `loss` returns a batch's metrics, among them `TOTAL_LOSS`. `apply` takes the gradient, changes
     the weights and returns the gradient's norm. `accelerate` compiles `apply`, and also `loss` if
-    batches are regular, which means that they differ only in their number of rows. On a CPU the
+    batches are regular, which means that they hold only tensors, of a few shapes. On a CPU the
     network must be small too, since compiling does not speed up large matrix products.
+
+    A GPU captures each shape. If `rows_vary`, it fuses the loss only for `usual_rows`, since each
+    shape would be compiled anew. With `is_row_mean`, each metric is a mean of what every row gives
+    alone, so that a CPU can take a large batch in chunks.
 
     `optimizer` may also map the names of losses to the optimisers that minimise them. `apply` then
     takes their gradients end to end.
@@ -45,12 +53,18 @@ class OptimizerStep:
         is_regular: bool = True,
         is_small: bool = True,
         rows_vary: bool = True,
+        usual_rows: Container[int] = (),
+        is_row_mean: bool = False,
+        bf16: bool = False,
     ) -> None:
         self._loss, self._apply = loss, apply
         self._optimizers = {TOTAL_LOSS: optimizer} if isinstance(optimizer, FlatAdam) else optimizer
         self._weights = [each.weights for each in self._optimizers.values()]
-        self._collectives, self._rows_vary = collectives, rows_vary
-        self._can_compile_loss = is_regular and (is_small or self._weights[0].is_cuda)
+        self._collectives, self._rows_vary, self._usual_rows = collectives, rows_vary, usual_rows
+        self._device, self._bf16 = self._weights[0].device, bf16
+        self._is_on_gpu = self._device.type == "cuda"
+        self._can_compile_loss = is_regular and (is_small or self._is_on_gpu)
+        self._takes_chunks = is_row_mean and is_regular and not self._is_on_gpu
         self._names: list[str] = []  # of the metrics that a call returns
         self._is_accelerated: bool | None = None
         self.accelerate(accelerate)
@@ -60,14 +74,36 @@ class OptimizerStep:
             return
         self._is_accelerated, self.compiles_loss = is_wanted, is_wanted and self._can_compile_loss
         self._is_split = self._collectives.size > 1 or (is_wanted and not self.compiles_loss)
-        self._whole: Function = self._whole_step
-        self._first_half: Function = self._gradient_and_metrics
-        self._second_half: Function = self._apply_gradient
+        whole: Function = self._whole_step
+        first_half: Function = self._gradient_and_metrics
+        second_half: Function = self._apply_gradient
         if is_wanted:
-            self._second_half = self._accelerated(self._second_half, rows_vary=False)
+            second_half = self._fused(second_half, rows_vary=False)
         if self.compiles_loss:
-            self._whole = self._accelerated(self._whole, rows_vary=self._rows_vary)
-            self._first_half = self._accelerated(self._first_half, rows_vary=self._rows_vary)
+            whole = self._fused_if_usual(
+                whole, lambda *parts: second_half(self._gradient_and_metrics(*parts))
+            )
+            first_half = self._fused_if_usual(first_half, first_half)
+            whole, first_half = (
+                captured(each, self._device, _NAME) for each in (whole, first_half)
+            )
+        self._whole, self._first_half = map(self._in_precision, (whole, first_half))
+        self._second_half = captured(second_half, self._device, _NAME) if is_wanted else second_half
+
+    def _fused(self, function: Function, rows_vary: bool) -> Function:
+        # A GPU may still capture what cannot be traced.
+        return fused(function, self._device, _NAME, None if self._is_on_gpu else _ADVICE, rows_vary)
+
+    def _fused_if_usual(self, function: Function, otherwise: Function) -> Function:
+        fast = self._fused(function, self._rows_vary)
+        if not (self._is_on_gpu and self._rows_vary):
+            return fast
+        return lambda *parts: (fast if len(parts[0]) in self._usual_rows else otherwise)(*parts)
+
+    def _in_precision(self, function: Function) -> Function:
+        if not (self._is_on_gpu or self._bf16):
+            return function
+        return learning_precision(self._device, self._bf16)(function)
 
     def __call__(self, batch: Batch, weight: float | Tensor) -> Tensor:
         """Take a step, and return the metrics' means followed by the gradient's norm.
@@ -86,19 +122,21 @@ class OptimizerStep:
         return [p for v in batch.values() for p in (v.values() if isinstance(v, dict) else [v])]
 
     def _step(self, parts: Sequence[Any], weight: float | Tensor) -> Tensor:
-        if not self._is_split:
+        in_chunks = self._takes_chunks and len(parts[0]) > CHUNK_ROWS
+        if not (self._is_split or in_chunks):
             return self._whole(*parts)
-        joint = self._first_half(*parts)
+        joint = self._in_chunks(parts) if in_chunks else self._first_half(*parts)
         if self._collectives.size > 1:
             joint = self._collectives.sum(torch.cat([joint, joint.new_ones(1)]) * weight)
             joint = joint[:-1] / joint[-1].clamp(min=1)
-        return self._second_half(joint)
+        # Beside so many rows, Adam's time would not repay compiling it.
+        return self._second_half(joint) if self._is_split else self._apply_gradient(joint)
 
-    def _accelerated(self, function: Function, rows_vary: bool) -> Function:
-        device = self._weights[0].device
-        if self._weights[0].is_cuda:
-            return captured(function, torch.device("cuda"), _NAME)
-        return fused(function, device, _NAME, _ADVICE, rows_vary)
+    def _in_chunks(self, parts: Sequence[Tensor]) -> Tensor:
+        rows = len(parts[0])
+        chunks = zip(*(part.tensor_split(-(-rows // CHUNK_ROWS)) for part in parts), strict=True)
+        shares = (self._first_half(*chunk) * (len(chunk[0]) / rows) for chunk in chunks)
+        return functools.reduce(Tensor.add_, shares)
 
     def _whole_step(self, *parts: Any) -> Tensor:
         gradient, metrics = self._differentiate(parts)
@@ -127,19 +165,33 @@ class OptimizerStep:
         return torch.cat([*gradients, gradient]) if others else gradient, torch.stack(means)
 
     def by_name(self, results: list[Tensor]) -> dict[str, Tensor]:
-        """Turn the results of several steps into each metric's values, one for each step."""
-        if any(len(result) != len(self._names) for result in results):
+        """Turn the results of several steps into each metric's values, one for each step.
+
+        A result may also be a stack of several.
+        """
+        if any(result.shape[-1] != len(self._names) for result in results):
             raise InputError("`loss` should return and log the same names for every minibatch.")
-        return dict(zip(self._names, torch.stack(results).unbind(1), strict=True))
+        return dict(zip(self._names, torch.vstack(results).unbind(1), strict=True))
 
     def checked_means(
-        self, by_name: dict[str, Tensor], where: str, unchecked: Container[str] = ()
+        self,
+        by_name: dict[str, Tensor],
+        where: str,
+        unchecked: Container[str] = (),
+        **scalars: Tensor,
     ) -> dict[str, Any]:
         """Return each metric's mean and `num_updates`, or raise if a step was not finite.
 
-        `where` ends the error's message, after "in optimiser step 3".
+        `where` ends the error's message, after "in optimiser step 3". The values of `scalars` are
+        returned too, since all this waits for a GPU only once.
         """
-        by_step = {name: values.tolist() for name, values in by_name.items()}
+        largest = [weights.abs().amax() for weights in self._weights]
+        joined = torch.cat([*by_name.values(), torch.stack([*scalars.values(), *largest])])
+        if self._is_on_gpu:
+            about_to_wait()
+        read = iter(joined.tolist())
+        by_step = {name: [*itertools.islice(read, len(own))] for name, own in by_name.items()}
+        others = {name: next(read) for name in scalars}
         # A NaN spreads to everything in the next step, so only the first one shows its source.
         steps = itertools.zip_longest(*by_step.values(), fillvalue=0.0)  # some terms skip steps
         for step, values in enumerate(steps, start=1):
@@ -148,9 +200,9 @@ class OptimizerStep:
                     what = "The gradient" if name == GRADIENT_NORM else f"The loss `{name}`"
                     raise NonFiniteError(f"{what} became {value} in optimiser step {step} {where}")
         count = len(by_step[GRADIENT_NORM])
-        if not all(weights.abs().amax().isfinite() for weights in self._weights):
+        if not all(map(math.isfinite, read)):
             raise NonFiniteError(
                 f"The weights became NaN or infinite in optimiser step {count} {where}"
             )
         means = {name: math.fsum(values) / len(values) for name, values in by_step.items()}
-        return means | {"num_updates": count}
+        return means | {"num_updates": count} | others

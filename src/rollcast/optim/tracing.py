@@ -66,7 +66,7 @@ def trace(
 
     fakes, stand_ins = [fake(argument) for argument in arguments], _StandIns()
     is_on_cpu = held is not None
-    decompositions = _THIN_PRODUCTS if is_on_cpu else {}
+    decompositions = _ON_ANY_DEVICE | (_THIN_PRODUCTS if is_on_cpu else {})
     with mode:
         module: fx.GraphModule = proxy_tensor.make_fx(call, decompositions)(*fakes)
     for guard, rows in itertools.product(shapes.guards, (2, 3, 1_000_003)):
@@ -144,7 +144,21 @@ def _thin_linear(bias: Tensor, left: Tensor, right: Tensor, **factors: float) ->
     return product if product is NotImplemented else product + bias
 
 
+def _scatter_one(whole: Tensor, axis: int, index: Tensor, values: Tensor) -> Any:
+    """Write the gradient of a `gather` of one entry a row as a comparison.
+
+    A scatter fuses with nothing, and on a GPU a deterministic one sorts its indices.
+    """
+    axis %= whole.ndim
+    shape = [1 if other == axis else size for other, size in enumerate(whole.shape)]
+    if list(index.shape) != shape or list(values.shape) != shape:
+        return NotImplemented
+    entries = torch.arange(whole.shape[axis], device=whole.device)
+    return whole + values.where(index == entries.view(-1, *[1] * (whole.ndim - axis - 1)), 0)
+
+
 _THIN = 4
+_ON_ANY_DEVICE: dict[Any, Any] = {torch.ops.aten.scatter_add.default: _scatter_one}
 _THIN_PRODUCTS: dict[Any, Any] = {
     torch.ops.aten.mm.default: _thin_product,
     torch.ops.aten.bmm.default: _thin_product,

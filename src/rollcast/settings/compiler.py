@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 from rollcast.errors import InputError
@@ -17,8 +18,10 @@ def _compiler() -> str:
 
 
 def compile_cache() -> Path:
-    chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    return Path(chosen, "rollcast") if chosen else cache_folder("compiled")
+    chosen = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "")
+    # Where the user has not set the variable, importing Inductor sets it to a temporary folder.
+    is_torchs = chosen.match(f"{tempfile.gettempdir()}/torchinductor_*")
+    return chosen / "rollcast" if chosen.parts and not is_torchs else cache_folder("compiled")
 
 
 def native_target() -> bytes:

@@ -6,19 +6,16 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tiny_envs
+from fake_gpu import FakeGpu
 from helpers import NATIVE, network_for, settings
 from loops import Recording, collector, learning, rng
 from rollcast import InputError, NonFiniteError
 from rollcast.algorithms.on_policy.objective import Objective
-from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer
 from rollcast.algorithms.ppo.objective import PPOObjective
 from rollcast.collect.rollout import Rollout, shards
 from rollcast.engine.minibatches import minibatch_sizes
-from rollcast.nn.actor_critic import ActorCritic
-from rollcast.optim.collectives import Collectives
 
 
 def test_columns_and_episodes_across_two_rollouts():
@@ -182,17 +179,13 @@ ON_A_DEVICE = [
 
 @pytest.mark.parametrize("changes", ON_A_DEVICE)
 def test_training_stays_on_the_networks_device(changes):
-    # Fake tensors refuse to mix devices, and have no values that the loop could wait for. The
-    # device is "meta" because autograd on a fake "cuda" needs a CUDA build of torch.
-    source = collector(**changes)
-    rollout, _ = source.collect(32, rng())
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.device("meta"):
-        network = ActorCritic(source.actor.spec)
-    with network.value_head.weight.fake_mode:
-        updater = OnPolicyTrainer(PPOObjective(network, settings(**changes)), Collectives())
-        metrics, explained = updater.train(rollout, rng())
-    results = [*metrics.values(), explained, *updater.optimizer.buffers()]
-    assert {value.device.type for value in results} == {"meta"}
+    with FakeGpu() as gpu:  # which refuses to mix devices
+        updater, rollout = learning(device="cuda", num_epochs=1, **changes)
+        with gpu.counting() as counts:
+            metrics, explained = updater.train(rollout, rng())
+        results = [*metrics.values(), explained, *updater.optimizer.buffers()]
+        assert {value.device.type for value in results} == {"cuda"}
+    assert not counts.waits, counts.where
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
