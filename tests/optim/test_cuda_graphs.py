@@ -71,7 +71,7 @@ def test_the_number_of_graphs_is_bounded_and_new_shapes_are_still_captured(cuda,
     for size in sizes:
         for value in (1.0, 2.0, 3.0, 4.0):
             result = add(torch.full([size], value, device=GPU))
-        alive.append(len(cuda.graphs))
+        alive.append(len(add._recordings))
     assert result == 10 * sum(sizes)
     assert (max(alive), cuda.total.replays, caplog.text) == (limit, 2 * len(sizes), "")
 

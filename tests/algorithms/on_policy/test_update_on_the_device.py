@@ -94,7 +94,7 @@ CAPTURED = {
 @pytest.mark.parametrize(
     "case", [pytest.param(name, marks=[SLOW] * (n > 2)) for n, name in enumerate(CAPTURED)]
 )
-def test_captured_updates_equal_the_cpus_plain_ones(case, caplog):
+def test_captured_updates_equal_the_cpus_plain_ones(case, caplog, monkeypatch):
     has_tensors, agents, changes = CAPTURED[case]
     changes = {"model": TINY, "num_epochs": 2 if "target_kl" in changes else 1} | changes
     source = collector(**changes)
@@ -104,6 +104,7 @@ def test_captured_updates_equal_the_cpus_plain_ones(case, caplog):
         return [as_tensors(each, device) for each in rollouts] if has_tensors else rollouts
 
     _, expected = updates(source, on("cpu"), "cpu", agents, **changes)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # as for a GPU's RNNs
     with FakeGpu() as gpu:
         trainer, found = updates(source, on("cuda"), "cuda", agents, **changes, compile=True)
         assert trainer.step.compiles_loss
