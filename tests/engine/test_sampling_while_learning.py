@@ -85,6 +85,27 @@ def test_results_do_not_depend_on_when_a_batch_is_sampled(build, tmp_path):
         assert same_weights(weights_of(resumed), weights_of(unbroken))
 
 
+@pytest.mark.parametrize("name", ["PPO", pytest.param("SAC", marks=pytest.mark.slow)])
+def test_sampling_neither_waits_for_the_update_nor_has_its_precision(
+    build, small, monkeypatch, name
+):
+    collect, unfinished = Runner.collect, []
+
+    def collecting(*arguments):
+        assert torch.backends.cuda.matmul.fp32_precision != "tf32"
+        result, stream = collect(*arguments), gpu.default_stream
+        unfinished.append(stream.clock[stream] - gpu.host_clock[stream])
+        return result
+
+    with FakeGpu() as gpu:
+        own = {key: value for key, value in ON_GPU.items() if "batch" not in key}
+        algorithm = build(**ON_GPU) if name == "PPO" else small(name, **own)
+        algorithm.train()
+        monkeypatch.setattr(Runner, "collect", collecting)
+        algorithm.train()
+    assert min(unfinished) > 2  # of the learner's launches
+
+
 def test_an_envs_error_is_raised_for_its_own_batch_and_the_update_stands(build):
     with FakeGpu():
         algorithm = build(**ON_GPU, env=lambda: Noisy(breaks_at=10))
