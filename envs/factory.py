@@ -1,10 +1,12 @@
 """Choose and build the vector env that the settings ask for."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Literal
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
@@ -15,15 +17,18 @@ from rollcast.envs.groups import BuildEnv, EnvGroup, InProcessEnvs
 from rollcast.envs.native import NativeEnvs
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.replayable import ReplayableEnv
-from rollcast.envs.steps import MASK_METHOD, checked_reset
+from rollcast.envs.simulators import building, orders, pool
+from rollcast.envs.steps import checked_reset
 from rollcast.envs.subprocesses import SubprocessEnvs
 from rollcast.envs.tensor.base import TensorEnvs
 from rollcast.envs.tensor.forms import make_pure_envs, steps_as_tensors
+from rollcast.envs.tensor.simulated import SimulatedEnvs, check_size
 from rollcast.envs.vector import SeparateEnvs, VectorEnv
 from rollcast.envs.wrappers import check_tasks
-from rollcast.errors import InputError
+from rollcast.errors import InputError, notices
 from rollcast.preprocessing.action_spaces import is_nested
-from rollcast.preprocessing.masks import MASK_KEY, can_be_masked
+from rollcast.preprocessing.groups import with_groups
+from rollcast.preprocessing.masks import MASK_KEY, MASK_METHOD, can_be_masked
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import PolicySpec, layout
 from rollcast.settings.sampling import SamplingSettings
@@ -38,6 +43,9 @@ def probe(recipe: EnvRecipe, settings: SamplingSettings) -> PolicySpec:
         source = _mask_source(env, recipe.name, settings.action_mask_source)
         spec = PolicySpec.of(settings, env.observation_space, env.action_space, source)
         check_tasks(env)
+    if recipe.is_simulator():
+        orders.check_settings(recipe.settings, recipe.name)
+        return spec
     if settings.noop_max and is_nested(spec.action_space):
         raise InputError(f"`noop_max` has no no-op for the action space {spec.action_space}.")
     if ObservationReader(spec).masks and (settings.noop_max or (settings.frame_skip or 1) > 1):
@@ -63,6 +71,11 @@ def make_vector_env(
 ) -> VectorEnv | TensorEnvs:
     """`device` is the runner's. Envs that step on tensors are built there, if they take one."""
     mode, num_envs = settings.gym_env_vectorize_mode, settings.num_envs_per_env_runner
+    if recipe.is_simulator():
+        check_can_train(recipe, settings)
+        own = recipe.with_batch(orders.Batch(num_envs, settings.run_seed, is_for_training=True))
+        own.worker_index, device = worker_index, device or torch.device("cpu")
+        return SimulatedEnvs(building.order_of(own, device=device), recipe, spec, device)
     threads = max(settings.sampling_threads, free_cores)
     if mode == "auto" and (prefers_separate or settings.samples_whole_episodes):
         mode = "sync"
@@ -77,6 +90,40 @@ def make_vector_env(
         return native(recipe.make_native(num_envs, threads), recipe, spec)
     build = functools.partial(ReplayableEnv, recipe, spec, settings.run_seed, worker_index)
     return SeparateEnvs(make_env_group(build, settings, recipe.name), recipe.info_columns)
+
+
+def check_can_train(recipe: EnvRecipe, settings: SamplingSettings) -> None:
+    """Refuse what cannot act on a simulator in training. Call it after `probe`."""
+    if not recipe.is_simulator():
+        return
+    if (mode := settings.gym_env_vectorize_mode) not in ("auto", "vector_entry_point"):
+        raise InputError(
+            f"`gym_env_vectorize_mode` cannot be {mode}: `{recipe.name}` is a batched simulator, "
+            "which steps its envs by itself."
+        )
+    if settings.samples_whole_episodes:
+        raise orders.needs_separate_envs("`batch_mode: complete_episodes`", recipe.name)
+    if recipe.time_limit() and not building.takes(recipe, "max_episode_steps"):
+        raise InputError(
+            f"Only `{recipe.name}` can end its episodes, as it is a batched simulator, and it "
+            "takes no argument `max_episode_steps`. Give it one, or leave that setting out."
+        )
+
+
+def probe_for_training(recipe: EnvRecipe, settings: SamplingSettings) -> PolicySpec:
+    """Like `probe`, with the groups of the observation, and the checks of a simulator."""
+    spec = probe(recipe, settings)
+    check_can_train(recipe, settings)
+    if not recipe.is_simulator():
+        return with_groups(spec, settings.observation_groups)
+    check_size(pool.any_copy(order := building.order_of(recipe)), order)
+    actions = spec.action_space
+    is_unbounded = isinstance(actions, spaces.Box) and np.isinf([actions.low, actions.high]).all()
+    if spec.model.squash_actions and is_unbounded:  # rsl_rl's SAC does the same
+        message = "`%s` has no bounds for its actions, so they are squashed into [-1, 1]."
+        notices.warning(f"{message} For others, give it a `single_action_space`.", recipe.name)
+        spec = dataclasses.replace(spec, action_space=spaces.Box(-1, 1, actions.shape))
+    return with_groups(spec, settings.observation_groups, recipe.name)
 
 
 def make_env_group(build: BuildEnv, settings: SamplingSettings, name: str) -> EnvGroup:

@@ -7,6 +7,7 @@ The state is swapped at every step, so this is a faster form of `seeding.GlobalG
 import contextlib
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
@@ -27,6 +28,18 @@ class EnvGenerators:
         random.seed(seed)
         self._python, self._next_word = random.getstate(), random.getrandbits(32)
         random.setstate(self._python)
+
+    def state(self) -> dict[str, Any]:
+        version, words, spare_normal = self._python
+        return {"numpy": self._numpy.state, "python": [version, np.array(words), spare_normal]}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        version, words, spare_normal = state["python"]
+        self._numpy.state = state["numpy"]
+        self._python = (version, tuple(words.tolist()), spare_normal)
+        probe = random.Random()
+        probe.setstate(self._python)
+        self._next_word = probe.getrandbits(32)
 
     def __enter__(self) -> None:
         set_bit_generator(self._numpy)  # this drops a spare normal, in a replay as well

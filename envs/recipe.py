@@ -1,50 +1,31 @@
 """Builds an env from its settings. An `EnvRecipe` can be pickled, to do so in any process."""
 
 import copy
-import dataclasses
-import inspect
+import functools
+import importlib
 import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import EnvSpec
 
-from rollcast.envs import atari, changed_classes, families, watchdog
+from rollcast.envs import atari, changed_classes, families, signatures, sources, watchdog
 from rollcast.envs.apis import MultiAgentEnvError, multi_agent_api, pettingzoo_creator
 from rollcast.envs.batched.simulations import Simulations, simulations_class
 from rollcast.envs.info_metrics import InfoReducer, ReducedInfo
 from rollcast.envs.mujoco_warnings import quiet_model_compiler
+from rollcast.envs.simulators import conventions, orders
+from rollcast.envs.sources import Creator, EnvContext
 from rollcast.envs.tensor.env import TensorEnv
 from rollcast.envs.wrappers import Env, FrameSkip, NoopReset, RenderedObservation, TaskSwitch
-from rollcast.errors import InputError, missing_extra, notices, suggestion
-from rollcast.settings import arguments, redaction, references, source_files
+from rollcast.errors import InputError, notices
+from rollcast.settings import arguments, redaction, references
 from rollcast.settings.sections import EnvironmentSettings, Wrapper
 from rollcast.storage import trees
 
-__all__ = ["Creator", "Env", "EnvRecipe"]
-_CONFIG_PARAMETERS = {"config", "env_config", "cfg", "ctx", "env_ctx", "context", "env_context"}
-
-
-class EnvContext(dict[str, Any]):
-    """`env_config` as an RLlib env expects it: a dict that also says where the env runs."""
-
-    def __init__(
-        self, config: dict[str, Any], worker_index: int, vector_index: int, num_workers: int
-    ) -> None:
-        super().__init__(config)
-        self.worker_index, self.vector_index = worker_index, vector_index
-        self.num_workers = num_workers
-
-
-@dataclasses.dataclass(frozen=True)
-class Creator:
-    """A function that takes the whole `env_config`, as those of `tune.register_env` do."""
-
-    create: Callable[[EnvContext], Env]
+__all__ = ["Creator", "Env", "EnvContext", "EnvRecipe"]
 
 
 class EnvRecipe:
@@ -54,19 +35,21 @@ class EnvRecipe:
     """The `worker_index` of envs that belong to no env runner."""
     info_columns: tuple[str, ...] = ()
     """The keys of `info` whose values every step must give, for a rollout's columns."""
+    batch = orders.Batch()
     _expected_changes: Sequence[str] = ()
 
     def __init__(self, settings: EnvironmentSettings, creator: Creator | None = None) -> None:
         self.settings = settings
         env = settings.env
         if not (isinstance(env, str) or callable(env)):
-            raise _not_an_env(env)
+            raise sources.not_an_env(env)
         self.name = env if isinstance(env, str) else references.name_of(env)
         # A registration made in this process travels with the recipe: workers do not have it.
         is_registered = isinstance(env, str) and env in gym.registry and not families.is_known(env)
-        self._source = creator or (registered(env) if is_registered else env)
+        self._source = creator or (sources.registered(env) if is_registered else env)
         if isinstance(self._source, str):
             self._source = pettingzoo_creator(self._source) or self._source
+        self._found: dict[str, bool] = {}  # what kind of env it makes. Copies share it
         # The processes that get this recipe must have any changes to Gymnasium's class too.
         expected = changed_classes.EXPECTED.get(self.name)
         self._expected_changes = (expected or self._class_changes()) if is_registered else []
@@ -78,15 +61,18 @@ class EnvRecipe:
         """Build one env. Innermost first: no-ops, frame skip, rendering, time limit, `wrappers`."""
         settings = self.settings
         if settings.tasks:
-            return TaskSwitch(
+            env: Env = TaskSwitch(
                 lambda task: self.of_task(task).make(worker_index, vector_index, render_mode),
                 settings.task_names,
             )
+            if self.is_simulator():
+                raise orders.needs_separate_envs("`tasks`", self.name)
+            return env
         if settings.render_observations:
             if render_mode == "human":
                 raise InputError("The policy observes this env's pictures, so use --video.")
             render_mode = "rgb_array"
-        env: Env = self.construct(worker_index, vector_index, render_mode)
+        env = self.construct(worker_index, vector_index, render_mode)
         if isinstance(env, TensorEnv):
             from rollcast.envs.tensor.pure import single_env
 
@@ -99,6 +85,11 @@ class EnvRecipe:
         for space in ("observation_space", "action_space"):
             if not isinstance(getattr(env, space, None), gym.Space):
                 raise InputError(f"`{self.name}` has no Gymnasium `{space}`.")
+        return self.around(env)
+
+    def around(self, env: Env) -> Env:
+        """Put what the settings ask for around one env."""
+        settings = self.settings
         if settings.noop_max and not settings.is_atari:
             env = NoopReset(env, settings.noop_max)
         reducer = InfoReducer(settings.info_reductions, self.name, self.info_columns)
@@ -108,8 +99,8 @@ class EnvRecipe:
             env = RenderedObservation(env, self.name)
         if settings.max_episode_steps:
             env = gym.wrappers.TimeLimit(env, settings.max_episode_steps)
-        for wrapper in settings.wrappers:
-            env = self._wrap(env, wrapper)
+        if not self.is_simulator():  # which has them around all its envs
+            env = self.inside_wrappers(env)
         return ReducedInfo(env, reducer) if reducer.names else env
 
     @watchdog.watched
@@ -117,10 +108,10 @@ class EnvRecipe:
         self, worker_index: int | None = None, vector_index: int = 0, render_mode: str | None = None
     ) -> Any:
         """Build one of RLlib's or PettingZoo's multi-agent envs, inside its `wrappers`."""
-        env = self.construct(worker_index, vector_index, render_mode)
-        for wrapper in self.settings.wrappers:
-            env = self._wrap(env, wrapper)
-        return env
+        return self.inside_wrappers(self.construct(worker_index, vector_index, render_mode))
+
+    def inside_wrappers(self, env: Any) -> Any:
+        return functools.reduce(self._wrap, self.settings.wrappers, env)
 
     @watchdog.watched
     def construct(
@@ -130,17 +121,59 @@ class EnvRecipe:
         render_mode: str | None = None,
         device: Any = "cpu",
     ) -> Any:
-        """Return what the user's class or function makes, with nothing around it."""
+        """Return what the user's class or function makes, with nothing around it.
+
+        Of a simulator, return a view of its first env, which can be reset but not stepped.
+        """
         watchdog.start()
         if render_mode == "rgb_array":
             _use_dummy_sdl_drivers()
-        config = self.env_config() | ({"render_mode": render_mode} if render_mode else {})
-        if self.is_tensor_env() and "device" in _signature(self._resolve()).parameters:
-            config["device"] = device
-        worker = self.worker_index if worker_index is None else worker_index
-        context = EnvContext(config, worker, vector_index, self.num_workers)
         self._check_has_changes()
-        return self._construct(self._resolve(), context)
+        if self.is_simulator() and (first := self._first_env_of_simulator(render_mode)) is not None:
+            return first
+        source = spec = self.source()
+        factory, is_tensor_env = self.factory(), self.is_tensor_env()
+        config = self.env_config() | ({"render_mode": render_mode} if render_mode else {})
+        gets = signatures.names if is_tensor_env else signatures.requires
+        if factory and gets(factory, "device"):
+            config = {"device": device} | config
+        if isinstance(spec, EnvSpec) and is_tensor_env:
+            source, config = factory, spec.kwargs | config  # `gym.make` takes only its own envs
+        env = self.call(source, config, worker_index, vector_index)
+        is_simulator = conventions.is_simulator(env)
+        self._found.update(tensor=isinstance(env, TensorEnv), simulator=is_simulator)
+        if is_simulator:
+            orders.found_sources.append(spec)
+            return self._first_env_of_simulator(render_mode, env)
+        if isinstance(env, TensorEnv) and isinstance(spec, EnvSpec):
+            env.max_episode_steps = spec.max_episode_steps or env.max_episode_steps
+        return env
+
+    def _first_env_of_simulator(self, render_mode: str | None, built: Any = None) -> Env | None:
+        from rollcast.envs.simulators import building  # only simulators need torch
+
+        if built is not None:
+            building.adopt(self, render_mode, built)
+        first = building.first_env(self, render_mode)
+        self._found["simulator"] = first is not None
+        if first is not None:
+            orders.check_settings(self.settings, self.name)
+        return first
+
+    def source(self) -> Any:
+        return sources.resolve(self._source, self.settings.python_path)
+
+    def factory(self) -> Any:
+        """Return the class or function behind the env, or None if its signature tells nothing."""
+        source = self.source()
+        if not isinstance(source, EnvSpec):
+            return None if isinstance(source, Creator) else source
+        single, vector = source.entry_point, source.vector_entry_point
+        if vector and (single is None or source in orders.found_sources):
+            return sources.load(vector, self.name)
+        return (
+            None if vector or self.is_known_to_have_one_agent() else sources.load(single, self.name)
+        )
 
     def env_config(self) -> dict[str, Any]:
         """Return the settings' `env_config` as the env gets it."""
@@ -148,7 +181,7 @@ class EnvRecipe:
 
     def registration(self) -> dict[str, Any] | None:
         """Return what the env's id stands for in this process, or None if it is no Gymnasium id."""
-        if not isinstance(spec := self._resolve(), EnvSpec):
+        if not isinstance(spec := self.source(), EnvSpec):
             return None
         creator = spec.entry_point
         named = references.name_of(creator) if callable(creator) else str(creator)
@@ -179,7 +212,7 @@ class EnvRecipe:
             )
 
     def _class_changes(self) -> list[str]:
-        source = self._resolve()
+        source = self.source()
         return changed_classes.changes_to(source) if isinstance(source, EnvSpec) else []
 
     def among_runners(self, num_env_runners: int, runs_beside_them: bool = False) -> "EnvRecipe":
@@ -195,17 +228,29 @@ class EnvRecipe:
 
     def may_use_global_generators(self) -> bool:
         """Gymnasium's and Rollcast's own envs never draw from `random` or `np.random`."""
-        source = self._resolve()
+        source = self.source()
         if self.settings.wrappers or not isinstance(source, EnvSpec) or source.additional_wrappers:
             return True
         is_own = str(source.entry_point).startswith("rollcast.envs.")
         return not (is_own or self._is_as_released(source))
 
     def is_tensor_env(self) -> bool:
-        return isinstance(source := self._resolve(), type) and issubclass(source, TensorEnv)
+        """Of a function, this is known once it has been called."""
+        if "tensor" in self._found:
+            return self._found["tensor"]
+        return isinstance(factory := self.factory(), type) and issubclass(factory, TensorEnv)
+
+    def is_simulator(self) -> bool:
+        """Whether it makes a batched simulator. It is certain once `make` has been called."""
+        if "simulator" in self._found:
+            return self._found["simulator"]
+        source, factory = self.source(), self.factory()
+        is_vector_id = isinstance(source, EnvSpec) and source.entry_point is None
+        says_so = is_vector_id or (factory and conventions.may_make_simulator(factory))
+        return bool(says_so or source in orders.found_sources) and not self.is_tensor_env()
 
     def is_known_to_have_one_agent(self) -> bool:
-        source = self._resolve()
+        source = self.source()
         own = ("gymnasium.envs.", "rollcast.envs.", "ale_py.")
         return isinstance(source, EnvSpec) and str(source.entry_point).startswith(own)
 
@@ -215,11 +260,11 @@ class EnvRecipe:
             limits = [self.of_task(i).time_limit() for i in range(len(self.settings.tasks))]
             return None if None in limits else max(filter(None, limits))
         limit = self.settings.max_episode_steps
-        return limit or getattr(self._resolve(), "max_episode_steps", None)
+        return limit or getattr(self.source(), "max_episode_steps", None)
 
     def why_not_native(self) -> str | None:
         """Return why the env's own `vector_entry_point` cannot be used, or None if it can."""
-        source = self._resolve()
+        source = self.source()
         if not isinstance(source, EnvSpec) or source.vector_entry_point is None:
             return f"`{self.name}` has no native vector env"
         is_gymnasiums = str(source.vector_entry_point).startswith("gymnasium.")
@@ -236,7 +281,7 @@ class EnvRecipe:
 
     def batched_form(self) -> type[Simulations] | None:
         """Return Rollcast's batched form of the env, if nothing changes it or reads its `info`."""
-        source, settings = self._resolve(), self.settings
+        source, settings = self.source(), self.settings
         changes: list[object] = [settings.env_config, settings.wrappers, settings.tasks]
         changes += [settings.info_metrics, settings.noop_max, settings.render_observations]
         changes += [(settings.frame_skip or 1) > 1, self.info_columns]
@@ -251,10 +296,10 @@ class EnvRecipe:
     def make_native(self, num_envs: int, threads: int = 1) -> gym.vector.VectorEnv[Any, Any, Any]:
         watchdog.start()
         if self.settings.is_atari:
-            return atari.make_vector_env(self._resolve(), self.settings, num_envs, threads)  # type: ignore[no-any-return]
+            return atari.make_vector_env(self.source(), self.settings, num_envs, threads)  # type: ignore[no-any-return]
         limit = self.settings.max_episode_steps
         kwargs = {**self.env_config(), **({"max_episode_steps": limit} if limit else {})}
-        return gym.make_vec(self._resolve(), num_envs, "vector_entry_point", **kwargs)
+        return gym.make_vec(self.source(), num_envs, "vector_entry_point", **kwargs)
 
     def with_settings(self, settings: EnvironmentSettings) -> "EnvRecipe":
         """Return a copy with other settings, which must name the same env."""
@@ -267,34 +312,24 @@ class EnvRecipe:
         recipe.info_columns = tuple(names)
         return recipe
 
+    def with_batch(self, batch: orders.Batch) -> "EnvRecipe":
+        recipe = copy.copy(self)
+        recipe.batch = batch
+        return recipe
+
     def of_task(self, index: int) -> "EnvRecipe":
         return self.with_settings(self.settings.of_task(index))
 
-    def _resolve(self) -> Any:
-        source = self._source
-        if isinstance(source, str):
-            source = self._look_up(source)
-        if isinstance(source, ModuleType):  # PettingZoo has a module for each env
-            source = getattr(source, "parallel_env", None) or getattr(source, "env", source)
-        if not (isinstance(source, EnvSpec | Creator) or callable(source)):
-            raise _not_an_env(source)
-        return source
-
-    def _look_up(self, name: str) -> Any:
-        if families.is_known(name):
-            families.register(name)
-        source, member = references.split(name)
-        if not source or ("/" in name and ":" not in name):
-            return pettingzoo_creator(name) or registered(name)
-        if name.endswith(".py"):
-            raise InputError(f"Name the env in the file too, like `{name}:MyEnv`.")
-        module = references.import_source(source, self.settings.python_path)
-        if not hasattr(module, member) and not member.replace(".", "").isidentifier():
-            # Gymnasium's `module:Env-v0`: the import registers it.
-            return pettingzoo_creator(member) or registered(member)
-        return references.attribute(module, member, source)
-
-    def _construct(self, source: Any, config: EnvContext) -> Any:
+    def call(
+        self,
+        source: Any,
+        values: dict[str, Any],
+        worker_index: int | None = None,
+        vector_index: int = 0,
+    ) -> Any:
+        """Call an id, a class or a function with its `env_config`, in the way that it takes it."""
+        worker = self.worker_index if worker_index is None else worker_index
+        config = EnvContext(values, worker, vector_index, self.num_workers)
         if config.get("render_mode") == "rgb_array":
             families.choose_renderer()
         try:
@@ -304,21 +339,21 @@ class EnvRecipe:
                 kwargs = {"disable_env_checker": True, **config}
                 if self.settings.max_episode_steps:  # `make` adds it outside the frame skip
                     kwargs["max_episode_steps"] = -1
-                module = str(source.entry_point).partition(":")[0]
-                if source_files.is_users(module, getattr(sys.modules.get(module), "__file__", "")):
-                    references.import_source(module)  # which renews it after an edit
+                sources.renew(source.entry_point)
                 with quiet_model_compiler(source):
                     return gym.make(source, **kwargs)
             if isinstance(source, Creator):
                 return source.create(config)
-            if _takes_whole_config(source, config):
+            if signatures.takes_whole_config(source, config):
                 return source(config)
-            if "render_mode" in config and not _takes(source, "render_mode"):
+            if "render_mode" in config and not signatures.takes(source, "render_mode"):
                 raise self._unknown_key_error("render_mode")
-            _check_arguments(f"`{self.name}` cannot take this `env_config`", source, **config)
+            signatures.check_arguments(
+                f"`{self.name}` cannot take this `env_config`", source, **config
+            )
             return source(**config)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
-            raise _missing_dependency(self.name, error) from None
+            raise sources.missing_dependency(self.name, error) from None
         except TypeError as error:
             for key in config:
                 if f"unexpected keyword argument {key!r}" in str(error):
@@ -332,16 +367,19 @@ class EnvRecipe:
 
     def _wrap(self, env: Any, wrapper: Wrapper) -> Any:
         name = wrapper.name
-        wrapper_class = name
+        wrapper_class, is_batched = name, self.is_simulator()
         if isinstance(name, str) and references.split(name)[0]:
             wrapper_class = references.load(name, self.settings.python_path)
         elif isinstance(name, str):
-            wrapper_class = references.attribute(gym.wrappers, name, "gymnasium.wrappers")
+            module = "gymnasium.wrappers.vector" if is_batched else "gymnasium.wrappers"
+            wrapper_class = references.attribute(importlib.import_module(module), name, module)
         if not callable(wrapper_class):
             raise InputError(f"The wrapper `{name}` is not a class or a function.")
         problem = f"The wrapper `{name}` cannot take these `kwargs`"
         kwargs = arguments.for_call(wrapper.kwargs, "wrappers.kwargs")
-        _check_arguments(problem, wrapper_class, env, **kwargs)
+        signatures.check_arguments(problem, wrapper_class, env, **kwargs)
+        if is_batched:
+            return conventions.wrapped(env, functools.partial(wrapper_class, **kwargs), name)
         wrapped = wrapper_class(env, **kwargs)
         if multi_agent_api(env):
             if not multi_agent_api(wrapped):
@@ -349,70 +387,6 @@ class EnvRecipe:
         elif not isinstance(wrapped, gym.Env):
             raise InputError(f"The wrapper `{name}` did not return a gymnasium.Env.")
         return wrapped
-
-
-def _not_an_env(value: object) -> InputError:
-    return InputError(f"`env` should be a Gymnasium id, a class or a function, not {value!r}.")
-
-
-def registered(env_id: str) -> EnvSpec:
-    spec = gym.registry.get(env_id)
-    # Gymnasium keeps some retired ids, with an entry point that only raises an error.
-    if spec and getattr(spec.entry_point, "__name__", "") != "_raise_mujoco_py_error":
-        return spec
-    try:
-        namespace, name, version = parse_env_id(env_id)
-    except gym.error.Error:
-        namespace, name, version = None, env_id, None
-    latest = find_highest_version(namespace, name)
-    if namespace and all(known.namespace != namespace for known in gym.registry.values()):
-        raise InputError(
-            f"There is no env `{env_id}`: nothing has registered `{namespace}`. To import the "
-            f"package that does, write `package:{env_id}`."
-        )
-    if latest is None:
-        raise InputError(f"There is no env `{env_id}`.{suggestion(env_id, gym.registry)}")
-    newest = get_env_id(namespace, name, latest)
-    if version is not None and version < latest:
-        raise InputError(f"The env `{env_id}` is retired. Its successor is `{newest}`.")
-    raise InputError(f"There is no env `{env_id}`. Did you mean `{newest}`?")
-
-
-def _missing_dependency(name: str, error: Exception) -> InputError:
-    if "mujoco" in str(error).lower():
-        return missing_extra(f"`{name}`", "mujoco")
-    return InputError(f"`{name}` needs a package that is not installed: {error}")
-
-
-def _signature(call: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(call)
-    except ValueError:  # compiled code may not tell
-        return inspect.signature(lambda *args, **kwargs: None)
-
-
-def _takes(call: Callable[..., Any], keyword: str) -> bool:
-    parameters = _signature(call).parameters.values()
-    return any(each.name == keyword or each.kind is each.VAR_KEYWORD for each in parameters)
-
-
-def _takes_whole_config(factory: Callable[..., Any], config: EnvContext) -> bool:
-    """Tell RLlib's `Env(config)` from Gymnasium's `Env(**config)`."""
-    first = next(iter(_signature(factory).parameters.values()), None)
-    if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
-        return False
-    is_named_so = first.name in _CONFIG_PARAMETERS or first.name.startswith("_")
-    return is_named_so and first.name not in config
-
-
-def _check_arguments(problem: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    signature = _signature(call)
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        unknown = next((key for key in kwargs if key not in signature.parameters), "")
-        hint = suggestion(unknown, signature.parameters)
-        raise InputError(f"{problem}: {error}.{hint}") from None
 
 
 def _use_dummy_sdl_drivers() -> None:

@@ -14,11 +14,10 @@ from rollcast.envs.watchdog import watched
 from rollcast.errors import InputError, notices, suggestion
 from rollcast.preprocessing.action_spaces import is_nested, unflatten_action
 from rollcast.preprocessing.features import MASK, Features
-from rollcast.preprocessing.masks import MASK_KEY
+from rollcast.preprocessing.masks import MASK_KEY, MASK_METHOD
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import PolicySpec
 
-MASK_METHOD = "action_masks"
 _FLAT = np.dtype(np.float64)
 
 
@@ -94,6 +93,10 @@ class EnvReader:
         if not is_last:
             masks.require_a_legal_action(features[MASK], f" at step {step} of an episode")
         return features
+
+    def for_acting(self, observation: Any, info: Any, step: int, is_last: bool) -> Features:
+        """Read only the actor's keys, since an evaluation env need not have the critic's."""
+        return self(self._read.for_acting(observation), info, step, is_last)
 
     def allows(self, features: Features, action: Any) -> bool:
         return not self._read.masks or self._read.masks.allows(features[MASK], action)

@@ -23,6 +23,14 @@ class DQNObjective(OffPolicyObjective[DQNSettings]):
             raise InputError(
                 f"DQN needs a Discrete action space, not {spec.action_space}. For a Box, use SAC."
             )
+        if groups := spec.observation_groups:
+            if settings.observation_groups and spec.has_critics_own_keys:
+                raise InputError(
+                    "`observation_groups.critic` has no effect in DQN, whose Q-network acts."
+                )
+            spec = dataclasses.replace(
+                spec, observation_groups=groups | {"critic": groups["actor"]}
+            )
         return dataclasses.replace(spec, outputs_q_values=True, has_critic=settings.dueling)
 
     def __init__(self, network: ActorCritic, settings: DQNSettings) -> None:

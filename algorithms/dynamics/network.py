@@ -85,7 +85,7 @@ class Embedding(nn.Module):
         self._spec, self._read = spec, ObservationReader(spec)
         self._widths = {VECTOR: self._read.flatten.size}
         self._widths |= {key: image.shape[2] for key, image in self._read.images.items()}
-        self.trunk = Trunk(spec, self._read, 0).requires_grad_(False) if has_encoder else None
+        self.trunk = Trunk(spec, self._read).requires_grad_(False) if has_encoder else None
         self.register_buffer("normalizer", torch.ones(3, self._widths[VECTOR] * spec.frame_stack))
         continuous = self._read.flatten.continuous
         self.continuous: Array = np.ones(self.trunk.features, bool) if self.trunk else continuous

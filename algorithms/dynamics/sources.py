@@ -133,6 +133,11 @@ class EnvSource:
         self.settings, self.recipe = settings, recipe
         self.sha256 = None  # the hash of the acting policy's weights, which decide the data
         spec = probe(recipe, settings.sampling())
+        if recipe.is_simulator():
+            raise InputError(
+                f"`{recipe.name}` is a batched simulator, in which a dynamics model cannot play "
+                "held-out episodes. Write a dataset with `rollcast collect`, and train on that."
+            )
         if path := settings.acting_policy:
             self.actor = builders.saved_actor("acting_policy", path, settings.allow_code)
             self.sha256 = digest(read_weights(self.actor.network))

@@ -24,7 +24,7 @@ from rollcast.policy.actor import Actor
 from rollcast.policy.actor_critic import ActorCriticPolicy
 from rollcast.policy.documents import network_in
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
-from rollcast.preprocessing.spec import DEFAULT_POLICY, KIND, PolicySpec
+from rollcast.preprocessing.spec import DEFAULT_POLICY, KIND
 from rollcast.replay.from_data import DataReplay, DataSource, refuse_info_columns
 
 
@@ -62,7 +62,7 @@ class OfflineState(DriverState):
 
     def _add_policy(self, name: str, objective: ObjectiveClass) -> None:
         settings, setup = self.settings, self._setup
-        spec = PolicySpec.of(settings, *setup.spaces[name], setup.mask_source(name))
+        spec = setup.policy_spec(name)
         spec = network_spec(spec, settings, objective)
         limit = setup.recipe.time_limit() if setup.recipe else None
         source = DataSource(name, self._sha256[name], limit, settings.needs_next_obs)

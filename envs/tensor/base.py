@@ -32,7 +32,7 @@ class TensorStep(NamedTuple):
 
 
 class TensorEnvs(abc.ABC):
-    """No method but `snapshot` waits for the device. The collector checks values once a rollout."""
+    """No method but `snapshot` and `check` waits for the device."""
 
     kind: str  # a snapshot can be restored only into envs of the same kind
     num_envs: int
@@ -58,6 +58,9 @@ class TensorEnvs(abc.ABC):
     @abc.abstractmethod
     def restore(self, snapshot: Any) -> bool:
         """Go back to a snapshot, and return whether it fits. The collector has the observations."""
+
+    def check(self) -> None:
+        """Called after each rollout. It may wait, to find a fault that no single step shows."""
 
     def close(self) -> None:
         """Release the simulator."""

@@ -23,6 +23,8 @@ class Change:
 BOX = {"env_config.box": True}
 IMAGES = {"env_config.sees": "image"}
 GRAPHS = {"env_config.sees": "graph"}
+PARTS = {"env_config.sees": "parts"}
+GROUPS = PARTS | {"observation_groups.actor": ["rest"]}
 LSTM = {"model.use_lstm": True, "model.lstm_cell_size": 4}
 HEAD = {"model.head_fcnet_hiddens": [4]}
 TASKS = {"tasks": [{"name": "easy"}, {"name": "rich", "env_config": {"pay": 2}}]}
@@ -110,6 +112,9 @@ CHANGES = {
     "DT action_mask_source": Change("info", {"env_config.masks": True}),
     "grayscale": Change(True, IMAGES),
     "resize": Change([40, 40], IMAGES),
+    "observation_groups": Change({"actor": ["rest"]}, PARTS),
+    "observation_groups.actor": Change(["near"], GROUPS),
+    "observation_groups.critic": Change(["near", "rest"], GROUPS),
     "frame_stack": Change(2),
     "standardize_images": Change(True, IMAGES),
     "normalize_observations": Change(True),

@@ -10,6 +10,8 @@ from torch import nn
 VECTOR = spaces.Box(-9, 9, (3,))
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
 NODES = spaces.Graph(spaces.Box(-9, 9, (2,)), spaces.Discrete(2))
+PARTS = spaces.Dict(near=spaces.Box(-9, 9, (1,)), rest=spaces.Box(-9, 9, (2,)))
+SPACES = {"vector": VECTOR, "image": IMAGE, "graph": NODES, "parts": PARTS}
 
 
 class Wander(gym.Env):
@@ -19,7 +21,7 @@ class Wander(gym.Env):
 
     def __init__(self, box=False, sees="vector", pay=1.0, masks=False, render_mode=None):
         self.action_space = spaces.Box(-2, 4, (2,)) if box else spaces.Discrete(3)
-        self.observation_space = {"vector": VECTOR, "image": IMAGE, "graph": NODES}[sees]
+        self.observation_space = SPACES[sees]
         self.sees, self.pay, self.masks, self.render_mode = sees, pay, masks, render_mode
 
     def reset(self, *, seed=None, options=None):
@@ -46,6 +48,8 @@ class Wander(gym.Env):
         if self.sees == "graph":
             nodes = np.stack([place, place[::-1]], 1)
             return spaces.GraphInstance(nodes, np.array([0, 1]), np.array([[0, 1], [1, 2]]))
+        if self.sees == "parts":
+            return {"near": place[:1], "rest": place[1:]}
         return place if self.sees == "vector" else self.render()
 
 

@@ -107,7 +107,7 @@ class Runs:
 
     def _save_table(self, box, sees, seed):
         file = self._new_folder().with_suffix(".npz")
-        np.savez(file, **walked_envs.steps(box, "vector" if sees == "graph" else sees, seed))
+        np.savez(file, **walked_envs.steps(box, sees if sees == "image" else "vector", seed))
         return file
 
 

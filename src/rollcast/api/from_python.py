@@ -85,7 +85,9 @@ def _options(
             f"This process already uses a Ray, so `{'address' if address else 'cpus'}` would have "
             "no effect. Leave it out, or call `ray.shutdown()` first."
         )
-    return training.LaunchOptions(address, cpus, local, progress, has_ray, sys.orig_argv)
+    return training.LaunchOptions(
+        address, cpus, local, progress, has_ray, sys.orig_argv, keeps_simulators=True
+    )
 
 
 @contextlib.contextmanager

@@ -38,6 +38,8 @@ class LaunchOptions:
     on_callers_ray: bool = False
     command: list[str] = dataclasses.field(default_factory=lambda: ["rollcast", *sys.argv[1:]])
     """What the run records as the command that launched it."""
+    keeps_simulators: bool = False
+    """Whether this process may need the ones that it checked again, and not be able to rebuild."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,9 +204,12 @@ def _launcher(
     process: "TrialProcess | None",
 ) -> Iterator[Callable[["SweepController", "Observer"], "LaunchResult"]]:
     """Start or join a Ray if the trials need one, and yield the function that trains them."""
+    from rollcast.envs.simulators import pool
     from rollcast.experiment import callers_code
     from rollcast.sweep.launchers import base, in_turn
 
+    if not (options.local or options.keeps_simulators):
+        pool.close_idle()
     if process:
         base.check_fits_this_machine(trial_specs)
         yield functools.partial(in_turn.launch, process=process, code=callers_code.pack(spec))

@@ -122,6 +122,7 @@ class TensorCollector:
             (obs, columns, tail_obs), packed = self._rollouts[kind](deadline)
         numbers = self.unpacked(packed.numpy(force=True))
         self.raise_first_fault(numbers)
+        self.envs.check()
         if device.type == "cpu" or self.actor.actor.read.images:
             columns["tail"], tail_obs = _without_unused(columns["tail"], tail_obs)
         return Rollout(obs, columns, tail_obs), self._stats.read(numbers, self.envs.num_envs)

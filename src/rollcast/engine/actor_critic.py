@@ -14,8 +14,9 @@ from rollcast.engine.evaluation import Evaluation
 from rollcast.engine.reordering import actor_critic_in_order
 from rollcast.engine.state import DriverState
 from rollcast.engine.trainer import Trainer, TrainerContext, TrainerSpec
-from rollcast.envs.factory import probe
+from rollcast.envs.factory import probe_for_training
 from rollcast.envs.recipe import EnvRecipe
+from rollcast.envs.simulators.orders import Batch
 from rollcast.envs.steps import EnvReader, checked_reset
 from rollcast.envs.wrappers import begin_task
 from rollcast.errors import InputError, notices
@@ -47,8 +48,9 @@ class ActorCriticState(DriverState):
     ) -> None:
         super().__init__(settings)
         recipe = make_recipe(settings.training_env()).among_runners(settings.num_env_runners)
+        recipe = recipe.with_batch(Batch.for_training(settings))
         self.columns: dict[str, Names] = {}  # those of a dataset, if the run also reads one
-        self.spec = self._adapted(probe(recipe, settings))
+        self.spec = self._adapted(probe_for_training(recipe, settings))
         space = self.spec.action_space
         if not (settings.normalize_actions or ActionCoding(space, False).is_real.any()):
             # This is no error, since RLlib's own files set it for Discrete actions.
@@ -65,8 +67,11 @@ class ActorCriticState(DriverState):
         evaluation_recipe = make_recipe(settings.evaluation_env()).among_runners(
             settings.num_env_runners, runs_beside_them=True
         )
+        evaluation_recipe = evaluation_recipe.with_batch(Batch.for_evaluation(settings))
         self.evaluation = Evaluation(self.spec, evaluation_recipe, settings)
-        if settings.evaluation_interval:  # an env that does not fit is refused now, not after hours
+        # Evaluation runners are the way to a second simulator where a process can have only one.
+        self._builds_both = not (settings.evaluation_num_env_runners and recipe.is_simulator())
+        if settings.evaluation_interval and self._builds_both:  # a misfit is refused now
             with contextlib.closing(evaluation_recipe.make()) as env:
                 check_fits(self.spec, env)
 
@@ -110,7 +115,7 @@ class ActorCriticState(DriverState):
 
     def check_envs(self) -> None:
         recipes = [self.sampling.recipe]
-        if self.evaluation.recipe.settings != self.sampling.recipe.settings:
+        if self._builds_both and self.evaluation.recipe.settings != self.sampling.recipe.settings:
             recipes.append(self.evaluation.recipe)
         for recipe in recipes:
             with contextlib.closing(recipe.make()) as env:
@@ -118,7 +123,7 @@ class ActorCriticState(DriverState):
                 read = EnvReader(env, self.spec, recipe.name)
                 for task in range(max(len(recipe.settings.tasks), 1)):
                     begin_task(env, task)
-                    read(*checked_reset(env, None, recipe.name), step=0)
+                    read.for_acting(*checked_reset(env, None, recipe.name), 0, False)
 
 
 def load_network(actor: Actor, document: dict[str, Any], resumes: bool) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from rollcast.engine.state import DriverState
+from rollcast.envs.simulators import building
 from rollcast.envs.tensor.forms import steps_as_tensors
 from rollcast.errors import notices
 from rollcast.settings.algorithm import AlgorithmSettings, Gpus
@@ -51,6 +52,9 @@ class GpuGain:
         sampling = state.sampling
         in_envs = bool(sampling and steps_as_tensors(sampling.recipe, sampling.settings))
         is_required = False
+        if sampling and sampling.recipe.is_simulator():
+            is_required = building.needs_gpu(sampling.recipe)
+            in_envs = is_required or building.takes_device(sampling.recipe)
         if has_pixels or in_envs:
             speedup = max(speedup, _SPEEDUP_OF_PIXELS_OR_TENSOR_ENVS)
         envs = sampling.settings.num_envs_per_env_runner if sampling else 0

@@ -25,6 +25,7 @@ from rollcast.nn.actor_critic import ActorCritic
 from rollcast.policy.actor import Actor
 from rollcast.policy.actor_critic import ActorCriticPolicy
 from rollcast.policy.documents import network_in
+from rollcast.preprocessing.groups import refuse_for_several_agents
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spec import KIND, PolicySpec
 from rollcast.settings import references
@@ -49,6 +50,7 @@ class MultiAgentState(DriverState):
             raise InputError(
                 "`gym_env_vectorize_mode`: a multi-agent env has no native vector env."
             )
+        refuse_for_several_agents(settings.observation_groups)
         recipe = make_recipe(settings.training_env()).among_runners(settings.num_env_runners)
         self.spec = spec = MultiAgentSpec.of(settings, recipe)
         self._build_trainer = build_trainer

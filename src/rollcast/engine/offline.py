@@ -15,12 +15,15 @@ from rollcast.envs.factory import probe
 from rollcast.envs.multi_agent import mapping
 from rollcast.envs.multi_agent.agents import Agents, probe_agents
 from rollcast.envs.recipe import EnvRecipe
+from rollcast.envs.simulators.orders import Batch
 from rollcast.errors import InputError, notices
 from rollcast.evaluation.evaluator import MultiAgentEvaluator, SingleAgentEvaluator
 from rollcast.evaluation.games import Lineup
 from rollcast.evaluation.players import PolicyPlayer
 from rollcast.policy.policy import Policy
+from rollcast.preprocessing.groups import refuse_for_several_agents, with_groups
 from rollcast.preprocessing.masks import MASK_KEY, can_be_masked
+from rollcast.preprocessing.spec import PolicySpec
 from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import EnvironmentSettings, MaskSource
 
@@ -40,6 +43,7 @@ class OfflineSetup:
         env_spaces: Any = None
         self.agents: Agents = {}
         if self.recipe:
+            self.recipe.batch = Batch.for_evaluation(settings)
             try:
                 with contextlib.closing(self.recipe.make()) as env:
                     env_spaces = (env.observation_space, env.action_space)
@@ -82,6 +86,15 @@ class OfflineSetup:
         if asked == "auto":
             return "observation" if is_observed else "none"
         return asked
+
+    def policy_spec(self, policy_id: str) -> PolicySpec:
+        """Return the spec of an actor-critic for this policy's data."""
+        settings, recipe = self._settings, self.recipe
+        spec = PolicySpec.of(settings, *self.spaces[policy_id], self.mask_source(policy_id))
+        if self.agents:
+            refuse_for_several_agents(settings.observation_groups)
+        simulator = recipe.name if recipe and recipe.is_simulator() else ""
+        return with_groups(spec, settings.observation_groups, simulator)
 
     def recipe_to(self, purpose: str) -> EnvRecipe:
         if self.recipe is None:

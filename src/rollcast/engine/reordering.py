@@ -150,6 +150,8 @@ def actor_critic_in_order(
         raise obs.refuse("no layer of `model.fcnet_hiddens` reads it")
     if reader.places != ObservationReader(spec).places or (obs and () in reader.unflattened):
         raise obs.refuse("images and graphs are not moved")
+    if obs and saved.observation_groups:
+        raise obs.refuse("`observation_groups` divides it")
     if action and model.is_recurrent and model.lstm_use_prev_action:
         raise action.refuse("the RNN reads it")
     features = obs.of_features(reader.unflattened, saved.frame_stack)
@@ -167,7 +169,7 @@ def actor_critic_in_order(
             width = len(features)
             if any(key.startswith("trunk.") for key in weights):
                 with reproducible(0):
-                    width = Trunk(spec, ObservationReader(spec), 0).features
+                    width = Trunk(spec, ObservationReader(spec)).features
             else:
                 rearrange(weights, first, 1, features)
             if weights[first].shape[1] > width:

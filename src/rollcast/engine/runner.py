@@ -188,7 +188,7 @@ class Runner(ActingWorker):
         recipe = given.with_settings(changed)
         if "env" in changes:
             recipe = self._make_recipe(changed).among_runners(given.num_workers)
-            recipe = recipe.with_info_columns(given.info_columns)
+            recipe = recipe.with_info_columns(given.info_columns).with_batch(given.batch)
         if isinstance(self._spec, MultiAgentSpec):
             self._spec.check_fits(probe_agents(recipe), "The env of `make_env`")
         else:

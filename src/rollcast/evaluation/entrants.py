@@ -14,6 +14,7 @@ from rollcast.envs.factory import probe
 from rollcast.envs.multi_agent.agents import Agents, AgentSpec, is_multi_agent, probe_agents
 from rollcast.envs.outcomes import EpisodeResults
 from rollcast.envs.recipe import EnvRecipe
+from rollcast.envs.simulators.orders import MOST_ENVS_TO_EVALUATE, Batch
 from rollcast.errors import InputError, notices
 from rollcast.evaluation import recording
 from rollcast.evaluation.episodes import Played, check_fits, own_generators
@@ -124,6 +125,7 @@ def entrants(given: Sequence[Any], options: PlayOptions) -> list[Entrant]:
     saved = [each for each in (*opened, opponent) if isinstance(each, SavedPolicy)]
     settings, episodes = _shared_env(saved, options)
     recipe, episodes = EnvRecipe(settings), options.episodes or episodes
+    recipe.batch = Batch(min(episodes, MOST_ENVS_TO_EVALUATE), options.seed)
     if options.agents and opponent is None:
         raise InputError("--agents says which side to take, and there is no --opponent.")
     path = settings.python_path

@@ -5,10 +5,11 @@ import contextvars
 import copy
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from gymnasium.spaces import Dict
 
 from rollcast import seeding
 from rollcast.envs.generators import EnvGenerators, UnusedGenerators, restoring_globals
@@ -17,6 +18,7 @@ from rollcast.envs.observed import EpisodeObserver
 from rollcast.envs.outcomes import EpisodeResult
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.replayable import RawStep
+from rollcast.envs.simulators.rows import Rows, SimulatedEnv
 from rollcast.envs.steps import EnvReader, checked_reset, checked_step, info_numbers
 from rollcast.envs.wrappers import begin_task, check_tasks
 from rollcast.errors import InputError, NonFiniteError, notices
@@ -61,8 +63,16 @@ def current_observer() -> Any:
 
 def check_fits(policy: Policy | PolicySpec, env: Env, which: str = "The evaluation env") -> None:
     check_tasks(env)
-    for space in ("observation_space", "action_space"):
-        expected, found = layout(getattr(policy, space)), layout(getattr(env, space))
+    spec: Any = policy.actor.spec if isinstance(policy, Policy) else policy
+    needed, given = spec.actor_space, env.observation_space
+    if getattr(spec, "observation_groups", None) and isinstance(given, Dict):
+        given = Dict([(key, given[key]) for key in needed if key in given.spaces] or given.spaces)
+    pairs = {
+        "observation_space": (needed, given),
+        "action_space": (spec.action_space, env.action_space),
+    }
+    for space, pair in pairs.items():
+        expected, found = map(layout, pair)
         if expected != found:
             raise InputError(f"{which} has the `{space}` {found}, but the policy has {expected}.")
 
@@ -94,8 +104,8 @@ class EnvEpisode:
     ) -> None:
         """Episodes take the tasks in turn, by `index`. `place` is the env's among several."""
         self._env, self.name, settings = env, recipe.name, recipe.settings
-        self._player, self._spec, self._seed, self._place = player, spec, seed, place
-        self._observer = current_observer()
+        self._player, self._spec, self._seed, self.place = player, spec, seed, place
+        self._observer, self.rows = current_observer(), rows_of(env)
         if self._observer:
             self._observer.before_reset(place)
         self._task, self._info_metrics = None, settings.info_metrics
@@ -106,7 +116,7 @@ class EnvEpisode:
         own_limit = (env.spec and env.spec.max_episode_steps) or 0
         self._limit = settings.max_episode_steps or max(STEP_LIMIT, own_limit)
         # Episodes that are played side by side must not share `random` and `np.random`.
-        may_draw = recipe.may_use_global_generators()
+        may_draw = not self.rows and recipe.may_use_global_generators()
         self._generators = EnvGenerators(0) if may_draw else UnusedGenerators()
         with self._generators:
             self._generators.seed(seed % 2**32)
@@ -129,7 +139,7 @@ class EnvEpisode:
 
     def features(self) -> Features:
         if self._read:
-            features = self._read(self.observation, self._info, self.steps, self.is_over)
+            features = self._read.for_acting(self.observation, self._info, self.steps, self.is_over)
         else:
             features = {VECTOR: self._flatten(self.observation)}
         if not np.isfinite(features[VECTOR]).all():
@@ -165,7 +175,7 @@ class EnvEpisode:
         if self._observer:
             truncated = truncated or (self.is_over and not terminated)
             raw = RawStep(self.observation, self._info, reward, terminated, truncated)
-            self._observer.after_step(self._place, taken, raw)
+            self._observer.after_step(self.place, taken, raw)
 
     def result(self) -> Played:
         numbers = info_numbers(self._info, self._info_metrics, self.name)
@@ -176,3 +186,18 @@ class EnvEpisode:
             f"The env `{self.name}` gave a NaN or infinite {what} at step {self.steps} of an "
             "evaluation episode."
         )
+
+
+def rows_of(env: Any) -> Rows | None:
+    """Return what steps the simulator that this env is one of, or None for any other env."""
+    inner = getattr(env, "unwrapped", None)
+    return inner.rows if isinstance(inner, SimulatedEnv) else None
+
+
+def step_together(episodes: Sequence[EnvEpisode], actions: Sequence[Any]) -> None:
+    """Take a step in each episode. Those of a simulator take it in one call."""
+    pairs = list(zip(episodes, actions, strict=True))
+    if rows := episodes[0].rows:
+        rows.step({episode.place: action for episode, action in pairs})
+    for episode, action in pairs:
+        episode.step(action)

@@ -7,6 +7,7 @@ the work, and whichever policies are compared on it.
 import abc
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from rollcast.envs.multi_agent.agents import Agents
 from rollcast.envs.multi_agent.env import MultiAgentEnv
 from rollcast.envs.outcomes import EpisodeResults
 from rollcast.envs.recipe import Env, EnvRecipe
+from rollcast.envs.simulators import building, pool
+from rollcast.envs.simulators.rows import Rows, SimulatedEnv
 from rollcast.evaluation import video
 from rollcast.evaluation.episodes import (
     EnvEpisode,
@@ -25,6 +28,8 @@ from rollcast.evaluation.episodes import (
     check_fits,
     current_observer,
     own_generators,
+    rows_of,
+    step_together,
 )
 from rollcast.evaluation.games import Game, Lineups
 from rollcast.evaluation.players import Player, PolicyPlayer
@@ -52,16 +57,32 @@ class Evaluator(abc.ABC):
         self, episodes: int, seed: int, share: slice = slice(None), render: bool = False
     ) -> list[Played]:
         """Play a `share` of the episodes, which leaves the rest to other processes."""
-        numbered, played = list(enumerate(episode_seeds(seed, episodes)))[share], list[Played]()
-        count = min(len(numbered), 1 if render else self.num_envs)
-        with self.opened(seed, count, "human" if render else None) as envs:
-            while len(played) < len(numbered):
-                due = enumerate(numbered[len(played) : len(played) + count])
-                running = [self.begin(envs[place], *episode, place) for place, episode in due]
+        seeds, played = episode_seeds(seed, episodes), list[Played]()
+        count = min(len(seeds[share]), 1 if render else self.num_envs)
+        with self.opened(seed, count, "human" if render else None, episodes) as envs:
+            for running in self.rounds(envs, seeds, share):
                 for _ in self._steps(running):
                     pass
                 played += [each.result() for each in running]
         return played
+
+    def rounds(
+        self, envs: list[Any], seeds: list[int], share: slice = slice(None)
+    ) -> Iterator[list[Any]]:
+        """Begin an episode in each env, again and again. Play each round before the next.
+
+        A simulator is reset as a whole, with the seed of a round's first episode. Each of its envs
+        then plays one episode, so that short ones count no more often than long ones.
+        """
+        numbers, count = range(len(seeds))[share], len(envs)
+        if rows := rows_of(envs[0]):
+            for first, own in itertools.groupby(numbers, lambda n: n - n % count):
+                rows.reset(seeds[first])
+                yield [self.begin(envs[n - first], n, seeds[n], n - first) for n in own]
+            return
+        for start in range(0, len(numbers), count):
+            due = enumerate(numbers[start : start + count])
+            yield [self.begin(envs[place], n, seeds[n], place) for place, n in due]
 
     def results(self, played: Sequence[Played]) -> EpisodeResults:
         return EpisodeResults([each.result for each in played], self.recipe.settings)
@@ -71,16 +92,24 @@ class Evaluator(abc.ABC):
         video.check_file(file)
         with self.opened(seed, render_mode="rgb_array") as (env,):
             drawn = env.native if isinstance(env, MultiAgentEnv) else env
-            video.write(file, drawn, self.recipe, self._steps([self.begin(env, 0, seed)]))
+            video.write(file, drawn, self.recipe, self._steps(next(self.rounds([env], [seed]))))
 
     @contextlib.contextmanager
     def opened(
-        self, seed: int, count: int = 1, render_mode: str | None = None
+        self, seed: int, count: int = 1, render_mode: str | None = None, episodes: int = 1
     ) -> Iterator[list[Any]]:
+        """Build `count` envs. Of a simulator, take as many as it has for this many `episodes`."""
         with own_generators(seed), contextlib.ExitStack() as stack:
-            built = (self._build(place, render_mode) for place in range(count))
-            envs = [stack.enter_context(contextlib.closing(env)) for env in built]
+            envs = [stack.enter_context(contextlib.closing(self._build(0, render_mode)))]
             self._check(envs[0])
+            if rows_of(envs[0]):
+                lent = pool.for_evaluation(building.order_of(self.recipe, render_mode))
+                simulator = stack.enter_context(lent)
+                rows = Rows(simulator, min(episodes, simulator.num_envs))
+                envs = [self.recipe.around(SimulatedEnv(rows, n)) for n in range(rows.count)]
+            else:
+                built = (self._build(place, render_mode) for place in range(1, count))
+                envs += [stack.enter_context(contextlib.closing(env)) for env in built]
             if observer := current_observer():
                 observer.after_building(envs, self.recipe)
             yield envs
@@ -131,7 +160,10 @@ class SingleAgentEvaluator(Evaluator):
         """Where the policy can, it chooses for all the episodes in one call."""
         player = self.player
         if not (isinstance(player, PolicyPlayer) and player.policy.acts_in_batches):
-            yield from super()._steps(running)
+            while running:
+                step_together(running, [each.choose() for each in running])
+                running = [each for each in running if not each.is_over]
+                yield
             return
         actor, space = player.policy.actor, player.policy.action_space
         state = actor.initial_state(len(running), player.target_return)
@@ -140,8 +172,7 @@ class SingleAgentEvaluator(Evaluator):
             rewards = np.array([each.reward or 0.0 for each in running])
             step = actor.step(observations, state, rewards)
             step.require_finite()
-            for index, episode in enumerate(running):
-                episode.step(step.action_of(index, space))
+            step_together(running, [step.action_of(n, space) for n in range(len(running))])
             state = index_features(step.state, [not each.is_over for each in running])
             running = [each for each in running if not each.is_over]
             yield

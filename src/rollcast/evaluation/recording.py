@@ -13,7 +13,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from rollcast import seeding
 from rollcast.data import writers
 from rollcast.envs.multi_agent.agents import Agents
-from rollcast.evaluation.episodes import EnvEpisode, Played
+from rollcast.evaluation.episodes import EnvEpisode, Played, step_together
 from rollcast.evaluation.evaluator import Evaluator, MultiAgentEvaluator, episode_seeds
 from rollcast.evaluation.function_policy import mask_in
 from rollcast.evaluation.games import Game
@@ -27,12 +27,12 @@ def collect(
 ) -> list[Played]:
     """`random_actions` is the chance that a step replaces a player's action at random."""
     rng, played = seeding.generator(seed, seeding.Stream.ACTIONS), []
-    with evaluator.opened(seed) as (env,):
+    with evaluator.opened(seed, episodes=episodes) as envs:
 
-        def begun() -> Iterator[Any]:
-            for numbered in enumerate(episode_seeds(seed, episodes)):
-                yield (episode := evaluator.begin(env, *numbered))
-                played.append(episode.result())
+        def rounds() -> Iterator[list[Any]]:
+            for running in evaluator.rounds(envs, episode_seeds(seed, episodes)):
+                yield running
+                played.extend(episode.result() for episode in running)
 
         if isinstance(evaluator, MultiAgentEvaluator):
             agents = evaluator.agents
@@ -41,35 +41,42 @@ def collect(
                 for agent, player in evaluator.lineups(0, None).players.items()
             }
             games = (
-                _record_game(*game, agents, random_actions, rng) for game in enumerate(begun())
+                _record_game(index, game, agents, random_actions, rng)
+                for index, (game,) in enumerate(rounds())
             )
             writers.write_agents(out, itertools.chain.from_iterable(games), by_policy, origin)
         else:
-            env.action_space.seed(seeding.draw_seed(rng))
-            spaces = (env.observation_space, env.action_space)
-            recordings = (_record(episode, spaces, random_actions, rng) for episode in begun())
-            writers.write(out, recordings, *spaces, origin)
+            for env in envs:
+                env.action_space.seed(seeding.draw_seed(rng))
+            spaces = (envs[0].observation_space, envs[0].action_space)
+            recordings = (_record(running, spaces, random_actions, rng) for running in rounds())
+            writers.write(out, itertools.chain.from_iterable(recordings), *spaces, origin)
     return played
 
 
 def _record(
-    episode: EnvEpisode,
+    episodes: list[EnvEpisode],
     spaces: tuple[Space, Space],
     random_actions: float,
     rng: np.random.Generator,
-) -> writers.Recording:
-    rewards = []
-    observations, actions = [copy.deepcopy(episode.observation)], list[Any]()
-    while not episode.is_over:
-        action = episode.choose(actions[-1] if actions else None)
-        if rng.random() < random_actions:
-            action = episode.random_action(rng)
-        actions.append(action)
-        episode.step(copy.deepcopy(action))  # an env may write to it, and reuse its observation
-        observations.append(copy.deepcopy(episode.observation))
-        rewards.append(episode.reward)
-    episode.features()  # checks the last observation
-    return _stacked(spaces, observations, actions, rewards, episode.is_terminated)
+) -> Iterator[writers.Recording]:
+    steps: dict[EnvEpisode, tuple[list[Any], list[Any], list[Any]]]
+    steps = {episode: ([copy.deepcopy(episode.observation)], [], []) for episode in episodes}
+    while running := [episode for episode in episodes if not episode.is_over]:
+        for episode in running:
+            actions = steps[episode][1]
+            actions.append(episode.choose(actions[-1] if actions else None))
+            if rng.random() < random_actions:
+                actions[-1] = episode.random_action(rng)
+        # An env may write to its action, and reuse its observation.
+        step_together(running, [copy.deepcopy(steps[episode][1][-1]) for episode in running])
+        for episode in running:
+            observations, _, rewards = steps[episode]
+            observations.append(copy.deepcopy(episode.observation))
+            rewards.append(episode.reward)
+    for episode, own in steps.items():
+        episode.features()  # checks the last observation
+        yield _stacked(spaces, *own, episode.is_terminated)
 
 
 def _record_game(

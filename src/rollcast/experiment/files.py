@@ -82,7 +82,7 @@ def _with_data(values: dict[str, Any]) -> dict[str, Any]:
 def _env_id_errors(env: object) -> list[str]:
     """Check the env id too: an old RLlib file's is often retired, and all errors show at once."""
     from rollcast.envs import families
-    from rollcast.envs.recipe import registered
+    from rollcast.envs.sources import registered
 
     if not isinstance(env, str) or families.is_known(env) or "NoFrameskip" in env:
         return []  # these ids exist only once their package has been imported

@@ -28,14 +28,18 @@ class ActorCritic(nn.Module):
         reader, model = ObservationReader(spec), spec.model
         _check_settings_apply(spec, reader)
         self.spec, is_shared = spec, model.vf_share_layers
-        if is_shared is None:
+        if spec.has_critic and spec.has_critics_own_keys:
+            is_shared = False
+        elif is_shared is None:
             is_shared = bool(reader.places) or spec.outputs_q_values or not spec.has_critic
         with reproducible(seed):
-            self.trunk = Trunk(spec, reader, 0)
-            self.critic_trunk = None if is_shared else Trunk(spec, reader, 1)
-            head = (self.trunk.features, model.head_fcnet_hiddens, model.head_fcnet_activation)
-            self.actor_layers = MLP(*head) if model.head_fcnet_hiddens else None
-            self.critic_layers = MLP(*head) if self.actor_layers and spec.has_critic else None
+            self.trunk = Trunk(spec, reader)
+            self.critic_trunk = None if is_shared else Trunk(spec, reader, "critic")
+            head = (model.head_fcnet_hiddens, model.head_fcnet_activation)
+            critics_features = (self.critic_trunk or self.trunk).features
+            self.actor_layers = MLP(self.trunk.features, *head) if head[0] else None
+            has_layers = self.actor_layers and spec.has_critic
+            self.critic_layers = MLP(critics_features, *head) if has_layers else None
             features = [self.trunk.features, *model.head_fcnet_hiddens][-1]
             self.head: ActionHead = action_head(
                 features, spec.action_space, model, spec.normalize_actions, reader.pointers
@@ -43,6 +47,7 @@ class ActorCritic(nn.Module):
             if spec.outputs_q_values:
                 self.head = QHead(features, spec.action_space)
             self.pointer = Pointer(features, model.graph_features) if reader.pointers else None
+            features = [critics_features, *model.head_fcnet_hiddens][-1]
             self.central_critic = CentralCritic(spec, features) if spec.global_state else None
             features = self.central_critic.features if self.central_critic else features
             self.value_head = orthogonal(nn.Linear(features, 1), 1.0) if spec.has_critic else None
@@ -144,6 +149,11 @@ def _check_settings_apply(spec: PolicySpec, reader: ObservationReader) -> None:
         raise InputError("`standardize_images` has no effect beside `model.custom_encoder`.")
     if spec.model.vf_share_layers is not None and not spec.has_critic:
         raise InputError("`model.vf_share_layers` has no effect: this network has no value head.")
+    if spec.model.vf_share_layers and spec.has_critics_own_keys:
+        raise InputError(
+            "`model.vf_share_layers` needs an actor and a critic with the same "
+            f"`observation_groups`, and they are {spec.observation_groups}."
+        )
     changed = [f"model.{name}" for name in spec.model.chosen()]
     switches = ("normalize_observations", "grayscale", "resize", "standardize_images")
     changed += [name for name in switches if getattr(spec, name)]

@@ -14,6 +14,7 @@ from rollcast.nn.layers import ACTIVATIONS
 from rollcast.nn.trunk import Trunk
 from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.features import VECTOR
+from rollcast.preprocessing.groups import Group
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import PolicySpec
 from rollcast.settings.model import QModelSettings
@@ -48,8 +49,10 @@ class _Critics(nn.Module):
     ) -> None:
         super().__init__()
         reader = ObservationReader(spec)
-        self.trunk = Trunk(spec, reader, 0) if reader.places or spec.model.custom_encoder else None
-        features = self.trunk.features if self.trunk else reader.flatten.size * spec.frame_stack
+        self._group = group = Group(spec, reader, "critic")
+        has_encoder = group.images or reader.graphs or spec.model.custom_encoder
+        self.trunk = Trunk(spec, reader, "critic") if has_encoder else None
+        features = self.trunk.features if self.trunk else group.size * spec.frame_stack
         sizes = [features + inputs, *model.fcnet_hiddens]
         self.layers = nn.ModuleList(
             StackedLinear(count, *pair, model.fcnet_use_layernorm)
@@ -59,7 +62,7 @@ class _Critics(nn.Module):
         self._count, self._activation = count, model.fcnet_activation
 
     def _outputs(self, obs: Inputs, actions: Tensor | None = None) -> Tensor:
-        x = self.trunk(obs).features if self.trunk else obs[VECTOR]
+        x = self.trunk(obs).features if self.trunk else self._group.vector_in(obs[VECTOR])
         x = x if actions is None else torch.cat([x, actions], 1)
         x = x.expand(self._count, -1, -1)
         for layer in self.layers:

@@ -51,10 +51,10 @@ def numpy_act(network: ActorCritic) -> Act:
     recurrent = [_recurrent(trunk) for trunk in trunks if trunk.memory]
     before = _layers(network.actor_layers, None if recurrent else network.trunk.vector)
     weight, bias = _views(network.head.linear)
-    width = network.trunk.features
+    width, own_columns = network.trunk.features, network.trunk.group.vector_in
 
     def act(features: Features) -> tuple[Array, Array | None]:
-        x, state = features[VECTOR], None
+        x, state = own_columns(features[VECTOR]), None
         if recurrent:
             state = np.concatenate([step(features) for step in recurrent], axis=1)
             x = state[:, :width]
@@ -70,7 +70,7 @@ def _recurrent(trunk: Trunk) -> Callable[[Features], Array]:
     encode, cell, weights = _layers(trunk.vector), trunk.memory.cell, _views(trunk.memory.rnn)
 
     def step(features: Features) -> Array:
-        x = encode(features[VECTOR])
+        x = encode(trunk.group.vector_in(features[VECTOR]))
         if PREVIOUS in features:
             x = np.concatenate([x, features[PREVIOUS]], axis=1)
         state: Array = cell(x, features[STATE][:, trunk.own_state], weights, np)

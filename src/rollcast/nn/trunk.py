@@ -1,6 +1,6 @@
 """A network's trunk: an encoder for each observation part, then an optional RNN."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from rollcast.nn.inputs import SEQUENCES, Inputs
 from rollcast.nn.layers import CNN, MLP, initialize
 from rollcast.nn.recurrent import Recurrent
 from rollcast.preprocessing.features import PREVIOUS, STATE, VECTOR
+from rollcast.preprocessing.groups import Group
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.observations import flattener
 from rollcast.preprocessing.spec import PolicySpec
@@ -23,13 +24,19 @@ class Encoded(NamedTuple):
 
 
 class Trunk(nn.Module):
-    def __init__(self, spec: PolicySpec, reader: ObservationReader, index: int) -> None:
-        """`index` picks this trunk's slice of the RNN state: 0 for the actor, 1 for the critic."""
+    def __init__(
+        self,
+        spec: PolicySpec,
+        reader: ObservationReader,
+        role: Literal["actor", "critic"] = "actor",
+    ) -> None:
+        """The `role` picks this trunk's group of the observation, and its part of the RNN state."""
         super().__init__()
         model, stack = spec.model, spec.frame_stack
         self.vector: MLP | None = None
         self.images, self.graphs = nn.ModuleDict(), nn.ModuleDict()
-        shapes = {VECTOR: (reader.flatten.size,), **{k: i.shape for k, i in reader.images.items()}}
+        self.group = group = Group(spec, reader, role)
+        shapes = {VECTOR: (group.size,), **{k: i.shape for k, i in group.images.items()}}
         shapes = {key: (*rest, last * stack) for key, (*rest, last) in shapes.items() if last}
         self.custom = CustomEncoder(spec, shapes) if model.custom_encoder else None
         built_in = {} if self.custom else shapes
@@ -52,7 +59,7 @@ class Trunk(nn.Module):
             self.memory = Recurrent(self.features + action + model.lstm_use_prev_reward, model)
             self.features = self.memory.features
             size = self.memory.state_size
-            self.own_state = slice(index * size, (index + 1) * size)
+            self.own_state = slice(0, size) if role == "actor" else slice(size, 2 * size)
         for prefix, part in (("fcnet", self.vector), ("conv", self.images), ("lstm", self.memory)):
             initialize([part], model, prefix)
         self.has_numpy_forward = not (reader.places or self.custom)
@@ -61,11 +68,11 @@ class Trunk(nn.Module):
         self._only_reads_a_vector = self.has_numpy_forward and not model.is_recurrent
 
     def forward(self, inputs: Inputs) -> Encoded:
-        vector = self.vector
-        parts = [vector.forward(inputs[VECTOR])] if vector else []
+        vector, own = self.vector, self.group.vector_in(inputs.get(VECTOR))
+        parts = [vector.forward(own)] if vector else []
         if self._only_reads_a_vector:
             return Encoded(parts[0], None, None)
-        parts += [self.custom(inputs)] if self.custom else []
+        parts += [self.custom(inputs | {VECTOR: own})] if self.custom else []
         parts += [cnn(inputs[key]) for key, cnn in self.images.items()]
         nodes = None
         for key, encoder in self.graphs.items():

@@ -27,8 +27,8 @@ _NO_REWARD = np.zeros(1)
 class ActorCriticPolicy(BatchPolicy):
     """Its `extra` holds `action_logp`, `action_prob`, `action_dist_inputs` and `vf_preds`.
 
-    There are no `vf_preds` without a critic, or with a central one, which would need the env's
-    state. A Q-network gives `q_values` in their place.
+    There are no `vf_preds` without a critic, or with one that needs the env's state or keys of
+    its own. A Q-network gives `q_values` in their place.
     """
 
     onnx_graph_class = "rollcast.policy.onnx.graphs:ActorCriticGraph"
@@ -91,7 +91,7 @@ class ActorCriticPolicy(BatchPolicy):
         if actor.spec.outputs_q_values:
             distribution = network.distribution(inputs)
             value = {"q_values": network.q_values(inputs)[0].numpy()}
-        elif network.central_critic or not actor.spec.has_critic:
+        elif network.central_critic or actor.spec.has_critics_own_keys or not actor.spec.has_critic:
             distribution = network.distribution(inputs)
         else:
             distribution, values = network(inputs)

@@ -136,7 +136,8 @@ class Policy(abc.ABC):
 
     @property
     def observation_space(self) -> Space:
-        return self.actor.spec.observation_space
+        """With `observation_groups`, it has only the actor's keys."""
+        return self.actor.spec.actor_space
 
     @property
     def action_space(self) -> Space:
@@ -363,7 +364,7 @@ def checked_state(actor: BatchActor, state: Any) -> State:
 def checked_features(actor: Any, observation: Any, action_mask: Any) -> Features:
     """Preprocess the observation and the mask that a caller passed, with `actor.read`."""
     check_mask_argument(action_mask, actor.spec.action_mask_source)
-    features: Features = actor.read(observation, action_mask)
+    features: Features = actor.read(actor.read.for_acting(observation), action_mask)
     check_finite_observation(features[VECTOR])
     if actor.read.masks:
         actor.read.masks.require_a_legal_action(features[MASK])

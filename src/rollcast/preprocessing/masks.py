@@ -21,7 +21,7 @@ from rollcast.preprocessing.action_spaces import (
 from rollcast.preprocessing.observations import leaves
 from rollcast.preprocessing.spaces import Array, Space, as_array
 
-MASK_KEY = "action_mask"
+MASK_KEY, MASK_METHOD = "action_mask", "action_masks"
 ILLEGAL = -1e9  # the logit of an illegal action. With -inf, entropy and KL would be NaN.
 
 

@@ -1,5 +1,9 @@
 """Splits a raw observation into `Features`: a vector, images, graphs and an action mask."""
 
+import copy
+import functools
+import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +38,11 @@ class ObservationReader:
         parts = {} if isinstance(spec, FlatSpec) else leaves(spec.observation_space)
         has_mask = parts and spec.action_mask_source == "observation"
         taken: list[KeyPath] = [(MASK_KEY,)] if has_mask else []
+        if groups := spec.observation_groups:
+            taken += {
+                place[:1] for place in parts if not any(place[0] in g for g in groups.values())
+            }
+            parts = {place: part for place, part in parts.items() if place[:1] not in taken}
         graphs = [place for place, part in parts.items() if isinstance(part, spaces.Graph)]
         indices: dict[Any, Space] = {}
         for graph in filter(None, graphs):
@@ -88,6 +97,25 @@ class ObservationReader:
                 legal[-self.pointers :] &= features["graph_0"].marked[-self.pointers :] >= 0
             features[MASK] = legal
         return features
+
+    def for_acting(self, observation: Any) -> Any:
+        """Return one observation with filler under the keys that the actor does not read."""
+        if not self._spec.observation_groups:
+            return observation
+        keys, filler = self._actors_keys_and_filler
+        if not (isinstance(observation, Mapping) and observation.keys() >= {*keys}):
+            got = list(observation) if isinstance(observation, Mapping) else observation
+            raise InputError(
+                f"The {self.flatten.name} should be a dict with the keys {keys}, not "
+                f"{reprlib.repr(got)}."
+            )
+        return filler | {key: observation[key] for key in keys}
+
+    @functools.cached_property
+    def _actors_keys_and_filler(self) -> tuple[list[str], dict[str, Any]]:
+        whole: Any = copy.deepcopy(self._spec.observation_space)
+        whole.seed(0)
+        return [*self._spec.actor_space], whole.sample()  # type: ignore[misc]
 
     def split_flat(self, rows: Array) -> dict[KeyPath, Array]:
         """Split a dataset's rows, in which even images are columns of one vector, by part."""

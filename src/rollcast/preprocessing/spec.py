@@ -3,9 +3,12 @@
 import dataclasses
 from typing import Any, Self
 
+from gymnasium.spaces import Dict
+
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.images import is_image
+from rollcast.preprocessing.masks import MASK_KEY
 from rollcast.preprocessing.observations import leaves
 from rollcast.preprocessing.spaces import Space
 from rollcast.settings import references
@@ -37,6 +40,11 @@ class NetworkSpec:
     def as_dict(self) -> dict[str, Any]:
         return vars(self) | {key: spaces.describe(getattr(self, key)) for key in _SPACES}
 
+    @property
+    def actor_space(self) -> Space:
+        """The part of the observation that acting needs."""
+        return self.observation_space
+
     def check_fits(self, saved: Self) -> None:
         """Refuse saved weights that would mean something else under this spec."""
         check_same(self._comparable(), saved._comparable())
@@ -62,6 +70,21 @@ class PolicySpec(NetworkSpec):
     global_state: dict[str, list[int]] | None = None  # the shapes that a central critic reads
     has_critic: bool = True  # whether the network also outputs the observation's value
     outputs_q_values: bool = False  # in place of logits. With a critic, it is a dueling network
+    observation_groups: dict[str, list[str]] | None = None  # the `actor`'s and the `critic`'s keys
+
+    @property
+    def actor_space(self) -> Space:
+        if not self.observation_groups:
+            return self.observation_space
+        keys = [*self.observation_groups["actor"]]
+        keys += [MASK_KEY] * (self.action_mask_source == "observation")
+        whole: Any = self.observation_space
+        return Dict([(key, part) for key, part in whole.items() if key in keys])
+
+    @property
+    def has_critics_own_keys(self) -> bool:
+        groups = self.observation_groups
+        return groups is not None and groups["actor"] != groups["critic"]
 
     @classmethod
     def of(
@@ -94,7 +117,10 @@ class PolicySpec(NetworkSpec):
 
     def as_dict(self) -> dict[str, Any]:
         model = self.model.as_dict() | {"custom_encoder": self.encoder_name}
-        return {"kind": KIND, **super().as_dict(), "model": model}
+        described = {"kind": KIND, **super().as_dict(), "model": model}
+        if not self.observation_groups:
+            del described["observation_groups"]
+        return described
 
     @property
     def encoder_name(self) -> str | None:

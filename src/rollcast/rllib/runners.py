@@ -17,6 +17,7 @@ from rollcast.engine.runner import Runner, RunnerReport, StreamPosition
 from rollcast.envs.batched_vector import BatchedEnvs
 from rollcast.envs.native import NativeEnvs
 from rollcast.envs.recipe import EnvRecipe
+from rollcast.envs.simulators.orders import needs_separate_envs
 from rollcast.envs.tensor.pure import PureEnvs
 from rollcast.envs.vector import SeparateEnvs
 from rollcast.envs.view import VectorEnvView
@@ -188,6 +189,8 @@ class ColumnEnvRunner(Runner, RollcastEnvRunner):
             self._hooks.end_sample()
 
     def _check_can_build_episodes(self, user: str) -> None:
+        if self._given_recipe.is_simulator():
+            raise needs_separate_envs(user, self._given_recipe.name)
         if (mode := self._sampling.gym_env_vectorize_mode) in ("vector_entry_point", "tensor"):
             raise InputError(
                 f"{user} needs separate envs, so `gym_env_vectorize_mode` cannot be {mode}. Leave "

@@ -21,6 +21,7 @@ from rollcast.settings.data import DataSettings
 from rollcast.settings.info_metrics import InfoMetrics, Reduction, as_written, reductions_in
 from rollcast.settings.model import ModelSettings
 from rollcast.settings.multi_agent import MultiAgentSettings, PolicyMappingSettings
+from rollcast.settings.observation_groups import ObservationGroups
 from rollcast.settings.tasks import TaskMixSettings, Tasks, names_of
 
 
@@ -40,7 +41,8 @@ Wrappers = Items[Annotated[Wrapper, BeforeValidator(Wrapper.from_short_form)]]
 
 class EnvironmentSettings(Settings):
     env: Any = None
-    """A Gymnasium id, `package.module:factory` or `my_env.py:MyEnv`."""
+    """A Gymnasium id, `package.module:factory` or `my_env.py:MyEnv`. It may be a batched
+    simulator, which gets `num_envs`, and `device` if it takes one."""
     env_config: dict[str, Any] = Field(default_factory=dict)
     """The keyword arguments that the env is built with."""
     python_path: Items[str] = Field(default_factory=list)
@@ -102,6 +104,9 @@ class ObservationSettings(Settings):
 
 
 class PreprocessingSettings(ObservationSettings):
+    observation_groups: ObservationGroups | None = None
+    """The keys of a Dict observation that each network reads: `{actor: [...], critic: [...]}`. By
+    default all, but the actor of a simulator never reads `critic` or `privileged_state`."""
     frame_stack: PositiveInt = 1
     """Show the network this many of the latest images and vectors."""
     standardize_images: bool = False

@@ -47,6 +47,8 @@ class PolicyGraph(nn.Module, abc.ABC):
         for place, leaf in self._leaves.items():
             kind: Any = np.float32 if isinstance(leaf, spaces.Box) else np.int64
             self.inputs[name_of(place)] = (leaf.shape or (), np.uint8 if place in images else kind)
+        not_needed = self._leaves.keys() - leaves(spec.actor_space).keys()
+        self._zeros = {name: self.inputs.pop(name)[0] for name in map(name_of, not_needed)}
         self.inputs |= others
         self.outputs = [name_of(part.place, "action") for part in self._action_parts]
         self.outputs += [f"next_{name}" for name in others if name.startswith("state.")]
@@ -69,6 +71,8 @@ class PolicyGraph(nn.Module, abc.ABC):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         by_name = dict(zip(self.inputs, tensors, strict=True))
+        for name, shape in self._zeros.items():  # for the critic's keys, on which no action depends
+            by_name[name] = torch.zeros(tensors[0].shape[0], *shape)
         if self.mask_inputs:
             mask = torch.cat([by_name[name].flatten(1) for name in self.mask_inputs], 1)
             index = torch.tensor(self._mask_index)
@@ -114,8 +118,10 @@ class ActorCriticGraph(PolicyGraph):
             others["reward"] = ((), np.float32)
         super().__init__(actor, others)
         self.network, self._actor, self._in_torch = actor.network, actor, TensorActor(actor)
-        newest = slice(len(actor.normalizer[0]) - read.flatten.size, None)
-        self.statistics = (actor.normalizer[0][newest], actor.normalizer[1][newest])
+        group = actor.network.trunk.group
+        own = group.vector_in(np.array(actor.normalizer[:2]))
+        mean, deviation = own[:, own.shape[1] - group.size :]  # of the newest frame
+        self.statistics = (mean, deviation)
 
     def act(self, obs: Any, others: dict[str, Tensor]) -> tuple[Tensor, ...]:
         actor, memory = self._actor, self._actor.memory

@@ -9,6 +9,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from rollcast.envs.multi_agent.agents import is_multi_agent
+from rollcast.envs.simulators.orders import needs_separate_envs
 from rollcast.envs.steps import checked_reset
 from rollcast.errors import InputError
 from rollcast.rllib.algorithm import recipe_of
@@ -60,6 +61,8 @@ def check(settings: AlgorithmSettings, saved_weights: dict[str, Any] | None = No
             f"`{recipe.name}` has several agents. RLlib's own env runners take those only from "
             "Python, with `policies` and `policy_mapping_fn`."
         )
+    if recipe.is_simulator():
+        raise needs_separate_envs("RLlib's own env runner", recipe.name)
     with contextlib.closing(recipe.make()) as env:
         observation, info = checked_reset(env, 0, recipe.name)
         try:
