@@ -125,7 +125,9 @@ class TensorCollector:
         self.envs.check()
         if device.type == "cpu" or self.actor.actor.read.images:
             columns["tail"], tail_obs = _without_unused(columns["tail"], tail_obs)
-        return Rollout(obs, columns, tail_obs), self._stats.read(numbers, self.envs.num_envs)
+        stats = self._stats.read(numbers, self.envs.num_envs)
+        is_full = stats.env_steps == columns["valid"].numel()
+        return Rollout(obs, columns, tail_obs, is_full=is_full), stats
 
     def _rollout_function(self, kind: _Kind) -> Callable[[float], Any]:
         device = self.envs.device

@@ -110,13 +110,11 @@ class ActorCritic(nn.Module):
         return actor, critic
 
     def check_bf16(self, is_wanted: bool) -> None:
-        if is_wanted and not self.trunk.images:
-            raise InputError("`bf16` has no effect: it is for the CNN, and this policy has none.")
-
-    def use_bf16(self, is_wanted: bool) -> None:
-        for module in self.modules():
-            if isinstance(module, CNN):
-                module.uses_bf16 = is_wanted
+        layers = (isinstance(m, CNN) or (isinstance(m, MLP) and m.layers) for m in self.modules())
+        if is_wanted and not any(layers):
+            raise InputError(
+                "`bf16` has no effect: this policy has no built-in CNN or hidden layer."
+            )
 
     def _outputs(self, encoded: Encoded, inputs: Inputs) -> Tensor:
         x = self.actor_layers(encoded.features) if self.actor_layers else encoded.features

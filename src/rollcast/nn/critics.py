@@ -11,6 +11,7 @@ from torch.nn import functional
 from rollcast.errors import InputError
 from rollcast.nn.inputs import Inputs
 from rollcast.nn.layers import ACTIVATIONS
+from rollcast.nn.precision import in_bf16
 from rollcast.nn.trunk import Trunk
 from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.features import VECTOR
@@ -65,8 +66,9 @@ class _Critics(nn.Module):
         x = self.trunk(obs).features if self.trunk else self._group.vector_in(obs[VECTOR])
         x = x if actions is None else torch.cat([x, actions], 1)
         x = x.expand(self._count, -1, -1)
-        for layer in self.layers:
-            x = ACTIVATIONS[self._activation](layer(x))
+        with in_bf16(x):
+            for layer in self.layers:
+                x = ACTIVATIONS[self._activation](layer(x))
         outputs: Tensor = self.output(x)
         return outputs
 
