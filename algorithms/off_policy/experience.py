@@ -86,7 +86,7 @@ class Experience:
             return None
         alpha = settings.replay_buffer_config.alpha if self.is_prioritized else None
         buffer = ReplayBuffer(self._layout, settings.capacity_per_learner, alpha, self.backend)
-        buffer.keeps_stale_priorities = not self.draws_by_key
+        buffer.draws_by_generator = not self.draws_by_key
         return EnvReplay(buffer, self._coding)
 
     @functools.cached_property

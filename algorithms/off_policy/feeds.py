@@ -121,7 +121,7 @@ class DeviceFeed(CopyingFeed):
             np.max(experience.settings.n_step) <= _LONGEST_FUSED_RETURN,
         )
         draw = fused(self._draw, device, name) if is_short else self._draw
-        self._fast_fill = captured(lambda keys: self._fill(draw(keys)), device, name)
+        self._fast_fill: Any = captured(lambda keys: self._fill(draw(keys)), device, name)
         self._fast_prioritize = captured(self._prioritize, device, "Setting priorities")
 
     def blocks(

@@ -2,7 +2,7 @@
 
 import math
 from numbers import Real
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -227,8 +227,9 @@ class OffPolicySettings(TargetSettings, UpdateSettings, SamplingSettings):
     @classmethod
     def _with_defaults_for_envs(cls, values: dict[str, Any]) -> dict[str, Any]:
         keys = ("num_env_runners", "num_envs_per_env_runner")
-        counts = (values.get(key, cls.model_fields[key].default) for key in keys)
-        envs = math.prod(n if isinstance(n, Real) and 1 < n < math.inf else 1 for n in counts)
+        counts: Any = [values.get(key, cls.model_fields[key].default) for key in keys]
+        numbers = (float(n) for n in counts if isinstance(n, Real) and -1 < cast(Any, n) < 2**63)
+        envs = math.prod(max(n, 1.0) for n in numbers)  # the fields refuse what is no count
         usual = cls.model_fields[_BUFFER].get_default(call_default_factory=True).as_dict()
         if isinstance(given := values.get(_BUFFER, usual | {"capacity": None}), dict):
             capacity = max(usual["capacity"], math.ceil(envs) * _LEAST_STEPS_HELD)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -10,6 +10,8 @@ from gymnasium import spaces
 from rollcast.arrays import namespace_of
 from rollcast.preprocessing.action_spaces import ActionPart, action_parts, is_nested
 from rollcast.preprocessing.spaces import Array, Space, is_real_bound
+
+_ArrayT = TypeVar("_ArrayT")  # an array or a tensor
 
 
 def center_and_radius(low: Array, high: Array) -> tuple[Array, Array]:
@@ -81,10 +83,12 @@ class ActionCoding:
         moved.scaling = (offset, scale)
         return moved
 
-    def encode(self, actions: Any) -> Any:
+    def encode(self, actions: _ArrayT) -> _ArrayT:
         xp, (offset, scale) = namespace_of(actions), self.scaling
         encoded = (xp.minimum(xp.maximum(actions, self.low), self.high) - offset) / scale
-        return xp.asarray(encoded, dtype=xp.int64 if self.is_discrete else xp.float32)
+        return cast(
+            _ArrayT, xp.asarray(encoded, dtype=xp.int64 if self.is_discrete else xp.float32)
+        )
 
     def decode(self, actions: Array) -> Array:
         offset, scale = self.scaling

@@ -61,8 +61,9 @@ class ReplayBuffer:
         """The numbers of the oldest row and of the next one."""
         self.constant_actions: Any = None
         """Which entries of the action never vary in a dataset, if there are any."""
-        self.keeps_stale_priorities = False
-        """Whether a step whose stack is no longer whole keeps its priority until `never_draw`."""
+        self.draws_by_generator = False
+        """Whether priorities are as `GeneratorDraws` had them: computed in float32, and kept until
+        `never_draw` by a step whose stack is no longer whole."""
         self.clear()
 
     def clear(self, first: int = 0) -> None:
@@ -116,13 +117,13 @@ class ReplayBuffer:
         rows = self.span[0] + self.backend.arange(most)
         leaves, zeros = rows < self._xp.minimum(oldest, self.span[1]), self._xp.zeros_like(rows)
         changes = [(rows % self._size, leaves, zeros)]
-        for _ in range(0 if self.keeps_stale_priorities else self.layout.depth - 1):
+        for _ in range(0 if self.draws_by_generator else self.layout.depth - 1):
             rows = rows + self._ahead[changes[-1][0]]
             changes.append((rows % self._size, leaves, zeros))
         return changes
 
     def _may_have_priority(self, rows: Any) -> Any:
-        return self.keeps_stale_priorities or self._history(rows)[0] >= self.span[0]
+        return self.draws_by_generator or self._history(rows)[0] >= self.span[0]
 
     def holds(self, rows: Any, stacked: Features) -> Any:
         """Whether each observation is the one in its row, with all of its frames still here."""
@@ -207,7 +208,8 @@ class ReplayBuffer:
         """A row whose error is not finite keeps its priority."""
         assert self.tree
         xp, is_finite = self._xp, self._xp.isfinite(td_errors)
-        errors = xp.asarray(xp.where(is_finite, abs(td_errors), 0), dtype=xp.float64)
+        kind = xp.float32 if self.draws_by_generator else xp.float64  # so that devices round alike
+        errors = xp.asarray(xp.where(is_finite, abs(td_errors), 0), dtype=kind)
         # Rounded as they are stored, so that a restored buffer draws the same rows.
         priorities = xp.asarray((errors + _LEAST_ERROR) ** self._alpha, dtype=xp.float32)
         self.tree.set((rows % self._size, is_finite, priorities))

@@ -11,6 +11,7 @@ from rollcast import registry
 from rollcast.engine.driver import Driver
 from rollcast.engine.workers import Workers
 from rollcast.errors import InputError
+from rollcast.replay.backend import HOST
 
 ON_GPU = {"num_gpus_per_learner": 1, "num_gpus_per_env_runner": 0}
 TOO_SMALL = 100  # bytes
@@ -119,3 +120,17 @@ def test_a_buffer_with_no_whole_step_is_named_and_nothing_is_learned(small, memo
         with pytest.raises(InputError, match="holds no whole step"):
             algorithm.train()
         assert same_weights(learned(algorithm), before)
+
+
+def test_a_run_from_before_keys_goes_on_drawing_on_the_host_in_every_resume(small):
+    (first := small("DQN", **STACKED)).train()
+    state = first.get_state()
+    del state["state"]["trainers"]["default_policy"]["draws_by_key"]
+    state["settings"] |= ON_GPU
+    with FakeGpu():
+        for _ in range(2):
+            (resumed := type(first).from_state(state)).train()
+            trainer, state = trainer_of(resumed), resumed.get_state()
+            assert trainer.network.device.type == "cuda"
+            assert trainer.experience.backend == HOST
+            assert trainer.experience.from_envs.buffer.draws_by_generator

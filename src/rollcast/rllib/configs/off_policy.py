@@ -1,7 +1,7 @@
 """The `AlgorithmConfig`s of off-policy algorithms."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.utils.from_config import NotProvided
@@ -46,7 +46,7 @@ class OffPolicyConfig(_ReplayConfig, SamplingConfig):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         """What depends on the number of envs is None until it is set, or the algorithm built."""
         super().__init__(*arguments, **options)
-        for key in self.algorithm.settings_class.defaults_for(1):
+        for key in cast(Any, self.algorithm.settings_class).defaults_for(1):
             setattr(self, key, None)
         self.replay_buffer_config: dict[str, Any] = self.replay_buffer_config | {"capacity": None}
 
