@@ -94,8 +94,7 @@ class Stepped:
 
     def info_names(self) -> list[str]:
         tables = (self.info, self._final_info or {})
-        logs = [log for table in tables if isinstance(log := table.get(_LOG), Mapping)]
-        keys = dict.fromkeys(key for table in (*tables, *logs) for key in table)
+        keys = dict.fromkeys(key for table in (*tables, *map(_log_in, tables)) for key in table)
         special = (*FINAL_KEYS, _FINAL_INFO, _LOG)
         return [k for k in keys if isinstance(k, str) and k[:1] != "_" and k not in special]
 
@@ -121,9 +120,9 @@ class Stepped:
         return table
 
     def _in_table(self, table: Mapping[Any, Any], name: str) -> tuple[Tensor, Tensor]:
-        like, what, log = self.rewards, f"`info[{name!r}]` of `{self.name}`", table.get(_LOG)
-        is_logged = name not in table and isinstance(log, Mapping)
-        value = (log if is_logged else table).get(name)  # type: ignore[union-attr]
+        like, what = self.rewards, f"`info[{name!r}]` of `{self.name}`"
+        is_logged = name not in table
+        value = (_log_in(table) if is_logged else table).get(name)
         if value is None:
             return torch.zeros_like(like), torch.zeros_like(self.ended)
         if isinstance(value, int | float):
@@ -135,6 +134,12 @@ class Stepped:
         if (mask := table.get(f"_{name}")) is None:
             return values, torch.ones_like(self.ended)
         return values, per_env(mask, len(like), what).to(self.ended)
+
+
+def _log_in(info: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return the robot simulators' `extras["log"]`, with dots for the slashes that metrics use."""
+    log = own if isinstance(own := info.get(_LOG), Mapping) else {}
+    return {str(key).strip("/").replace("/", "."): value for key, value in log.items()}
 
 
 def _has_an_object_for_each_env(value: Any) -> bool:
