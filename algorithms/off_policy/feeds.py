@@ -87,7 +87,7 @@ class CopyingFeed(Feed):
         super().__init__(experience, device)
         self._block: Columns = {}
         places = torch.arange(UPDATES_PER_BLOCK, device=device).split(1)
-        self._batches = [{_UPDATE: place} for place in places]
+        self._batches = [{_UPDATE: place.clone()} for place in places]  # aligned, for Inductor
 
     def whole(self, batch: Batch) -> Batch:
         return map_columns(lambda part: part.index_select(0, batch[_UPDATE])[0], self._block)
@@ -116,11 +116,8 @@ class DeviceFeed(CopyingFeed):
         _, size = experience.shares()[0]
         self._rows = torch.zeros((UPDATES_PER_BLOCK, size), dtype=torch.int64, device=device)
         self._lacks_steps = torch.zeros((), dtype=torch.bool, device=device)
-        name, is_short = (
-            "Drawing batches",
-            np.max(experience.settings.n_step) <= _LONGEST_FUSED_RETURN,
-        )
-        draw = fused(self._draw, device, name) if is_short else self._draw
+        name, n_step = "Drawing batches", np.max(experience.settings.n_step)
+        draw = fused(self._draw, device, name) if n_step <= _LONGEST_FUSED_RETURN else self._draw
         self._fast_fill: Any = captured(lambda keys: self._fill(draw(keys)), device, name)
         self._fast_prioritize = captured(self._prioritize, device, "Setting priorities")
 
