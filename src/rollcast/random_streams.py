@@ -33,7 +33,7 @@ def bits(keys: Any, counters: Any) -> Any:
 
 def fold_in(keys: Any, numbers: Any) -> Any:
     """Derive a new key from each key and a number below 2³⁰. `bits` below 2³¹ are independent."""
-    counters = 2 * numbers + 2**31
+    counters = 2 * numbers | 2**31  # Inductor would do a sum with an `arange` in 32 bits on a GPU
     return bits(keys, counters) | (bits(keys, counters + 1) >> 2 << 32)
 
 
