@@ -69,9 +69,7 @@ class Experience:
         if settings.samples:
             capacity = settings.capacity_per_learner
             size += ReplayBuffer.bytes_for(self._layout, capacity, self.is_prioritized)
-        share = settings.num_gpus_per_learner
-        share = share if isinstance(share, float) and share else 1
-        backend = Backend.where_it_fits(size, self._device, share)
+        backend = Backend.where_it_fits(size, self._device, settings.gpus.learner or 1)
         if backend == HOST:
             notices.warning(
                 "The steps to learn from take %s, for which the GPU has no room. They stay in the "

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from helpers import LSTM
+from helpers import LSTM, settings
 from rollcast.engine import workers
 from rollcast.nn.runtime import onednn_on_amd, using_threads
 from rollcast.settings import limits
@@ -48,6 +48,16 @@ def test_a_resume_keeps_the_threads_unless_they_are_set(build, three_cores, tmp_
 def test_mujoco_takes_the_free_cores(build, three_cores):
     envs = build(env="Hopper-v5").env_runner.collector.envs
     assert envs._simulations._batch.nthread == 3
+
+
+@pytest.mark.parametrize(("torchs", "envs"), [(12, 24), (4, 4)])
+def test_envs_take_hyperthreads_too_unless_torch_was_limited(monkeypatch, torchs, envs):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(workers, "available_cpus", lambda: 24)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: torchs)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"num_physical_cores": 12})
+    cores = [workers.Workers().free_cores(settings(), for_envs) for for_envs in (False, True)]
+    assert cores == [torchs, envs]
 
 
 def test_onednn_keeps_float32s_precision_and_leaves_torch_as_it_was():

@@ -190,12 +190,17 @@ def test_inside_ray_a_trial_takes_only_the_gpus_reserved_for_it(cluster):
             return RayWorkers().gpus(given, gain)
 
     assert ray.get(choose.remote(settings(), PIXELS)) == (0, 0)
-    assert ray.get(choose.options(num_gpus=0.25).remote(settings(), PIXELS)) == (1, 1)
+    assert ray.get(choose.options(num_gpus=0.25).remote(settings(), PIXELS)) == (0.25, 0.25)
     for learner, shares in (({"CPU": 1}, (0, 0)), ({"CPU": 1, "GPU": 0.5}, (0.5, 0))):
         group = ray.util.placement_group([{"CPU": 1}, learner])
         inside = choose.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0))
         assert ray.get(inside.remote(settings(num_learners=1), PIXELS)) == shares
         ray.util.remove_placement_group(group)
+    group = ray.util.placement_group([{"CPU": 1, "GPU": 0.5}])
+    strategy = PlacementGroupSchedulingStrategy(group, 0)
+    inside = choose.options(num_gpus=0.5, scheduling_strategy=strategy)
+    assert ray.get(inside.remote(settings(), PIXELS)) == (0.5, 0.5)
+    ray.util.remove_placement_group(group)
 
 
 @pytest.mark.parametrize(("given", "share"), [({}, "auto"), ({"num_gpus": 0}, 0)])

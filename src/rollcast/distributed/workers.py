@@ -34,11 +34,8 @@ class RayWorkers(Workers):
     def gpus(self, settings: AlgorithmSettings, gain: GpuGain) -> Gpus:
         """Inside Ray a trial takes only what is reserved for it, or many would crowd one GPU."""
         placement = Placement.of(settings)
-        is_worker = (
-            ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
-        )
-        is_mine = not is_worker or ray.get_gpu_ids()
-        own = super().gpus(settings, gain) if is_mine else Gpus()
+        mine = _share_of_this_process()
+        own = Gpus(*(mine * each for each in super().gpus(settings, gain))) if mine else Gpus()
         if not (placement.learners or placement.runners):
             return own
         if group := ray.util.get_current_placement_group():
@@ -77,10 +74,10 @@ class RayWorkers(Workers):
         group = ReplacingGroup(self.evaluation_runner_class, places, **self.arguments)
         return RemoteEvaluationRunners(group, state.evaluation, state.sampling)
 
-    def free_cores(self, settings: AlgorithmSettings) -> int:
+    def free_cores(self, settings: AlgorithmSettings, for_envs: bool = False) -> int:
         """A Ray actor shares its node with others, so it keeps to the CPU that it has reserved."""
         is_actor = ray.is_initialized() and ray.get_runtime_context().get_actor_id()
-        return 1 if is_actor else super().free_cores(settings)
+        return 1 if is_actor else super().free_cores(settings, for_envs)
 
 
 class WorkerPlaces(NamedTuple):
@@ -102,6 +99,13 @@ def places_of(placement: Placement) -> WorkerPlaces:
 
     evaluation_runners, runners = places(placement.evaluation_runners), places(placement.runners)
     return WorkerPlaces(runners, places(placement.learners), evaluation_runners)
+
+
+def _share_of_this_process() -> float:
+    context = ray.get_runtime_context() if ray.is_initialized() else None
+    if not context or context.worker.mode != ray.WORKER_MODE:
+        return 1.0
+    return min(float(context.get_assigned_resources().get("GPU", 0)), 1.0)
 
 
 def _holds(reserved: Sequence[Resources], placement: Placement) -> bool:

@@ -1,6 +1,7 @@
 """Starts a driver's env runners and learners, in its own process."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -61,19 +62,27 @@ class Workers:
         self, settings: AlgorithmSettings, sampling: Sampling, make_recipe: MakeRecipe
     ) -> Runners:
         own = (sampling.settings, sampling.recipe, sampling.spec, make_recipe)
-        runner = self.runner_class(settings, *own, self.free_cores(settings), **self.arguments)
+        cores = self.free_cores(settings, for_envs=True)
+        runner = self.runner_class(settings, *own, cores, **self.arguments)
         return Runners(WorkerGroup([runner]), sampling)
 
     def evaluation_runners(self, state: DriverState) -> EvaluationRunners | None:
         """Return None if the driver is to play the episodes itself."""
         return None
 
-    def free_cores(self, settings: AlgorithmSettings) -> int:
-        """Return how many threads this process may use, if the settings leave that to Rollcast."""
+    def free_cores(self, settings: AlgorithmSettings, for_envs: bool = False) -> int:
+        """Return how many threads this process may use, if the settings leave that to Rollcast.
+
+        torch starts with a thread for each physical core, and envs gain from hyperthreads too.
+        """
         is_set = settings.num_cpus_per_learner != 1 or settings.num_cpus_for_main_process
         if is_set or not settings.use_free_cores:
             return 1
-        cores: float = min(available_cpus(), torch.get_num_threads())
+        cores: float = available_cpus()
+        physical = torch.cpu.get_capabilities().get("num_physical_cores", cores)
+        is_lowered = torch.get_num_threads() < physical or "OMP_NUM_THREADS" in os.environ
+        if is_lowered or not for_envs:
+            cores = min(cores, torch.get_num_threads())
         if isinstance(settings, SamplingSettings) and settings.sample_while_learning:
             cores -= settings.num_env_runners * settings.num_cpus_per_env_runner
         return max(int(cores), 1)

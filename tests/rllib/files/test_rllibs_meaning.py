@@ -65,6 +65,7 @@ def test_what_a_file_leaves_out_has_rllibs_default(logs, run, theirs, learners):
         *("env", "seed", "model", "q_model_config", "input_config", "callbacks", *given),
         *("evaluation_config", "sample_timeout_s", "max_num_env_runner_restarts"),
         *("num_cpus_per_learner", "num_cpus_for_main_process", "gym_env_vectorize_mode"),
+        *("num_gpus_per_learner", "num_gpus_per_env_runner"),
         *("store_buffer_in_checkpoints", "policies", "policy_mapping_fn"),
         *("min_train_timesteps_per_iteration", "target_entropy"),  # these have tests of their own
         *(["target_network_update_freq"] if run == "IQL" else []),
