@@ -82,7 +82,9 @@ class CompiledFunction:
                 return self._plain(str(error))
             message = f"{self._name} cannot be compiled. {error} {self._advice}"
             raise InputError(message) from error.__cause__
-        except (RuntimeError, OSError) as error:  # such as a compiler that is too old for torch
+        except InputError:
+            raise
+        except Exception as error:  # such as a compiler that is too old, or a fault of Inductor
             lines = (line for line in str(error).splitlines() if "error:" in line)
             return self._plain(next(lines, str(error).partition("\n")[0]))
 
