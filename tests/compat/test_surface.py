@@ -14,6 +14,10 @@ pytestmark = [
     pytest.mark.parametrize("version", VERSIONS, ids=lambda version: version.name),
     pytest.mark.usefixtures("frozen_runs"),
 ]
+# Changed on purpose, as the changelog says. They change nothing on a machine with no GPU.
+NEW_DEFAULTS = dict.fromkeys(
+    ("num_gpus_per_learner", "num_gpus_per_env_runner", "deterministic_cuda"), "auto"
+)
 
 
 def assert_contains(found, expected, where):
@@ -41,7 +45,8 @@ def test_commands_keep_their_arguments_and_flags(command, released):
 def test_settings_keep_their_defaults(command, released, name):
     stored = released["defaults"][name]
     expected = {key: value for key, value in stored.items() if key != "format_version"}
-    assert_contains(surface.dry_run(command, surface.EXPERIMENTS[name]), expected, name)
+    now = {**expected, "config": {k: NEW_DEFAULTS.get(k, v) for k, v in expected["config"].items()}}
+    assert_contains(surface.dry_run(command, surface.EXPERIMENTS[name]), now, name)
     # A file that spells out every released key still means the same.
     assert_contains(surface.dry_run(command, stored), expected, name)
 

@@ -58,7 +58,7 @@ def _nodes_with_usable_gpus() -> list[dict[str, Any]]:
         return []
     here, works_here = ray.get_runtime_context().get_node_id(), torch.cuda.is_available()
     # Other nodes are taken to have this one's torch.
-    works_there = works_here or torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+    works_there = works_here or torch.backends.cuda.is_built()
     nodes = []
     for node in (each for each in ray.nodes() if each["Alive"]):
         works, own = works_here if node["NodeID"] == here else works_there, node["Resources"]

@@ -134,7 +134,7 @@ class RollcastConfig(AlgorithmConfig, Generic[SettingsT]):
         elif key == "num_gpus" and value:
             raise InputError("`num_gpus` is of RLlib's old API stack. Set `num_gpus_per_learner`.")
         elif key == "num_gpus":
-            if self.num_gpus_per_learner == "auto":
+            if self._given("num_gpus_per_learner") == "auto":
                 super().__setattr__("num_gpus_per_learner", 0.0)
         elif (key, value) not in _WITHOUT_EFFECT.items():
             raise UnknownSettings([key.lstrip("_")], schema.known_keys())
