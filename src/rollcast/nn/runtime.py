@@ -128,13 +128,6 @@ def _is_amd_and_exact() -> bool:
         return torch.equal(numbers @ torch.eye(256), numbers)
 
 
-def in_bf16(x: torch.Tensor, is_wanted: bool) -> contextlib.AbstractContextManager[object]:
-    """Run the block's matrix products in bfloat16. Weights and gradients stay float32."""
-    if not is_wanted:
-        return contextlib.nullcontext()
-    return torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False)
-
-
 def keep_freed_memory() -> None:
     """Make glibc keep freed memory, so that each step's activations cause no new page faults.
 

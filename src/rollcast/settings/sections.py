@@ -202,10 +202,10 @@ class LearnerSettings(Settings):
     """Use deterministic CUDA kernels, so that a seed or a resume repeats a GPU run. If your code
     calls an operation that has none, `auto` warns and `true` raises."""
     compile: bool | Literal["auto"] | PositiveInt = "auto"
-    """Compile the optimiser step, or on a GPU capture it. `auto` starts to after a number of
-    updates that depends on the algorithm, and a number does the same after that many."""
+    """Compile the optimiser step, and on a GPU capture it too. `auto` starts to after a number of
+    updates that depends on the algorithm and the minibatch, and a number after that many."""
     bf16: bool = False
-    """Train a CNN or a transformer in bfloat16 mixed precision. Acting stays in float32."""
+    """Train hidden layers, CNNs and the transformer in bfloat16. Acting stays in float32."""
 
     @model_validator(mode="after")
     def _gpus_are_usable(self) -> Self:
