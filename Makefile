@@ -23,7 +23,7 @@ test: setup
 
 # Only here, since RLlib imports DeepMind Control and OpenCV in every process if they are installed.
 test-slow: setup
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dmc]' opencv-python-headless open-spiel
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dmc,simulators]' opencv-python-headless open-spiel
 	$(PYTEST) -m slow
 
 lint: setup

@@ -16,7 +16,7 @@ from turns import Plan
 
 BENCHMARKS = (
     *("ppo", "simulators", "command", "against_rllib", "sweep", "sac"),
-    *("transformer", "acting", "serving", "memory"),
+    *("transformer", "acting", "serving", "memory", "busy"),
 )
 RESULTS = Path(__file__).parent.parent / "docs/results.md"
 

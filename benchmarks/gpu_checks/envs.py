@@ -60,10 +60,7 @@ class Simulator(drift.DriftSimulator):
         return {"state": self.state, "age": self.age, "draws": self.draws}
 
     def load_state_dict(self, saved):
-        self.state, self.age = (
-            torch.as_tensor(saved[k], device=self.device) for k in ("state", "age")
-        )
-        self.draws = int(saved["draws"])
+        vars(self).update(saved)
 
 
 def two_players():

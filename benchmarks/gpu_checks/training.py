@@ -1,6 +1,7 @@
 """The checks of a case. Each returns its errors by name, with their limits."""
 
 import contextlib
+import dataclasses
 import functools
 from unittest import mock
 
@@ -75,8 +76,9 @@ class Checks:
         found = self._cached(limits is ROUNDED, **changes | case.across_devices)
         # With `auto`, the saved choice of a GPU must not stop the resume.
         values = self._values | case.across_devices | _PLAIN
+        start = dataclasses.replace(found.before, state=_as_of_a_cpu(found.before.state))
         with mock.patch.object(torch.cuda, "is_available", return_value=False):
-            expected = runs.iteration(case.algorithm, values, found.before, case.evaluates)
+            expected = runs.iteration(case.algorithm, values, start, case.evaluates)
         return {name: (_ERRORS[name](found, expected), limit) for name, limit in limits.items()}
 
     def _resumed_exactly(self):
@@ -84,3 +86,10 @@ class Checks:
         with self._on_this_gpu():
             resumed = runs.iteration(self._case.algorithm, self._settings({}), unbroken.before)
         return {"arrays that differ": (runs.differing_arrays(resumed, unbroken), 0)}
+
+
+def _as_of_a_cpu(state):
+    """A simulator starts anew on another kind of device, though the check's own can go on."""
+    if isinstance(state, dict):
+        return {k: "cpu" if k == "device" else _as_of_a_cpu(v) for k, v in state.items()}
+    return list(map(_as_of_a_cpu, state)) if isinstance(state, list) else state

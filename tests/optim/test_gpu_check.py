@@ -37,7 +37,7 @@ def failures(case, **options):
     return {label: (errors, result) for label, errors, _, result in rows if result != "ok"}
 
 
-@pytest.mark.parametrize("case", ["mlp", "capturing"])
+@pytest.mark.parametrize("case", ["tensor", "capturing"])
 def test_it_passes(case):
     assert failures(case) == {}
 

@@ -361,6 +361,15 @@ def _tensors(value):
     return []
 
 
+def _is_traced_code():
+    """A trace is made on the CPU's fake tensors, and only the traced code is told otherwise."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    file = frame.f_code.co_filename
+    return not (file.startswith(_TORCH) or file.endswith("optim/tracing.py"))
+
+
 def _is_cuda(device):
     return isinstance(device, int) or torch.device(device).type == "cuda"
 
@@ -376,13 +385,14 @@ class _Functions(TorchFunctionMode):
         gpu, kwargs, name = self.gpu, dict(kwargs or {}), getattr(func, "__name__", "")
         if func in (torch.device, torch._C._nn._parse_to):
             return func(*args, **kwargs)
-        if gpu.thread.is_tracing:  # on fake tensors, which have to be the CPU's
-            args, kwargs = tree_map_only(torch.device, lambda _: CPU, (args, kwargs))
-            return func(*args, **kwargs)
         if name == "__get__":
             answers = {"device": CUDA, "is_cuda": True, "is_cpu": False}
             asked = getattr(func.__self__, "__name__", "")
-            return answers[asked] if asked in answers and gpu.holds(args[0]) else func(*args)
+            is_on_gpu = _is_traced_code() if gpu.thread.is_tracing else gpu.holds(args[0])
+            return answers[asked] if asked in answers and is_on_gpu else func(*args)
+        if gpu.thread.is_tracing:
+            args, kwargs = tree_map_only(torch.device, lambda _: CPU, (args, kwargs))
+            return func(*args, **kwargs)
         if name in ("to", "cuda", "cpu", "type_as"):
             return self._moved(*self._destination(name, *args, **kwargs))
         if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
@@ -577,6 +587,7 @@ def _waits(kernel, args, kwargs):
 
 def _replacements(gpu):
     autocast, start_thread = torch.autocast.__init__, threading.Thread._bootstrap_inner
+    own_device = FakeTensor.device.fget
 
     class Generator(torch.Generator):
         def __new__(cls, device="cpu"):
@@ -590,6 +601,9 @@ def _replacements(gpu):
     def in_modes(thread):
         with gpu.modes():
             start_thread(thread)
+
+    def fake_device(tensor):
+        return CUDA if gpu.thread.is_tracing and _is_traced_code() else own_device(tensor)
 
     def manual_seed(seed):
         gpu.generator.manual_seed((seed + 1) % 2**64)  # a GPU draws other numbers than a CPU
@@ -639,5 +653,6 @@ def _replacements(gpu):
         compiled_step: answering(None, "missing_for_gpu"),
         compiled_step.CompiledFunction: {"_kernels": lambda *given: gpu.fuse(*given)},
         Tensor: {"record_stream": lambda tensor, stream: stream.keep(_storage(tensor))},
+        FakeTensor: {"device": property(fake_device)},
         threading.Thread: {"_bootstrap_inner": in_modes},
     }
