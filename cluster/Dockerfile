@@ -14,7 +14,7 @@ COPY src src
 COPY algorithms algorithms
 COPY envs envs
 COPY tune_configs tune_configs
-RUN pip install --no-cache-dir -c constraints.txt '.[atari,dmc,graph,mujoco,multiagent,onnx,video]' boto3
+RUN pip install --no-cache-dir -c constraints.txt '.[atari,dmc,graph,mujoco,multiagent,onnx,simulators,video]' boto3
 
 # The host's `ubuntu` is 1000 too, so the token that `ray up` mounts can be read.
 RUN useradd --create-home --uid 1000 ray

@@ -15,8 +15,10 @@ from rollcast.collect.collector import Collector
 from rollcast.data.dataset import Dataset
 from rollcast.data.training_set import Spaces, TrainingSet, choose_spaces, require_episodes
 from rollcast.engine.minibatches import EpisodeOrder
+from rollcast.envs.batched_vector import BatchedEnvs
 from rollcast.envs.factory import make_vector_env, probe
 from rollcast.envs.recipe import EnvRecipe
+from rollcast.envs.vector import VectorEnv
 from rollcast.errors import InputError, notices
 from rollcast.evaluation.episodes import check_fits
 from rollcast.nn.actor_critic import ActorCritic
@@ -160,15 +162,16 @@ class EnvSource:
             check_fits(self.actor.spec, env)
         changes = {
             "num_envs_per_env_runner": self.settings.evaluation_duration,
-            "gym_env_vectorize_mode": "auto",
+            "gym_env_vectorize_mode": "sync" if recipe.is_tensor_env() else "auto",
             "tasks": recipe.settings.tasks,
         }
         sampling = self.settings.sampling().model_copy(update=changes)
         rng = seeding.generator(0, seeding.Stream.HELD_OUT, 2)
         parts: list[list[Steps]] = []
-        with contextlib.closing(
-            make_vector_env(recipe, sampling, self.actor.spec, recipe.worker_index)
-        ) as envs:
+        own = (self.actor.spec, recipe.worker_index)
+        envs = make_vector_env(recipe, sampling, *own, saved_kind=BatchedEnvs.kind)  # in NumPy
+        assert isinstance(envs, VectorEnv)
+        with contextlib.closing(envs):
             collector = Collector(envs, self.actor, sampling, recipe.name, 0)
             collector.start(0, _NEVER_REACHED)
             has_ended = np.zeros(envs.num_envs, bool)

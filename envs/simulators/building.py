@@ -49,7 +49,9 @@ def order_of(
     gets_device = takes_device(recipe)
 
     def build(order: orders.Order) -> Any:
-        own = {"num_envs": order.num_envs} if _can_get_count(recipe, factory) else {}
+        own: dict[str, Any] = (
+            {"num_envs": order.num_envs} if _can_get_count(recipe, factory) else {}
+        )
         own = own | ({"device": order.device} if gets_device else {}) | config
         named = {k: own.pop(k) for k in ("num_envs", "device") if takes(recipe, k)}
         env = recipe.call(functools.partial(factory, **named) if factory else source, own)

@@ -88,6 +88,8 @@ def single_spaces(env: Any, count: int, observations: Any, name: str) -> tuple[S
     seen = _space_of(observations, name)
     whole, actions = (_as_space(attribute(env, f"{k}_space")) for k in ("observation", "action"))
     is_batched = whole is None or _shapes(whole) != _shapes(seen)
+    if is_rsl_rl(env):  # a wrapper may show the spaces of its env, whose observations it regroups
+        whole, is_batched = None, len(getattr(actions, "shape", None) or ()) > 1
     own = _as_space(attribute(env, "single_observation_space"))
     if own is None:
         own = seen if whole is None else _unbatched(whole, count) if is_batched else whole

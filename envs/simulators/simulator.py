@@ -154,7 +154,8 @@ class Simulator:
         masks = [self.observations.get(MASK_KEY) if is_dict else None]
         masks += map(self.mask, ("info", "method")) if shape[1] else ()
         fitting = (each.cpu() for each in masks if isinstance(each, Tensor) and each.shape == shape)
-        legal, values, stop = next(fitting, None), [], 0
+        legal: Any = next(fitting, None)
+        values, stop = [], 0
         for part in parts:
             own = np.tile(part.starts, (count, 1))
             if part.is_continuous:

@@ -28,7 +28,7 @@ def as_tensors(value: Any, what: str) -> Any:
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         return torch.from_dlpack(value)  # type: ignore[attr-defined]
     try:
-        return torch.from_numpy(np.require(value, requirements="CW"))
+        return torch.from_numpy(np.require(value, requirements=["C", "W"]))
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"{what} should be numbers, not {reprlib.repr(value)}.") from None
 
@@ -78,7 +78,7 @@ class Stepped:
 
     def final_observations(self) -> Any:
         """Return the observations from before a reset in the same step, or None if it gave none."""
-        given = next((self.info[k] for k in FINAL_KEYS if self.info.get(k) is not None), None)
+        given: Any = next((self.info[k] for k in FINAL_KEYS if self.info.get(k) is not None), None)
         what = f"The final observations of `{self.name}`"
         if not _has_an_object_for_each_env(given):
             return None if given is None else as_tensors(given, what)

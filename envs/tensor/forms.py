@@ -1,20 +1,24 @@
 """Decides whether a runner steps an env's `TensorEnv` form, and builds it."""
 
+from typing import TYPE_CHECKING
+
 import torch
 
 from rollcast.envs.batched.classic_control import InNumPy
 from rollcast.envs.batched.simulations import MANY_ENVS
-from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.tensor.classic_control import equations_of
 from rollcast.envs.tensor.pure import PureEnvs
 from rollcast.errors import InputError
 from rollcast.preprocessing.spec import PolicySpec
 from rollcast.settings.sampling import SamplingSettings
 
+if TYPE_CHECKING:
+    from rollcast.envs.recipe import EnvRecipe
+
 _AROUND_ONE_ENV = ("wrappers", "tasks", "noop_max", "render_observations")
 
 
-def steps_as_tensors(recipe: EnvRecipe, settings: SamplingSettings, saved_kind: str = "") -> bool:
+def steps_as_tensors(recipe: "EnvRecipe", settings: SamplingSettings, saved_kind: str = "") -> bool:
     """If the settings insist on a tensor form that cannot be used, this raises the reason.
 
     `saved_kind` is that of the envs whose episodes a resume goes on with, which `auto` keeps.
@@ -36,7 +40,7 @@ def steps_as_tensors(recipe: EnvRecipe, settings: SamplingSettings, saved_kind: 
 
 
 def make_pure_envs(
-    recipe: EnvRecipe, spec: PolicySpec, count: int, worker_index: int, device: torch.device
+    recipe: "EnvRecipe", spec: PolicySpec, count: int, worker_index: int, device: torch.device
 ) -> PureEnvs:
     if recipe.is_tensor_env():
         env = recipe.construct(worker_index, device=device)

@@ -225,6 +225,44 @@ def test_on_a_gpu_nothing_crosses_or_waits_for_each_step_or_env(build):
     assert counts_of(16, 6) == counts_of(64, 12)
 
 
+@pytest.mark.parametrize(
+    ("env", "device"),
+    [
+        (sims.Rsl, "cuda"),
+        (lambda num_envs: sims.Rsl(num_envs, "cuda"), "cuda"),
+        (sims.synced, "cpu"),
+    ],
+)
+def test_by_default_the_runner_is_where_the_simulator_can_be(build, env, device):
+    with FakeGpu():
+        algorithm = build(**TINY, env=env, compile=False)
+        assert algorithm.train()["env_runners"]["episode_return_mean"] == 5
+        assert algorithm.env_runner.collector.envs.device.type == device
+
+
+def test_rewards_on_a_declared_reset_step_get_a_notice(build, caplog):
+    class Varied(sims.Vector):
+        def step(self, actions):
+            self.world.lengths.random_(2, 6)
+            return super().step(actions)
+
+    changes = {"train_batch_size_per_learner": 128, "env": Varied}
+    build(**TINY | changes, env_config=NEXT).train()
+    assert not caplog.text
+    build(**TINY | changes, env_config={"declares": "NextStep", "final": False}).train()
+    assert "declare `AutoresetMode.SAME_STEP`" in caplog.text
+
+
+def test_an_info_value_counts_only_where_its_mask_says(build):
+    class Sparse(sims.Vector):
+        def info(self):
+            return {"cost": self.world.age, "_cost": self.world.age == 3}
+
+    algorithm = build(**TINY, env=Sparse, env_config=NEXT, info_metrics={"cost": "sum"})
+    for result in (algorithm.train(), algorithm.evaluate()):
+        assert result["env_runners"]["info"]["cost"] == 3
+
+
 @pytest.mark.slow
 def test_remote_runners_and_several_learners(build):
     workers = {"num_env_runners": 2, "num_learners": 2, "evaluation_num_env_runners": 2}

@@ -26,7 +26,7 @@ def collect(
     evaluator: Evaluator, out: Path, episodes: int, seed: int, random_actions: float, origin: str
 ) -> list[Played]:
     """`random_actions` is the chance that a step replaces a player's action at random."""
-    rng, played = seeding.generator(seed, seeding.Stream.ACTIONS), []
+    rng, played = seeding.generator(seed, seeding.Stream.ACTIONS), list[Played]()
     with evaluator.opened(seed, episodes=episodes) as envs:
 
         def rounds() -> Iterator[list[Any]]:
