@@ -45,7 +45,7 @@ class Objective(BaseObjective[SettingsT]):
     def __init__(self, network: ActorCritic, settings: SettingsT) -> None:
         super().__init__(network, settings)
         self._added_phase: Phase | None = None
-        self._added_rewards: dict[str, RewardModel] = {}
+        self._added_rewards: dict[str, RewardModel] = {}  # by their name in checkpoints and metrics
 
     def add_phase(
         self, loss: Callable[[Batch], dict[str, Tensor]], every: int, epochs: int = 1
@@ -62,10 +62,6 @@ class Objective(BaseObjective[SettingsT]):
         if self.network.trunk.graphs:
             raise InputError("`add_phase` cannot keep graph observations in a checkpoint.")
         self._added_phase = Phase(loss, every, epochs)
-
-    def add_reward_model(self, name: str, model: RewardModel) -> None:
-        """Have `model` rewrite the rewards. It is saved, and reports its metrics, under `name`."""
-        self._added_rewards[name] = model
 
     @abc.abstractmethod
     def loss(self, batch: Batch) -> dict[str, Tensor]:
@@ -87,15 +83,8 @@ class Objective(BaseObjective[SettingsT]):
         `vf_preds` and `next_vf_preds` from the current critic. Rows where `valid` is false are
         dropped afterwards. The last step of each fragment counts among the `truncateds`.
         """
-        arguments = (
-            rollout["rewards"],
-            rollout["vf_preds"],
-            rollout["next_vf_preds"],
-            rollout["terminateds"],
-            rollout["truncateds"],
-            self.current["gamma"],
-            self.current["lambda_"] if self.settings.use_gae else 1.0,
-        )
+        own = rollout["rewards"], rollout["vf_preds"], rollout["next_vf_preds"]
+        arguments = (*own, *self._endings_and_factors(rollout))
         if "proximal_logp" in rollout:
             log_ratios = rollout["proximal_logp"] - rollout["action_logp"]
             advantages, targets = vtrace(*arguments, log_ratios)
@@ -113,15 +102,22 @@ class Objective(BaseObjective[SettingsT]):
     ) -> Tensor:
         """Return [time, env] advantages of another reward, such as a cost, given its critic's
         values of `obs` and `next_obs`. Each argument is [time, env], or flat as `obs` is."""
-        valid, ended, cut = (rollout[name] for name in ("valid", "terminateds", "truncateds"))
+        valid = rollout["valid"]
         rewards, values, next_values = (
             each.reshape(valid.shape).where(valid, 0) for each in (rewards, values, next_values)
         )
         if not self.settings.use_gae:
-            next_values = next_values.masked_fill(cut, 0)
+            next_values = next_values.masked_fill(rollout["truncateds"], 0)
+        rest = self._endings_and_factors(rollout, gamma)
+        return generalized_advantages(rewards, values, next_values, *rest)
+
+    def _endings_and_factors(
+        self, rollout: Batch, gamma: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
+        """Return the arguments of GAE that do not depend on the reward."""
         gamma = self.current["gamma"] if gamma is None else gamma
         lambda_ = self.current["lambda_"] if self.settings.use_gae else 1.0
-        return generalized_advantages(rewards, values, next_values, ended, cut, gamma, lambda_)
+        return rollout["terminateds"], rollout["truncateds"], gamma, lambda_
 
     def stop_after_epoch(self, metrics: dict[str, Tensor]) -> bool:
         """Return whether to skip the remaining epochs, given this one's means over all learners."""

@@ -135,9 +135,8 @@ def _build_trainer(
         write_weights(dynamics, weights)
         envs = envs_of_learner(settings.num_envs, collectives)
         compiled = own.first_compiled_update()
-        own.add_reward_model(
-            "curiosity", Curiosity(dynamics, settings.curiosity, collectives, envs, compiled)
-        )
+        curiosity = Curiosity(dynamics, settings.curiosity, collectives, envs, compiled)
+        own._added_rewards["curiosity"] = curiosity
     return OnPolicyTrainer(own, collectives)
 
 

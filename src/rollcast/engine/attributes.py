@@ -21,9 +21,8 @@ _CANNOT_BE_SAVED: dict[type, str] = {
     **dict.fromkeys((torch.Generator, np.random.Generator, np.random.RandomState), _DRAW),
     random.Random: _DRAW,
 }
-_LIBRARIES = {*sys.stdlib_module_names, "rollcast", "torch", "numpy", "gymnasium", "ray"} - {
-    "__main__"
-}
+_DEPENDENCIES = ("torch", "torch_geometric", "numpy", "gymnasium", "ray")
+_LIBRARIES = {*sys.stdlib_module_names, "rollcast", *_DEPENDENCIES} - {"__main__"}
 
 
 def as_module(value: nn.Module | Tensor) -> nn.Module:

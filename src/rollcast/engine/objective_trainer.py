@@ -18,7 +18,6 @@ from rollcast.nn.inputs import Batch
 from rollcast.nn.weights import Weights, read_weights, write_weights
 from rollcast.optim.adam import FlatAdam
 from rollcast.optim.collectives import Collectives
-from rollcast.optim.compile_guards import AttributeSnapshot
 from rollcast.optim.step import TOTAL_LOSS, OptimizerStep
 from rollcast.settings.schedules import schedules_in, value_at
 
@@ -64,7 +63,6 @@ class ObjectiveTrainer(Trainer, Generic[ObjectiveT]):
         has_encoder = bool(self._settings.model.custom_encoder)
         self._with_statistics = [m for m in self._learning if has_encoder or not _is_built_in(m)]
         self._schedules = schedules_in(self._settings)
-        self._attributes = AttributeSnapshot(objective)
         self._values = PlainValues(vars(objective), objective._known_parts(), self.network.device)
         self._steps: dict[tuple[frozenset[str], bool], OptimizerStep] = {}
         self._first_compiled = objective.first_compiled_update()
@@ -208,8 +206,7 @@ class ObjectiveTrainer(Trainer, Generic[ObjectiveT]):
 
     def _after_update(self, metrics: dict[str, Any]) -> None:
         self.objective.after_update(metrics)
-        if any(step.compiles_loss for step in self._steps.values()):
-            self._attributes.require_unchanged()
+        self._values.check(is_compiled=any(step.compiles_loss for step in self._steps.values()))
 
     def _set_training(self, is_training: bool) -> None:
         """This is for dropout and batch norm, in a custom encoder or in the objective's modules."""

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from rollcast.errors import InputError
+from rollcast.nn.busy_cores import BUSY_CORES
 from rollcast.settings.algorithm import AlgorithmSettings
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -51,7 +52,8 @@ def reproducible(seed: int, threads: int = 1, device: torch.device = CPU) -> Ite
         torch.default_generator.manual_seed(seed)
         if gpus:
             torch.cuda.manual_seed(seed)
-        yield
+        with BUSY_CORES.update(threads):
+            yield
 
 
 @contextlib.contextmanager
@@ -59,7 +61,8 @@ def using_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        yield
+        with BUSY_CORES.in_use(count):
+            yield
     finally:
         torch.set_num_threads(before)
 
