@@ -1,9 +1,12 @@
 """What the on-policy update works out before its epochs: log-probabilities, values, advantages."""
 
+import contextlib
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from rollcast.algorithms.on_policy.objective import Objective
 from rollcast.engine.minibatches import Minibatcher
@@ -123,12 +126,25 @@ class Estimator:
         """Run `predict` on all valid rows, a minibatch at a time if the activations are large."""
         predict: Any = self.predict
         count = 1 if self._network.trunk.has_numpy_forward else minibatches
-        if self._is_dense and self._device.type == "cpu" and len(rows) > CHUNK_ROWS:
+        mode: Any = contextlib.nullcontext()
+        if self._is_dense and self._device.type == "cpu":
             count = -(-len(rows) // CHUNK_ROWS)
-            predict = self._fused_predict if self.is_accelerated else predict
-        with learning_precision(self._device, self._settings.bf16):
+            if self.is_accelerated and count > 1:
+                predict = self._fused_predict
+            elif self.is_accelerated:  # too few rows to repay compiling
+                mode = _NumpyTanh()
+        with learning_precision(self._device, self._settings.bf16), mode:
             parts = [predict(obs, actions) for obs, actions in rows.in_order(count)]
         return {name: rows.scattered([part[name] for part in parts]) for name in PREDICTED}
+
+
+class _NumpyTanh(TorchFunctionMode):
+    """On an AMD CPU, torch's tanh takes ten times as long, and more than all else in `predict`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.tanh and args[0].dtype == torch.float32:
+            return torch.from_numpy(np.tanh(args[0].numpy()))
+        return func(*args, **kwargs or {})
 
 
 def as_batch(grid: Batch) -> Batch:

@@ -11,6 +11,9 @@ from loops import learning, rng
 from rollcast import InputError
 from rollcast.algorithms.ppo.objective import PPOObjective
 from rollcast.algorithms.ppo.settings import PPOSettings
+from rollcast.nn.critics import QNetworks
+from rollcast.nn.precision import learning_precision
+from rollcast.nn.runtime import CPU
 from rollcast.settings.compiler import compile_cache
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -194,16 +197,30 @@ def test_when_compiling_starts_never_depends_on_the_runs_length(study_of, monkey
         build(compile=True)
 
 
-def test_bf16_changes_a_cnns_update_a_little_and_needs_a_cnn(build):
-    exact, rough = (learned(**CASES["pixels"], bf16=choice) for choice in (False, True))
+@pytest.mark.parametrize("name", ["plain", "pixels"])
+def test_bf16_changes_an_update_a_little(name):
+    exact, rough = (learned(**CASES[name], bf16=choice) for choice in (False, True))
     assert (
         exact[0]["total_loss"]
         != rough[0]["total_loss"]
         == pytest.approx(exact[0]["total_loss"], rel=0.02)
     )
     assert rough[1][0].dtype == torch.float32
+
+
+def test_bf16_covers_critics_in_learning_only_and_needs_a_hidden_layer(build):
+    trainer, _ = learning(steps=1, bf16=True)
+    networks = (trainer.network.values, QNetworks(trainer.network.spec).of_all_actions)
+    obs = {"vector": torch.linspace(-1, 1, 32).view(8, 4)}
+    for network in networks:
+        exact = network(obs)
+        with learning_precision(CPU, bf16=True):
+            rough = network(obs)
+        assert not torch.equal(rough, exact)
+        torch.testing.assert_close(rough, exact, atol=0.02, rtol=0.02)
+    assert torch.equal(networks[0](obs), learning(steps=1)[0].network.values(obs))
     with pytest.raises(InputError, match="`bf16` has no effect"):
-        build(bf16=True)
+        build(bf16=True, model={"fcnet_hiddens": []})
 
 
 def test_with_bf16_the_proximal_policy_starts_equal_to_the_trained_one():

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch._inductor.utils
 from torch import Tensor, fx
+from torch._inductor.lowering import make_fallback, require_contiguous
 from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
@@ -106,6 +107,8 @@ def build_kernels(
     traced: Traced, arguments: Sequence[Tensor], cache: Path
 ) -> Callable[[list[Tensor]], list[Tensor]]:
     """This is the back end of `torch.compile`. Without its guards, no later call can compile."""
+    # Inductor's own kernel for this fails on a view of the sorted values.
+    make_fallback(torch.ops.aten.searchsorted.Tensor, require_contiguous, warn=False)
     inputs = [*(each.clone() for each in arguments), *traced.held]  # two arguments may be one
     with torch.no_grad(), temporary_cache_dir(str(cache)):
         kernels = torch._inductor.standalone_compile(
