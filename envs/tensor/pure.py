@@ -48,7 +48,7 @@ def checked_step(env: TensorEnv, name: str, state: Any, actions: Any, random: Ra
             f"`step` of `{name}` should return the state, the rewards, `terminated` and "
             f"optionally `info`, not {reprlib.repr(result)}."
         )
-    following, rewards, terminated, info = (*result, {})[:4]
+    (following, rewards, terminated), info = result[:3], result[3] if result[3:] else {}
     if (found := form_of(following)) != (expected := form_of(state)):
         raise InputError(f"`step` of `{name}` turns a state of {expected} into one of {found}.")
     if not isinstance(info, Mapping):
@@ -115,11 +115,9 @@ class PureEnvs(TensorEnvs):
         fresh = checked_reset(self.env, self._name, Random(state["reset_keys"], episodes))
         following = tree_map(functools.partial(where, ended), fresh, own)
         counters = {"episodes": episodes, "steps": state["steps"] + 1, "age": age * ~ended}
-        step = TensorStep(
-            *map(self._observations, (following, own)),
-            *(rewards, terminated, truncated, torch.ones_like(ended)),
-            *self._numbers_in(info, rewards),
-        )
+        observations = (self._observations(following), self._observations(own))
+        outcome = (rewards, terminated, truncated, torch.ones_like(ended))
+        step = TensorStep(*observations, *outcome, *self._numbers_in(info, rewards))
         return state | counters | {"env": following}, step
 
     def step(self, actions: Any) -> TensorStep:

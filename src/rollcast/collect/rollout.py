@@ -48,7 +48,7 @@ class Rollout:
     tail_obs: Features
     """The observations after an episode's or the rollout's last step, which no next row holds. The
     `tail` column has each row's index into these, or -1. There may be some that no row names."""
-    is_full: bool = False
+    is_full: bool = dataclasses.field(default=False, kw_only=True)
     """Whether every row is known to be valid, which spares a learner asking the GPU."""
 
     @property

@@ -11,7 +11,6 @@ from torch import Tensor
 from rollcast.collect.episodes import episode_results, running, running_returns
 from rollcast.collect.stats import PolicyStats, RolloutStats
 from rollcast.envs.info_metrics import warn_of_missing_key
-from rollcast.envs.outcomes import EpisodeResult
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import DEFAULT_POLICY
@@ -87,18 +86,16 @@ class TensorStats:
     def read(self, numbers: dict[str, Array], num_envs: int) -> RolloutStats:
         steps, count = int(numbers["steps"]), int(numbers["episodes"])
         latest = slice(max(self._window - count, 0), None)
-        columns = (numbers["times"].astype(int), numbers["return"], numbers["length"])
+        times, returns, lengths = (numbers[key][latest] for key in ("times", "return", "length"))
         infos = self._infos(numbers, latest) if self._reductions else None
-        episodes: list[tuple[int, EpisodeResult]] = episode_results(
-            *(column[latest] for column in columns), infos=infos
-        )
-        observations, returns = (
+        episodes = episode_results(times.astype(int), returns, lengths, infos=infos)
+        observations, discounted = (
             RunningMeanStd(steps, *map(np.asarray, numbers[key]))
             if key in numbers
             else RunningMeanStd.empty()
             for key in ("observations", "returns")
         )
-        policies = {DEFAULT_POLICY: PolicyStats(num_envs, observations, returns)}
+        policies = {DEFAULT_POLICY: PolicyStats(num_envs, observations, discounted)}
         return RolloutStats(steps, episodes, policies, earlier_episodes=count - len(episodes))
 
     def _infos(self, numbers: dict[str, Array], latest: slice) -> list[dict[str, float]]:

@@ -147,9 +147,9 @@ class Runner(ActingWorker):
         if saved.get("env_changes") and not changes:
             notices.warning("The changes of `make_env` held objects, so they were not saved.")
         # Earlier releases chose other kinds of envs, and only the kind that saved them can go on.
-        envs, is_auto = self.collector.envs, self._sampling.gym_env_vectorize_mode == "auto"
-        is_own = isinstance(envs, BatchedEnvs | PureEnvs) and is_auto
-        kind = saved["kind"] if saved and is_own and saved["kind"] != envs.kind else ""
+        envs, kind = self.collector.envs, ""
+        if isinstance(envs, BatchedEnvs | PureEnvs) and saved.get("kind", envs.kind) != envs.kind:
+            kind = saved["kind"] if self._sampling.gym_env_vectorize_mode == "auto" else ""
         needs_separate = kind == SeparateEnvs.kind or (
             saved.get("was_asked_for_envs") and not self._keeps_envs_separate
         )

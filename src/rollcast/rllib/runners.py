@@ -12,6 +12,7 @@ from rollcast import seeding
 from rollcast.collect.multi_agent.spec import MultiAgentSpec
 from rollcast.collect.rollout import Rollout
 from rollcast.collect.sampling import SampleRequest
+from rollcast.collect.tensor_collector import TensorCollector
 from rollcast.engine.evaluation_runner import EvaluationRunner
 from rollcast.engine.runner import Runner, RunnerReport, StreamPosition
 from rollcast.envs.batched_vector import BatchedEnvs
@@ -77,6 +78,7 @@ class ColumnEnvRunner(Runner, RollcastEnvRunner):
             self._builds_episodes = True
             self._separate_envs("`sample()` needs whole episodes from separate envs")
         collector, settings = self.collector, self._sampling
+        assert not isinstance(collector, TensorCollector), "its envs have been separated"
         seed, iteration, level = self._position
         self._num_own_samples += 1
         own = (self.worker_index, iteration, self._num_own_samples)
