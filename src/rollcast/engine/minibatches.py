@@ -110,7 +110,7 @@ class Minibatcher:
         for order in orders:
             places = self._places_of(order)
             index = to_tensor(places, self._device)
-            parts = {name: each.index_select(0, index) for name, each in columns.items()}
+            parts: Batch = {name: each.index_select(0, index) for name, each in columns.items()}
             # Splitting costs a call for each column, which a compiled epoch of one part is spared.
             parts = {k: v.split(sizes) if sizes[1:] else [v] for k, v in parts.items()}
             parts |= {} if weights is None else {ROW_WEIGHTS: weights}

@@ -207,7 +207,7 @@ def _lift_attributes(
             if tensor.numel():
                 view = _view_like(tensor, inputs[address], sizes[address])
             else:  # it has no address
-                like = {"dtype": tensor.dtype, "device": tensor.device}
+                like: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
                 view = graph.call_function(torch.empty, (tuple(tensor.shape),), like)
         node.replace_all_uses_with(view)
         graph.erase_node(node)

@@ -37,7 +37,9 @@ def as_tensors(rollout, device="cpu"):
     places = np.where(tail >= 0, np.arange(tail.size).reshape(tail.shape), -1)
     tail_obs = {key: part[tail.ravel()] for key, part in rollout.tail_obs.items()}
     parts = (rollout.obs, rollout.columns | {"tail": places}, tail_obs)
-    return Rollout(*(to_inputs(part, device) for part in parts), rollout.columns["valid"].all())
+    return Rollout(
+        *(to_inputs(part, device) for part in parts), is_full=rollout.columns["valid"].all()
+    )
 
 
 def updates(source, rollouts, device="cpu", agents=False, objective=PPOObjective, **changes):
