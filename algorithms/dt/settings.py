@@ -221,6 +221,10 @@ class DTSettings(
     def segments_per_update(self) -> int:
         return math.ceil(self.train_batch_size / self.model.max_seq_len)
 
+    @property
+    def rows_per_update(self) -> int:
+        return 3 * self.batch_size()[2]  # a return, an observation and an action for each step
+
     def batch_size(self) -> tuple[str, int, int]:
         length = self.model.max_seq_len
         steps = self.segments_per_update // max(self.num_learners, 1) * length

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import ray
 import torch
@@ -56,6 +57,19 @@ def test_the_rule_follows_what_gained_on_an_h100(name, config, wanted):
     description = registry.describe(name)
     driver = Driver(description, description.settings_class.parse(config))
     assert GpuGain.of(driver.state).wanted(driver.settings) == wanted
+
+
+@pytest.mark.parametrize("name", ["IQL", "DT"])
+def test_learning_from_a_dataset_gains_at_the_defaults(name, tmp_path):
+    rows = 400
+    steps = {"obs": np.zeros((rows, 3)), "actions": np.linspace(-2, 2, rows)[:, None]}
+    ends = {"terminateds": np.arange(rows) % 100 == 99, "rewards": np.ones(rows)}
+    np.savez(tmp_path / "steps.npz", **steps, **ends)
+    config = {"env": "Pendulum-v1", "input_config": {"paths": [str(tmp_path / "steps.npz")]}}
+    description = registry.describe(name)
+    assert GpuGain.of(
+        Driver(description, description.settings_class.parse(config)).state
+    ).is_worthwhile
 
 
 def test_a_run_takes_the_gpu_loses_it_and_returns_to_it(build, told, tmp_path):

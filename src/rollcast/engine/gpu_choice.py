@@ -18,7 +18,7 @@ from rollcast.settings.algorithm import AlgorithmSettings, Gpus
 from rollcast.storage.checkpoints import Checkpoint
 
 # Work is weights times rows. An H100 takes about as long for any update as one core does for this
-# much: SAC's default one is 3 times as fast there, DT's 60 times, and a 64×64 PPO's no faster.
+# much: SAC's default one is 3 times as fast there, and that of a 64×64 PPO no faster.
 _WORK_OF_A_GPU_CALL = 12e6
 _NETWORKS_WITH_A_BUFFER = 3  # off-policy learners add critics or targets to the policy
 _LEAST_SPEEDUP = 2.0
