@@ -1,6 +1,7 @@
 """Rollcast's algorithms on the engine's own `Driver`, which needs no Ray."""
 
 from rollcast import registry
+from rollcast.collect.tensor_collector import STEPS_TO_REPAY_COMPILING
 from rollcast.engine.driver import Driver
 from rollcast.engine.workers import Workers
 from workloads import ON_THE_CPU
@@ -19,9 +20,13 @@ def started(algorithm, values):
 def warmed_up(algorithm, values, device):
     """Start a run that is left to find the GPU itself, and bring it to its steady state."""
     driver = started(algorithm, values if device == "cuda" else values | ON_THE_CPU)
+    if device == "cuda" and not driver.settings.gpus.learner:
+        raise RuntimeError("`num_gpus_per_learner: auto` did not take the GPU.")
     # `compile: auto` turns on after this many updates, so count them in place of taking them.
     if (due := driver.settings.first_compiled_update()) <= _SOON:
         driver.progress.updates = due
+    if algorithm == "PPO":  # and a tensor env is compiled after these steps
+        driver.progress.iterations = STEPS_TO_REPAY_COMPILING // driver.settings.steps_per_env + 1
     for _ in range(_WARM_UP if device == "cuda" else 1):
         driver.train()
     return driver
