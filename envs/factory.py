@@ -21,8 +21,8 @@ from rollcast.envs.simulators import building, orders, pool
 from rollcast.envs.steps import checked_reset
 from rollcast.envs.subprocesses import SubprocessEnvs
 from rollcast.envs.tensor.base import TensorEnvs
-from rollcast.envs.tensor.forms import make_pure_envs, steps_as_tensors
 from rollcast.envs.tensor.simulated import SimulatedEnvs, check_size
+from rollcast.envs.tensor_forms import make_pure_envs, steps_as_tensors
 from rollcast.envs.vector import SeparateEnvs, VectorEnv
 from rollcast.envs.wrappers import check_tasks
 from rollcast.errors import InputError, notices

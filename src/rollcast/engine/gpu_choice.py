@@ -12,7 +12,7 @@ from torch import nn
 
 from rollcast.engine.state import DriverState
 from rollcast.envs.simulators import building
-from rollcast.envs.tensor.forms import steps_as_tensors
+from rollcast.envs.tensor_forms import steps_as_tensors
 from rollcast.errors import notices
 from rollcast.settings.algorithm import AlgorithmSettings, Gpus
 from rollcast.storage.checkpoints import Checkpoint
