@@ -54,6 +54,14 @@ def test_a_compiled_update_equals_the_plain_one(name):
     torch.testing.assert_close(found[1], expected[1], rtol=1e-3, atol=1e-5)
 
 
+@needs_compiler
+@pytest.mark.slow
+def test_a_compiled_update_in_bf16_is_near_the_plain_one(caplog):
+    expected, found = (learned(bf16=True, compile=choice) for choice in (False, True))
+    assert "cannot be compiled" not in caplog.text
+    assert found[0]["total_loss"] == pytest.approx(expected[0]["total_loss"], rel=0.02)
+
+
 @needs_gpu
 @pytest.mark.parametrize("name", CASES)
 def test_a_captured_update_equals_the_plain_one_on_a_cpu(name):

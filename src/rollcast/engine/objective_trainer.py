@@ -45,7 +45,7 @@ class ObjectiveTrainer(Trainer, Generic[ObjectiveT]):
         self.objective, self._collectives = objective, collectives
         self.network, self._settings = objective.network, objective.settings
         self._weight_decay = weight_decay
-        self._batches = {"is_small": not self.network.trunk.images} | batches
+        self._batches: dict[str, Any] = {"is_small": not self.network.trunk.images} | batches
         objective._added.collectives = collectives
         self.modules = {name: place(own, objective) for name, own in modules_of(objective).items()}
         self._share_first_values()
