@@ -94,7 +94,8 @@ class Contender:
 
 def jax_on(device):
     """Call this before importing JAX. By default it takes most of a GPU, or quietly the CPU."""
-    os.environ.update(JAX_PLATFORMS=device, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    platforms = "cuda,cpu" if device == "cuda" else "cpu"
+    os.environ.update(JAX_PLATFORMS=platforms, XLA_PYTHON_CLIENT_PREALLOCATE="false")
 
 
 def rates(plan, own, peers, jax_peers=()):

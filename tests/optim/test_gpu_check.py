@@ -1,9 +1,11 @@
 """`make gpu-check` on a stand-in GPU: it passes what is right, and fails what is wrong."""
 
+import functools
 import os
 import re
 import subprocess
 import sys
+import time
 import tomllib
 from importlib.metadata import packages_distributions
 
@@ -18,6 +20,7 @@ from rollcast.optim.adam import FlatAdam
 BENCHMARKS = ROOT / "benchmarks"
 with pytest.MonkeyPatch.context() as patch:  # for a moment, as its modules have common names
     patch.syspath_prepend(BENCHMARKS)
+    import gpu_bench
     import gpu_check
 
 RESUMED = "resumed exactly"
@@ -30,6 +33,10 @@ def _set_up(monkeypatch):
     monkeypatch.setattr(cuda_graphs.gc, "collect", lambda: None)  # it takes most of the time
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def failures(case, **options):
     with FakeGpu(rounds=True, **options):
         rows = list(gpu_check.rows(case, "cuda"))
@@ -37,7 +44,7 @@ def failures(case, **options):
     return {label: (errors, result) for label, errors, _, result in rows if result != "ok"}
 
 
-@pytest.mark.parametrize("case", ["tensor", "capturing"])
+@pytest.mark.parametrize("case", ["tensor", slow("capturing")])
 def test_it_passes(case):
     assert failures(case) == {}
 
@@ -48,17 +55,13 @@ def test_every_case_passes_with_its_traced_graphs(case):
     assert failures(case, traces=True) == {}
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "failing"),
     [
-        (FlatAdam, "load_state", lambda *_: None, ["plain", *CAPTURED]),
+        slow(FlatAdam, "load_state", lambda *_: None, ["plain", *CAPTURED]),
         slow(Graph, "replay", lambda _: None, CAPTURED),
         slow(cuda_graphs, "tensors_only", lambda: cuda_graphs.torch.ones(-1), CAPTURED),
-        slow(cuda_graphs, "_WARM_UP_CALLS", 1000, CAPTURED),
+        (cuda_graphs, "_WARM_UP_CALLS", 1000, CAPTURED),
     ],
     ids=["Adam is not restored", "replays do nothing", "captures fail", "nothing is captured"],
 )
@@ -70,6 +73,21 @@ def test_it_finds_a_fault(monkeypatch, owner, name, fault, failing):
 def test_what_the_time_limit_cuts_off_fails(capsys):
     status = gpu_check.main(["--device", "cpu", "--limit", "0.05", "--jobs", "1", "mlp", "bc"])
     assert (status, capsys.readouterr().out.count("FAILED: not run in the time")) == (1, 8)
+
+
+@pytest.mark.slow
+def test_a_library_that_fails_in_the_benchmark_stops_no_other():
+    contenders = {
+        "raises": (int, "x"),
+        "dies": (os._exit, 1),
+        "works": (functools.partial, int, "3"),
+    }
+    group = [gpu_bench.Comparison("", contenders, "works")]
+    group.append(gpu_bench.Comparison("", contenders, "works", needs="no_such_package"))
+    found, lacking = gpu_bench.measure(group, gpu_bench.turns.Plan(0.01, 1), time.monotonic() + 120)
+    assert found["raises"].startswith("FAILED: ValueError")
+    assert (found["dies"], found["works"] > 0) == ("FAILED: its process died", True)
+    assert set(lacking.values()) == {"not run: it needs no_such_package"}
 
 
 @pytest.fixture
@@ -104,7 +122,7 @@ def test_it_fails_without_a_gpu(make, target):
 @pytest.mark.parametrize(
     ("target", "only", "line"),
     [
-        ("gpu-check", "bc tensor", "8 of 8 checks passed"),
+        ("gpu-check", "bc", "4 of 4 checks passed"),
         ("gpu-bench", "--seconds 0.01 --rounds 1 dt", "| DT updates | Rollcast | "),
     ],
 )

@@ -6,8 +6,6 @@ import math
 import pickle
 from typing import Any
 
-import lz4.frame
-import msgpack
 import numpy as np
 
 from rollcast.preprocessing.spaces import Array
@@ -27,6 +25,8 @@ def is_packed(value: object) -> bool:
 
 def unpack(text: str | bytes, limit: int) -> Any:
     """Decode base64 of an LZ4 frame of a pickle, which may hold numbers, arrays and containers."""
+    import lz4.frame  # here, so that other formats are read without RLlib's packages
+
     try:
         frame = lz4.frame.LZ4FrameDecompressor()
         compressed = base64.b64decode(text)
@@ -109,6 +109,8 @@ def unpack_record(packed: bytes) -> Any:
         if item.get(b"kind"):
             return None
         return _array(item[b"data"], item[b"type"], item.get(b"shape", ()), "C")
+
+    import msgpack
 
     try:
         return msgpack.unpackb(packed, object_hook=decode, strict_map_key=False)
