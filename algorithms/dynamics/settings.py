@@ -195,6 +195,8 @@ class ForwardDynamicsSettings(
         if self.reads_data:
             names = [*sections.RunnerSettings.names(), *_ENV_ONLY]
             unused |= dict.fromkeys(names, "with a dataset")
+            if not self.num_gpus_per_env_runner:  # as true as the default, and stored runs have it
+                del unused["num_gpus_per_env_runner"]
         else:
             names = [*sections.OfflineDataSettings.names(), "policy_id"]
             unused |= dict.fromkeys(names, "without a dataset")

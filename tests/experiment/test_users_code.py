@@ -12,6 +12,7 @@ import pytest
 import rollcast
 from helpers import forking_python, history
 from rollcast.settings import references
+from rollcast.settings.source_files import is_users
 from sweep_helpers import tiny
 
 RETURN = "env_runners/episode_return_mean"
@@ -31,6 +32,7 @@ def project(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     Path("shop.py").write_text(SHOP)
     Path("prices.py").write_text("PRICE = 1\n")
+    sys.modules.pop("shop", None)  # other tests have a shop too
     yield
     for name in ("shop", "prices"):
         sys.modules.pop(name, None)
@@ -133,3 +135,12 @@ def test_another_env_under_the_same_id_is_noticed(cli, monkeypatch):
     assert told in cli("evaluate", "run", "--episodes", 1).err
     assert told in cli("resume", "run", "stop.iterations=2", "--local").err
     assert rollcast.Run.load("run").trials()["best_checkpoint"][0].endswith("000002")
+
+
+def test_a_library_that_pip_put_beside_the_users_code_is_not_the_users(tmp_path):
+    (tmp_path / "till-1.0.dist-info").mkdir()
+    (tmp_path / "till-1.0.dist-info/RECORD").write_text("till/cash.py,sha256=x,1\ntax.py,,\n")
+    files = {"till.cash": "till/cash.py", "tax": "tax.py", "shop": "shop.py"}
+    assert [name for name, file in files.items() if is_users(name, str(tmp_path / file))] == [
+        "shop"
+    ]

@@ -1,5 +1,7 @@
 """Collecting and learning in this process, with no algorithm around them."""
 
+import weakref
+
 import numpy as np
 
 from helpers import settings
@@ -34,6 +36,12 @@ def learning(objective_class=PPOObjective, device="cpu", steps=32, **changes):
 
 
 class Recording(PPOObjective):
+    _batches = weakref.WeakKeyDictionary()  # as attributes, graphs would be refused as unsaveable
+
+    @property
+    def batches(self):
+        return self._batches.setdefault(self, [])
+
     def loss(self, batch):
-        self.batches = [*getattr(self, "batches", []), batch]
+        self.batches.append(batch)
         return super().loss(batch)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import re
@@ -21,7 +22,17 @@ def is_users(module: str, file: object) -> bool:
     if not (isinstance(file, str) and file.endswith(".py")):
         return False
     is_installed = _INSTALLED.search(file) or file.startswith(_STANDARD_LIBRARY)
-    return not is_installed and module.partition(".")[0] not in ("rollcast", "__main__")
+    if is_installed or module.partition(".")[0] in ("rollcast", "__main__"):
+        return False
+    path = Path(file)
+    return not any(each.name in _installed_in(each.parent) for each in (path, *path.parents))
+
+
+@functools.cache
+def _installed_in(folder: Path) -> set[str]:
+    """Return the packages and modules that `pip install --target` has put in this folder."""
+    records = (record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD"))
+    return {name for text in records for name in re.findall(r"^[^/,\n]+", text, re.M)}
 
 
 def behind(sources: Iterable[str], folders: Sequence[str]) -> Imports:

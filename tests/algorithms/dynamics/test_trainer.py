@@ -245,11 +245,11 @@ def test_a_native_envs_reset_steps_stay_out():
 def test_the_traced_step_equals_the_plain_one_on_uneven_minibatches(monkeypatch, tmp_path, space):
     def keep_graph(graph, inputs, options, file):  # the slow tests compile it
         file.touch()
-        runner = SimpleNamespace(run=lambda tensors: [graph(*tensors)])
+        runner = SimpleNamespace(run=lambda tensors: graph(*tensors))
         monkeypatch.setattr(torch._C._aoti, "AOTIModelContainerRunnerCpu", lambda *_: runner)
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("rollcast.optim.tracing.build", keep_graph)
+    monkeypatch.setattr("rollcast.optim.tracing.build_library", keep_graph)
     monkeypatch.setattr("rollcast.optim.compiled_step.missing_requirement", lambda: None)
     results = []
     for accelerate in (False, True):
