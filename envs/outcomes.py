@@ -68,7 +68,7 @@ class EpisodeResults:
         As in RLlib, a policy's return in an episode is the sum of its agents'.
         """
         values = collections.defaultdict[tuple[str, str], list[float]](list)
-        for outcome in self.outcomes:
+        for outcome in (each for each in self.outcomes if each.agents):
             by_policy = collections.defaultdict[str, float](float)
             for agent, policy_id, total, steps in outcome.agents:
                 values[AGENT_RETURNS, agent].append(total)
