@@ -32,7 +32,7 @@ class Estimator:
         self._network, self._settings = objective.network, objective.settings
         self._device = device = self._network.device
         self._is_dense = self._network.trunk.has_numpy_forward and not self._network.state_size
-        has_own_advantages = type(objective).advantages is not Objective.advantages
+        has_own_advantages = objective._replaces(Objective.advantages)
         self._can_replay = self._is_dense and collectives.size == 1 and not has_own_advantages
         self._replayed = Nested(
             self._estimate_all,

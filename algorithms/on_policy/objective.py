@@ -124,7 +124,7 @@ class Objective(BaseObjective[SettingsT]):
         return False
 
     def _may_stop_early(self) -> bool:
-        return type(self).stop_after_epoch is not Objective.stop_after_epoch
+        return self._replaces(Objective.stop_after_epoch)
 
     def _is_row_mean(self) -> bool:
         """Whether all that `loss` returns and logs are means of what each row gives alone.

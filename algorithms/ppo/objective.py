@@ -100,8 +100,7 @@ class PPOObjective(Objective[PPOSettings]):
         return target is not None and bool(metrics["mean_kl_loss"] > target)
 
     def _may_stop_early(self) -> bool:
-        is_replaced = type(self).stop_after_epoch is not PPOObjective.stop_after_epoch
-        return is_replaced or "target_kl" in self.current
+        return self._replaces(PPOObjective.stop_after_epoch) or "target_kl" in self.current
 
     def _is_row_mean(self) -> bool:
         return type(self) is PPOObjective and not self.settings.model.custom_encoder

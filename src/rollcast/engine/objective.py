@@ -146,6 +146,10 @@ class BaseObjective(abc.ABC, Generic[SettingsT]):
             raise InputError(f"`{min(repeated)}` is logged, and is also the name of a loss term.")
         return {**terms, TOTAL_LOSS: total, **self.logged}
 
+    def _replaces(self, method: Any) -> bool:
+        """Whether a subclass, or an attribute of this instance, stands in for a base's method."""
+        return getattr(getattr(self, method.__name__), "__func__", None) is not method
+
     def _known_parts(self) -> list[object]:
         """Return what the trainer saves in other ways, or writes before each use."""
         dicts = (self.current, self.state, self.logged)
