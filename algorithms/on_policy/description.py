@@ -11,6 +11,7 @@ from rollcast.settings.experiment import Experiment, Stop
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OnPolicyDescription(ObjectiveDescription):
     state_class: str = "rollcast.algorithms.on_policy.state:build_state"
+    pack_class: str | None = "rollcast.algorithms.on_policy.pack:OnPolicyPack"
 
     def metric_keys(self, settings: Any) -> list[str]:
         own = [f"{metrics.LEARNER}vf_explained_var"]

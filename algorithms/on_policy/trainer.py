@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast import seeding
 from rollcast.algorithms.on_policy.epochs import CapturedSteps
 from rollcast.algorithms.on_policy.estimates import PREDICTED, Estimator, as_batch
 from rollcast.algorithms.on_policy.objective import Objective, Phase
@@ -25,6 +26,7 @@ from rollcast.nn.precision import learning_precision
 from rollcast.nn.weights import Weights
 from rollcast.optim.collectives import Collectives
 from rollcast.optim.step import OptimizerStep
+from rollcast.random_streams import key_of
 
 _Results = dict[OptimizerStep, list[Tensor]]
 _KEPT = "kept_rollouts"
@@ -57,9 +59,9 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
         self._has_intervals = len(always) < len(self.optimizers)
         step = self._step_for(frozenset(self.optimizers))
         assert step
-        self.step, self._estimator = step, Estimator(objective, collectives)
+        self.step, self.estimator = step, Estimator(objective, collectives)
         self._shuffler = Shuffler(settings.num_epochs, self._device)
-        self._accelerate(not self._first_compiled)
+        self.accelerate(not self._first_compiled)
         self._captured_steps = CapturedSteps(step, self._device)
         self._reward_models, self._phase = objective._added_rewards, objective._added_phase
         self._env_steps = 0
@@ -82,10 +84,18 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
             else (math.floor(rows), math.ceil(rows)),  # cuDNN fuses RNNs
         }
 
-    def _accelerate(self, is_wanted: bool) -> None:
+    def accelerate(self, is_wanted: bool) -> None:
         self._is_accelerated = is_wanted
-        self._estimator.is_accelerated = self._shuffler.is_accelerated = is_wanted
+        self.estimator.is_accelerated = self._shuffler.is_accelerated = is_wanted
         self.step.accelerate(is_wanted)
+
+    def why_not_in_lockstep(self) -> str | None:
+        """Return why its steps could not be taken together with those of other trials."""
+        if self._reward_models:
+            return f"it has `{next(iter(self._reward_models))}`"
+        if self._phase or self._has_intervals or self._targets.tensors:
+            return "its objective has a phase, an `interval` or a target that follows by `tau`"
+        return None
 
     def gains_from_threads(self) -> bool:
         has_work = self._work >= _WORK_FOR_THREADS and not self._settings.model.is_recurrent
@@ -95,7 +105,9 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
         self, rollout: Rollout | None, request: UpdateRequest, rng: np.random.Generator
     ) -> dict[str, Any]:
         assert rollout, "an on-policy algorithm has env runners"
-        self._accelerate(request.updates >= self._first_compiled)
+        self.accelerate(request.updates >= self._first_compiled)
+        position = (self._collectives.rank, request.iteration)
+        self._shuffler.key = key_of(request.seed, seeding.Stream.LEARNER, *position)
         metrics = {}
         for name, model in self._reward_models.items():
             rollout, metrics[name] = model.rewrite(rollout.on_host(), request)
@@ -151,8 +163,8 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
 
         The columns cross to the device once, and the epochs wait for it only if they may stop.
         """
-        settings, estimator = self._settings, self._estimator
-        rows, batch = self._on_device(rollout)
+        settings, estimator = self._settings, self.estimator
+        rows, batch = self.on_device(rollout)
         counts = self._collectives.gather(len(rows), self._device)
         sizes = self._my_sizes(counts, self._num_minibatches(sum(counts) / len(counts)))
         parts = self._num_minibatches(len(rows))
@@ -192,13 +204,13 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
         if len(kept) < phase.every:
             self._kept = kept
             return {}
-        rows, batch = self._on_device(Rollout.side_by_side(kept))
+        rows, batch = self.on_device(Rollout.side_by_side(kept))
         counts = self._collectives.gather(len(rows), self._device)
         per_rollout = self._num_minibatches(sum(counts) / len(counts) / len(kept))
         sizes = self._my_sizes(counts, per_rollout * len(kept))
         self._set_training(False)
         parts = len(kept) * self._num_minibatches(len(rows) / len(kept))
-        batch |= self._estimator.predict_all(rows, parts)
+        batch |= self.estimator.predict_all(rows, parts)
         with torch.no_grad(), learning_precision(self._device, self._settings.bf16):
             first = next(rows.minibatches(batch, [np.arange(len(rows))], sizes))
             terms = phase.loss(first)  # their names say which optimisers take part
@@ -212,7 +224,7 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
         self._kept = []
         return metrics
 
-    def _on_device(self, rollout: Rollout) -> tuple[Minibatcher, Batch]:
+    def on_device(self, rollout: Rollout) -> tuple[Minibatcher, Batch]:
         model = self._settings.model
         length = model.max_seq_len if model.is_recurrent else None
         rows = Minibatcher(rollout, length, self._device, self.objective.needs_next_obs)

@@ -102,6 +102,10 @@ class PPOObjective(Objective[PPOSettings]):
     def _may_stop_early(self) -> bool:
         return self._replaces(PPOObjective.stop_after_epoch) or "target_kl" in self.current
 
+    def _adapts_after_update(self) -> bool:
+        is_replaced = type(self).after_update is not PPOObjective.after_update
+        return is_replaced or self.settings.use_kl_loss or self.settings.desired_kl is not None
+
     def _is_row_mean(self) -> bool:
         return type(self) is PPOObjective and not self.settings.model.custom_encoder
 

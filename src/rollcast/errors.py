@@ -19,6 +19,10 @@ class WorkerLost(RuntimeError):
     """A remote process died or hung. Trying again may work."""
 
 
+class CannotPack(Exception):
+    """A trial has to train alone. The message says why, as in "it has remote workers"."""
+
+
 class GaveUp(RuntimeError):
     """The work cannot go on, and a traceback would add nothing to the message."""
 

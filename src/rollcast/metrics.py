@@ -10,6 +10,7 @@ CLOCKS = {"env_steps": ENV_STEPS, "updates": UPDATES}
 ITERATION = "training_iteration"
 TIME = "time_total_s"
 TRAINING_RETURN = "env_runners/episode_return_mean"
+ENV_RUNNERS = "env_runners/"
 EVALUATION_RETURN = f"evaluation/{TRAINING_RETURN}"
 TRAINING_INFO = "env_runners/info/"
 EVALUATION_INFO = f"evaluation/{TRAINING_INFO}"
@@ -21,6 +22,11 @@ AGENT_STEPS = "agent_steps"
 MATCH_RATES = ("win_rate", "draw_rate", "loss_rate")
 SELF_PLAY = "self_play"
 ELO = f"{SELF_PLAY}/elo"
+
+
+def schedule_key(setting: str) -> str:
+    """The learner's metric for the present value of a schedule."""
+    return "default_optimizer_learning_rate" if setting == "lr" else f"curr_{setting}"
 
 
 def episode_keys(env: EnvironmentSettings) -> list[str]:

@@ -5,6 +5,7 @@ every device, and it does not depend on which other keys are in the array. Keys 
 bits, and no step overflows, which compiled code would not forgive.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -35,6 +36,11 @@ def fold_in(keys: Any, numbers: Any) -> Any:
     """Derive a new key from each key and a number below 2³⁰. `bits` below 2³¹ are independent."""
     counters = 2 * numbers | 2**31  # Inductor would do a sum with an `arange` in 32 bits on a GPU
     return bits(keys, counters) | (bits(keys, counters + 1) >> 2 << 32)
+
+
+def key_of(seed: Any, *position: Any) -> Any:
+    """Return the key for one use of a run's seed. Each argument may be an array, for many runs."""
+    return functools.reduce(fold_in, position, seed)
 
 
 def permutation(key: Any, count: int) -> Any:

@@ -16,7 +16,7 @@ from rollcast.arrays import namespace_of, to_numpy
 from rollcast.collect.staging import Staging
 from rollcast.optim.accelerate import captured
 from rollcast.optim.nested import Nested
-from rollcast.policy.actor import Actor
+from rollcast.policy.actor import Actor, ActorStep
 from rollcast.policy.tensor_actor import TensorActor
 from rollcast.preprocessing.features import (
     Features,
@@ -96,9 +96,17 @@ class HostActing(Acting):
         actor = self._actor
         if actor.read.images and actor.spec.frame_stack == 1:
             observations = observations | self._stored_images(observations)
-        env_actions, self.state, inputs, outputs, actions = actor.step(
-            observations, self.state, rewards, noise, at_random
-        )
+        return self._keep(actor.step(observations, self.state, rewards, noise, at_random))
+
+    def inputs(self, observations: Features, rewards: Array) -> Features:
+        """With `take`, this is `act` for a caller that runs the network itself."""
+        return self._actor.memory.add_to_inputs(observations, self.state, rewards)
+
+    def take(self, inputs: Features, outputs: Array, actions: Array) -> Array:
+        return self._keep(self._actor.step_with(inputs, self.state, outputs, None, actions))
+
+    def _keep(self, step: ActorStep) -> Array:
+        env_actions, self.state, inputs, outputs, actions = step
         self._seen.append(inputs)
         self._outputs.append(outputs)
         self.actions.append(actions)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import time
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from rollcast import seeding
 from rollcast.arrays import to_numpy
 from rollcast.collect import rewards as shaping
-from rollcast.collect.acting import acting_for
+from rollcast.collect.acting import HostActing, acting_for
 from rollcast.collect.episodes import episode_results, running, running_returns
 from rollcast.collect.rollout import ENV_REWARDS, RAW_REWARDS, UNDER_WAY, Rollout
 from rollcast.collect.stats import PolicyStats, RolloutStats
@@ -51,7 +52,24 @@ class Collector:
         if self.settings.tasks:
             self.envs.set_task_probabilities(self.settings.task_probabilities(level))
 
-    def collect(
+    def act_on_host(self, actor: Actor) -> HostActing:
+        """Go on with this actor, and keep observations and its state in NumPy arrays."""
+        state, acting = self._acting.state, HostActing(actor)
+        self.actor, self._acting, acting.state = actor, acting, state
+        return acting
+
+    def collect(self, *arguments: Any, **options: Any) -> tuple[Rollout, RolloutStats]:
+        """Run `collecting` with this collector's own actor."""
+        steps, act = self.collecting(*arguments, **options), self._acting.act
+        asked = next(steps)
+        while True:
+            chosen = act(*asked)
+            try:
+                asked = steps.send(chosen)
+            except StopIteration as finished:
+                return finished.value  # type: ignore[no-any-return]
+
+    def collecting(
         self,
         steps: int,
         rng: np.random.Generator,
@@ -60,8 +78,11 @@ class Collector:
         whole_episodes: bool = False,
         explores: bool = True,
         deadline: float = math.inf,
-    ) -> tuple[Rollout, RolloutStats]:
-        """Take `steps` in each env. With `whole_episodes`, each goes on to its episode's end."""
+    ) -> Generator[tuple[Any, ...], Array, tuple[Rollout, RolloutStats]]:
+        """Take `steps` in each env. With `whole_episodes`, each goes on to its episode's end.
+
+        At each step, it yields the arguments of `Acting.act`, and is sent the envs' actions.
+        """
         acting, head, envs, settings = self._acting, self.actor.head, self.envs, self.settings
         shape = (steps, envs.num_envs)
         noise = head.noise(rng, shape)
@@ -80,9 +101,7 @@ class Collector:
                     np.concatenate([each, each]) for each in (rewards, terminated, truncated, valid)
                 )
             self._require_finite("observation", self._observations[VECTOR])
-            chosen = acting.act(
-                self._observations, reward, noise[t] if explores else None, at_random
-            )
+            chosen = yield self._observations, reward, noise[t] if explores else None, at_random
             step = envs.step(chosen) if t < steps else envs.step_only(chosen, active)
             self._observations, rewards[t], terminated[t], truncated[t], valid[t], ended, info = (
                 step

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
@@ -125,13 +126,13 @@ class TensorCollector:
         self.envs.check()
         if device.type == "cpu" or self.actor.actor.read.images:
             columns["tail"], tail_obs = _without_unused(columns["tail"], tail_obs)
-        stats = self._stats.read(numbers, self.envs.num_envs)
+        stats = self.stats_in(numbers)
         is_full = stats.env_steps == columns["valid"].numel()
         return Rollout(obs, columns, tail_obs, is_full=is_full), stats
 
     def _rollout_function(self, kind: _Kind) -> Callable[[float], Any]:
         device = self.envs.device
-        choose: Any = functools.partial(self._choose, at_random=kind.at_random)
+        choose: Any = functools.partial(self.choose, at_random=kind.at_random)
         summarize: Any = functools.partial(self.summarize, keeps_raw=kind.keeps_raw)
         is_replayed = kind.is_fused and device.type == "cuda"
 
@@ -155,19 +156,29 @@ class TensorCollector:
         return lambda deadline: whole() if math.isinf(deadline) else roll_out(summarize, deadline)
 
     def _roll_out(self, steps: int, step: Any, summarize: Any, deadline: float) -> Any:
-        held = self.carried | ({"env": self._pure.state} if self._pure else {})
-        carried, rows = tree_map(torch.clone, held), []
+        carried, rows = self.begin(), []
         for _ in range(steps):
             carried, row = step(carried)
             rows.append(row)
             if time.monotonic() > deadline:
                 break
-        grid = tree_map(lambda *parts: torch.stack(parts), *rows)
+        return self.end(summarize, tree_map(lambda *parts: torch.stack(parts), *rows), carried)
+
+    def _held(self) -> Tree:
+        return self.carried | ({"env": self._pure.state} if self._pure else {})
+
+    def begin(self) -> Tree:
+        """Return what a rollout's first step starts from."""
+        carried: Tree = tree_map(torch.clone, self._held())
+        return carried
+
+    def end(self, summarize: Any, grid: Tree, carried: Tree) -> tuple[Any, Tensor]:
+        """Keep what the next rollout starts from, and return the rest of `summarize`'s results."""
         so_far, rollout, numbers = summarize(self._so_far, grid, carried)
-        assign((held, self._so_far), (carried, so_far))
+        assign((self._held(), self._so_far), (carried, so_far))
         return rollout, numbers
 
-    def _choose(self, carried: Tree, at_random: bool) -> TensorActorStep:
+    def choose(self, carried: Tree, at_random: bool) -> TensorActorStep:
         noise = self.actor.actor.head.draw(Random(carried["keys"], carried["steps"]))
         given = (carried["observations"], carried["memory"], carried["reward"])
         return self.actor.step(*given, noise, at_random)
@@ -264,11 +275,18 @@ class TensorCollector:
             numbers[name] = part.reshape((*packed.shape[:-1], *shape))
         return numbers
 
+    def stats_in(self, numbers: dict[str, Array]) -> RolloutStats:
+        return self._stats.read(numbers, self.envs.num_envs)
+
+    def has_fault(self, numbers: dict[str, Array]) -> Array:
+        places = [each for name, each in numbers.items() if name.startswith(_FAULT)]
+        return np.asarray(np.min(places, 0) < numbers["size"])
+
     def raise_first_fault(self, numbers: dict[str, Array]) -> None:
         """A NaN spreads to all that follows it, so only the earliest fault shows the cause."""
         places = {k.removeprefix(_FAULT): v for k, v in numbers.items() if k.startswith(_FAULT)}
         fault = min(places, key=lambda name: int(places[name]))
-        if places[fault] == numbers["size"]:
+        if not self.has_fault(numbers):
             return
         if fault.startswith("info/"):
             raise missing_column(fault.removeprefix("info/"), (), self._name)

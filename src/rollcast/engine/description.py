@@ -53,6 +53,8 @@ class AlgorithmDescription:
     """Where its experience comes from."""
     policy_kind: str = "actor_critic"
     """The `kind` that its saved policies record. `policy/kinds.py` says what opens each."""
+    pack_class: str | None = None
+    """The `Pack` in which its trials can train together, if there is one."""
     error_metrics: tuple[Metric, ...] = ()
     """Top-level metrics of its own, for which lower is better."""
     settings_from_data: tuple[str, ...] = ()

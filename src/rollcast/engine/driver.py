@@ -169,9 +169,7 @@ class Driver:
         shards: Sequence[Shard | None] = [None] * len(self.learners.group)
         steps_before, new_steps = progress.env_steps, self.settings.steps_per_iteration
         if self.runners and state.sampling:
-            shards, new_steps = self._sample(
-                self.runners, state.sampling, self._first_batch + batch
-            )
+            shards, new_steps = self._sample(self.runners, state.sampling, self.first_batch + batch)
             timers["env_runner_sampling_timer"] += time.perf_counter() - started
 
         started = time.perf_counter()
@@ -213,24 +211,35 @@ class Driver:
         return not (sampling.settings.sample_while_learning or self.settings.has_rllib_hooks)
 
     @property
-    def _first_batch(self) -> int:
+    def first_batch(self) -> int:
         """The number of batches before this iteration, from which runners derive their seeds."""
         return self.progress.iterations * int(self.settings.batches_per_iteration)
 
     def _sample(self, runners: Runners, sampling: Sampling, number: int) -> tuple[list[Shard], int]:
         """Return each learner's share of a new batch, and its env steps without any warm-up."""
-        seed, reports = self.settings.run_seed, list[RunnerReport]()
-        for is_warm_up in (True, False) if sampling.needs_warm_up else (False,):
-            batch = runners.sample(sampling.request(seed, number, is_warm_up))
-            reports += batch.reports
-            sampling.add([report.stats for report in batch.reports])
-            steps = sum(report.stats.env_steps for report in batch.reports)
-            self.progress.env_steps += steps
-        self.after_sampling(reports)
+        seed, earlier = self.settings.run_seed, self.warm_up()
+        batch = runners.sample(sampling.request(seed, number, False))
+        steps = self._count(sampling, batch.reports)
+        self.after_sampling([*earlier, *batch.reports])
         if sampling.settings.sample_while_learning:
             sampling.hold_weights()
             runners.sample_ahead(sampling.request(seed, number + 1, False))
         return batch.shards(len(self.learners.group)), steps
+
+    def warm_up(self) -> list[RunnerReport]:
+        """Take the random steps that initialise the normalisers, if those are still due."""
+        sampling = self.state.sampling
+        if not (self.runners and sampling and sampling.needs_warm_up):
+            return []
+        request = sampling.request(self.settings.run_seed, self.first_batch, True)
+        self._count(sampling, reports := self.runners.sample(request).reports)
+        return reports
+
+    def _count(self, sampling: Sampling, reports: list[RunnerReport]) -> int:
+        sampling.add([report.stats for report in reports])
+        steps = sum(report.stats.env_steps for report in reports)
+        self.progress.env_steps += steps
+        return steps
 
     def evaluate(self, observed: Callable[[], Any] = contextlib.nullcontext) -> Metrics:
         """Play greedy episodes, in the context that `observed` makes. Every evaluation of a run
@@ -250,7 +259,7 @@ class Driver:
         sampling, seed = self.state.sampling, self.settings.run_seed
         is_wanted = sampling and sampling.settings.evaluation_parallel_to_training
         if is_wanted and sampling and self.runners and self._next_batch_is_due:
-            self.runners.sample_ahead(sampling.request(seed, self._first_batch, False))
+            self.runners.sample_ahead(sampling.request(seed, self.first_batch, False))
             self.runners.work_ahead()
 
     def record_video(self, file: str | Path) -> None:
@@ -326,4 +335,4 @@ class Driver:
             if sampling.recent and not is_same_task:
                 sampling.recent.clear()
             seed, level = self.settings.run_seed, sampling.curriculum_level
-            self.runners.restore(saved, StreamPosition(seed, self._first_batch, level))
+            self.runners.restore(saved, StreamPosition(seed, self.first_batch, level))

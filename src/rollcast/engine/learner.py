@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from rollcast import seeding
@@ -84,9 +85,9 @@ class Learner:
                 columns["rewards"] = rewards.normalize(columns["rewards"], returns)
         rank = self._collectives.rank
         batch = request.iteration * self._settings.batches_per_iteration + request.batch
-        rng = seeding.generator(request.seed, seeding.Stream.LEARNER, rank, batch)
+        rng, seed = self.streams(request.seed, batch)
         metrics: ByPolicy = {}
-        with self._reproducibly(seeding.draw_seed(rng)), self._all_policies_or_none():
+        with self.reproducibly(seed), self._all_policies_or_none():
             for policy_id, trainer in self.trainers.items():
                 result: dict[str, Any] = {"num_updates": 0}  # if none of its agents has acted
                 if shard is None or policy_id in rollouts:
@@ -100,8 +101,13 @@ class Learner:
             return metrics, {name: own.network.state_dict() for name, own in self.trainers.items()}
         return metrics, {} if rank else self.weights()
 
+    def streams(self, run_seed: int, batch: int) -> tuple[np.random.Generator, int]:
+        """Return the generator of that batch's update, and torch's seed for it."""
+        rng = seeding.generator(run_seed, seeding.Stream.LEARNER, self._collectives.rank, batch)
+        return rng, seeding.draw_seed(rng)
+
     @contextlib.contextmanager
-    def _reproducibly(self, seed: int) -> Iterator[None]:
+    def reproducibly(self, seed: int) -> Iterator[None]:
         with (
             runtime.reproducible(seed, self.threads, self._device),
             runtime.deterministic_kernels(self._settings.deterministic_cuda, self._device),

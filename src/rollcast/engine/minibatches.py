@@ -18,7 +18,7 @@ from rollcast.nn.recurrent import sequence_grid
 from rollcast.optim.accelerate import captured, fused
 from rollcast.preprocessing.features import VECTOR, Features
 from rollcast.preprocessing.spaces import Array
-from rollcast.random_streams import draw_key, fold_in, permutation
+from rollcast.random_streams import fold_in, permutation
 
 ROW_WEIGHTS = "weights"
 """The column of a padded minibatch. A mean of rows times these is the mean of the real rows."""
@@ -72,7 +72,7 @@ class Minibatcher:
             count = len(self) if labels is None else labels[-1] + 1
             drawn: Any = (rng.permutation(count) for _ in range(shuffler.epochs))
         else:
-            drawn = shuffler(rng, len(self), is_usual=len(self) == self.size)
+            drawn = shuffler(len(self), is_usual=len(self) == self.size)
         for order in drawn:
             yield order if labels is None else order[labels].argsort(stable=True)
 
@@ -179,11 +179,11 @@ class Shuffler:
         self.epochs, self._device = epochs, device
         self._key = torch.zeros((), dtype=torch.int64, device=device)
         self._replayed: dict[int, Callable[[], Tensor]] = {}
-        self.is_accelerated = False
+        self.is_accelerated, self.key = False, 0
 
-    def __call__(self, rng: np.random.Generator, rows: int, is_usual: bool) -> Tensor:
+    def __call__(self, rows: int, is_usual: bool) -> Tensor:
         """Return [epoch, row]. `is_usual` says that later calls are likely to have as many rows."""
-        self._key.fill_(draw_key(rng))
+        self._key.fill_(self.key)
         draw, device = functools.partial(shuffled, self._key, self.epochs, rows), self._device
         if not (self.is_accelerated and is_usual and device.type == "cuda"):
             return draw()

@@ -156,9 +156,15 @@ class BaseObjective(abc.ABC, Generic[SettingsT]):
         tensors = [tensor for own in dicts for tensor in own.values()]
         return [self, self.network, self.settings, *dicts, *tensors]
 
+    def _is_built_in(self) -> bool:
+        return type(self).__module__.startswith("rollcast.")
+
+    def _adapts_after_update(self) -> bool:
+        return type(self).after_update is not BaseObjective.after_update
+
     def first_compiled_update(self) -> float:
         """As the settings say, but a user's loss may not be traceable, so it has to ask."""
-        may_trace = self.settings.compile is True or type(self).__module__.startswith("rollcast.")
+        may_trace = self.settings.compile is True or self._is_built_in()
         return self.settings.first_compiled_update() if may_trace else math.inf
 
 

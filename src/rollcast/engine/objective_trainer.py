@@ -13,6 +13,7 @@ from rollcast.engine.plain_values import PlainValues
 from rollcast.engine.targets import MovingAverage, TargetNetworks
 from rollcast.engine.trainer import Trainer
 from rollcast.errors import InputError, suggestion
+from rollcast.metrics import schedule_key
 from rollcast.nn import runtime
 from rollcast.nn.inputs import Batch
 from rollcast.nn.weights import Weights, read_weights, write_weights
@@ -199,7 +200,7 @@ class ObjectiveTrainer(Trainer, Generic[ObjectiveT]):
     def _follow_schedules(self, env_steps: int, lr_factor: float = 1) -> dict[str, float]:
         metrics = {}
         for name, schedule in self._schedules.items():
-            key = "default_optimizer_learning_rate" if name == "lr" else f"curr_{name}"
+            key = schedule_key(name)
             metrics[key] = value_at(schedule, env_steps) * (lr_factor if name == "lr" else 1)
             self.objective.current[name].fill_(metrics[key])
         return metrics
@@ -207,6 +208,9 @@ class ObjectiveTrainer(Trainer, Generic[ObjectiveT]):
     def _after_update(self, metrics: dict[str, Any]) -> None:
         self.objective.after_update(metrics)
         self._values.check(is_compiled=any(step.compiles_loss for step in self._steps.values()))
+
+    def require_unchanged_attributes(self) -> None:
+        self._values.check(is_compiled=True)
 
     def _set_training(self, is_training: bool) -> None:
         """This is for dropout and batch norm, in a custom encoder or in the objective's modules."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rollcast.optim.compile_guards import AnyFunction, tensors_only, whole_storage
@@ -76,3 +76,17 @@ class OpRecorder(TorchDispatchMode):
             self._held[storage.data_ptr()] = (whole, whole.clone())
         place = (list(self._held).index(storage.data_ptr()), storage.nbytes())
         return place, value.dtype, value.shape, value.stride(), value.storage_offset()
+
+
+def view_like(tensor: Tensor, storage: fx.Node, size: int) -> fx.Node:
+    """Use the plainest views that will do, since Inductor writes through those in place."""
+    call, offset = storage.graph.call_method, tensor.storage_offset()
+    axes = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+    if not tensor.permute(axes).is_contiguous():
+        return call("as_strided", (storage, tuple(tensor.shape), tensor.stride(), offset))
+    if tensor.numel() < size:
+        storage = call("narrow", (storage, 0, offset, tensor.numel()))
+    if tensor.is_contiguous():
+        return call("view", (storage, tuple(tensor.shape)))
+    view = call("view", (storage, tuple(tensor.permute(axes).shape)))
+    return call("permute", (view, [axes.index(axis) for axis in range(tensor.ndim)]))

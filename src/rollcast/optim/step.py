@@ -65,7 +65,7 @@ class OptimizerStep:
         self._is_on_gpu = self._device.type == "cuda"
         self._can_compile_loss = is_regular and (is_small or self._is_on_gpu)
         self._takes_chunks = is_row_mean and is_regular and not self._is_on_gpu
-        self._names: list[str] = []  # of the metrics that a call returns
+        self.names: list[str] = []  # of the metrics that a call returns
         self._is_accelerated: bool | None = None
         self.accelerate(accelerate)
 
@@ -156,7 +156,7 @@ class OptimizerStep:
             for name, keys in self._layout.items()
         }
         metrics = self._loss(batch)
-        self._names = [*metrics, GRADIENT_NORM]
+        self.names = [*metrics, GRADIENT_NORM]
         values = [value.detach().float() for value in metrics.values()]
         means = [value.mean() if value.ndim else value for value in values]
         *others, last = self._optimizers
@@ -169,9 +169,9 @@ class OptimizerStep:
 
         A result may also be a stack of several.
         """
-        if any(result.shape[-1] != len(self._names) for result in results):
+        if any(result.shape[-1] != len(self.names) for result in results):
             raise InputError("`loss` should return and log the same names for every minibatch.")
-        return dict(zip(self._names, torch.vstack(results).unbind(1), strict=True))
+        return dict(zip(self.names, torch.vstack(results).unbind(1), strict=True))
 
     def checked_means(
         self,

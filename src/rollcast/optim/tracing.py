@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 from rollcast.errors import InputError
 from rollcast.optim.compile_guards import AnyFunction, as_list, tensors_only, whole_storage
+from rollcast.optim.op_recorder import view_like
 
 _KERNEL_OPTIONS = {
     # Choices made by timing kernels could change the order of sums between a run and its resume.
@@ -205,7 +206,7 @@ def _lift_attributes(
         address = tensor.untyped_storage().data_ptr()
         with graph.inserting_before(node):
             if tensor.numel():
-                view = _view_like(tensor, inputs[address], sizes[address])
+                view = view_like(tensor, inputs[address], sizes[address])
             else:  # it has no address
                 like: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
                 view = graph.call_function(torch.empty, (tuple(tensor.shape),), like)
@@ -213,17 +214,3 @@ def _lift_attributes(
         graph.erase_node(node)
     graph.set_codegen(fx.graph.CodeGen())
     return fx.GraphModule(module, graph)  # which has only the attributes that are still used
-
-
-def _view_like(tensor: Tensor, storage: fx.Node, size: int) -> fx.Node:
-    """Use the plainest views that will do, since Inductor writes through those in place."""
-    call, offset = storage.graph.call_method, tensor.storage_offset()
-    axes = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
-    if not tensor.permute(axes).is_contiguous():
-        return call("as_strided", (storage, tuple(tensor.shape), tensor.stride(), offset))
-    if tensor.numel() < size:
-        storage = call("narrow", (storage, 0, offset, tensor.numel()))
-    if tensor.is_contiguous():
-        return call("view", (storage, tuple(tensor.shape)))
-    view = call("view", (storage, tuple(tensor.permute(axes).shape)))
-    return call("permute", (view, [axes.index(axis) for axis in range(tensor.ndim)]))

@@ -122,7 +122,13 @@ class Actor(BatchActor):
         if at_random:
             outputs = np.where(outputs <= ILLEGAL, outputs, 0)
         actions = head.mode(outputs) if noise is None else head.sample(outputs, noise)
-        env_actions = head.to_env(actions)
+        return self.step_with(inputs, state, outputs, hidden, actions)
+
+    def step_with(
+        self, inputs: Features, state: State, outputs: Array, hidden: Array | None, actions: Array
+    ) -> ActorStep:
+        """Finish a step whose actions have been chosen."""
+        env_actions, memory = self.head.to_env(actions), self.memory
         if state:
             started = np.ones((len(actions), 1), np.float32)
             encoded = memory.encode_actions(env_actions, (len(actions),))

@@ -36,7 +36,7 @@ class TensorActor:
         parts = action_parts(actor.spec.action_space)
         self._decoders = [_decoder(part, actor.spec, device) for part in parts]
         self._followed = actor.normalizer
-        self._statistics = torch.tensor(np.array(actor.normalizer), device=device)
+        self.statistics = torch.tensor(np.array(actor.normalizer), device=device)
         if ACTION in actor.memory.layout:
             self._flatteners = [TensorFlattener(part.space, device) for part in parts]
             self._action_scaling = torch.tensor(actor.memory.action_scaling, device=device).float()
@@ -46,7 +46,7 @@ class TensorActor:
         actor = self.actor
         if actor.spec.normalize_observations and actor.normalizer is not self._followed:
             self._followed = actor.normalizer
-            self._statistics.copy_(torch.from_numpy(np.array(actor.normalizer)), non_blocking=True)
+            self.statistics.copy_(torch.from_numpy(np.array(actor.normalizer)), non_blocking=True)
 
     def initial_state(self, count: int) -> State:
         zeros = self.actor.memory.initial_state(0).items()
@@ -60,7 +60,7 @@ class TensorActor:
     def normalize(self, inputs: Features) -> Features:
         if not self.actor.spec.normalize_observations:
             return inputs
-        return Normalizer._make(self._statistics.unbind()).apply(inputs)
+        return Normalizer._make(self.statistics.unbind()).apply(inputs)
 
     def step(
         self,
@@ -71,12 +71,9 @@ class TensorActor:
         at_random: bool = False,
     ) -> TensorActorStep:
         """Choose greedy actions, or sample them if there is `noise`, as `head.draw` gives it."""
-        head, memory = self.actor.head, self.actor.memory
+        memory = self.actor.memory
         inputs = memory.add_to_inputs(observations, state, rewards, torch)
-        outputs, hidden = self.actor.network.act(self.normalize(inputs))
-        if at_random:
-            outputs = torch.where(outputs <= ILLEGAL, outputs, 0)
-        actions = head.mode(outputs) if noise is None else head.sample(outputs, noise)
+        outputs, hidden, actions = self.choose(inputs, noise, at_random)
         rows = actions if actions.ndim > 1 else actions[:, None]
         parts, encoded = [decode(rows) for decode in self._decoders], None
         if ACTION in state:
@@ -86,6 +83,16 @@ class TensorActor:
         if state:
             state = memory.next_state(inputs, hidden, encoded, torch.ones_like(outputs[:, :1]))
         return TensorActorStep(parts, state, inputs, outputs, actions)
+
+    def choose(
+        self, inputs: Features, noise: Tensor | None, at_random: bool = False
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Return the network's outputs, its next hidden state, and the actions before decoding."""
+        head = self.actor.head
+        outputs, hidden = self.actor.network.act(self.normalize(inputs))
+        if at_random:
+            outputs = torch.where(outputs <= ILLEGAL, outputs, 0)
+        return outputs, hidden, head.mode(outputs) if noise is None else head.sample(outputs, noise)
 
     def joined(self, parts: list[Tensor]) -> Tensor:
         """Return `env_actions` as `Actor` has them, which is flat for a Dict or Tuple."""

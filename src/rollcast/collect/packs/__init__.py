@@ -1,0 +1,1 @@
+"""Sampling for a pack: many trials whose networks act in one call."""

@@ -1,0 +1,118 @@
+"""A pack's members, what an iteration gives for them, and the interface of their sampler."""
+
+import abc
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast import metrics
+from rollcast.collect.rollout import Rollout
+from rollcast.collect.sampling import Sampling
+from rollcast.collect.stats import RolloutStats
+from rollcast.optim.stack import Stack
+from rollcast.policy.tensor_actor import TensorActor
+from rollcast.preprocessing.features import Features
+from rollcast.preprocessing.spaces import Array
+from rollcast.preprocessing.spec import DEFAULT_POLICY
+from rollcast.storage.history import Row, flatten
+
+StackedRollout = tuple[Features, dict[str, Tensor], Features]
+"""The parts of a `Rollout`, with an axis of slots in front. `tail_obs` has a row for every step."""
+
+
+@dataclasses.dataclass
+class Member:
+    """One trial's own objects."""
+
+    driver: Any
+    trainer: Any
+    sampling: Any = None  # this and the rest are None if it learns from a dataset alone
+    collector: Any = None
+    actor: Any = None  # a `TensorActor` of the trainer's network
+
+
+class PackResult(NamedTuple):
+    """An iteration's metrics, under the keys of a trial's history. They may be NaN."""
+
+    columns: dict[str, Array]
+    """Each has a value for every slot, which means nothing where the slot is empty."""
+    others: dict[int, Row]
+    """By slot, the metrics that were worked out for each member by itself."""
+    failures: dict[int, Exception]
+    """The members that have no result, and must leave. After `CannotPack`, one can go on alone
+    from its latest checkpoint."""
+
+    def row(self, slot: int) -> Row:
+        own = {key: column[slot] for key, column in self.columns.items()}
+        return flatten(own | self.others.get(slot, {}))
+
+    def add(self, slot: int, values: dict[str, Any], prefix: str = "") -> None:
+        self.others.setdefault(slot, {}).update(flatten(values, prefix))
+
+
+class PackSampler(abc.ABC):
+    """Every step of its envs is a transition, so all members' rollouts have one shape."""
+
+    def __init__(self, stack: Stack[Member]) -> None:
+        self._stack, self.members = stack, stack.members
+        self._statistics: Tensor | None = None
+        self._episodes_before: dict[int, int] = {}
+
+    def join(self, slot: int) -> None:
+        self._episodes_before[slot] = self.members[slot].sampling.recent.lifetime_count
+
+    def sync(self, slot: int) -> None:
+        """Bring the member's `sampling` up to date."""
+
+    @abc.abstractmethod
+    def sample(self, batch: int, failures: dict[int, Exception]) -> None:
+        """Take the iteration's `batch`th rollout of each member that has not failed."""
+
+    @abc.abstractmethod
+    def stacked(self) -> StackedRollout:
+        """Return the latest rollouts together, on the device."""
+
+    @abc.abstractmethod
+    def rollout_of(self, slot: int) -> Rollout: ...
+
+    def report(self, result: PackResult) -> None:
+        """Add the `env_runners` metrics of episodes, and set each member's `training_return`."""
+        for slot, member in self._working(result.failures).items():
+            sampling, count = member.sampling, member.sampling.recent.lifetime_count
+            own = sampling.metrics() | {
+                "num_episodes": count - self._episodes_before[slot],
+                "num_episodes_lifetime": count,
+            }
+            self._episodes_before[slot], mean = count, own["episode_return_mean"]
+            member.driver.progress.training_return = None if math.isnan(mean) else mean
+            result.add(slot, own, metrics.ENV_RUNNERS)
+
+    def _working(self, failures: dict[int, Exception]) -> dict[int, Member]:
+        return {slot: own for slot, own in self.members.items() if slot not in failures}
+
+    def _add(self, slot: int, stats: RolloutStats) -> None:
+        self.members[slot].sampling.add([stats])
+
+    def _follow_statistics(self) -> None:
+        """Give the actors each member's observation statistics, in one copy."""
+        if not self._first.settings.normalize_observations:
+            return
+        if self._statistics is None:
+            self._statistics = self._stack.rows_of(lambda member: member.actor.statistics)
+        table = np.ones(self._statistics.shape, np.float32)
+        for slot, member in self.members.items():
+            actor: TensorActor = member.actor
+            own = member.sampling.actors[DEFAULT_POLICY]
+            actor.actor.observation_stats = own.observation_stats
+            table[slot] = actor.actor.normalizer = own.normalizer
+        self._statistics.copy_(torch.from_numpy(table))
+
+    @property
+    def _first(self) -> Sampling:
+        """Any member's, for the settings that all have in common."""
+        sampling: Sampling = next(iter(self.members.values())).sampling
+        return sampling

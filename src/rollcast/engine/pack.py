@@ -1,0 +1,211 @@
+"""A pack: trials that differ only in seeds and numbers, and train together in one learner."""
+
+import abc
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast import metrics
+from rollcast.collect.collector import Collector
+from rollcast.collect.packs.base import Member, PackResult, PackSampler
+from rollcast.collect.packs.host import HostPackSampler
+from rollcast.collect.packs.tensors import TensorPackSampler
+from rollcast.engine.driver import Driver
+from rollcast.envs.batched_vector import BatchedEnvs
+from rollcast.envs.tensor.pure import PureEnvs
+from rollcast.envs.vector import SeparateEnvs
+from rollcast.errors import CannotPack, InputError
+from rollcast.nn import runtime
+from rollcast.nn.precision import learning_precision
+from rollcast.optim.stack import Stack
+from rollcast.policy.actor import Actor
+from rollcast.policy.tensor_actor import TensorActor
+from rollcast.preprocessing.spaces import Array
+from rollcast.preprocessing.spec import DEFAULT_POLICY
+from rollcast.settings.schedules import value_at
+
+
+class Pack(abc.ABC):
+    """Each member is a started `Driver`, in a slot of its own. A subclass supplies the update.
+
+    A member's results depend on the pack's size, its slot and `is_fused`, by rounding, and on
+    nothing about the other members. Between iterations, members can come and go.
+    """
+
+    def __init__(self, size: int, device: torch.device, is_fused: bool) -> None:
+        self.size, self.device = size, device
+        self.stack = Stack[Member](size, device, is_fused)
+        self.members = self.stack.members
+        self.sampler: PackSampler | None = None
+        self._joining: dict[int, Member] = {}
+        self._current: dict[str, Tensor] = {}  # the rows of each of the objective's schedules
+
+    @classmethod
+    def why_not(cls, driver: Driver) -> str | None:
+        """Return why this trial cannot be a member, as far as that shows before it trains."""
+        settings, trainers = driver.settings, driver.state.networks
+        if settings.needs_ray:
+            return "it has remote workers"
+        if list(trainers) != [DEFAULT_POLICY] or hasattr(driver.state.sampling, "pool"):
+            return "it has several agents"
+        trunk = driver.learners.group[0].trainers[DEFAULT_POLICY].network.trunk
+        if trunk.memory or not trunk.has_numpy_forward:
+            return "its network has more than dense layers"
+        if not driver.runners:
+            return None
+        for name in ("sample_while_learning", "samples_whole_episodes"):
+            if getattr(settings, name):
+                return f"it has `{name.replace('samples_whole', 'batch_mode: complete')}`"
+        envs = driver.runners.group[0].collector.envs
+        if not isinstance(envs, PureEnvs | BatchedEnvs | SeparateEnvs):
+            return "its env is a vector env or a simulator of its own"
+        if isinstance(envs, PureEnvs) and envs.device != runtime.learner_device(settings):
+            return "its envs and its learner are on different devices"
+        return None
+
+    def join(self, slot: int, driver: Driver) -> None:
+        """Take a member from the next iteration on, or raise `CannotPack`."""
+        if reason := self.why_not(driver):
+            raise CannotPack(reason)
+        if runtime.learner_device(driver.settings) != self.device:
+            raise CannotPack("it learns on another device than the other trials")
+        assert slot not in self.members.keys() | self._joining.keys()
+        trainer = driver.learners.group[0].trainers[DEFAULT_POLICY]
+        member = self._joining[slot] = Member(driver, trainer, driver.state.sampling)
+        if driver.runners:
+            member.collector = driver.runners.group[0].collector
+            member.actor = TensorActor(Actor(member.sampling.spec, trainer.network))
+
+    def sync(self, slot: int) -> None:
+        """Bring a member's driver up to date, so that it can evaluate and save."""
+        if member := self.members.get(slot):
+            self.stack.pull(slot)
+            member.driver.state.set_weights({DEFAULT_POLICY: member.trainer.network.state_dict()})
+            if self.sampler:
+                self.sampler.sync(slot)
+
+    def leave(self, slot: int) -> None:
+        """Free the slot. After `sync`, the driver can be changed and join again."""
+        if self._joining.pop(slot, None) is None and slot in self.members:
+            self.stack.leave(slot)
+
+    def train(self) -> PackResult:
+        """Run an iteration of each member and count it in its `progress`, without evaluating."""
+        started, result = time.perf_counter(), PackResult({}, {}, {})
+        before = self._counter("env_steps", self._joining)
+        self._admit(result.failures)
+        try:
+            if self.members:
+                with self._process_settings():
+                    self._iterate(before, result)
+        except CannotPack as error:
+            result.failures.update(dict.fromkeys(self.members.keys() - result.failures, error))
+        result.failures.update(self.stack.misfits)
+
+        seconds, count = time.perf_counter() - started, self.size
+        for member in self.members.values():
+            progress = member.driver.progress
+            progress.iterations += 1
+            progress.time_s += seconds
+            evaluates = member.driver.settings.evaluates
+            progress.episode_return = None if evaluates else progress.training_return
+        steps, columns = self._counter("env_steps"), result.columns
+        if self.sampler:
+            columns[metrics.ENV_RUNNERS + "num_env_steps_sampled"] = steps - before
+            columns[metrics.ENV_RUNNERS + metrics.ENV_STEPS] = steps
+            columns["fault_tolerance/num_remote_worker_restarts"] = np.zeros(count, int)
+        columns |= {
+            metrics.ENV_STEPS: steps,
+            metrics.UPDATES: self._counter("updates"),
+            "time_this_iter_s": np.full(count, seconds),
+            metrics.ITERATION: self._counter("iterations"),
+            "timestamp": np.full(count, int(time.time())),
+            metrics.TIME: self._counter("time_s"),
+        }
+        return result
+
+    @abc.abstractmethod
+    def _iterate(self, env_steps: Array, result: PackResult) -> None:
+        """Sample and learn, advance `env_steps` and `updates` in each `progress`, and fill in
+        `result`. `env_steps` are from before any warm-up."""
+
+    def _adopt(self, slot: int) -> None:
+        """Prepare for a member that has just got its slot."""
+
+    def _admit(self, failures: dict[int, Exception]) -> None:
+        joining, self._joining = self._joining, {}
+        for slot, member in joining.items():
+            try:
+                member.driver.warm_up()
+                if member.collector and not self.sampler:
+                    is_host = isinstance(member.collector, Collector)
+                    self.sampler = (HostPackSampler if is_host else TensorPackSampler)(self.stack)
+                self.members[slot] = member
+                if self.sampler:
+                    self.sampler.join(slot)
+                self._adopt(slot)
+                with self._process_settings():
+                    self.stack.join(slot, member)
+            except Exception as error:
+                self.members.pop(slot, None)
+                failures[slot] = error
+
+    @contextlib.contextmanager
+    def _process_settings(self) -> Iterator[None]:
+        settings = next(iter(self.members.values())).driver.settings
+        with (
+            runtime.using_threads(1),
+            runtime.deterministic_kernels(settings.deterministic_cuda, self.device),
+        ):
+            yield
+
+    def _learning(self) -> contextlib.AbstractContextManager[None]:
+        return learning_precision(self.device, bf16=False)  # that is in the members' own functions
+
+    def _counter(self, name: str, others: dict[int, Member] | None = None) -> Array:
+        values = [0] * self.size
+        for slot, member in (self.members | (others or {})).items():
+            values[slot] = getattr(member.driver.progress, name)
+        return np.array(values)
+
+    def _follow_schedules(
+        self, env_steps: Array, lr_factors: Array | None = None
+    ) -> dict[str, Array]:
+        """Set each member's schedules, as its trainer would, and return their metrics."""
+        positions, members = env_steps.tolist(), self.members.items()
+        values = {}
+        for name in self.stack.first.trainer._schedules:
+            if name not in self._current:
+                self._current[name] = self.stack.rows_of(
+                    lambda member, name=name: member.trainer.objective.current[name]  # type: ignore[misc]
+                )
+            own = [0.0] * self.size
+            for slot, member in members:
+                own[slot] = value_at(member.trainer._schedules[name], positions[slot])
+            is_scaled = name == "lr" and lr_factors is not None
+            values[name] = np.array(own) * (lr_factors if is_scaled else 1)
+        table = torch.tensor(np.array([*values.values()]), dtype=torch.float32).to(self.device)
+        for name, row in zip(values, table, strict=True):
+            self._current[name].copy_(row)
+        return {metrics.schedule_key(name): each for name, each in values.items()}
+
+    @contextlib.contextmanager
+    def _as_alone(self, slot: int, failures: dict[int, Exception]) -> Iterator[Any]:
+        """Yield a member's objective with its present values, for a hook that may change them."""
+        trainer = self.members[slot].trainer
+        self.stack.pull(slot)
+        try:
+            yield trainer.objective
+        except Exception as error:
+            failures[slot] = error
+            return
+        try:
+            trainer.require_unchanged_attributes()
+        except InputError:
+            failures[slot] = CannotPack("its objective changes an attribute that is no tensor")
+        self.stack.push(slot)
