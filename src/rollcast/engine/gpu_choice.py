@@ -43,11 +43,8 @@ class GpuGain:
 
     @classmethod
     def of(cls, state: DriverState) -> Self:
-        specs = state.trainer_specs()
-        networks = nn.ModuleList(state.networks[name] for name in specs)
-        weights = sum(each.numel() for each in networks.parameters()) / max(len(networks), 1)
-        copies = _NETWORKS_WITH_A_BUFFER if any(each.buffer_bytes for each in specs.values()) else 1
-        speedup = copies * weights * state.settings.rows_per_update / _WORK_OF_A_GPU_CALL
+        networks, weights = _trained(state)
+        speedup = work_of_an_update(state) / _WORK_OF_A_GPU_CALL
         has_pixels = any(isinstance(each, nn.Conv2d | nn.Conv3d) for each in networks.modules())
         sampling = state.sampling
         in_envs = bool(sampling and steps_as_tensors(sampling.recipe, sampling.settings))
@@ -87,6 +84,19 @@ class GpuGain:
         is_apart = settings.num_learners or getattr(settings, "num_env_runners", 0)
         gains = self.in_envs if is_apart else self.in_acting
         return learns, self.is_required or (learns and gains)
+
+
+def work_of_an_update(state: DriverState) -> float:
+    """Return the weights times the rows of one optimiser step."""
+    has_buffer = any(each.buffer_bytes for each in state.trainer_specs().values())
+    copies = _NETWORKS_WITH_A_BUFFER if has_buffer else 1
+    return float(copies * _trained(state)[1] * state.settings.rows_per_update)
+
+
+def _trained(state: DriverState) -> tuple[nn.Module, float]:
+    """Return the networks that learn, and their mean number of weights."""
+    networks = nn.ModuleList(state.networks[name] for name in state.trainer_specs())
+    return networks, sum(each.numel() for each in networks.parameters()) / max(len(networks), 1)
 
 
 FindGpus = Callable[[AlgorithmSettings, GpuGain], Gpus]
