@@ -24,6 +24,8 @@ from rollcast.storage.runs import StopRequest, TrialFolder
 if TYPE_CHECKING:
     from rollcast.engine.state import Progress
 
+State = Literal["training", "paused", "finished"]
+
 # What Tune adds to a result about the process, which is no part of a run's history.
 _NOT_METRICS = {
     "config",
@@ -125,10 +127,14 @@ class Trial:
         """Train for at least that long, but return at once at a milestone or at the end."""
         deadline = time.monotonic() + seconds
         passed: list[int] = []
-        while (state := self._state()) == "training" and not passed and time.monotonic() < deadline:
+        while (state := self.state()) == "training" and not passed and time.monotonic() < deadline:
             passed = self.iterate()
             if self._request.reports_each_iteration:
                 deadline = 0.0
+        return self.report(state, passed)
+
+    def report(self, state: State, passed: list[int]) -> TrialResult:
+        """Return the result for the scheduler. A trial that does not train on is saved first."""
         if state != "training":
             self._save()
         if state == "finished" and self._lacks_metric:
@@ -138,18 +144,25 @@ class Trial:
 
     def iterate(self) -> list[int]:
         """Run one iteration, and return the milestones that it passed."""
-        before = self._position
-        if (settings := self._spec.settings_at(before)) is not self._settings:
+        self.prepare()
+        return self.conclude(self.algorithm.train())
+
+    def prepare(self) -> None:
+        """Before an iteration, apply `changes` and evaluate the weights of `init_from`."""
+        self._started_from = self._position
+        if (settings := self._spec.settings_at(self._position)) is not self._settings:
             self._settings = settings
             self.algorithm.reconfigure(with_main_code(settings))
         is_first = self._spec.initial_weights and not self.algorithm.iteration
-        initial = (
+        self._initial = (
             {"initial_evaluation": self.algorithm.evaluate()}
             if is_first and self._evaluates
             else {}
         )
-        result = self.algorithm.train() | initial
-        after = self._position
+
+    def conclude(self, result: dict[str, Any]) -> list[int]:
+        """Record an iteration, evaluate and save if that is due, and return its milestones."""
+        result, before, after = result | self._initial, self._started_from, self._position
         passed = [steps for steps in self._request.milestones if before < steps <= after]
         is_scored = bool(passed) or self._is_finished()
         if is_scored and self._evaluates and "evaluation" not in result:
@@ -166,6 +179,10 @@ class Trial:
         if is_scored or self._checkpoint_is_due(score):
             self._save()
         return passed
+
+    @property
+    def has_change_due(self) -> bool:
+        return self._spec.settings_at(self._position) is not self._settings
 
     def pause(self) -> None:
         """Have the next `run_for` save and return, without training."""
@@ -211,7 +228,7 @@ class Trial:
     def _is_finished(self) -> bool:
         return bool(self._spec.experiment.stop.reached(self._progress))
 
-    def _state(self) -> Literal["training", "paused", "finished"]:
+    def state(self) -> State:
         if self._is_finished():
             return "finished"
         is_due = self._position >= self._pause_at
