@@ -31,6 +31,7 @@ def _tell_nothing_is_scored() -> None:
 class _Description(ObjectiveDescription):
     learner_metrics: tuple[str, ...] = ()
     """What its loss returns and logs."""
+    pack_class: str | None = "rollcast.algorithms.off_policy.pack:OffPolicyPack"
 
     def metric_keys(self, settings: Any) -> list[str]:
         own = [metrics.LEARNER + name for name in self.learner_metrics]

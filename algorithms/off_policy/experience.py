@@ -20,10 +20,11 @@ from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import PolicySpec
 from rollcast.replay.backend import HOST, Backend
 from rollcast.replay.buffer import ReplayBuffer
-from rollcast.replay.draws import Draws, GeneratorDraws, KeyedDraws
+from rollcast.replay.draws import NO_ROW, Draws, GeneratorDraws, KeyedDraws, require_steps
 from rollcast.replay.from_data import DataReplay, DataSource
 from rollcast.replay.from_envs import EnvReplay
 from rollcast.replay.layout import Layout
+from rollcast.settings.sections import OfflineDataSettings
 
 Columns = dict[str, Any]  # arrays, though `obs` and `next_obs` are dicts of them
 Scales = dict[str, Any]  # the settings and statistics that shape a batch, as arrays
@@ -62,14 +63,13 @@ class Experience:
 
     @functools.cached_property
     def backend(self) -> Backend:
-        settings = self.settings
         if self._device == CPU or not self.draws_by_key:
             return HOST
-        size = self._data.buffer_bytes if self._source else 0
-        if settings.samples:
-            capacity = settings.capacity_per_learner
-            size += ReplayBuffer.bytes_for(self._layout, capacity, self.is_prioritized)
-        backend = Backend.where_it_fits(size, self._device, settings.gpus.learner or 1)
+        return self.backend_for(self.data_bytes + self.env_bytes)
+
+    def backend_for(self, size: int) -> Backend:
+        """Return the GPU's if it has room for this many bytes, and else the host's."""
+        backend = Backend.where_it_fits(size, self._device, self.settings.gpus.learner or 1)
         if backend == HOST:
             notices.warning(
                 "The steps to learn from take %s, for which the GPU has no room. They stay in the "
@@ -77,6 +77,42 @@ class Experience:
                 formatting.size(size),
             )
         return backend
+
+    @property
+    def data_bytes(self) -> int:
+        return self._data.buffer_bytes if self._source else 0
+
+    @property
+    def env_bytes(self) -> int:
+        if not (settings := self.settings).samples:
+            return 0
+        capacity = settings.capacity_per_learner
+        return ReplayBuffer.bytes_for(self._layout, capacity, self.is_prioritized)
+
+    def keep_on(self, backend: Backend) -> None:
+        """Use this backend, and move any steps that are already in a buffer there."""
+        if vars(self).setdefault("backend", backend) == backend:
+            return
+        self.backend, earlier = backend, vars(self).pop("from_envs", None)
+        vars(self).pop("from_data", None)
+        if earlier and (replay := self.from_envs):
+            replay.load(state := earlier.state())
+            for sha256 in state["segments"]:
+                replay.load_segment(sha256, earlier.read_segment(sha256))
+
+    @property
+    def data_key(self) -> str | None:
+        """It is equal for learners that read the same steps from a dataset."""
+        if not self._source:
+            return None
+        reading = [getattr(self.settings, name) for name in OfflineDataSettings.names()]
+        return repr((self._source, self._spec.as_dict(), reading))
+
+    def share_data(self, other: "Experience") -> None:
+        """Read no dataset, but use that of a learner with the same `data_key` and backend."""
+        self._data, self._held_out = other._data, other._held_out
+        if other.shares()[-1][0] is vars(other).get("from_data"):
+            self.from_data = other.from_data
 
     @functools.cached_property
     def from_envs(self) -> EnvReplay | None:
@@ -146,6 +182,21 @@ class Experience:
             if not self.from_envs and self.from_data.constant_actions is not None:
                 columns["is_constant"] = xp.tile(self.from_data.constant_actions, (*shape[:2], 1))
         return columns, drawn[0]
+
+    def batches_on_host(
+        self, count: int, scales: Scales, rng: np.random.Generator
+    ) -> tuple[Columns, Any]:
+        """Return the `batches` of this many updates, from buffers on the host."""
+        with np.errstate(invalid="ignore", divide="ignore"):  # where there is `NO_ROW`
+            columns, rows = self.batches(self.draws_on_host(count, rng), scales)
+        require_steps(rows.min() == NO_ROW)
+        return columns, rows
+
+    def set_errors(self, rows: Any, errors: Any) -> None:
+        """Set the priorities of the rows that `batches` gave. `errors` may have more."""
+        if self.is_prioritized and (replay := self.from_envs):
+            own = replay.buffer.backend.take(errors[: len(rows), : rows.shape[1]])
+            replay.buffer.set_errors(rows.reshape(-1), own.reshape(-1))
 
     def held_out(self, normalizers: Normalizers, rng: np.random.Generator) -> list[Columns]:
         """Return the held-out steps in batches, on the host, each as [1, row, ...]."""

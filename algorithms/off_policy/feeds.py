@@ -34,6 +34,10 @@ def feed_for(experience: Experience, device: torch.device) -> "Feed":
     return (DeviceFeed if buffer.backend.device else CopyingFeed)(experience, device)
 
 
+def fuses_draws(experience: Experience) -> bool:
+    return bool(np.max(experience.settings.n_step) <= _LONGEST_FUSED_RETURN)
+
+
 def each_batch(drawn: Columns, device: torch.device) -> list[Batch]:
     """Return the batch of each update. The columns cross to the device together."""
     tensors = map_columns(lambda part: to_tensor(part, device).unbind(), drawn)
@@ -54,12 +58,9 @@ class Feed:
         self, count: int, scales: Scales, rng: np.random.Generator, accelerates: bool
     ) -> Iterator[list[Batch]]:
         """Yield the batches of `count` updates. Take a block's steps before asking for the next."""
-        experience = self._experience
         for first in range(0, count, UPDATES_PER_BLOCK):
-            draws = experience.draws_on_host(min(count - first, UPDATES_PER_BLOCK), rng)
-            with np.errstate(invalid="ignore", divide="ignore"):  # where there is `NO_ROW`
-                columns, rows = experience.batches(draws, scales)
-            require_steps(rows.min() == NO_ROW)
+            size = min(count - first, UPDATES_PER_BLOCK)
+            columns, rows = self._experience.batches_on_host(size, scales, rng)
             yield self._handed_over(columns)
             self._set_priorities(rows)
 
@@ -71,9 +72,7 @@ class Feed:
         return each_batch(columns, self._device)
 
     def _set_priorities(self, rows: Any) -> None:
-        if self._experience.is_prioritized and (replay := self._experience.from_envs):
-            errors = replay.buffer.backend.take(self._errors[: len(rows), : rows.shape[1]])
-            replay.buffer.set_errors(rows.reshape(-1), errors.reshape(-1))
+        self._experience.set_errors(rows, self._errors)
 
 
 class CopyingFeed(Feed):
@@ -116,8 +115,8 @@ class DeviceFeed(CopyingFeed):
         _, size = experience.shares()[0]
         self._rows = torch.zeros((UPDATES_PER_BLOCK, size), dtype=torch.int64, device=device)
         self._lacks_steps = torch.zeros((), dtype=torch.bool, device=device)
-        name, n_step = "Drawing batches", np.max(experience.settings.n_step)
-        draw = fused(self._draw, device, name) if n_step <= _LONGEST_FUSED_RETURN else self._draw
+        name = "Drawing batches"
+        draw = fused(self._draw, device, name) if fuses_draws(experience) else self._draw
         self._fast_fill: Any = captured(lambda keys: self._fill(draw(keys)), device, name)
         self._fast_prioritize = captured(self._prioritize, device, "Setting priorities")
 

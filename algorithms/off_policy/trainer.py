@@ -2,7 +2,9 @@
 
 import collections
 import functools
-from typing import Any
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +33,14 @@ _BY_KEY = "draws_by_key"  # the runs of versions 1 and 2 have no such entry, and
 _WORK_FOR_THREADS = 25_000_000  # weights times rows, in one update
 
 
+class Update(NamedTuple):
+    due: frozenset[str]  # the optimisers that take a step
+    env_steps: int  # where the schedules stand before it
+    moves_targets: bool
+    flushes: bool  # Adam's tiny moments
+    is_accelerated: bool
+
+
 class OffPolicyTrainer(ObjectiveTrainer[OffPolicyObjective[Any]]):
     def __init__(
         self,
@@ -50,29 +60,22 @@ class OffPolicyTrainer(ObjectiveTrainer[OffPolicyObjective[Any]]):
             objective.info_columns,
             network.device,
         )
-        self._sums: dict[str, Array] = {}  # of the iteration's metrics, each with its count
+        self._sums: dict[str, tuple[float, int]] = {}  # of the iteration's metrics, with counts
         self._has_large_products = network.device == runtime.CPU and self.gains_from_threads()
         runtime.keep_freed_memory()
 
     def update(
         self, rollout: Rollout | None, request: UpdateRequest, rng: np.random.Generator
     ) -> dict[str, Any]:
-        settings, replay = self._settings, self.experience.from_envs
-        count = settings.updates_between(
-            request.env_steps, request.env_steps + request.new_env_steps
-        )
+        settings, replay, count = self._settings, self.experience.from_envs, self.begin(request)
         if replay and rollout:
-            before = replay.env_steps
             is_regular = len(rollout.columns["valid"]) == settings.steps_per_env
             captures = is_regular and request.updates >= self._first_compiled
             replay.add(rollout, request.new_env_steps, captures)
-            count = settings.updates_between(before, replay.env_steps)
-        if not request.batch:
-            self._sums.clear()
         if count:
             with self._rollback_on_error(), runtime.onednn_on_amd(self._has_large_products):
                 self._learn(count, request, rng)
-        metrics: dict[str, Any] = {k: float(total / n) for k, (total, n) in self._sums.items()}
+        metrics: dict[str, Any] = self.means()
         metrics |= self._follow_schedules(request.env_steps + request.new_env_steps)
         self._after_update(metrics)
         if replay:
@@ -80,6 +83,41 @@ class OffPolicyTrainer(ObjectiveTrainer[OffPolicyObjective[Any]]):
         elif settings.held_out_fraction:
             metrics |= self._held_out_loss(request.normalizers[self._policy_id], rng)
         return metrics | {"num_updates": count}
+
+    def begin(self, request: UpdateRequest) -> int:
+        """Start on a request before its steps are in the buffer, and return the updates due."""
+        if not request.batch:
+            self._sums.clear()
+        replay = self.experience.from_envs
+        before = replay.env_steps if replay else request.env_steps
+        count: int = self._settings.updates_between(before, before + request.new_env_steps)
+        return count
+
+    def plan(self, count: int, request: UpdateRequest) -> Iterator[Update]:
+        """Yield what each of the request's updates has to do. Call this once for a request."""
+        start, new = request.env_steps, request.new_env_steps
+        for number, updates in enumerate(range(request.updates, request.updates + count)):
+            yield Update(
+                self._due_after(updates),
+                start + new * number // count,
+                self._targets.claim_move(start + new * (number + 1) // count),
+                not updates % STEPS_BETWEEN_FLUSHES,
+                updates >= self._first_compiled,
+            )
+
+    def pace(self) -> Hashable:
+        """Return all that `plan` depends on, other than its arguments."""
+        intervals = (own.interval for own in self._optimized.values())
+        return self._targets.period, self._targets.moved_at, *intervals
+
+    def add_means(self, means: Iterable[tuple[str, float]], steps: int) -> None:
+        for name, mean in means:
+            total, count = self._sums.get(name, (0.0, 0))
+            self._sums[name] = total + mean * steps, count + steps
+
+    def means(self) -> dict[str, float]:
+        """Return each metric's mean over the iteration's updates so far."""
+        return {name: total / count for name, (total, count) in self._sums.items()}
 
     @functools.cached_property
     def _feed(self) -> Feed:
@@ -89,26 +127,30 @@ class OffPolicyTrainer(ObjectiveTrainer[OffPolicyObjective[Any]]):
         experience, size = self.experience, self._settings.train_batch_size_per_learner
         results = collections.defaultdict[OptimizerStep, list[Tensor]](list)
         self._set_training(True)
-        scales, number = experience.scales(request.normalizers[self._policy_id]), 0
+        scales = experience.scales(request.normalizers[self._policy_id])
+        plan = self.plan(count, request)
         for block in self._feed.blocks(count, scales, rng, request.updates >= self._first_compiled):
-            self._follow_schedules(request.env_steps + request.new_env_steps * number // count)
-            for batch, errors in zip(block, self._feed.errors, strict=False):
-                updates, number = request.updates + number, number + 1
-                if step := self._step_for(self._due_after(updates), self._loss_of_fed):
-                    step.accelerate(updates >= self._first_compiled)
+            updates = [*itertools.islice(plan, len(block))]
+            self._follow_schedules(updates[0].env_steps)
+            for update, batch, errors in zip(updates, block, self._feed.errors, strict=False):
+                if step := self._step_for(update.due, self._loss_of_fed):
+                    step.accelerate(update.is_accelerated)
                     results[step].append(step(batch, size))
-                self._targets.follow(request.env_steps + request.new_env_steps * number // count)
-                if not updates % STEPS_BETWEEN_FLUSHES:
-                    for optimizer in self.optimizers.values():
-                        optimizer.flush_tiny_moments()
+                if update.moves_targets:
+                    self._targets.move()
+                if update.flushes:
+                    self.flush_tiny_moments()
                 if experience.is_prioritized:
                     errors.copy_(self.objective.td_errors)
         for step, own in results.items():
             means = self._checked_means(step, step.by_name(own))
             steps = means.pop("num_updates")
-            for name, mean in means.items():
-                self._sums[name] = self._sums.get(name, 0) + np.array([mean * steps, steps])
+            self.add_means(means.items(), steps)
         self._average_buffers()
+
+    def flush_tiny_moments(self) -> None:
+        for optimizer in self.optimizers.values():
+            optimizer.flush_tiny_moments()
 
     def _loss_of_fed(self, batch: Batch) -> dict[str, Tensor]:
         return self.objective.loss(self._feed.whole(batch))
@@ -124,12 +166,15 @@ class OffPolicyTrainer(ObjectiveTrainer[OffPolicyObjective[Any]]):
         self, normalizers: Normalizers, rng: np.random.Generator
     ) -> dict[str, float]:
         """Return the mean negative log-probability of the held-out actions, if there are any."""
-        network, losses = self.network.eval(), []
-        for drawn in self.experience.held_out(normalizers, rng):
-            (batch,) = each_batch(drawn, network.device)
-            actions = network.head.from_encoded(batch["actions"])
-            losses.append(-network.distribution(batch["obs"]).log_prob(actions))
+        drawn, device = self.experience.held_out(normalizers, rng), self.network.device
+        losses = [self.surprisals(*each_batch(part, device)) for part in drawn]
         return {HELD_OUT_LOSS: torch.cat(losses).mean().item()} if losses else {}
+
+    def surprisals(self, batch: Batch) -> Tensor:
+        """Return the negative log-probability of each row's action."""
+        network = self.network.eval()
+        actions = network.head.from_encoded(batch["actions"])
+        return -network.distribution(batch["obs"]).log_prob(actions)
 
     def gains_from_threads(self) -> bool:
         weights = sum(len(optimizer.weights) for optimizer in self.optimizers.values())

@@ -46,24 +46,37 @@ class MovingAverage:
 class TargetNetworks:
     def __init__(self, pairs: Sequence[tuple[nn.Module, nn.Module]], settings: Any) -> None:
         """Each pair is a target and its source."""
-        self._pairs, self._tau = pairs, getattr(settings, "tau", _DEFAULT_TAU)
-        self._period = getattr(settings, "target_network_update_freq", 0)
+        self._pairs, self.tau = pairs, getattr(settings, "tau", _DEFAULT_TAU)
+        self.period = getattr(settings, "target_network_update_freq", 0)
         self.tensors = [p.data for target, _ in pairs for p in target.parameters()]
         self._sources = [p.data for _, source in pairs for p in source.parameters()]
         self._buffers = [b for t, s in pairs for b in zip(t.buffers(), s.buffers(), strict=True)]
-        self._moved_at = 0  # in env steps
+        self.moved_at = 0  # in env steps
         self.reset()
 
     def follow(self, env_steps: int) -> None:
-        """Call this after each update: θ' ← θ' + τ (θ - θ'), if that is due."""
-        if not self._pairs:
+        """Call this after each update, to move the targets if that is due."""
+        if self.claim_move(env_steps):
+            self.move()
+
+    def claim_move(self, env_steps: int) -> bool:
+        """Return whether a move is due after an update, and count it as made."""
+        period = self.period
+        if not self._pairs or (period and env_steps // period == self.moved_at // period):
+            return False
+        self.moved_at = env_steps
+        return True
+
+    def move(self, tau: Tensor | None = None) -> None:
+        """θ' ← θ' + τ (θ - θ'). A pack gives each member's `tau`, which is 0 for no move."""
+        if tau is None:
+            torch._foreach_lerp_(self.tensors, self._sources, self.tau)
+            self.copy_buffers()
             return
-        period = self._period
-        if period and env_steps // period == self._moved_at // period:
-            return
-        torch._foreach_lerp_(self.tensors, self._sources, self._tau)
-        self.copy_buffers()
-        self._moved_at = env_steps
+        for target, source in zip(self.tensors, self._sources, strict=True):
+            target.lerp_(source, tau)
+        for buffer, source in self._buffers:
+            buffer.copy_(source.where(tau > 0, buffer))
 
     def copy_buffers(self) -> None:
         for buffer, source in self._buffers:
@@ -75,11 +88,11 @@ class TargetNetworks:
 
     def state(self) -> dict[str, Any]:
         weights = [read_weights(target) for target, _ in self._pairs]
-        return {"weights": weights, "moved_at": self._moved_at}
+        return {"weights": weights, "moved_at": self.moved_at}
 
     def load(self, state: dict[str, Any]) -> None:
         if len(state["weights"]) != len(self._pairs):  # new settings have added or removed some
             return
         for (target, _), weights in zip(self._pairs, state["weights"], strict=True):
             write_weights(target, weights)
-        self._moved_at = state["moved_at"]
+        self.moved_at = state["moved_at"]

@@ -47,7 +47,9 @@ class ReplayBuffer:
         self, layout: Layout, capacity: int, alpha: float | None = None, backend: Backend = HOST
     ) -> None:
         """With `alpha`, a step is drawn in proportion to its TD error to that power."""
-        self.layout, self.capacity, self._alpha = layout, capacity, alpha or 0.0
+        self.layout, self.capacity = layout, capacity
+        # As a tensor, it can differ between the members of a pack.
+        self._alpha = backend.take(np.array([alpha])) if alpha and backend.device else alpha
         self.backend, self._xp = backend, backend.xp
         self.segment_rows, self._size = _segment_and_ring(layout, capacity)
         self._columns = {
@@ -77,6 +79,11 @@ class ReplayBuffer:
     def bytes_for(layout: Layout, capacity: int, is_prioritized: bool = False) -> int:
         row = layout.row_bytes + 4 + (8.3 if is_prioritized else 0)
         return math.ceil(_segment_and_ring(layout, capacity)[1] * row)
+
+    def arrays(self) -> list[Any]:
+        """Return those that a buffer with no priorities is read from."""
+        constants = [] if self.constant_actions is None else [self.constant_actions]
+        return [*self._columns.values(), self._ahead, self.span, *constants]
 
     @property
     def oldest(self) -> int:

@@ -46,6 +46,10 @@ class EnvReplay:
         self._heads = self._backend.take(rows)
         vars(self).pop("_captured_add", None)  # it would write to the old ones
 
+    def expect_envs(self, count: int) -> None:
+        if count != len(self._heads):
+            self._set_heads(self._heads_by_env(), count)
+
     def _heads_by_env(self) -> dict[int, int]:
         return {env: row for env, row in enumerate(self._heads.tolist()) if row >= 0}
 
@@ -57,8 +61,7 @@ class EnvReplay:
     def add(self, rollout: Rollout, env_steps: int, captures: bool = False) -> None:
         """`rollout` must be sampled with `keeps_raw`. `captures` pays if its shape recurs."""
         columns, layout = rollout.columns, self._layout
-        if rollout.num_envs != len(self._heads):
-            self._set_heads(self._heads_by_env(), rollout.num_envs)
+        self.expect_envs(rollout.num_envs)
         xp, tail = namespace_of(columns["valid"]), columns["tail"]
         flags = [columns[name] for name in ("valid", "terminateds", "truncateds", UNDER_WAY)]
         names = (ENV_REWARDS, *layout.info_columns)
