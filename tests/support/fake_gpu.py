@@ -39,6 +39,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 import fake_streams
 from fake_streams import CUDA, NOT_WHILE_CAPTURING
 from rollcast.optim import compiled_step
+from rollcast.optim.graph_recorder import GraphRecorder
 from rollcast.optim.op_recorder import OpRecorder
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
@@ -587,7 +588,7 @@ def _waits(kernel, args, kwargs):
 
 def _replacements(gpu):
     autocast, start_thread = torch.autocast.__init__, threading.Thread._bootstrap_inner
-    own_device = FakeTensor.device.fget
+    own_device, record = FakeTensor.device.fget, GraphRecorder.__torch_dispatch__
 
     class Generator(torch.Generator):
         def __new__(cls, device="cpu"):
@@ -604,6 +605,13 @@ def _replacements(gpu):
 
     def fake_device(tensor):
         return CUDA if gpu.thread.is_tracing and _is_traced_code() else own_device(tensor)
+
+    def record_device(recorder, kernel, types, args=(), kwargs=None):
+        """Below Python every device is the CPU here, and with CUDA a recorder sees the real one."""
+        result = record(recorder, kernel, types, args, kwargs)
+        if (kwargs or {}).get("device") and gpu.holds(result):
+            recorder._nodes[id(result)].update_kwarg("device", CUDA)
+        return result
 
     def manual_seed(seed):
         gpu.generator.manual_seed((seed + 1) % 2**64)  # a GPU draws other numbers than a CPU
@@ -652,6 +660,7 @@ def _replacements(gpu):
         },
         compiled_step: answering(None, "missing_for_gpu"),
         compiled_step.CompiledFunction: {"_kernels": lambda *given: gpu.fuse(*given)},
+        GraphRecorder: {"__torch_dispatch__": record_device},
         Tensor: {"record_stream": lambda tensor, stream: stream.keep(_storage(tensor))},
         FakeTensor: {"device": property(fake_device)},
         threading.Thread: {"_bootstrap_inner": in_modes},
