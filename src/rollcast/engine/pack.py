@@ -21,6 +21,7 @@ from rollcast.envs.tensor.pure import PureEnvs
 from rollcast.envs.vector import SeparateEnvs
 from rollcast.errors import CannotPack, InputError
 from rollcast.nn import runtime
+from rollcast.nn.inputs import to_tensor
 from rollcast.nn.precision import learning_precision
 from rollcast.optim.stack import Stack
 from rollcast.policy.actor import Actor
@@ -189,7 +190,7 @@ class Pack(abc.ABC):
                 own[slot] = value_at(member.trainer._schedules[name], positions[slot])
             is_scaled = name == "lr" and lr_factors is not None
             values[name] = np.array(own) * (lr_factors if is_scaled else 1)
-        table = torch.tensor(np.array([*values.values()]), dtype=torch.float32).to(self.device)
+        table = to_tensor(np.array([*values.values()], np.float32), self.device)
         for name, row in zip(values, table, strict=True):
             self._current[name].copy_(row)
         return {metrics.schedule_key(name): each for name, each in values.items()}

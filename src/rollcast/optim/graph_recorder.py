@@ -40,6 +40,8 @@ class GraphRecorder(OpRecorder):
         self.graph.output([self._node_of(result) for result in self._results])
         self._nodes.clear()
         self._names.clear()
+        # The backups may be as large as a dataset, and the graph's owner keeps this recorder.
+        self._held = {address: (whole, whole) for address, (whole, _) in self._held.items()}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)

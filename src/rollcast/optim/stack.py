@@ -80,8 +80,11 @@ class Stack(Generic[MemberT]):
     @contextlib.contextmanager
     def holding(self, slots: list[int]) -> Iterator[None]:
         """Whatever the block computes, these slots end it as they began it."""
-        index = torch.tensor(slots, dtype=torch.int64).to(self.device)
-        before = [column.index_select(0, index) for column in self._columns if slots]
+        if not slots:
+            yield
+            return
+        index = torch.tensor(slots).to(self.device, non_blocking=True)
+        before = [column.index_select(0, index) for column in self._columns]
         yield
         for column, rows in zip(self._columns, before, strict=False):
             column.index_copy_(0, index, rows)
