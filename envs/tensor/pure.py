@@ -164,14 +164,8 @@ class SingleTensorEnv(gym.Env[Any, Any]):
         return self._observation(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        parts = [
-            torch.tensor(np.reshape(part_at(action, place), (1, *(leaf.shape or ())))).to(
-                torch.float32 if is_float_box(leaf) else torch.int64
-            )
-            for place, leaf in leaves(self.action_space).items()
-        ]
         self._steps += 1
-        actions, random = nest(self.action_space, parts), Random(self._key, self._steps)
+        actions, random = as_tensors(self.action_space, action, 1), Random(self._key, self._steps)
         self._state, reward, terminated, info = checked_step(
             self.env, self._name, self._state, actions, random
         )
@@ -182,6 +176,17 @@ class SingleTensorEnv(gym.Env[Any, Any]):
         observation = tree_map(_first_row, self.env.observe(self._state))
         is_choice = isinstance(self.observation_space, spaces.Discrete)
         return observation[()] if is_choice else observation
+
+
+def as_tensors(space: gym.Space[Any], actions: Any, count: int) -> Any:
+    """Turn `count` actions in NumPy into what a `TensorEnv` takes."""
+    parts = [
+        torch.tensor(np.reshape(part_at(actions, place), (count, *(leaf.shape or ())))).to(
+            torch.float32 if is_float_box(leaf) else torch.int64
+        )
+        for place, leaf in leaves(space).items()
+    ]
+    return nest(space, parts)
 
 
 def single_env(env: TensorEnv, recipe: Any) -> gym.Env[Any, Any]:

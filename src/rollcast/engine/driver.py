@@ -244,12 +244,16 @@ class Driver:
     def evaluate(self, observed: Callable[[], Any] = contextlib.nullcontext) -> Metrics:
         """Play greedy episodes, in the context that `observed` makes. Every evaluation of a run
         starts from the same seed."""
-        seed = self._evaluation_seed()
+        seed = self.evaluation_seed()
         with self._own_generators(), using_threads(self.learners.threads), observed():
             if self.evaluation_runners:
                 result = self.evaluation_runners.evaluate(seed, meanwhile=self._sample_ahead)
             else:
                 result = self.state.evaluate(seed)
+        return self.scored(result)
+
+    def scored(self, result: Metrics) -> Metrics:
+        """Take an evaluation's result as the score of the current weights, and return it."""
         if self.settings.evaluates:
             self.progress.episode_return = result["env_runners"]["episode_return_mean"]
         return result
@@ -264,9 +268,9 @@ class Driver:
 
     def record_video(self, file: str | Path) -> None:
         """Write an evaluation's first episode to an .mp4 or a .gif file."""
-        self.state.record_video(self._evaluation_seed(), Path(file))
+        self.state.record_video(self.evaluation_seed(), Path(file))
 
-    def _evaluation_seed(self) -> int:
+    def evaluation_seed(self) -> int:
         rng = seeding.generator(self.settings.run_seed, seeding.Stream.EVALUATION)
         return seeding.draw_seed(rng)
 

@@ -35,9 +35,13 @@ class ScoreBasis:
         }
         """What the settings do not say of the task. A policy stores it, as `trained_with.env`."""
         self._earlier: dict[str, str] = {}
+        self._latest: tuple[AlgorithmSettings | None, str] = (None, "")  # each save asks again
 
     def of(self, settings: AlgorithmSettings) -> str:
-        basis = _basis(user_code.storable(settings), settings.evaluates, self.env)
+        known, basis = self._latest
+        if settings is not known:
+            basis = _basis(user_code.storable(settings), settings.evaluates, self.env)
+            self._latest = settings, basis
         return self._earlier.get(basis, basis)
 
     def resume(self, checkpoint: Checkpoint, settings: AlgorithmSettings) -> tuple[Progress, bool]:

@@ -21,7 +21,7 @@ from rollcast.envs.outcomes import EpisodeResults
 from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.simulators import building, pool
 from rollcast.envs.simulators.rows import Rows, SimulatedEnv
-from rollcast.evaluation import video
+from rollcast.evaluation import in_arrays, video
 from rollcast.evaluation.episodes import (
     EnvEpisode,
     Played,
@@ -33,6 +33,7 @@ from rollcast.evaluation.episodes import (
 )
 from rollcast.evaluation.games import Game, Lineups
 from rollcast.evaluation.players import Player, PolicyPlayer
+from rollcast.policy.actor import Actor
 from rollcast.policy.policy import Policy
 from rollcast.preprocessing.features import index_features, stack_features
 from rollcast.preprocessing.spec import PolicySpec
@@ -145,6 +146,21 @@ class SingleAgentEvaluator(Evaluator):
         """The `options` are those of `PolicyPlayer`."""
         player = PolicyPlayer(policy.policy_ids[0], policy, **options)
         return cls(recipe, player, policy.actor.reader_spec, num_envs=num_envs)
+
+    def play(
+        self, episodes: int, seed: int, share: slice = slice(None), render: bool = False
+    ) -> list[Played]:
+        player, seeds = self.player, episode_seeds(seed, episodes)[share]
+        if isinstance(player, PolicyPlayer) and not (
+            render or player.explore or current_observer()
+        ):
+            actor = player.policy.actor
+            is_plain = player.policy.acts_in_batches and player.target_return is None
+            if is_plain and type(actor) is Actor:
+                (played,) = in_arrays.play(self.recipe, [actor], [seeds], seed)
+                if played:
+                    return played
+        return super().play(episodes, seed, share, render)
 
     def _check(self, env: Env) -> None:
         if isinstance(self.player, PolicyPlayer):

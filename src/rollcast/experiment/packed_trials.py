@@ -1,27 +1,81 @@
 """Train trials together in a pack. Each keeps its own folder, history and checkpoints."""
 
+import collections
 import contextlib
 import dataclasses
+import functools
 import pkgutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
-from rollcast import registry
+import numpy as np
+
+from rollcast import metrics, registry
+from rollcast.collect.packs.base import PackResult
 from rollcast.engine.driver import Driver
 from rollcast.engine.pack import Pack
-from rollcast.errors import CannotPack
+from rollcast.engine.pack_evaluation import evaluate_together
+from rollcast.errors import CannotPack, notices
+from rollcast.experiment import failures
 from rollcast.experiment.messages import TrialRequest, TrialResult
-from rollcast.experiment.trial import Trial, TrialAlgorithm
+from rollcast.experiment.trial import Trial
 from rollcast.nn import runtime
+from rollcast.storage.checkpoints import Checkpoint
+from rollcast.storage.history import Row, flatten
+from rollcast.storage.locks import Holder
+from rollcast.storage.runs import StopRequest
+from rollcast.storage.trial_writer import BufferedWriter
 
 Results = dict[str, TrialResult | Exception]
+
+_WRITERS = 8  # they mostly wait for the disk, which commits the syncs that come together at once
+_WRITE_INTERVAL_S = 2.0
+_REST_S = 0.1  # for each member, between two saves of one member. A save takes a few ms of Python
+
+
+class _InPack:
+    """A member's driver, as its `Trial` uses it. It is brought up to date only when needed."""
+
+    def __init__(self, driver: Driver, pack: Pack, slot: int) -> None:
+        self.driver, self.progress, self.stop = driver, driver.progress, driver.stop
+        self._pack, self._slot, self._synced_at = pack, slot, driver.iteration
+
+    @property
+    def iteration(self) -> int:
+        return self.progress.iterations
+
+    def synced(self) -> Driver:
+        if self._synced_at != self.iteration:
+            self._pack.sync(self._slot)
+            self._synced_at = self.iteration
+        return self.driver
+
+    def evaluate(self) -> dict[str, Any]:
+        return self.synced().evaluate()
+
+    def record_video(self, file: Path) -> None:
+        self.synced().record_video(file)
+
+    def to_checkpoint(self) -> Checkpoint:
+        return self.synced().to_checkpoint()
+
+    def reconfigure(self, settings: Any) -> None:
+        self.synced()
+        self._pack.leave(self._slot)
+        self.driver.reconfigure(settings)
+        self._pack.join(self._slot, self.driver)
 
 
 @dataclasses.dataclass
 class _Member:
+    slot: int
     request: TrialRequest
     trial: Trial
-    driver: Driver
+    algorithm: _InPack
+    writer: BufferedWriter
     passed: list[int] = dataclasses.field(default_factory=list)
 
 
@@ -32,14 +86,18 @@ class PackedTrials:
         self._size, self._is_fused = size, is_fused
         self._pack: Pack | None = None
         self._added: dict[int, TrialRequest] = {}
-        self._members: dict[int, _Member] = {}
+        self._members: dict[str, _Member] = {}
         self._pausing: set[str] = set()
-        self._paused: dict[str, TrialAlgorithm] = {}
+        self._paused: dict[str, Driver] = {}
+        self._results: Results = {}
+        self._leaving: list[_Member] = []  # they have left the pack, and their files may be open
+        self._holder: Holder | None = None
+        self._threads = ThreadPoolExecutor(_WRITERS, "rollcast-writer")
+        self._written_at = time.monotonic()
 
     def add(self, slot: int, request: TrialRequest) -> None:
         """The next `run_for` builds the trial, so that an error there is that trial's failure."""
         assert 0 <= slot < self._size
-        assert slot not in self._members
         assert slot not in self._added
         self._added[slot] = request
 
@@ -48,10 +106,14 @@ class PackedTrials:
         self._pausing.add(trial_id)
 
     def remove(self, trial_id: str) -> None:
-        """Drop a member, or the driver of a paused one, without saving it."""
+        """Drop a member, or the driver of a paused one, without another checkpoint."""
         self._added = {s: each for s, each in self._added.items() if each.trial_id != trial_id}
-        for slot in [s for s, each in self._members.items() if each.request.trial_id == trial_id]:
-            self._leave(slot).close()
+        self._pausing.discard(trial_id)
+        if member := self._members.get(trial_id):
+            self._leave(member)
+            self._close_leaving()
+            if isinstance(error := self._results.pop(trial_id, None), Exception):
+                notices.warning("Trial %s did not end well. %s", trial_id, failures.describe(error))
         if paused := self._paused.pop(trial_id, None):
             paused.stop()
 
@@ -62,104 +124,201 @@ class PackedTrials:
         member's records are then on disk, and unless it trains on, its slot is free. After
         `CannotPack`, a trial can go on alone from its latest checkpoint.
         """
-        deadline, results = time.monotonic() + seconds, Results()
-        self._build(results)
-        for member in self._members.values():
+        deadline, members = time.monotonic() + seconds, self._members
+        self._build()
+        for trial_id, member in members.items():
             member.passed = []
-            if member.request.trial_id in self._pausing:
+            if trial_id in self._pausing:
                 member.trial.pause()
         self._pausing.clear()
-        self._release(results)
-        while self._members and not results:
-            self._iterate(results)
-            self._release(results)
-            members = self._members.values()
-            is_due = any(each.passed or each.request.reports_each_iteration for each in members)
-            if is_due or time.monotonic() >= deadline:
+        self._release()
+        awaited: list[_Member] = []
+        while members and not self._results:
+            self._iterate()
+            self._release()
+            awaited = [m for m in members.values() if m.passed or m.request.reports_each_iteration]
+            if time.monotonic() - self._written_at >= _WRITE_INTERVAL_S:
+                self._each(lambda member: member.writer.offer(_REST_S * len(members)))
+                self._written_at = time.monotonic()
+            if awaited or time.monotonic() >= deadline:
                 break
-        for member in self._members.values():
-            results[member.request.trial_id] = member.trial.report("training", member.passed)
-        return results
+        self._flush(awaited)
+        self._close_leaving()
+        results, self._results = self._results, {}
+        return results | {name: m.trial.report("training", m.passed) for name, m in members.items()}
+
+    def flush(self) -> None:
+        """Write all that the members have recorded. The next `run_for` returns any errors."""
+        self._flush([*self._members.values()])
+
+    def _flush(self, members: list[_Member]) -> None:
+        self._each(lambda member: member.writer.start(), members)
+        self._each(lambda member: member.writer.wait(), members)
 
     def close(self) -> None:
+        """Write what members have recorded, without another checkpoint, and end them."""
         with contextlib.ExitStack() as stack:
+            stack.callback(self._threads.shutdown)
+            if self._holder:
+                stack.callback(self._holder.close)
             for paused in self._paused.values():
                 stack.callback(paused.stop)
-            for member in self._members.values():
-                stack.callback(member.trial.close)
+            self._leaving += self._members.values()
             self._members, self._paused, self._added, self._pack = {}, {}, {}, None
+            self._results = {}
+            self._close_leaving()
+        for result in self._results.values():
+            if isinstance(result, Exception):
+                raise result
 
-    def _build(self, results: Results) -> None:
+    def _each(
+        self, action: Callable[[_Member], object], among: Iterable[_Member] | None = None
+    ) -> None:
+        """An error fails the member whose turn it is, and no other."""
+        members = self._members
+        for member in [*members.values()] if among is None else among:
+            try:
+                if member.request.trial_id in members:
+                    action(member)
+            except Exception as error:
+                self._fail(member, error)
+
+    def _fail(self, member: _Member, error: Exception) -> None:
+        self._results[member.request.trial_id] = error
+        self._leave(member)
+
+    def _build(self) -> None:
         added, self._added = self._added, {}
         for slot, request in sorted(added.items()):
             try:
-                trial = Trial(request, self._paused.pop(request.trial_id, None))
+                self._members[request.trial_id] = self._member(slot, request)
             except Exception as error:
-                results[request.trial_id] = error
-                continue
-            try:
-                driver = trial.algorithm
-                if not isinstance(driver, Driver):
-                    raise CannotPack("its code is handed RLlib's objects")
+                self._results[request.trial_id] = error
+
+    def _member(self, slot: int, request: TrialRequest) -> _Member:
+        if not self._holder:
+            run = request.run
+            (run.path / "trials").mkdir(parents=True, exist_ok=True)
+            self._holder, self._stop_request = Holder(run.path / "trials"), StopRequest(run)
+        make_writer = functools.partial(BufferedWriter, threads=self._threads)
+        paused = self._paused.pop(request.trial_id, None)
+        trial = Trial(request, paused, holder=self._holder, make_writer=make_writer)
+        try:
+            driver, writer = trial.algorithm, trial.writer
+            assert isinstance(writer, BufferedWriter)
+            if not isinstance(driver, Driver):
+                raise CannotPack("its code is handed RLlib's objects")
+            if not self._pack:
                 if not (name := registry.describe(driver.name).pack_class):
                     raise CannotPack(f"{driver.name} has no packs")
                 device = runtime.learner_device(driver.settings)
-                self._pack = self._pack or pkgutil.resolve_name(name)(
-                    self._size, device, self._is_fused
-                )
-                self._pack.join(slot, driver)
-                self._members[slot] = _Member(request, trial, driver)
-            except Exception as error:
-                results[request.trial_id] = error
-                trial.close()
+                self._pack = pkgutil.resolve_name(name)(self._size, device, self._is_fused)
+            self._pack.join(slot, driver)
+        except BaseException:
+            trial.close()
+            raise
+        algorithm = _InPack(driver, self._pack, slot)
+        trial.algorithm = algorithm  # type: ignore[assignment]  # the pack does the rest
+        return _Member(slot, request, trial, algorithm, writer)
 
-    def _iterate(self, results: Results) -> None:
-        pack = self._pack
-        assert pack
-        for slot, member in list(self._members.items()):
-            with self._alone(slot, results):
-                if changes := member.trial.has_change_due:
-                    pack.leave(slot)
-                member.trial.prepare()
-                if changes:
-                    pack.join(slot, member.driver)
-        result = pack.train()
-        for slot, member in list(self._members.items()):
-            with self._alone(slot, results):
-                if slot in result.failures:
-                    raise result.failures[slot]
-                pack.sync(slot)
-                row, interval = result.row(slot), member.driver.settings.evaluation_interval
-                if interval and member.driver.iteration % interval == 0:
-                    row["evaluation"] = member.driver.evaluate()
-                member.passed = member.trial.conclude(row)
-
-    def _release(self, results: Results) -> None:
-        """Save the members that have paused or finished, and free their slots."""
-        for slot, member in list(self._members.items()):
-            with self._alone(slot, results):
-                if (state := member.trial.state()) == "training":
-                    continue
-                results[member.request.trial_id] = member.trial.report(state, member.passed)
-                trial = self._leave(slot)
-                if state == "paused":
-                    self._paused[member.request.trial_id] = trial.detach()
-                else:
-                    trial.close()
-
-    def _leave(self, slot: int) -> Trial:
+    def _iterate(self) -> None:
         assert self._pack
-        self._pack.leave(slot)
-        return self._members.pop(slot).trial
-
-    @contextlib.contextmanager
-    def _alone(self, slot: int, results: Results) -> Iterator[None]:
-        """An error in the block fails this member and no other."""
-        trial_id = self._members[slot].request.trial_id
+        self._each(lambda member: member.trial.prepare())
         try:
-            yield
-        except Exception as error:
-            results[trial_id] = error
-            if slot in self._members:
-                with contextlib.suppress(Exception):
-                    self._leave(slot).close()
+            result = self._pack.train()
+        except Exception as error:  # such as a lack of memory, which is no one member's
+            result = PackResult({}, {}, {m.slot: error for m in self._members.values()})
+        for member in [m for m in self._members.values() if m.slot in result.failures]:
+            self._fail(member, result.failures[member.slot])
+        rows = _rows(result)
+        evaluated = self._evaluate(rows)
+
+        def record(member: _Member) -> None:
+            member.passed = member.trial.record(rows[member.slot], member.slot in evaluated)
+
+        self._each(record)
+
+    def _evaluate(self, rows: dict[int, Row]) -> set[int]:
+        """Add the evaluations that are due to the members' rows, and return their slots."""
+        started, due, timed = time.perf_counter(), [], []
+        for member in self._members.values():
+            driver = member.algorithm.driver
+            interval = driver.settings.evaluation_interval
+            if interval and driver.iteration % interval == 0:
+                timed.append(member)
+            elif member.trial.is_scored() and driver.settings.evaluates:
+                due.append(member)
+        if not (due := timed + due):
+            return set()
+        self._each(lambda member: member.algorithm.synced(), due)
+        drivers = {m.slot: m.algorithm.driver for m in due if m.request.trial_id in self._members}
+        found = evaluate_together(drivers)
+
+        def add(member: _Member) -> None:
+            own = found.get(member.slot) or member.algorithm.evaluate()
+            rows[member.slot] |= flatten(own, "evaluation/")
+
+        self._each(add, due)
+        seconds = time.perf_counter() - started
+        for member in timed:  # as alone, these are part of the iteration, and may reach `stop`
+            member.algorithm.progress.time_s += seconds
+            rows[member.slot][metrics.TIME] += seconds
+            rows[member.slot]["time_this_iter_s"] += seconds
+            member.trial.is_scored()
+        return set(drivers)
+
+    def _release(self) -> None:
+        """Save the members that have paused or finished, and free their slots."""
+        is_stopping = bool(self._members) and self._stop_request.poll()
+
+        def release(member: _Member) -> None:
+            if is_stopping:
+                member.trial.pause()
+            if (state := member.trial.state()) != "training":
+                self._results[member.request.trial_id] = member.trial.report(state, member.passed)
+                member.writer.start()
+                self._leave(member)
+
+        self._each(release)
+
+    def _leave(self, member: _Member) -> None:
+        assert self._pack
+        self._pack.leave(member.slot)
+        self._leaving.append(self._members.pop(member.request.trial_id))
+
+    def _close_leaving(self) -> None:
+        """Wait for their records, and release their folders. A paused one's driver is kept."""
+        leaving, self._leaving = self._leaving, []
+        for member in leaving:
+            with contextlib.suppress(Exception):  # `wait` raises it again
+                member.writer.start()
+        for member in leaving:
+            trial_id = member.request.trial_id
+            result = self._results.get(trial_id)
+            try:
+                with contextlib.ExitStack() as closing:
+                    closing.callback(member.trial.close)
+                    member.writer.wait()
+                    if isinstance(result, TrialResult) and result.state == "paused":
+                        closing.pop_all()
+                        member.trial.detach()
+                        self._paused[trial_id] = member.algorithm.driver
+            except Exception as error:
+                if isinstance(result, TrialResult | CannotPack | None):
+                    self._results[trial_id] = error
+
+
+def _rows(result: PackResult) -> dict[int, Row]:
+    """Return `result.row` of every slot, in a fraction of its time."""
+    columns = []
+    for column in result.columns.values():
+        is_finite = np.isfinite(column)
+        own = column if is_finite.all() else np.where(is_finite, column.astype(object), None)
+        columns.append(own.tolist())
+    keys = list(result.columns)
+    rows = collections.defaultdict[int, Row](dict)
+    for slot, values in enumerate(zip(*columns, strict=True)):
+        rows[slot] = dict(zip(keys, values, strict=True))
+    for slot, others in result.others.items():
+        rows[slot] |= others
+    return rows

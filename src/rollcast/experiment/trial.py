@@ -3,23 +3,23 @@
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
-
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import RecordWriter
 
 from rollcast import metrics
 from rollcast.errors import InputError, notices
 from rollcast.experiment import sweep_metric, users_code
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.settings.experiment import Checkpoints
 from rollcast.settings.user_code import with_main_code
 from rollcast.storage.checkpoints import Checkpoint
-from rollcast.storage.history import History, Row, flatten
+from rollcast.storage.history import Row, flatten
+from rollcast.storage.locks import Holder
 from rollcast.storage.relocation import Relocation
-from rollcast.storage.runs import StopRequest, TrialFolder
+from rollcast.storage.runs import StopRequest, TrialFolder, score_in
+from rollcast.storage.trial_writer import TrialWriter
 
 if TYPE_CHECKING:
     from rollcast.engine.state import Progress
@@ -64,11 +64,17 @@ class Trial:
     """Trains from the folder's latest checkpoint, or from the start if it has none."""
 
     def __init__(
-        self, request: TrialRequest, paused: TrialAlgorithm | None = None, in_actor: bool = False
+        self,
+        request: TrialRequest,
+        paused: TrialAlgorithm | None = None,
+        in_actor: bool = False,
+        holder: Holder | None = None,
+        make_writer: Callable[[TrialFolder, int, Checkpoints], TrialWriter] = TrialWriter,
     ) -> None:
         """`paused` is this trial's algorithm from `detach`, to reuse in place of a new one.
 
-        `in_actor` says that this process is a Ray actor, and so shares its node.
+        `in_actor` says that this process is a Ray actor, and so shares its node. A pack gives
+        the `holder` of its locks, and a writer that works beside training.
         """
         self._request = request
         self._pause_at: float = request.pause_at or math.inf
@@ -78,18 +84,18 @@ class Trial:
         self._spec = TrialSpec.resolve(experiment, [request.working_folder])
         if not paused:  # a file may be edited while a sweep is still starting trials
             users_code.tell_of_changes(request.run, experiment, since_first_launch=False)
-        self._evaluates = self._spec.settings.evaluates
+        self._evaluates, self._clock = self._spec.settings.evaluates, self._spec.settings.clock
         is_known = request.metric in sweep_metric.rankable(self._spec)
         self._is_users_metric, self._has_warned = bool(request.mode) and not is_known, False
         with contextlib.ExitStack() as files, contextlib.ExitStack() as workers:
-            files.enter_context(folder.lock())
+            files.enter_context(folder.lock(holder))
             if folder.has_only_damaged_checkpoints():  # starting over would replace its history
                 raise InputError(
                     f"Every checkpoint of {folder} is damaged. To train it again from the start, "
                     "move its `checkpoints` folder away."
                 )
             progress = folder.progress()
-            position = progress[self._spec.settings.clock] if progress else 0
+            position = progress[self._clock] if progress else 0
             self._settings = settings = self._spec.settings_at(position)
             self.algorithm = paused or self._spec.build_algorithm(settings, in_actor)
             workers.callback(self.algorithm.stop)
@@ -102,13 +108,12 @@ class Trial:
             iteration = self.algorithm.iteration
             if iteration == request.inherit_at:
                 self.algorithm.inherit(Checkpoint.read(folder.inheritance))
-            rewound = folder.history if folder.rewind(iteration) else None
-            self._events = EventFile(folder, iteration, rewound)
-            files.callback(self._events.close)
+            self.writer = make_writer(folder, iteration, self._spec.experiment.checkpoint)
             self._files = files.pop_all()
             workers.pop_all()
         self._latest = folder.history.latest()
         self._best = max(folder.scores().values(), default=-math.inf)
+        self._ranked_on = progress and (progress.get("score_metric"), progress["scored_on"])
         if progress and progress["scored_on"] != self.algorithm.scored_on:
             self._start_new_ranking()
         self._saved_iteration, self._saved_at = iteration, time.monotonic()
@@ -127,7 +132,9 @@ class Trial:
         """Train for at least that long, but return at once at a milestone or at the end."""
         deadline = time.monotonic() + seconds
         passed: list[int] = []
-        while (state := self.state()) == "training" and not passed and time.monotonic() < deadline:
+        while (state := self._polled_state()) == "training" and not passed:
+            if time.monotonic() >= deadline:
+                break
             passed = self.iterate()
             if self._request.reports_each_iteration:
                 deadline = 0.0
@@ -139,50 +146,51 @@ class Trial:
             self._save()
         if state == "finished" and self._lacks_metric:
             raise InputError(sweep_metric.not_reported(self._request.metric, self._latest))
-        score = self._latest.get(self._request.metric)
-        return TrialResult(state, self._progress, self._latest, score, passed)
+        score, progress = self._latest.get(self._request.metric), vars(self.algorithm.progress)
+        return TrialResult(state, dict(progress), dict(self._latest), score, passed)
 
     def iterate(self) -> list[int]:
         """Run one iteration, and return the milestones that it passed."""
         self.prepare()
-        return self.conclude(self.algorithm.train())
+        result = self.algorithm.train()
+        if self.is_scored() and self._evaluates and "evaluation" not in result:
+            result["evaluation"] = self.algorithm.evaluate()
+        row = flatten({key: value for key, value in result.items() if key not in _NOT_METRICS})
+        return self.record(row, "evaluation" in result)
 
     def prepare(self) -> None:
         """Before an iteration, apply `changes` and evaluate the weights of `init_from`."""
-        self._started_from = self._position
-        if (settings := self._spec.settings_at(self._position)) is not self._settings:
-            self._settings = settings
-            self.algorithm.reconfigure(with_main_code(settings))
-        is_first = self._spec.initial_weights and not self.algorithm.iteration
-        self._initial = (
-            {"initial_evaluation": self.algorithm.evaluate()}
-            if is_first and self._evaluates
-            else {}
-        )
+        self._started_from = position = self._position
+        if (
+            self._spec.phases[1:]
+            and (due := self._spec.settings_at(position)) is not self._settings
+        ):
+            self._settings = due
+            self.algorithm.reconfigure(with_main_code(due))
+        self._initial: Row = {}
+        if not self.algorithm.iteration and self._spec.initial_weights and self._evaluates:
+            self._initial = flatten({"initial_evaluation": self.algorithm.evaluate()})
 
-    def conclude(self, result: dict[str, Any]) -> list[int]:
-        """Record an iteration, evaluate and save if that is due, and return its milestones."""
-        result, before, after = result | self._initial, self._started_from, self._position
-        passed = [steps for steps in self._request.milestones if before < steps <= after]
-        is_scored = bool(passed) or self._is_finished()
-        if is_scored and self._evaluates and "evaluation" not in result:
-            result["evaluation"] = self.algorithm.evaluate()
-        if self._request.records_videos and "evaluation" in result:
+    def is_scored(self) -> bool:
+        """Whether the iteration just trained ends the trial or passes a milestone. It is then
+        evaluated, if the trial evaluates at all, and saved."""
+        before, after, milestones = self._started_from, self._position, self._request.milestones
+        self._passed = [steps for steps in milestones if before < steps <= after]
+        self._is_scored = bool(self._passed) or self._is_finished()
+        return self._is_scored
+
+    def record(self, row: Row, is_evaluated: bool) -> list[int]:
+        """After `is_scored`, record the iteration, save if due, and return its milestones."""
+        if self._request.records_videos and is_evaluated:
             self._folder.add_video(self.algorithm.iteration, self.algorithm.record_video)
-
-        row = flatten({key: value for key, value in result.items() if key not in _NOT_METRICS})
-        self._folder.history.append(row)
-        self._events.add(row)
-        self._latest = self._latest | row
+        row |= self._initial
+        self.writer.add_row(row)
+        self._latest |= row
         self._check_metric(row)
         score = self._record_score(row)
-        if is_scored or self._checkpoint_is_due(score):
+        if self._is_scored or self._checkpoint_is_due(score):
             self._save()
-        return passed
-
-    @property
-    def has_change_due(self) -> bool:
-        return self._spec.settings_at(self._position) is not self._settings
+        return self._passed
 
     def pause(self) -> None:
         """Have the next `run_for` save and return, without training."""
@@ -198,12 +206,9 @@ class Trial:
             self.algorithm.stop()
 
     @property
-    def _progress(self) -> dict[str, Any]:
-        return dict(vars(self.algorithm.progress))
-
-    @property
     def _position(self) -> int:
-        return int(self._progress[self._settings.clock])
+        position: int = getattr(self.algorithm.progress, self._clock)
+        return position
 
     @property
     def _lacks_metric(self) -> bool:
@@ -212,10 +217,11 @@ class Trial:
 
     def _check_metric(self, row: Row) -> None:
         """Tell of a misspelt metric early. A callback may log rarely, so that is only a notice."""
-        metric = self._request.metric
+        if (metric := self._request.metric) in row:
+            return
         group = metric.rpartition("/")[0]
         is_due = row.get(f"{group}/num_updates") != 0 and not self._settings.callbacks
-        if metric.startswith("learners/") and metric not in row and is_due:
+        if metric.startswith("learners/") and is_due:
             raise InputError(sweep_metric.not_reported(metric, row))
         episodes = (
             metrics.EVALUATION_RETURN if group.startswith("evaluation") else metrics.TRAINING_RETURN
@@ -226,22 +232,28 @@ class Trial:
             notices.warning("%s A trial that ends without it fails.", message)
 
     def _is_finished(self) -> bool:
-        return bool(self._spec.experiment.stop.reached(self._progress))
+        return bool(self._spec.experiment.stop.reached(vars(self.algorithm.progress)))
 
     def state(self) -> State:
+        """Whether it trains on, unless the whole run is asked to stop."""
         if self._is_finished():
             return "finished"
-        is_due = self._position >= self._pause_at
-        return "paused" if is_due or self._stop_request.poll() else "training"
+        return "paused" if self._position >= self._pause_at else "training"
+
+    def _polled_state(self) -> State:
+        state = self.state()
+        return "paused" if state == "training" and self._stop_request.poll() else state
 
     def _save(self) -> None:
-        folder = self._folder
         if self.algorithm.iteration == self._saved_iteration:
             return
         checkpoint = self.algorithm.to_checkpoint()
-        limits = self._spec.experiment.checkpoint
-        folder.add_checkpoint(checkpoint, limits.keep_best, limits.keep_latest)
-        self._best = max(folder.scores().values(), default=-math.inf)
+        self.writer.add_checkpoint(checkpoint)
+        progress = checkpoint.progress
+        if (ranked_on := (progress.get("score_metric"), progress["scored_on"])) != self._ranked_on:
+            self._best, self._ranked_on = -math.inf, ranked_on
+        if (score := score_in(progress)) is not None:
+            self._best = max(self._best, score)
         self._saved_iteration, self._saved_at = self.algorithm.iteration, time.monotonic()
 
     def _record_score(self, row: Row) -> float | None:
@@ -266,32 +278,3 @@ class Trial:
             or time.monotonic() - self._saved_at >= settings.interval_s
             or (is_best and settings.keep_best > 0)
         )
-
-
-class EventFile:
-    """Writes a trial's metrics as TensorBoard events, on an env-step axis."""
-
-    def __init__(self, folder: TrialFolder, iteration: int, rewound: History | None) -> None:
-        """If a resume cut the history to `rewound`, rewrite the events so that none repeats."""
-        if rewound:
-            folder.remove_event_files()
-        name = f"events.out.tfevents.{int(time.time())}.{iteration:06d}"
-        self._writer = RecordWriter(str(folder.path / name))
-        self._writer.write(Event(file_version="brain.Event:2").SerializeToString())
-        for row in rewound or ():
-            self.add(row)
-
-    def add(self, row: Row) -> None:
-        # One event per row: `SummaryWriter` sends each number through a queue on its own.
-        values = [
-            Summary.Value(tag=key, simple_value=value)
-            for key, value in row.items()
-            if isinstance(value, int | float) and key != "timestamp"
-        ]
-        step = row[metrics.ENV_STEPS]
-        event = Event(wall_time=row["timestamp"], step=step, summary=Summary(value=values))
-        self._writer.write(event.SerializeToString())
-        self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()

@@ -1,6 +1,6 @@
 """Runs `ActorCritic.act` on NumPy arrays: in NumPy for small networks, otherwise in torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -60,9 +60,47 @@ def numpy_act(network: ActorCritic) -> Act:
             x = state[:, :width]
         outputs = before(x).dot(weight.T)
         outputs += bias
-        return np.where(features[MASK], outputs, ILLEGAL) if MASK in features else outputs, state
+        return _masked(outputs, features), state
 
     return act
+
+
+def can_stack(network: ActorCritic) -> bool:
+    trunk = network.trunk
+    return trunk.has_numpy_forward and not trunk.memory and network.device.type == "cpu"
+
+
+def stacked_act(networks: Sequence[ActorCritic]) -> Act:
+    """Like `numpy_act` for several dense networks, each with equally many rows in turn.
+
+    It copies the weights. Each row gets the bits that it would get in a batch of one.
+    """
+    layers = []
+    for same in zip(*map(_dense_layers, networks), strict=True):
+        weights, biases = map(np.array, zip(*(_views(linear) for linear, _ in same), strict=True))
+        layers.append((weights.mT[:, None], biases[:, None, None], _ACTIVATIONS[same[0][1]]))
+    own_columns = networks[0].trunk.group.vector_in
+
+    def act(features: Features) -> tuple[Array, None]:
+        rows = own_columns(features[VECTOR])
+        x = np.ascontiguousarray(rows).reshape(len(networks), -1, 1, rows.shape[1])
+        for weights, biases, activation in layers:
+            x = x @ weights
+            x += biases
+            x = activation(x)
+        return _masked(x.reshape(len(rows), -1), features), None
+
+    return act
+
+
+def _dense_layers(network: ActorCritic) -> list[tuple[nn.Module, str]]:
+    mlps = filter(None, (network.trunk.vector, network.actor_layers))
+    hidden = [(linear, mlp.activation) for mlp in mlps for linear in mlp.layers]
+    return [*hidden, (network.head.linear, "linear")]
+
+
+def _masked(outputs: Array, features: Features) -> Array:
+    return np.where(features[MASK], outputs, ILLEGAL) if MASK in features else outputs
 
 
 def _recurrent(trunk: Trunk) -> Callable[[Features], Array]:

@@ -114,8 +114,7 @@ class Settings(pydantic.BaseModel):
         return self.parse({**self.as_dict(), **changes})
 
     def is_default(self, name: str) -> bool:
-        default = type(self).model_fields[name].get_default(call_default_factory=True)
-        return bool(getattr(self, name) == default)
+        return bool(getattr(self, name) == _default_of(type(self), name))
 
     @classmethod
     def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -140,6 +139,11 @@ class Settings(pydantic.BaseModel):
 @functools.cache
 def _defaults_of(schema: type[Settings]) -> dict[str, Any]:
     return schema.model_construct().as_dict()
+
+
+@functools.cache  # pydantic inspects a factory's signature in every call
+def _default_of(schema: type[Settings], name: str) -> Any:
+    return schema.model_fields[name].get_default(call_default_factory=True)
 
 
 class UnknownSettings(InputError):

@@ -4,6 +4,7 @@ A secret is the value of a key that is named like one, or a URL with a password.
 `{from_env: ROLLCAST_...}`, so that whoever has the secret can still use the settings.
 """
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -92,11 +93,15 @@ def _variables_in(settings: Any) -> list[str]:
 def _is_secret(keys: Keys, value: Any) -> bool:
     if type(value) not in (str, int) or value == "" or "dtype" in keys[-1:]:
         return False
-    names = [_snake_case(name) for key in keys if isinstance(key, str) for name in key.split(".")]
-    names = [name for name in _users_names(names) if not _VOCABULARY.search(name)]
     if isinstance(value, int):
-        return any(map(_NAME_OF_A_NUMBER.search, names))
-    return bool(_URL_PASSWORD.search(value)) or any(map(_SECRET_NAME.search, names))
+        return _is_named(keys, _NAME_OF_A_NUMBER)
+    return bool(_URL_PASSWORD.search(value)) or _is_named(keys, _SECRET_NAME)
+
+
+@functools.lru_cache(4096)  # every checkpoint asks about the same keys
+def _is_named(keys: Keys, pattern: re.Pattern[str]) -> bool:
+    names = [_snake_case(name) for key in keys if isinstance(key, str) for name in key.split(".")]
+    return any(pattern.search(name) for name in _users_names(names) if not _VOCABULARY.search(name))
 
 
 def _users_names(names: list[str]) -> list[str]:

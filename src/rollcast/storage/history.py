@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import pydantic_core
+
 from rollcast.errors import notices
 from rollcast.metrics import ITERATION
 from rollcast.storage import atomic, parts
@@ -79,6 +81,11 @@ class History:
     def append(self, row: Row) -> None:
         with self.last_part.open("a") as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")
+
+    def extend(self, rows: Iterable[Row]) -> None:
+        """Append many rows of numbers, which pydantic formats several times as fast as `json`."""
+        with self.last_part.open("ab") as file:
+            file.write(b"".join([pydantic_core.to_json(row) + b"\n" for row in rows]))
 
     def sync(self) -> None:
         """Put the rows on disk, so that no checkpoint gets ahead of them."""

@@ -6,9 +6,9 @@ import math
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from rollcast.errors import InputError, notices
 from rollcast.storage import atomic, locks, saved_code, segments
@@ -26,6 +26,31 @@ from rollcast.storage.saved_code import Texts
 from rollcast.storage.store import Role
 
 _EVENT_FILES = "events.out.tfevents.*"  # TensorBoard's
+_Key = TypeVar("_Key")
+
+
+def score_in(progress: dict[str, Any]) -> float | None:
+    """What a checkpoint with these counters is ranked by. Higher is better."""
+    score: float | None = progress["score" if progress.get("score_metric") else "episode_return"]
+    return score
+
+
+def _rankings(latest_first: Mapping[_Key, dict[str, Any]]) -> list[dict[_Key, float]]:
+    """Checkpoints' scores, best first, for each way in which they were taken, the latest first."""
+    found: dict[object, dict[_Key, float]] = {}
+    for key, progress in latest_first.items():
+        scores = found.setdefault((progress.get("score_metric"), progress["scored_on"]), {})
+        if (score := score_in(progress)) is not None:
+            scores[key] = score
+    return [dict(sorted(each.items(), key=lambda item: -item[1])) for each in found.values()]
+
+
+def outdated(
+    latest_first: Mapping[_Key, dict[str, Any]], keep_best: int, keep_latest: int
+) -> set[_Key]:
+    """Given checkpoints' counters, return those that are among neither the best nor the latest."""
+    best = {key for ranking in _rankings(latest_first) for key in list(ranking)[:keep_best]}
+    return set(list(latest_first)[keep_latest:]) - best
 
 
 class TrialFolder(Location):
@@ -46,11 +71,12 @@ class TrialFolder(Location):
         return self / "inherited"
 
     @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self, holder: locks.Holder | None = None) -> Iterator[None]:
         """Become the only process on this machine that trains it, and see what the last wrote."""
         self.path.mkdir(parents=True, exist_ok=True)
         # After a `kill -9` of the driver, its trial can live on for a moment.
-        with locks.acquire(self.path, patience_s=30, name=str(self)):
+        acquire = holder.acquire if holder else locks.acquire
+        with acquire(self.path, patience_s=30, name=str(self)):
             self.refresh()
             yield
 
@@ -115,17 +141,7 @@ class TrialFolder(Location):
         The score is the run's metric, which by default is the return, and higher is always better.
         Checkpoints from before a resume changed the task or the evaluation are left out.
         """
-        return next(iter(self._rankings()), {})
-
-    def _rankings(self) -> list[dict[Location, float]]:
-        """The `scores` for each way in which they were taken, the latest way first."""
-        found: dict[object, dict[Location, float]] = {}
-        for folder, progress in self._readable_checkpoints():
-            metric = progress.get("score_metric")
-            scores = found.setdefault((metric, progress["scored_on"]), {})
-            if (score := progress["score" if metric else "episode_return"]) is not None:
-                scores[folder] = score
-        return [dict(sorted(each.items(), key=lambda item: -item[1])) for each in found.values()]
+        return next(iter(_rankings(dict(self._readable_checkpoints()))), {})
 
     def add_checkpoint(self, checkpoint: Checkpoint, keep_best: int, keep_latest: int = 1) -> None:
         """Save it after the metrics that lead up to it, and remove the checkpoints it outdates."""
@@ -137,11 +153,10 @@ class TrialFolder(Location):
         stored = self._segments_in_use() if checkpoint.segments else set()
         segments.add(checkpoint.segments, self, stored)
         checkpoint.write(folder, shares_segments=True)
-        saved = self.checkpoints()
-        best = [each for ranking in self._rankings() for each in list(ranking)[:keep_best]]
-        outdated = set(saved) - {folder, *saved[-keep_latest:], *best}
-        released = {name for old in outdated for name in read_segment_names(old)}
-        for old in outdated:
+        surplus = outdated(dict(self._readable_checkpoints()), keep_best, keep_latest) - {folder}
+        has_buffer = (self.path / segments.FOLDER).exists()
+        released = {name for old in surplus if has_buffer for name in read_segment_names(old)}
+        for old in surplus:
             old.remove()
         if released:
             segments.remove(released - self._segments_in_use(), self)

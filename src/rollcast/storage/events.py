@@ -1,0 +1,71 @@
+"""A trial's metrics as TensorBoard events, on an env-step axis."""
+
+import functools
+import struct
+import time
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+from numpy.typing import NDArray
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+
+from rollcast.metrics import ENV_STEPS
+from rollcast.storage.history import Row
+
+
+class EventFile:
+    """It is open only while it is written, since one process may train a thousand trials."""
+
+    def __init__(self, folder: Path, iteration: int) -> None:
+        self._path = folder / f"events.out.tfevents.{int(time.time())}.{iteration:06d}"
+        self._path.write_bytes(_record(Event(file_version="brain.Event:2").SerializeToString()))
+
+    def extend(self, rows: Iterable[Row]) -> None:
+        with self._path.open("ab") as file:
+            file.write(b"".join([_record(_event(row)) for row in rows]))
+
+
+def _event(row: Row) -> bytes:
+    """Two encoded messages in a row are read as one."""
+    template, places, tags = _layout(tuple(row), tuple(map(type, row.values())))
+    summary = template.copy()
+    summary[places] = np.frombuffer(array("f", [row[tag] for tag in tags]), np.uint8)
+    head: bytes = Event(wall_time=row["timestamp"], step=row[ENV_STEPS]).SerializeToString()
+    return head + summary.tobytes()
+
+
+@functools.lru_cache(256)
+def _layout(
+    keys: tuple[str, ...], kinds: tuple[type, ...]
+) -> tuple[NDArray[np.uint8], NDArray[np.intp], list[str]]:
+    """Return an encoded summary, the places of its numbers' bytes, and their tags.
+
+    Filling those in is ten times as fast as building a message for each number.
+    """
+    numbers = (key for key, kind in zip(keys, kinds, strict=True) if issubclass(kind, int | float))
+    tags = [key for key in numbers if key != "timestamp"]
+    values = [Summary.Value(tag=tag, simple_value=0) for tag in tags]  # each ends with its number
+    encoded = Event(summary=Summary(value=values)).SerializeToString()
+    ends = np.cumsum([Summary(value=[value]).ByteSize() for value in values])
+    places = (ends + len(encoded) - ends[-1])[:, None] + np.arange(-4, 0)
+    return np.frombuffer(encoded, np.uint8), places.ravel(), tags
+
+
+def _record(content: bytes) -> bytes:
+    """Frame it as a TFRecord."""
+    return _header(len(content)) + content + _checksum(content)
+
+
+@functools.lru_cache(256)
+def _header(length: int) -> bytes:
+    encoded = struct.pack("<Q", length)
+    return encoded + _checksum(encoded)
+
+
+def _checksum(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
