@@ -7,6 +7,7 @@ import json
 import math
 import os
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from rollcast.data.sources import Source
 
 _MAX_UNUSED_S = 30 * 24 * 3600
+# Trials in one process share an open dataset, or each would hold its index and four files.
+_open: "weakref.WeakValueDictionary[tuple[Path, int, int], Dataset]" = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Dataset:
     policies: dict[str, Episodes]
     formats: list[str]
     files: list[str]
+    notices: Sequence[str] = ()  # about how the files were read
 
     @classmethod
     def open(cls, settings: DataSettings, quietly: bool = False) -> "Dataset":
@@ -57,10 +61,9 @@ class Dataset:
                 "ROLLCAST_CACHE sets where it goes."
             ) from None
         assert opened, "a cache that was just built is complete"
-        dataset, saved_notices = opened
-        for notice in saved_notices:
+        for notice in opened.notices:
             notify(notice)
-        return dataset
+        return opened
 
     @property
     def sha256(self) -> dict[str, str]:
@@ -105,20 +108,26 @@ def _digest(values: object) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
 
 
-def _read(entry: Path, found: Sequence["Source"]) -> tuple[Dataset, list[str]] | None:
-    """Return a cached dataset and its notices, or None if the entry has to be built again."""
-    policies = {}
+def _read(entry: Path, found: Sequence["Source"]) -> Dataset | None:
+    """Return a cached dataset, or None if the entry has to be built again."""
     try:
-        document = DATA_CACHE.read(entry)
-        for number, (policy_id, values) in enumerate(document["policies"].items()):
-            summary = Summary.from_dict(values)
-            files = ColumnFiles(entry / str(number), summary.layout, summary.lengths)
-            if not files.are_complete(summary.has_final_observation):
-                return None
-            policies[policy_id] = Episodes(summary, files)
+        index = (entry / DATA_CACHE.file).stat()
+        key = (entry, index.st_ino, index.st_mtime_ns)
+        dataset = _open[key] = _open.get(key) or _from_index(entry, found)
     except (InputError, FileNotFoundError, TypeError):  # the last, if it has other fields
         return None
-    return Dataset(policies, document["formats"], [s.name for s in found]), document["notices"]
+    policies = dataset.policies.values()
+    is_whole = all(own.files.are_complete(own.summary.has_final_observation) for own in policies)
+    return dataset if is_whole else None
+
+
+def _from_index(entry: Path, found: Sequence["Source"]) -> Dataset:
+    document, policies = DATA_CACHE.read(entry), {}
+    for number, (policy_id, values) in enumerate(document["policies"].items()):
+        summary = Summary.from_dict(values)
+        files = ColumnFiles(entry / str(number), summary.layout, summary.lengths)
+        policies[policy_id] = Episodes(summary, files)
+    return Dataset(policies, document["formats"], [s.name for s in found], document["notices"])
 
 
 def _build(entry: Path, found: Sequence["Source"], settings: DataSettings) -> None:

@@ -251,8 +251,26 @@ def test_members_read_a_dataset_once(started, monkeypatch):
     read, original = [], DataReplay._buffer_of
     monkeypatch.setattr(DataReplay, "_buffer_of", lambda *own: read.append(1) or original(*own))
     tops = [1.0, 1.0, 1.0, 0.5]
-    trained(pack_of([started("BC", seed=i, top_fraction=top) for i, top in enumerate(tops)]))
+    drivers = [started("BC", seed=seed, top_fraction=top) for seed, top in enumerate(tops)]
+    trained(pack_of(drivers))
+    assert len({id(driver.state._setup.dataset) for driver in drivers}) == 1
     assert len(read) == 2 * 2  # for training and to hold out, of each `top_fraction`
+
+
+@slow
+@pytest.mark.parametrize("gpus", [{}, ON_GPU])
+def test_a_member_keeps_its_buffer_when_its_settings_change(started, gpus):
+    with FakeGpu():
+        alone, packed = started("DQN", **gpus), started("DQN", **gpus)
+        trained(pack := pack_of([packed, started("DQN", seed=1, **gpus)]))
+        alone.train()
+        pack.leave(0)
+        for driver in (alone, packed):
+            driver.reconfigure(driver.settings.replace(lr=1e-2, gamma=0.5, tau=0.5))
+        pack.join(0, packed)
+        trained(pack)
+        alone.train()
+        assert_close(packed, alone)
 
 
 @slow
@@ -273,7 +291,8 @@ def test_members_out_of_phase_wait_once_and_then_step_together():
     ]
 
 
-@pytest.mark.parametrize("name", [pytest.param("DQN", marks=slow), "BC"])
+@slow
+@pytest.mark.parametrize("name", ["DQN", "BC"])
 def test_on_a_gpu_the_launches_and_waits_do_not_grow_with_the_members(started, name):
     def counted(size):
         own = TENSORS | {"num_gpus_per_env_runner": 1} if name == "DQN" else {}
@@ -281,7 +300,6 @@ def test_on_a_gpu_the_launches_and_waits_do_not_grow_with_the_members(started, n
         trained(pack := pack_of(drivers, None, True), 3)
         with gpu.counting() as counts:
             assert not pack.train().failures
-        print(counts)
         return counts.uploads, counts.downloads, counts.waits, counts.launches, counts.replays
 
     with FakeGpu() as gpu:
