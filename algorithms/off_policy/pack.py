@@ -5,7 +5,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -34,6 +34,22 @@ _Steps = dict[_Due, list[tuple[Tensor, Array]]]  # each round's results, and whi
 
 class OffPolicyPack(Pack):
     """An iteration has turns, as it has alone: a rollout, and then the updates that are due."""
+
+    same_for_all: ClassVar[tuple[str, ...]] = (
+        *("updates_per_env_step", "offline_fraction", "clip_rewards"),
+    )
+    """Floats that decide a shape, or with which members would wait for each other."""
+    may_differ: ClassVar[tuple[str, ...]] = (
+        *("target_network_update_freq", "num_steps_sampled_before_learning_starts"),
+        "initial_alpha",
+    )
+    """Numbers that may differ between members, beside the floats that can change mid-run."""
+    shortest_iteration: ClassVar[dict[str, int]] = {
+        "num_steps_sampled_before_learning_starts": 0,
+        "min_sample_timesteps_per_iteration": 0,
+        "min_train_timesteps_per_iteration": 0,
+    }
+    """Those of these settings that an algorithm has bring it soonest to its first update."""
 
     _feed: PackFeed
 

@@ -67,7 +67,7 @@ class PackFeed(abc.ABC):
             experience.share_data(self._readers.setdefault(key, experience))
         self._members[slot] = experience
 
-    def sync(self, slot: int) -> None:  # noqa: B027
+    def sync(self, slot: int) -> None:
         """Bring the member's own buffer up to date."""
 
     def leave(self, slot: int) -> None:
@@ -76,7 +76,7 @@ class PackFeed(abc.ABC):
     def begin(self, orders: dict[int, Order]) -> None:
         self._orders = orders
 
-    def end(self, failures: Failures) -> None:  # noqa: B027
+    def end(self, failures: Failures) -> None:
         """Report the members whose batches were of no use."""
 
     @abc.abstractmethod
