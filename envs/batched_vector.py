@@ -1,6 +1,8 @@
 """The vector env around batched simulations: it adds seeds, the time limit and resets."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,28 +25,48 @@ class BatchedEnvs(VectorEnv):
     kind = "batched"
 
     def __init__(self, simulations: Simulations, num_envs: int, time_limit: int | None) -> None:
-        self._simulations, self.num_envs = simulations, num_envs
-        self._time_limit = time_limit or np.inf
+        self.simulations, self.num_envs = simulations, num_envs
+        self._time_limit: float | Array = time_limit or np.inf
         self._steps = np.zeros(num_envs, np.int64)
         self._all_valid = np.ones(num_envs, bool)
+
+    @classmethod
+    @contextlib.contextmanager
+    def side_by_side(cls, parts: Sequence[Self]) -> Iterator[Self]:
+        """Yield the envs of all these as one, and afterwards give each its state back.
+
+        They are equally many copies of the same env, which draws a seed for each episode.
+        """
+        first, count = parts[0].simulations, sum(part.num_envs for part in parts)
+        whole = cls(type(first)(first.env, count, 1), count, None)
+        whole._time_limit = np.repeat([part._time_limit for part in parts], parts[0].num_envs)
+        whole._seeds = [rng for part in parts for rng in part._seeds]
+        whole.observations = np.empty((count, *parts[0].observations.shape[1:]), np.float32)
+        own = [part._arrays() for part in parts]
+        for name, array in whole._arrays().items():
+            np.concatenate([each[name] for each in own], out=array)
+        yield whole
+        for name, array in whole._arrays().items():
+            for each, rows in zip(own, np.split(array, len(parts)), strict=True):
+                each[name][:] = rows
 
     @watched
     def start(self, streams: Streams) -> Features:
         indices, is_wide = np.arange(self.num_envs), self.num_envs >= MANY_ENVS
         self._seeds: list[np.random.Generator] = []
-        if is_wide and self._simulations.resets_many:
+        if is_wide and self.simulations.resets_many:
             self._keys = fold_in(draw_key(streams(0)), indices)
         else:
             self._seeds = list(map(streams, range(self.num_envs)))
-        space: Any = self._simulations.env.observation_space
-        self._observations = np.empty((self.num_envs, *space.shape), np.float32)
-        self._reset(indices, self._observations)
-        return {VECTOR: self._observations}
+        space: Any = self.simulations.env.observation_space
+        self.observations = np.empty((self.num_envs, *space.shape), np.float32)
+        self._reset(indices, self.observations)
+        return {VECTOR: self.observations}
 
     @watched
     def step(self, actions: Array) -> Step:
-        raw, rewards, terminated = self._simulations.step(actions)
-        observations = self._observations = raw.astype(np.float32, order="C")
+        raw, rewards, terminated = self.simulations.step(actions)
+        observations = self.observations = raw.astype(np.float32, order="C")
         self._steps += 1
         truncated = self._steps >= self._time_limit
         endings = None
@@ -56,7 +78,7 @@ class BatchedEnvs(VectorEnv):
 
     def _reset(self, indices: Array, observations: Array) -> None:
         """Begin episodes in these envs, and write their first observations."""
-        simulations = self._simulations
+        simulations = self.simulations
         if self._seeds:
             for index in indices.tolist():
                 observations[index] = simulations.env.reset(seed=draw_seed(self._seeds[index]))[0]
@@ -68,11 +90,11 @@ class BatchedEnvs(VectorEnv):
             self._steps[indices] = 0
 
     def _arrays(self) -> dict[str, Array]:
-        return {**self._simulations.state, "steps": self._steps, "observations": self._observations}
+        return {**self.simulations.state, "steps": self._steps, "observations": self.observations}
 
     def snapshot(self) -> Any:
         return {
-            "env": self._simulations.name,
+            "env": self.simulations.name,
             "arrays": {name: array.copy() for name, array in self._arrays().items()},
             "seeds": [rng.bit_generator.state for rng in self._seeds],
             "keys": None if self._seeds else self._keys.copy(),
@@ -81,7 +103,7 @@ class BatchedEnvs(VectorEnv):
     def restore(self, snapshot: Any) -> tuple[Features, Array]:
         arrays, saved = self._arrays(), snapshot["arrays"]
         # Another version of MuJoCo may keep another state.
-        fits = snapshot["env"] == self._simulations.name and all(
+        fits = snapshot["env"] == self.simulations.name and all(
             array.shape == saved[name].shape for name, array in arrays.items()
         )
         if fits:
@@ -92,7 +114,7 @@ class BatchedEnvs(VectorEnv):
                 rng.bit_generator.state = state
             if not self._seeds:
                 self._keys = snapshot["keys"].copy()
-        return {VECTOR: self._observations}, np.full(self.num_envs, fits)
+        return {VECTOR: self.observations}, np.full(self.num_envs, fits)
 
     def close(self) -> None:
-        self._simulations.env.close()
+        self.simulations.env.close()

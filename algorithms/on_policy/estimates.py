@@ -3,7 +3,6 @@
 import contextlib
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -12,6 +11,7 @@ from rollcast.algorithms.on_policy.objective import Objective
 from rollcast.engine.minibatches import Minibatcher
 from rollcast.nn.inputs import Batch, Inputs
 from rollcast.nn.precision import learning_precision
+from rollcast.nn.runtime import tanh_in_numpy
 from rollcast.optim.accelerate import captured, fused
 from rollcast.optim.collectives import Collectives
 from rollcast.optim.nested import Nested
@@ -139,12 +139,8 @@ class Estimator:
 
 
 class _NumpyTanh(TorchFunctionMode):
-    """On an AMD CPU, torch's tanh takes ten times as long, and more than all else in `predict`."""
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.tanh and args[0].dtype == torch.float32:
-            return torch.from_numpy(np.tanh(args[0].numpy()))
-        return func(*args, **kwargs or {})
+        return tanh_in_numpy(*args) if func is torch.tanh else func(*args, **kwargs or {})
 
 
 def as_batch(grid: Batch) -> Batch:

@@ -1,7 +1,7 @@
 """The base class of a loss on the on-policy loop."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
@@ -125,6 +125,18 @@ class Objective(BaseObjective[SettingsT]):
 
     def _may_stop_early(self) -> bool:
         return self._replaces(Objective.stop_after_epoch)
+
+    def _stops(self, metrics: dict[str, Tensor]) -> Tensor:
+        """A built-in `stop_after_epoch` on tensors alone, which a pack runs for all members."""
+        raise NotImplementedError()
+
+    def _factors(self, metrics: dict[str, float]) -> dict[str, float]:
+        """A built-in `after_update` is this and then `_scale_state`, which a pack batches."""
+        return {}
+
+    def _scale_state(self, factors: Mapping[str, Tensor | float]) -> None:
+        for name, factor in factors.items():
+            self.state[name].mul_(factor)
 
     def _is_row_mean(self) -> bool:
         """Whether all that `loss` returns and logs are means of what each row gives alone.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,22 @@ import torch
 from torch import Tensor
 
 from rollcast import metrics, seeding
+from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.algorithms.on_policy.trainer import OnPolicyTrainer
+from rollcast.arrays import to_numpy
 from rollcast.collect import rewards
-from rollcast.collect.packs.base import Member, PackResult
+from rollcast.collect.packs.base import Member, PackResult, StackedRollout
 from rollcast.collect.packs.host import HostPackSampler
 from rollcast.collect.rollout import Rollout
 from rollcast.engine.driver import Driver
-from rollcast.engine.minibatches import gather, minibatch_sizes, shuffled
-from rollcast.engine.pack import Pack
+from rollcast.engine.minibatches import minibatch_sizes, shuffled
+from rollcast.engine.pack import Pack, is_users
 from rollcast.errors import NonFiniteError
 from rollcast.nn import runtime
 from rollcast.nn.inputs import Batch, to_tensor
 from rollcast.optim.accelerate import captured
 from rollcast.optim.nested import Nested
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import DEFAULT_POLICY
 from rollcast.random_streams import key_of
@@ -34,20 +37,22 @@ _Failures = dict[int, Exception]
 class OnPolicyPack(Pack):
     def __init__(self, size: int, device: torch.device, is_fused: bool) -> None:
         super().__init__(size, device, is_fused)
-        batched, is_on_gpu = self.stack.batched, device.type == "cuda"
+        # On a CPU, what runs once in an iteration would not repay compiling.
+        batched = functools.partial(self.stack.batched, fuses=device.type == "cuda")
         self._estimate = batched(_estimate, "Computing the advantages")
-        self._recompute = batched(_recompute, "Computing the advantages")
-        self._shuffle = batched(_shuffle, "Shuffling", fuses=is_on_gpu)
-        self._largest_weight = batched(_largest_weight, "Checking the weights", fuses=False)
-        self._step_of_size = functools.cache(lambda rows: batched(_step, "The loss"))
-        self._all_epochs: Callable[..., Any] = self._epochs
+        self._estimate_again = batched(_estimate_again, "Computing the advantages")
+        self._shuffle = batched(_shuffle, "Shuffling")
+        self._step_of_size = functools.cache(lambda rows: self.stack.batched(_step, "The loss"))
+        plain = functools.partial(self.stack.batched, fuses=False)
+        self._largest_weight = plain(lambda own: own.trainer.largest_weight(), "Checking weights")
+        self._stops = plain(_stops, "`stop_after_epoch`")
+        self._scale_state = plain(_scale_state, "`after_update`")
+        self._all_epochs: Callable[..., tuple[Tensor, Tensor]] = self._epochs
         if is_fused:
             name = "The pack's update"
             self._all_epochs = Nested(self._epochs, lambda flat: captured(flat, device, name))
         self._seeds = np.zeros(size, np.int64)
-        self._lr_factors: Tensor | None = None
-        self._names: list[str] = []  # of a step's results
-        self._logged: set[str] = set()
+        self._new: set[int] = set()  # the slots that have yet to finish an iteration
 
     @classmethod
     def why_not(cls, driver: Driver) -> str | None:
@@ -61,35 +66,53 @@ class OnPolicyPack(Pack):
         member = self.members[slot]
         member.trainer.accelerate(False)
         self._seeds[slot] = member.driver.settings.run_seed
+        self._new.add(slot)
+
+    @property
+    def _first(self) -> OnPolicyTrainer:
+        trainer: OnPolicyTrainer = self.stack.first.trainer
+        return trainer
+
+    @property
+    def _settings(self) -> OnPolicySettings:
+        """Any member's, for what all have in common."""
+        settings: OnPolicySettings = self._first.objective.settings
+        return settings
+
+    @functools.cached_property
+    def _sizes(self) -> list[int]:
+        """The rows of each minibatch in an epoch."""
+        rows, count = self._settings.iteration_length, self._settings.num_minibatches
+        return [int(size) for size in minibatch_sizes([rows], count)[0]]
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        """Those of a step's results, once one has been taken."""
+        return self._first.step.names
+
+    @functools.cached_property
+    def _lr_factors(self) -> Tensor | None:
+        if "lr_factor" not in self._first.objective.state:
+            return None
+        return self.stack.rows_of(lambda own: own.trainer.objective.state["lr_factor"])
 
     def _iterate(self, env_steps: Array, result: PackResult) -> None:
         assert self.sampler
         started, failures = time.perf_counter(), result.failures
         self.sampler.sample(0, failures)
-        if self.members.keys() <= failures.keys():
+        if not self._working(failures):
             return
         self.sampler.report(result)
-        sampled, first = time.perf_counter(), self.stack.first
-        settings, objective = first.driver.settings, first.trainer.objective
-        if "lr_factor" in objective.state and self._lr_factors is None:
-            self._lr_factors = self.stack.rows_of(
-                lambda own: own.trainer.objective.state["lr_factor"]
-            )
-        factors = None if self._lr_factors is None else self._lr_factors.numpy(force=True)
-        own = self._follow_schedules(env_steps, factors)
+        sampled, factors = time.perf_counter(), self._lr_factors
+        own = self._follow_schedules(env_steps, None if factors is None else to_numpy(factors))
         with self._learning(), runtime.onednn_on_amd(self.device == runtime.CPU):
             own |= self._update(failures)
 
-        updates = own["num_updates"].tolist()
+        steps, updates = self._settings.iteration_length, own["num_updates"].tolist()
         for slot, member in self.members.items():
-            member.driver.progress.env_steps += settings.iteration_length
+            member.driver.progress.env_steps += steps
             member.driver.progress.updates += updates[slot]
-        if objective._adapts_after_update() or not objective._is_built_in():  # to check it too
-            for slot in self.members.keys() - failures.keys():
-                given = {name: column[slot].item() for name, column in own.items()}
-                with self._as_alone(slot, failures) as its, self._own_generators(slot):
-                    its.after_update(given)
-                result.add(slot, given, metrics.LEARNER)
+        self._after_update(own, result)
         times = {
             "timers/env_runner_sampling_timer": sampled - started,
             "timers/learner_update_timer": time.perf_counter() - sampled,
@@ -97,143 +120,141 @@ class OnPolicyPack(Pack):
         result.columns.update({key: np.full(self.size, seconds) for key, seconds in times.items()})
         result.columns.update({metrics.LEARNER + name: column for name, column in own.items()})
 
+    def _working(self, failures: _Failures) -> list[int]:
+        return [slot for slot in self.stack.fitting() if slot not in failures]
+
     def _update(self, failures: _Failures) -> dict[str, Array]:
         assert self.sampler
-        settings, objective = self.stack.first.driver.settings, self.stack.first.trainer.objective
-        deviations = np.ones(self.size)
-        for slot, member in self.members.items() if settings.normalize_rewards else ():
-            deviations[slot] = member.sampling.return_stats[DEFAULT_POLICY].deviation
-        given = (self.sampler.stacked(), to_tensor(deviations, self.device), self._orders(settings))
-        taken = np.full(self.size, settings.num_epochs)
-        if objective._may_stop_early():
-            stopping = functools.partial(self._stop_early, taken, failures)
+        given = (self.sampler.stacked(), self._deviations(), self._orders())
+        epochs = np.full(self.size, self._settings.num_epochs)
+        if self._first.objective._may_stop_early():
             with contextlib.ExitStack() as stopped:
-                steps, packed = self._epochs(*given, functools.partial(stopping, stopped))
+                after_epoch = functools.partial(self._stop_early, epochs, failures, stopped)
+                steps, explained = self._epochs(*given, after_epoch)
         else:
-            steps, packed = self._all_epochs(*given)
-        ends = torch.stack([packed, self._largest_weight()], 1)
-        table = torch.cat([steps.flatten(1), ends], 1).numpy(force=True).astype(np.float64)
-        by_step = table[:, :-2].reshape(steps.shape)
-        return self._means(by_step, taken * len(self._sizes), table[:, -1], failures) | {
-            "vf_explained_var": table[:, -2]
-        }
+            steps, explained = self._all_epochs(*given)
+        ends = torch.stack([explained, self._largest_weight()], 1)
+        table = to_numpy(torch.cat([steps.flatten(1), ends], 1)).astype(np.float64)  # one wait
+        by_step, counts = table[:, :-2].reshape(steps.shape), epochs * len(self._sizes)
+        is_taken = np.arange(steps.shape[1]) < counts[:, None]
+        with np.errstate(invalid="ignore"):
+            means = np.where(is_taken[..., None], by_step, 0).sum(1) / counts[:, None]
+        checked = means[:, self._first.must_be_finite(self._first.step)]
+        faulty = np.flatnonzero(~(np.isfinite(checked).all(1) & np.isfinite(table[:, -1])))
+        for slot in set(self._working(failures)).intersection(faulty.tolist()):
+            self.stack.pull(slot)
+            trainer = self.members[slot].trainer
+            try:
+                trainer.require_finite(trainer.step, steps[slot, : counts[slot]])
+            except NonFiniteError as error:
+                failures[slot] = error
+        own = dict(zip(self._names, means.T, strict=True))
+        return own | {"num_updates": counts, "vf_explained_var": table[:, -2]}
 
-    def _orders(self, settings: Any) -> Tensor:
+    def _deviations(self) -> Tensor:
+        """Return what each member's rewards are divided by."""
+        deviations = np.ones(self.size)
+        if self._settings.normalize_rewards:
+            stats = [own.sampling.return_stats[DEFAULT_POLICY] for own in self.members.values()]
+            deviations[[*self.members]] = RunningMeanStd.stack(stats).deviation
+        return to_tensor(deviations, self.device)
+
+    def _orders(self) -> Tensor:
         """Return the orders that each member would draw alone, or for tensor envs their keys."""
         if not isinstance(self.sampler, HostPackSampler):
             keys = key_of(self._seeds, seeding.Stream.LEARNER, 0, self._counter("iterations"))
             return to_tensor(keys, self.device)
-        rows = settings.iteration_length
-        orders = np.zeros((self.size, settings.num_epochs, rows), np.int64)
-        for slot in self.members:
-            rng, _ = self._learners_streams(slot)
-            orders[slot] = [rng.permutation(rows) for _ in range(settings.num_epochs)]
+        epochs, rows = self._settings.num_epochs, self._settings.iteration_length
+        orders = np.zeros((self.size, epochs, rows), np.int64)
+        for slot, member in self.members.items():
+            rng, _ = member.streams()
+            orders[slot] = [rng.permutation(rows) for _ in range(epochs)]
         return to_tensor(orders, self.device)
-
-    def _learners_streams(self, slot: int) -> tuple[np.random.Generator, int]:
-        driver = self.members[slot].driver
-        streams: Any = driver.learners.group[0].streams(driver.settings.run_seed, driver.iteration)
-        return streams  # type: ignore[no-any-return]
-
-    def _own_generators(self, slot: int) -> contextlib.AbstractContextManager[None]:
-        member = self.members[slot]
-        if member.trainer.objective._is_built_in():
-            return contextlib.nullcontext()
-        learner = member.driver.learners.group[0]
-        return learner.reproducibly(self._learners_streams(slot)[1])  # type: ignore[no-any-return]
-
-    @functools.cached_property
-    def _sizes(self) -> list[int]:
-        settings = self.stack.first.driver.settings
-        sizes: list[int] = minibatch_sizes([settings.iteration_length], settings.num_minibatches)[
-            0
-        ].tolist()
-        return sizes
 
     def _epochs(
         self,
-        rollout: Any,
+        rollout: StackedRollout,
         deviations: Tensor,
         orders: Tensor,
         after_epoch: Callable[[int, Tensor], bool] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the steps' results as [slot, step, metric], and the explained variances."""
-        settings = self.stack.first.driver.settings
         batch, explained = self._estimate(rollout, deviations)
         orders, results = self._shuffle(orders) if orders.ndim == 1 else orders, []
         for epoch, order in enumerate(orders.unbind(1)):
-            if epoch and settings.recompute_advantages:
-                batch = batch | self._recompute(rollout, deviations, batch)
+            if epoch and self._settings.recompute_advantages:
+                batch = batch | self._estimate_again(rollout, deviations, batch)
             for places in order.split(self._sizes, 1):
                 results.append(self._step_of_size(places.shape[1])(batch, places))
-            if not self._names:
-                trainer = self.stack.first.trainer
-                self._names, self._logged = trainer.step.names, trainer._logged
             if after_epoch and after_epoch(epoch, torch.stack(results[-len(self._sizes) :], 1)):
                 break
         return torch.stack(results, 1), explained
 
     def _stop_early(
         self,
-        taken: Array,
+        epochs: Array,
         failures: _Failures,
         stopped: contextlib.ExitStack,
         epoch: int,
         results: Tensor,
     ) -> bool:
-        """Ask each member's objective. One that stops is computed on, and then put back."""
-        going = [slot for slot in self.members if taken[slot] > epoch and slot not in failures]
-        means, stopping = results.mean(1), []
-        for slot in going:
-            with self._as_alone(slot, failures) as objective, self._own_generators(slot):
-                if objective.stop_after_epoch(dict(zip(self._names, means[slot], strict=True))):
-                    stopping.append(slot)
-        taken[stopping] = epoch + 1
+        """Return whether all have stopped. One that has is computed on, and then put back."""
+        means = dict(zip(self._names, results.mean(1).unbind(1), strict=True))
+        going = [slot for slot in self._working(failures) if epochs[slot] > epoch]
+        if is_users(self._first.objective.stop_after_epoch):
+            stops = [False] * self.size
+            for slot in going:
+                with self._in_hook(slot, failures) as objective:
+                    stops[slot] = objective.stop_after_epoch({k: v[slot] for k, v in means.items()})
+        else:
+            stops = self._stops(means).tolist()
+        stopping = [slot for slot in going if stops[slot]]
+        epochs[stopping] = epoch + 1
         stopped.enter_context(self.stack.holding(stopping))
         return len(stopping) == len(going)
 
-    def _means(
-        self, by_step: Array, counts: Array, largest: Array, failures: _Failures
-    ) -> dict[str, Array]:
-        """Average each member's first `counts` steps, and fail those that were not finite."""
-        own = np.where(np.arange(by_step.shape[1])[:, None] < counts[:, None, None], by_step, 0)
-        with np.errstate(invalid="ignore"):
-            means = own.sum(1) / counts[:, None]
-        is_checked = [name not in self._logged for name in self._names]
-        is_finite = np.isfinite(means[:, is_checked]).all(1) & np.isfinite(largest)
-        for slot in self.members.keys() - failures.keys() & set(
-            np.flatnonzero(~is_finite).tolist()
-        ):
-            self.stack.pull(slot)
-            trainer, steps = self.members[slot].trainer, by_step[slot, : counts[slot]]
-            by_name = torch.tensor(steps.T, dtype=torch.float32).to(self.device)
-            try:
-                trainer._checked_means(trainer.step, dict(zip(self._names, by_name, strict=True)))
-            except NonFiniteError as error:
-                failures[slot] = error
-        return dict(zip(self._names, means.T, strict=True)) | {"num_updates": counts}
+    def _after_update(self, columns: dict[str, Array], result: PackResult) -> None:
+        objective, failures = self._first.objective, result.failures
+        new, self._new = self._new, set()
+        if not objective._is_built_in():  # its Python has just run, and will not again
+            for slot in new.intersection(self._working(failures)):
+                self._check_attributes(slot, failures)
+        if not (objective._adapts_after_update() and (working := self._working(failures))):
+            return
+        rows = [*zip(*(column.tolist() for column in columns.values()), strict=True)]
+        given = {slot: dict(zip(columns, rows[slot], strict=True)) for slot in working}
+        if is_users(objective.after_update):
+            for slot, own in given.items():
+                with self._in_hook(slot, failures) as its:
+                    its.after_update(own)
+                result.add(slot, own, metrics.LEARNER)
+            return
+        chosen = [self.members[slot].trainer.objective._factors(given[slot]) for slot in working]
+        table = np.ones((len(chosen[0]), self.size), np.float32)
+        table[:, working] = [[own[name] for own in chosen] for name in chosen[0]]
+        self._scale_state(dict(zip(chosen[0], to_tensor(table, self.device), strict=True)))
+
+    @contextlib.contextmanager
+    def _in_hook(self, slot: int, failures: _Failures) -> Iterator[Any]:
+        member = self.members[slot]
+        own_generators = member.driver.learners.group[0].reproducibly(member.streams()[1])
+        with self._as_alone(slot, failures) as objective, own_generators:
+            yield objective
 
 
-def _rollout(member: Member, parts: Any, deviation: Tensor) -> Rollout:
+def _rollout(member: Member, parts: StackedRollout, deviation: Tensor) -> Rollout:
     obs, columns, tail_obs = parts
     if member.driver.settings.normalize_rewards:
         columns = columns | {"rewards": rewards.divide(columns["rewards"], deviation)}
     return Rollout(obs, columns, tail_obs, is_full=True)
 
 
-def _estimate(member: Member, parts: Any, deviation: Tensor) -> tuple[Batch, Tensor]:
-    trainer: OnPolicyTrainer = member.trainer
-    rows, batch = trainer.on_device(_rollout(member, parts, deviation))
-    trainer._set_training(False)
-    columns, explained_variance = trainer.estimator(rows, 1, len(rows))
-    return batch | columns, explained_variance
+def _estimate(member: Member, parts: StackedRollout, deviation: Tensor) -> Any:
+    return member.trainer.estimate(_rollout(member, parts, deviation))
 
 
-def _recompute(member: Member, parts: Any, deviation: Tensor, batch: Batch) -> Batch:
-    trainer: OnPolicyTrainer = member.trainer
-    rows, _ = trainer.on_device(_rollout(member, parts, deviation))
-    trainer._set_training(False)
-    return trainer.estimator.recompute(rows, batch, 1, len(rows))
+def _estimate_again(member: Member, parts: StackedRollout, deviation: Tensor, batch: Batch) -> Any:
+    return member.trainer.estimate_again(_rollout(member, parts, deviation), batch)
 
 
 def _shuffle(member: Member, key: Tensor) -> Tensor:
@@ -241,13 +262,14 @@ def _shuffle(member: Member, key: Tensor) -> Tensor:
     return shuffled(key, settings.num_epochs, settings.iteration_length)
 
 
-def _step(member: Member, batch: Batch, places: Tensor) -> Tensor:
-    trainer: OnPolicyTrainer = member.trainer
-    trainer._set_training(True)
-    with torch.enable_grad():
-        return trainer.step(gather(batch, places), len(places))
+def _step(member: Member, batch: Batch, places: Tensor) -> Any:
+    return member.trainer.step_on(batch, places)
 
 
-def _largest_weight(member: Member) -> Tensor:
-    weights = [each.weights for each in member.trainer.optimizers.values()]
-    return torch.cat(weights).abs().amax()
+def _stops(member: Member, means: dict[str, Tensor]) -> Any:
+    return member.trainer.objective._stops(means)
+
+
+def _scale_state(member: Member, factors: dict[str, Tensor]) -> tuple[()]:
+    member.trainer.objective._scale_state(factors)
+    return ()

@@ -16,7 +16,14 @@ from rollcast.algorithms.on_policy.estimates import PREDICTED, Estimator, as_bat
 from rollcast.algorithms.on_policy.objective import Objective, Phase
 from rollcast.algorithms.on_policy.settings import OnPolicySettings
 from rollcast.collect.rollout import Rollout
-from rollcast.engine.minibatches import Indices, Minibatcher, Shuffler, minibatch_sizes, rounded_up
+from rollcast.engine.minibatches import (
+    Indices,
+    Minibatcher,
+    Shuffler,
+    gather,
+    minibatch_sizes,
+    rounded_up,
+)
 from rollcast.engine.objective_trainer import ObjectiveTrainer
 from rollcast.engine.trainer import UpdateRequest
 from rollcast.errors import InputError
@@ -193,6 +200,23 @@ class OnPolicyTrainer(ObjectiveTrainer[Objective[Any]]):
             }
         self._average_buffers()
         return _by_name(results), explained_variance
+
+    def estimate(self, rollout: Rollout) -> tuple[Batch, Tensor]:
+        """Return a full rollout's batch with its advantages, and the explained variance."""
+        rows, batch = self.on_device(rollout)
+        self._set_training(False)
+        columns, explained_variance = self.estimator(rows, 1, len(rows))
+        return batch | columns, explained_variance
+
+    def estimate_again(self, rollout: Rollout, batch: Batch) -> Batch:
+        rows, _ = self.on_device(rollout)
+        self._set_training(False)
+        return self.estimator.recompute(rows, batch, 1, len(rows))
+
+    def step_on(self, batch: Batch, places: Tensor) -> Tensor:
+        self._set_training(True)
+        with torch.enable_grad():
+            return self.step(gather(batch, places), len(places))
 
     def _keep_for_phase(
         self, phase: Phase, rollout: Rollout, rng: np.random.Generator

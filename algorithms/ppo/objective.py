@@ -1,5 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347)."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -96,8 +98,10 @@ class PPOObjective(Objective[PPOSettings]):
         return distribution.entropy()
 
     def stop_after_epoch(self, metrics: dict[str, Tensor]) -> bool:
-        target = self.current.get("target_kl")
-        return target is not None and bool(metrics["mean_kl_loss"] > target)
+        return "target_kl" in self.current and bool(self._stops(metrics))
+
+    def _stops(self, metrics: dict[str, Tensor]) -> Tensor:
+        return metrics["mean_kl_loss"] > self.current["target_kl"]
 
     def _may_stop_early(self) -> bool:
         return self._replaces(PPOObjective.stop_after_epoch) or "target_kl" in self.current
@@ -110,9 +114,19 @@ class PPOObjective(Objective[PPOSettings]):
         return type(self) is PPOObjective and not self.settings.model.custom_encoder
 
     def after_update(self, metrics: dict[str, float]) -> None:
-        if self.settings.use_kl_loss:
-            kl, target = metrics["mean_kl_loss"], self.settings.kl_target
-            self.state["kl_factor"] *= losses.kl_coeff_change(kl, target)
-        if self.settings.desired_kl is not None:
-            change = losses.lr_change(metrics["mean_kl_loss"], metrics["curr_desired_kl"])
-            self.state["lr_factor"].mul_(change).clamp_(*_LR_FACTOR_RANGE)
+        self._scale_state(self._factors(metrics))
+
+    def _factors(self, metrics: dict[str, float]) -> dict[str, float]:
+        settings, factors = self.settings, {}
+        if settings.use_kl_loss:
+            kl = metrics["mean_kl_loss"]
+            factors["kl_factor"] = losses.kl_coeff_change(kl, settings.kl_target)
+        if settings.desired_kl is not None:
+            kl = metrics["mean_kl_loss"]
+            factors["lr_factor"] = losses.lr_change(kl, metrics["curr_desired_kl"])
+        return factors
+
+    def _scale_state(self, factors: Mapping[str, Tensor | float]) -> None:
+        super()._scale_state(factors)
+        if "lr_factor" in factors:
+            self.state["lr_factor"].clamp_(*_LR_FACTOR_RANGE)

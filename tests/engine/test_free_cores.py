@@ -47,7 +47,7 @@ def test_a_resume_keeps_the_threads_unless_they_are_set(build, three_cores, tmp_
 
 def test_mujoco_takes_the_free_cores(build, three_cores):
     envs = build(env="Hopper-v5").env_runner.collector.envs
-    assert envs._simulations._batch.nthread == 3
+    assert envs.simulations._batch.nthread == 3
 
 
 @pytest.mark.parametrize(("torchs", "envs"), [(12, 24), (4, 4)])

@@ -69,7 +69,7 @@ def test_locomotion_equals_gymnasiums_bit_for_bit(vector, env):
 @pytest.mark.parametrize("env", CLASSIC)
 def test_classic_control_equals_gymnasiums_in_any_state(vector, env):
     """One step at a time, since Acrobot is chaotic and would magnify a difference in rounding."""
-    simulations, real = vector(env)._simulations, gym.make(env).unwrapped
+    simulations, real = vector(env).simulations, gym.make(env).unwrapped
     low, high = STATE_BOUNDS[env]
     rng, endings = np.random.default_rng(0), 0
     for actions in random_actions(env, 300):
@@ -108,7 +108,7 @@ def test_a_snapshot_continues_the_episodes(vector, env):
 
 @pytest.mark.parametrize("env", CLASSIC)
 def test_the_tensor_form_equals_numpys_and_starts_as_gymnasium_does(vector, env):
-    equations, (low, high) = vector(env)._simulations._equations, STATE_BOUNDS[env]
+    equations, (low, high) = vector(env).simulations._equations, STATE_BOUNDS[env]
     states = np.random.default_rng(0).uniform(low, high, (300, len(low)))
     actions = np.concatenate(random_actions(env, 100))
     found = equations.step(torch.tensor(states), torch.tensor(actions), None)
@@ -135,7 +135,7 @@ def test_many_envs_are_reset_in_one_call_and_resume(vector, env):
     assert_same_starts(step.observations["vector"], env)
     assert (step.observations["vector"] != first.first["vector"]).any(1).all()
 
-    real, simulations = gym.make(env).unwrapped, first._simulations
+    real, simulations = gym.make(env).unwrapped, first.simulations
     real.reset()
     real.set_state(simulations._qpos[5], simulations._qvel[5])
     found = (column[5] for column in simulations.step(actions))

@@ -4,8 +4,8 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,12 +16,13 @@ from rollcast.collect.acting import HostActing, acting_for
 from rollcast.collect.episodes import episode_results, running, running_returns
 from rollcast.collect.rollout import ENV_REWARDS, RAW_REWARDS, UNDER_WAY, Rollout
 from rollcast.collect.stats import PolicyStats, RolloutStats
+from rollcast.envs.batched_vector import BatchedEnvs
 from rollcast.envs.outcomes import EpisodeResult
 from rollcast.envs.replayable import MAX_REPLAY_STEPS
 from rollcast.envs.vector import Endings, VectorEnv
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.policy.actor import Actor
-from rollcast.preprocessing.features import RAW_VECTOR, VECTOR, concat_features
+from rollcast.preprocessing.features import RAW_VECTOR, VECTOR, Features, concat_features
 from rollcast.preprocessing.memory import reset_finished
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
@@ -29,6 +30,20 @@ from rollcast.preprocessing.spec import DEFAULT_POLICY
 from rollcast.settings.sampling import SamplingSettings
 
 _SO_FAR = ("return", "length", "discounted_return", "reward")  # for each env's unfinished episode
+
+
+class Steps(NamedTuple):
+    """A rollout as the envs gave it. The fields are those of `Rollout`, before any normalising."""
+
+    obs: Features
+    tail_obs: Features
+    actions: Array
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    valid: Array
+    endings: Sequence[Endings] = ()
+    infos: Sequence[Any] = ()
 
 
 class Collector:
@@ -131,10 +146,25 @@ class Collector:
         self._require_finite("observation", self._observations[VECTOR])
         rewards[~valid] = 0
         self._require_finite("reward", rewards.T)
-        self._so_far["reward"] = rewards[-1].copy()
         raw, tail_obs = acting.finish(self._observations, rewards, is_over, finals)
+        flags = (terminated, truncated, valid)
+        taken = Steps(raw, tail_obs, np.array(acting.actions), rewards, *flags, endings, infos)
+        return self._summarize(taken, keeps_raw)
 
-        actions = np.array(acting.actions)
+    def take_over(self, taken: Steps, keeps_raw: bool) -> tuple[Rollout, RolloutStats]:
+        """Return the rollout of steps that its envs took `side_by_side` with others."""
+        assert isinstance(self.envs, BatchedEnvs)
+        self._observations = {VECTOR: self.envs.observations}
+        self._require_finite("observation", taken.obs[VECTOR].swapaxes(0, 1))
+        self._require_finite("observation", self._observations[VECTOR])
+        self._require_finite("reward", taken.rewards.T)
+        return self._summarize(taken, keeps_raw)
+
+    def _summarize(self, taken: Steps, keeps_raw: bool) -> tuple[Rollout, RolloutStats]:
+        acting, head, envs, settings = self._acting, self.actor.head, self.envs, self.settings
+        raw, tail_obs, actions, rewards, terminated, truncated, valid, endings, infos = taken
+        steps, is_over = len(rewards), terminated | truncated
+        self._so_far["reward"] = rewards[-1].copy()
         shaped = shaping.scale_and_clip(rewards, settings.reward_scale, settings.reward_clipping)
         columns = {
             "actions": actions,
@@ -195,7 +225,7 @@ class Collector:
         raise NonFiniteError(f"The env `{self._name}` gave a NaN or infinite {what} ({where}).")
 
     def _finished_episodes(
-        self, rewards: Array, ended: Array, valid: Array, endings: list[Endings]
+        self, rewards: Array, ended: Array, valid: Array, endings: Sequence[Endings]
     ) -> list[tuple[int, EpisodeResult]]:
         """Return those that are recent enough to be reported. With tasks, any of them may be."""
         so_far, settings = self._so_far, self.settings

@@ -63,7 +63,7 @@ class ObjectiveTrainer(Trainer, Generic[ObjectiveT]):
         self._learning = [self.network, *filter(_is_not_frozen, self.modules.values())]
         has_encoder = bool(self._settings.model.custom_encoder)
         self._with_statistics = [m for m in self._learning if has_encoder or not _is_built_in(m)]
-        self._schedules = schedules_in(self._settings)
+        self.schedules = schedules_in(self._settings)
         self._values = PlainValues(vars(objective), objective._known_parts(), self.network.device)
         self._steps: dict[tuple[frozenset[str], bool], OptimizerStep] = {}
         self._first_compiled = objective.first_compiled_update()
@@ -189,6 +189,17 @@ class ObjectiveTrainer(Trainer, Generic[ObjectiveT]):
             self._require_same_modules()
         return step.checked_means(by_name, _WHERE, self._logged, **scalars)
 
+    def largest_weight(self) -> Tensor:
+        return torch.cat([each.weights for each in self.optimizers.values()]).abs().amax()
+
+    def must_be_finite(self, step: OptimizerStep) -> list[bool]:
+        """Say for each of the step's results whether a NaN there stops training."""
+        return [name not in self._logged for name in step.names]
+
+    def require_finite(self, step: OptimizerStep, results: Tensor) -> None:
+        """Raise the error that these results, [step, metric], or the weights call for."""
+        self._checked_means(step, step.by_name([results]))
+
     def _require_same_modules(self) -> None:
         self._modules_are_checked = True
         if late := modules_of(self.objective).keys() - self.modules.keys():
@@ -199,7 +210,7 @@ class ObjectiveTrainer(Trainer, Generic[ObjectiveT]):
 
     def _follow_schedules(self, env_steps: int, lr_factor: float = 1) -> dict[str, float]:
         metrics = {}
-        for name, schedule in self._schedules.items():
+        for name, schedule in self.schedules.items():
             key = schedule_key(name)
             metrics[key] = value_at(schedule, env_steps) * (lr_factor if name == "lr" else 1)
             self.objective.current[name].fill_(metrics[key])

@@ -2,8 +2,9 @@
 
 import abc
 import contextlib
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,7 @@ class Pack(abc.ABC):
         self.stack = Stack[Member](size, device, is_fused)
         self.members = self.stack.members
         self.sampler: PackSampler | None = None
+        runtime.keep_freed_memory()  # the activations of many members are large
         self._joining: dict[int, Member] = {}
         self._current: dict[str, Tensor] = {}  # the rows of each of the objective's schedules
 
@@ -59,9 +61,10 @@ class Pack(abc.ABC):
             return "its network has more than dense layers"
         if not driver.runners:
             return None
-        for name in ("sample_while_learning", "samples_whole_episodes"):
-            if getattr(settings, name):
-                return f"it has `{name.replace('samples_whole', 'batch_mode: complete')}`"
+        if settings.sample_while_learning:
+            return "it has `sample_while_learning`"
+        if settings.samples_whole_episodes:
+            return "it has `batch_mode: complete_episodes`"
         envs = driver.runners.group[0].collector.envs
         if not isinstance(envs, PureEnvs | BatchedEnvs | SeparateEnvs):
             return "its env is a vector env or a simulator of its own"
@@ -180,14 +183,12 @@ class Pack(abc.ABC):
         """Set each member's schedules, as its trainer would, and return their metrics."""
         positions, members = env_steps.tolist(), self.members.items()
         values = {}
-        for name in self.stack.first.trainer._schedules:
+        for name in self.stack.first.trainer.schedules:
             if name not in self._current:
-                self._current[name] = self.stack.rows_of(
-                    lambda member, name=name: member.trainer.objective.current[name]  # type: ignore[misc]
-                )
+                self._current[name] = self.stack.rows_of(functools.partial(_current, name))
             own = [0.0] * self.size
             for slot, member in members:
-                own[slot] = value_at(member.trainer._schedules[name], positions[slot])
+                own[slot] = value_at(member.trainer.schedules[name], positions[slot])
             is_scaled = name == "lr" and lr_factors is not None
             values[name] = np.array(own) * (lr_factors if is_scaled else 1)
         table = to_tensor(np.array([*values.values()], np.float32), self.device)
@@ -205,8 +206,21 @@ class Pack(abc.ABC):
         except Exception as error:
             failures[slot] = error
             return
+        self._check_attributes(slot, failures)
+        self.stack.push(slot)
+
+    def _check_attributes(self, slot: int, failures: dict[int, Exception]) -> None:
         try:
-            trainer.require_unchanged_attributes()
+            self.members[slot].trainer.require_unchanged_attributes()
         except InputError:
             failures[slot] = CannotPack("its objective changes an attribute that is no tensor")
-        self.stack.push(slot)
+
+
+def is_users(hook: Callable[..., Any]) -> bool:
+    """Such a hook may run any Python, so it is called for each member by itself."""
+    return not hook.__module__.startswith("rollcast.")
+
+
+def _current(name: str, member: Member) -> Tensor:
+    value: Tensor = member.trainer.objective.current[name]
+    return value

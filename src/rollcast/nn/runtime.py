@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from rollcast.errors import InputError
@@ -129,6 +130,15 @@ def _is_amd_and_exact() -> bool:
     numbers = torch.linspace(1, 2, 256 * 256).view(256, 256)
     with _allowing_bf16():
         return torch.equal(numbers @ torch.eye(256), numbers)
+
+
+def tanh_in_numpy(x: torch.Tensor) -> torch.Tensor:
+    """On an AMD CPU, torch's tanh takes ten times as long, and more than the products around it."""
+    if x.dtype != torch.float32:
+        return x.tanh()
+    result = torch.empty_like(x)
+    np.tanh(x.numpy(), out=result.numpy())
+    return result
 
 
 def keep_freed_memory() -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from rollcast.optim.op_recorder import OpRecorder, view_like
+from rollcast.optim.op_recorder import OpRecorder, view_like, written_by
 
 aten = torch.ops.aten
 
@@ -19,7 +19,7 @@ class GraphRecorder(OpRecorder):
     def __init__(self) -> None:
         super().__init__()
         self.graph = graph = fx.Graph()
-        self._inputs = [graph.placeholder(name) for name in ("arguments", "held", "literals")]
+        self.inputs = [graph.placeholder(name) for name in ("arguments", "held", "literals")]
         self.literals: list[Tensor] = []
         self._nodes: dict[int, fx.Node] = {}
         self._makers: dict[int, fx.Node] = {}  # by a storage's address
@@ -30,24 +30,25 @@ class GraphRecorder(OpRecorder):
         """The graph takes three lists: `arguments`, `held` and `literals`."""
 
         def noting_results(*tensors: Tensor) -> list[Tensor]:
-            results = function(*tensors)
-            self._results = results
-            return results
+            self._results = list(function(*tensors))
+            return self._results
 
         for index, argument in enumerate(arguments):
-            self._nodes[id(argument)] = self._item(self._inputs[0], index)
+            self._nodes[id(argument)] = self._item(self.inputs[0], index)
         self.run(noting_results, arguments)
         self.graph.output([self._node_of(result) for result in self._results])
-        self._nodes.clear()
-        self._names.clear()
-        # The backups may be as large as a dataset, and the graph's owner keeps this recorder.
-        self._held = {address: (whole, whole) for address, (whole, _) in self._held.items()}
+        for kept in (self._nodes, self._names, self._makers, self._results):
+            kept.clear()
+
+    def function(self) -> Callable[..., list[Tensor]]:
+        """Return the graph, as it is now, as Python."""
+        return fx.GraphModule(torch.nn.Module(), self.graph).forward
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if func is aten.lift_fresh.default:
             self.literals.append(result.clone())
-            literal = self._item(self._inputs[2], len(self.literals) - 1)
+            literal = self._item(self.inputs[2], len(self.literals) - 1)
             node = self.graph.call_function(aten.clone.default, (literal,))
         elif func in (aten.detach.default, aten.alias.default):
             node = self._node_of(args[0])
@@ -62,7 +63,7 @@ class GraphRecorder(OpRecorder):
                 if address not in self._held:
                     self._makers.setdefault(address, own)
         if func._schema.is_mutable:
-            addresses = (t.untyped_storage().data_ptr() for t in tree_leaves(args[0]))
+            addresses = (t.untyped_storage().data_ptr() for t in written_by(args, kwargs))
             self.written |= {self._makers[each] for each in addresses if each in self._makers}
         return result
 
@@ -72,9 +73,8 @@ class GraphRecorder(OpRecorder):
         if not tensor.numel():  # it has no address
             like = {"dtype": tensor.dtype, "device": tensor.device}
             return self.graph.call_function(torch.empty, (tuple(tensor.shape),), like)
-        address = tensor.untyped_storage().data_ptr()
-        whole = self._item(self._inputs[1], list(self._held).index(address))
-        return view_like(tensor, whole, self._held[address][0].numel())
+        whole, place = self._held[tensor.untyped_storage().data_ptr()]
+        return view_like(tensor, self._item(self.inputs[1], place), whole.numel())
 
     def _item(self, node: fx.Node, index: int) -> fx.Node:
         return self.graph.call_function(operator.getitem, (node, index))

@@ -3,6 +3,7 @@
 This takes milliseconds where tracing takes seconds, so it is how a compiled step is recognised.
 """
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rollcast.optim.compile_guards import AnyFunction, tensors_only, whole_storage
 
+# Bytes. Batch norm writes without saying so. More, such as a dataset, is copied only if written.
+_ALWAYS_COPIED = 1 << 20
+_name_of = functools.cache(str)
+
 
 class OpRecorder(TorchDispatchMode):
     def __init__(self) -> None:
@@ -21,7 +26,8 @@ class OpRecorder(TorchDispatchMode):
         """A hash of every operation, with its constants and where its tensors come from."""
         self.is_single = True
         """Whether the function returned a tensor, and not a list."""
-        self._held: dict[int, tuple[Tensor, Tensor]] = {}  # by address: a storage, and its copy
+        self._held: dict[int, tuple[Tensor, int]] = {}  # by address: a storage, and its place
+        self._copies: dict[int, Tensor] = {}
         self._names: dict[int, tuple[str, Tensor]] = {}  # the tensor is kept, so its id is its own
 
     @property
@@ -38,8 +44,9 @@ class OpRecorder(TorchDispatchMode):
             self._note(self._described(result))
             self.is_single = isinstance(result, Tensor)
         finally:
-            for storage, copy in self._held.values():
-                storage.copy_(copy)
+            while self._copies:
+                address, copy = self._copies.popitem()
+                self._held[address][0].copy_(copy)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -48,12 +55,19 @@ class OpRecorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_literal = func is torch.ops.aten.lift_fresh.default
         given = [args[0].tolist(), args[0].dtype] if is_literal else [args, *(kwargs or {}).items()]
-        self._note([str(func), self._described(given)])
+        self._note([_name_of(func), self._described(given)])
+        if func._schema.is_mutable:
+            for tensor in written_by(args, kwargs):
+                self._back_up(tensor.untyped_storage().data_ptr())
         result = func(*args, **kwargs or {})
         for each in result if isinstance(result, list | tuple) else [result]:
             if isinstance(each, Tensor):
                 self._name(each, "result")
         return result
+
+    def _back_up(self, address: int) -> None:
+        if address in self._held and address not in self._copies:
+            self._copies[address] = self._held[address][0].clone()
 
     def _note(self, value: object) -> None:
         self.fingerprint.update(repr(value).encode())
@@ -71,11 +85,18 @@ class OpRecorder(TorchDispatchMode):
         if not value.numel():  # it has no address
             return value.dtype, value.shape
         storage = value.untyped_storage()
-        if storage.data_ptr() not in self._held:
-            whole = whole_storage(value)
-            self._held[storage.data_ptr()] = (whole, whole.clone())
-        place = (list(self._held).index(storage.data_ptr()), storage.nbytes())
+        if (address := storage.data_ptr()) not in self._held:
+            self._held[address] = (whole_storage(value), len(self._held))
+        if storage.nbytes() <= _ALWAYS_COPIED:
+            self._back_up(address)
+        place = (self._held[address][1], storage.nbytes())
         return place, value.dtype, value.shape, value.stride(), value.storage_offset()
+
+
+def written_by(args: Any, kwargs: Any) -> list[Tensor]:
+    """Return the tensors to which an operation that is in place, or has an `out`, may write."""
+    first = args[0] if isinstance(args[0], list | tuple) else args[:1]
+    return [each for each in (*first, *(kwargs or {}).values()) if isinstance(each, Tensor)]
 
 
 def view_like(tensor: Tensor, storage: fx.Node, size: int) -> fx.Node:

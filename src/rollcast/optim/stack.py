@@ -11,17 +11,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from rollcast.errors import CannotPack
 from rollcast.optim.accelerate import fused
 from rollcast.optim.compile_guards import is_tracing, whole_storage
 from rollcast.optim.graph_recorder import GraphRecorder
+from rollcast.optim.graph_rewrites import prepare_for_eager, prepare_for_vmap
 from rollcast.optim.op_recorder import OpRecorder
 
 MemberT = TypeVar("MemberT")
-aten = torch.ops.aten
+_HeldBy = Callable[[int], list[Tensor]]  # the storages that a function holds, by slot
 
 
 class Stack(Generic[MemberT]):
@@ -40,12 +41,16 @@ class Stack(Generic[MemberT]):
         self._columns: list[Tensor] = []  # each [slot, storage]
         self._blanks: list[Tensor] = []  # valid values, for empty slots to compute on
         self._own: dict[int, dict[int, Tensor]] = {}  # by slot and column, the member's storage
-        self._users: list[tuple[Callable[[int], list[Tensor]], list[int | Tensor]]] = []
+        self._users: list[tuple[_HeldBy, list[int | Tensor]]] = []
 
     @property
     def first(self) -> MemberT:
         """Any member, for what all have in common."""
         return next(member for slot, member in self.members.items() if slot not in self.misfits)
+
+    def fitting(self) -> list[int]:
+        """Return the slots of the members that are no misfits."""
+        return [slot for slot in self.members if slot not in self.misfits]
 
     def share(self, *tensors: Tensor) -> None:
         """Say that all members read these very tensors, which then need no copy for each."""
@@ -57,7 +62,7 @@ class Stack(Generic[MemberT]):
         try:
             for held_by, columns in self._users:
                 self._adopt(slot, held_by(slot), columns)
-        except CannotPack:
+        except Exception:
             self.leave(slot)
             raise
 
@@ -88,14 +93,17 @@ class Stack(Generic[MemberT]):
         yield
         for column, rows in zip(self._columns, before, strict=False):
             column.index_copy_(0, index, rows)
-        for slot in slots:  # of a column that is new, the member itself still has the values
+        # Of a column that is new, the member itself still has the values.
+        for slot in slots if self._columns[len(before) :] else ():
             own = {k: v for k, v in self._own[slot].items() if k >= len(before)}
             _copy([self._columns[k][slot] for k in own], [*own.values()])
 
     def rows_of(self, pick: Callable[[MemberT], Tensor]) -> Tensor:
         """Return a live view, [slot, ...], of the tensor that `pick` finds in a member."""
         like = pick(self.first)
-        (rows,) = self._stacked(lambda slot: [whole_storage(pick(self.members[slot]))])
+        (rows,) = self.columns_for(
+            lambda slot: [whole_storage(pick(self.members[slot]))], [whole_storage(like)]
+        )
         strides = (rows.stride(0), *like.stride())
         return rows.as_strided((self.size, *like.shape), strides, like.storage_offset())
 
@@ -106,12 +114,15 @@ class Stack(Generic[MemberT]):
         tuples of tensors with a leading axis of slots, whose shapes never change."""
         return _Batched(self, function, name, fuses and self.is_fused)
 
-    def _stacked(self, held_by: Callable[[int], list[Tensor]]) -> list[Tensor]:
-        """Return the column, or the shared tensor, for each of the storages that members hold."""
-        first, *others = (slot for slot in self.members if slot not in self.misfits)
+    def columns_for(self, held_by: _HeldBy, held: list[Tensor]) -> list[Tensor]:
+        """Return the column, or the shared tensor, for each storage that `first` has `held`.
+
+        `held_by` finds those of the other members, and of any that joins later.
+        """
+        first, *others = self.fitting()
         known = {whole.data_ptr(): index for index, whole in self._own[first].items()}
         columns: list[int | Tensor] = []
-        for whole in (held := held_by(first)):
+        for whole in held:
             if whole.data_ptr() not in self.shared and whole.data_ptr() not in known:
                 known[whole.data_ptr()] = len(self._columns)
                 self._columns.append(whole.repeat(self.size, 1))
@@ -133,6 +144,8 @@ class Stack(Generic[MemberT]):
             if expected is not None and expected.data_ptr() != whole.data_ptr():
                 raise CannotPack("its tensors are shared in another way than the others'")
             if expected is None and isinstance(column, int):
+                if whole.shape != self._blanks[column].shape:
+                    raise CannotPack("its tensors have other shapes than the others'")
                 own[column] = whole
                 self._columns[column][slot].copy_(whole)
 
@@ -172,84 +185,36 @@ class _Batched:
         return results
 
     def _build(self, tensors: list[Tensor]) -> Callable[..., list[Tensor]]:
-        stack = self._stack
-        first = next(slot for slot in stack.members if slot not in stack.misfits)
+        stack, first = self._stack, self._stack.fitting()[0]
         examples, one = [tensor[first].clone() for tensor in tensors], GraphRecorder()
         one.record(functools.partial(self._of_member, first), examples)
-        expected = one.fingerprint.digest()
-
-        template = stack.members[first]
-
-        def held_by(slot: int) -> list[Tensor]:
-            if stack.members[slot] is template:
-                return one.held
-            recorder = OpRecorder()
-            with torch.no_grad(), self._blaming():
-                recorder.run(functools.partial(self._of_member, slot), examples)
-            if recorder.fingerprint.digest() != expected:
-                raise CannotPack(
-                    f"{self._name} differs from the other trials' in more than numbers"
-                )
-            return recorder.held
-
-        module = fx.GraphModule(torch.nn.Module(), _for_vmap(one, self._name))
-        held = stack._stacked(held_by)
-        template = None  # it may leave, and come back with other tensors
+        prepare_for_vmap(one, self._name)
+        rehearse = functools.partial(self._rehearse, examples, one.fingerprint.digest())
+        held = stack.columns_for(rehearse, one.held)
         axes = [0 if each.ndim > 1 else None for each in held]
-        for_all = torch.vmap(module.forward, (0, axes, None))
+        for_all = torch.vmap(one.function(), (0, axes, None))
         slots = torch.zeros(stack.size, device=stack.device)
 
         # Recording again leaves plain operations, without the cost of `vmap` in each call.
         batched = GraphRecorder()
         with warnings.catch_warnings(action="ignore"):  # that an operation has no batching rule
             batched.record(lambda *own: for_all([*own, slots], held, one.literals), tensors)
-        forward, rest = fx.GraphModule(torch.nn.Module(), batched.graph).forward, batched.held
+        rest = batched.held if self._fuses else prepare_for_eager(batched, stack.device)
+        forward, literals = batched.function(), batched.literals
 
         def run(*own: Tensor) -> list[Tensor]:
-            results: list[Tensor] = forward(own, rest, batched.literals)
-            return results
+            return forward(own, rest, literals)
 
         return fused(run, stack.device, self._name) if self._fuses else run
 
-
-def _for_vmap(recorder: GraphRecorder, name: str) -> fx.Graph:
-    """Rewrite what `vmap` cannot do. The last argument is then any tensor that has its axis."""
-    graph = recorder.graph
-    arguments = next(iter(graph.nodes))
-    for node in list(graph.nodes):
-        tags = getattr(node.target, "tags", ())
-        if torch.Tag.nondeterministic_seeded in tags:
-            raise CannotPack(f"{name} draws from torch's generator, which trials cannot share")
-        if torch.Tag.data_dependent_output in tags:
-            raise CannotPack(f"{name} reads a tensor's value")
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            node.target = aten.reshape.default  # the members' axis may be in the way of a view
-        elif (
-            torch.Tag.pointwise in tags
-            and node.target._schema.is_mutable
-            and not node.kwargs.get("out")
-        ):
-            packet, overload = node.target.__name__.split(".")
-            plain = getattr(getattr(aten, packet.removesuffix("_"), None), overload, None)
-            if packet in _LOOPED and plain:
-                with graph.inserting_before(node):
-                    value = graph.call_function(plain, node.args, node.kwargs)
-                node.target, node.args, node.kwargs = aten.copy_.default, (node.args[0], value), {}
-        if node in recorder.written:
-            with graph.inserting_after(node):
-                own = graph.call_function(_for_each_member, (node, arguments))
-            node.replace_all_uses_with(own, lambda user, own=own: user is not own)
-    return graph
-
-
-_LOOPED = {"lerp_", "addcdiv_", "addcmul_", "clamp_"}  # `vmap` would take one member at a time
-
-
-def _for_each_member(value: Tensor, arguments: list[Tensor]) -> Tensor:
-    """Give each member its own copy of a new tensor, such as zeros, so that it can write to it."""
-    if torch._C._functorch.is_batchedtensor(value):
-        return value
-    return arguments[-1].new_empty(value.shape, dtype=value.dtype).copy_(value)
+    def _rehearse(self, examples: list[Tensor], fingerprint: bytes, slot: int) -> list[Tensor]:
+        """Return what the member's function holds, if it does what the recorded one does."""
+        recorder = OpRecorder()
+        with torch.no_grad(), self._blaming():
+            recorder.run(functools.partial(self._of_member, slot), examples)
+        if recorder.fingerprint.digest() != fingerprint:
+            raise CannotPack(f"{self._name} differs from the other trials' in more than numbers")
+        return recorder.held
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """A running mean and variance that can be merged across runners."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,19 @@ class RunningMeanStd:
             return cls.empty(rows.shape[1:])
         rows = rows.astype(np.float64)
         return cls(len(rows), np.asarray(rows.mean(axis=0)), np.asarray(rows.var(axis=0)))
+
+    @classmethod
+    def stack(cls, parts: Sequence["RunningMeanStd"]) -> "RunningMeanStd":
+        """Give every field, the count too, an axis in front, to work on many at once."""
+        means = np.array([each.mean for each in parts])
+        counts: Any = np.reshape([each.count for each in parts], (-1, *[1] * (means.ndim - 1)))
+        return cls(counts, means, np.array([each.variance for each in parts]))
+
+    def unstack(self) -> list["RunningMeanStd"]:
+        return [
+            RunningMeanStd(count, self.mean[index, ...], self.variance[index, ...])
+            for index, count in enumerate(np.ravel(self.count).tolist())
+        ]
 
     def __add__(self, other: "RunningMeanStd") -> "RunningMeanStd":
         """Merge the statistics of two sets of rows (Chan, Golub and LeVeque 1979)."""

@@ -6,16 +6,16 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rollcast import metrics
 from rollcast.collect.rollout import Rollout
 from rollcast.collect.sampling import Sampling
-from rollcast.collect.stats import RolloutStats
+from rollcast.nn.inputs import to_tensor
 from rollcast.optim.stack import Stack
-from rollcast.policy.tensor_actor import TensorActor
 from rollcast.preprocessing.features import Features
+from rollcast.preprocessing.normalizer import Normalizer
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import DEFAULT_POLICY
 from rollcast.storage.history import Row, flatten
@@ -33,6 +33,13 @@ class Member:
     sampling: Any = None  # this and the rest are None if it learns from a dataset alone
     collector: Any = None
     actor: Any = None  # a `TensorActor` of the trainer's network
+
+    def streams(self, batch: int = 0) -> tuple[np.random.Generator, int]:
+        """Return the generator and torch's seed that the update would have alone."""
+        driver = self.driver
+        learner, number = driver.learners.group[0], driver.first_batch + batch
+        streams: tuple[np.random.Generator, int] = learner.streams(driver.settings.run_seed, number)
+        return streams
 
 
 class PackResult(NamedTuple):
@@ -94,22 +101,18 @@ class PackSampler(abc.ABC):
     def _working(self, failures: dict[int, Exception]) -> dict[int, Member]:
         return {slot: own for slot, own in self.members.items() if slot not in failures}
 
-    def _add(self, slot: int, stats: RolloutStats) -> None:
-        self.members[slot].sampling.add([stats])
-
     def _follow_statistics(self) -> None:
-        """Give the actors each member's observation statistics, in one copy."""
+        """Give the networks each member's observation statistics, in one copy."""
         if not self._first.settings.normalize_observations:
             return
         if self._statistics is None:
             self._statistics = self._stack.rows_of(lambda member: member.actor.statistics)
-        table = np.ones(self._statistics.shape, np.float32)
-        for slot, member in self.members.items():
-            actor: TensorActor = member.actor
-            own = member.sampling.actors[DEFAULT_POLICY]
-            actor.actor.observation_stats = own.observation_stats
-            table[slot] = actor.actor.normalizer = own.normalizer
-        self._statistics.copy_(torch.from_numpy(table))
+        actors = [member.sampling.actors[DEFAULT_POLICY] for member in self.members.values()]
+        stats = RunningMeanStd.stack([actor.observation_stats for actor in actors])
+        mean, deviation, _ = Normalizer.of(actors[0].spec, actors[0].read, stats)
+        table = np.ones((self._stack.size, 2, mean.shape[1]), np.float32)
+        table[[*self.members]] = np.stack([mean, deviation], 1)
+        self._statistics[:, :2].copy_(to_tensor(table, self._stack.device))  # the limits stay
 
     @property
     def _first(self) -> Sampling:

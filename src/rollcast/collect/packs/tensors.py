@@ -1,6 +1,7 @@
 """Samples a pack's `TensorEnv`s. All members' envs and networks take a step in one call."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from rollcast.errors import InputError, NonFiniteError
 from rollcast.optim.accelerate import captured
 from rollcast.optim.nested import Nested
 from rollcast.optim.stack import Stack
+from rollcast.preprocessing.running_mean_std import RunningMeanStd
+from rollcast.preprocessing.spaces import Array
+from rollcast.preprocessing.spec import DEFAULT_POLICY
 
 
 class TensorPackSampler(PackSampler):
@@ -42,25 +46,49 @@ class TensorPackSampler(PackSampler):
 
     def sync(self, slot: int) -> None:
         if self._windows:
-            self.members[slot].sampling.recent.restore(self._windows.state(slot))
+            sampling = self.members[slot].sampling
+            sampling.recent.restore(self._windows.state(slot))
+            if sampling.settings.normalize_observations:
+                actor = sampling.actors[DEFAULT_POLICY]
+                actor.set_observation_stats(actor.observation_stats)
 
     def sample(self, batch: int, failures: dict[int, Exception]) -> None:
         self._follow_statistics()
         self._rollout, packed = self._roll_out()
         self._reader = reader = self._reader or self._stack.first.collector
-        numbers, settings = reader.unpacked(packed.numpy(force=True)), self._first.settings
-        for slot in self._working(failures).keys() & np.flatnonzero(reader.has_fault(numbers)):
+        numbers = reader.unpacked(packed.numpy(force=True))
+        faulty = np.flatnonzero(reader.has_fault(numbers)).tolist()
+        for slot in self._working(failures).keys() & faulty:
             try:
                 reader.raise_first_fault({name: each[slot] for name, each in numbers.items()})
             except (InputError, NonFiniteError) as error:
-                failures[int(slot)] = error
+                failures[slot] = error
+        working = self._working(failures)
         if self._windows:
             self._windows.add(numbers["episodes"], numbers["return"], numbers["length"])
-            numbers["episodes"] = np.zeros(self._stack.size)  # so that no member gets them again
-            if not (settings.normalize_observations or settings.normalize_rewards):
-                return
-        for slot in self._working(failures):
-            self._add(slot, reader.stats_in({name: each[slot] for name, each in numbers.items()}))
+            self._add_moments(working, numbers)
+            return
+        for slot, member in working.items():
+            member.sampling.add([reader.stats_in({k: each[slot] for k, each in numbers.items()})])
+
+    def _add_moments(self, working: dict[int, Member], numbers: dict[str, Array]) -> None:
+        """Merge the rollouts into the members' normalisers, all at once."""
+
+        def merged(name: str, before: list[RunningMeanStd]) -> list[RunningMeanStd]:
+            moments, steps = numbers[name][[*working]], int(numbers["steps"][next(iter(working))])
+            added = RunningMeanStd(steps, moments[:, 0], moments[:, 1])
+            return (RunningMeanStd.stack(before) + added).unstack()
+
+        if working and "observations" in numbers:
+            actors = [member.sampling.actors[DEFAULT_POLICY] for member in working.values()]
+            after = merged("observations", [actor.observation_stats for actor in actors])
+            for actor, stats in zip(actors, after, strict=True):
+                actor.observation_stats = stats  # its normaliser follows in `sync`
+        if working and "returns" in numbers:
+            returns = [member.sampling.return_stats for member in working.values()]
+            after = merged("returns", [each[DEFAULT_POLICY] for each in returns])
+            for each, stats in zip(returns, after, strict=True):
+                each[DEFAULT_POLICY] = stats
 
     def _steps(self) -> Any:
         carried, rows = self._begin(), []
@@ -85,9 +113,8 @@ class TensorPackSampler(PackSampler):
         result.columns.update({metrics.ENV_RUNNERS + key: each for key, each in own.items()})
         means = own["episode_return_mean"].tolist()
         for slot, member in self.members.items():
-            member.driver.progress.training_return = (
-                means[slot] if means[slot] == means[slot] else None
-            )
+            mean = means[slot]
+            member.driver.progress.training_return = None if math.isnan(mean) else mean
 
 
 def _step(member: Member, carried: Tree) -> Any:
