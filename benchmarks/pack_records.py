@@ -53,6 +53,7 @@ def measure(size):
     from rollcast.optim import stack
     from rollcast.storage.records import TrialRecord
     from rollcast.storage.runs import RunFolder
+    from rollcast.sweep.launchers.local_trial import REPORT_INTERVAL_S
 
     def add(slot):
         trial = run.add_trial(TrialRecord(f"{slot:05d}", slot))
@@ -60,21 +61,25 @@ def measure(size):
         request = (str(run), trial.name, Path.cwd(), experiment, [], TRAINING_RETURN, "max")
         trials.add(slot, TrialRequest(*request))
 
-    def costs(iterations, seconds=0.0):
+    def costs(iterations):
         """Microseconds for each member and iteration, until all of it is written."""
         with timing(Pack, "train") as pack, timing(stack._Batched, "__call__") as kernels:
             own, everyones = time.thread_time(), time.process_time()
-            while len(pack) < iterations:
-                for result in trials.run_for(seconds if len(pack) < iterations / 2 else 0).values():
+            while left := iterations - len(pack):
+                # It reports as often as under a launcher, but must not pass the last iteration.
+                seconds = min(REPORT_INTERVAL_S, min(pack, default=0) * (left - 1) / 2)
+                for result in trials.run_for(seconds).values():
                     if isinstance(result, Exception):
                         raise result
-            started = time.perf_counter()
+            started, trained = time.perf_counter(), time.thread_time()
             trials.flush()
+            flushing = time.thread_time() - trained
             own, everyones = time.thread_time() - own, time.process_time() - everyones
         parts = {
             "pack": sum(pack) - sum(kernels),
             "trials": own - sum(pack),
             "writers": everyones - own,
+            "flushing": flushing,
             "waited": time.perf_counter() - started,
         }
         return {name: 1e6 * spent / size / len(pack) for name, spent in parts.items()}
@@ -88,25 +93,25 @@ def measure(size):
         with contextlib.closing(trials := PackedTrials(size, is_fused=False)):
             for slot in range(size):
                 add(slot)
-            first, quiet = costs(1), costs(QUIET, seconds=0.25)
+            first, quiet = costs(1), costs(QUIET)
             saving, evaluating = costs(1), costs(1)
             grown = process.memory_info().rss - before
 
     def total(parts):
         return parts["pack"] + parts["trials"] + parts["writers"]
 
-    taking, writing = (saving[name] - quiet[name] for name in ("trials", "writers"))
+    taking = saving["trials"] - saving["flushing"] - quiet["trials"]
+    writing = saving["flushing"] + saving["writers"]
     return {
         "An iteration, with its history and events, µs": total(quiet),
         "… in the pack's own Python": quiet["pack"],
         "… in the trial's rules and its report": quiet["trials"],
         "… in the threads that write": quiet["writers"],
         "Taking a checkpoint, µs": taking,
-        "Writing it, µs": writing,
-        "Waiting for it to be on disk, µs": saving["waited"],
+        "Writing one that is not outdated first, µs": writing,
+        "… and until it is on disk, by the clock": saving["waited"],
         "An iteration, if every tenth takes a checkpoint, µs": total(quiet) + taking / 10,
-        "… and all of those are written": total(quiet) + (taking + writing) / 10,
-        "An evaluation of the first weights, µs": evaluating["trials"] - quiet["trials"],
+        "An evaluation of the first weights, µs": evaluating["trials"] - evaluating["flushing"],
         "Setting up, µs": total(first),
         "Memory, kB": grown / size / 1e3,
     }

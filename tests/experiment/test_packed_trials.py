@@ -5,7 +5,9 @@ import errno
 import io
 import struct
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import psutil
 import pytest
 from tensorboardX.proto.event_pb2 import Event
@@ -14,13 +16,16 @@ from tensorboardX.record_writer import masked_crc32c
 import rollcast
 from helpers import latest_weights, same_weights
 from rollcast import metrics
+from rollcast.engine.pack_snapshots import MemberSnapshot, Snapshots
 from rollcast.errors import CannotPack, InputError, NonFiniteError
 from rollcast.experiment import packed_trials
+from rollcast.experiment.member import why_not
 from rollcast.experiment.messages import TrialRequest
 from rollcast.experiment.packed_trials import PackedTrials
 from rollcast.experiment.trial import Trial
-from rollcast.storage import locks
-from rollcast.storage.checkpoints import read_progress
+from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.storage import locks, trees
+from rollcast.storage.checkpoints import Checkpoint, read_progress
 from rollcast.storage.history import History
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder, StopRequest
@@ -198,12 +203,15 @@ def test_after_a_kill_nothing_is_lost_or_repeated(tmp_path, trials, monkeypatch)
 
     trials.add(1, request("whole"))
     run_out(trials)
-    monkeypatch.setattr(packed_trials, "_WRITE_INTERVAL_S", 0)
-    monkeypatch.setattr(packed_trials, "_REST_S", 60)
+    monkeypatch.setattr(packed_trials, "_ROWS_WAIT_S", 0)
+    monkeypatch.setattr(packed_trials, "_CHECKPOINTS_WAIT_S", 60)
     killed = PackedTrials(3, is_fused=False)
     killed.add(1, request("broken"))
-    for _ in range(5):
+    for iteration in range(1, 6):
         killed.run_for(0)
+        if iteration == 2:
+            killed.flush()
+        killed._members["00000"].writer.start(with_checkpoints=False)
         killed._members["00000"].writer.wait()
     killed._holder._file.close()  # as the system does
     folder = request("broken").folder
@@ -218,6 +226,62 @@ def test_after_a_kill_nothing_is_lost_or_repeated(tmp_path, trials, monkeypatch)
     assert [c.name for c in folder.checkpoints()] == [c.name for c in whole.checkpoints()]
     assert_events_match_history(folder)
     assert list(folder.path.parent.iterdir()) == [folder.path]
+
+
+def content_of(folder):
+    saved = vars(Checkpoint.read(folder))
+    saved["progress"]["time_s"] = 0
+    return trees.split(saved | {"segments": {}})
+
+
+def test_a_checkpoint_that_is_made_later_equals_one_made_at_once(tmp_path, monkeypatch):
+    config = {
+        "gym_env_vectorize_mode": "tensor",
+        "normalize_observations": True,
+        "normalize_rewards": True,
+        "kl_coeff": 0.2,
+        "evaluation_interval": 3,
+    }
+    experiment = {
+        "checkpoint": {"interval": 1, "keep_latest": 4},
+        "changes": [{"env_steps": 48, "config": {"lr": 0.01}}],
+    }
+
+    def train(run):
+        with contextlib.closing(PackedTrials(2, is_fused=False)) as trials:
+            for pause_at in (80, None):
+                for slot in range(2):
+                    trials.add(slot, request_for(run, slot, config, experiment, pause_at=pause_at))
+                run_out(trials)
+        return [each for trial in RunFolder.open(run).trials() for each in trial.checkpoints()]
+
+    monkeypatch.setattr(packed_trials, "_CHECKPOINTS_WAIT_S", 60)
+    with mock.patch.object(Snapshots, "take", return_value=None):
+        at_once = train(tmp_path / "at once")
+    with mock.patch.object(
+        MemberSnapshot, "_now", autospec=True, side_effect=MemberSnapshot._now
+    ) as taken:
+        later = train(tmp_path / "later")
+    assert taken.called
+    assert len(later) == 8
+    np.testing.assert_equal(list(map(content_of, later)), list(map(content_of, at_once)))
+
+
+@pytest.mark.slow
+def test_a_users_class_is_a_member_unless_it_has_methods(tmp_path, trials):
+    (code := tmp_path / "mine.py").write_text(
+        "from rollcast.algorithms import PPO, PPOObjective\n"
+        "class Loss(PPOObjective): pass\n"
+        "class Mine(PPO): objective_class = Loss\n"
+        "class Stepping(Mine):\n"
+        "    def training_step(self): return super().training_step()\n"
+    )
+    request = request_for(tmp_path / "run", 0, experiment={"run": f"{code}:Mine"})
+    trials.add(0, request)
+    assert run_out(trials)["00000"].state == "finished"
+    assert Checkpoint.read(request.folder.latest_checkpoint()).algorithm == "Mine"
+    stepping = TrialSpec.resolve(request.experiment | {"run": f"{code}:Stepping"}, [tmp_path])
+    assert why_not(stepping) == "its class has its own `training_step`"
 
 
 def test_members_need_no_file_descriptors(tmp_path, trials):

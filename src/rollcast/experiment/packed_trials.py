@@ -2,81 +2,33 @@
 
 import collections
 import contextlib
-import dataclasses
-import functools
 import pkgutil
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from rollcast import metrics, registry
+from rollcast import metrics
 from rollcast.collect.packs.base import PackResult
 from rollcast.engine.driver import Driver
 from rollcast.engine.pack import Pack
 from rollcast.engine.pack_evaluation import evaluate_together
+from rollcast.engine.pack_snapshots import Snapshots
 from rollcast.errors import CannotPack, notices
 from rollcast.experiment import failures
+from rollcast.experiment.member import MemberTrial
 from rollcast.experiment.messages import TrialRequest, TrialResult
-from rollcast.experiment.trial import Trial
 from rollcast.nn import runtime
-from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.history import Row, flatten
 from rollcast.storage.locks import Holder
 from rollcast.storage.runs import StopRequest
-from rollcast.storage.trial_writer import BufferedWriter
 
 Results = dict[str, TrialResult | Exception]
 
 _WRITERS = 8  # they mostly wait for the disk, which commits the syncs that come together at once
-_WRITE_INTERVAL_S = 2.0
-_REST_S = 0.1  # for each member, between two saves of one member. A save takes a few ms of Python
-
-
-class _InPack:
-    """A member's driver, as its `Trial` uses it. It is brought up to date only when needed."""
-
-    def __init__(self, driver: Driver, pack: Pack, slot: int) -> None:
-        self.driver, self.progress, self.stop = driver, driver.progress, driver.stop
-        self._pack, self._slot, self._synced_at = pack, slot, driver.iteration
-
-    @property
-    def iteration(self) -> int:
-        return self.progress.iterations
-
-    def synced(self) -> Driver:
-        if self._synced_at != self.iteration:
-            self._pack.sync(self._slot)
-            self._synced_at = self.iteration
-        return self.driver
-
-    def evaluate(self) -> dict[str, Any]:
-        return self.synced().evaluate()
-
-    def record_video(self, file: Path) -> None:
-        self.synced().record_video(file)
-
-    def to_checkpoint(self) -> Checkpoint:
-        return self.synced().to_checkpoint()
-
-    def reconfigure(self, settings: Any) -> None:
-        self.synced()
-        self._pack.leave(self._slot)
-        self.driver.reconfigure(settings)
-        self._pack.join(self._slot, self.driver)
-
-
-@dataclasses.dataclass
-class _Member:
-    slot: int
-    request: TrialRequest
-    trial: Trial
-    algorithm: _InPack
-    writer: BufferedWriter
-    passed: list[int] = dataclasses.field(default_factory=list)
+# Threads share the interpreter with training, so the more members, the less often each is written.
+_ROWS_WAIT_S, _CHECKPOINTS_WAIT_S = 0.005, 0.25  # for each member
 
 
 class PackedTrials:
@@ -86,11 +38,13 @@ class PackedTrials:
         self._size, self._is_fused = size, is_fused
         self._pack: Pack | None = None
         self._added: dict[int, TrialRequest] = {}
-        self._members: dict[str, _Member] = {}
+        self._members: dict[str, MemberTrial] = {}
         self._pausing: set[str] = set()
         self._paused: dict[str, Driver] = {}
         self._results: Results = {}
-        self._leaving: list[_Member] = []  # they have left the pack, and their files may be open
+        self._leaving: list[
+            MemberTrial
+        ] = []  # they have left the pack, and their files may be open
         self._holder: Holder | None = None
         self._threads = ThreadPoolExecutor(_WRITERS, "rollcast-writer")
         self._written_at = time.monotonic()
@@ -129,29 +83,29 @@ class PackedTrials:
         for trial_id, member in members.items():
             member.passed = []
             if trial_id in self._pausing:
-                member.trial.pause()
+                member.pause()
         self._pausing.clear()
         self._release()
-        awaited: list[_Member] = []
+        awaited: list[MemberTrial] = []
         while members and not self._results:
             self._iterate()
             self._release()
-            awaited = [m for m in members.values() if m.passed or m.request.reports_each_iteration]
-            if time.monotonic() - self._written_at >= _WRITE_INTERVAL_S:
-                self._each(lambda member: member.writer.offer(_REST_S * len(members)))
+            awaited = [m for m in members.values() if m.passed or m.reports_each_iteration]
+            if time.monotonic() - self._written_at >= _ROWS_WAIT_S * len(members):
+                self._each(lambda member: member.writer.offer(_CHECKPOINTS_WAIT_S * len(members)))
                 self._written_at = time.monotonic()
             if awaited or time.monotonic() >= deadline:
                 break
         self._flush(awaited)
         self._close_leaving()
         results, self._results = self._results, {}
-        return results | {name: m.trial.report("training", m.passed) for name, m in members.items()}
+        return results | {name: m.report("training", m.passed) for name, m in members.items()}
 
     def flush(self) -> None:
         """Write all that the members have recorded. The next `run_for` returns any errors."""
         self._flush([*self._members.values()])
 
-    def _flush(self, members: list[_Member]) -> None:
+    def _flush(self, members: list[MemberTrial]) -> None:
         self._each(lambda member: member.writer.start(), members)
         self._each(lambda member: member.writer.wait(), members)
 
@@ -172,19 +126,19 @@ class PackedTrials:
                 raise result
 
     def _each(
-        self, action: Callable[[_Member], object], among: Iterable[_Member] | None = None
+        self, action: Callable[[MemberTrial], object], among: Iterable[MemberTrial] | None = None
     ) -> None:
         """An error fails the member whose turn it is, and no other."""
         members = self._members
         for member in [*members.values()] if among is None else among:
             try:
-                if member.request.trial_id in members:
+                if member.id in members:
                     action(member)
             except Exception as error:
                 self._fail(member, error)
 
-    def _fail(self, member: _Member, error: Exception) -> None:
-        self._results[member.request.trial_id] = error
+    def _fail(self, member: MemberTrial, error: Exception) -> None:
+        self._results[member.id] = error
         self._leave(member)
 
     def _build(self) -> None:
@@ -195,35 +149,27 @@ class PackedTrials:
             except Exception as error:
                 self._results[request.trial_id] = error
 
-    def _member(self, slot: int, request: TrialRequest) -> _Member:
+    def _member(self, slot: int, request: TrialRequest) -> MemberTrial:
         if not self._holder:
             run = request.run
             (run.path / "trials").mkdir(parents=True, exist_ok=True)
             self._holder, self._stop_request = Holder(run.path / "trials"), StopRequest(run)
-        make_writer = functools.partial(BufferedWriter, threads=self._threads)
         paused = self._paused.pop(request.trial_id, None)
-        trial = Trial(request, paused, holder=self._holder, make_writer=make_writer)
+        member = MemberTrial(request, paused, self._holder, self._threads)
         try:
-            driver, writer = trial.algorithm, trial.writer
-            assert isinstance(writer, BufferedWriter)
-            if not isinstance(driver, Driver):
-                raise CannotPack("its code is handed RLlib's objects")
             if not self._pack:
-                if not (name := registry.describe(driver.name).pack_class):
-                    raise CannotPack(f"{driver.name} has no packs")
-                device = runtime.learner_device(driver.settings)
-                self._pack = pkgutil.resolve_name(name)(self._size, device, self._is_fused)
-            self._pack.join(slot, driver)
+                device = runtime.learner_device(member.algorithm.settings)
+                pack = pkgutil.resolve_name(member.pack_class)(self._size, device, self._is_fused)
+                self._pack, self._snapshots = pack, Snapshots(pack)
+            member.join(self._pack, slot, self._snapshots)
         except BaseException:
-            trial.close()
+            member.close()
             raise
-        algorithm = _InPack(driver, self._pack, slot)
-        trial.algorithm = algorithm  # type: ignore[assignment]  # the pack does the rest
-        return _Member(slot, request, trial, algorithm, writer)
+        return member
 
     def _iterate(self) -> None:
         assert self._pack
-        self._each(lambda member: member.trial.prepare())
+        self._each(MemberTrial.prepare)
         try:
             result = self._pack.train()
         except Exception as error:  # such as a lack of memory, which is no one member's
@@ -233,28 +179,29 @@ class PackedTrials:
         rows = _rows(result)
         evaluated = self._evaluate(rows)
 
-        def record(member: _Member) -> None:
-            member.passed = member.trial.record(rows[member.slot], member.slot in evaluated)
+        def record(member: MemberTrial) -> None:
+            member.passed = member.record(rows[member.slot], member.slot in evaluated)
 
         self._each(record)
+        self._snapshots.copy_tensors()
 
     def _evaluate(self, rows: dict[int, Row]) -> set[int]:
         """Add the evaluations that are due to the members' rows, and return their slots."""
         started, due, timed = time.perf_counter(), [], []
         for member in self._members.values():
-            driver = member.algorithm.driver
+            driver = member.algorithm
             interval = driver.settings.evaluation_interval
             if interval and driver.iteration % interval == 0:
                 timed.append(member)
-            elif member.trial.is_scored() and driver.settings.evaluates:
+            elif member.is_scored() and driver.settings.evaluates:
                 due.append(member)
         if not (due := timed + due):
             return set()
-        self._each(lambda member: member.algorithm.synced(), due)
-        drivers = {m.slot: m.algorithm.driver for m in due if m.request.trial_id in self._members}
+        self._each(MemberTrial.synced, due)
+        drivers = {m.slot: m.algorithm for m in due if m.id in self._members}
         found = evaluate_together(drivers)
 
-        def add(member: _Member) -> None:
+        def add(member: MemberTrial) -> None:
             own = found.get(member.slot) or member.algorithm.evaluate()
             rows[member.slot] |= flatten(own, "evaluation/")
 
@@ -264,45 +211,49 @@ class PackedTrials:
             member.algorithm.progress.time_s += seconds
             rows[member.slot][metrics.TIME] += seconds
             rows[member.slot]["time_this_iter_s"] += seconds
-            member.trial.is_scored()
+            member.is_scored()
         return set(drivers)
 
     def _release(self) -> None:
         """Save the members that have paused or finished, and free their slots."""
         is_stopping = bool(self._members) and self._stop_request.poll()
 
-        def release(member: _Member) -> None:
+        def release(member: MemberTrial) -> None:
             if is_stopping:
-                member.trial.pause()
-            if (state := member.trial.state()) != "training":
-                self._results[member.request.trial_id] = member.trial.report(state, member.passed)
+                member.pause()
+            if (state := member.state()) != "training":
+                self._results[member.id] = member.report(state, member.passed)
                 member.writer.start()
+                if state == "paused":
+                    member.synced()  # its driver may go on
                 self._leave(member)
 
         self._each(release)
 
-    def _leave(self, member: _Member) -> None:
+    def _leave(self, member: MemberTrial) -> None:
         assert self._pack
+        self._snapshots.copy_tensors()
         self._pack.leave(member.slot)
-        self._leaving.append(self._members.pop(member.request.trial_id))
+        self._leaving.append(self._members.pop(member.id))
 
     def _close_leaving(self) -> None:
         """Wait for their records, and release their folders. A paused one's driver is kept."""
         leaving, self._leaving = self._leaving, []
         for member in leaving:
-            with contextlib.suppress(Exception):  # `wait` raises it again
+            with contextlib.suppress(Exception):  # it is raised again below
                 member.writer.start()
         for member in leaving:
-            trial_id = member.request.trial_id
+            trial_id = member.id
             result = self._results.get(trial_id)
             try:
                 with contextlib.ExitStack() as closing:
-                    closing.callback(member.trial.close)
+                    closing.callback(member.close)
+                    member.writer.start()
                     member.writer.wait()
                     if isinstance(result, TrialResult) and result.state == "paused":
                         closing.pop_all()
-                        member.trial.detach()
-                        self._paused[trial_id] = member.algorithm.driver
+                        member.detach()
+                        self._paused[trial_id] = member.algorithm
             except Exception as error:
                 if isinstance(result, TrialResult | CannotPack | None):
                     self._results[trial_id] = error

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -12,13 +11,12 @@ from rollcast.errors import InputError, notices
 from rollcast.experiment import sweep_metric, users_code
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.trial_spec import TrialSpec
-from rollcast.settings.experiment import Checkpoints
+from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.user_code import with_main_code
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.history import Row, flatten
-from rollcast.storage.locks import Holder
 from rollcast.storage.relocation import Relocation
-from rollcast.storage.runs import StopRequest, TrialFolder, score_in
+from rollcast.storage.runs import StopRequest, score_in
 from rollcast.storage.trial_writer import TrialWriter
 
 if TYPE_CHECKING:
@@ -64,17 +62,11 @@ class Trial:
     """Trains from the folder's latest checkpoint, or from the start if it has none."""
 
     def __init__(
-        self,
-        request: TrialRequest,
-        paused: TrialAlgorithm | None = None,
-        in_actor: bool = False,
-        holder: Holder | None = None,
-        make_writer: Callable[[TrialFolder, int, Checkpoints], TrialWriter] = TrialWriter,
+        self, request: TrialRequest, paused: TrialAlgorithm | None = None, in_actor: bool = False
     ) -> None:
         """`paused` is this trial's algorithm from `detach`, to reuse in place of a new one.
 
-        `in_actor` says that this process is a Ray actor, and so shares its node. A pack gives
-        the `holder` of its locks, and a writer that works beside training.
+        `in_actor` says that this process is a Ray actor, and so shares its node.
         """
         self._request = request
         self._pause_at: float = request.pause_at or math.inf
@@ -88,7 +80,7 @@ class Trial:
         is_known = request.metric in sweep_metric.rankable(self._spec)
         self._is_users_metric, self._has_warned = bool(request.mode) and not is_known, False
         with contextlib.ExitStack() as files, contextlib.ExitStack() as workers:
-            files.enter_context(folder.lock(holder))
+            files.enter_context(self._lock())
             if folder.has_only_damaged_checkpoints():  # starting over would replace its history
                 raise InputError(
                     f"Every checkpoint of {folder} is damaged. To train it again from the start, "
@@ -97,7 +89,7 @@ class Trial:
             progress = folder.progress()
             position = progress[self._clock] if progress else 0
             self._settings = settings = self._spec.settings_at(position)
-            self.algorithm = paused or self._spec.build_algorithm(settings, in_actor)
+            self.algorithm = paused or self._build(settings, in_actor)
             workers.callback(self.algorithm.stop)
             if paused:
                 paused.reconfigure(with_main_code(settings))
@@ -108,7 +100,7 @@ class Trial:
             iteration = self.algorithm.iteration
             if iteration == request.inherit_at:
                 self.algorithm.inherit(Checkpoint.read(folder.inheritance))
-            self.writer = make_writer(folder, iteration, self._spec.experiment.checkpoint)
+            self.writer = self._open_writer(iteration)
             self._files = files.pop_all()
             workers.pop_all()
         self._latest = folder.history.latest()
@@ -117,6 +109,15 @@ class Trial:
         if progress and progress["scored_on"] != self.algorithm.scored_on:
             self._start_new_ranking()
         self._saved_iteration, self._saved_at = iteration, time.monotonic()
+
+    def _lock(self) -> contextlib.AbstractContextManager[None]:
+        return self._folder.lock()
+
+    def _build(self, settings: AlgorithmSettings, in_actor: bool) -> TrialAlgorithm:
+        return self._spec.build_algorithm(settings, in_actor)
+
+    def _open_writer(self, iteration: int) -> TrialWriter:
+        return TrialWriter(self._folder, iteration, self._spec.experiment.checkpoint)
 
     def _start_new_ranking(self) -> None:
         self._best = -math.inf
@@ -166,10 +167,13 @@ class Trial:
             and (due := self._spec.settings_at(position)) is not self._settings
         ):
             self._settings = due
-            self.algorithm.reconfigure(with_main_code(due))
+            self._reconfigure(with_main_code(due))
         self._initial: Row = {}
         if not self.algorithm.iteration and self._spec.initial_weights and self._evaluates:
             self._initial = flatten({"initial_evaluation": self.algorithm.evaluate()})
+
+    def _reconfigure(self, settings: AlgorithmSettings) -> None:
+        self.algorithm.reconfigure(settings)
 
     def is_scored(self) -> bool:
         """Whether the iteration just trained ends the trial or passes a milestone. It is then
@@ -247,14 +251,17 @@ class Trial:
     def _save(self) -> None:
         if self.algorithm.iteration == self._saved_iteration:
             return
-        checkpoint = self.algorithm.to_checkpoint()
-        self.writer.add_checkpoint(checkpoint)
-        progress = checkpoint.progress
+        progress = self._add_checkpoint()
         if (ranked_on := (progress.get("score_metric"), progress["scored_on"])) != self._ranked_on:
             self._best, self._ranked_on = -math.inf, ranked_on
         if (score := score_in(progress)) is not None:
             self._best = max(self._best, score)
         self._saved_iteration, self._saved_at = self.algorithm.iteration, time.monotonic()
+
+    def _add_checkpoint(self) -> dict[str, Any]:
+        """Return its counters."""
+        self.writer.add_checkpoint(checkpoint := self.algorithm.to_checkpoint())
+        return checkpoint.progress
 
     def _record_score(self, row: Row) -> float | None:
         """Return the score of the current weights, which their checkpoint will be ranked by."""

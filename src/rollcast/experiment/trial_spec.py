@@ -14,6 +14,7 @@ from rollcast.settings.data import DataSettings
 from rollcast.settings.experiment import Experiment
 
 if TYPE_CHECKING:
+    from rollcast.engine.driver import Driver
     from rollcast.experiment.trial import TrialAlgorithm
 
 
@@ -79,6 +80,10 @@ class TrialSpec:
             config = settings.as_dict() | ({"callbacks": callbacks} if callbacks else {})
             own: TrialAlgorithm = algorithm_class(self.experiment.run, settings.python_path)(config)
             return own
+        return self.build_driver(settings, in_actor)
+
+    def build_driver(self, settings: AlgorithmSettings, in_actor: bool = False) -> "Driver":
+        """`settings` are from `with_main_code`."""
         from rollcast.engine.driver import Driver
         from rollcast.engine.workers import Workers
 

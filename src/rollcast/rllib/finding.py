@@ -1,5 +1,6 @@
 """Find the `Algorithm` class that an experiment's `run` names."""
 
+import inspect
 import pkgutil
 from collections.abc import Sequence
 from typing import Any
@@ -38,3 +39,15 @@ def algorithm_class(run: str, python_path: Sequence[str]) -> Any:
     if is_rollcasts:
         found.description.check_complete()
     return found
+
+
+def users_methods(algorithm: type) -> list[str]:
+    """Return the methods that a user's subclass overrides or adds, which no plain driver calls."""
+    own = (each for each in algorithm.__mro__ if each not in _bases_of_ours(algorithm))
+    members = (item for each in own for item in vars(each).items())
+    return [name for name, value in members if inspect.isroutine(value) or type(value) is property]
+
+
+def _bases_of_ours(algorithm: type) -> tuple[type, ...]:
+    ours = (each for each in algorithm.__mro__ if each.__module__.startswith("rollcast."))
+    return next(ours).__mro__

@@ -39,13 +39,13 @@ class Stop(Settings):
     """Stop after this many optimiser steps."""
 
     def limits(self) -> dict[str, float]:
-        return {name: limit for name, limit in self if limit is not None}
+        return {name: limit for name, limit in vars(self).items() if limit is not None}
 
     def reached(self, progress: dict[str, Any]) -> list[str]:
         return [
             name
-            for name, limit in self.limits().items()
-            if progress[name] is not None and progress[name] >= limit
+            for name, limit in vars(self).items()
+            if limit is not None and progress[name] is not None and progress[name] >= limit
         ]
 
 

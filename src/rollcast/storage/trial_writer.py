@@ -1,8 +1,8 @@
 """Write a trial's history, events and checkpoints, at once or beside training."""
 
-import math
 import time
 from concurrent.futures import Executor, Future
+from typing import Any, Protocol
 
 from rollcast.settings.experiment import Checkpoints
 from rollcast.storage.checkpoints import Checkpoint
@@ -31,6 +31,14 @@ class TrialWriter:
         self._folder.add_checkpoint(checkpoint, self._limits.keep_best, self._limits.keep_latest)
 
 
+class Snapshot(Protocol):
+    """Stands for a checkpoint, which is made only if it comes to be written."""
+
+    progress: dict[str, Any]
+
+    def to_checkpoint(self) -> Checkpoint: ...
+
+
 class BufferedWriter(TrialWriter):
     """Keeps rows and checkpoints until `start` hands them to a thread, which writes the rows first.
 
@@ -44,15 +52,16 @@ class BufferedWriter(TrialWriter):
         super().__init__(folder, iteration, limits)
         self._threads = threads
         self._rows: list[Row] = []
-        self._checkpoints: dict[int, Checkpoint] = {}
+        self._checkpoints: dict[int, Checkpoint | Snapshot] = {}
         self._writing: Future[None] | None = None
-        self._saved_at = -math.inf
+        self._saved_at = time.monotonic()
 
     def add_row(self, row: Row) -> None:
         self._rows.append(row)
 
-    def add_checkpoint(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.segments:  # these are a replay buffer's own memory, which training changes
+    def add_checkpoint(self, checkpoint: Checkpoint | Snapshot) -> None:
+        # Segments are a replay buffer's own memory, which training changes.
+        if isinstance(checkpoint, Checkpoint) and checkpoint.segments:
             self.start()
             self.wait()
             super().add_checkpoint(checkpoint)
@@ -72,10 +81,11 @@ class BufferedWriter(TrialWriter):
     def start(self, with_checkpoints: bool = True) -> None:
         """Begin to write, once the write before has ended. Its error is raised here."""
         self.wait()
-        rows, self._rows, checkpoints = self._rows, [], []
-        if with_checkpoints and self._checkpoints:
-            checkpoints, self._checkpoints = list(self._checkpoints.values()), {}
-            self._saved_at = time.monotonic()
+        checkpoints = []
+        if with_checkpoints and (waiting := self._checkpoints.values()):
+            checkpoints = [c if isinstance(c, Checkpoint) else c.to_checkpoint() for c in waiting]
+            self._checkpoints, self._saved_at = {}, time.monotonic()
+        rows, self._rows = self._rows, []
         if rows or checkpoints:
             self._writing = self._threads.submit(self._write, rows, checkpoints)
 

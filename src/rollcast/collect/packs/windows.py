@@ -1,5 +1,6 @@
 """`RecentEpisodes` for all of a pack's members at once, with no Python for each."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,12 @@ class EpisodeWindows:
         episodes = [[total, length, None, {}, ()] for total, length in pairs]
         count = int(self._counts[slot])
         return {"episodes": episodes, "by_task": {}, "lifetime_count": count, "level": 0}
+
+    def only(self, slot: int) -> "EpisodeWindows":
+        """Return a copy of one member's, in slot 0."""
+        own = copy.copy(self)
+        vars(own).update({name: rows[slot : slot + 1].copy() for name, rows in vars(self).items()})
+        return own
 
     def add(self, counts: Array, returns: Array, lengths: Array) -> None:
         """Each row of the new episodes ends with its `counts` latest, or with as many as fit."""
