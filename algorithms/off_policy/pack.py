@@ -4,8 +4,8 @@ import collections
 import functools
 import itertools
 import time
-from collections.abc import Callable, Hashable
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -15,20 +15,23 @@ from rollcast import metrics
 from rollcast.algorithms.off_policy.experience import Columns, map_columns
 from rollcast.algorithms.off_policy.feeds import UPDATES_PER_BLOCK
 from rollcast.algorithms.off_policy.pack_feeds import Failures, Order, PackFeed, feed_for_pack
+from rollcast.algorithms.off_policy.pack_held_out import HeldOutLosses
 from rollcast.algorithms.off_policy.pack_rounds import Cohort, Round, rounds
 from rollcast.algorithms.off_policy.trainer import OffPolicyTrainer
+from rollcast.arrays import to_numpy
 from rollcast.collect.packs.base import Member, PackResult
 from rollcast.engine.driver import Driver
-from rollcast.engine.pack import Pack
+from rollcast.engine.pack import Pack, is_users
 from rollcast.engine.trainer import UpdateRequest
-from rollcast.errors import CannotPack, NonFiniteError
+from rollcast.errors import NonFiniteError
 from rollcast.nn import runtime
-from rollcast.nn.inputs import Batch, to_tensor
+from rollcast.nn.inputs import to_tensor
 from rollcast.optim.accelerate import captured
 from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import DEFAULT_POLICY
 
 _Due = frozenset[str]
+_OfSlots = Callable[[Tensor], Tensor]
 _Steps = dict[_Due, list[tuple[Tensor, Array]]]  # each round's results, and which slots took it
 
 
@@ -55,17 +58,15 @@ class OffPolicyPack(Pack):
 
     def __init__(self, size: int, device: torch.device, is_fused: bool) -> None:
         super().__init__(size, device, is_fused)
-        batched = self.stack.batched
+        plain = functools.partial(self.stack.batched, fuses=False)
         self._step_of = functools.cache(self._build_step)
         name = "Moving the targets"
-        self._move = self._captured(batched(_move, name, fuses=device.type == "cuda"), name)
-        self._flush = batched(_flush, "Adam", fuses=False)
-        self._largest_weight = batched(_largest_weight, "Checking the weights", fuses=False)
-        self._adapt = batched(_adapt, "`after_update`", fuses=False)
-        self._surprisals = batched(_surprisals, "The held-out loss", fuses=False)
+        self._move = self._captured(self.stack.batched(_move, name, device.type == "cuda"), name)
+        self._flush = plain(_flush, "Adam")
+        self._largest_weight = plain(lambda own: own.trainer.largest_weight(), "Checking weights")
+        self._adapt = plain(_adapt, "`after_update`")
+        self._held_out = HeldOutLosses(self.stack)
         self._slots = torch.arange(size, device=device)
-        self._held_out: Columns = {}  # [slot, row, ...]
-        self._has_held_out: set[int] = set()
 
     @classmethod
     def why_not(cls, driver: Driver) -> str | None:
@@ -79,8 +80,8 @@ class OffPolicyPack(Pack):
         experience = self.members[slot].trainer.experience
         if not hasattr(self, "_feed"):
             self._feed = feed_for_pack(experience, self.size, self.device, self.stack.is_fused)
-        self._has_held_out.discard(slot)
         self._feed.join(slot, experience)
+        self._held_out.join(slot, self.members[slot])
 
     def sync(self, slot: int) -> None:
         super().sync(slot)
@@ -97,12 +98,15 @@ class OffPolicyPack(Pack):
         new_steps = settings.steps_per_iteration
         if self.sampler:
             new_steps = settings.steps_per_env * settings.num_envs
-        updates_before, timers = self._counter("updates"), collections.Counter[str]()
+        updates_before, timers = (
+            self._counter("updates"),
+            collections.defaultdict[str, float](float),
+        )
         for batch in range(settings.batches_per_iteration):
             if self.sampler:
                 started = time.perf_counter()
                 self.sampler.sample(batch, failures)
-                timers["env_runner_sampling_timer"] += time.perf_counter() - started  # type: ignore[assignment]
+                timers["env_runner_sampling_timer"] += time.perf_counter() - started
             if not self._working(failures):
                 return
             started = time.perf_counter()
@@ -110,31 +114,28 @@ class OffPolicyPack(Pack):
             if not self._working(failures):
                 return
             env_steps = self._counter("env_steps")
-            timers["learner_update_timer"] += time.perf_counter() - started  # type: ignore[assignment]
+            timers["learner_update_timer"] += time.perf_counter() - started
 
         result.columns.update({f"timers/{k}": np.full(self.size, v) for k, v in timers.items()})
         result.columns[metrics.LEARNER + "num_updates"] = self._counter("updates") - updates_before
-        name, last = metrics.HELD_OUT_LOSS, dict[int, Any]()
+        last: Mapping[int, float]
         if self.sampler:
             self.sampler.report(result)
             name, last = "replay_buffer_size", self._feed.lengths()
-        elif settings.held_out_fraction:
-            last = self._held_out_losses(failures)
-        for slot, member in self._working(failures).items():
+        else:
+            name, last = metrics.HELD_OUT_LOSS, self._held_out.by_slot()
+        for slot in self._working(failures):
             values = own[slot] | ({name: last[slot]} if slot in last else {})
             result.add(slot, values, metrics.LEARNER)
-            result.add(slot, member.driver.state.after_update({DEFAULT_POLICY: values}))
-
-    def _working(self, failures: Failures) -> dict[int, Member]:
-        failures.update(self.stack.misfits)
-        return {slot: own for slot, own in self.members.items() if slot not in failures}
+            result.add(slot, self.members[slot].driver.state.after_update({DEFAULT_POLICY: values}))
 
     def _take_turn(
         self, batch: int, env_steps: Array, new_steps: int, failures: Failures
     ) -> dict[int, dict[str, float]]:
         """Do what each trainer's `update` would. In the last turn, return their metrics."""
         orders, cohorts = {}, dict[Hashable, tuple[Cohort, int]]()
-        for slot, member in self._working(failures).items():
+        for slot in self._working(failures):
+            member = self.members[slot]
             driver, trainer, progress = member.driver, member.trainer, member.driver.progress
             position = (progress.iterations, int(env_steps[slot]), progress.updates)
             request = UpdateRequest(driver.settings.run_seed, *position, {}, batch, new_steps)
@@ -143,7 +144,7 @@ class OffPolicyPack(Pack):
                 continue
             progress.updates += count
             scales = trainer.experience.scales(driver.state.normalizers()[DEFAULT_POLICY])
-            orders[slot] = Order(count, scales, _streams(driver, batch)[0])
+            orders[slot] = Order(count, scales, member.streams(batch)[0])
             if (key := (count, position, trainer.pace())) not in cohorts:
                 cohorts[key] = (
                     Cohort([], [*trainer.plan(count, request)]),
@@ -170,7 +171,8 @@ class OffPolicyPack(Pack):
             if self._feed.is_prioritized:
                 self._feed.set_priorities()
         self._feed.end(failures)
-        self._count_results(steps, failures)
+        if self._working(failures):
+            self._count_results(steps, failures)
 
     def _take_block(self, cohorts: list[Cohort], steps: _Steps) -> None:
         positions, taus = np.zeros(self.size, int), np.zeros(self.size, np.float32)
@@ -208,103 +210,63 @@ class OffPolicyPack(Pack):
         table = table.take(of_slot, 2)
         return table[0], table[1] > 0, table[2] > 0
 
-    def _build_step(self, due: _Due) -> Callable[[Tensor], Tensor]:
+    def _build_step(self, due: _Due) -> _OfSlots:
         batched, feed = self.stack.batched(functools.partial(_step, due), "The loss"), self._feed
 
         def step(places: Tensor) -> Tensor:
+            results: Tensor
             results, errors = batched(feed.block, places)
             if feed.is_prioritized:
                 feed.errors[self._slots, places] = errors
-            return results  # type: ignore[no-any-return]
+            return results
 
         return self._captured(step, "The pack's update")
 
-    def _captured(self, function: Any, name: str) -> Callable[[Tensor], Tensor]:
-        return captured(function, self.device, name) if self.stack.is_fused else function  # type: ignore[no-any-return]
+    def _captured(self, function: _OfSlots, name: str) -> _OfSlots:
+        return captured(function, self.device, name) if self.stack.is_fused else function
 
     def _count_results(self, steps: _Steps, failures: Failures) -> None:
         """Give the trainers their steps' means, and fail those that were not finite."""
-        has_finite_weights = self._largest_weight().isfinite().numpy(force=True)
+        has_finite_weights = np.isfinite(to_numpy(self._largest_weight()))
+        first = self.stack.first.trainer
         for due in sorted(steps, key=sorted):  # so that sums do not depend on the rounds' order
-            if not (working := self._working(failures)):
-                return
-            results, taken = (
-                torch.stack([each for each, _ in steps[due]]),
-                np.array([each for _, each in steps[due]]),
-            )
-            table, counts = results.numpy(force=True).astype(np.float64), taken.sum(0)
+            results = torch.stack([own for own, _ in steps[due]])
+            taken, step = np.array([slots for _, slots in steps[due]]), first._step_for(due)
+            table, counts = to_numpy(results).astype(np.float64), taken.sum(0)
             with np.errstate(invalid="ignore"):
                 means = np.where(taken[..., None], table, 0).sum(0) / counts[:, None]
-            trainer = self.stack.first.trainer
-            names = trainer._step_for(due).names
-            is_checked = [name not in trainer._logged for name in names]
-            is_finite = np.isfinite(means[:, is_checked]).all(1) & has_finite_weights
-            for slot in working.keys() & np.flatnonzero(counts).tolist():
-                trainer = working[slot].trainer
-                trainer.add_means(zip(names, means[slot].tolist(), strict=True), int(counts[slot]))
-                if not is_finite[slot]:
-                    self.stack.pull(slot)
-                    step, own = trainer._step_for(due), np.flatnonzero(taken[:, slot])
-                    try:
-                        trainer._checked_means(step, step.by_name([results[i, slot] for i in own]))
-                    except NonFiniteError as error:
-                        failures[slot] = error
+            is_finite = np.isfinite(means[:, first.must_be_finite(step)]).all(1)
+            for slot in filter(counts.item, self._working(failures)):
+                trainer, own = self.members[slot].trainer, means[slot].tolist()
+                trainer.add_means(zip(step.names, own, strict=True), counts.item(slot))
+                if is_finite[slot] and has_finite_weights[slot]:
+                    continue
+                self.stack.pull(slot)
+                numbers = np.flatnonzero(taken[:, slot]).tolist()
+                try:
+                    trainer.require_finite(trainer._step_for(due), results[numbers, slot])
+                except NonFiniteError as error:
+                    failures[slot] = error
 
     def _after_update(
         self, batch: int, schedules: dict[str, Array], failures: Failures
     ) -> dict[int, dict[str, float]]:
-        if not (working := self._working(failures)):
+        if not self._working(failures):
             return {}
         objective = self.stack.first.trainer.objective
         is_last = batch + 1 == objective.settings.batches_per_iteration
-        # The hooks of the built-in objectives read no metric, and use only tensors.
-        has_own_hook = not type(objective).after_update.__module__.startswith("rollcast.")
-        is_called = has_own_hook or (is_last and not objective._is_built_in())  # to check it too
+        has_own_hook, reported = is_users(objective.after_update), {}
         if objective._adapts_after_update() and not has_own_hook:
             self._adapt()
-        reported = {}
-        for slot, member in working.items() if is_last or is_called else ():
-            own = {name: column[slot].item() for name, column in schedules.items()}
-            reported[slot] = member.trainer.means() | own
-            if is_called:
-                learner, (_, seed) = member.driver.learners.group[0], _streams(member.driver, batch)
-                with self._as_alone(slot, failures) as its, learner.reproducibly(seed):
+        for slot in self._working(failures) if is_last or has_own_hook else ():
+            own = {name: column.item(slot) for name, column in schedules.items()}
+            reported[slot] = self.members[slot].trainer.means() | own
+            if has_own_hook:
+                with self._in_hook(slot, failures, batch) as its:
                     its.after_update(reported[slot])
+            elif not objective._is_built_in():
+                self._check_attributes(slot, failures)
         return reported
-
-    def _held_out_losses(self, failures: Failures) -> dict[int, float]:
-        """Each member's held-out steps are read once, as its normalisers do not change."""
-        for slot in self._working(failures).keys() - self._has_held_out:
-            driver, experience = self.members[slot].driver, self.members[slot].trainer.experience
-            normalizers = driver.state.normalizers()[DEFAULT_POLICY]
-            if not (drawn := experience.held_out(normalizers, _streams(driver, 0)[0])):
-                continue
-            parts = [{key: part[key] for key in ("obs", "actions")} for part in drawn]
-            own = map_columns(lambda *a: to_tensor(np.concatenate(a, 1), self.device), *parts)
-            self._held_out = self._held_out or map_columns(
-                lambda part: part.repeat_interleave(self.size, 0), own
-            )
-            if own["actions"].shape[1:] != self._held_out["actions"].shape[1:]:
-                failures[slot] = CannotPack("it holds out other episodes than the other trials")
-                continue
-            map_columns(lambda rows, new: rows[slot].copy_(new[0]), self._held_out, own)  # noqa: B023
-            self._has_held_out.add(slot)
-        if not self._held_out or not self._working(failures):
-            return {}
-        count = self._held_out["actions"].shape[1]
-        size = self.stack.first.driver.settings.train_batch_size_per_learner
-        chunks = torch.arange(count + -count % size, device=self.device).clamp(max=count - 1)
-        losses = [
-            self._surprisals(map_columns(lambda part: part[:, rows], self._held_out))
-            for rows in chunks.split(size)
-        ]  # noqa: B023
-        means = torch.cat(losses, 1)[:, :count].mean(1).tolist()
-        return {slot: means[slot] for slot in self._has_held_out}
-
-
-def _streams(driver: Driver, batch: int) -> tuple[np.random.Generator, int]:
-    learner: Any = driver.learners.group[0]
-    return learner.streams(driver.settings.run_seed, driver.first_batch + batch)  # type: ignore[no-any-return]
 
 
 def _step(due: _Due, member: Member, block: Columns, place: Tensor) -> tuple[Tensor, Tensor]:
@@ -333,15 +295,6 @@ def _flush(member: Member, is_due: Tensor) -> tuple[()]:
 
 
 def _adapt(member: Member) -> tuple[()]:
+    """The hooks of the built-in objectives read no metric, and use only tensors."""
     member.trainer.objective.after_update({})
     return ()
-
-
-def _surprisals(member: Member, batch: Batch) -> Tensor:
-    trainer: OffPolicyTrainer = member.trainer
-    return trainer.surprisals(batch)
-
-
-def _largest_weight(member: Member) -> Tensor:
-    weights = [each.weights for each in member.trainer.optimizers.values()]
-    return torch.cat(weights).abs().amax()

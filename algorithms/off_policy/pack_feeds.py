@@ -32,7 +32,7 @@ COPIES_ON_A_GPU = 3  # of a buffer: the member's own, its slot, and a backup whi
 class Order(NamedTuple):
     """What a member draws after one rollout."""
 
-    count: int  # type: ignore[assignment]
+    updates: int
     scales: Scales
     rng: np.random.Generator
 
@@ -59,7 +59,8 @@ class PackFeed(abc.ABC):
         """Each column is [slot, update, row, ...], and always the same tensor."""
         shape = (size, UPDATES_PER_BLOCK + 1, first.settings.train_batch_size_per_learner)
         self.errors = torch.full(shape, torch.nan, device=device)
-        """The block's TD errors. The last place is for a slot that takes no step."""
+        """The block's TD errors, of which a NaN sets no priority. The last place is for a slot that
+        takes no step."""
 
     def join(self, slot: int, experience: Experience) -> None:
         experience.keep_on(self.backend)
@@ -139,6 +140,7 @@ class HostPackFeed(PackFeed):
         errors = self.errors.numpy(force=True)
         for slot, rows in self._rows.items():
             self._members[slot].set_errors(rows, errors[slot])
+        self.errors.fill_(torch.nan)
 
     def lengths(self) -> dict[int, int]:
         replays = {slot: own.from_envs for slot, own in self._members.items()}
@@ -195,7 +197,7 @@ class DevicePackFeed(PackFeed):
 
     def begin(self, orders: dict[int, Order]) -> None:
         super().begin(orders)
-        longest, spare = max(own.count for own in orders.values()), next(iter(orders.values()))
+        longest, spare = max(own.updates for own in orders.values()), next(iter(orders.values()))
         keys = np.zeros((self._size, longest + -longest % UPDATES_PER_BLOCK), np.int64)
         for slot, (count, _, rng) in orders.items():
             keys[slot, :count] = draw_keys(count, rng)
@@ -223,7 +225,7 @@ class DevicePackFeed(PackFeed):
 
     def _prioritize(self) -> tuple[()]:
         self._errors_into(self._rows, self.errors)
-        self.errors.fill_(torch.nan)  # which sets no priority, where a slot has no update
+        self.errors.fill_(torch.nan)
         return ()
 
     def end(self, failures: Failures) -> None:

@@ -140,8 +140,8 @@ class OffPolicyTrainer(ObjectiveTrainer[OffPolicyObjective[Any]]):
                     self._targets.move()
                 if update.flushes:
                     self.flush_tiny_moments()
-                if experience.is_prioritized:
-                    errors.copy_(self.objective.td_errors)
+                if experience.is_prioritized:  # a NaN leaves the rows' priorities as they are
+                    errors.copy_(self.objective.td_errors) if step else errors.fill_(torch.nan)
         for step, own in results.items():
             means = self._checked_means(step, step.by_name(own))
             steps = means.pop("num_updates")

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -120,9 +120,6 @@ class OnPolicyPack(Pack):
         result.columns.update({key: np.full(self.size, seconds) for key, seconds in times.items()})
         result.columns.update({metrics.LEARNER + name: column for name, column in own.items()})
 
-    def _working(self, failures: _Failures) -> list[int]:
-        return [slot for slot in self.stack.fitting() if slot not in failures]
-
     def _update(self, failures: _Failures) -> dict[str, Array]:
         assert self.sampler
         given = (self.sampler.stacked(), self._deviations(), self._orders())
@@ -233,13 +230,6 @@ class OnPolicyPack(Pack):
         table = np.ones((len(chosen[0]), self.size), np.float32)
         table[:, working] = [[own[name] for own in chosen] for name in chosen[0]]
         self._scale_state(dict(zip(chosen[0], to_tensor(table, self.device), strict=True)))
-
-    @contextlib.contextmanager
-    def _in_hook(self, slot: int, failures: _Failures) -> Iterator[Any]:
-        member = self.members[slot]
-        own_generators = member.driver.learners.group[0].reproducibly(member.streams()[1])
-        with self._as_alone(slot, failures) as objective, own_generators:
-            yield objective
 
 
 def _rollout(member: Member, parts: StackedRollout, deviation: Tensor) -> Rollout:

@@ -171,6 +171,9 @@ class Pack(abc.ABC):
     def _learning(self) -> contextlib.AbstractContextManager[None]:
         return learning_precision(self.device, bf16=False)  # that is in the members' own functions
 
+    def _working(self, failures: dict[int, Exception]) -> list[int]:
+        return [slot for slot in self.stack.fitting() if slot not in failures]
+
     def _counter(self, name: str, others: dict[int, Member] | None = None) -> Array:
         values = [0] * self.size
         for slot, member in (self.members | (others or {})).items():
@@ -197,12 +200,13 @@ class Pack(abc.ABC):
         return {metrics.schedule_key(name): each for name, each in values.items()}
 
     @contextlib.contextmanager
-    def _as_alone(self, slot: int, failures: dict[int, Exception]) -> Iterator[Any]:
-        """Yield a member's objective with its present values, for a hook that may change them."""
-        trainer = self.members[slot].trainer
+    def _in_hook(self, slot: int, failures: dict[int, Exception], batch: int = 0) -> Iterator[Any]:
+        """Yield a member's objective with its present values and its own random generators."""
+        member = self.members[slot]
         self.stack.pull(slot)
         try:
-            yield trainer.objective
+            with member.driver.learners.group[0].reproducibly(member.streams(batch)[1]):
+                yield member.trainer.objective
         except Exception as error:
             failures[slot] = error
             return

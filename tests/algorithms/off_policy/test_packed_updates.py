@@ -1,5 +1,6 @@
 """Trials of SAC, DQN, IQL and BC that train together in one learner."""
 
+import contextlib
 import dataclasses
 import runpy
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from fake_gpu import FakeGpu
 from packing import pack_of, trained
 from recordings import save_npz
-from replaying import TINY
+from replaying import TINY, experiment
 from rollcast import registry
 from rollcast.algorithms.dqn.objective import DQNObjective
 from rollcast.algorithms.off_policy.pack_rounds import Cohort, rounds
@@ -19,9 +20,15 @@ from rollcast.algorithms.off_policy.trainer import Update
 from rollcast.engine.driver import Driver
 from rollcast.engine.workers import Workers
 from rollcast.errors import CannotPack, NonFiniteError
+from rollcast.experiment.messages import TrialRequest
+from rollcast.experiment.packed_trials import PackedTrials
+from rollcast.experiment.trial import Trial
+from rollcast.metrics import EVALUATION_RETURN
 from rollcast.replay.from_data import DataReplay
 from rollcast.storage import trees
 from rollcast.storage.history import flatten
+from rollcast.storage.records import TrialRecord
+from rollcast.storage.runs import RunFolder
 
 slow = pytest.mark.slow
 TENSORS = {"gym_env_vectorize_mode": "tensor", "num_envs_per_env_runner": 2}
@@ -44,6 +51,13 @@ class Adapted(DQNObjective):
         super().after_update(metrics)
         self.state["weight"] += (metrics.get("qf_loss", 0) + torch.rand(())) / 10
         metrics["weight"] = self.state["weight"].item()
+
+
+class EveryOther(DQNObjective):
+    """Some of its updates have no step, and so no TD errors."""
+
+    def add_optimizer(self, loss, module, lr, interval=1):
+        super().add_optimizer(loss, module, lr, 2)
 
 
 class Annealed(DQNObjective):
@@ -137,6 +151,7 @@ CASES = {  # what both have, and the second member's own
     "bc": ("BC", {"env": "Pendulum-v1"}, {"lr": 1e-2}),
     "td3": ("TD3", {}, {"target_noise": 0.5, "policy_delay": 3}),
     "own hook": ("DQN", {"objective": Adapted}, {"lr": 1e-2}),
+    "idle updates": ("DQN", {"objective": EveryOther, "updates_per_env_step": 0.75}, {"tau": 0.5}),
     "tensors": ("DQN", TENSORS | NORMALIZED, {"epsilon": 0.1}),
     "masks": ("SAC", {"env": "Taxi-v3", "max_episode_steps": 9}, {"critic_lr": 1e-2}),
     "env and data": ("SAC", DELAYED | {"input_": LOGS}, {"gamma": 0.5}),
@@ -271,6 +286,36 @@ def test_a_member_keeps_its_buffer_when_its_settings_change(started, gpus):
         trained(pack)
         alone.train()
         assert_close(packed, alone)
+
+
+@slow
+@pytest.mark.parametrize(("name", "env"), [("DQN", "CartPole-v1"), ("IQL", "Pendulum-v1")])
+def test_packed_trials_evaluate_pause_and_resume_as_they_do_alone(started, tmp_path, name, env):
+    def request(folder, number):
+        run = RunFolder.open(folder) if folder.exists() else RunFolder.create(folder, "", {})
+        if not run.trial(trial_id := f"{number:05d}").exists():
+            run.add_trial(TrialRecord(trial_id, number))
+        config = {"env": env, "seed": number, "evaluation_interval": 1, "evaluation_duration": 2}
+        config |= {"input_": str(tmp_path / "log.npz")} if name == "IQL" else {}
+        values = experiment(name, config)
+        return TrialRequest(str(run), trial_id, Path.cwd(), values, [], EVALUATION_RETURN, "max")
+
+    with contextlib.closing(Trial(request(tmp_path / "alone", 1))) as trial:
+        while trial.run_for(60).state == "training":
+            pass
+    for pauses in (True, False):
+        with contextlib.closing(PackedTrials(2, is_fused=False)) as trials:
+            for number in range(2):
+                trials.add(number, request(tmp_path / "packed", number))
+            trials.run_for(0)
+            for number in range(2) if pauses else ():
+                trials.pause(f"{number:05d}")
+            while results := trials.run_for(60):
+                assert not any(isinstance(each, Exception) for each in results.values()), results
+    found, expected = ([*request(tmp_path / own, 1).folder.history] for own in ("packed", "alone"))
+    assert len(found) == 3
+    for row, other in zip(found, expected, strict=True):
+        assert comparable(row) == pytest.approx(comparable(other), 1e-3, 1e-5)
 
 
 @slow
