@@ -105,10 +105,20 @@ def test_the_stopping_rules_by_hand():
     rung = [0, 3, 6, 9]  # two thirds of the way up is 6
     assert [early_stopping.is_below_the_rung(s, rung, 3) for s in (5.9, 6)] == [True, False]
     assert not early_stopping.is_below_the_rung(-99, [], 3)
-    others = [[1, 3], [4, 6], [9, 9]]  # running means 2, 5 and 9
+    others = [2, 5, 9]
     assert early_stopping.is_below_the_median([4.9, 1], others)
     assert not early_stopping.is_below_the_median([5, 1], others)
     assert not early_stopping.is_below_the_median([0, 0], others[:2])
+
+
+def test_median_stopping_compares_with_running_means(study_of):
+    sweep = {"scheduler": "median", "num_samples": 4, "interval_steps": 32, "grace_steps": 32}
+    stopping = early_stopping.EarlyStopping(study_of(sweep=sweep))
+    for trial, scores in {"a": [1, 3, 99], "b": [4, 6, 99], "c": [9, 9, 99]}.items():
+        for milestone, score in zip((32, 64, 96), scores, strict=True):
+            stopping.record(trial, milestone, score)
+    assert stopping.should_stop("own", 64, 4.9)  # the means up to there are 2, 5 and 9
+    assert not stopping.should_stop("own", 64, 5)
 
 
 def test_milestones():

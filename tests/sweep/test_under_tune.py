@@ -21,6 +21,7 @@ from rollcast.experiment.spec import ExperimentSpec
 from rollcast.policy.documents import read_policy
 from rollcast.storage.runs import RunFolder
 from rollcast.sweep.controller import SweepController
+from rollcast.sweep.jobs import Jobs
 from rollcast.sweep.launchers.tune_adapters import SearcherAdapter
 from sweep_helpers import direct
 
@@ -109,6 +110,6 @@ def test_optuna_waits_for_results_when_gpus_limit_the_trials(cluster, study_of, 
     config = {"num_gpus_per_learner": 1, "lr": {"uniform": [0, 1]}}
     spec = study_of(config=config, sweep={"searcher": "optuna", "num_samples": 20})
     controller = SweepController(spec, RunFolder.create(tmp_path / "run", spec.as_yaml(), {}))
-    searcher = SearcherAdapter(controller)
+    searcher = SearcherAdapter(controller, Jobs(controller))
     proposed = [searcher.suggest(str(number)) for number in range(20)]
     assert len(list(filter(None, proposed))) == 2  # the cluster has 2 GPUs, and 8 CPUs

@@ -26,6 +26,7 @@ from rollcast.sweep.controller import SweepController
 _LINE_INTERVAL_S = 2.0
 _SWEEP_LINE_INTERVAL_S = 10.0
 _MAX_TRIALS_SHOWN = 12
+_REDRAW_INTERVAL_S = 0.1
 _RATE_WINDOW = 40  # reports
 _RETURNS = {TRAINING_RETURN: "return", EVALUATION_RETURN: "evaluation"}
 _GROUPS = {
@@ -147,8 +148,9 @@ class SweepDisplay:
     def __init__(self, controller: SweepController, console: Console) -> None:
         self._controller, self._console = controller, console
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
-        self._running: dict[str, str] = {}
-        self._printed_at = time.monotonic()
+        self._running: dict[str, tuple[TrialRecord, TrialResult]] = {}
+        self._is_terminal = console.is_terminal
+        self._printed_at, self._drawn_at = time.monotonic(), -float("inf")
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -160,20 +162,26 @@ class SweepDisplay:
             self._live.stop()
 
     def on_result(self, trial: TrialRecord, result: TrialResult) -> None:
-        metric, clock = self._controller.spec.sweep.metric, self._controller.spec.clock
-        position = f"{result.progress[clock]:,} {clock.removeprefix('env_')}"
-        status = f"{position}  {metric} {number(result.score)}"
-        self._running[trial.id] = self._line(trial, status)
+        """A pack reports a thousand trials at once, so text is made only when it is shown."""
+        self._running[trial.id] = trial, result
         if trial.status != "RUNNING":
             del self._running[trial.id]
         if trial.status == "TERMINATED":
             verb = "stopped" if trial.ended_by == "scheduler" else "finished"
-            self._print(f"{self._count()}  {self._line(trial, f'{verb} at {status}')}")
-        if self._console.is_terminal:
-            lines = [f"{self._count()} trials", *list(self._running.values())[:_MAX_TRIALS_SHOWN]]
+            self._print(f"{self._count()}  {self._status(trial, result, f'{verb} at ')}")
+        now = time.monotonic()
+        if self._is_terminal and now - self._drawn_at >= _REDRAW_INTERVAL_S:
+            shown = itertools.islice(self._running.values(), _MAX_TRIALS_SHOWN)
+            lines = [f"{self._count()} trials", *itertools.starmap(self._status, shown)]
             self._live.update(Text("\n".join(lines), no_wrap=True), refresh=True)
-        elif time.monotonic() - self._printed_at >= _SWEEP_LINE_INTERVAL_S:
-            self._print(f"{self._count()}  {self._line(trial, f'is at {status}')}")
+            self._drawn_at = time.monotonic()
+        elif not self._is_terminal and now - self._printed_at >= _SWEEP_LINE_INTERVAL_S:
+            self._print(f"{self._count()}  {self._status(trial, result, 'is at ')}")
+
+    def _status(self, trial: TrialRecord, result: TrialResult, verb: str = "") -> str:
+        metric, clock = self._controller.spec.sweep.metric, self._controller.spec.clock
+        position = f"{result.progress[clock]:,} {clock.removeprefix('env_')}"
+        return self._line(trial, f"{verb}{position}  {metric} {number(result.score)}")
 
     def on_failure(self, trial: TrialRecord) -> None:
         self._running.pop(trial.id, None)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,11 +20,14 @@ if TYPE_CHECKING:
     from rollcast.settings.overrides import Overrides
     from rollcast.storage.runs import RunFolder
     from rollcast.sweep.controller import SweepController
-    from rollcast.sweep.launchers.base import LaunchResult, Observer
+    from rollcast.sweep.jobs import Observer
+    from rollcast.sweep.launchers.base import LaunchResult
     from rollcast.sweep.launchers.trial_process import TrialProcess
+    from rollcast.sweep.packs.plan import PackPlan
 
 # Tune's searcher, scheduler, stopper and callbacks as a caller made them, by their key in `sweep`.
 TuneObjects = dict[str, list[Any]]
+_MOST_STARTED_EARLY = 4  # processes, before it is known that there will be packs for them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +65,8 @@ def train(
     """Train a preset, a file or a dict. Nothing is written until the checks pass and Ray is up."""
     spec, trial_specs, place = _loaded(experiment, overrides, out, tune_objects=tune_objects)
     with contextlib.ExitStack() as opened:
-        process = opened.enter_context(_trial_process(spec, trial_specs, options))
-        _check(spec, trial_specs, is_here=not (options.address or options.on_callers_ray))
+        processes = opened.enter_context(_processes(spec, trial_specs, options))
+        plan = _check(spec, trial_specs, is_here=not (options.address or options.on_callers_ray))
         new_controller = _controller_class(spec, tune_objects)
         place.check_writable()
 
@@ -72,12 +76,14 @@ def train(
 
         code = users_code.texts_of(spec.values)
         logger = opened.enter_context(WandbLogger(spec.wandb))
-        launch = opened.enter_context(_launcher(spec, trial_specs, options, str(place), process))
+        launcher = _launcher(spec, trial_specs, options, str(place), processes, plan)
+        launch = opened.enter_context(launcher)
         run = RunFolder.create(place, spec.as_yaml(), _this_launch(place, options), code)
         with run.lock():
             logger.follow(run)
             controller = new_controller(spec, run)
             with _display(controller, options) as observer:
+                controller.follow(plan)
                 return TrainResult(str(place), controller, launch(controller, observer))
 
 
@@ -107,6 +113,7 @@ def resume(
         from rollcast.experiment import users_code
         from rollcast.experiment.resume import resumed_spec
         from rollcast.sweep.launchers import base
+        from rollcast.sweep.packs.plan import PackPlan
         from rollcast.tracking.client import WandbLogger
 
         spec, trial_specs = resumed_spec(run, overrides, tune_objects)
@@ -120,13 +127,16 @@ def resume(
         logger = opened.enter_context(WandbLogger(spec.wandb))
         if has_work:
             users_code.tell_of_changes(run, spec.values, since_first_launch=False)
-            process = opened.enter_context(_trial_process(spec, trial_specs, options))
-            start = opened.enter_context(_launcher(spec, trial_specs, options, path, process))
+            processes = opened.enter_context(_processes(spec, trial_specs, options))
+            plan = PackPlan(spec, run)
+            launcher = _launcher(spec, trial_specs, options, path, processes, plan)
+            start = opened.enter_context(launcher)
         if has_work or overrides:
             code = users_code.texts_of(spec.values) if has_work else None
             run.relaunch(spec.as_yaml(), _this_launch(run, options), code)
         logger.follow(run)
         if has_work:
+            controller.follow(plan)
             launch = start(controller, opened.enter_context(_display(controller, options)))
         else:
             launch = base.LaunchResult()
@@ -183,16 +193,42 @@ def _controller_class(
     return functools.partial(TuneSweepController, parts=parts)
 
 
-def _trial_process(
+def _processes(
     spec: "ExperimentSpec", trial_specs: list["TrialSpec"], options: LaunchOptions
-) -> contextlib.AbstractContextManager["TrialProcess | None"]:
-    """Start the process of a single trial, if neither it nor the caller asks for a Ray."""
-    from rollcast.sweep.launchers.trial_process import TrialProcess
+) -> contextlib.AbstractContextManager[list["TrialProcess"]]:
+    """Start the processes of a single trial or of packs, if nothing asks for a Ray."""
+    from rollcast.settings.limits import available_cpus
+    from rollcast.sweep.launchers import trial_process
 
     asks_for_ray = options.address or options.cpus or options.on_callers_ray
-    if options.local or asks_for_ray or spec.is_sweep or trial_specs[0].settings.needs_ray:
-        return contextlib.nullcontext()
-    return contextlib.closing(TrialProcess())
+    if options.local or asks_for_ray or any(each.settings.needs_ray for each in trial_specs):
+        return contextlib.nullcontext([])
+    if not spec.is_sweep:
+        return trial_process.opened(1, started=1, share_the_cores=False)
+    trials, has_packs = spec.num_search_trials, any(t.description.pack_class for t in trial_specs)
+    if not (has_packs and spec.may_pack(trials)):
+        return contextlib.nullcontext([])
+    started = min(max(trials // 4, 1), _MOST_STARTED_EARLY)
+    return trial_process.opened(available_cpus(), started, share_the_cores=True)
+
+
+def _for_packs(
+    processes: list["TrialProcess"], plan: "PackPlan", trial_specs: list["TrialSpec"], gpus: int
+) -> list["TrialProcess"]:
+    """Return a process for each core or GPU, or none if Tune is to place the trials."""
+    from rollcast.sweep.launchers.base import placements
+
+    is_on_gpu = {bool(pack.bundles[0]["GPU"]) for pack in plan.packs}
+    is_uniform = not gpus or (plan.packs_all and len(is_on_gpu) == 1)
+    fit_a_core = all(each.main["CPU"] <= 1 for each in placements(trial_specs))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
+    devices = visible.split(",")[:gpus] if plan.uses_gpus else [""] * len(processes)
+    used = processes[: len(devices)] if plan.total_size and is_uniform and fit_a_core else []
+    for process, device in zip(used, devices, strict=False):
+        process.variables = {"CUDA_VISIBLE_DEVICES": device} if gpus else {}
+    for process in processes[len(used) :]:
+        process.kill()
+    return used
 
 
 @contextlib.contextmanager
@@ -201,18 +237,27 @@ def _launcher(
     trial_specs: list["TrialSpec"],
     options: LaunchOptions,
     out: str,
-    process: "TrialProcess | None",
+    processes: list["TrialProcess"],
+    plan: "PackPlan",
 ) -> Iterator[Callable[["SweepController", "Observer"], "LaunchResult"]]:
     """Start or join a Ray if the trials need one, and yield the function that trains them."""
+    from rollcast.distributed.gpu_shares import Machines
     from rollcast.envs.simulators import pool
     from rollcast.experiment import callers_code
     from rollcast.sweep.launchers import base, in_turn
 
     if not (options.local or options.keeps_simulators):
         pool.close_idle()
-    if process:
+    is_on_cluster = (options.address or options.on_callers_ray) and not options.local
+    if spec.is_sweep and not is_on_cluster:
+        machines = Machines.here(options.cpus)
+        if options.local:
+            machines = dataclasses.replace(machines, cores=1, gpus=min(machines.gpus, 1))
+        plan.fit(machines)
+        processes = processes and _for_packs(processes, plan, trial_specs, machines.gpus)
+    if processes:
         base.check_fits_this_machine(trial_specs)
-        yield functools.partial(in_turn.launch, process=process, code=callers_code.pack(spec))
+        yield functools.partial(in_turn.launch, processes=processes, code=callers_code.pack(spec))
         return
     if options.local and not in_turn.check(trial_specs):
         if options.address or options.cpus:
@@ -228,6 +273,8 @@ def _launcher(
     if not options.local:
         launch = functools.partial(on_tune.launch, code=callers_code.pack(spec))
     with on_tune.ray_for(trial_specs, options.address, options.cpus, out, options.on_callers_ray):
+        if is_on_cluster:
+            plan.fit(on_tune.machines())
         yield launch
 
 
@@ -270,12 +317,15 @@ def _loaded(
     return spec, trial_specs, run
 
 
-def _check(spec: "ExperimentSpec", trial_specs: list["TrialSpec"], is_here: bool) -> None:
+def _check(spec: "ExperimentSpec", trial_specs: list["TrialSpec"], is_here: bool) -> "PackPlan":
     from rollcast.experiment import preflight
+    from rollcast.sweep.packs.plan import PackPlan
 
     preflight.check_all(trial_specs, is_here)
     if spec.logs_videos:
         preflight.check_videos(trial_specs[0].settings)
+    (plan := PackPlan(spec)).check()
+    return plan
 
 
 def _this_launch(run: "RunFolder", options: LaunchOptions) -> dict[str, object]:

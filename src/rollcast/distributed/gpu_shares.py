@@ -1,14 +1,48 @@
 """Shares out a cluster's GPUs to the processes that `auto` wants on one. No Ray."""
 
+import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from rollcast.distributed.placement import Placement, Resources
+import torch
+
+from rollcast.distributed.placement import Placement, Resources, local_resources
 from rollcast.engine.gpu_choice import GpuGain
 from rollcast.settings.algorithm import AlgorithmSettings, Gpus
+from rollcast.settings.limits import free_memory
 
 _MOST_TRIALS_ON_A_GPU = 4  # each has a CUDA context, and they take turns
 _OVER_HALF = 0.51  # keeps two learners off one GPU, where NCCL cannot connect them
+
+
+@dataclasses.dataclass(frozen=True)
+class Machines:
+    """What a sweep's packs are sized for."""
+
+    cores: int
+    gpus: int
+    memory: float
+    """The bytes that are free, or infinity on a cluster."""
+    gpu_memory: Callable[[], int]
+    given_to: Callable[[AlgorithmSettings, GpuGain], AlgorithmSettings]
+    """Returns settings with the GPU shares of a process that may have a GPU to itself."""
+
+    @classmethod
+    def here(cls, cpus: int | None = None) -> "Machines":
+        node = local_resources(cpus)
+        if node["GPU"] and not torch.cuda.is_available():
+            node["GPU"] = 0
+
+        def given_to(settings: AlgorithmSettings, gain: GpuGain) -> AlgorithmSettings:
+            return settings.with_gpus(share_out(settings, gain, [node]))
+
+        return cls(int(node["CPU"]), int(node["GPU"]), free_memory(), gpu_memory, given_to)
+
+
+def gpu_memory() -> int:
+    """Return the bytes of the smallest GPU that this process sees, or 0 if it can use none."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return min((torch.cuda.get_device_properties(i).total_memory for i in range(count)), default=0)
 
 
 def share_out(

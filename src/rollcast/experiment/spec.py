@@ -20,6 +20,7 @@ from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder
 
 Params = dict[str, Any]
+_FEWEST_TO_PACK = 8
 _WHOLE_RUN = ("seeds", "sweep", "wandb")
 
 
@@ -100,6 +101,19 @@ class ExperimentSpec:
     @property
     def num_proposals(self) -> int:
         return self.grid_size * self.sweep.num_samples
+
+    @property
+    def num_search_trials(self) -> int:
+        return self.num_proposals * len(self.seeds)
+
+    @property
+    def num_confirm_trials(self) -> int:
+        confirm = self.sweep.confirm
+        return min(confirm.top, self.num_proposals) * confirm.seeds if confirm else 0
+
+    def may_pack(self, trials: int) -> bool:
+        """Whether `sweep.pack` asks for packs of so many trials, where those are possible."""
+        return trials >= _FEWEST_TO_PACK if self.sweep.pack == "auto" else self.sweep.pack > 1
 
     @property
     def clock(self) -> Clock:

@@ -1,9 +1,17 @@
 """The `sweep` section of an experiment file."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from rollcast.settings import references
 from rollcast.settings.base import Fraction, Items, Number, Positive, PositiveInt, Seed, Settings
@@ -73,6 +81,9 @@ class Sweep(Settings):
     """The seed of the search. Without one, a seed is drawn and saved with the run."""
     max_concurrent_trials: PositiveInt | None = None
     """The most trials to run at once. By default, as many as fit on the cluster."""
+    pack: Literal["auto"] | PositiveInt = "auto"
+    """The most trials to train together in one learner. `auto` packs a sweep of 8 or more where
+    that is faster, and 1 turns it off."""
     time_budget_s: Positive | None = None
     """End the search after this many seconds of wall time. The `confirm` trials run afterwards."""
     confirm: Confirm | None = None
@@ -108,6 +119,22 @@ class Sweep(Settings):
             f"{value!r}."
         )
 
+    @field_validator("pack", mode="wrap")
+    @classmethod
+    def _auto_or_size(cls, value: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(value)
+        except ValidationError:  # which would complain once for each kind of value
+            raise ValueError(
+                f"should be `auto` or a whole number from 1 up, not {value!r}."
+            ) from None
+
+    @model_validator(mode="after")
+    def _pack_has_room(self) -> Self:
+        if self.pack not in ("auto", 1) and self.max_concurrent_trials == 1:
+            raise ValueError("`pack` has no effect with `max_concurrent_trials: 1`.")
+        return self
+
     @model_validator(mode="after")
     def _options_fit_the_scheduler(self) -> Self:
         for name, schedulers in _SCHEDULER_OPTIONS.items():
@@ -125,6 +152,11 @@ class Sweep(Settings):
     def is_population(self) -> bool:
         """Whether trials take over each other's weights, as under PBT and PB2."""
         return self.scheduler == "pbt" or self.mutations is not None
+
+    @property
+    def goes_by_results(self) -> bool:
+        """Whether the first trials' results decide which later ones run, or how far."""
+        return self.searcher != "random" or (self.scheduler != "none" and not self.is_population)
 
     @property
     def has_milestones(self) -> bool:

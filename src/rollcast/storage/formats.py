@@ -82,7 +82,8 @@ class Format:
 
 RUN = Format("run", 2, ("id", "launches"))
 SWEEP = Format("sweep", 1, ("ranking", "search_time_s"))
-TRIAL = Format("trial", 1, ("id", "status", "seed", "params", "config"))
+PACKS = Format("packs", 1, ("packs",))
+TRIAL = Format("trial", 2, ("id", "status", "seed", "params", "config"))
 UPLOAD = Format("upload", 1, ("env_steps", "status", "mode", "settings"))
 CHECKPOINT = Format(
     "checkpoint", 3, ("algorithm", "progress", "settings", "state"), "state.safetensors"

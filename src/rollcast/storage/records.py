@@ -36,6 +36,12 @@ class TrialRecord:
     """The last milestone at which the scheduler has decided. Version 1 did not record this."""
     generation: int = 0
     """PBT: how many rounds of selection it has been through."""
+    pack: int | None = None
+    """Its entry in the run's `packs.json`, if it is to train in a pack. Version 1 has none."""
+    slot: int | None = None
+    """Its place in that pack, which it keeps."""
+    left_pack: bool = False
+    """Whether it has had to go on alone."""
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     """All settings, as they were when it last started."""
 

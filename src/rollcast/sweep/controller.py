@@ -1,10 +1,13 @@
 """The sweep controller decides which trial runs next and keeps the records, without Tune."""
 
 import collections
+import dataclasses
+import functools
 import itertools
+import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +25,14 @@ from rollcast.storage.records import EndedBy, Status, TrialRecord
 from rollcast.storage.runs import RunFolder
 from rollcast.sweep import pbt, searchers
 from rollcast.sweep.early_stopping import EarlyStopping
+from rollcast.sweep.packs.plan import PackPlan
 from rollcast.sweep.ranking import Ranking, finalists
 
 BEST_FILE = "best.yaml"
 _REFRESH_INTERVAL_S = 10.0  # how often a running trial's folder is downloaded, for W&B
 _SAVE_INTERVAL_S = 2.0  # ranking takes longer with every trial, so it is not done after each
+_TIME_BETWEEN_RANKINGS = 50  # at least this many times what one takes
+_PACKS_AHEAD = 4  # trials are proposed this far ahead, to find those that fit a pack's free slots
 
 
 class SweepController:
@@ -42,19 +48,21 @@ class SweepController:
         self.is_interrupted = False
         self.place: Callable[[AlgorithmSettings], Placement] = Placement.of
         """Says what a trial reserves. A launcher that has GPUs to share out replaces it."""
+        self.plan = PackPlan(spec)
+        """It has no packs, until `follow` replaces it."""
         self._working_folder = Path.cwd()
         self._restarts = collections.Counter[str]()
         self._refreshed_at: dict[str, float] = {}
         self._earlier_s = run.sweep()["search_time_s"]
         self._started_at: float | None = None
         self._search_is_over = False
-        self._saved_at = 0.0
+        self._next_save_at = 0.0
+        self._reads_live_folders = bool(spec.wandb) or self._sweep.uses_tune_parts
         unfinished = list(filter(self._can_continue, self._trials_in("search")))
         if self._sweep.scheduler == "pbt":
             unfinished = pbt.still_to_train(spec, run, unfinished)
         self._queue = collections.deque(unfinished)
         self._unproposed = (self._add(**fields) if fields else None for fields in self._proposals())
-        self._stopping = self._restore_early_stopping()
 
     @property
     def search_time_s(self) -> float:
@@ -68,9 +76,11 @@ class SweepController:
 
     @property
     def expected_trials(self) -> int:
-        confirm, spec = self._sweep.confirm, self.spec
-        retrained = min(confirm.top, spec.num_proposals) * confirm.seeds if confirm else 0
-        return max(spec.num_proposals * len(spec.seeds) + retrained, len(self.trials))
+        return max(self.spec.num_search_trials + self.spec.num_confirm_trials, len(self.trials))
+
+    def follow(self, plan: PackPlan) -> None:
+        self.plan = plan
+        plan.start(self.run, self.trials.values())
 
     def start(self) -> None:
         self._started_at = time.monotonic()
@@ -109,36 +119,78 @@ class SweepController:
         if not self._queue and not self.live and self._sweep.scheduler == "pbt":
             self._queue.extend(self._next_generation())
 
+    @property
+    def _most_at_once(self) -> float:
+        if self._search_is_over:
+            return self._sweep.max_concurrent_trials or math.inf
+        return self.plan.most_at_once
+
     def next_request(self, held: str | None = None) -> TrialRequest | None:
-        """Return the next trial that needs an actor or, given `held`, that trial if it is ready."""
-        limit = self._sweep.max_concurrent_trials
-        while not (limit and len(self.live) >= limit) and self.has_work():
-            ready = (t for t in self._queue if (t.id == held if held else t.id not in self.held))
+        """Return the next trial that needs an actor to itself or, given `held`, that trial if it
+        is ready."""
+        while len(self.live) < self._most_at_once and self.has_work():
+            alone = (trial for trial in self._queue if not self.plan.pack_of(trial))
+            ready = (t for t in alone if (t.id == held if held else t.id not in self.held))
             if (trial := next(ready, None)) is None:
                 break
-            self._queue.remove(trial)
-            if self._is_stopped_at_its_checkpoint(trial):
-                self._set_status(trial, "TERMINATED", "scheduler")
-                continue
-            try:
-                request = self._request_for(trial)
-            except InputError as error:  # settings that are each valid may not fit together
-                self._set_status(trial, "ERROR", error=str(error))
-                notices.warning("Trial %s cannot run: %s", trial.id, error)
-                continue
-            self._set_status(trial, "PENDING")
-            self.live.add(trial.id)
-            return request
+            if request := self.hand_out(trial):
+                return request
         return None
+
+    def waiting(self, looks_ahead: bool) -> Iterator[TrialRecord]:
+        """Yield the trials that are ready to run while there is room for one, and then new ones."""
+        if len(self.live) < self._most_at_once and self.has_work():
+            limit, new = self._most_at_once, iter(self._look_ahead, None) if looks_ahead else ()
+            for trial in itertools.chain(list(self._queue), new):
+                yield trial
+                if len(self.live) >= limit:
+                    return
+
+    def _look_ahead(self) -> TrialRecord | None:
+        """Queue one more trial. A searcher that learns from results proposes as late as it can."""
+        most: float = _PACKS_AHEAD * self.plan.total_size
+        if self._sweep.searcher != "random":
+            most = min(self.plan.total_size, self._most_at_once - len(self.live))
+        if self._search_is_over or len(self._queue) >= most:
+            return None
+        if trial := next(self._unproposed, None):
+            self._queue.append(trial)
+        return trial
+
+    def hand_out(self, trial: TrialRecord) -> TrialRequest | None:
+        """Make a waiting trial live, unless it turns out to have ended."""
+        self._queue.remove(trial)
+        if self._is_stopped_at_its_checkpoint(trial):
+            self._set_status(trial, "TERMINATED", "scheduler")
+            return None
+        try:
+            request = self._request_for(trial)
+        except InputError as error:  # settings that are each valid may not fit together
+            self._set_status(trial, "ERROR", error=str(error))
+            notices.warning("Trial %s cannot run: %s", trial.id, error)
+            return None
+        self._set_status(trial, "PENDING")
+        self.live.add(trial.id)
+        return request
 
     def on_start(self, trial_id: str) -> None:
         self._set_status(self.trials[trial_id], "RUNNING")
+
+    def on_results(self, results: Mapping[str, TrialResult]) -> None:
+        """Members of a pack reach a milestone together, so each is compared with all of them."""
+        for trial_id, result in results.items():
+            for milestone in result.milestones:
+                if self._stopping:
+                    self._stopping.record(trial_id, milestone, result.score)
+        for trial_id, result in results.items():
+            self.on_result(trial_id, result)
 
     def on_result(self, trial_id: str, result: TrialResult) -> None:
         self.run.store.check_usable()
         trial = self.trials[trial_id]
         trial.score = result.score
         is_due = time.monotonic() - self._refreshed_at.get(trial_id, 0) > _REFRESH_INTERVAL_S
+        is_due &= self._reads_live_folders or trial.pack is None
         if is_due or result.milestones or result.state != "training":
             self._refresh(trial_id)
         stopped_early = self._should_stop(trial, result.milestones)
@@ -150,13 +202,12 @@ class SweepController:
             self._set_status(trial, "PAUSED")
         elif result.milestones:
             self.run.trial(trial_id).write(trial)
-        interval_s = max(_SAVE_INTERVAL_S, self.run.store.poll_interval_s)
-        if time.monotonic() - self._saved_at >= interval_s:
+        if time.monotonic() >= self._next_save_at:
             self._save_ranking()
 
     def _should_stop(self, trial: TrialRecord, milestones: list[int]) -> bool:
         """Let the scheduler decide at each of the milestones, by the trial's present score."""
-        if not (self._stopping and trial.phase == "search" and milestones):
+        if not (milestones and trial.phase == "search" and self._stopping):
             return False
         trial.scheduled_until = milestones[-1]
         decisions = [self._stopping.should_stop(trial.id, each, trial.score) for each in milestones]
@@ -182,16 +233,35 @@ class SweepController:
         # A signal that reaches Ray's own processes kills trials, which is not their fault.
         if self.is_interrupted:
             self._set_status(trial, "PAUSED")
-        elif is_loss and self._restarts[trial_id] < limit:
+        elif is_loss and self.may_restart(trial_id):
             self._restarts[trial_id] += 1
             count = f"{self._restarts[trial_id]} of {limit}"
-            notices.warning("Trial %s restarts (%s). %s", trial_id, count, cause.splitlines()[0])
-            self._set_status(trial, "PAUSED")
-            self._queue.appendleft(trial)
-            self._stopping = self._restore_early_stopping()
+            who = "A pack" if self.plan.pack_of(trial) else f"Trial {trial_id}"
+            notices.warning("%s restarts (%s). %s", who, count, cause.splitlines()[0])
+            self._queue_again(trial)
         else:
             note = f" It has restarted {limit} times (`max_failures`)." if is_loss and limit else ""
             self._set_status(trial, "ERROR", error=cause + note)
+
+    def may_restart(self, trial_id: str) -> bool:
+        return self._restarts[trial_id] < self.spec.experiment.max_failures
+
+    def take_out_of_pack(self, trial_id: str, reason: str) -> None:
+        """Have a live trial go on alone, from its latest checkpoint."""
+        trial = self.trials[trial_id]
+        reason = redaction.redacted_text(reason, trial.config)
+        notices.warning(
+            "A trial leaves its pack and trains alone. %s.", reason[:1].upper() + reason[1:]
+        )
+        trial.left_pack = True
+        self._refresh(trial_id)
+        del self._refreshed_at[trial_id]
+        self._queue_again(trial)
+
+    def _queue_again(self, trial: TrialRecord) -> None:
+        self._set_status(trial, "PAUSED")
+        self._queue.appendleft(trial)
+        vars(self).pop("_stopping", None)  # to forget its scores from after the checkpoint
 
     def _refresh(self, trial_id: str) -> None:
         folder = self.run.trial(trial_id)
@@ -230,13 +300,16 @@ class SweepController:
             self.pausing.discard(trial.id)
         if status in ("TERMINATED", "ERROR"):
             self.held.discard(trial.id)
-        self.run.trial(trial.id).write(trial)
+        if status != "PENDING" or not self.plan.pack_of(trial):  # a member starts at once
+            self.run.trial(trial.id).write(trial)
 
     def _save_ranking(self) -> None:
-        self._saved_at = time.monotonic()
+        started = time.monotonic()
         if self.spec.is_sweep:
             ranking = self.ranking().trial_ids()
             SWEEP.write(self.run, {"ranking": ranking, "search_time_s": self.search_time_s})
+        own_s = _TIME_BETWEEN_RANKINGS * (time.monotonic() - started)
+        self._next_save_at = started + max(_SAVE_INTERVAL_S, self.run.store.poll_interval_s, own_s)
 
     def _trials_in(self, phase: str) -> list[TrialRecord]:
         return [trial for trial in self.trials.values() if trial.phase == phase]
@@ -253,6 +326,7 @@ class SweepController:
 
     def _add(self, seed: int, **fields: Any) -> TrialRecord:
         trial = TrialRecord(f"{len(self.trials):05d}", seed, scheduled_until=0, **fields)
+        self.plan.assign(trial)
         self.run.add_trial(trial)
         self.trials[trial.id] = trial
         return trial
@@ -313,7 +387,11 @@ class SweepController:
             yield source, seed, existing.get((source.setting, seed))
 
     def _confirmation_trials(self) -> Iterator[TrialRecord]:
-        for source, seed, trial in self._confirmations():
+        confirmations = list(self._confirmations())
+        self.plan.add_confirmations(
+            [dataclasses.replace(source, phase="confirm") for source, _, _ in confirmations]
+        )
+        for source, seed, trial in confirmations:
             if trial is None:
                 same = {name: getattr(source, name) for name in ("params", "changes", "proposal")}
                 yield self._add(seed, phase="confirm", **same)
@@ -340,7 +418,8 @@ class SweepController:
             inherit_at=trial.exploits[-1]["iteration"] if trial.exploits else None,
         )
 
-    def _restore_early_stopping(self) -> EarlyStopping | None:
+    @functools.cached_property
+    def _stopping(self) -> EarlyStopping | None:
         if self._sweep.scheduler not in ("asha", "median"):
             return None
         stopping = EarlyStopping(self.spec)

@@ -26,25 +26,33 @@ class EarlyStopping:
         self._clock = metrics.CLOCKS[spec.clock]
         self._is_asha = sweep.scheduler == "asha"
         self._scores: dict[str, dict[int, float]] = collections.defaultdict(dict)
+        # At each milestone, what a trial is compared with: each one's score, or its running mean.
+        self._rungs: dict[int, dict[str, float]] = collections.defaultdict(dict)
+
+    def record(self, trial_id: str, milestone: int, score: float | None) -> None:
+        if score is not None:
+            own = self._scores[trial_id]
+            own[milestone] = score if self._mode == "max" else -score
+            mean = statistics.fmean(value for at, value in own.items() if at <= milestone)
+            self._rungs[milestone][trial_id] = own[milestone] if self._is_asha else mean
 
     def should_stop(self, trial_id: str, milestone: int, score: float | None) -> bool:
         """Record a score and decide. A trial with no score is neither stopped nor counted."""
         if score is None:
             return False
+        self.record(trial_id, milestone, score)
         own = self._scores[trial_id]
-        own[milestone] = score if self._mode == "max" else -score
-        others = [s for s in self._scores.values() if milestone in s and s is not own]
+        others = [value for other, value in self._rungs[milestone].items() if other != trial_id]
         if self._is_asha:
-            return is_below_the_rung(own[milestone], [s[milestone] for s in others], self._factor)
-        so_far = [[v for m, v in scores.items() if m <= milestone] for scores in others]
-        return is_below_the_median(list(own.values()), so_far)
+            return is_below_the_rung(own[milestone], others, self._factor)
+        return is_below_the_median(list(own.values()), others)
 
     def replay(self, trial_id: str, rows: Iterable[Row], metric: str) -> None:
         """Record the scores that a trial reported before a resume."""
         ahead = list(self._milestones)
         for row in rows:
             while ahead and row[self._clock] >= ahead[0]:
-                self.should_stop(trial_id, ahead.pop(0), row.get(metric))
+                self.record(trial_id, ahead.pop(0), row.get(metric))
 
 
 def is_below_the_rung(score: float, rung: list[float], reduction_factor: float) -> bool:
@@ -55,10 +63,9 @@ def is_below_the_rung(score: float, rung: list[float], reduction_factor: float) 
     return bool(rung and score < np.quantile(rung, 1 - 1 / reduction_factor))
 
 
-def is_below_the_median(own: list[float], others: list[list[float]]) -> bool:
+def is_below_the_median(own: list[float], means: list[float]) -> bool:
     """Median stopping (Golovin et al. 2017, Google Vizier).
 
     A trial stops if its best score is below the median of the others' running means.
     """
-    means = [statistics.fmean(scores) for scores in others]
     return len(means) >= MIN_FOR_A_MEDIAN and max(own) < statistics.median(means)

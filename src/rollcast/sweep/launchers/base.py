@@ -4,18 +4,9 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 from rollcast.distributed.placement import Placement, local_resources
-from rollcast.experiment.messages import TrialResult
 from rollcast.experiment.trial_spec import TrialSpec
-from rollcast.storage.records import TrialRecord
-
-
-class Observer(Protocol):
-    def on_result(self, trial: TrialRecord, result: TrialResult) -> None: ...
-
-    def on_failure(self, trial: TrialRecord) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)

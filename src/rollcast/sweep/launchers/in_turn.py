@@ -1,8 +1,7 @@
-"""Train the trials one at a time without Tune: in this process for a debugger, or in a child."""
+"""Train without Tune: in this process for a debugger, or in children that take jobs in turn."""
 
 import bdb
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -10,16 +9,18 @@ from typing import TYPE_CHECKING
 from rollcast import patching
 from rollcast.errors import notices
 from rollcast.experiment.failures import TrialFailure
-from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.storage.runs import StopRequest
 from rollcast.sweep.controller import SweepController
-from rollcast.sweep.launchers.base import LaunchResult, Observer, quiet_tune_log
+from rollcast.sweep.jobs import Job, Jobs, Observer
+from rollcast.sweep.launchers import trial_process
+from rollcast.sweep.launchers.base import LaunchResult, quiet_tune_log
 from rollcast.sweep.launchers.interruption import Interruption
 from rollcast.sweep.launchers.trial_process import TrialProcess
+from rollcast.sweep.messages import Orders, Report
 
 if TYPE_CHECKING:
-    from rollcast.sweep.launchers.local_trial import LocalTrial
+    from rollcast.sweep.launchers.local_trial import LocalJob
 
 
 def check(trial_specs: Sequence[TrialSpec]) -> bool:
@@ -44,10 +45,10 @@ def check(trial_specs: Sequence[TrialSpec]) -> bool:
 def launch(
     controller: SweepController,
     observer: Observer,
-    process: TrialProcess | None = None,
+    processes: Sequence[TrialProcess] = (),
     code: bytes = b"",
 ) -> LaunchResult:
-    """`code` is from `callers_code.pack`, for the `process`."""
+    """`code` is from `callers_code.pack`, for the `processes`. With none, this process trains."""
     interruption = Interruption(StopRequest(controller.run), raises_when_overdue=True)
 
     def check_patience() -> None:
@@ -56,78 +57,122 @@ def launch(
         if interruption.is_overdue:
             raise KeyboardInterrupt
 
-    had_bad_input = False
+    jobs = Jobs(controller)
+    workers = [_Worker(process, code, check_patience) for process in processes or [None]]
     # Ray sets this to its remote debugger. Empty means pdb.
     debugger = os.environ.get("PYTHONBREAKPOINT", "")
     own_debugger = {"PYTHONBREAKPOINT": "" if debugger.startswith("ray.") else debugger}
     with interruption.listening(), patching.environment(own_debugger), quiet_tune_log():
         controller.start()
         try:
-            while not interruption.requested and (request := controller.next_request()):
-                interruption.pause_trials(controller.is_out_of_time)
-                controller.on_start(request.trial_id)
-                trial: LocalTrial | _ChildTrial
-                if process:
-                    trial = _ChildTrial(request, process, code, check_patience)
-                else:
-                    from rollcast.sweep.launchers import local_trial  # slow to import
-
-                    trial = local_trial.LocalTrial(request)
-                with contextlib.closing(trial):
-                    while request.trial_id in controller.live:
-                        had_bad_input |= _step(controller, trial, observer, interruption)
-                        interruption.pause_trials(controller.is_out_of_time)
+            with contextlib.ExitStack() as cleanup:
+                for worker in workers:
+                    cleanup.callback(worker.close)
+                while busy := _give_orders(controller, jobs, workers, interruption):
+                    trial_process.wait([w.process for w in busy if w.process], check_patience)
+                    for worker in (each for each in busy if each.has_answered):
+                        _take_report(controller, jobs, worker, observer, interruption)
         except (KeyboardInterrupt, bdb.BdbQuit):
             controller.is_interrupted = True
         finally:
             controller.finish()
     interrupted = interruption.requested or controller.is_interrupted
-    return LaunchResult(has_trained=True, interrupted=interrupted, had_bad_input=had_bad_input)
+    return LaunchResult(True, interrupted, jobs.had_bad_input)
 
 
-class _ChildTrial:
-    """Like `LocalTrial`, but in a `TrialProcess`."""
+class _Worker:
+    """Runs one job after another, in a child or else in this process."""
 
     def __init__(
-        self,
-        request: TrialRequest,
-        process: TrialProcess,
-        code: bytes,
-        meanwhile: Callable[[], None],
+        self, process: TrialProcess | None, code: bytes, meanwhile: Callable[[], None]
     ) -> None:
-        self.request, self._process, self._code = request, process, code
-        self._call = functools.partial(process.call, meanwhile=meanwhile)
+        self.process, self._code, self._meanwhile = process, code, meanwhile
+        self._here: LocalJob | None = None
+        self.job: Job | None = None
+        self.orders: Orders | None = None
+        """Those that it has not answered yet."""
 
-    def step(self, pauses: bool) -> TrialResult:
-        result: TrialResult = self._call("step", self.request, self._code, pauses)
-        for message in result.notices:
+    def send(self, orders: Orders) -> None:
+        self.orders = orders
+        if self.process:
+            self.process.send("step", orders, self._code, self.process.variables)
+
+    @property
+    def has_answered(self) -> bool:
+        return not self.process or self.process.has_answered
+
+    def receive(self) -> Report:
+        orders, self.orders = self.orders, None
+        assert orders
+        if not self.process:
+            from rollcast.sweep.launchers.local_trial import LocalJob  # slow to import
+
+            self._here = self._here or LocalJob()
+            return self._here.step(orders)
+        report: Report = self.process.receive(self._meanwhile)
+        for message in report.notices:
             notices.warning("%s", message)
-        return result
+        return report
 
     def close(self) -> None:
-        if self._process.is_running:
+        """End the job, and the process too if it is in the middle of it."""
+        job, self.job = self.job, None
+        if self._here:
+            self._here.close()
+        elif self.process and self.orders:
+            self.process.kill()
+        elif self.process and self.process.is_running and job:
             with contextlib.suppress(TrialFailure):  # the trial has saved, or has failed already
-                self._call("close")
+                self.process.send("close")
+                self.process.receive(self._meanwhile)
 
 
-def _step(
+def _give_orders(
+    controller: SweepController, jobs: Jobs, workers: list[_Worker], interruption: Interruption
+) -> list[_Worker]:
+    """Set the idle workers to work, and return those that have some."""
+
+    def go_on(worker: _Worker) -> None:
+        if worker.job and (orders := jobs.orders(worker.job, not interruption.requested)):
+            interruption.pause_trials(controller.is_out_of_time)
+            worker.send(orders)
+
+    while True:
+        for worker in [each for each in workers if not each.orders]:
+            go_on(worker)
+        idle = [each for each in workers if not each.orders and not interruption.requested]
+        for worker in sorted(idle, key=lambda each: bool(each.job and each.job.paused)):
+            if not (job := jobs.next_job()):
+                break
+            if worker.job:
+                jobs.close(worker.job)
+                worker.close()
+            worker.job = job
+            go_on(worker)
+        busy = [each for each in workers if each.orders]
+        if busy or interruption.requested or not controller.has_work():
+            return busy
+
+
+def _take_report(
     controller: SweepController,
-    trial: "LocalTrial | _ChildTrial",
+    jobs: Jobs,
+    worker: _Worker,
     observer: Observer,
     interruption: Interruption,
-) -> bool:
-    """Train up to the trial's next report. Returns whether it failed on bad input."""
-    trial_id = trial.request.trial_id
+) -> None:
+    job = worker.job
+    assert job
     try:
-        result = trial.step(pauses=trial_id in controller.pausing)
+        report = worker.receive()
     except bdb.BdbQuit:
         raise
     except Exception as error:
         failure = TrialFailure.of(error)
         controller.is_interrupted |= failure.is_loss and interruption.requested
-        controller.on_failure(trial_id, failure.description, failure.is_loss)
-        observer.on_failure(controller.trials[trial_id])
-        return failure.is_bad_input
-    controller.on_result(trial_id, result)
-    observer.on_result(controller.trials[trial_id], result)
-    return False
+        jobs.on_failure(job, failure, observer)
+        worker.close()
+        return
+    jobs.on_report(job, report, observer)
+    if not (job.pack or job.slots):
+        worker.close()

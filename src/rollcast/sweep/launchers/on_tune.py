@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,17 +14,20 @@ from ray import tune
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollcast import patching
-from rollcast.distributed import cluster, resources
+from rollcast.distributed import cluster, gpu_shares, resources
+from rollcast.distributed.gpu_shares import Machines
 from rollcast.distributed.placement import Placement, local_resources
+from rollcast.engine.gpu_choice import GpuGain
 from rollcast.errors import InputError, notices
 from rollcast.experiment import preflight
 from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.storage.locations import is_url
 from rollcast.storage.runs import StopRequest
 from rollcast.sweep.controller import SweepController
+from rollcast.sweep.jobs import Jobs, Observer
 from rollcast.sweep.launchers.base import (
     LaunchResult,
-    Observer,
     check_fits_this_machine,
     placements,
     quiet_tune_log,
@@ -107,6 +111,22 @@ def _check_is_shared(location: str) -> None:
         )
 
 
+def machines() -> Machines:
+    """Describe the cluster that this process has joined."""
+    supply = ray.cluster_resources()
+
+    @functools.cache
+    def gpu_memory() -> int:
+        ask: Any = ray.remote(num_cpus=0, num_gpus=0.001, max_calls=1)(gpu_shares.gpu_memory)
+        return int(ray.get(ask.remote()))
+
+    def given_to(settings: AlgorithmSettings, gain: GpuGain) -> AlgorithmSettings:
+        return resources.GpuSharing(lambda: gain).given_to(settings)
+
+    cores, gpus = (int(supply.get(name, 0)) for name in ("CPU", "GPU"))
+    return Machines(cores, gpus, math.inf, gpu_memory, given_to)
+
+
 def share_gpus(controller: SweepController) -> None:
     """Have each trial reserve what `auto` gives it. In its actor, it then takes just that."""
     if not ray.cluster_resources().get("GPU"):
@@ -119,7 +139,7 @@ def share_gpus(controller: SweepController) -> None:
     first = trial_specs[0].settings
     if sharing.given_to(first).gpus != first.gpus:
         resources.check_fits_cluster(controller.place(first))
-    elif sharing.leaves_out(first):
+    elif sharing.leaves_out(first) and not controller.plan.uses_gpus:
         notices.warning(
             "Training on the CPUs, as too few GPUs are free for these trials to be faster there. "
             "For the GPUs, set `num_gpus_per_learner`."
@@ -130,7 +150,7 @@ def launch(controller: SweepController, observer: Observer, code: bytes = b"") -
     """`code` is from `callers_code.pack`."""
     share_gpus(controller)
     interruption = Interruption(StopRequest(controller.run))
-    callback = ResultCallback(controller, observer, interruption)
+    jobs = Jobs(controller)
     with (
         interruption.listening(),
         quiet_tune_log(),
@@ -142,15 +162,15 @@ def launch(controller: SweepController, observer: Observer, code: bytes = b"") -
             tune.Tuner(
                 type(TrialTrainable.__name__, (TrialTrainable,), {"code": code}),
                 tune_config=tune.TuneConfig(
-                    search_alg=SearcherAdapter(controller),
-                    scheduler=SchedulerAdapter(controller, observer),
+                    search_alg=SearcherAdapter(controller, jobs),
+                    scheduler=SchedulerAdapter(controller, jobs, observer, interruption),
                     num_samples=-1,
                     reuse_actors=True,
                 ),
                 run_config=tune.RunConfig(
                     storage_path=scratch,
                     stop=StopOnInterruption(controller, interruption),
-                    callbacks=[callback],
+                    callbacks=[ResultCallback(controller, jobs, observer, interruption)],
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     verbose=0,
                 ),
@@ -161,5 +181,5 @@ def launch(controller: SweepController, observer: Observer, code: bytes = b"") -
         finally:
             controller.finish()
     return LaunchResult(
-        has_trained=True, interrupted=interruption.requested, had_bad_input=callback.had_bad_input
+        has_trained=True, interrupted=interruption.requested, had_bad_input=jobs.had_bad_input
     )

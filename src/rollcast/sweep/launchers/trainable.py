@@ -1,4 +1,4 @@
-"""The Tune trainable. Its actor runs one `Trial` after another.
+"""The Tune trainable. Its actor runs one trial or pack after another.
 
 The run folder is the record. Tune only places and drives trials, and its own files are thrown away.
 """
@@ -17,7 +17,8 @@ from rollcast.experiment import callers_code, failures
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.trial import Trial
 from rollcast.storage.formats import RUN
-from rollcast.sweep.launchers.local_trial import REPORT_INTERVAL_S, NoticeBuffer
+from rollcast.sweep.launchers.local_trial import REPORT_INTERVAL_S, LocalJob, NoticeBuffer
+from rollcast.sweep.messages import Orders, PackRequest, Report
 
 _IDLE_S = 0.05
 
@@ -29,7 +30,10 @@ def _unless_exiting(unraisable: Any) -> None:
 
 
 class TrialTrainable(tune.Trainable):
-    """Trains the `TrialRequest` in `config["request"]`, and then idles until it gets another."""
+    """Trains the `TrialRequest` in `config["request"]`, and then idles until it gets another.
+
+    Given a `PackRequest`, it trains up to one report for each `Orders` that it is sent.
+    """
 
     code = b""
     """A subclass sets it to the result of `callers_code.pack`."""
@@ -39,10 +43,12 @@ class TrialTrainable(tune.Trainable):
         return tune.PlacementGroupFactory([dict(bundle) for bundle in config["request"].bundles])
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._request: TrialRequest = config["request"]
+        self._request: TrialRequest | PackRequest = config["request"]
         self._trial: Trial | None = None
         self._paused: Any = None  # the algorithm of a trial that waits for the scheduler
-        self._is_idle = False
+        self._pack: LocalJob | None = None
+        self._orders: Orders | None = None
+        self._is_idle = isinstance(self._request, PackRequest)
         self._notices = NoticeBuffer()
         sys.unraisablehook = _unless_exiting
         # Tune moves a trial into a scratch folder, which would break an env's relative paths.
@@ -60,6 +66,9 @@ class TrialTrainable(tune.Trainable):
         """Go on with a paused trial, keeping its workers and running episodes."""
         self._request, self._is_idle = request, False
 
+    def follow(self, orders: Orders) -> None:
+        self._orders, self._is_idle = orders, False
+
     def pause(self) -> None:
         if self._trial:
             self._trial.pause()
@@ -69,24 +78,36 @@ class TrialTrainable(tune.Trainable):
             time.sleep(_IDLE_S)
             return {"result": None}
         try:
-            result = self._train()
+            if self._orders:
+                return {"result": self._notices.moved_into(self._train_pack(self._orders))}
+            return {"result": self._notices.moved_into(self._train())}
         except Exception as error:
             with contextlib.suppress(Exception):
                 self.cleanup()
             raise failures.TrialFailure.of(error) from None
-        return {"result": self._notices.moved_into(result)}
+
+    def _prepare(self, request: TrialRequest, has_code: bool = False) -> None:
+        if not RUN.is_in(request.run):
+            raise InputError(
+                f"The node of this trial cannot see {request.run}. On a cluster, --out must be a "
+                "folder that all nodes share, or a bucket that all can read."
+            )
+        if self.code and not has_code:
+            callers_code.unpack(self.code)
+
+    def _train_pack(self, orders: Orders) -> Report:
+        self._orders, self._is_idle = None, True
+        if self._pack is None:
+            self._prepare(next(iter(orders.added.values())))
+            self._pack = LocalJob()
+        return self._pack.step(orders)
 
     def _train(self) -> TrialResult:
         # Built here, not in `setup`, where Ray would bury an error in an actor's death.
         if self._trial is None:
-            if not RUN.is_in(self._request.run):
-                raise InputError(
-                    f"The node of this trial cannot see {self._request.run}. On a cluster, --out "
-                    "must be a folder that all nodes share, or a bucket that all can read."
-                )
+            assert isinstance(self._request, TrialRequest)
+            self._prepare(self._request, has_code=bool(self._paused))
             paused, self._paused = self._paused, None
-            if self.code and not paused:
-                callers_code.unpack(self.code)
             self._trial = Trial(self._request, paused, in_actor=True)
         result = self._trial.run_for(REPORT_INTERVAL_S)
         self._is_idle = result.state != "training"
@@ -102,8 +123,8 @@ class TrialTrainable(tune.Trainable):
         exiting.finish_users_code()
 
     def cleanup(self) -> None:
-        trial, paused = self._trial, self._paused
-        self._trial = self._paused = None
+        trial, paused = self._trial or self._pack, self._paused
+        self._trial = self._pack = self._paused = None
         if trial:
             trial.close()
         if paused:

@@ -9,6 +9,7 @@ import pickle
 import queue
 import signal
 import threading
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
@@ -17,31 +18,29 @@ from rollcast.experiment.failures import TrialFailure
 from rollcast.sweep.launchers.trial_process import EXIT
 
 if TYPE_CHECKING:
-    from rollcast.experiment.messages import TrialRequest, TrialResult
-    from rollcast.sweep.launchers.local_trial import LocalTrial
+    from rollcast.sweep.messages import Orders, Report
 
 
 class TrialWorker:
     def __init__(self) -> None:
-        from rollcast.sweep.launchers.local_trial import NoticeBuffer
+        from rollcast.sweep.launchers.local_trial import LocalJob, NoticeBuffer
 
-        self._trial: LocalTrial | None = None
+        self._job, self._has_job = LocalJob(), False
         self._notices = NoticeBuffer()
 
-    def step(self, request: "TrialRequest", code: bytes, pauses: bool) -> "TrialResult":
-        if self._trial is None:
+    def step(self, orders: "Orders", code: bytes, variables: Mapping[str, str]) -> "Report":
+        if not self._has_job:
             from rollcast.experiment import callers_code
-            from rollcast.sweep.launchers.local_trial import LocalTrial
 
-            os.environ["TUNE_ORIG_WORKING_DIR"] = str(request.working_folder)  # as under Tune
+            folder = next(iter(orders.added.values())).working_folder
+            os.environ.update(variables, TUNE_ORIG_WORKING_DIR=str(folder))  # as under Tune
             callers_code.unpack(code)
-            self._trial = LocalTrial(request)
-        return self._notices.moved_into(self._trial.step(pauses))
+            self._has_job = True
+        return self._notices.moved_into(self._job.step(orders))
 
     def close(self) -> None:
-        trial, self._trial = self._trial, None
-        if trial:
-            trial.close()
+        self._has_job = False
+        self._job.close()
 
 
 def _receive(connection: Connection, calls: "queue.Queue[bytes]") -> None:

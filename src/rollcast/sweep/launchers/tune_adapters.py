@@ -13,10 +13,11 @@ from rollcast.distributed import ray_private
 from rollcast.distributed.resources import awaited_resources, lacks_room
 from rollcast.errors import notices
 from rollcast.experiment.failures import TrialFailure
-from rollcast.experiment.messages import TrialResult
+from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.sweep.controller import SweepController
-from rollcast.sweep.launchers.base import Observer
+from rollcast.sweep.jobs import Job, Jobs, Observer
 from rollcast.sweep.launchers.interruption import Interruption
+from rollcast.sweep.messages import PackRequest, Report
 
 _NO_RESULT_S = 5.0  # after this long without a result, check whether a trial waits for nodes
 _KEEP_IDLE_S = 30.0  # when no trial has ended for this long, idle actors give their resources back
@@ -36,20 +37,25 @@ def trials_that_fit(bundles: list[dict[str, float]], cluster: dict[str, float]) 
 
 
 class SearcherAdapter(_NotPickled, Searcher):
-    def __init__(self, controller: SweepController) -> None:
+    def __init__(self, controller: SweepController, jobs: Jobs) -> None:
         super().__init__(metric="none", mode="max")
-        self._controller = controller
+        self._controller, self._jobs = controller, jobs
+        self._can_grow = ray_private.cluster_can_grow()
         # A new node takes minutes, so ask for as many at once as the user allows.
         limit = controller.spec.sweep.max_concurrent_trials
-        self._slots_to_come = limit if limit and ray_private.cluster_can_grow() else 0
+        self._slots_to_come = limit if limit and self._can_grow else 0
         self._slots = 1.0
 
     def suggest(self, trial_id: str) -> Any:
         # Fill the cluster, then stay one trial ahead, so that proposals see the most results.
         controller = self._controller
         pending = sum(controller.trials[each].status == "PENDING" for each in controller.live)
-        is_full = pending and len(controller.live) >= self._slots
-        if not is_full and (request := controller.next_request()):
+        has_room = self._jobs.busy < max(self._slots, 1)
+        # A pack that waited would keep its trials from the free slots of those that run.
+        if (has_room or not pending) and (job := self._jobs.next_job(has_room or self._can_grow)):
+            request: TrialRequest | PackRequest = job.added[0]
+            if job.pack:
+                request = PackRequest(job.number, request.working_folder, job.pack.bundles)
             present = trials_that_fit(request.bundles, ray.cluster_resources())
             self._slots = max(present, self._slots_to_come)
             return {"request": request}
@@ -67,9 +73,16 @@ class SearcherAdapter(_NotPickled, Searcher):
 
 
 class SchedulerAdapter(_NotPickled, FIFOScheduler):
-    def __init__(self, controller: SweepController, observer: Observer) -> None:
+    def __init__(
+        self,
+        controller: SweepController,
+        jobs: Jobs,
+        observer: Observer,
+        interruption: Interruption,
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._controller, self._observer = controller, observer
+        self._controller, self._jobs, self._observer = controller, jobs, observer
+        self._interruption = interruption
         self._notices_shown: set[str] = set()
         self._last_end_at = time.monotonic()
 
@@ -83,13 +96,31 @@ class SchedulerAdapter(_NotPickled, FIFOScheduler):
         return super().choose_trial_to_run(tune_controller)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        for message in result["result"].notices if result["result"] else ():
+            if message not in self._notices_shown:
+                self._notices_shown.add(message)
+                notices.warning("%s", message)
+        is_pack = isinstance(trial.config["request"], PackRequest)
+        on_result = self._on_packs_result if is_pack else self._on_result
+        return on_result(tune_controller, trial, result["result"])
+
+    def _on_packs_result(self, tune_controller: Any, trial: Any, report: Report | None) -> str:
+        job = self._jobs.packs[trial.config["request"].number]
+        if report:
+            self._jobs.on_report(job, report, self._observer)
+            if not job.slots:
+                self._last_end_at = time.monotonic()
+        if orders := self._jobs.orders(job):
+            self._interruption.pause_trials(self._controller.is_out_of_time)
+            trial.temporary_state.ray_actor.follow.remote(orders)
+        elif not self._keeps_actor(tune_controller, is_held=bool(job.paused)):
+            self._jobs.close(job)
+            return self.STOP
+        return self.CONTINUE
+
+    def _on_result(self, tune_controller: Any, trial: Any, reported: TrialResult | None) -> str:
         controller, trial_id = self._controller, trial.config["request"].trial_id
-        reported: TrialResult | None = result["result"]
         if reported:
-            for message in reported.notices:
-                if message not in self._notices_shown:
-                    self._notices_shown.add(message)
-                    notices.warning("%s", message)
             controller.on_result(trial_id, reported)
             self._observer.on_result(controller.trials[trial_id], reported)
             if trial_id not in controller.live:
@@ -108,32 +139,39 @@ class SchedulerAdapter(_NotPickled, FIFOScheduler):
             trial.temporary_state.ray_actor.continue_with.remote(request)
             controller.on_start(trial_id)
             return self.CONTINUE
+        if self._keeps_actor(tune_controller, is_held=trial_id in controller.held):
+            return self.CONTINUE
+        controller.held.discard(trial_id)
+        return self.STOP
 
+    def _keeps_actor(self, tune_controller: Any, is_held: bool) -> bool:
         # An actor takes seconds to start, and Tune ends one that no trial is waiting for. So an
         # idle one is kept for PBT's next generation, and for a while for any other trial.
+        controller = self._controller
         trials = tune_controller.get_live_trials()
         is_actor_needed = any(
             other.status == "PENDING" and other.temporary_state.ray_actor is None
             for other in trials
         )
         limit = controller.spec.sweep.max_concurrent_trials or len(trials)
-        if is_actor_needed and trial_id in controller.held and self._keeps_idle_actors:
+        if is_actor_needed and is_held and self._keeps_idle_actors:
             # With room for both, the other trial's own actor is on its way.
             is_actor_needed = len(trials) > limit or lacks_room()
         is_all_over = not controller.live and not controller.has_work()
-        is_kept = trial_id in controller.held or self._keeps_idle_actors
-        if is_actor_needed or is_all_over or controller.is_interrupted or not is_kept:
-            controller.held.discard(trial_id)
-            return self.STOP
-        return self.CONTINUE
+        is_kept = is_held or self._keeps_idle_actors
+        return is_kept and not (is_actor_needed or is_all_over or controller.is_interrupted)
 
 
 class ResultCallback(_NotPickled, tune.Callback):
     def __init__(
-        self, controller: SweepController, observer: Observer, interruption: Interruption
+        self,
+        controller: SweepController,
+        jobs: Jobs,
+        observer: Observer,
+        interruption: Interruption,
     ) -> None:
         self._controller, self._observer, self._interruption = controller, observer, interruption
-        self.had_bad_input = False
+        self._jobs = jobs
         self._last_result_at = time.monotonic()
 
     def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
@@ -159,15 +197,20 @@ class ResultCallback(_NotPickled, tune.Callback):
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         # The search may have ended since this step began, and confirmation is not to be paused.
         self._interruption.pause_trials(self._controller.is_out_of_time)
-        self._controller.on_start(trial.config["request"].trial_id)
+        if isinstance(request := trial.config["request"], TrialRequest):
+            self._controller.on_start(request.trial_id)
 
     def on_experiment_end(self, trials: Any, **info: Any) -> None:
         self._controller.keep_a_working_folder()  # Tune is about to list its own files
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        controller, trial_id = self._controller, trial.config["request"].trial_id
-        controller.held.discard(trial_id)
-        if trial_id not in controller.live:
+        controller, request = self._controller, trial.config["request"]
+        if isinstance(request, PackRequest):
+            job = self._jobs.packs.get(request.number)
+        else:
+            controller.held.discard(request.trial_id)
+            job = Job.of(request) if request.trial_id in controller.live else None
+        if job is None:
             return  # its actor died while idle
         # `get_pickled_error` looks in Tune's storage, which gets the file only much later.
         file = trial.pickled_error_file
@@ -175,10 +218,8 @@ class ResultCallback(_NotPickled, tune.Callback):
         cause = getattr(error, "cause", None)
         if not isinstance(cause, TrialFailure):
             cause = TrialFailure(f"The trial's process died. {error or ''}".strip(), is_loss=True)
-        self.had_bad_input |= cause.is_bad_input
         controller.is_interrupted = self._interruption.requested
-        controller.on_failure(trial_id, cause.description, cause.is_loss)
-        self._observer.on_failure(controller.trials[trial_id])
+        self._jobs.on_failure(job, cause, self._observer)
 
 
 class StopOnInterruption(_NotPickled, tune.Stopper):

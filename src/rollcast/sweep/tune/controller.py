@@ -281,6 +281,11 @@ class TuneSweepController(SweepController):
             if record is None:
                 break
 
+    def _look_ahead(self) -> TrialRecord | None:
+        if (record := super()._look_ahead()) and self._scheduler:
+            self._update(self._tune_trials[record.id])
+        return record
+
     def _fill_queue(self) -> None:
         if not self._scheduler:
             super()._fill_queue()

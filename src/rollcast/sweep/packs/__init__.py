@@ -1,0 +1,1 @@
+"""Decides which of a sweep's trials train together in one learner."""

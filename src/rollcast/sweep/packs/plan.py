@@ -1,0 +1,284 @@
+"""Chooses the size of each shape's packs, and each trial's slot.
+
+A member's bits depend on both, so they are saved: sizes in `packs.json`, and slots in `trial.json`.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from rollcast import seeding
+from rollcast.distributed.gpu_shares import Machines
+from rollcast.distributed.placement import Placement, Resources
+from rollcast.engine.gpu_choice import GpuGain
+from rollcast.engine.memory import bytes_to_train
+from rollcast.engine.pack_size import choose_pack
+from rollcast.engine.state import DriverState
+from rollcast.errors import InputError, notices
+from rollcast.experiment.spec import ExperimentSpec
+from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.storage.formats import PACKS
+from rollcast.storage.records import TrialRecord
+from rollcast.storage.runs import RunFolder
+from rollcast.sweep import searchers
+from rollcast.sweep.packs.shapes import Group, Shapes, Survey, state_of
+
+_MOST_EXAMPLES = 256  # of a larger search, shapes are counted in a sample
+_FEWEST_OF_A_SHAPE = 4
+_ROUNDS = 8  # a search that goes by results runs at most one in this many of its trials at once
+_MEMORY_MARGIN = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class PackSpec:
+    """What all packs of one shape have in common."""
+
+    phase: Literal["search", "confirm"]
+    params: dict[str, Any]
+    """These and `changes` are those of one trial of that shape."""
+    changes: list[dict[str, Any]]
+    literals: list[str]
+    size: int
+    is_fused: bool
+    device_memory: int | None
+    """The bytes of the GPU that the size was chosen for, or None for a CPU."""
+
+    @functools.cached_property
+    def example(self) -> TrialRecord:
+        return TrialRecord("", 0, self.params, self.phase, changes=self.changes)
+
+
+@dataclasses.dataclass(frozen=True)
+class PlacedPack:
+    """A `PackSpec` on the machines of this launch."""
+
+    size: int
+    is_fused: bool
+    bundles: list[Resources]
+
+
+class PackPlan:
+    """Call `check`, then `fit` once the machines are known, and then `start`."""
+
+    def __init__(self, spec: ExperimentSpec, resumed: RunFolder | None = None) -> None:
+        self._spec, self._sweep, self._shapes = spec, spec.sweep, Shapes(spec)
+        self._is_saved = bool(resumed and (resumed.path / PACKS.file).is_file())
+        # Trials that began with no plan, as in earlier releases, go on as they began.
+        may_pack = spec.may_pack(max(spec.num_search_trials, spec.num_confirm_trials))
+        self._is_on = self._is_saved or (may_pack and not (resumed and resumed.trials()))
+        saved = PACKS.read(resumed)["packs"] if resumed and self._is_saved else []
+        self._specs = [PackSpec(**each) for each in saved]
+        self._members = collections.Counter[int | None]()
+        self._line = ""
+        self.packs: list[PlacedPack] = []
+        """A trial's `pack` is an index into this. A size of 1 means that it trains alone."""
+        self.packs_all = True
+        """Whether every trial of the search is expected to be packed."""
+
+    def check(self) -> None:
+        """Refuse a `sweep.pack` that can have no effect."""
+        if self._sweep.pack in ("auto", 1) or self._survey.groups:
+            return
+        confirm = self._sweep.confirm
+        if confirm and self._shapes.survey(self._examples[:1] * confirm.seeds, 2).groups:
+            return
+        raise InputError(
+            f"`sweep.pack: {self._sweep.pack}` has no effect: each trial trains alone, as "
+            f"{_either(self._survey.reasons)}."
+        )
+
+    def fit(self, machines: Machines) -> None:
+        self._machines, self.packs = machines, []
+        if self._is_saved:
+            self.packs = list(map(self._placed, self._specs))
+        elif self._is_on and self._spec.may_pack(self._spec.num_search_trials):
+            self._specs, weight = [], self._spec.num_search_trials / len(self._examples)
+            self._add(self._survey, weight, self._spec.num_search_trials, self._at_once)
+
+    def start(self, run: RunFolder, trials: Iterable[TrialRecord]) -> None:
+        self._run = run
+        self._members.update(trial.pack for trial in trials)
+        if self._is_on and not self._is_saved:
+            self._save()
+
+    def add_confirmations(self, trials: list[TrialRecord]) -> None:
+        """Plan for the trials of `sweep.confirm`, whose number and shapes are known only now."""
+        if self._is_on and self._spec.may_pack(len(trials)):
+            new = [trial for trial in trials if self._number_of(trial) is None]
+            at_once = self._sweep.max_concurrent_trials or math.inf
+            self._add(self._shapes.survey(new, self._fewest), 1, len(trials), at_once)
+            self._save()
+
+    def assign(self, trial: TrialRecord) -> None:
+        """Give a new trial its pack and, unless it is to take any that is free, its slot."""
+        if (number := self._number_of(trial)) is None:
+            return
+        trial.pack, sweep = number, self._sweep
+        if trial.phase == "confirm" or not sweep.goes_by_results:
+            trial.slot = self._members[number] % self._specs[number].size
+        self._members[number] += 1
+
+    def pack_of(self, trial: TrialRecord) -> PlacedPack | None:
+        if trial.pack is None or trial.left_pack or trial.pack >= len(self.packs):
+            return None
+        return self.packs[trial.pack] if self.packs[trial.pack].size > 1 else None
+
+    def still_fits(self, trial: TrialRecord) -> bool:
+        """PBT, or a resume's overrides, may have changed a trial's shape."""
+        return self._number_of(trial) == trial.pack
+
+    @property
+    def total_size(self) -> int:
+        """The slots in one pack of each shape."""
+        return sum(pack.size for pack in self.packs if pack.size > 1)
+
+    @property
+    def uses_gpus(self) -> bool:
+        return any(pack.bundles[0]["GPU"] for pack in self.packs)
+
+    @property
+    def most_at_once(self) -> float:
+        """How many trials of the search may run at once."""
+        if self._sweep.max_concurrent_trials or not self.total_size:
+            return self._sweep.max_concurrent_trials or math.inf
+        return max(self._at_once, *(pack.size for pack in self.packs))
+
+    @functools.cached_property
+    def _at_once(self) -> float:
+        sweep = self._sweep
+        is_held_back = sweep.pack == "auto" and sweep.goes_by_results
+        own = self._spec.num_search_trials // _ROUNDS if is_held_back else math.inf
+        return sweep.max_concurrent_trials or own
+
+    @property
+    def _fewest(self) -> int:
+        return _FEWEST_OF_A_SHAPE if self._sweep.pack == "auto" else 2
+
+    @functools.cached_property
+    def _examples(self) -> list[TrialRecord]:
+        """The search's proposals, or a sample of them."""
+        spec, count = self._spec, self._spec.num_proposals
+        rng = seeding.generator(spec.sweep_seed, seeding.Stream.SEARCH)
+        if self._sweep.searcher == "random":
+            numbers = sorted(rng.choice(count, min(count, _MOST_EXAMPLES), replace=False).tolist())
+            proposals = [searchers.propose(spec, number, ()) for number in numbers]
+        else:
+            draws = range(min(4 * count, _MOST_EXAMPLES))
+            proposals = [{space.name: space.sample(rng) for space in spec.spaces} for _ in draws]
+        return [TrialRecord("", spec.seeds[0], params) for params in proposals]
+
+    @functools.cached_property
+    def _survey(self) -> Survey:
+        share = len(self._examples) / self._spec.num_search_trials
+        return self._shapes.survey(self._examples, self._fewest * share)
+
+    def _number_of(self, trial: TrialRecord) -> int | None:
+        for number, each in enumerate(self._specs):
+            is_alike = functools.partial(self._shapes.are_equal, trial, each.example)
+            if each.phase == trial.phase and is_alike(each.literals):
+                return number
+        return None
+
+    def _add(self, survey: Survey, weight: float, total: int, at_once: float) -> None:
+        """`weight` is the number of trials that each of the survey's examples stands for."""
+        reasons, packed, sizes, causes = list(survey.reasons), 0, [], []
+        for group in survey.groups:
+            count = round(weight * len(group.examples))
+            pack, reason = self._choose(group, count, total, at_once)
+            if pack.size == 1:
+                reasons.append(reason)
+                continue
+            self._specs.append(pack)
+            self.packs.append(self._placed(pack))
+            packed, sizes, causes = packed + count, [*sizes, pack.size], [*causes, reason]
+        self.packs_all &= not reasons
+        self._line = f"Each trial trains alone, as {_either(reasons)}." if reasons else ""
+        if sizes:
+            shapes = f" of {len(sizes)} shapes" if len(sizes) > 1 else ""
+            share = f"About {packed} of the" if reasons else "The"
+            self._line = (
+                f"{share} {total} trials{shapes} train in packs of "
+                f"{_either(map(str, sorted(sizes)))}, as {_either(causes)}. "
+                + self._line.replace("Each trial", "Each other one", 1)
+            )
+
+    def _choose(self, group: Group, count: int, total: int, at_once: float) -> tuple[PackSpec, str]:
+        example, machines = group.examples[0], self._machines
+        trial_spec = self._shapes.trial_spec(example)
+        state = state_of(trial_spec)
+        is_on_gpu = machines.given_to(trial_spec.settings, GpuGain.of(state)).gpus.learner
+        memory = (machines.gpu_memory() or None) if is_on_gpu else None
+        devices = max(machines.gpus if is_on_gpu else machines.cores, 1)
+        in_all = math.ceil(count / max(round(devices * count / total), 1))  # on one device
+        together = max(int(min(in_all, at_once / devices)), 1)
+        if self._sweep.pack != "auto":
+            together = int(min(self._sweep.pack, count, at_once))
+        updates = _updates_of(trial_spec)
+        size, is_fused, reason = choose_pack(
+            state, together, updates and updates * in_all // together, memory, 1
+        )
+        if self._sweep.pack != "auto":
+            size, reason = together, "`sweep.pack` allows"
+        elif together < in_all and choose_pack(state, in_all, updates, memory, 1).size > size:
+            reason = "the search is to learn from its results as it goes"
+            if self._sweep.max_concurrent_trials:
+                reason = "`sweep.max_concurrent_trials` allows no more"
+        if not is_on_gpu and (room := self._room_for(state)) < size:
+            size, reason = room, "more would not fit in memory"
+        shape = (example.phase, example.params, example.changes, group.literals)
+        return PackSpec(*shape, size, is_fused, memory), reason
+
+    def _room_for(self, state: DriverState) -> int:
+        """Return how many members fit in each core's share of the memory."""
+        needed = _MEMORY_MARGIN * bytes_to_train(state) * max(self._machines.cores, 1)
+        return max(int(min(self._machines.memory / needed, 2**31)), 1)
+
+    def _placed(self, pack: PackSpec) -> PlacedPack:
+        """Keep to the pack's device and size, unless these machines cannot."""
+        trial_spec, was_on_gpu = self._shapes.trial_spec(pack.example), bool(pack.device_memory)
+        state, size, is_fused = state_of(trial_spec), pack.size, pack.is_fused
+        gain = GpuGain.of(state)
+        if self._is_saved:
+            gain = dataclasses.replace(gain, speedup=math.inf if was_on_gpu else 0.0)
+        settings = self._machines.given_to(trial_spec.settings, gain)
+        memory = (self._machines.gpu_memory() or None) if settings.gpus.learner else None
+        if (memory or 0) < (pack.device_memory or 0):
+            cores = 1 if memory else max(self._machines.cores, 1)
+            size, is_fused, _ = choose_pack(state, size, _updates_of(trial_spec), memory, cores)
+        if not memory and self._is_saved:
+            size = min(size, self._room_for(state))
+        if size != pack.size:
+            notices.warning(
+                "Packs of %d do not suit this machine, so the trials go on %s, which rounds "
+                "differently.",
+                *(pack.size, f"in packs of {size}" if size > 1 else "alone"),
+            )
+        if isinstance(settings.compile, bool):
+            is_fused = settings.compile
+        return PlacedPack(size, is_fused, Placement.of(settings).bundles)
+
+    def _save(self) -> None:
+        PACKS.write(self._run, {"packs": list(map(dataclasses.asdict, self._specs))})
+        if line := self._line.strip():
+            notices.warning("%s", line)
+        self._line = ""
+
+
+def _either(reasons: Iterable[str]) -> str:
+    return " or ".join(list(dict.fromkeys(reasons))[:3])
+
+
+def _updates_of(trial_spec: TrialSpec) -> int | None:
+    """Return roughly how many updates a trial makes, if `stop` says."""
+    settings, stop = trial_spec.settings, trial_spec.experiment.stop
+    steps = settings.run_length(stop.limits()) or (stop.iterations or 0) * settings.iteration_length
+    if stop.updates or not steps:
+        return stop.updates
+    if settings.clock == "updates" and not stop.env_steps:
+        return steps
+    if hasattr(settings, "updates_between"):
+        return int(settings.updates_between(0, steps))
+    return steps * int(getattr(settings, "num_epochs", 1)) // settings.rows_per_update
