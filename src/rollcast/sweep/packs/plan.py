@@ -24,7 +24,7 @@ from rollcast.storage.formats import PACKS
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder
 from rollcast.sweep import searchers
-from rollcast.sweep.packs.shapes import Group, Shapes, Survey, state_of
+from rollcast.sweep.packs.shapes import Group, Shapes, Survey
 
 _MOST_EXAMPLES = 256  # of a larger search, shapes are counted in a sample
 _FEWEST_OF_A_SHAPE = 4
@@ -208,7 +208,7 @@ class PackPlan:
     def _choose(self, group: Group, count: int, total: int, at_once: float) -> tuple[PackSpec, str]:
         example, machines = group.examples[0], self._machines
         trial_spec = self._shapes.trial_spec(example)
-        state = state_of(trial_spec)
+        state = self._shapes.state_of(trial_spec)
         is_on_gpu = machines.given_to(trial_spec.settings, GpuGain.of(state)).gpus.learner
         memory = (machines.gpu_memory() or None) if is_on_gpu else None
         devices = max(machines.gpus if is_on_gpu else machines.cores, 1)
@@ -239,7 +239,7 @@ class PackPlan:
     def _placed(self, pack: PackSpec) -> PlacedPack:
         """Keep to the pack's device and size, unless these machines cannot."""
         trial_spec, was_on_gpu = self._shapes.trial_spec(pack.example), bool(pack.device_memory)
-        state, size, is_fused = state_of(trial_spec), pack.size, pack.is_fused
+        state, size, is_fused = self._shapes.state_of(trial_spec), pack.size, pack.is_fused
         gain = GpuGain.of(state)
         if self._is_saved:
             gain = dataclasses.replace(gain, speedup=math.inf if was_on_gpu else 0.0)

@@ -55,6 +55,7 @@ class Shapes:
         self._resolved: dict[str, TrialSpec] = {}
         self._outlines: dict[tuple[str, str], str] = {}
         self._envs: dict[str, str] = {}
+        self._built: tuple[TrialSpec, DriverState] | None = None
 
     def survey(self, examples: Sequence[TrialRecord], fewest: float) -> Survey:
         """Find the groups that have at least `fewest` of these trials."""
@@ -94,6 +95,19 @@ class Shapes:
             self._resolved[setting] = self._spec.trial_spec_of(trial)
         return self._resolved[setting]
 
+    def state_of(self, trial_spec: TrialSpec) -> DriverState:
+        """Build the trial's networks. The last are kept, as reading a dataset can take long."""
+        if not (self._built and self._built[0] is trial_spec):
+            with without_orthogonal_weights():
+                state = trial_spec.description.build_state(trial_spec.settings, EnvRecipe)
+            self._built = trial_spec, state
+        return self._built[1]
+
+    def _can_be_built(self, trial_spec: TrialSpec) -> bool:
+        with _noting([]):
+            return bool(self.state_of(trial_spec))
+        return False
+
     def _phases(self, trial: TrialRecord) -> list[AlgorithmSettings]:
         """A PBT member has already trained through all of its changes but the last."""
         phases = [settings for _, settings in self.trial_spec(trial).phases]
@@ -121,7 +135,7 @@ class Shapes:
             return ""
         key = _outline_of(trial_spec, settings) + (config := repr(settings.env_config))
         if key not in self._envs:
-            sampling = state_of(trial_spec).sampling
+            sampling = self.state_of(trial_spec).sampling
             is_ordinary = sampling and not steps_as_tensors(sampling.recipe, sampling.settings)
             self._envs[key] = repr(sampling.spec) if sampling and is_ordinary else config
         return self._envs[key]
@@ -131,7 +145,7 @@ class Shapes:
 
         A running pack would find those too, but then its first member would decide who can stay.
         """
-        trial_spec = next(filter(_can_be_built, map(self.trial_spec, alike[:8])), None)
+        trial_spec = next(filter(self._can_be_built, map(self.trial_spec, alike[:8])), None)
         if trial_spec is None:
             raise CannotPack("its env or its network cannot be built here")
         pack_class, first = _pack_class(trial_spec), trial_spec.phases[-1][1]
@@ -181,17 +195,6 @@ def why_not(trial_spec: TrialSpec) -> str | None:
     if max(settings.num_cpus_per_learner, settings.num_cpus_for_main_process or 0) > 1:
         return "it reserves several CPUs"
     return None
-
-
-def state_of(trial_spec: TrialSpec) -> DriverState:
-    with without_orthogonal_weights():
-        return trial_spec.description.build_state(trial_spec.settings, EnvRecipe)
-
-
-def _can_be_built(trial_spec: TrialSpec) -> bool:
-    with _noting([]):
-        return bool(state_of(trial_spec))
-    return False
 
 
 def _pack_class(trial_spec: TrialSpec) -> Any:
