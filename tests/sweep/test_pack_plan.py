@@ -1,11 +1,12 @@
 """Which trials of a sweep share a pack, how large it is, and what a resume keeps of that."""
 
 import dataclasses
+import functools
 import math
 
 import pytest
 
-from helpers import ENVS, LSTM, pays
+from helpers import ENVS, LSTM, ROOT, pays
 from rollcast.distributed.gpu_shares import Machines, share_out
 from rollcast.errors import InputError
 from rollcast.storage.runs import RunFolder
@@ -14,6 +15,7 @@ from rollcast.sweep.jobs import Jobs
 from rollcast.sweep.packs.plan import PackPlan
 
 RATES = {"lr": {"loguniform": [1e-4, 1e-2]}}
+FAULTS = {"fault": {"grid_search": ["reward", "none"]}}
 TENSORS = {"gym_env_vectorize_mode": "tensor"}
 
 
@@ -22,6 +24,11 @@ def machines(cores=2, gpus=0, gpu_memory=80 << 30, memory=math.inf):
         return settings.with_gpus(share_out(settings, gain, [{"CPU": cores, "GPU": gpus}]))
 
     return Machines(cores, gpus, memory, lambda: gpu_memory, given_to)
+
+
+@pytest.fixture
+def study_of(study_of):
+    return functools.partial(study_of, env="CartPole-v1")
 
 
 @pytest.fixture
@@ -65,7 +72,7 @@ def test_numbers_share_a_pack_and_a_zero_or_another_network_does_not(study_of, p
     [
         (f"{ENVS}:Paid", pays(1, 2), 1),
         ("FrozenLake-v1", {"env_config": {"map_name": {"grid_search": ["4x4", "8x8"]}}}, 2),
-        ("Pendulum-v1", {"env_config": {"g": {"grid_search": [9.0, 10.0]}}, **TENSORS}, 2),
+        (f"{ROOT}/tests/support/tensor_envs.py:Broken", {"env_config": FAULTS}, 2),
     ],
 )
 def test_env_config_may_differ_for_ordinary_envs_with_equal_spaces(
@@ -92,7 +99,7 @@ def test_how_many_trials_start_at_once(study_of, planned, sweep, sizes):
 
 
 def test_each_gpu_gets_a_pack_and_a_resume_goes_on_without_them(study_of, planned, caplog):
-    spec = study_of(env="CartPole-v1", config=TENSORS, seeds=list(range(16)))
+    spec = study_of(config=TENSORS, seeds=list(range(16)))
     controller = planned(spec, machines(cores=16, gpus=2))
     (pack,) = controller.plan.packs
     assert (pack.size, pack.is_fused, pack.bundles) == (8, True, [{"CPU": 1, "GPU": 1}])

@@ -78,7 +78,8 @@ def records(run):
 
 
 def trained(tmp_path, config, **changes):
-    api.train(tiny(config, **changes), out=tmp_path / "run", local=True, progress=False)
+    env = {} if "env_config" in config else {"env": "CartPole-v1"}
+    api.train(tiny(config, **env, **changes), out=tmp_path / "run", local=True, progress=False)
     return records(tmp_path / "run")
 
 
