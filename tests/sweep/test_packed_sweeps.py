@@ -119,10 +119,33 @@ def test_pbt_and_confirmation_stay_in_their_packs(tmp_path, packs):
 
 def test_a_loss_that_reads_a_python_number_packs_only_the_trials_that_share_it(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
-    config = {"pull": {"grid_search": [1.0, 2.0]}, "lr": {"grid_search": [1e-3, 1e-2]}}
+    config = {"lr": {"grid_search": [1e-3, 1e-2]}, "pull": {"grid_search": [1.0, 2.0]}}
     trials = trained(tmp_path, config, run=f"{tmp_path}/own.py:Pulled", sweep={"pack": 4})
     assert_all_packed(trials)
-    assert [(trial.pack, trial.slot) for trial in trials] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert [(trial.pack, trial.slot) for trial in trials] == [(0, 0), (1, 0), (0, 1), (1, 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["auto", "tensor"])
+def test_every_float_of_ppo_may_differ_between_members(tmp_path, mode):
+    fixed = {"use_kl_loss": True, "value_loss": "huber", "gym_env_vectorize_mode": mode}
+    fixed |= {"normalize_rewards": True, "dual_clip": {"uniform": [2, 3]}}
+    names = [
+        *("lr", "gamma", "lambda", "clip_param", "ewma_decay", "entropy_coeff", "vf_loss_coeff"),
+        *("huber_delta", "value_clip_range", "vf_clip_param", "kl_coeff", "kl_target", "target_kl"),
+        *(
+            "desired_kl",
+            "adam_epsilon",
+            "weight_decay",
+            "grad_clip",
+            "reward_scale",
+            "clip_rewards",
+        ),
+    ]
+    config = fixed | {name: {"uniform": [0.1, 0.9]} for name in names}
+    trials = trained(tmp_path, config, sweep={"num_samples": 2, "pack": 2, "seed": 0})
+    assert_all_packed(trials)
+    assert [trial.ended_by for trial in trials] == ["stop"] * 2
 
 
 def test_the_manuals_search_has_256_trials(tmp_path):
@@ -134,12 +157,16 @@ def test_the_manuals_search_has_256_trials(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("sweep", [{"num_samples": 10, "pack": 3, "seed": 0}, PBT | BY_LOSS])
 def test_a_killed_sweep_equals_an_unbroken_one(tmp_path, sweep):
-    changes = {"env": "CartPole-v1", "stop": {"env_steps": 640}, "checkpoint": {"interval": 3}}
+    changes = {
+        "env": "CartPole-v1",
+        "stop": {"env_steps": 640},
+    }
+    changes["checkpoint"] = {"interval": 3, "interval_s": 0.02}
     file, run = write_experiment(tmp_path, RATES, sweep=sweep, **changes), tmp_path / "run"
     assert "packs of" in rollcast("train", file, "--out", tmp_path / "whole").stderr
     process = psutil.Popen([*forked_command(), "train", file, "--out", run])
     try:
-        while len(history(run, "00003")) < 5:
+        while not (run / "trials/00001").exists() or not RunFolder(run).trial("00001").progress():
             assert process.poll() is None
             time.sleep(0.005)
     finally:

@@ -14,6 +14,7 @@ from rollcast.engine.workers import Workers
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.tensor_forms import steps_as_tensors
 from rollcast.errors import CannotPack, InputError
+from rollcast.experiment import member
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.nn import runtime
@@ -155,6 +156,9 @@ class Shapes:
         if trial_spec.experiment.run in registry.BUILT_IN:
             return []
         changes = [{}, *self._extremes(alike, _numbers(trial_spec, first))]
+        shortest = getattr(pack_class, "shortest_iteration", {})
+        first = first.model_copy(update={k: v for k, v in shortest.items() if hasattr(first, k)})
+        changes = [change for change in changes if not change.keys() & shortest.keys()]
         pack = pack_class(len(changes), runtime.CPU, False)
         with contextlib.ExitStack() as opened:
             each_settings = (first.model_copy(update=change) for change in changes)
@@ -184,12 +188,8 @@ class Shapes:
 def why_not(trial_spec: TrialSpec) -> str | None:
     """Return why a trial cannot be packed, as far as its settings show."""
     settings = trial_spec.settings
-    if settings.runs_on_rllib:
-        return "it runs on RLlib"
-    if not trial_spec.description.pack_class:
-        return f"{trial_spec.description.name} has no packs"
-    if settings.has_rllib_hooks:
-        return "it has callbacks"
+    if reason := member.why_not(trial_spec):
+        return reason
     if settings.needs_ray:
         return "it has remote workers"
     if max(settings.num_cpus_per_learner, settings.num_cpus_for_main_process or 0) > 1:
@@ -203,15 +203,14 @@ def _pack_class(trial_spec: TrialSpec) -> Any:
 
 def _numbers(trial_spec: TrialSpec, settings: AlgorithmSettings) -> dict[str, Any]:
     """Return the settings that may differ in a pack. A zero may switch a term of the loss off."""
-    schema = type(settings)
-    keys = {*keys_that_can_change(schema)}
-    keys -= {*getattr(_pack_class(trial_spec), "same_for_all", ())}
-    names = {
-        name for name, key in zip(schema.model_fields, schema.names(), strict=True) if key in keys
-    }
-    floats = {name: value for name, value in settings if isinstance(value, float)}
-    numbers = floats | schedules_in(settings)
-    return {name: value for name, value in numbers.items() if value and name in names}
+    schema, pack_class = type(settings), _pack_class(trial_spec)
+    names = dict(zip(schema.names(), schema.model_fields, strict=True))
+    free = {names[key] for key in keys_that_can_change(schema) if key in names}
+    floats = {name for name, value in settings if isinstance(value, float)}
+    free &= floats | schedules_in(settings).keys()
+    free -= {*getattr(pack_class, "same_for_all", ())}
+    free |= {*getattr(pack_class, "may_differ", ())}
+    return {name: value for name, value in settings if name in free and value}
 
 
 def _outline_of(trial_spec: TrialSpec, settings: AlgorithmSettings) -> str:
