@@ -14,6 +14,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
 import rollcast
+from fake_gpu import FakeGpu
 from helpers import latest_weights, same_weights
 from rollcast import metrics
 from rollcast.engine.pack_snapshots import MemberSnapshot, Snapshots
@@ -234,12 +235,16 @@ def content_of(folder):
     return trees.split(saved | {"segments": {}})
 
 
-def test_a_checkpoint_that_is_made_later_equals_one_made_at_once(tmp_path, monkeypatch):
+@pytest.mark.parametrize("gpus", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_checkpoint_that_is_made_later_equals_one_made_at_once(tmp_path, monkeypatch, gpus):
     config = {
         "gym_env_vectorize_mode": "tensor",
         "normalize_observations": True,
         "normalize_rewards": True,
         "kl_coeff": 0.2,
+        "num_gpus_per_learner": gpus,
+        "num_gpus_per_env_runner": gpus,
+        "compile": False,
         "evaluation_interval": 3,
     }
     experiment = {
@@ -248,7 +253,8 @@ def test_a_checkpoint_that_is_made_later_equals_one_made_at_once(tmp_path, monke
     }
 
     def train(run):
-        with contextlib.closing(PackedTrials(2, is_fused=False)) as trials:
+        device = FakeGpu() if gpus else contextlib.nullcontext()
+        with device, contextlib.closing(PackedTrials(2, is_fused=False)) as trials:
             for pause_at in (80, None):
                 for slot in range(2):
                     trials.add(slot, request_for(run, slot, config, experiment, pause_at=pause_at))

@@ -76,7 +76,7 @@ class MemberSnapshot:
         self._taker.copy_tensors()
         member, driver = self._member, self._member.driver
         parts = to_tensor(self.content, self._taker._pack.device).split(self.sizes)
-        with torch.no_grad():
+        with torch.no_grad(), runtime.using_threads(1):  # others would spin for milliseconds
             for column, storage in self._tensors.items():
                 storage.view(torch.uint8).copy_(parts[column])
         driver.state.set_weights({DEFAULT_POLICY: member.trainer.network.state_dict()})

@@ -189,11 +189,11 @@ class PackedTrials:
         """Add the evaluations that are due to the members' rows, and return their slots."""
         started, due, timed = time.perf_counter(), [], []
         for member in self._members.values():
-            driver = member.algorithm
-            interval = driver.settings.evaluation_interval
-            if interval and driver.iteration % interval == 0:
+            settings, is_scored = member.algorithm.settings, member.is_scored()
+            interval = settings.evaluation_interval
+            if interval and member.algorithm.iteration % interval == 0:
                 timed.append(member)
-            elif member.is_scored() and driver.settings.evaluates:
+            elif is_scored and settings.evaluates:
                 due.append(member)
         if not (due := timed + due):
             return set()
@@ -211,7 +211,6 @@ class PackedTrials:
             member.algorithm.progress.time_s += seconds
             rows[member.slot][metrics.TIME] += seconds
             rows[member.slot]["time_this_iter_s"] += seconds
-            member.is_scored()
         return set(drivers)
 
     def _release(self) -> None:

@@ -109,6 +109,7 @@ class Trial:
         if progress and progress["scored_on"] != self.algorithm.scored_on:
             self._start_new_ranking()
         self._saved_iteration, self._saved_at = iteration, time.monotonic()
+        self._is_finished = self._has_reached_stop()
 
     def _lock(self) -> contextlib.AbstractContextManager[None]:
         return self._folder.lock()
@@ -180,19 +181,20 @@ class Trial:
         evaluated, if the trial evaluates at all, and saved."""
         before, after, milestones = self._started_from, self._position, self._request.milestones
         self._passed = [steps for steps in milestones if before < steps <= after]
-        self._is_scored = bool(self._passed) or self._is_finished()
-        return self._is_scored
+        self._is_finished = self._has_reached_stop()
+        return self._is_finished or bool(self._passed)
 
     def record(self, row: Row, is_evaluated: bool) -> list[int]:
         """After `is_scored`, record the iteration, save if due, and return its milestones."""
         if self._request.records_videos and is_evaluated:
             self._folder.add_video(self.algorithm.iteration, self.algorithm.record_video)
+        self._is_finished = self._has_reached_stop() if is_evaluated else self._is_finished
         row |= self._initial
         self.writer.add_row(row)
         self._latest |= row
         self._check_metric(row)
         score = self._record_score(row)
-        if self._is_scored or self._checkpoint_is_due(score):
+        if self._is_finished or self._passed or self._checkpoint_is_due(score):
             self._save()
         return self._passed
 
@@ -235,12 +237,12 @@ class Trial:
             message = sweep_metric.not_reported(metric, row)
             notices.warning("%s A trial that ends without it fails.", message)
 
-    def _is_finished(self) -> bool:
+    def _has_reached_stop(self) -> bool:
         return bool(self._spec.experiment.stop.reached(vars(self.algorithm.progress)))
 
     def state(self) -> State:
         """Whether it trains on, unless the whole run is asked to stop."""
-        if self._is_finished():
+        if self._is_finished:
             return "finished"
         return "paused" if self._position >= self._pause_at else "training"
 

@@ -1,6 +1,7 @@
 """A trial's metrics as TensorBoard events, on an env-step axis."""
 
 import functools
+import itertools
 import struct
 import time
 from array import array
@@ -26,16 +27,23 @@ class EventFile:
 
     def extend(self, rows: Iterable[Row]) -> None:
         with self._path.open("ab") as file:
-            file.write(b"".join([_record(_event(row)) for row in rows]))
+            for shape, alike in itertools.groupby(rows, _shape):
+                file.write(_records(list(alike), *_layout(*shape)))
 
 
-def _event(row: Row) -> bytes:
-    """Two encoded messages in a row are read as one."""
-    template, places, tags = _layout(tuple(row), tuple(map(type, row.values())))
-    summary = template.copy()
-    summary[places] = np.frombuffer(array("f", [row[tag] for tag in tags]), np.uint8)
-    head: bytes = Event(wall_time=row["timestamp"], step=row[ENV_STEPS]).SerializeToString()
-    return head + summary.tobytes()
+def _shape(row: Row) -> tuple[tuple[str, ...], tuple[type, ...]]:
+    return tuple(row), tuple(map(type, row.values()))
+
+
+def _records(
+    rows: list[Row], template: NDArray[np.uint8], places: NDArray[np.intp], tags: list[str]
+) -> bytes:
+    numbers = array("f", [row[tag] for row in rows for tag in tags])
+    summaries = np.tile(template, (len(rows), 1))
+    summaries[:, places] = np.frombuffer(numbers, np.uint8).reshape(len(rows), -1)
+    heads = (Event(wall_time=row["timestamp"], step=row[ENV_STEPS]) for row in rows)
+    pairs = zip(heads, summaries, strict=True)  # two encoded messages in a row are read as one
+    return b"".join([_record(head.SerializeToString() + own.tobytes()) for head, own in pairs])
 
 
 @functools.lru_cache(256)
