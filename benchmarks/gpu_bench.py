@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import atari
+import packs
 import sac
 import simulators
 import transformer
@@ -23,7 +24,7 @@ import workloads
 from run import machine, markdown
 
 ENV_ALONE = "The env alone"
-NAMES = ("pong", "wide-pong", "wide-cartpole", "robot", "dt", "sac")
+NAMES = ("pong", "wide-pong", "wide-cartpole", "packs", "robot", "dt", "sac")
 NEEDS = {"LeanRL": "tensordict", "Rejax": "rejax", "rsl_rl": "rsl_rl", "d3rlpy": "d3rlpy"}
 NEEDS |= {"rsl_rl, bfloat16": "rsl_rl", "SBX": "sbx"}
 
@@ -55,6 +56,10 @@ def comparisons(device, leanrl):
     wide, robot = sized(workloads.WIDE_CARTPOLE), sized(workloads.ROBOT)
     cartpoles = {"Rollcast": (simulators.rollcast, wide, device)}
     cartpoles["Rejax"] = (simulators.rejax, wide, device)
+    narrow, seeds = sized(packs.CARTPOLE), 256 if device == "cuda" else 4
+    own, tensors = (packs.rollcast, narrow, seeds, device), {"gym_env_vectorize_mode": "tensor"}
+    packed = {"Rollcast": (*own, tensors), "Rollcast, `bf16`": (*own, tensors | {"bf16": True})}
+    packed["Rejax"] = (simulators.rejax, narrow, device, seeds)
     robots = simulators.rollcast_on_drift(robot, device)
     robots |= {f"{k}, `bf16`": (*v[:-1], v[-1] | {"bf16": True}) for k, v in robots.items()}
     robots["rsl_rl"] = (simulators.rsl_rl, robot, device)
@@ -68,6 +73,7 @@ def comparisons(device, leanrl):
         pong(sized(workloads.WORKLOADS["pong"])),
         pong(sized(workloads.WIDE_PONG)),
         Comparison("Wide CartPole", cartpoles, "Rejax"),
+        Comparison(f"CartPole, {seeds} seeds", packed, "Rejax"),
         Comparison("Robot sizes", robots, "rsl_rl"),
         Comparison("DT updates", transformers, "d3rlpy"),
         Comparison(f"SAC updates, {env}", sacs, "SBX"),

@@ -15,7 +15,7 @@ from pathlib import Path
 from turns import Plan
 
 BENCHMARKS = (
-    *("ppo", "simulators", "command", "against_rllib", "sweep", "sac"),
+    *("ppo", "simulators", "command", "against_rllib", "sweep", "packs", "sac"),
     *("transformer", "acting", "serving", "memory", "busy"),
 )
 RESULTS = Path(__file__).parent.parent / "docs/results.md"

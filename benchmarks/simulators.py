@@ -30,17 +30,20 @@ def rejax_ppo(workload):
     )
 
 
-def rejax(workload, device):
+def rejax(workload, device, seeds=None):
     turns.jax_on(device)
     import jax
 
     ppo = rejax_ppo(workload)
-    state, iteration = ppo.init_state(jax.random.PRNGKey(0)), jax.jit(ppo.train_iteration)
+    begin, iteration, key = ppo.init_state, ppo.train_iteration, jax.random.PRNGKey(0)
+    if seeds:
+        begin, iteration, key = jax.vmap(begin), jax.vmap(iteration), jax.random.split(key, seeds)
+    state, iteration = begin(key), jax.jit(iteration)
 
     def iterate():
         nonlocal state
         state = jax.block_until_ready(iteration(state))
-        return workload.batch
+        return workload.batch * (seeds or 1)
 
     iterate()  # the first state has other types than the later ones, so it compiles twice
     return iterate

@@ -23,6 +23,8 @@ class Case:
     """The kind of actions in its dataset, if it learns from one."""
     across_devices: dict = dataclasses.field(default_factory=dict)
     """What has to be changed to compare it with a CPU."""
+    neighbours: tuple[dict, ...] = ()
+    """How the other members of its pack differ, if it is in one. On the CPU it goes on alone."""
 
 
 def falling(start, end):
@@ -74,6 +76,8 @@ PRIORITIES = {"replay_buffer_config": {"type": "PrioritizedReplayBuffer", "capac
 OVERLAP = {"sample_while_learning": True}
 ON_DEVICE = {"acts_as_graph": True, "is_auto": True}
 CATCH, DOORS, SIMULATOR = "rollcast/Catch-v0", f"{ENVS}:Doors", f"{ENVS}:Simulator"
+PPO_PACK = {"neighbours": ({"lr": 1e-3, "gamma": 0.9}, {"clip_param": 0.1})}
+SAC_PACK = {"neighbours": ({"tau": 0.1}, {"num_steps_sampled_before_learning_starts": 48})}
 
 CASES = {  # the slowest to compile come first
     "dt": transformer("continuous", is_auto=True, has_bf16=True),
@@ -81,6 +85,13 @@ CASES = {  # the slowest to compile come first
     "sac": replayed("SAC", "Pendulum-v1", DELAYED, has_bf16=True),
     "sac-discrete": replayed("SAC", "Taxi-v3"),
     "sac-simulator": replayed("SAC", SIMULATOR, NORMALIZED, **ON_DEVICE),
+    "pack": ppo("CartPole-v1", TENSORS | NORMALIZED, has_bf16=True, **PPO_PACK, **ON_DEVICE),
+    "pack-sac": replayed(
+        "SAC", "Pendulum-v1", DELAYED | TENSORS | NORMALIZED, **SAC_PACK, **ON_DEVICE
+    ),
+    "pack-dqn": replayed("DQN", "CartPole-v1", PRIORITIES, neighbours=({"lr": 1e-3},)),
+    "pack-iql": offline("IQL", "continuous", neighbours=({"expectile": 0.9},)),
+    "pack-cpu-envs": ppo("Pendulum-v1", ALL_TERMS, **PPO_PACK),
     "cnn": ppo(CATCH, FRAMES | {"ewma_decay": 0.9}, has_bf16=True, evaluates=True, **ON_DEVICE),
     "overlap": ppo(CATCH, FRAMES | OVERLAP, **ON_DEVICE),
     "atari": ppo("ALE/Pong-v5", OVERLAP | NARROW, needs="ale_py", **ON_DEVICE),

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging.handlers
+import pkgutil
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +14,10 @@ import numpy as np
 import torch
 
 import drivers
+from rollcast import registry
 from rollcast.errors import notices
+from rollcast.metrics import TRAINING_RETURN
+from rollcast.nn import runtime
 from rollcast.optim.adam import FlatAdam
 from rollcast.optim.cuda_graphs import CudaGraphFunction
 from rollcast.storage.checkpoints import Checkpoint
@@ -51,24 +55,50 @@ def saved(driver):
         return Checkpoint.read(folder).in_memory()
 
 
-def iteration(algorithm, values, start=None, evaluates=False):
+def in_a_pack(driver, others):
+    """Return a pack that has `driver` in slot 1 and an empty slot, and its `train` for `driver`."""
+    pack_class = pkgutil.resolve_name(registry.describe(driver.name).pack_class)
+    device, is_fused = runtime.learner_device(driver.settings), bool(driver.settings.compile)
+    pack = pack_class(len(others) + 2, device, is_fused)
+    for slot, member in enumerate([others[0], driver, *others[1:]]):
+        pack.join(slot, member)
+
+    def train():
+        result = pack.train()
+        for failure in result.failures.values():
+            raise failure
+        pack.sync(1)
+        own = {"episode_return_mean": result.row(1).get(TRAINING_RETURN)}
+        return {"env_runners": own} if pack.sampler else {}
+
+    return pack, train
+
+
+def iteration(algorithm, values, start=None, evaluates=False, neighbours=()):
     """Warm a run up, or resume it from the checkpoint `start`, and then take one iteration."""
     with contextlib.ExitStack() as stack:
         driver, calls = drivers.started(algorithm, values), collections.Counter()
         stack.callback(driver.stop)
         if start:
             driver.resume_from(start)
-        else:
-            for _ in range(WARM_UP):
-                driver.train()
+        pack, train, others = None, driver.train, []
+        for seed, changes in enumerate(neighbours, start=1):
+            others.append(drivers.started(algorithm, values | changes | {"seed": seed}))
+            stack.callback(others[-1].stop)
+        if others:
+            pack, train = in_a_pack(driver, others)
+        for _ in range(0 if start else WARM_UP):
+            train()
         before = start or saved(driver)
         stack.enter_context(_counted(torch.cuda.CUDAGraph, "replay", calls))
         stack.enter_context(_counted(CudaGraphFunction, "_warm_up", calls))
         stack.enter_context(_counted(FlatAdam, "gradient", calls))
-        if driver.runners:
+        if pack and pack.sampler:
+            stack.enter_context(_replays_in(pack.sampler, "sample", calls))
+        elif driver.runners:
             collector = driver.runners.group[0].collector
             stack.enter_context(_replays_in(collector, "collect", calls))
-        metrics = driver.train()
+        metrics = train()
         counted, after = calls.copy(), saved(driver)
         if evaluates:
             metrics["evaluation"] = driver.evaluate()

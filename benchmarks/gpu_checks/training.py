@@ -56,7 +56,8 @@ class Checks:
     def _iteration(self, has_tf32, **changes):
         case = self._case
         with self._on_this_gpu(), torch.backends.cudnn.flags(enabled=True, allow_tf32=has_tf32):
-            found = runs.iteration(case.algorithm, self._settings(changes), None, case.evaluates)
+            values = self._settings(changes)
+            found = runs.iteration(case.algorithm, values, None, case.evaluates, case.neighbours)
         if self._on_gpu and changes.get("compile", True):
             self._require_graphs(found.calls)
         return found
@@ -82,9 +83,11 @@ class Checks:
         return {name: (_ERRORS[name](found, expected), limit) for name, limit in limits.items()}
 
     def _resumed_exactly(self):
-        unbroken = self._cached(True)
+        case, unbroken = self._case, self._cached(True)
         with self._on_this_gpu():
-            resumed = runs.iteration(self._case.algorithm, self._settings({}), unbroken.before)
+            resumed = runs.iteration(
+                case.algorithm, self._settings({}), unbroken.before, neighbours=case.neighbours
+            )
         return {"arrays that differ": (runs.differing_arrays(resumed, unbroken), 0)}
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers import SMALL
+from helpers import SMALL, needs_compiler
 from rollcast import registry
 from rollcast.engine.driver import Driver
 from rollcast.engine.pack_size import choose_pack
@@ -38,3 +38,10 @@ def test_a_pack_is_fused_on_a_gpu_and_as_compile_says():
     assert chosen(256, memory=GPU).is_fused
     assert not chosen(256, memory=GPU, compile=False).is_fused
     assert not chosen(16, updates=160).is_fused
+
+
+@needs_compiler
+def test_a_cpus_pack_is_fused_if_it_trains_for_long():
+    assert chosen(16, updates=10**6, compile="auto").is_fused
+    sizes = {"train_batch_size_per_learner": 2048, "minibatch_size": 512}
+    assert not chosen(64, updates=800, compile="auto", **sizes).is_fused

@@ -88,9 +88,13 @@ class GpuGain:
 
 def work_of_an_update(state: DriverState) -> float:
     """Return the weights times the rows of one optimiser step."""
+    return float(networks_in_a_learner(state) * _trained(state)[1] * state.settings.rows_per_update)
+
+
+def networks_in_a_learner(state: DriverState) -> int:
+    """Return roughly how many networks of the policy's size an update works with."""
     has_buffer = any(each.buffer_bytes for each in state.trainer_specs().values())
-    copies = _NETWORKS_WITH_A_BUFFER if has_buffer else 1
-    return float(copies * _trained(state)[1] * state.settings.rows_per_update)
+    return _NETWORKS_WITH_A_BUFFER if has_buffer else 1
 
 
 def _trained(state: DriverState) -> tuple[nn.Module, float]:

@@ -70,13 +70,12 @@ def build_if_it_fits(
 
 
 def bytes_to_train(model: DriverState) -> int:
-    """Return the least that one learner needs on its device, without a dataset."""
-    specs, (_, held, at_once) = model.trainer_specs(), model.settings.batch_size()
-    networks = nn.ModuleList(model.networks[name] for name in specs)
+    """Return the least that a learner needs for the policy and a batch, without any buffer."""
+    _, held, at_once = model.settings.batch_size()
+    networks = nn.ModuleList(model.networks[name] for name in model.trainer_specs())
     vector, pixels = _observation_size(model)
     return int(
         _COPIES_IN_A_LEARNER * sum(each.nbytes for each in networks.parameters())
-        + sum(spec.buffer_bytes for spec in specs.values() if model.sampling)
         + held * (_FLOAT * vector + pixels + _BYTES_PER_STEP)
         + at_once * _FLOAT * (pixels + _activations(networks))
     )
