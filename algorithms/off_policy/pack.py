@@ -214,8 +214,8 @@ class OffPolicyPack(Pack):
         batched, feed = self.stack.batched(functools.partial(_step, due), "The loss"), self._feed
 
         def step(places: Tensor) -> Tensor:
-            results: Tensor
-            results, errors = batched(feed.block, places)
+            both: tuple[Tensor, Tensor] = batched(feed.block, places)
+            results, errors = both
             if feed.is_prioritized:
                 feed.errors[self._slots, places] = errors
             return results

@@ -154,7 +154,11 @@ CASES = {  # what both have, and the second member's own
     "idle updates": ("DQN", {"objective": EveryOther, "updates_per_env_step": 0.75}, {"tau": 0.5}),
     "tensors": ("DQN", TENSORS | NORMALIZED, {"epsilon": 0.1}),
     "masks": ("SAC", {"env": "Taxi-v3", "max_episode_steps": 9}, {"critic_lr": 1e-2}),
-    "env and data": ("SAC", DELAYED | {"input_": LOGS}, {"gamma": 0.5}),
+    "env and data": (
+        "SAC",
+        DELAYED | {"input_": LOGS, "n_step": 2, "replay_buffer_config": PRIORITIES},
+        {"gamma": 0.5},
+    ),
     "data alone": (
         "SAC",
         {"env": "Pendulum-v1", "input_": LOGS, "offline_fraction": 1, "updates_per_env_step": 0.01},
@@ -205,7 +209,7 @@ def test_a_member_of_a_fused_pack_equals_the_trial_alone(started, case, caplog):
     [*((case, True) for case in ("dqn", "iql", "tensors", "env and data")), ("dqn", False)],
 )
 def test_on_a_gpu_a_member_equals_the_trial_alone(started, case, has_room, caplog):
-    with FakeGpu(80 << 30 if has_room else 100):
+    with FakeGpu(80 << 30 if has_room else 100, traces=case == "env and data"):
         gpus = ON_GPU | {"num_gpus_per_env_runner": int(case == "tensors")}
         gpus = {"num_gpus_per_learner": 1} if case == "iql" else gpus
         for driver in check_equals_alone(started, case, is_fused=True, **gpus):
@@ -214,13 +218,13 @@ def test_on_a_gpu_a_member_equals_the_trial_alone(started, case, has_room, caplo
     assert "cannot be" not in caplog.text
 
 
-def test_a_member_does_not_depend_on_its_neighbours_values_phase_or_fate(started):
+def check_independence(started, **changes):
     def trained_beside(*neighbours):
-        own = started("SAC", **DELAYED)
+        own = started("SAC", **DELAYED | changes)
         pack = pack_of({1: own}, size=3)
         trained(pack)
         for slot, values in zip((0, 2), neighbours, strict=False):
-            pack.join(slot, started("SAC", **DELAYED | values))
+            pack.join(slot, started("SAC", **DELAYED | changes | values))
         result = pack.train()
         pack.sync(1)
         return own, comparable(result.row(1)), result.failures
@@ -233,6 +237,17 @@ def test_a_member_does_not_depend_on_its_neighbours_values_phase_or_fate(started
     assert found_row == row
     assert list(failures) == [0]
     assert isinstance(failures[0], NonFiniteError)
+
+
+def test_a_member_does_not_depend_on_its_neighbours_values_phase_or_fate(started):
+    check_independence(started)
+
+
+@slow
+def test_on_a_gpu_a_member_does_not_depend_on_its_neighbours(started):
+    with FakeGpu():
+        gpus = ON_GPU | {"num_gpus_per_env_runner": 1}
+        check_independence(started, **gpus, **TENSORS, replay_buffer_config=PRIORITIES)
 
 
 def check_resumes(started, **changes):
