@@ -139,7 +139,6 @@ def test_every_float_of_ppo_may_differ_between_members(tmp_path, mode):
             "weight_decay",
             "grad_clip",
             "reward_scale",
-            "clip_rewards",
         ),
     ]
     config = fixed | {name: {"uniform": [0.1, 0.9]} for name in names}

@@ -66,7 +66,7 @@ def train(
     options = api.LaunchOptions(address, cpus, local)
     with output_to_stderr():
         result = api.train(experiment, parse_overrides(overrides), out, options)
-    if not (local or result.controller.spec.is_sweep):  # no code of the user's has trained here
+    if not (local or result.controller.spec.sweep.uses_tune_parts):  # no user's code has run here
         atexit.register(gc.freeze)  # or Python would spend 0.3 s on taking torch apart
     raise typer.Exit(training.conclude(result))
 

@@ -21,10 +21,10 @@ def interquartile_mean(scores: Any, axis: int = 0) -> Any:
 
 def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float] | None:
     """Return the 95% percentile interval of the interquartile mean, or None for one score."""
-    from scipy import stats
-
     if len(scores) < 2:
         return None
+    from scipy import stats  # which takes half a second
+
     low, high = stats.bootstrap(
         [scores], interquartile_mean, n_resamples=5000, method="percentile", rng=0
     ).confidence_interval

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import pkgutil
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from rollcast.settings.sections import keys_that_can_change
 from rollcast.storage.records import TrialRecord
 
 _TOO_FEW = "too few other trials have its shape"
+_MOST_KEPT = 2048  # resolved trials
 _ON_A_CPU = {
     "num_gpus_per_learner": 0.0,
     "num_gpus_per_env_runner": 0.0,
@@ -55,7 +57,7 @@ class Shapes:
         self._spec = spec
         self._resolved: dict[str, TrialSpec] = {}
         self._outlines: dict[tuple[str, str], str] = {}
-        self._envs: dict[str, str] = {}
+        self._envs: dict[tuple[str, str], str] = {}
         self._built: tuple[TrialSpec, DriverState] | None = None
 
     def survey(self, examples: Sequence[TrialRecord], fewest: float) -> Survey:
@@ -93,6 +95,8 @@ class Shapes:
     def trial_spec(self, trial: TrialRecord) -> TrialSpec:
         """Return the trial's settings, with any seed."""
         if (setting := trial.setting) not in self._resolved:
+            if len(self._resolved) == _MOST_KEPT:
+                self._resolved.clear()
             self._resolved[setting] = self._spec.trial_spec_of(trial)
         return self._resolved[setting]
 
@@ -121,7 +125,7 @@ class Shapes:
             if reason := why_not(trial_spec):
                 raise CannotPack(reason)
             outlines = [_outline_of(trial_spec, each) for each in self._phases(trial)]
-            self._outlines[key] = _only(outlines)
+            self._outlines[key] = sys.intern(_only(outlines))
         return self._outlines[key]
 
     def _details(self, trial: TrialRecord, literals: list[str]) -> str:
@@ -134,7 +138,7 @@ class Shapes:
         settings = trial_spec.settings
         if not settings.env_config or trial_spec.description.source == "dataset":
             return ""
-        key = _outline_of(trial_spec, settings) + (config := repr(settings.env_config))
+        key = sys.intern(_outline_of(trial_spec, settings)), (config := repr(settings.env_config))
         if key not in self._envs:
             sampling = self.state_of(trial_spec).sampling
             is_ordinary = sampling and not steps_as_tensors(sampling.recipe, sampling.settings)
@@ -208,7 +212,7 @@ def _numbers(trial_spec: TrialSpec, settings: AlgorithmSettings) -> dict[str, An
     free = {names[key] for key in keys_that_can_change(schema) if key in names}
     floats = {name for name, value in settings if isinstance(value, float)}
     free &= floats | schedules_in(settings).keys()
-    free -= {*getattr(pack_class, "same_for_all", ())}
+    free -= {"clip_rewards", *getattr(pack_class, "same_for_all", ())}  # no tensor holds those
     free |= {*getattr(pack_class, "may_differ", ())}
     return {name: value for name, value in settings if name in free and value}
 
