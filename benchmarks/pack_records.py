@@ -11,7 +11,7 @@ from unittest import mock
 import psutil
 
 SIZES = (256, 1024)
-QUIET = 100  # iterations, after which come one with a checkpoint and one with an evaluation
+QUIET = 30  # iterations, after which come one with a checkpoint and one with an evaluation
 EXPERIMENT = {
     "env": "CartPole-v1",
     "stop": {},
@@ -47,27 +47,32 @@ def timing(owner, name):
 
 def measure(size):
     from rollcast.engine.pack import Pack
+    from rollcast.experiment import packed_trials
     from rollcast.experiment.messages import TrialRequest
     from rollcast.experiment.packed_trials import PackedTrials
     from rollcast.metrics import TRAINING_RETURN
     from rollcast.optim import stack
-    from rollcast.storage.records import TrialRecord
     from rollcast.storage.runs import RunFolder
     from rollcast.sweep.launchers.local_trial import REPORT_INTERVAL_S
 
     def add(slot):
-        trial = run.add_trial(TrialRecord(f"{slot:05d}", slot))
         experiment = EXPERIMENT | {"config": EXPERIMENT["config"] | {"seed": slot}}
-        request = (str(run), trial.name, Path.cwd(), experiment, [], TRAINING_RETURN, "max")
+        request = (str(run), f"{slot:05d}", Path.cwd(), experiment, [], TRAINING_RETURN, "max")
         trials.add(slot, TrialRequest(*request))
 
     def costs(iterations):
         """Microseconds for each member and iteration, until all of it is written."""
-        with timing(Pack, "train") as pack, timing(stack._Batched, "__call__") as kernels:
+        with (
+            timing(Pack, "train") as pack,
+            timing(stack._Batched, "__call__") as kernels,
+            mock.patch.object(packed_trials, "time", wraps=time) as clock,
+        ):
+            # It reports and writes as seldom as it would if the kernels took no time.
+            clock.monotonic = lambda: time.monotonic() - sum(kernels)
             own, everyones = time.thread_time(), time.process_time()
             while left := iterations - len(pack):
-                # It reports as often as under a launcher, but must not pass the last iteration.
-                seconds = min(REPORT_INTERVAL_S, min(pack, default=0) * (left - 1) / 2)
+                least = (sum(pack) - sum(kernels)) / max(len(pack), 1)  # so as not to pass the last
+                seconds = min(REPORT_INTERVAL_S, least * (left - 1) / 2)
                 for result in trials.run_for(seconds).values():
                     if isinstance(result, Exception):
                         raise result

@@ -1,6 +1,7 @@
 """A trial's metrics: one JSON object a line, one line an iteration."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -84,8 +85,13 @@ class History:
 
     def extend(self, rows: Iterable[Row]) -> None:
         """Append many rows of numbers, which pydantic formats several times as fast as `json`."""
-        with self.last_part.open("ab") as file:
-            file.write(b"".join([pydantic_core.to_json(row) + b"\n" for row in rows]))
+        with self._growing_part.open("ab") as file:
+            file.write(b"\n".join([*map(pydantic_core.to_json, rows), b""]))
+
+    @functools.cached_property
+    def _growing_part(self) -> Path:
+        """Only the holder of the trial's lock extends it, and adds no part to its own copy."""
+        return self.last_part
 
     def sync(self) -> None:
         """Put the rows on disk, so that no checkpoint gets ahead of them."""
