@@ -36,7 +36,8 @@ class Comparison:
     """Each library's `(build, *arguments)`, as for `turns.rates`."""
     peer: str
     """The library that ratios refer to."""
-    needs: str | None = None
+    needs: str = ""
+    """Modules, with spaces between them."""
 
 
 def comparisons(device, leanrl):
@@ -73,7 +74,7 @@ def comparisons(device, leanrl):
         pong(sized(workloads.WORKLOADS["pong"])),
         pong(sized(workloads.WIDE_PONG)),
         Comparison("Wide CartPole", cartpoles, "Rejax"),
-        Comparison(f"CartPole, {seeds} seeds", packed, "Rejax"),
+        Comparison(f"CartPole, {seeds} seeds", packed, "Rejax", "tensorboardX google_crc32c"),
         Comparison("Robot sizes", robots, "rsl_rl"),
         Comparison("DT updates", transformers, "d3rlpy"),
         Comparison(f"SAC updates, {env}", sacs, "SBX"),
@@ -99,7 +100,7 @@ def measure(group, plan, deadline):
     with contextlib.ExitStack() as stack:
         for index, each in enumerate(group):
             for name, how in each.contenders.items():
-                if missing := lacks(each.needs, NEEDS.get(name)):
+                if missing := lacks(*each.needs.split(), NEEDS.get(name)):
                     results[index, name] = f"not run: it needs {missing}"
                 else:
                     results[index, name] = []

@@ -62,6 +62,16 @@ class OnPolicyPack(Pack):
         assert isinstance(trainer, OnPolicyTrainer)
         return trainer.why_not_in_lockstep()
 
+    def _common(self, member: Member) -> dict[str, object]:
+        settings, objective = member.driver.settings, member.trainer.objective
+        return super()._common(member) | {
+            "`num_epochs`": settings.num_epochs,
+            "number of minibatches": settings.num_minibatches,
+            "`recompute_advantages`": settings.recompute_advantages,
+            "use of `target_kl`": objective._may_stop_early(),
+            "set of adaptive terms": ([*objective.state], objective._adapts_after_update()),
+        }
+
     def _adopt(self, slot: int) -> None:
         member = self.members[slot]
         member.trainer.accelerate(False)

@@ -31,6 +31,11 @@ from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import DEFAULT_POLICY
 from rollcast.settings.schedules import value_at
 
+_COMMON_IN_SAMPLING = (
+    *("normalize_observations", "normalize_rewards"),
+    *("info_metrics", "metrics_num_episodes_for_smoothing"),
+)
+
 
 class Pack(abc.ABC):
     """Each member is a started `Driver`, in a slot of its own. A subclass supplies the update.
@@ -46,6 +51,7 @@ class Pack(abc.ABC):
         self.sampler: PackSampler | None = None
         runtime.keep_freed_memory()  # the activations of many members are large
         self._joining: dict[int, Member] = {}
+        self._shared: dict[str, object] = {}  # the first member's `_common`
         self._current: dict[str, Tensor] = {}  # the rows of each of the objective's schedules
 
     @classmethod
@@ -141,10 +147,25 @@ class Pack(abc.ABC):
     def _adopt(self, slot: int) -> None:
         """Prepare for a member that has just got its slot."""
 
+    def _common(self, member: Member) -> dict[str, object]:
+        """Return by name what the pack takes from any one member, so that all must agree on it."""
+        settings, trainer = member.driver.settings, member.trainer
+        common = {
+            "objective": type(trainer.objective).__qualname__,
+            "set of schedules": [*trainer.schedules],
+            "batch": (settings.batch_size()[1:], settings.batches_per_iteration),
+            "`deterministic_cuda`": settings.deterministic_cuda,
+        }
+        if member.collector:
+            common["rollout"] = (type(member.collector), settings.num_envs, settings.steps_per_env)
+            common |= {f"`{name}`": getattr(settings, name) for name in _COMMON_IN_SAMPLING}
+        return common
+
     def _admit(self, failures: dict[int, Exception]) -> None:
         joining, self._joining = self._joining, {}
         for slot, member in joining.items():
             try:
+                self._require_common(member)
                 member.driver.warm_up()
                 if member.collector and not self.sampler:
                     is_host = isinstance(member.collector, Collector)
@@ -158,6 +179,13 @@ class Pack(abc.ABC):
             except Exception as error:
                 self.members.pop(slot, None)
                 failures[slot] = error
+
+    def _require_common(self, member: Member) -> None:
+        own = self._common(member)
+        self._shared = self._shared or own
+        for name in own | self._shared:
+            if own.get(name) != self._shared.get(name):
+                raise CannotPack(f"its {name} differs from the other trials'")
 
     @contextlib.contextmanager
     def _process_settings(self) -> Iterator[None]:

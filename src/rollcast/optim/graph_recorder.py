@@ -71,7 +71,7 @@ class GraphRecorder(OpRecorder):
         if id(tensor) in self._nodes:
             return self._nodes[id(tensor)]
         if not tensor.numel():  # it has no address
-            like = {"dtype": tensor.dtype, "device": tensor.device}
+            like: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
             return self.graph.call_function(torch.empty, (tuple(tensor.shape),), like)
         whole, place = self._held[tensor.untyped_storage().data_ptr()]
         return view_like(tensor, self._item(self.inputs[1], place), whole.numel())

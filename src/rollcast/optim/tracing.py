@@ -68,7 +68,7 @@ def trace(
 
     fakes, stand_ins = [fake(argument) for argument in arguments], _StandIns()
     is_on_cpu = held is not None
-    decompositions = _ON_ANY_DEVICE | (_THIN_PRODUCTS if is_on_cpu else {})
+    decompositions = _ON_ANY_DEVICE | (_THIN_PRODUCTS if is_on_cpu else _ON_A_GPU)
     with mode:
         module: fx.GraphModule = proxy_tensor.make_fx(call, decompositions)(*fakes)
     for guard, rows in itertools.product(shapes.guards, (2, 3, 1_000_003)):
@@ -134,13 +134,23 @@ def _thin_product(left: Tensor, right: Tensor) -> Any:
     if inner:
         if right.stride(-1) != 1:
             right = torch.stack(right.unbind(-2), -2)  # `contiguous` would be optimised away
-        terms = [left[..., i, None] * right[..., i, None, :] for i in range(sizes[1])]
-        return sum(terms[1:], terms[0])
+        return _outer_products(left, right)
     if columns:
         return torch.stack([(left * each[..., None, :]).sum(-1) for each in right.unbind(-1)], -1)
     if rows:
         return torch.stack([(each[..., None] * right).sum(-2) for each in left.unbind(-2)], -2)
     return NotImplemented
+
+
+def _outer_products(left: Tensor, right: Tensor) -> Any:
+    """Write a product over a thin inner axis entry by entry.
+
+    It then fuses with the activation, and a pack's GPU need not write and read it in between.
+    """
+    if not (isinstance(inner := left.shape[-1], int) and 0 < inner <= _THIN):
+        return NotImplemented
+    terms = [left[..., i, None] * right[..., i, None, :] for i in range(inner)]
+    return sum(terms[1:], terms[0])
 
 
 def _thin_linear(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
@@ -163,6 +173,7 @@ def _scatter_one(whole: Tensor, axis: int, index: Tensor, values: Tensor) -> Any
 
 _THIN = 4
 _ON_ANY_DEVICE: dict[Any, Any] = {torch.ops.aten.scatter_add.default: _scatter_one}
+_ON_A_GPU: dict[Any, Any] = {torch.ops.aten.bmm.default: _outer_products}
 _THIN_PRODUCTS: dict[Any, Any] = {
     torch.ops.aten.mm.default: _thin_product,
     torch.ops.aten.bmm.default: _thin_product,

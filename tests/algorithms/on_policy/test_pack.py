@@ -215,6 +215,13 @@ def test_what_cannot_be_packed_is_told(changes, reason):
         pack_of([started(**changes)])
 
 
+@pytest.mark.parametrize("changes", [{"num_epochs": 3}, {"target_kl": 0.1}, TENSORS])
+def test_a_member_is_not_trained_by_the_loop_of_another(changes):
+    ((slot, error),) = pack_of([started(), started(**changes)]).train().failures.items()
+    assert (slot, type(error)) == (1, CannotPack)
+
+
+@pytest.mark.slow
 def test_on_a_gpu_the_launches_and_waits_do_not_grow_with_the_members():
     def counted(size):
         gpus = {"num_gpus_per_learner": 1, "num_gpus_per_env_runner": 1}

@@ -56,7 +56,7 @@ class HostPackSampler(PackSampler):
 
         def choose(observations: Array, noise: Array) -> Array:
             self._give(slots, {VECTOR: observations, _NOISE: noise})
-            return self._answers()[1][slots]
+            return self._answers()[1].take(slots, 0)
 
         collectors = [member.collector for member in working.values()]
         results = step_jointly(collectors, np.stack(noise, 1), choose)

@@ -1,6 +1,7 @@
 """Steps the classic-control envs of all a pack's members in one call, as each would step alone."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,15 +16,16 @@ Choose = Callable[[Array, Array], Array]  # from observations and noise, each [m
 
 def can_step_jointly(collectors: Sequence[Collector]) -> bool:
     """MuJoCo's steps are no faster together. A policy's state would need each member's Python."""
-    names = set()
+    kinds = set()
     for collector in collectors:
         envs, actor = collector.envs, collector.actor
-        is_classic = isinstance(envs, BatchedEnvs) and isinstance(envs.simulations, InNumPy)
-        if actor.memory.layout or not is_classic:
+        if not (isinstance(envs, BatchedEnvs) and isinstance(envs.simulations, InNumPy)):
             return False
-        assert isinstance(envs, BatchedEnvs)
-        names.add((envs.simulations.name, actor.spec.normalize_actions))
-    return len(names) == 1
+        if actor.memory.layout:
+            return False
+        spec = actor.spec
+        kinds.add((envs.simulations.name, spec.normalize_actions, spec.model.squash_actions))
+    return len(kinds) == 1
 
 
 def step_jointly(collectors: Sequence[Collector], noise: Array, choose: Choose) -> Iterator[Steps]:
@@ -45,8 +47,5 @@ def step_jointly(collectors: Sequence[Collector], noise: Array, choose: Choose) 
         finals[ended] = np.concatenate([each.observations[VECTOR] for each in endings if each])
     for own in (np.s_[:, index] for index in range(len(parts))):
         tails = [finals[own][ended[own]], observations[own][-1][~ended[own][-1]]]
-        yield Steps(
-            {VECTOR: observations[own][:-1].copy()},
-            {VECTOR: np.concatenate(tails)},
-            *(each[own].copy() for each in (actions, rewards, terminated, truncated, valid)),
-        )
+        rest: list[Any] = [a[own].copy() for a in (actions, rewards, terminated, truncated, valid)]
+        yield Steps({VECTOR: observations[own][:-1].copy()}, {VECTOR: np.concatenate(tails)}, *rest)

@@ -26,7 +26,7 @@ class EpisodeWindows:
         is_filled = ~np.isnan(self._lengths[slot])
         returns, lengths = self._returns[slot, is_filled], self._lengths[slot, is_filled]
         pairs = zip(returns.tolist(), lengths.astype(int).tolist(), strict=True)
-        episodes = [[total, length, None, {}, ()] for total, length in pairs]
+        episodes: list[list[Any]] = [[total, length, None, {}, ()] for total, length in pairs]
         count = int(self._counts[slot])
         return {"episodes": episodes, "by_task": {}, "lifetime_count": count, "level": 0}
 
