@@ -10,7 +10,7 @@ import functools
 import pickle
 import random
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import gymnasium as gym
 import numpy as np
@@ -119,7 +119,7 @@ def _round(episodes: _Episodes, actors: Sequence[Actor], count: int) -> Array:
         if 2 * len(left) * each <= len(rows):  # go on without the actors that are done
             is_kept = np.isin(rows // each, left)
             rows, state = rows[is_kept], index_features(state, is_kept)
-            actor = _together([actors[index] for index in left], each)
+            actor = _together([actors[index] for index in left.tolist()], each)
     if is_running.any() and not episodes.limit:
         report_cut(limit)
     return np.array([totals, lengths, is_faulty | ~np.isfinite(totals)]).reshape(3, -1, each)
@@ -140,7 +140,7 @@ class _CartPoles:
 
     def __init__(self, recipe: EnvRecipe, env: Env, spec: PolicySpec, seeds: list[int]) -> None:
         self.limit, single = recipe.time_limit(), env.unwrapped
-        self._envs: Any = recipe.make_native(len(seeds))
+        self._envs = cast(Any, recipe.make_native(len(seeds)))
         self._envs.reset(seed=0)
         for index, seed in enumerate(seeds):
             single.reset(seed=seed)

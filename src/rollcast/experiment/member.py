@@ -4,7 +4,6 @@ import contextlib
 from concurrent.futures import Executor
 from typing import Any
 
-from rollcast import registry
 from rollcast.engine.driver import Driver
 from rollcast.engine.pack import Pack
 from rollcast.engine.pack_snapshots import Snapshots
@@ -20,18 +19,15 @@ from rollcast.storage.trial_writer import BufferedWriter
 
 def why_not(spec: TrialSpec) -> str | None:
     """Return why a trial cannot be a member, as far as that shows before its driver is built."""
-    run, settings = spec.experiment.run, spec.settings
+    settings = spec.settings
     if settings.runs_on_rllib:
         return "RLlib's own algorithm trains it"
     if not spec.description.pack_class:
         return f"{spec.description.name} has no packs"
     if settings.has_rllib_hooks:
         return "it has callbacks" if settings.callbacks else "its code is handed RLlib's objects"
-    if run not in registry.BUILT_IN:
-        from rollcast.rllib.finding import algorithm_class, users_methods
-
-        if methods := users_methods(algorithm_class(run, settings.python_path)):
-            return f"its class has its own `{methods[0]}`"
+    if methods := spec.users_methods():
+        return f"its class has its own `{methods[0]}`"
     return None
 
 

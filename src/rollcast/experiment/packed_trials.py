@@ -263,7 +263,7 @@ def _rows(result: PackResult) -> dict[int, Row]:
     columns = []
     for column in result.columns.values():
         is_finite = np.isfinite(column)
-        own = column if is_finite.all() else np.where(is_finite, column.astype(object), None)
+        own = column if is_finite.all() else np.where(is_finite, column, np.array(None))
         columns.append(own.tolist())
     keys = list(result.columns)
     rows = collections.defaultdict[int, Row](dict)

@@ -96,6 +96,14 @@ class TrialSpec:
         driver.start(workers)
         return driver
 
+    def users_methods(self) -> list[str]:
+        """Return the methods of the user's own algorithm class, which no plain driver calls."""
+        if self.experiment.run in registry.BUILT_IN:
+            return []
+        from rollcast.rllib.finding import algorithm_class, users_methods
+
+        return users_methods(algorithm_class(self.experiment.run, self.settings.python_path))
+
     @property
     def initial_weights(self) -> str | None:
         source = self.experiment.init_from
