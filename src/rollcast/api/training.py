@@ -246,8 +246,11 @@ def _launcher(
     from rollcast.experiment import callers_code
     from rollcast.sweep.launchers import base, in_turn
 
-    if not (options.local or options.keeps_simulators):
-        pool.close_idle()
+    def close_simulators() -> None:
+        """Those that the checks and the plan have built."""
+        if not (options.local or options.keeps_simulators):
+            pool.close_idle()
+
     is_on_cluster = (options.address or options.on_callers_ray) and not options.local
     if spec.is_sweep and not is_on_cluster:
         machines = Machines.here(options.cpus)
@@ -255,6 +258,7 @@ def _launcher(
             machines = dataclasses.replace(machines, cores=1, gpus=min(machines.gpus, 1))
         plan.fit(machines)
         processes = processes and _for_packs(processes, plan, trial_specs, machines.gpus)
+    close_simulators()
     if processes:
         base.check_fits_this_machine(trial_specs)
         yield functools.partial(in_turn.launch, processes=processes, code=callers_code.pack(spec))
@@ -275,6 +279,7 @@ def _launcher(
     with on_tune.ray_for(trial_specs, options.address, options.cpus, out, options.on_callers_ray):
         if is_on_cluster:
             plan.fit(on_tune.machines())
+            close_simulators()
         yield launch
 
 

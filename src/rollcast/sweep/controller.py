@@ -31,7 +31,6 @@ from rollcast.sweep.ranking import Ranking, finalists
 BEST_FILE = "best.yaml"
 _REFRESH_INTERVAL_S = 10.0  # how often a running trial's folder is downloaded, for W&B
 _SAVE_INTERVAL_S = 2.0  # ranking takes longer with every trial, so it is not done after each
-_TIME_BETWEEN_RANKINGS = 50  # at least this many times what one takes
 _PACKS_AHEAD = 4  # trials are proposed this far ahead, to find those that fit a pack's free slots
 
 
@@ -56,7 +55,7 @@ class SweepController:
         self._earlier_s = run.sweep()["search_time_s"]
         self._started_at: float | None = None
         self._search_is_over = False
-        self._next_save_at = 0.0
+        self._saved_at = 0.0
         self._reads_live_folders = bool(spec.wandb) or self._sweep.uses_tune_parts
         unfinished = list(filter(self._can_continue, self._trials_in("search")))
         if self._sweep.scheduler == "pbt":
@@ -202,7 +201,8 @@ class SweepController:
             self._set_status(trial, "PAUSED")
         elif result.milestones:
             self.run.trial(trial_id).write(trial)
-        if time.monotonic() >= self._next_save_at:
+        interval_s = max(_SAVE_INTERVAL_S, self.run.store.poll_interval_s)
+        if time.monotonic() - self._saved_at >= interval_s:
             self._save_ranking()
 
     def _should_stop(self, trial: TrialRecord, milestones: list[int]) -> bool:
@@ -304,12 +304,10 @@ class SweepController:
             self.run.trial(trial.id).write(trial)
 
     def _save_ranking(self) -> None:
-        started = time.monotonic()
+        self._saved_at = time.monotonic()
         if self.spec.is_sweep:
             ranking = self.ranking().trial_ids()
             SWEEP.write(self.run, {"ranking": ranking, "search_time_s": self.search_time_s})
-        own_s = _TIME_BETWEEN_RANKINGS * (time.monotonic() - started)
-        self._next_save_at = started + max(_SAVE_INTERVAL_S, self.run.store.poll_interval_s, own_s)
 
     def _trials_in(self, phase: str) -> list[TrialRecord]:
         return [trial for trial in self.trials.values() if trial.phase == phase]

@@ -58,7 +58,8 @@ def launch(
             raise KeyboardInterrupt
 
     jobs = Jobs(controller)
-    workers = [_Worker(process, code, check_patience) for process in processes or [None]]
+    places: Sequence[TrialProcess | None] = [*processes] if processes else [None]
+    workers = [_Worker(process, code, check_patience) for process in places]
     # Ray sets this to its remote debugger. Empty means pdb.
     debugger = os.environ.get("PYTHONBREAKPOINT", "")
     own_debugger = {"PYTHONBREAKPOINT": "" if debugger.startswith("ray.") else debugger}

@@ -73,6 +73,7 @@ class PackPlan:
         self._specs = [PackSpec(**each) for each in saved]
         self._members = collections.Counter[int | None]()
         self._line = ""
+        self._run: RunFolder | None = None
         self.packs: list[PlacedPack] = []
         """A trial's `pack` is an index into this. A size of 1 means that it trains alone."""
         self.packs_all = True
@@ -106,7 +107,7 @@ class PackPlan:
 
     def add_confirmations(self, trials: list[TrialRecord]) -> None:
         """Plan for the trials of `sweep.confirm`, whose number and shapes are known only now."""
-        if self._is_on and self._spec.may_pack(len(trials)):
+        if trials and self._run and self._is_on and self._spec.may_pack(len(trials)):
             new = [trial for trial in trials if self._number_of(trial) is None]
             at_once = self._sweep.max_concurrent_trials or math.inf
             self._add(self._shapes.survey(new, self._fewest), 1, len(trials), at_once)
@@ -184,7 +185,7 @@ class PackPlan:
 
     def _add(self, survey: Survey, weight: float, total: int, at_once: float) -> None:
         """`weight` is the number of trials that each of the survey's examples stands for."""
-        reasons, packed, sizes, causes = list(survey.reasons), 0, [], []
+        reasons, packed, sizes, causes = list(survey.reasons), 0, list[int](), list[str]()
         for group in survey.groups:
             count = round(weight * len(group.examples))
             pack, reason = self._choose(group, count, total, at_once)
@@ -261,6 +262,7 @@ class PackPlan:
         return PlacedPack(size, is_fused, Placement.of(settings).bundles)
 
     def _save(self) -> None:
+        assert self._run
         PACKS.write(self._run, {"packs": list(map(dataclasses.asdict, self._specs))})
         if line := self._line.strip():
             notices.warning("%s", line)
