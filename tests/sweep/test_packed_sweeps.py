@@ -20,6 +20,8 @@ from helpers import (
     same_weights,
     write_experiment,
 )
+from rollcast.engine.pack import Pack
+from rollcast.errors import CannotPack
 from rollcast.experiment import resolve
 from rollcast.experiment.packed_trials import PackedTrials
 from rollcast.storage.runs import RunFolder
@@ -145,6 +147,32 @@ def test_every_float_of_ppo_may_differ_between_members(tmp_path, mode):
     trials = trained(tmp_path, config, sweep={"num_samples": 2, "pack": 2, "seed": 0})
     assert_all_packed(trials)
     assert [trial.ended_by for trial in trials] == ["stop"] * 2
+
+
+def test_a_member_that_cannot_stay_goes_on_alone(tmp_path, monkeypatch, caplog):
+    def train(pack):
+        result = together(pack)
+        if 1 in pack.members and pack.members[1].driver.iteration == 3:
+            result.failures[1] = CannotPack("its envs spend steps on resets")
+        return result
+
+    together = Pack.train
+    monkeypatch.setattr(Pack, "train", train)
+    trials = trained(tmp_path, pays(1, 2), sweep={"pack": 2}, checkpoint={"interval": 2})
+    assert [(t.ended_by, t.left_pack) for t in trials] == [("stop", False), ("stop", True)]
+    assert [row["training_iteration"] for row in history(tmp_path / "run", "00001")] == [1, 2, 3, 4]
+    assert "trains alone. Its envs spend steps on resets." in caplog.text
+
+
+@pytest.mark.slow
+def test_trials_of_dqn_share_a_pack(tmp_path):
+    config = {"target_network_update_freq": {"grid_search": [16, 32]}, **RATES}
+    config |= {"num_steps_sampled_before_learning_starts": 32, "model": {"fcnet_hiddens": [8]}}
+    config["min_sample_timesteps_per_iteration"] = 64
+    values = {"run": "DQN", "env": "CartPole-v1", "stop": {"env_steps": 128}, "config": config}
+    api.train(values | {"sweep": {"pack": 2}}, out=tmp_path / "run", local=True, progress=False)
+    assert_all_packed(trials := records(tmp_path / "run"))
+    assert [(t.ended_by, t.slot) for t in trials] == [("stop", 0), ("stop", 1)]
 
 
 def test_the_manuals_search_has_256_trials(tmp_path):

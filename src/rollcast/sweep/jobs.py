@@ -39,7 +39,7 @@ class Job:
 
 class Jobs:
     def __init__(self, controller: SweepController) -> None:
-        self._controller, self._numbers = controller, itertools.count()
+        self.controller, self._numbers = controller, itertools.count()
         self._homes: dict[str, Job] = {}  # of the trials in each pack's `paused`
         self.packs: dict[int, Job] = {}
         """The packs that are open, by their number."""
@@ -49,10 +49,10 @@ class Jobs:
     def busy(self) -> int:
         """The number of jobs that have a trial to train."""
         members = [len(job.slots) for job in self.packs.values() if job.slots]
-        return len(self._controller.live) - sum(members) + len(members)
+        return len(self.controller.live) - sum(members) + len(members)
 
     def next_job(self, may_open_pack: bool = True) -> Job | None:
-        controller = self._controller
+        controller = self.controller
         while not (request := controller.next_request()):
             waiting = controller.waiting(looks_ahead=False) if may_open_pack else ()
             packs = (controller.plan.pack_of(t) for t in waiting if t.id not in self._homes)
@@ -65,7 +65,7 @@ class Jobs:
 
     def orders(self, job: Job, takes_more: bool = True) -> Orders | None:
         """Fill the job's free slots, and return what it is to do next, if anything."""
-        controller, added = self._controller, {}
+        controller, added = self.controller, {}
         # One of Tune's schedulers lets its next trial go on only once the last has started.
         while job.added or (takes_more and self._fill(job)):
             for request in job.added:
@@ -80,7 +80,7 @@ class Jobs:
 
     def _fill(self, job: Job) -> bool:
         """Take the waiting trials that fit into the free slots. Returns whether there were any."""
-        controller, pack = self._controller, job.pack
+        controller, pack = self.controller, job.pack
         if not pack or len(job.slots) == pack.size:
             return False
         free = dict.fromkeys(sorted({*range(pack.size)} - {*job.slots.values()}))
@@ -110,7 +110,7 @@ class Jobs:
         return next((slot for slot in free if slot not in job.paused), next(iter(free)))
 
     def on_report(self, job: Job, report: Report, observer: Observer) -> None:
-        controller, outcomes = self._controller, report.outcomes
+        controller, outcomes = self.controller, report.outcomes
         controller.on_results({k: v for k, v in outcomes.items() if isinstance(v, TrialResult)})
         for trial_id, outcome in outcomes.items():
             trial = controller.trials[trial_id]
@@ -131,7 +131,7 @@ class Jobs:
 
     def on_failure(self, job: Job, failure: TrialFailure, observer: Observer) -> None:
         """The whole job has failed. Which member of a pack is at fault shows once each is alone."""
-        controller = self._controller
+        controller = self.controller
         self.close(job)
         for trial_id in reversed(job.slots):
             may_restart = failure.is_loss and controller.may_restart(trial_id)
@@ -151,5 +151,5 @@ class Jobs:
 
     def _fail(self, trial_id: str, failure: TrialFailure, observer: Observer) -> None:
         self.had_bad_input |= failure.is_bad_input
-        self._controller.on_failure(trial_id, failure.description, failure.is_loss)
-        observer.on_failure(self._controller.trials[trial_id])
+        self.controller.on_failure(trial_id, failure.description, failure.is_loss)
+        observer.on_failure(self.controller.trials[trial_id])

@@ -163,14 +163,14 @@ def launch(controller: SweepController, observer: Observer, code: bytes = b"") -
                 type(TrialTrainable.__name__, (TrialTrainable,), {"code": code}),
                 tune_config=tune.TuneConfig(
                     search_alg=SearcherAdapter(controller, jobs),
-                    scheduler=SchedulerAdapter(controller, jobs, observer, interruption),
+                    scheduler=SchedulerAdapter(jobs, observer, interruption),
                     num_samples=-1,
                     reuse_actors=True,
                 ),
                 run_config=tune.RunConfig(
                     storage_path=scratch,
                     stop=StopOnInterruption(controller, interruption),
-                    callbacks=[ResultCallback(controller, jobs, observer, interruption)],
+                    callbacks=[ResultCallback(jobs, observer, interruption)],
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     verbose=0,
                 ),

@@ -73,15 +73,9 @@ class SearcherAdapter(_NotPickled, Searcher):
 
 
 class SchedulerAdapter(_NotPickled, FIFOScheduler):
-    def __init__(
-        self,
-        controller: SweepController,
-        jobs: Jobs,
-        observer: Observer,
-        interruption: Interruption,
-    ) -> None:
+    def __init__(self, jobs: Jobs, observer: Observer, interruption: Interruption) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._controller, self._jobs, self._observer = controller, jobs, observer
+        self._controller, self._jobs, self._observer = jobs.controller, jobs, observer
         self._interruption = interruption
         self._notices_shown: set[str] = set()
         self._last_end_at = time.monotonic()
@@ -163,15 +157,9 @@ class SchedulerAdapter(_NotPickled, FIFOScheduler):
 
 
 class ResultCallback(_NotPickled, tune.Callback):
-    def __init__(
-        self,
-        controller: SweepController,
-        jobs: Jobs,
-        observer: Observer,
-        interruption: Interruption,
-    ) -> None:
-        self._controller, self._observer, self._interruption = controller, observer, interruption
-        self._jobs = jobs
+    def __init__(self, jobs: Jobs, observer: Observer, interruption: Interruption) -> None:
+        self._controller, self._interruption = jobs.controller, interruption
+        self._jobs, self._observer = jobs, observer
         self._last_result_at = time.monotonic()
 
     def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
