@@ -11,6 +11,7 @@ from rollcast.nn.runtime import tanh_in_numpy
 from rollcast.optim.graph_recorder import GraphRecorder
 
 aten = torch.ops.aten
+_NO_REDUCTION = 0
 _LOOPED = {"lerp_", "addcdiv_", "addcmul_", "clamp_"}  # `vmap` would take one member at a time
 
 
@@ -25,6 +26,8 @@ def prepare_for_vmap(recorder: GraphRecorder, name: str) -> None:
             raise CannotPack(f"{name} reads a tensor's value")
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default  # the members' axis may be in the way of a view
+        elif node.target is aten.mse_loss_backward.default and node.args[3] == _NO_REDUCTION:
+            _write_out_mse_gradient(node)
         elif torch.Tag.pointwise in tags and not node.kwargs.get("out"):
             _compute_then_copy(node)
         if node in recorder.written:
@@ -32,6 +35,15 @@ def prepare_for_vmap(recorder: GraphRecorder, name: str) -> None:
                 own = graph.call_function(_for_each_member, (node, arguments))
             for user in node.users.keys() - {own}:
                 user.replace_input_with(node, own)
+
+
+def _write_out_mse_gradient(node: Any) -> None:
+    """`vmap` would import SymPy for it, which takes a third of a second."""
+    gradient, prediction, target, _ = node.args
+    with node.graph.inserting_before(node):
+        error = node.graph.call_function(aten.sub.Tensor, (prediction, target))
+        slope = node.graph.call_function(aten.mul.Tensor, (error, 2.0))
+    node.target, node.args = aten.mul.Tensor, (slope, gradient)
 
 
 def _compute_then_copy(node: Any) -> None:
