@@ -15,8 +15,8 @@ from pathlib import Path
 from turns import Plan
 
 BENCHMARKS = (
-    *("ppo", "simulators", "command", "against_rllib", "sweep", "packs", "sac"),
-    *("transformer", "acting", "serving", "memory", "busy"),
+    *("ppo", "simulators", "command", "against_rllib", "sweep", "packs", "pack_records"),
+    *("sac", "transformer", "acting", "serving", "memory", "busy"),
 )
 RESULTS = Path(__file__).parent.parent / "docs/results.md"
 

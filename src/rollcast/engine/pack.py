@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import operator
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,8 +30,9 @@ from rollcast.policy.actor import Actor
 from rollcast.policy.tensor_actor import TensorActor
 from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import DEFAULT_POLICY
-from rollcast.settings.schedules import value_at
+from rollcast.settings.schedules import Schedule, value_at
 
+_COUNTERS = operator.attrgetter("env_steps", "updates", "iterations", "time_s")
 _COMMON_IN_SAMPLING = (
     *("normalize_observations", "normalize_rewards"),
     *("info_metrics", "metrics_num_episodes_for_smoothing"),
@@ -53,6 +55,8 @@ class Pack(abc.ABC):
         self._joining: dict[int, Member] = {}
         self._shared: dict[str, object] = {}  # the first member's `_common`
         self._current: dict[str, Tensor] = {}  # the rows of each of the objective's schedules
+        self._constants: dict[str, Array] = {}  # the values of each, where they never change
+        self._varying: dict[str, dict[int, Schedule]] = {}  # and by slot the other members' own
 
     @classmethod
     def why_not(cls, driver: Driver) -> str | None:
@@ -103,6 +107,7 @@ class Pack(abc.ABC):
         """Free the slot. After `sync`, the driver can be changed and join again."""
         if self._joining.pop(slot, None) is None and slot in self.members:
             self.stack.leave(slot)
+            self._set_schedules(slot, dict.fromkeys(self._constants, 0.0))
 
     def train(self) -> PackResult:
         """Run an iteration of each member and count it in its `progress`, without evaluating."""
@@ -118,24 +123,27 @@ class Pack(abc.ABC):
         result.failures.update(self.stack.misfits)
 
         seconds, count = time.perf_counter() - started, self.size
-        for member in self.members.values():
+        counted = [(0, 0, 0, 0.0)] * count
+        for slot, member in self.members.items():
             progress = member.driver.progress
             progress.iterations += 1
             progress.time_s += seconds
             evaluates = member.driver.settings.evaluates
             progress.episode_return = None if evaluates else progress.training_return
-        steps, columns = self._counter("env_steps"), result.columns
+            counted[slot] = _COUNTERS(progress)
+        steps, updates, iterations, times = map(np.array, zip(*counted, strict=True))
+        columns = result.columns
         if self.sampler:
             columns[metrics.ENV_RUNNERS + "num_env_steps_sampled"] = steps - before
             columns[metrics.ENV_RUNNERS + metrics.ENV_STEPS] = steps
             columns["fault_tolerance/num_remote_worker_restarts"] = np.zeros(count, int)
         columns |= {
             metrics.ENV_STEPS: steps,
-            metrics.UPDATES: self._counter("updates"),
+            metrics.UPDATES: updates,
             "time_this_iter_s": np.full(count, seconds),
-            metrics.ITERATION: self._counter("iterations"),
+            metrics.ITERATION: iterations,
             "timestamp": np.full(count, int(time.time())),
-            metrics.TIME: self._counter("time_s"),
+            metrics.TIME: times,
         }
         return result
 
@@ -176,6 +184,7 @@ class Pack(abc.ABC):
                 self._adopt(slot)
                 with self._process_settings():
                     self.stack.join(slot, member)
+                self._set_schedules(slot, member.trainer.schedules)
             except Exception as error:
                 self.members.pop(slot, None)
                 failures[slot] = error
@@ -208,20 +217,27 @@ class Pack(abc.ABC):
             values[slot] = getattr(member.driver.progress, name)
         return np.array(values)
 
+    def _set_schedules(self, slot: int, schedules: dict[str, Schedule]) -> None:
+        for name, schedule in schedules.items():
+            constants = self._constants.setdefault(name, np.zeros(self.size))
+            varying = self._varying.setdefault(name, {})
+            if isinstance(schedule, float | int):
+                constants[slot] = schedule
+                varying.pop(slot, None)
+            else:
+                varying[slot] = schedule
+
     def _follow_schedules(
         self, env_steps: Array, lr_factors: Array | None = None
     ) -> dict[str, Array]:
         """Set each member's schedules, as its trainer would, and return their metrics."""
-        positions, members = env_steps.tolist(), self.members.items()
-        values = {}
-        for name in self.stack.first.trainer.schedules:
+        positions, values = env_steps.tolist(), {}
+        for name, constants in self._constants.items():
             if name not in self._current:
                 self._current[name] = self.stack.rows_of(functools.partial(_current, name))
-            own = [0.0] * self.size
-            for slot, member in members:
-                own[slot] = value_at(member.trainer.schedules[name], positions[slot])
-            is_scaled = name == "lr" and lr_factors is not None
-            values[name] = np.array(own) * (lr_factors if is_scaled else 1)
+            own, varying = constants.copy(), self._varying[name]
+            own[[*varying]] = [value_at(each, positions[slot]) for slot, each in varying.items()]
+            values[name] = own * lr_factors if name == "lr" and lr_factors is not None else own
         table = to_tensor(np.array([*values.values()], np.float32), self.device)
         for name, row in zip(values, table, strict=True):
             self._current[name].copy_(row)

@@ -40,9 +40,9 @@ class EpisodeWindows:
         """Each row of the new episodes ends with its `counts` latest, or with as many as fit."""
         counts, width = counts.astype(np.int64), returns.shape[1]
         shifted = np.arange(width) + counts[:, None]
-        is_old, places = shifted < width, shifted.clip(max=width - 1)
+        is_old, places = shifted < width, shifted + width * np.arange(len(counts))[:, None]
         for rows, new in ((self._returns, returns), (self._lengths, lengths)):
-            rows[:] = np.where(is_old, np.take_along_axis(rows, places, 1), new)
+            rows[:] = np.where(is_old, rows.take(places, mode="clip"), new)
         self._counts += counts
 
     def metrics(self) -> dict[str, Array]:
