@@ -107,7 +107,7 @@ class PPOObjective(Objective[PPOSettings]):
         return self._replaces(PPOObjective.stop_after_epoch) or "target_kl" in self.current
 
     def _adapts_after_update(self) -> bool:
-        is_replaced = type(self).after_update is not PPOObjective.after_update
+        is_replaced = self._replaces(PPOObjective.after_update)
         return is_replaced or self.settings.use_kl_loss or self.settings.desired_kl is not None
 
     def _is_row_mean(self) -> bool:

@@ -1,6 +1,7 @@
 """Collecting and learning in this process, with no algorithm around them."""
 
 import weakref
+from typing import ClassVar
 
 import numpy as np
 
@@ -36,7 +37,8 @@ def learning(objective_class=PPOObjective, device="cpu", steps=32, **changes):
 
 
 class Recording(PPOObjective):
-    _batches = weakref.WeakKeyDictionary()  # as attributes, graphs would be refused as unsaveable
+    # As attributes, graphs would be refused as unsaveable.
+    _batches: ClassVar = weakref.WeakKeyDictionary()
 
     @property
     def batches(self):

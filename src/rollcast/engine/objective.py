@@ -160,7 +160,7 @@ class BaseObjective(abc.ABC, Generic[SettingsT]):
         return type(self).__module__.startswith("rollcast.")
 
     def _adapts_after_update(self) -> bool:
-        return type(self).after_update is not BaseObjective.after_update
+        return self._replaces(BaseObjective.after_update)
 
     def first_compiled_update(self) -> float:
         """As the settings say, but a user's loss may not be traceable, so it has to ask."""
