@@ -27,6 +27,7 @@ from rollcast.experiment.packed_trials import PackedTrials
 from rollcast.storage.runs import RunFolder
 from servers import running, wait_until
 from sweep_helpers import tiny
+from wandb_doubles import items, offline_runs
 
 RATES = {"lr": {"loguniform": [1e-4, 1e-2]}}
 PBT = {"scheduler": "pbt", "num_samples": 4, "interval_steps": 32, "seed": 0, "pack": 4}
@@ -288,3 +289,36 @@ def test_ctrl_c_saves_every_member(tmp_path):
     for trial in RunFolder(run).trials():
         assert trial.record().status == "PAUSED"
         assert (trial.progress() or {"iterations": 0})["iterations"] == len(list(trial.history))
+
+
+@pytest.mark.slow
+def test_each_member_has_its_own_wandb_run_also_on_a_ray_of_its_own(tmp_path):
+    file = write_experiment(tmp_path, pays(1, 2, 3), wandb={"mode": "offline"}, sweep={"pack": 3})
+    rollcast("train", file, "--out", run := tmp_path / "run", "--cpus", 2)
+    assert_all_packed(records(run))
+    for pay, (_, found) in enumerate(sorted(offline_runs(run).items()), 1):
+        rows = [items(record.item) for record in found["history"]]
+        returns = [row["env_runners/episode_return_mean"] for row in rows]
+        assert returns == [pay] * 4
+    assert len(offline_runs(run)) == 3
+
+
+@pytest.mark.slow
+def test_median_stopping_frees_the_slots_of_the_poorer_members(tmp_path):
+    sweep = {"scheduler": "median", "grace_steps": 64, "pack": 6}
+    trials = trained(tmp_path, pays(9, 8, 7, 6, 1, 2), sweep=sweep)
+    assert_all_packed(trials)
+    assert [trial.ended_by for trial in trials] == ["stop"] * 3 + ["scheduler"] * 3
+
+
+@pytest.mark.slow
+def test_tunes_searcher_fills_a_pack_and_its_stopper_ends_members(tmp_path):
+    sweep = {
+        "searcher": "ray.tune.search.hyperopt:HyperOptSearch",
+        "stopper": {"name": "ray.tune.stopper:MaximumIterationStopper", "kwargs": {"max_iter": 2}},
+    }
+    config = pays(1, 9, kind="uniform")
+    trials = trained(tmp_path, config, sweep=sweep | {"num_samples": 6, "pack": 3})
+    assert_all_packed(trials)
+    assert [len(history(tmp_path / "run", trial.id)) for trial in trials] == [2] * 6
+    assert len({trial.score for trial in trials}) == 6
