@@ -1,4 +1,7 @@
-"""An experiment with its search spaces. A single run is one with no spaces and one trial."""
+"""An experiment with its search spaces. A single run is one with no spaces and one trial.
+
+A study has such an experiment for each of its cells, which is one method on one env.
+"""
 
 import dataclasses
 import functools
@@ -8,36 +11,114 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rollcast import registry
+from rollcast import registry, seeding
 from rollcast.engine.description import AlgorithmDescription
 from rollcast.experiment.trial_spec import TrialSpec
-from rollcast.settings import overrides, search, yaml_io
+from rollcast.settings import overrides, search, study, yaml_io
 from rollcast.settings.algorithm import Clock
 from rollcast.settings.experiment import Experiment, Stop, Wandb
 from rollcast.settings.search import Space
+from rollcast.settings.study import Cell
 from rollcast.settings.sweep import Sweep
+from rollcast.storage.formats import Format
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder
 
 Params = dict[str, Any]
 _FEWEST_TO_PACK = 8
 _WHOLE_RUN = ("seeds", "sweep", "wandb")
+STUDY = Format("study", 1, ("cells",))
+RESOLVED = "resolved"
 
 
 @dataclasses.dataclass(frozen=True)
 class ExperimentSpec:
     values: dict[str, Any]
-    """In the layout of an experiment file."""
+    """In the layout of an experiment file. A study's are as they were written, and have each
+    cell's, with every default, under `RESOLVED`. A run keeps those in `study.json`."""
 
     @classmethod
     def of(cls, run: RunFolder) -> "ExperimentSpec":
         """Read a run's saved experiment, without importing any of the user's code."""
-        return cls(yaml_io.load(run.experiment_file.path, str(run.experiment_file)))
+        spec = cls(yaml_io.load(run.experiment_file.path, str(run.experiment_file)))
+        if spec.is_study and STUDY.is_in(run):
+            return cls(spec.values | {RESOLVED: STUDY.read(run)["cells"]})
+        return spec
+
+    def save_cells(self, run: RunFolder) -> None:
+        if self.is_study:
+            STUDY.write(run, {"cells": self.values[RESOLVED]})
+
+    @property
+    def written(self) -> dict[str, Any]:
+        """What `experiment.yaml` holds."""
+        return {key: value for key, value in self.values.items() if key != RESOLVED}
+
+    @property
+    def is_study(self) -> bool:
+        return any(self.values.get(key) for key in study.KEYS)
+
+    def values_of(self, method: str | None, env_name: str | None) -> dict[str, Any]:
+        """Return one cell's experiment. Its `seeds` are those by which it is scored."""
+        if not self.is_study:
+            return self.values if env_name is None else self.values | {"env": env_name}
+        if (cell := Cell(method, env_name)) in self._resolved:
+            return self._resolved[cell]
+        return study.merged(*study.layers(self.written, cell))
+
+    @functools.cached_property
+    def _resolved(self) -> dict[Cell, dict[str, Any]]:
+        entries = self.values.get(RESOLVED, ())
+        return {Cell(each["method"], each["env_name"]): each["values"] for each in entries}
+
+    @functools.cached_property
+    def cells(self) -> dict[Cell, "ExperimentSpec"]:
+        """Each method on each env, as the sweep that it is. A plain sweep is its own one cell."""
+        if self.is_study:
+            cells = study.cells_of(self.values)
+            return {cell: ExperimentSpec(self.values_of(*cell)).for_tuning() for cell in cells}
+        envs = next((space.extremes() for space in self.spaces if space.name == "env"), [])
+        by_env = {Cell(None, env): ExperimentSpec(self.values_of(None, env)) for env in envs}
+        return by_env or {Cell(): self}
+
+    def spec_of(self, trial: TrialRecord) -> "ExperimentSpec":
+        """Return the experiment of a trial's own method and env."""
+        return self.cells.get(trial.cell, self)
+
+    def for_tuning(self) -> "ExperimentSpec":
+        """Return a study's cell with a seed of its own in place of `seeds`, if it is searched."""
+        if not self.spaces and not self.sweep.is_population:
+            return self
+        rng = seeding.generator(self.sweep_seed, seeding.Stream.SWEEP, 1)
+        draws = map(seeding.draw_seed, itertools.repeat(rng))
+        seed = next(seed for seed in draws if seed not in (self.experiment.seeds or ()))
+        values = {key: value for key, value in self.values.items() if key != "seeds"}
+        return ExperimentSpec(values | {"config": values["config"] | {"seed": seed}})
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether a setting is tuned. Several envs are no search."""
+        if self.is_study:
+            return any(cell.is_searched for cell in self.cells.values())
+        return self.sweep.is_population or any(space.name != "env" for space in self.spaces)
+
+    def scoring_seeds(self, cell: Cell) -> list[int]:
+        """Return the seeds on which a study scores this cell. Other experiments have none."""
+        return list(self.values_of(*cell)["seeds"]) if self.is_study else []
+
+    def counts_in_comparison(self, trial: TrialRecord) -> bool:
+        """Whether the trial is one of the seeds that score its method, and did not just tune it.
+
+        Outside a study, a search's are those of `sweep.confirm`, for each of its finalists.
+        """
+        if self.is_study:
+            return trial.phase == "score"
+        return trial.phase == ("confirm" if self.is_searched else "search")
 
     @functools.cached_property
     def experiment(self) -> Experiment:
         env = self.values.get("env")
-        return Experiment.parse({**self.values, "env": None if search.is_space(env) else env})
+        return Experiment.parse({**self.written, "env": None if search.is_space(env) else env})
 
     @functools.cached_property
     def spaces(self) -> list[Space]:
@@ -52,7 +133,7 @@ class ExperimentSpec:
 
     @property
     def is_sweep(self) -> bool:
-        return bool(self.spaces or self.experiment.seeds or self.experiment.sweep)
+        return bool(self.is_study or self.spaces or self.experiment.seeds or self.experiment.sweep)
 
     @property
     def sweep(self) -> Sweep:
@@ -168,8 +249,9 @@ class ExperimentSpec:
         return TrialSpec.resolve(self.trial_values(params), folders or [Path.cwd()])
 
     def trial_spec_of(self, trial: TrialRecord) -> TrialSpec:
-        values = self.trial_values(trial.params, trial.seed, trial.changes)
+        own = self.spec_of(trial) if self.is_study else self
+        values = own.trial_values(trial.params, trial.seed, trial.changes)
         return TrialSpec.resolve(values, [Path.cwd()])
 
     def as_yaml(self) -> str:
-        return yaml_io.dumps(self.values)
+        return yaml_io.dumps(self.written)

@@ -12,6 +12,7 @@ from rollcast.settings.default_run import DEFAULT_RUN
 from rollcast.settings.sweep import Sweep
 
 FORMAT_VERSION = 1
+STUDY_VERSION = 2  # only a study has it, so that earlier releases can read every other experiment
 WANDB_VARIABLES = {
     "project": "WANDB_PROJECT",
     "entity": "WANDB_ENTITY",
@@ -131,9 +132,12 @@ class Wandb(Settings):
         return project
 
 
+_Named = dict[str, dict[str, Any] | None] | Items[str]
+
+
 class Experiment(Settings):
     format_version: PositiveInt = FORMAT_VERSION
-    """The version of this layout. A file without one has version 1."""
+    """The version of this layout: 2 for a study, and otherwise 1."""
     env: str | None = None
     """A Gymnasium id, `package.module:factory` or `my_env.py:MyEnv`."""
     run: str = DEFAULT_RUN
@@ -156,6 +160,12 @@ class Experiment(Settings):
     algorithm that learns only from a dataset, `updates` takes the place of `env_steps`."""
     seeds: Annotated[Items[Seed], Field(min_length=1)] | None = None
     """Train each combination of hyperparameters once with each of these seeds."""
+    methods: _Named | None = None
+    """A study's methods: for each name, overrides of any key, dotted or nested. They win over
+    those of `envs`, and may hold `envs` of their own, for overrides on one env."""
+    envs: _Named | None = None
+    """A study's envs, in place of `env`: for each name, overrides of any key. The name is the env,
+    unless the overrides give one."""
     sweep: Sweep | None = None
     """How to search the hyperparameters."""
     wandb: Wandb | None = None
@@ -172,9 +182,9 @@ class Experiment(Settings):
     @classmethod
     def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
         version = values.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        if isinstance(version, int) and version > STUDY_VERSION:
             raise ValueError(
                 f"The experiment has format version {version}, and this Rollcast reads up to "
-                f"{FORMAT_VERSION}. Upgrade Rollcast."
+                f"{STUDY_VERSION}. Upgrade Rollcast."
             )
         return values

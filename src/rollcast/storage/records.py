@@ -4,7 +4,10 @@ import dataclasses
 import json
 from typing import Any, Literal
 
+from rollcast.settings.study import Cell
+
 Status = Literal["PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"]  # Tune's words
+Phase = Literal["search", "confirm", "score", "superseded"]
 EndedBy = Literal["stop", "scheduler", "time_budget"]
 
 
@@ -14,7 +17,9 @@ class TrialRecord:
     seed: int
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The value of each search space, by its dotted name."""
-    phase: Literal["search", "confirm"] = "search"
+    phase: Phase = "search"
+    """A study is compared by its `score` trials. Those of a setting that a resumed search no longer
+    chooses are `superseded`."""
     proposal: int = 0
     """The index of the searcher's proposal that this trial tries."""
     status: Status = "PENDING"
@@ -44,11 +49,23 @@ class TrialRecord:
     """Whether it has had to go on alone."""
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     """All settings, as they were when it last started."""
+    method: str | None = None
+    """Its name under a study's `methods`."""
+    env_name: str | None = None
+    """Its name under a study's `envs`, or its value of `env` if that is a search space."""
+
+    def __post_init__(self) -> None:
+        if self.env_name is None:
+            self.env_name = self.params.get("env")
+
+    @property
+    def cell(self) -> Cell:
+        return Cell(self.method, self.env_name)
 
     @property
     def setting(self) -> str:
         """Equal for trials that differ only in their seed."""
-        return json.dumps([self.params, self.changes], default=str)
+        return json.dumps([self.params, self.changes, self.method, self.env_name], default=str)
 
     @property
     def latest_params(self) -> dict[str, Any]:
