@@ -91,6 +91,13 @@ def inspect(path: str, overrides: "Overrides") -> dict[str, Any]:
     return summary.inspect(path, overrides)
 
 
+def list_runs(folder: str, patterns: dict[str, Sequence[str]], order: str) -> list[dict[str, Any]]:
+    """Describe the runs in a folder that match the patterns. See `listing.select`."""
+    from rollcast.report import listing
+
+    return [vars(run) for run in listing.select(listing.runs_in(folder), patterns, order)]
+
+
 def report(runs: Sequence[str], out: Path | None) -> Path:
     """Write one HTML page about the runs, and return its path."""
     from rollcast.report import page

@@ -12,7 +12,7 @@ import typer
 
 from rollcast.api import runs as saved_runs
 from rollcast.api import training as api
-from rollcast.cli import jobs, policies, printing
+from rollcast.cli import jobs, listing, policies, printing
 from rollcast.cli.options import (
     BAD_INPUT,
     FAILED,
@@ -90,6 +90,7 @@ def resume(
 
 app.command()(policies.evaluate)
 app.command()(policies.collect)
+app.command()(listing.runs)
 
 
 @app.command()

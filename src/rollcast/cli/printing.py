@@ -14,7 +14,7 @@ from rollcast.metrics import MATCH_RATES
 _BAR_WIDTH = 40
 
 
-def as_json(data: dict[str, Any]) -> None:
+def as_json(data: dict[str, Any] | list[dict[str, Any]]) -> None:
     print(json.dumps(_json_safe(data), indent=2, allow_nan=False))
 
 
@@ -152,6 +152,12 @@ def _run(run: dict[str, Any]) -> None:
     table([*header, *info], rows)
     print()
     ranking(run["ranking"])
+    for trial in run["trials"][:1]:
+        print(
+            f"\nTo repeat trial {trial['id']} alone, or another by its number:\n{trial['repeat']}"
+        )
+        if trial["repeat_differs"]:
+            print(trial["repeat_differs"])
     for trial in run["trials"]:
         if trial["error"]:
             print(f"\ntrial {trial['id']} failed: {trial['error']}")
@@ -210,6 +216,8 @@ def _trial(trial: dict[str, Any]) -> None:
             "latest": trial["checkpoint"],
             "best": best and f"{best} (return {number(trial['best_episode_return'])})",
             "error": trial["error"],
+            "repeat": trial["repeat"],
+            "note": trial["repeat_differs"],
         }
     )
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from rollcast import metrics, registry
 from rollcast.errors import InputError
+from rollcast.experiment import repeat
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.settings.overrides import Overrides
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
@@ -109,6 +110,8 @@ def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
         "checkpoint": checkpoint and str(checkpoint),
         "best_checkpoint": best and str(best),
         "best_episode_return": trial.best_episode_return(),
+        "repeat": repeat.command(trial),
+        "repeat_differs": repeat.difference(record),
     }
 
 

@@ -1,9 +1,11 @@
 """Reads and writes YAML files that hold only plain data, within limits on their size."""
 
+import functools
 import itertools
 import json
 import math
 import re
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +30,7 @@ _FLOAT = re.compile(
 
 
 # Keys whose values are text even if they look like numbers, as in `tags: [2026]`.
-_TEXT_KEYS = re.compile(r"wandb\.(project|entity|group|notes|tags)|(.*\.)?tasks\.name")
+_TEXT_KEYS = re.compile(r"tags|wandb\.(project|entity|group|notes|tags)|(.*\.)?tasks\.name")
 _LOOKS_LIKE_A_VALUE = re.compile(r"(None|NONE|none|\(.*,.*\)|[-+]?\d+,\d+)$")
 _NO_BREAK_SPACE = re.compile("[\u00a0\u2007\u202f]")
 
@@ -236,6 +238,15 @@ def _invisible_cause(text: str, error: yaml.MarkedYAMLError) -> str:
 def load(path: Path, name: str | None = None, notify: bool = False) -> dict[str, Any]:
     """Errors call the file `name`, if that is given."""
     name = name or str(path)
+    values = loads(read_text(path, name), name, notify=notify)
+    if values is None:
+        raise InputError(f"{name} is empty.")
+    if not isinstance(values, dict):
+        raise InputError(f"{name} should hold keys and values, such as `env: CartPole-v1`.")
+    return values
+
+
+def read_text(path: Path, name: str) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -245,16 +256,29 @@ def load(path: Path, name: str | None = None, notify: bool = False) -> dict[str,
         raise InputError(f"{name} is larger than 1 MB, the limit for an experiment file.")
     try:
         # YAML marks its encodings as JSON does. PyYAML itself would miss UTF-16 with no BOM.
-        text = raw.decode(json.detect_encoding(raw))
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None
-    values = loads(text, name, notify=notify)
-    if values is None:
-        raise InputError(f"{name} is empty.")
-    if not isinstance(values, dict):
-        raise InputError(f"{name} should hold keys and values, such as `env: CartPole-v1`.")
-    return values
+
+
+def value_in(dumped: str, key: str, *inner: str) -> Any:
+    """Return the value at these keys in a text from `dumps`, or None. It must not be changed.
+
+    Only that entry's lines are parsed, since a whole saved experiment takes milliseconds.
+    """
+    entry = re.search(rf"\n({key}:(.*)((?:\n(?:[ #-].*)?$)*))", f"\n{dumped}", re.MULTILINE)
+    if entry and inner and not entry[2].strip():
+        return value_in(textwrap.dedent(entry[3]), *inner)
+    value = _entry(entry[1])[key] if entry else None
+    for name in inner:
+        value = value and value.get(name)
+    return value
+
+
+@functools.lru_cache(1024)
+def _entry(text: str) -> Any:
+    return loads(text, f"`{text.partition(':')[0]}`")
 
 
 def check_can_be_read(text: str, name: str) -> None:

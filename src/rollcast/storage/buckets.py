@@ -60,6 +60,17 @@ class Buckets:
 
         return self._request(file, request)
 
+    def get_end(self, file: Path, size: int) -> bytes:
+        """Return an object's last bytes, and none if it does not exist."""
+
+        def request(filesystem: fs.FileSystem, key: str) -> bytes:
+            with contextlib.suppress(FileNotFoundError), filesystem.open_input_file(key) as source:
+                start = max(source.size() - size, 0)
+                return bytes(source.read_at(source.size() - start, start))
+            return b""
+
+        return self._request(file, request)
+
     def put(self, file: Path, content: bytes) -> None:
         def request(filesystem: fs.FileSystem, key: str) -> None:
             with filesystem.open_output_stream(key, compression=None) as stream:

@@ -18,6 +18,7 @@ from rollcast.storage.locations import Location
 
 Row = dict[str, Any]
 Position = tuple[int, int]  # the file's inode, which a rewind changes, and a byte offset
+_END_BYTES = 16_384
 
 
 def flatten(result: Row, prefix: str = "") -> Row:
@@ -113,6 +114,16 @@ class History:
     def latest(self) -> Row:
         """The last value of every metric. Evaluation's are not in every row."""
         return {key: value for row in self for key, value in row.items()}
+
+    def last_row(self, key: str = ITERATION) -> Row:
+        """Return the last row that has this key, or an empty one. It reads from the file's end."""
+        size, quoted = _END_BYTES, json.dumps(key).encode()
+        while True:
+            content = self._file.store.read_end(self.path, size)
+            rows = (_parsed(line) for line in reversed(content.split(b"\n")) if quoted in line)
+            if (row := next((row for row in rows if key in row), {})) or len(content) < size:
+                return row
+            size *= 16
 
     def rewind(self, iteration: int) -> bool:
         """Drop the rows after `iteration`, which a resume writes again. True if there were any."""

@@ -1,11 +1,12 @@
 """Runs on S3 and Google Cloud Storage."""
 
+import collections
 import contextlib
 import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from pyarrow import fs
@@ -14,12 +15,13 @@ from rollcast.storage import atomic, parts
 from rollcast.storage.buckets import Buckets
 from rollcast.storage.leases import Lease
 from rollcast.storage.retries import in_parallel
-from rollcast.storage.store import Role, Store
+from rollcast.storage.store import R, Role, Store, T, looks_like_a_run
 
 _MARKER = "checkpoint.json"
 _CHECKPOINT = re.compile(r"/trials/\d+/(checkpoints/\d+|inherited)$")
 _LOCAL_ONLY = re.compile(r"(^|/)(\.|wandb/|upload\.json$)")
 _READ_ON_DEMAND = re.compile(r"\.safetensors$|/trials/\d+/(checkpoints/\d+|inherited)/rllib")
+_DOCUMENT = re.compile(r"(run|sweep|study|trials/[^/]+/trial)\.json|experiment\.yaml")
 _SETTLED_S = 5.0  # S3's times are in whole seconds, so a file this new may change unnoticed
 
 
@@ -38,6 +40,8 @@ class ObjectStore(Store):
         self._role = role
         self._stored: dict[Path, tuple[int, int]] = {}
         """For each file, where its last part in the bucket starts and ends."""
+        self._last_parts: dict[Path, Path] = {}
+        """For each file that `find_runs` has seen in parts, the last of them."""
 
     def name_of(self, path: Path) -> str:
         return self._buckets.url(path)
@@ -54,6 +58,40 @@ class ObjectStore(Store):
         """What `download` leaves out is read from the bucket."""
         content = None if file.exists() else self._get(file)
         return file.read_bytes() if content is None else content
+
+    def read_end(self, file: Path, size: int) -> bytes:
+        return self._buckets.get_end(self._last_parts.get(file, file), size)
+
+    def find_runs(self, folder: Path) -> list[Path]:
+        """One listing finds them, and only documents that have changed are downloaded."""
+        listing = self._listing(folder)
+        entries = collections.defaultdict(set)
+        for file in listing:
+            while file != folder and file.name not in entries[file.parent]:
+                entries[file.parent].add(file.name)
+                file = file.parent
+        found = {place for place, names in entries.items() if looks_like_a_run(names)}
+        runs = {place for place in found if found.isdisjoint(place.parents)}
+        documents = [
+            file
+            for file in listing
+            if file.suffix in (".json", ".yaml")
+            for run in runs.intersection(file.parents[:3])
+            if _DOCUMENT.fullmatch(str(file.relative_to(run)))
+        ]
+        current = self._copy(documents, listing)
+        for run in runs:  # an earlier run of that name may have left files here
+            for file in {*run.glob("*.json"), *run.glob("*.yaml")} - current:
+                file.unlink(missing_ok=True)
+            for trial in run.glob("trials/*"):
+                if trial / "trial.json" not in current:
+                    shutil.rmtree(trial, ignore_errors=True)
+        later = sorted(file for file in listing if parts.first_of(file) != file)
+        self._last_parts = {parts.first_of(part): part for part in later}
+        return sorted(runs)
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+        return in_parallel(function, items)
 
     def _get(self, file: Path) -> bytes | None:
         is_in_checkpoint = any(_CHECKPOINT.search(str(folder)) for folder in file.parents[:2])
@@ -84,19 +122,24 @@ class ObjectStore(Store):
         listing = self._listing(path)
         wanted = [f for f in listing if self._is_needed(f) and _is_complete(f, path, listing)]
         others, markers = _markers_last(sorted(wanted))
-        stale = [file for file in others + markers if not _is_current(file, listing[file])]
-        current = set(wanted)
-        for file, content in zip(stale, in_parallel(self._get, stale), strict=True):
-            if content is None:
-                current.remove(file)  # a live trial has pruned it
-            else:
-                _save(file, content, listing[file])
+        current = self._copy(others + markers, listing)
         if self._role == "trial":
             self._stored |= {file: (0, file.stat().st_size) for file in current}
         for entry in sorted(path.rglob("*"), reverse=True):
             if entry not in current and not _LOCAL_ONLY.search(str(entry.relative_to(path))):
                 with contextlib.suppress(OSError):  # a folder that still holds something
                     entry.rmdir() if entry.is_dir() else entry.unlink()
+
+    def _copy(self, files: list[Path], listing: dict[Path, fs.FileInfo]) -> set[Path]:
+        """Download those that have changed, in this order, and return all that still exist."""
+        stale = [file for file in files if not _is_current(file, listing[file])]
+        current = set(files)
+        for file, content in zip(stale, in_parallel(self._get, stale), strict=True):
+            if content is None:
+                current.remove(file)  # a live trial has pruned it
+            else:
+                _save(file, content, listing[file])
+        return current
 
     def download_appended(self, file: Path) -> None:
         part = parts.of(file)[-1]

@@ -15,11 +15,15 @@ def start_of(part: Path) -> int:
     return int(part.name.partition(_INFIX)[2] or 0)
 
 
+def first_of(part: Path) -> Path:
+    return part.with_name(part.name.partition(_INFIX)[0])
+
+
 def after(part: Path, size: int) -> Path:
     """The part that starts `size` bytes after the start of `part`."""
     if not size:
         return part
-    return part.with_name(f"{part.name.partition(_INFIX)[0]}{_INFIX}{start_of(part) + size:012d}")
+    return part.with_name(f"{first_of(part).name}{_INFIX}{start_of(part) + size:012d}")
 
 
 def of(file: Path) -> list[Path]:

@@ -1,18 +1,28 @@
 """Where runs are kept. This is the local form, on which the object store builds."""
 
 import contextlib
+import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
-from rollcast.storage import atomic, locks
+from rollcast.errors import notices
+from rollcast.storage import atomic, locks, parts
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 Role = Literal["driver", "trial", "reader"]
 """Each role has its own working copy of a bucket, so that none disturbs another's files."""
 
 hurry = threading.Event()
 """Set after a signal, so that nothing in this process waits long for an outage to end."""
+
+
+def looks_like_a_run(entries: Collection[str]) -> bool:
+    """A damaged run may lack one of these names, and other programs write one of them too."""
+    return sum(name in entries for name in ("run.json", "experiment.yaml", "trials")) > 1
 
 
 class Store:
@@ -39,6 +49,39 @@ class Store:
 
     def read_bytes(self, file: Path) -> bytes:
         return file.read_bytes()
+
+    def read_end(self, file: Path, size: int) -> bytes:
+        """Return the last bytes of a file that grows, or of its last part. It may not exist."""
+        with contextlib.suppress(FileNotFoundError), parts.of(file)[-1].open("rb") as source:
+            source.seek(max(source.seek(0, os.SEEK_END) - size, 0))
+            return source.read(size)
+        return b""
+
+    def find_runs(self, folder: Path) -> list[Path]:
+        """Return the runs at any depth, with their and their trials' documents ready to be read.
+
+        Hidden folders are left out. A folder that links lead to again counts once.
+        """
+
+        def tell(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError | NotADirectoryError):
+                notices.warning("%s is skipped: %s.", error.filename, error.strerror)
+
+        runs, seen = [], set()
+        for place, folders, files in os.walk(folder, onerror=tell, followlinks=True):
+            status = Path(place).stat()
+            if (identity := (status.st_dev, status.st_ino)) in seen:
+                folders.clear()
+            elif looks_like_a_run(folders + files):
+                runs.append(Path(place))
+                folders.clear()
+            seen.add(identity)
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+        return runs
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+        """Call a function that reads this store on each item, in whichever way is faster."""
+        return map(function, items)
 
     def upload(self, path: Path) -> None:
         """Let other machines see a file or a folder that this process has written."""
