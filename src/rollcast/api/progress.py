@@ -16,9 +16,8 @@ from rich.text import Text
 
 from rollcast.experiment.messages import TrialResult
 from rollcast.experiment.spec import ExperimentSpec
-from rollcast.formatting import number, parameters
+from rollcast.formatting import number
 from rollcast.metrics import EVALUATION_RETURN, TRAINING_RETURN
-from rollcast.settings.redaction import redacted
 from rollcast.storage.history import Row
 from rollcast.storage.records import TrialRecord
 from rollcast.sweep.controller import SweepController
@@ -49,7 +48,11 @@ def start(controller: SweepController, redraws: bool) -> "ProgressDisplay | Swee
     what = f"{controller.expected_trials} trials of " if spec.is_sweep else ""
     env = f" on {spec.experiment.env}" if spec.experiment.env else ""
     place = shlex.quote(str(controller.run))
-    print(f"Training {what}{spec.experiment.run}{env} in {place}", file=sys.stderr)
+    trained = f"{spec.experiment.run}{env}"
+    if spec.is_study:
+        methods, envs = (", ".join(spec.values.get(key, ())) for key in ("methods", "envs"))
+        trained = (methods or spec.experiment.run) + (f" on {envs}" if envs else env)
+    print(f"Training {what}{trained} in {place}", file=sys.stderr)
     console = Console(file=sys.stderr, highlight=False, force_terminal=None if redraws else False)
     return SweepDisplay(controller, console) if spec.is_sweep else ProgressDisplay(spec, console)
 
@@ -179,7 +182,8 @@ class SweepDisplay:
             self._print(f"{self._count()}  {self._status(trial, result, 'is at ')}")
 
     def _status(self, trial: TrialRecord, result: TrialResult, verb: str = "") -> str:
-        metric, clock = self._controller.spec.sweep.metric, self._controller.spec.clock
+        own = self._controller.spec.spec_of(trial)
+        metric, clock = own.sweep.metric, own.clock
         position = f"{result.progress[clock]:,} {clock.removeprefix('env_')}"
         return self._line(trial, f"{verb}{position}  {metric} {number(result.score)}")
 
@@ -190,7 +194,7 @@ class SweepDisplay:
 
     def _line(self, trial: TrialRecord, what: str) -> str:
         name = "confirming trial" if trial.phase == "confirm" else "trial"
-        return f"{name} {trial.id} {what}  {parameters(redacted(trial.latest_params))}".rstrip()
+        return f"{name} {trial.id} {what}  {trial.describe(trial.latest_params)}".rstrip()
 
     def _count(self) -> str:
         trials = self._controller.trials.values()

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -80,6 +81,7 @@ def train(
         launch = opened.enter_context(launcher)
         run = RunFolder.create(place, spec.as_yaml(), _this_launch(place, options), code)
         with run.lock():
+            spec.save_cells(run)
             logger.follow(run)
             controller = new_controller(spec, run)
             with _display(controller, options) as observer:
@@ -89,15 +91,20 @@ def train(
 
 def dry_run(experiment: str, overrides: "Overrides", out: str | None, is_here: bool = True) -> str:
     """Check an experiment as `train` does, and return it as YAML with every default filled in."""
+    from rollcast.experiment.spec import ExperimentSpec
     from rollcast.tracking.client import uploader_environment
 
     spec, trial_specs, _ = _loaded(experiment, overrides, out)
     _check(spec, trial_specs, is_here)
-    if spec.sweep.uses_tune_parts:
+    if spec.uses_tune_parts:
         _controller_class(spec, None)
     if spec.wandb:
         uploader_environment(spec.wandb)  # refuses a bad key file
-    return spec.as_yaml()
+    text = spec.as_yaml()
+    for cell in spec.cells if spec.is_study else ():  # as comments, so that it can be trained
+        own = ExperimentSpec(spec.values_of(*cell)).as_yaml()
+        text += "\n" + textwrap.indent(f"--- {cell.label} ---\n{own}", "# ")
+    return text
 
 
 def resume(
@@ -121,8 +128,9 @@ def resume(
         has_work = controller.would_train()
         if not has_work and any(keys[0] != "wandb" for keys in overrides):
             raise InputError(
-                "The sweep has finished, and these overrides give it nothing to train. Raise "
-                "`sweep.num_samples`, `sweep.time_budget_s` or a limit in `stop`."
+                "The sweep has finished, and these overrides give it nothing to train. "
+                + ("Add a method, an env or seeds, or raise " if spec.is_study else "Raise ")
+                + "`sweep.num_samples`, `sweep.time_budget_s` or a limit in `stop`."
             )
         logger = opened.enter_context(WandbLogger(spec.wandb))
         if has_work:
@@ -133,6 +141,7 @@ def resume(
             start = opened.enter_context(launcher)
         if has_work or overrides:
             code = users_code.texts_of(spec.values) if has_work else None
+            spec.save_cells(run)
             run.relaunch(spec.as_yaml(), _this_launch(run, options), code)
         logger.follow(run)
         if has_work:
@@ -159,7 +168,8 @@ def submit(client: "JobClient", experiment: str, overrides: "Overrides", out: st
         wandb = spec.values["wandb"] | {"api_key_file": None}
         spec = ExperimentSpec(spec.values | {"wandb": wandb})
     location = run.store.name_of(run.path.absolute())
-    tune_parts = [part.name for parts in spec.sweep.tune_parts().values() for part in parts]
+    named = (parts for own in spec.cells.values() for parts in own.sweep.tune_parts().values())
+    tune_parts = [part.name for parts in named for part in parts]
     return client.train(spec, location, JobBundle.of(trial_specs, key_file, tune_parts))
 
 
@@ -185,11 +195,11 @@ def _controller_class(
     """Return what makes the controller. Tune's classes are built, and so checked, now."""
     from rollcast.sweep.controller import SweepController
 
-    if not spec.sweep.uses_tune_parts:
+    if not spec.uses_tune_parts:
         return SweepController
     from rollcast.sweep.tune.controller import TuneParts, TuneSweepController
 
-    parts = TuneParts.of(spec, tune_objects or {}, resumed)
+    parts = TuneParts.by_cell(spec, tune_objects or {}, resumed)
     return functools.partial(TuneSweepController, parts=parts)
 
 
@@ -205,7 +215,8 @@ def _processes(
         return contextlib.nullcontext([])
     if not spec.is_sweep:
         return trial_process.opened(1, started=1, share_the_cores=False)
-    trials, has_packs = spec.num_search_trials, any(t.description.pack_class for t in trial_specs)
+    trials = max(spec.num_search_trials, spec.num_score_trials)
+    has_packs = any(t.description.pack_class for t in trial_specs)
     if not (has_packs and spec.may_pack(trials)):
         return contextlib.nullcontext([])
     started = min(max(trials // 4, 1), _MOST_STARTED_EARLY)
@@ -309,7 +320,8 @@ def _loaded(
 
     source = experiment if isinstance(experiment, dict) else presets.find_experiment(experiment)
     spec, trial_specs = resolve.load(source, overrides, objects=tune_objects)
-    resolve.warn_of_replaced_choices(spec, overrides, trial_specs[0])
+    for cell, first in {each.cell: each for each in reversed(trial_specs)}.items():
+        resolve.warn_of_replaced_choices(spec.cells.get(cell, spec), overrides, first)
     if not isinstance(source, dict) and RUN.is_in(source.parent):  # a run is being repeated
         users_code.tell_of_changes(
             RunFolder.at(source.parent), spec.values, since_first_launch=True
@@ -328,7 +340,7 @@ def _check(spec: "ExperimentSpec", trial_specs: list["TrialSpec"], is_here: bool
 
     preflight.check_all(trial_specs, is_here)
     if spec.logs_videos:
-        preflight.check_videos(trial_specs[0].settings)
+        preflight.check_videos(trial_specs)
     (plan := PackPlan(spec)).check()
     return plan
 

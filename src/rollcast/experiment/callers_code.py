@@ -16,9 +16,10 @@ from rollcast.settings import references
 
 def pack(spec: ExperimentSpec) -> bytes:
     """Pickle the experiment's `__main__` code, and the registrations of its Gymnasium ids."""
-    named = references.texts_in(spec.values | {"sweep": None})  # Tune's classes stay here
+    cells = [own.values | {"sweep": None} for own in spec.cells.values()]  # Tune's classes stay
+    named, envs = references.texts_in(cells), [each.get("env") for each in cells]
     code = {name: references.load(name) for name in named if references.in_main(name)}
-    ids = (name for name in references.texts_in(spec.values.get("env")) if name in gym.registry)
+    ids = (name for name in references.texts_in(envs) if name in gym.registry)
     registrations = {name: gym.registry[name] for name in ids if not families.is_known(name)}
     changes = {name: changed_classes.changes_to(spec) for name, spec in registrations.items()}
     try:

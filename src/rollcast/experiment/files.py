@@ -8,7 +8,7 @@ from typing import Any
 from rollcast import registry
 from rollcast.errors import InputError, suggestion
 from rollcast.rllib.files.translation import Translation, entry_of
-from rollcast.settings import data, references, search, spellings, user_code, yaml_io
+from rollcast.settings import data, references, search, shipped, spellings, user_code, yaml_io
 from rollcast.settings import overrides as overriding
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.default_run import DEFAULT_RUN
@@ -36,14 +36,14 @@ def read_values(values: dict[str, Any], folder: Path, overrides: Overrides) -> d
     overrides.pop(("config", "input"), None)
     if (entry := entry_of(values)) is not None:
         try:
-            entry_values = _anchored(_with_data(entry), folder)
+            entry_values = anchored(entry, folder)
             values = _translation_for(entry, overrides).translate(entry_values, overrides)
         except InputError as error:
             env = overrides.get(("env",), entry.get("env"))
             raise InputError("\n".join([*_env_id_errors(env), str(error)])) from None
     else:
-        values = overriding.apply(_anchored(_with_data(values), folder), overrides)
-    return _anchored(_with_data(values), Path.cwd())
+        values = overriding.apply(anchored(values, folder), overrides)
+    return anchored(values, Path.cwd())
 
 
 def _translation_for(entry: dict[str, Any], overrides: Overrides) -> Translation:
@@ -94,7 +94,23 @@ def _env_id_errors(env: object) -> list[str]:
     return []
 
 
-def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+def anchor_tune_parts(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make absolute the files of Tune's classes, which are in `folder` or the working one."""
+
+    def code(name: str) -> str:
+        source = references.split(name)[0]
+        is_here = not (folder / source).is_file() and Path(source).is_file()
+        return str(references.anchor(name, Path.cwd() if is_here else folder))
+
+    keys = ("searcher", "scheduler", "stopper", "callbacks")
+    found = (pair for key in keys for pair in overriding.find(values, ("sweep", key)).items())
+    return overriding.apply(values, {place: _anchor_names(part, code) for place, part in found})
+
+
+def anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the values with the dataset under `data`, and with paths that start from `folder`."""
+    values = _with_data(values)
+
     def path(text: str) -> str:
         return data.anchor(text, folder)
 
@@ -145,7 +161,9 @@ def with_carried(
     config: dict[str, Any], source: InitFrom, schema: type[AlgorithmSettings]
 ) -> dict[str, Any]:
     """Fill in `config` with the settings that `init_from.carry` takes from the earlier run."""
-    saved = checkpoints.read_policy(find_policy(source.path))["trained_with"]["settings"]
+    saved = checkpoints.read_policy(find_policy(shipped.local_path(source.path)))["trained_with"][
+        "settings"
+    ]
     saved = user_code.without_consent(saved, schema)
     groups = {key: [key] for key in schema.names()} | keys_by_section(schema)
     given_keys = set(map(schema.own_spelling, config))

@@ -43,7 +43,7 @@ def messages(spec: ExperimentSpec, run: RunFolder, trials: Iterable[TrialRecord]
         if progress and not progress["updates"]:
             steps, own = progress["env_steps"], spec.trial_spec_of(trial)
             if own.settings.runs_on_rllib:  # which does not count its updates
-                break
+                continue
             who = f"Trial {trial.id}" if spec.is_sweep else "The run"
             message = f"{who} made no update in {steps:,} env steps, so it has learned nothing."
             cause = own.description.why_no_update(own.settings_at(steps), steps)

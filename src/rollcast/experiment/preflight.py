@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rollcast import registry
@@ -16,7 +17,6 @@ from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.nn.layers import without_orthogonal_weights
 from rollcast.policy.documents import read_policy
 from rollcast.settings import references
-from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.sections import keys_by_section
 from rollcast.storage.checkpoints import Checkpoint
 from rollcast.storage.locations import Location
@@ -28,11 +28,19 @@ _MOST_ENVS_BUILT = 32
 def check_all(
     trial_specs: Sequence[TrialSpec], is_here: bool = False, earlier: dict[str, Any] | None = None
 ) -> None:
-    """Check each distinct env and network of these trials once.
+    """Check each distinct env and network of these trials once, for each cell of a study.
 
     `is_here` says that they will run on this machine, so that its memory is what counts. `earlier`
     is the `config` that a run which is resumed was started with.
     """
+    for cell, own in itertools.groupby(trial_specs, key=lambda each: each.cell):
+        with cell.named_in_errors():
+            _check_distinct(own, is_here, earlier)
+
+
+def _check_distinct(
+    trial_specs: Iterable[TrialSpec], is_here: bool, earlier: dict[str, Any] | None
+) -> None:
     distinct: dict[str, TrialSpec] = {}
     for trial_spec in trial_specs:
         no_update.check(trial_spec)
@@ -66,10 +74,15 @@ def gpu_gain(trial_specs: Sequence[TrialSpec], run: RunFolder) -> GpuGain:
     return max(kept, key=lambda each: each.speedup, default=gain)
 
 
-def check_videos(settings: AlgorithmSettings) -> None:
-    if not settings.evaluates:
-        raise InputError("`wandb.log_videos` needs an `env` and `config.evaluation_interval`.")
-    video.check(EnvRecipe(settings.evaluation_env()))
+def check_videos(trial_specs: Sequence[TrialSpec]) -> None:
+    """Check the first trial of each cell."""
+    for cell, own in itertools.groupby(trial_specs, key=lambda each: each.cell):
+        with cell.named_in_errors():
+            if not (settings := next(own).settings).evaluates:
+                raise InputError(
+                    "`wandb.log_videos` needs an `env` and `config.evaluation_interval`."
+                )
+            video.check(EnvRecipe(settings.evaluation_env()))
 
 
 def check(

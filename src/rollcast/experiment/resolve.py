@@ -2,56 +2,79 @@
 
 import itertools
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from rollcast import seeding
 from rollcast.errors import InputError, notices
 from rollcast.experiment import changes as mid_run
-from rollcast.experiment import given_names, sweep_checks
-from rollcast.experiment.files import read, read_values, with_carried
+from rollcast.experiment import given_names, studies, study_cells, sweep_checks
+from rollcast.experiment.files import anchor_tune_parts, read, read_values, with_carried
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec, find_algorithm
 from rollcast.settings import overrides as overriding
-from rollcast.settings import references, search, spellings, yaml_io
+from rollcast.settings import references, search, spellings, study, yaml_io
 from rollcast.settings.base import Settings
 from rollcast.settings.experiment import Experiment
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.sections import DebuggingSettings
-from rollcast.settings.sweep import Sweep, TunePart
+from rollcast.settings.sweep import Sweep
 from rollcast.storage.formats import RUN
 from rollcast.storage.locations import PathOrUrl, locate
+from rollcast.storage.runs import RunFolder
 
 _GRID_POINTS_CHECKED = 500
+_Adapter = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def load(
     source: PathOrUrl | dict[str, Any],
     overrides: Overrides,
     objects: Mapping[str, list[Any]] | None = None,
+    is_resumed: bool = False,
 ) -> tuple[ExperimentSpec, list[TrialSpec]]:
     """Return the experiment, and example trials that together cover its search spaces.
 
     `source` is a file, or a dict with its layout. `objects` are Tune's objects, by their key in
     `sweep`.
     """
+    plain = {keys: value for keys, value in overrides.items() if keys[0] not in study.KEYS}
+    saved = None
     if isinstance(source, dict):
-        written = _as_written(source, overrides)
-        values, folders = read_values(source, Path.cwd(), overrides), [Path.cwd()]
+        written = _as_written(source, plain)
+        values, folders = read_values(source, Path.cwd(), plain), [Path.cwd()]
     else:
         file = locate(source)
         content = yaml_io.load(file.path, str(file))
         if file.name == "experiment.yaml" and RUN.is_in(file.path.resolve().parent):
-            written, overrides = [], given_names.own_overrides(ExperimentSpec(content), overrides)
+            written, saved = [], ExperimentSpec.relocated(RunFolder.at(file.parent))
+            plain = plain if saved.is_study else given_names.own_overrides(saved, plain)
         else:
-            written = _as_written(content, overrides)
-        values, folders = read(file, overrides), [file.path.resolve().parent, Path.cwd()]
+            written = _as_written(content, plain)
+        values, folders = read(file, plain), [file.path.resolve().parent, Path.cwd()]
+
+    def resolve_one(values: dict[str, Any], adapt: _Adapter) -> study_cells.Resolved:
+        return _resolve(values, folders, objects or {}, written, adapt)
+
+    if whole := studies.read(values, folders[0], overrides, is_resumed):
+        return study_cells.resolve(_with_studys_seeds(whole), folders, saved, resolve_one)
+    return resolve_one({k: v for k, v in values.items() if k not in study.KEYS}, lambda same: same)
+
+
+def _resolve(
+    values: dict[str, Any],
+    folders: list[Path],
+    objects: Mapping[str, list[Any]],
+    written: list[dict[str, Any]],
+    adapt: _Adapter,
+) -> tuple[ExperimentSpec, list[TrialSpec]]:
+    """Resolve an experiment that is no study. `adapt` may change it once its spaces are known."""
     if values.get("stop") is None and values.keys() <= set(Experiment.names()):
         raise InputError("`stop` is required, such as `stop: {env_steps: 100_000}`.")
     sweep_checks.check_searched_keys(values)
-    values, mutated = _with_tune_parts(values, folders, objects or {})
-    values = _with_seeds(_with_metric(_with_carried(_with_mutated_keys(values), folders)))
+    values, mutated = _with_tune_parts(values, folders, objects)
+    values = _with_seeds(_with_metric(adapt(_with_carried(_with_mutated_keys(values), folders))))
     draft = ExperimentSpec(values)
     sweep_checks.check_search(draft)
 
@@ -129,21 +152,13 @@ def _with_tune_parts(
         return values, mutated
     from rollcast.experiment import tune_objects, tune_private
 
-    def anchored(part: TunePart) -> dict[str, Any]:
-        source = references.split(part.name)[0]
-        folder = next((each for each in folders if (each / source).is_file()), folders[0])
-        return part.replace(name=references.anchor(part.name, folder)).as_dict()
-
-    changes: Overrides = {}
-    for key, parts in sweep.tune_parts().items():
-        if listed := list(map(anchored, parts)):
-            changes["sweep", key] = listed if key == "callbacks" else listed[0]
+    values = anchor_tune_parts(values, folders[0])
+    sweep, changes = Sweep.parse(values["sweep"], "sweep"), Overrides()
     names = [part.name for parts in sweep.tune_parts().values() for part in parts]
     given = overriding.get(values, ("config", "python_path")) or []
     if (found := references.import_folders(names, folders)) and isinstance(given, list):
         changes["config", "python_path"] = list(dict.fromkeys(given + found))
     values = overriding.apply(values, changes)
-    sweep = Sweep.parse(values["sweep"], "sweep")
     for scheduler in tune_objects.build(sweep, "scheduler", objects, found):
         mutations = tune_objects.mutations_of(scheduler)
         if mutations is not None:
@@ -214,6 +229,19 @@ def _with_seeds(values: dict[str, Any]) -> dict[str, Any]:
         sweep_seed = ExperimentSpec(values).seeds[0] if sweep_seed is None else sweep_seed
         values["sweep"] = spec.sweep.replace(seed=sweep_seed).as_dict()
     return values
+
+
+def _with_studys_seeds(values: dict[str, Any]) -> dict[str, Any]:
+    """Fix what all of a study's cells share, and a resume must find as it was."""
+    config = dict(values.get("config") or {})
+    given = {"seed": config.pop("seed", None)}
+    sweep = {"seed": overriding.get(values, ("sweep", "seed"))}
+    seeded = {"stop": {}, "config": given, "seeds": values.get("seeds"), "sweep": sweep}
+    spec = ExperimentSpec(_with_seeds(seeded))
+    values = values | {"stop": values.get("stop") or {}, "config": config, "seeds": spec.seeds}
+    values = overriding.apply(values, {("sweep", "seed"): spec.sweep_seed})
+    wandb = ExperimentSpec(values).wandb
+    return values | ({"wandb": wandb.as_dict()} if wandb else {})
 
 
 def _template(draft: ExperimentSpec, trial_specs: list[TrialSpec]) -> dict[str, Any]:

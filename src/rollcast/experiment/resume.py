@@ -1,6 +1,8 @@
 """Apply a resume's overrides to the saved experiment, and refuse those that cannot work."""
 
+import collections
 import copy
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,13 +14,13 @@ from rollcast.experiment import given_names, preflight, resolve
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.settings import overrides as overriding
-from rollcast.settings import references, schedules, search
+from rollcast.settings import references, schedules, search, study
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.experiment import Stop
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.sweep import TunePart
 from rollcast.storage.checkpoints import Checkpoint
-from rollcast.storage.relocation import Relocation
+from rollcast.storage.records import TrialRecord
 from rollcast.storage.runs import RunFolder, TrialFolder
 
 _ONLY_AT_THE_START = (("run",), ("init_from",), ("config", "seed"))
@@ -47,16 +49,74 @@ _SWEEP_KEYS_THAT_CAN_CHANGE = (
 def resumed_spec(
     run: RunFolder, overrides: Overrides, objects: Mapping[str, list[Any]] | None = None
 ) -> tuple[ExperimentSpec, list[TrialSpec]]:
-    saved = ExperimentSpec(Relocation(run.path).settings(ExperimentSpec.of(run).values))
-    overrides = given_names.own_overrides(saved, overrides)
-    spec, trial_specs = resolve.load(run.experiment_file, overrides, objects=objects)
-    _check_search_is_unchanged(saved, spec)
+    saved = ExperimentSpec.relocated(run)
+    if not saved.is_study:
+        if any(keys[0] in study.KEYS for keys in overrides):
+            raise InputError(
+                "The run is no study, so a resume cannot add `methods` or `envs`. Train them as a "
+                "run of their own, and give both to `rollcast compare`."
+            )
+        overrides = given_names.own_overrides(saved, overrides)
+    spec, trial_specs = resolve.load(run.experiment_file, overrides, objects, is_resumed=True)
     if spec.logs_videos:
-        preflight.check_videos(trial_specs[0].settings)
-    started = [trial for trial in run.trials() if trial.latest_checkpoint()]
+        preflight.check_videos(trial_specs)
+    if saved.is_study:
+        _check_study(run, saved, spec, trial_specs, overrides)
+        return spec, trial_specs
+    return _resumed(run.trials(), saved, spec, trial_specs, overrides), trial_specs
+
+
+def _check_study(
+    run: RunFolder,
+    saved: ExperimentSpec,
+    spec: ExperimentSpec,
+    trial_specs: list[TrialSpec],
+    overrides: Overrides,
+) -> None:
+    """A cell that has trials changes only as a sweep can. Any other is checked like a new one."""
+    if spec.sweep.pack != saved.sweep.pack:
+        raise InputError("A resume cannot change `sweep.pack`. Start a new run.")
+    trials = collections.defaultdict(list)
+    for folder in run.trials():
+        trials[study.cell_in(spec.values, folder.record().cell)].append(folder)
+    before = {study.cell_in(spec.values, cell): cell for cell in saved.cells}
+    for cell in trials.keys() - spec.cells.keys():
+        raise InputError(f"A resume cannot remove `{cell.label}`, which has trials.")
+    for cell, own in spec.cells.items():
+        examples = [each for each in trial_specs if each.cell == cell]
+        if cell not in trials:
+            preflight.check_all(examples)
+            continue
+        with cell.named_in_errors():
+            _check_seeds([each.record() for each in trials[cell]], spec.scoring_seeds(cell))
+            examples = [dataclasses.replace(each, cell=study.Cell()) for each in examples]
+            _resumed(trials[cell], saved.cells[before[cell]], own, examples, overrides)
+    budget = spec.sweep.time_budget_s or math.inf
+    if spec.searches.keys() - trials.keys() and run.sweep()["search_time_s"] >= budget:
+        raise InputError("No time is left to tune what is new. Raise `sweep.time_budget_s`.")
+
+
+def _check_seeds(trials: list[TrialRecord], seeds: list[int]) -> None:
+    for trial in trials:
+        if trial.phase == "score" and trial.seed not in seeds:
+            raise InputError(f"A resume can only add to `seeds`, so keep {trial.seed} in the list.")
+        if trial.phase in ("search", "confirm") and trial.seed in seeds:
+            raise InputError(f"It was tuned on the seed {trial.seed}, so `seeds` cannot hold that.")
+
+
+def _resumed(
+    trials: list[TrialFolder],
+    saved: ExperimentSpec,
+    spec: ExperimentSpec,
+    trial_specs: list[TrialSpec],
+    overrides: Overrides,
+) -> ExperimentSpec:
+    """Check a plain experiment, or one cell of a study, against its trials so far."""
+    _check_search_is_unchanged(saved, spec)
+    started = [trial for trial in trials if trial.latest_checkpoint()]
     if not started:
         preflight.check_all(trial_specs, earlier=saved.values["config"])
-        return spec, trial_specs
+        return spec
 
     _check_start_is_unchanged(saved, spec, trial_specs[0].settings)
     if spec.is_sweep:
@@ -74,7 +134,7 @@ def resumed_spec(
         preflight.check(spec.trial_spec_of(started[0].record()), started[0].latest_checkpoint())
     if spec.stop != saved.stop:
         _warn_if_lr_is_zero(trial_specs[0], spec.stop)
-    return spec, trial_specs
+    return spec
 
 
 def _check_start_is_unchanged(

@@ -22,6 +22,7 @@ from rollcast.settings.study import Cell
 from rollcast.settings.sweep import Sweep
 from rollcast.storage.formats import Format
 from rollcast.storage.records import TrialRecord
+from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import RunFolder
 
 Params = dict[str, Any]
@@ -44,6 +45,11 @@ class ExperimentSpec:
         if spec.is_study and STUDY.is_in(run):
             return cls(spec.values | {RESOLVED: STUDY.read(run)["cells"]})
         return spec
+
+    @classmethod
+    def relocated(cls, run: RunFolder) -> "ExperimentSpec":
+        """Like `of`, but with the paths of code that has moved together with the run."""
+        return cls(Relocation(run.path).settings(cls.of(run).values))
 
     def save_cells(self, run: RunFolder) -> None:
         if self.is_study:
@@ -83,11 +89,20 @@ class ExperimentSpec:
 
     def spec_of(self, trial: TrialRecord) -> "ExperimentSpec":
         """Return the experiment of a trial's own method and env."""
-        return self.cells.get(trial.cell, self)
+        return self.cells.get(study.cell_in(self.values, trial.cell), self)
+
+    @functools.cached_property
+    def searches(self) -> dict[Cell, "ExperimentSpec"]:
+        """The cells that have `search` trials. A study only scores those with nothing to tune."""
+        return {k: own for k, own in self.cells.items() if own.is_searched or not self.is_study}
+
+    @property
+    def uses_tune_parts(self) -> bool:
+        return any(own.sweep.uses_tune_parts for own in self.cells.values())
 
     def for_tuning(self) -> "ExperimentSpec":
         """Return a study's cell with a seed of its own in place of `seeds`, if it is searched."""
-        if not self.spaces and not self.sweep.is_population:
+        if not self.is_searched:
             return self
         rng = seeding.generator(self.sweep_seed, seeding.Stream.SWEEP, 1)
         draws = map(seeding.draw_seed, itertools.repeat(rng))
@@ -185,12 +200,25 @@ class ExperimentSpec:
 
     @property
     def num_search_trials(self) -> int:
+        if self.is_study:
+            return sum(own.num_search_trials for own in self.searches.values())
         return self.num_proposals * len(self.seeds)
 
     @property
     def num_confirm_trials(self) -> int:
-        confirm = self.sweep.confirm
-        return min(confirm.top, self.num_proposals) * confirm.seeds if confirm else 0
+        return sum(
+            min(confirm.top, own.num_proposals) * confirm.seeds
+            for own in self.searches.values()
+            if (confirm := own.sweep.confirm)
+        )
+
+    @property
+    def num_score_trials(self) -> int:
+        return sum(len(self.scoring_seeds(cell)) for cell in self.cells)
+
+    @property
+    def num_trials(self) -> int:
+        return self.num_search_trials + self.num_confirm_trials + self.num_score_trials
 
     def may_pack(self, trials: int) -> bool:
         """Whether `sweep.pack` asks for packs of so many trials, where those are possible."""

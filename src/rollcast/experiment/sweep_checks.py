@@ -70,6 +70,13 @@ def check_search(spec: ExperimentSpec) -> None:
         )
 
 
+def check_size_of_study(spec: ExperimentSpec) -> None:
+    if spec.num_trials > MAX_TRIALS:
+        raise InputError(
+            f"The study has {spec.num_trials:,} trials, and the limit is {MAX_TRIALS:,}."
+        )
+
+
 def check_against_trials(spec: ExperimentSpec, trial_specs: list[TrialSpec]) -> None:
     for trial_spec in trial_specs if spec.is_sweep else ():
         sweep_metric.key_of(spec.sweep.metric, trial_spec)

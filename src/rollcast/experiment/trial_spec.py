@@ -12,6 +12,7 @@ from rollcast.settings import references, shipped, user_code
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.data import DataSettings
 from rollcast.settings.experiment import Experiment
+from rollcast.settings.study import Cell
 
 if TYPE_CHECKING:
     from rollcast.engine.driver import Driver
@@ -24,6 +25,8 @@ class TrialSpec:
     description: AlgorithmDescription
     phases: list[tuple[int, AlgorithmSettings]]
     """Pairs of (env step or update, settings from then on). Each of `changes` adds one."""
+    cell: Cell = Cell()  # noqa: RUF009 (a tuple)
+    """For the example trials of a study, the method and the env that they stand for."""
 
     @classmethod
     def resolve(cls, values: dict[str, Any], folders: list[Path]) -> "TrialSpec":

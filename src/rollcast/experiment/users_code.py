@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcast.errors import InputError, notices
+from rollcast.experiment.spec import ExperimentSpec
 from rollcast.settings import references
 from rollcast.storage import saved_code
 from rollcast.storage.runs import RunFolder
@@ -14,12 +15,14 @@ from rollcast.storage.runs import RunFolder
 
 def texts_of(values: dict[str, Any]) -> dict[str, bytes]:
     """Return the source of what an experiment names. Nothing is imported."""
-    values = {key: value for key, value in values.items() if key not in ("data", "wandb")}
+    cells = [own.values for own in ExperimentSpec(values).cells.values()]
+    cells = [{k: v for k, v in each.items() if k not in ("data", "wandb")} for each in cells]
+    envs = [each.get("env") for each in cells]
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})
-    ids = [name for name in references.texts_in(values.get("env")) if name in registry]
+    ids = [name for name in references.texts_in(envs) if name in registry]
     creators = [registry[name].entry_point for name in ids]
-    named = [values, *(references.name_of(each) if callable(each) else each for each in creators)]
-    python_path = values.get("config", {}).get("python_path") or []
+    named = [cells, *(references.name_of(each) if callable(each) else each for each in creators)]
+    python_path = (values.get("config") or {}).get("python_path") or []
     texts = saved_code.read(named, [*python_path, str(Path.cwd())])
     for reference in filter(references.in_main, references.texts_in(named)):
         with contextlib.suppress(InputError):  # only the process that defined it has it

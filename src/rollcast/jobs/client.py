@@ -60,7 +60,8 @@ class JobClient:
             self._client = JobSubmissionClient(url, headers=headers)
 
     def train(self, spec: ExperimentSpec, out: str, bundle: JobBundle) -> str:
-        metadata = {"out": out, "run": spec.experiment.run, "shipped": json.dumps(vars(bundle))}
+        run = "" if spec.is_study else spec.experiment.run  # whose keys a resume's are checked with
+        metadata = {"out": out, "run": run, "shipped": json.dumps(vars(bundle))}
         return self._submit(["train", _EXPERIMENT, "--out", out], metadata, spec.as_yaml())
 
     def resume(self, job_id: str, overrides: Sequence[str]) -> str:

@@ -109,6 +109,8 @@ def _users_names(names: list[str]) -> list[str]:
     for index, name in enumerate(names):
         if name in arguments.FREE_FORM or name.endswith(("_kwargs", "model_config", "config_dict")):
             return names[index + 1 :]
+    if names[:1] in (["methods"], ["envs"], ["resolved"]):  # a study's own names come first
+        names = names[names.index("config") :] if "config" in names else []
     return [name for name in names if name not in _CONTAINERS][:1]
 
 

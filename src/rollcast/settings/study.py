@@ -3,13 +3,20 @@
 Each method on each env is a *cell*, which is an experiment of its own.
 """
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from rollcast.errors import InputError
 from rollcast.settings import arguments, overrides, search
 from rollcast.settings.overrides import Overrides
 
 KEYS = ("methods", "envs")
+OF_THE_LAUNCH: list[tuple[str, ...]] = [
+    ("sweep", key) for key in ("pack", "max_concurrent_trials", "time_budget_s")
+]
+"""These count the trials and the time of all cells together."""
 Values = dict[str, Any]
 
 
@@ -22,6 +29,22 @@ class Cell(NamedTuple):
     @property
     def label(self) -> str:
         return " on ".join(name for name in self if name is not None)
+
+    @contextlib.contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            kinds = zip(("method", "env"), self, strict=True)
+            if place := " on ".join(f"{kind} `{name}`" for kind, name in kinds if name):
+                raise InputError(f"In {place}: {error}") from None
+            raise
+
+
+def cell_in(values: Values, cell: Cell) -> Cell:
+    """A resume can add `methods` or `envs` to a study. The first name is then for what it had."""
+    first = (next(iter(values.get(key) or ()), None) for key in KEYS)
+    return Cell(*(own or name for own, name in zip(cell, first, strict=True)))
 
 
 def cells_of(values: Values) -> list[Cell]:

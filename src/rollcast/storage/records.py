@@ -4,6 +4,8 @@ import dataclasses
 import json
 from typing import Any, Literal
 
+from rollcast.formatting import parameters
+from rollcast.settings.redaction import redacted
 from rollcast.settings.study import Cell
 
 Status = Literal["PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"]  # Tune's words
@@ -66,6 +68,11 @@ class TrialRecord:
     def setting(self) -> str:
         """Equal for trials that differ only in their seed."""
         return json.dumps([self.params, self.changes, self.method, self.env_name], default=str)
+
+    def describe(self, params: dict[str, Any]) -> str:
+        """Return its method, its env and these of its params as one line, without secrets."""
+        label = "" if "env" in params else self.cell.label
+        return f"{label} {parameters(redacted(params))}".strip()
 
     @property
     def latest_params(self) -> dict[str, Any]:

@@ -1,8 +1,11 @@
-"""The sweep controller decides which trial runs next and keeps the records, without Tune."""
+"""The sweep controller decides which trial runs next and keeps the records, without Tune.
+
+Each method and env has a search of its own, and all go through the phases together: the search,
+its confirmation, and a study's scoring.
+"""
 
 import collections
 import dataclasses
-import functools
 import itertools
 import math
 import os
@@ -18,26 +21,32 @@ from rollcast.experiment import sweep_metric
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.spec import ExperimentSpec, Params
 from rollcast.metrics import ITERATION
-from rollcast.settings import redaction, yaml_io
+from rollcast.settings import redaction, study, yaml_io
 from rollcast.settings.algorithm import AlgorithmSettings
+from rollcast.settings.study import Cell
 from rollcast.storage.formats import SWEEP
-from rollcast.storage.records import EndedBy, Status, TrialRecord
+from rollcast.storage.records import EndedBy, Phase, Status, TrialRecord
 from rollcast.storage.runs import RunFolder
-from rollcast.sweep import pbt, searchers
+from rollcast.sweep import pbt, ranking, searchers
 from rollcast.sweep.early_stopping import EarlyStopping
 from rollcast.sweep.packs.plan import PackPlan
-from rollcast.sweep.ranking import Ranking, finalists
+from rollcast.sweep.ranking import Ranking
 
 BEST_FILE = "best.yaml"
 _REFRESH_INTERVAL_S = 10.0  # how often a running trial's folder is downloaded, for W&B
 _SAVE_INTERVAL_S = 2.0  # ranking takes longer with every trial, so it is not done after each
 _PACKS_AHEAD = 4  # trials are proposed this far ahead, to find those that fit a pack's free slots
+# A trial that a later phase needs, as a record to copy, and the run's own if it has it already.
+_Wanted = tuple[TrialRecord, TrialRecord | None]
 
 
 class SweepController:
     def __init__(self, spec: ExperimentSpec, run: RunFolder) -> None:
         self.spec, self.run, self._sweep = spec, run, spec.sweep
         self.trials = {folder.name: folder.record() for folder in run.trials()}
+        self._renamed = [t for t in self.trials.values() if t.cell not in spec.cells]
+        for trial in self._renamed:
+            trial.method, trial.env_name = study.cell_in(spec.values, trial.cell)
         self.live: set[str] = set()
         """The trials that have been handed out, and have not paused or ended."""
         self.held: set[str] = set()
@@ -56,11 +65,15 @@ class SweepController:
         self._started_at: float | None = None
         self._search_is_over = False
         self._saved_at = 0.0
-        self._reads_live_folders = bool(spec.wandb) or self._sweep.uses_tune_parts
-        unfinished = list(filter(self._can_continue, self._trials_in("search")))
-        if self._sweep.scheduler == "pbt":
-            unfinished = pbt.still_to_train(spec, run, unfinished)
-        self._queue = collections.deque(unfinished)
+        self._later_phases = iter((self._confirmations, self._scorings))
+        self._stoppings: dict[Cell, EarlyStopping] = {}
+        self._reads_live_folders = bool(spec.wandb) or spec.uses_tune_parts
+        self._goes_by_results = any(s.sweep.searcher != "random" for s in spec.searches.values())
+        self._queue = collections.deque[TrialRecord]()
+        for cell, own in spec.searches.items():
+            unfinished = list(filter(self._can_continue, self._trials_in("search", cell)))
+            is_pbt = own.sweep.scheduler == "pbt"
+            self._queue.extend(pbt.still_to_train(own, run, unfinished) if is_pbt else unfinished)
         self._unproposed = (self._add(**fields) if fields else None for fields in self._proposals())
 
     @property
@@ -75,7 +88,7 @@ class SweepController:
 
     @property
     def expected_trials(self) -> int:
-        return max(self.spec.num_search_trials + self.spec.num_confirm_trials, len(self.trials))
+        return max(self.spec.num_trials, len(self.trials))
 
     def follow(self, plan: PackPlan) -> None:
         self.plan = plan
@@ -83,6 +96,8 @@ class SweepController:
 
     def start(self) -> None:
         self._started_at = time.monotonic()
+        for trial in self._renamed:
+            self.run.trial(trial.id).write(trial)
 
     def keep_a_working_folder(self) -> None:
         """Move up from a working folder that has been deleted, as Python and Tune both need one."""
@@ -96,7 +111,10 @@ class SweepController:
         can_continue = any(map(self._can_continue, self._trials_in("search")))
         if (can_continue or any(self._proposals())) and not self.is_out_of_time:
             return True
-        return any(not trial or self._can_continue(trial) for _, _, trial in self._confirmations())
+        return any(
+            not trial or trial.phase == "superseded" or self._can_continue(trial)
+            for _, trial in itertools.chain(self._confirmations(), self._scorings())
+        )
 
     def has_work(self) -> bool:
         """Whether a trial is ready to run. If none is and none is live, the run is over."""
@@ -107,16 +125,17 @@ class SweepController:
             self._queue.clear()
         elif not self._search_is_over:
             self._fill_queue()
-        if not self._queue and not self.live and not self._search_is_over:
+        while not (self._queue or self.live) and (phase := next(self._later_phases, None)):
             self._end_search()
-            self._queue.extend(self._confirmation_trials())
+            self._queue.extend(self._to_train(list(phase())))
         return bool(self._queue)
 
     def _fill_queue(self) -> None:
         if not self._queue:
             self._queue.extend(filter(None, itertools.islice(self._unproposed, 1)))
-        if not self._queue and not self.live and self._sweep.scheduler == "pbt":
-            self._queue.extend(self._next_generation())
+        if not self._queue and not self.live:
+            for cell, own in self.spec.searches.items():
+                self._queue.extend(self._next_generation(cell, own))
 
     @property
     def _most_at_once(self) -> float:
@@ -148,7 +167,7 @@ class SweepController:
     def _look_ahead(self) -> TrialRecord | None:
         """Queue one more trial. A searcher that learns from results proposes as late as it can."""
         most: float = _PACKS_AHEAD * self.plan.total_size
-        if self._sweep.searcher != "random":
+        if self._goes_by_results:
             most = min(self.plan.total_size, self._most_at_once - len(self.live))
         if self._search_is_over or len(self._queue) >= most:
             return None
@@ -179,8 +198,8 @@ class SweepController:
         """Members of a pack reach a milestone together, so each is compared with all of them."""
         for trial_id, result in results.items():
             for milestone in result.milestones:
-                if self._stopping:
-                    self._stopping.record(trial_id, milestone, result.score)
+                if stopping := self._stopping_of(self.trials[trial_id]):
+                    stopping.record(trial_id, milestone, result.score)
         for trial_id, result in results.items():
             self.on_result(trial_id, result)
 
@@ -207,26 +226,27 @@ class SweepController:
 
     def _should_stop(self, trial: TrialRecord, milestones: list[int]) -> bool:
         """Let the scheduler decide at each of the milestones, by the trial's present score."""
-        if not (milestones and trial.phase == "search" and self._stopping):
+        if not (milestones and (stopping := self._stopping_of(trial))):
             return False
         trial.scheduled_until = milestones[-1]
-        decisions = [self._stopping.should_stop(trial.id, each, trial.score) for each in milestones]
+        decisions = [stopping.should_stop(trial.id, each, trial.score) for each in milestones]
         return any(decisions)
 
     def _is_stopped_at_its_checkpoint(self, trial: TrialRecord) -> bool:
         """A kill may have come after a trial saved at a milestone, and before the decision."""
         folder, decided = self.run.trial(trial.id), trial.scheduled_until
-        if not self._stopping or decided is None or not (progress := folder.progress()):
+        if not self._stopping_of(trial) or decided is None or not (progress := folder.progress()):
             return False
-        undecided = [m for m in self.spec.milestones if decided < m <= progress[self.spec.clock]]
-        if not undecided or self.spec.stop.reached(progress):
+        own = self.spec.spec_of(trial)
+        undecided = [m for m in own.milestones if decided < m <= progress[own.clock]]
+        if not undecided or own.stop.reached(progress):
             return False
         trial.score = folder.history.latest().get(trial.metric or "")
         return self._should_stop(trial, undecided)
 
     def on_failure(self, trial_id: str, cause: str, is_loss: bool = False) -> None:
         """`is_loss` means that a process died, so the trial may restart from its checkpoint."""
-        trial, limit = self.trials[trial_id], self.spec.experiment.max_failures
+        trial, limit = self.trials[trial_id], self._max_failures(trial_id)
         cause = redaction.redacted_text(cause, trial.config)  # a traceback may quote a password
         self._refresh(trial_id)
         del self._refreshed_at[trial_id]
@@ -244,7 +264,10 @@ class SweepController:
             self._set_status(trial, "ERROR", error=cause + note)
 
     def may_restart(self, trial_id: str) -> bool:
-        return self._restarts[trial_id] < self.spec.experiment.max_failures
+        return self._restarts[trial_id] < self._max_failures(trial_id)
+
+    def _max_failures(self, trial_id: str) -> int:
+        return self.spec.spec_of(self.trials[trial_id]).experiment.max_failures
 
     def take_out_of_pack(self, trial_id: str, reason: str) -> None:
         """Have a live trial go on alone, from its latest checkpoint."""
@@ -261,7 +284,7 @@ class SweepController:
     def _queue_again(self, trial: TrialRecord) -> None:
         self._set_status(trial, "PAUSED")
         self._queue.appendleft(trial)
-        vars(self).pop("_stopping", None)  # to forget its scores from after the checkpoint
+        self._stoppings.pop(trial.cell, None)  # to forget its scores from after the checkpoint
 
     def _refresh(self, trial_id: str) -> None:
         folder = self.run.trial(trial_id)
@@ -278,14 +301,20 @@ class SweepController:
             self._refresh(trial_id)
             self._set_status(self.trials[trial_id], "PAUSED")
         self._save_ranking()
-        if self.spec.is_sweep and (winner := self.ranking().winner):
+        if len(self.spec.cells) > 1:
+            (self.run / BEST_FILE).remove()  # from before a resume added a method or an env
+        elif self.spec.is_sweep and (winner := self.ranking().winner):
             best = self.spec.trial_spec_of(winner.trials[0]).as_dict()
             (self.run / BEST_FILE).write_text(yaml_io.dumps(best))
         for folder in self.run.trials():
             folder.history.join_parts()
 
     def ranking(self) -> Ranking:
+        """Return the ranking of a run that has one method and one env."""
         return Ranking.of(self.trials.values(), self.spec)
+
+    def rankings(self) -> dict[Cell, Ranking]:
+        return ranking.rankings(self.trials.values(), self.spec)
 
     def _set_status(
         self,
@@ -306,11 +335,12 @@ class SweepController:
     def _save_ranking(self) -> None:
         self._saved_at = time.monotonic()
         if self.spec.is_sweep:
-            ranking = self.ranking().trial_ids()
-            SWEEP.write(self.run, {"ranking": ranking, "search_time_s": self.search_time_s})
+            ranked = ranking.trial_ids(self.rankings())
+            SWEEP.write(self.run, {"ranking": ranked, "search_time_s": self.search_time_s})
 
-    def _trials_in(self, phase: str) -> list[TrialRecord]:
-        return [trial for trial in self.trials.values() if trial.phase == phase]
+    def _trials_in(self, phase: Phase, cell: Cell | None = None) -> list[TrialRecord]:
+        found = [trial for trial in self.trials.values() if trial.phase == phase]
+        return found if cell is None else [trial for trial in found if trial.cell == cell]
 
     def _can_continue(self, trial: TrialRecord) -> bool:
         if trial.status != "TERMINATED":
@@ -319,7 +349,7 @@ class SweepController:
         if folder.has_only_damaged_checkpoints():  # it keeps its score
             return False
         progress = folder.progress()
-        is_done = progress is not None and self.spec.stop.reached(progress)
+        is_done = progress is not None and self.spec.spec_of(trial).stop.reached(progress)
         return not (trial.ended_by == "scheduler" or trial.ended_by_stopper or is_done)
 
     def _add(self, seed: int, **fields: Any) -> TrialRecord:
@@ -330,38 +360,64 @@ class SweepController:
         return trial
 
     def _proposals(self) -> Iterator[dict[str, Any] | None]:
-        """Yield the seed and the params of each new search trial, or None while there is none."""
-        spec, earlier = self.spec, self._trials_in("search")
+        """Yield the fields of each new search trial, or None while there is none.
+
+        The cell with the fewest trials goes first, so that a time budget is shared out evenly.
+        """
+        earlier = self._trials_in("search")
+        counts = collections.Counter(trial.cell for trial in earlier)
+        envs = {trial.proposal: trial.env_name for trial in earlier}
+
+        def numbers(cell: Cell) -> Iterator[int]:
+            """Where `env` is a search space, the cells share out the sweep's proposals."""
+            for number in range(self._source(cell).num_proposals):
+                if not self.spec.is_study and number not in envs:
+                    envs[number] = searchers.env_of(self.spec, number).get("env")
+                if self.spec.is_study or envs[number] == cell.env_name:
+                    yield number
+
+        left = {cell: self._proposals_for(cell, numbers(cell)) for cell in self.spec.searches}
+        while left:
+            for cell in sorted(left, key=lambda each: counts[each]):
+                if fields := next(left[cell], {}):
+                    counts[cell] += 1
+                    yield fields | cell._asdict()
+                    break
+                if fields is not None:
+                    del left[cell]
+            else:
+                yield None
+
+    def _source(self, cell: Cell) -> ExperimentSpec:
+        """Return the experiment whose spaces a cell's params fill."""
+        return self.spec.cells[cell] if self.spec.is_study else self.spec
+
+    def _proposals_for(self, cell: Cell, numbers: Iterator[int]) -> Iterator[dict[str, Any] | None]:
+        spec, earlier = self._source(cell), self._trials_in("search", cell)
         taken = collections.defaultdict(set)  # the seeds on which each setting has run
         for trial in earlier:
             taken[trial.setting].add(trial.seed)
         by_proposal = {trial.proposal: trial.params for trial in earlier}
-        for number in range(spec.num_proposals):
+        for number in numbers:
             if number in by_proposal and not spec.experiment.seeds:
                 continue
-            while (params := by_proposal.get(number) or self._propose(number)) is None:
+            while (params := by_proposal.get(number) or self._propose(cell, number)) is None:
                 yield None
-            used = taken[TrialRecord("", 0, params).setting]
-            for seed in self._seeds_for(used):
+            used = taken[TrialRecord("", 0, params, **cell._asdict()).setting]
+            for seed in _seeds_for(spec, used):
                 used.add(seed)
                 yield {"seed": seed, "params": params, "proposal": number}
 
-    def _propose(self, number: int) -> Params | None:
-        return searchers.propose(self.spec, number, self._trials_in("search"))
+    def _propose(self, cell: Cell, number: int) -> Params | None:
+        earlier = self._trials_in("search", cell) if self._goes_by_results else []
+        return searchers.propose(self._source(cell), number, earlier)
 
-    def _seeds_for(self, used: set[int]) -> list[int]:
-        """Return the seeds to run. Params that are proposed again get a new seed."""
-        seeds = [seed for seed in self.spec.seeds if seed not in used]
-        if seeds or self.spec.experiment.seeds:
-            return seeds
-        rng = seeding.generator(self.spec.seeds[0], seeding.Stream.REPEATS, len(used))
-        return [seeding.draw_seed(rng)]
-
-    def _next_generation(self) -> list[TrialRecord]:
-        members = [trial for trial in self._trials_in("search") if trial.status == "PAUSED"]
+    def _next_generation(self, cell: Cell, own: ExperimentSpec) -> list[TrialRecord]:
+        trials = self._trials_in("search", cell) if own.sweep.scheduler == "pbt" else []
+        members = [trial for trial in trials if trial.status == "PAUSED"]
         behind: list[TrialRecord] = []
-        while members and not (behind := pbt.still_to_train(self.spec, self.run, members)):
-            pbt.select(self.spec, self.run, members)
+        while members and not (behind := pbt.still_to_train(own, self.run, members)):
+            pbt.select(own, self.run, members)
         return behind
 
     def _end_search(self) -> None:
@@ -370,38 +426,61 @@ class SweepController:
                 self._set_status(trial, "TERMINATED", "time_budget")
         self._earlier_s, self._started_at, self._search_is_over = self.search_time_s, None, True
 
-    def _confirmations(self) -> Iterator[tuple[TrialRecord, int, TrialRecord | None]]:
-        """Yield each of the best trials with each fresh seed, and its rerun if there is one."""
-        if not self._sweep.confirm:
-            return
-        rng = seeding.generator(self.spec.sweep_seed, seeding.Stream.CONFIRMATION)
-        searched_on = {trial.seed for trial in self._trials_in("search")}
-        draws = map(seeding.draw_seed, itertools.repeat(rng))
-        fresh = (seed for seed in draws if seed not in searched_on)
-        seeds = list(itertools.islice(fresh, self._sweep.confirm.seeds))
+    def _confirmations(self) -> Iterator[_Wanted]:
+        """Yield each of a cell's best settings on each fresh seed."""
         existing = {(trial.setting, trial.seed): trial for trial in self._trials_in("confirm")}
-        sources = [ranked.trials[0] for ranked in finalists(self.ranking().search, self._sweep)]
-        for source, seed in itertools.product(sources, seeds):
-            yield source, seed, existing.get((source.setting, seed))
+        for cell, ranked in self.rankings().items():
+            own = self.spec.cells[cell]
+            if not own.sweep.confirm:
+                continue
+            rng = seeding.generator(own.sweep_seed, seeding.Stream.CONFIRMATION)
+            used = {trial.seed for trial in self._trials_in("search", cell)}
+            used.update(self.spec.scoring_seeds(cell))
+            draws = map(seeding.draw_seed, itertools.repeat(rng))
+            seeds = itertools.islice((s for s in draws if s not in used), own.sweep.confirm.seeds)
+            for best, seed in itertools.product(ranking.finalists(ranked.search, own.sweep), seeds):
+                wanted = dataclasses.replace(best.trials[0], phase="confirm", seed=seed)
+                yield wanted, existing.get((wanted.setting, seed))
 
-    def _confirmation_trials(self) -> Iterator[TrialRecord]:
-        confirmations = list(self._confirmations())
-        self.plan.add_confirmations(
-            [dataclasses.replace(source, phase="confirm") for source, _, _ in confirmations]
-        )
-        for source, seed, trial in confirmations:
-            if trial is None:
-                same = {name: getattr(source, name) for name in ("params", "changes", "proposal")}
-                yield self._add(seed, phase="confirm", **same)
-            elif self._can_continue(trial):
-                yield trial
+    def _scorings(self) -> Iterator[_Wanted]:
+        """Yield each cell's chosen setting on each of a study's seeds, one seed after another."""
+        trials = self._trials_in("score") + self._trials_in("superseded")
+        existing = {(trial.setting, trial.seed): trial for trial in trials}
+        by_cell = []
+        for cell, ranked in self.rankings().items() if self.spec.is_study else ():
+            source = TrialRecord("", 0, **cell._asdict())
+            if cell in self.spec.searches:
+                if not ranked.chosen:
+                    continue
+                source = ranked.chosen.trials[0]
+            seeds = self.spec.scoring_seeds(cell)
+            by_cell.append([dataclasses.replace(source, phase="score", seed=s) for s in seeds])
+        for wanted in filter(None, itertools.chain(*itertools.zip_longest(*by_cell))):
+            yield wanted, existing.get((wanted.setting, wanted.seed))
+
+    def _to_train(self, phase: list[_Wanted]) -> Iterator[TrialRecord]:
+        """Add the trials that a later phase lacks, and yield those that have training to do."""
+        chosen = {wanted.cell: wanted.setting for wanted, _ in phase if wanted.phase == "score"}
+        for trial in self._trials_in("score") + self._trials_in("superseded"):
+            if trial.cell in chosen:
+                now: Phase = "score" if trial.setting == chosen[trial.cell] else "superseded"
+                if trial.phase != now:
+                    trial.phase = now
+                    self.run.trial(trial.id).write(trial)
+        self.plan.add_later([wanted for wanted, trial in phase if not trial])
+        for wanted, earlier in phase:
+            if earlier is None:
+                names = ("phase", "params", "changes", "proposal", "method", "env_name")
+                yield self._add(wanted.seed, **{name: getattr(wanted, name) for name in names})
+            elif self._can_continue(earlier):
+                yield earlier
 
     def _request_for(self, trial: TrialRecord) -> TrialRequest:
-        trial_spec = self.spec.trial_spec_of(trial)
+        own, trial_spec = self.spec.spec_of(trial), self.spec.trial_spec_of(trial)
         trial.config = trial_spec.phases[-1][1].as_dict()
-        error_metric = None if self.spec.is_sweep else self.spec.default_metric
-        trial.metric = error_metric or sweep_metric.key_of(self._sweep.metric, trial_spec)
-        is_member = trial.phase == "search" and self._sweep.scheduler == "pbt"
+        error_metric = None if self.spec.is_sweep else own.default_metric
+        trial.metric = error_metric or sweep_metric.key_of(own.sweep.metric, trial_spec)
+        is_member = trial.phase == "search" and own.sweep.scheduler == "pbt"
         return TrialRequest(
             location=str(self.run),
             trial_id=trial.id,
@@ -409,21 +488,32 @@ class SweepController:
             experiment=trial_spec.as_dict(),
             bundles=self.place(trial_spec.settings).bundles,
             metric=trial.metric,
-            mode=self._sweep.mode if self.spec.is_sweep else None,
+            mode=own.sweep.mode if self.spec.is_sweep else None,
             records_videos=self.spec.logs_videos,
-            milestones=self.spec.milestones if trial.phase == "search" else [],
-            pause_at=pbt.pause_at(self.spec, trial) if is_member else None,
+            milestones=own.milestones if trial.phase == "search" else [],
+            pause_at=pbt.pause_at(own, trial) if is_member else None,
             inherit_at=trial.exploits[-1]["iteration"] if trial.exploits else None,
         )
 
-    @functools.cached_property
-    def _stopping(self) -> EarlyStopping | None:
-        if self._sweep.scheduler not in ("asha", "median"):
+    def _stopping_of(self, trial: TrialRecord) -> EarlyStopping | None:
+        """Return the scheduler that may stop the trial, which knows only its cell's scores."""
+        own = self.spec.spec_of(trial)
+        if trial.phase != "search" or own.sweep.scheduler not in ("asha", "median"):
             return None
-        stopping = EarlyStopping(self.spec)
-        for trial in self._trials_in("search"):
-            folder = self.run.trial(trial.id)
-            if progress := folder.progress():  # later rows will be written, and reported, again
-                rows = (row for row in folder.history if row[ITERATION] <= progress["iterations"])
-                stopping.replay(trial.id, rows, trial.metric or "")
-        return stopping
+        if trial.cell not in self._stoppings:
+            stopping = self._stoppings[trial.cell] = EarlyStopping(own)
+            for other in self._trials_in("search", trial.cell):
+                folder = self.run.trial(other.id)
+                if progress := folder.progress():  # later rows will be written, and reported, again
+                    rows = (r for r in folder.history if r[ITERATION] <= progress["iterations"])
+                    stopping.replay(other.id, rows, other.metric or "")
+        return self._stoppings[trial.cell]
+
+
+def _seeds_for(spec: ExperimentSpec, used: set[int]) -> list[int]:
+    """Return the seeds to run. Params that are proposed again get a new seed."""
+    seeds = [seed for seed in spec.seeds if seed not in used]
+    if seeds or spec.experiment.seeds:
+        return seeds
+    rng = seeding.generator(spec.seeds[0], seeding.Stream.REPEATS, len(used))
+    return [seeding.draw_seed(rng)]

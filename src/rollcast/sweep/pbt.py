@@ -54,7 +54,7 @@ def select(spec: ExperimentSpec, run: RunFolder, members: list[TrialRecord]) -> 
         if member.generation > generation:
             continue  # already moved on when the sweep was killed
         if member.id in bottom and not is_catching_up:
-            position = (generation, int(member.id))
+            position = (generation, member.proposal)
             rng = seeding.generator(spec.sweep_seed, seeding.Stream.MUTATION, *position)
             score, donor = scored[-1 - rng.integers(count)]
             if score > bottom[member.id]:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from rollcast.experiment.spec import ExperimentSpec
+from rollcast.settings import study
+from rollcast.settings.study import Cell
 from rollcast.settings.sweep import Sweep
 from rollcast.storage.records import TrialRecord
 
@@ -68,32 +70,62 @@ class RankedSetting:
 
 @dataclasses.dataclass(frozen=True)
 class Ranking:
+    """The ranking of one method on one env. See `rankings` for a run that has several."""
+
     search: list[RankedSetting]
     confirmed: list[RankedSetting]
+    scored: list[RankedSetting]
+    """In a study, the chosen setting on the study's seeds."""
 
     @classmethod
     def of(cls, trials: Iterable[TrialRecord], spec: ExperimentSpec) -> "Ranking":
-        trials, sweep = list(trials), spec.sweep
-        searched = _ranked([t for t in trials if t.phase == "search"], sweep, len(spec.seeds))
-        wanted = {ranked.trials[0].setting for ranked in finalists(searched, sweep)}
-        retrained = [t for t in trials if t.phase == "confirm" and t.setting in wanted]
-        return cls(searched, _ranked(retrained, sweep, sweep.confirm.seeds if sweep.confirm else 1))
+        return next(iter(rankings(trials, spec).values()))
 
     @property
     def is_confirmed(self) -> bool:
         return any(ranked.is_complete for ranked in self.confirmed)
 
     @property
-    def final(self) -> list[RankedSetting]:
+    def tuned(self) -> list[RankedSetting]:
         return self.confirmed if self.is_confirmed else self.search
 
     @property
+    def chosen(self) -> RankedSetting | None:
+        """The setting that the tuning found best. The study's seeds have no say in it."""
+        return next((ranked for ranked in self.tuned if ranked.scores), None)
+
+    @property
+    def final(self) -> list[RankedSetting]:
+        return self.scored or self.tuned
+
+    @property
     def winner(self) -> RankedSetting | None:
-        return next((ranked for ranked in self.final if ranked.scores), None)
+        return next((ranked for ranked in self.scored if ranked.scores), self.chosen)
 
     def trial_ids(self) -> list[str]:
         rest = self.search if self.is_confirmed else self.confirmed
-        return [trial.id for ranked in (*self.final, *rest) for trial in ranked.trials]
+        return [t.id for ranked in (*self.scored, *self.tuned, *rest) for t in ranked.trials]
+
+
+def rankings(trials: Iterable[TrialRecord], spec: ExperimentSpec) -> dict[Cell, Ranking]:
+    """Rank each method on each env by itself, since returns of different envs do not compare."""
+    groups, found = collections.defaultdict(list), {}
+    for trial in trials:
+        groups[study.cell_in(spec.values, trial.cell), trial.phase].append(trial)
+    for cell, own in spec.cells.items():
+        sweep = own.sweep
+        searched = _ranked(groups[cell, "search"], sweep, len(own.seeds))
+        wanted = {ranked.trials[0].setting for ranked in finalists(searched, sweep)}
+        retrained = [trial for trial in groups[cell, "confirm"] if trial.setting in wanted]
+        confirmed = _ranked(retrained, sweep, sweep.confirm.seeds if sweep.confirm else 1)
+        scored = _ranked(groups[cell, "score"], sweep, len(spec.scoring_seeds(cell)))
+        found[cell] = Ranking(searched, confirmed, scored)
+    return found
+
+
+def trial_ids(found: dict[Cell, Ranking]) -> list[str]:
+    """Return the trials of one cell after another, each cell's best first."""
+    return [trial_id for ranking in found.values() for trial_id in ranking.trial_ids()]
 
 
 def finalists(searched: list[RankedSetting], sweep: Sweep) -> list[RankedSetting]:

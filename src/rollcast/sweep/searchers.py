@@ -13,6 +13,7 @@ from rollcast import seeding
 from rollcast.experiment.spec import ExperimentSpec, Params
 from rollcast.settings import search
 from rollcast.settings.search import Space
+from rollcast.settings.study import Cell
 from rollcast.storage.records import TrialRecord
 
 if TYPE_CHECKING:
@@ -20,11 +21,24 @@ if TYPE_CHECKING:
 
 
 def propose(spec: ExperimentSpec, number: int, trials: Iterable[TrialRecord]) -> Params:
-    if spec.sweep.searcher == "optuna":
-        return _ask_optuna(spec, _rng(spec, number), trials)
+    """`trials` are those of the same method and env, the only ones whose scores compare."""
+    if spec.sweep.searcher != "optuna":
+        return draw(spec, number)
+    env = env_of(spec, number)
+    own = spec.cells[Cell(None, env.get("env"))]
+    random_first = min(10, max(spec.sweep.num_samples // len(spec.cells) // 3, 2))
+    return env | _ask_optuna(own, _rng(spec, number), trials, random_first)
+
+
+def env_of(spec: ExperimentSpec, number: int) -> Params:
+    """Return a proposal's `env`, if that is a search space. No searcher gets to choose it."""
+    return {} if Cell() in spec.cells else {"env": draw(spec, number)["env"]}
+
+
+def draw(spec: ExperimentSpec, number: int) -> Params:
     # Each draw of the random spaces meets the whole grid, so that grid points are compared fairly.
-    draw, point = divmod(number, spec.grid_size)
-    rng, indices = _rng(spec, draw), {}
+    sample, point = divmod(number, spec.grid_size)
+    rng, indices = _rng(spec, sample), {}
     for space in reversed(spec.grid):
         point, indices[space.name] = divmod(point, len(space.arguments))
     return {
@@ -44,14 +58,13 @@ def _rng(spec: ExperimentSpec, number: int) -> np.random.Generator:
 
 
 def _ask_optuna(
-    spec: ExperimentSpec, rng: np.random.Generator, trials: Iterable[TrialRecord]
+    spec: ExperimentSpec, rng: np.random.Generator, trials: Iterable[TrialRecord], random_first: int
 ) -> Params:
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     spaces = [each for space in spec.spaces for each in space.with_nested()]
     distributions = {space.name: _distribution(space) for space in spaces}
-    random_first = min(10, max(spec.sweep.num_samples // 3, 2))
     sampler = optuna.samplers.TPESampler(n_startup_trials=random_first, seed=seeding.draw_seed(rng))
     study = optuna.create_study(sampler=sampler, direction="maximize")
     sign = 1 if spec.sweep.mode == "max" else -1

@@ -132,7 +132,7 @@ def share_gpus(controller: SweepController) -> None:
     if not ray.cluster_resources().get("GPU"):
         return
     spec, count = controller.spec, controller.expected_trials
-    trial_specs = list(map(spec.trial_spec, spec.extremes()))
+    trial_specs = [own.trial_spec(p) for own in spec.cells.values() for p in own.extremes()]
     gain = functools.partial(preflight.gpu_gain, trial_specs, controller.run)
     sharing = resources.GpuSharing(gain, min(spec.sweep.max_concurrent_trials or count, count))
     controller.place = lambda settings: Placement.of(sharing.given_to(settings))

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 from rollcast import seeding
 from rollcast.distributed.gpu_shares import Machines
@@ -20,8 +20,9 @@ from rollcast.engine.state import DriverState
 from rollcast.errors import InputError, notices
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.settings.study import Cell
 from rollcast.storage.formats import PACKS
-from rollcast.storage.records import TrialRecord
+from rollcast.storage.records import Phase, TrialRecord
 from rollcast.storage.runs import RunFolder
 from rollcast.sweep import searchers
 from rollcast.sweep.packs.shapes import Group, Shapes, Survey
@@ -36,7 +37,7 @@ _MEMORY_MARGIN = 2
 class PackSpec:
     """What all packs of one shape have in common."""
 
-    phase: Literal["search", "confirm"]
+    phase: Phase
     params: dict[str, Any]
     """These and `changes` are those of one trial of that shape."""
     changes: list[dict[str, Any]]
@@ -45,10 +46,13 @@ class PackSpec:
     is_fused: bool
     device_memory: int | None
     """The bytes of the GPU that the size was chosen for, or None for a CPU."""
+    method: str | None = None
+    env_name: str | None = None
 
     @functools.cached_property
     def example(self) -> TrialRecord:
-        return TrialRecord("", 0, self.params, self.phase, changes=self.changes)
+        own = {name: getattr(self, name) for name in ("changes", "method", "env_name")}
+        return TrialRecord("", 0, self.params, self.phase, **own)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,12 +71,14 @@ class PackPlan:
         self._spec, self._sweep, self._shapes = spec, spec.sweep, Shapes(spec)
         self._is_saved = bool(resumed and (resumed.path / PACKS.file).is_file())
         # Trials that began with no plan, as in earlier releases, go on as they began.
-        may_pack = spec.may_pack(max(spec.num_search_trials, spec.num_confirm_trials))
+        phases = (spec.num_search_trials, spec.num_confirm_trials, spec.num_score_trials)
+        may_pack = spec.may_pack(max(phases))
         self._is_on = self._is_saved or (may_pack and not (resumed and resumed.trials()))
         saved = PACKS.read(resumed)["packs"] if resumed and self._is_saved else []
         self._specs = [PackSpec(**each) for each in saved]
         self._members = collections.Counter[int | None]()
-        self._line = ""
+        self._lines: list[str] = []
+        self._surveyed: set[tuple[Phase, str]] = set()
         self._run: RunFolder | None = None
         self.packs: list[PlacedPack] = []
         """A trial's `pack` is an index into this. A size of 1 means that it trains alone."""
@@ -83,21 +89,28 @@ class PackPlan:
         """Refuse a `sweep.pack` that can have no effect."""
         if self._sweep.pack in ("auto", 1) or self._survey.groups:
             return
-        confirm = self._sweep.confirm
-        if confirm and self._shapes.survey(self._examples[:1] * confirm.seeds, 2).groups:
+        later, spec = list(self._untuned), self._spec
+        for example in {each.cell: each for each in reversed(self._examples)}.values():
+            confirm = spec.spec_of(example).sweep.confirm
+            seeds = max(len(spec.scoring_seeds(example.cell)), confirm.seeds if confirm else 0)
+            later += [example] * seeds
+        if (survey := self._shapes.survey(later, 2)).groups:
             return
         raise InputError(
             f"`sweep.pack: {self._sweep.pack}` has no effect: each trial trains alone, as "
-            f"{_either(self._survey.reasons)}."
+            f"{_either(self._survey.reasons or survey.reasons)}."
         )
 
     def fit(self, machines: Machines) -> None:
         self._machines, self.packs = machines, []
         if self._is_saved:
             self.packs = list(map(self._placed, self._specs))
-        elif self._is_on and self._spec.may_pack(self._spec.num_search_trials):
-            self._specs, weight = [], self._spec.num_search_trials / len(self._examples)
-            self._add(self._survey, weight, self._spec.num_search_trials, self._at_once)
+        elif self._is_on:
+            self._specs, self._lines, searched = [], [], self._spec.num_search_trials
+            if searched and self._spec.may_pack(searched):
+                self._add(self._survey, searched / len(self._examples), searched, self._at_once)
+            self._surveyed.clear()
+            self._add_known(self._untuned)
 
     def start(self, run: RunFolder, trials: Iterable[TrialRecord]) -> None:
         self._run = run
@@ -105,20 +118,28 @@ class PackPlan:
         if self._is_on and not self._is_saved:
             self._save()
 
-    def add_confirmations(self, trials: list[TrialRecord]) -> None:
-        """Plan for the trials of `sweep.confirm`, whose number and shapes are known only now."""
-        if trials and self._run and self._is_on and self._spec.may_pack(len(trials)):
-            new = [trial for trial in trials if self._number_of(trial) is None]
-            at_once = self._sweep.max_concurrent_trials or math.inf
-            self._add(self._shapes.survey(new, self._fewest), 1, len(trials), at_once)
+    def add_later(self, trials: list[TrialRecord]) -> None:
+        """Plan for the trials that confirm or score, whose shapes are known only now."""
+        if self._run and self._is_on and self._add_known(trials):
             self._save()
+
+    def _add_known(self, trials: list[TrialRecord]) -> bool:
+        """Returns whether any of them had not been planned for."""
+        if not self._spec.may_pack(len(trials)):
+            return False
+        new = (trial for trial in trials if (trial.phase, trial.setting) not in self._surveyed)
+        if unplanned := [trial for trial in new if self._number_of(trial) is None]:
+            self._surveyed.update((trial.phase, trial.setting) for trial in unplanned)
+            at_once = self._sweep.max_concurrent_trials or math.inf
+            self._add(self._shapes.survey(unplanned, self._fewest), 1, len(trials), at_once)
+        return bool(unplanned)
 
     def assign(self, trial: TrialRecord) -> None:
         """Give a new trial its pack and, unless it is to take any that is free, its slot."""
         if (number := self._number_of(trial)) is None:
             return
-        trial.pack, sweep = number, self._sweep
-        if trial.phase == "confirm" or not sweep.goes_by_results:
+        trial.pack, sweep = number, self._spec.spec_of(trial).sweep
+        if trial.phase != "search" or not sweep.goes_by_results:
             trial.slot = self._members[number] % self._specs[number].size
         self._members[number] += 1
 
@@ -150,7 +171,8 @@ class PackPlan:
     @functools.cached_property
     def _at_once(self) -> float:
         sweep = self._sweep
-        is_held_back = sweep.pack == "auto" and sweep.goes_by_results
+        goes_by_results = any(own.sweep.goes_by_results for own in self._spec.searches.values())
+        is_held_back = sweep.pack == "auto" and goes_by_results
         own = self._spec.num_search_trials // _ROUNDS if is_held_back else math.inf
         return sweep.max_concurrent_trials or own
 
@@ -160,20 +182,36 @@ class PackPlan:
 
     @functools.cached_property
     def _examples(self) -> list[TrialRecord]:
-        """The search's proposals, or a sample of them."""
-        spec, count = self._spec, self._spec.num_proposals
-        rng = seeding.generator(spec.sweep_seed, seeding.Stream.SEARCH)
-        if self._sweep.searcher == "random":
-            numbers = sorted(rng.choice(count, min(count, _MOST_EXAMPLES), replace=False).tolist())
-            proposals = [searchers.propose(spec, number, ()) for number in numbers]
-        else:
-            draws = range(min(4 * count, _MOST_EXAMPLES))
-            proposals = [{space.name: space.sample(rng) for space in spec.spaces} for _ in draws]
-        return [TrialRecord("", spec.seeds[0], params) for params in proposals]
+        """The search's proposals, or a sample that has the same share of each cell's."""
+        searches = self._spec.searches if self._spec.is_study else {Cell(): self._spec}
+        is_random = all(spec.sweep.searcher == "random" for spec in searches.values())
+        total = sum(spec.num_proposals for spec in searches.values())
+        found = []
+        for cell, spec in searches.items():
+            count = spec.num_proposals
+            size = max(min(count if is_random else 4 * count, _MOST_EXAMPLES * count // total), 1)
+            rng = seeding.generator(spec.sweep_seed, seeding.Stream.SEARCH)
+            if spec.sweep.searcher == "random":
+                numbers = sorted(rng.choice(count, size, replace=size > count).tolist())
+                proposals = [searchers.draw(spec, number) for number in numbers]
+            else:
+                proposals = [{s.name: s.sample(rng) for s in spec.spaces} for _ in range(size)]
+            found += [TrialRecord("", spec.seeds[0], each, **cell._asdict()) for each in proposals]
+        return found
+
+    @functools.cached_property
+    def _untuned(self) -> list[TrialRecord]:
+        """A study's trials that wait for no search."""
+        return [
+            TrialRecord("", seed, {}, "score", **cell._asdict())
+            for cell in self._spec.cells
+            if cell not in self._spec.searches
+            for seed in self._spec.scoring_seeds(cell)
+        ]
 
     @functools.cached_property
     def _survey(self) -> Survey:
-        share = len(self._examples) / self._spec.num_search_trials
+        share = len(self._examples) / max(self._spec.num_search_trials, 1)
         return self._shapes.survey(self._examples, self._fewest * share)
 
     def _number_of(self, trial: TrialRecord) -> int | None:
@@ -196,15 +234,16 @@ class PackPlan:
             self.packs.append(self._placed(pack))
             packed, sizes, causes = packed + count, [*sizes, pack.size], [*causes, reason]
         self.packs_all &= not reasons
-        self._line = f"Each trial trains alone, as {_either(reasons)}." if reasons else ""
+        line = f"Each trial trains alone, as {_either(reasons)}." if reasons else ""
         if sizes:
             shapes = f" of {len(sizes)} shapes" if len(sizes) > 1 else ""
             share = f"About {packed} of the" if reasons else "The"
-            self._line = (
+            line = (
                 f"{share} {total} trials{shapes} train in packs of "
                 f"{_either(map(str, sorted(sizes)))}, as {_either(causes)}. "
-                + self._line.replace("Each trial", "Each other one", 1)
+                + line.replace("Each trial", "Each other one", 1)
             )
+        self._lines.append(line.strip())
 
     def _choose(self, group: Group, count: int, total: int, at_once: float) -> tuple[PackSpec, str]:
         example, machines = group.examples[0], self._machines
@@ -230,7 +269,7 @@ class PackPlan:
         if not is_on_gpu and (room := self._room_for(state)) < size:
             size, reason = room, "more would not fit in memory"
         shape = (example.phase, example.params, example.changes, group.literals)
-        return PackSpec(*shape, size, is_fused, memory), reason
+        return PackSpec(*shape, size, is_fused, memory, *example.cell), reason
 
     def _room_for(self, state: DriverState) -> int:
         """Return how many members fit in each core's share of the memory."""
@@ -264,9 +303,9 @@ class PackPlan:
     def _save(self) -> None:
         assert self._run
         PACKS.write(self._run, {"packs": list(map(dataclasses.asdict, self._specs))})
-        if line := self._line.strip():
+        for line in filter(None, self._lines):
             notices.warning("%s", line)
-        self._line = ""
+        self._lines = []
 
 
 def _either(reasons: Iterable[str]) -> str:

@@ -116,7 +116,8 @@ class Shapes:
     def _phases(self, trial: TrialRecord) -> list[AlgorithmSettings]:
         """A PBT member has already trained through all of its changes but the last."""
         phases = [settings for _, settings in self.trial_spec(trial).phases]
-        return phases[-1:] if trial.phase == "search" and self._spec.sweep.is_population else phases
+        is_member = trial.phase == "search" and self._spec.spec_of(trial).sweep.is_population
+        return phases[-1:] if is_member else phases
 
     def _outline(self, trial: TrialRecord) -> str:
         """Return the part of the shape that needs no env to be built."""
@@ -179,10 +180,11 @@ class Shapes:
 
     def _extremes(self, alike: list[TrialRecord], own: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """Yield each number's lowest and highest value in these trials, if it is not `own`."""
-        params, spaces = alike[0].params, self._spec.mutations
-        mutated = [params | {space.name: end} for space in spaces for end in space.extremes()]
         phases = [settings for each in alike for _, settings in self.trial_spec(each).phases]
-        phases += [self._spec.trial_spec(each).settings for each in mutated]
+        for first in {each.cell: each for each in reversed(alike)}.values():
+            spec = self._spec.spec_of(first)
+            ends = ({space.name: end} for space in spec.mutations for end in space.extremes())
+            phases += [spec.trial_spec(first.params | end).settings for end in ends]
         for name, usual in own.items():
             values = [value for each in phases if (value := getattr(each, name)) and value != usual]
             values.sort(key=lambda value: value_at(value, 0))

@@ -1,5 +1,6 @@
 """The controller of a sweep that has a searcher, scheduler, stopper or callbacks of Tune's."""
 
+import copy
 import dataclasses
 import itertools
 from typing import Any
@@ -12,9 +13,11 @@ from rollcast.experiment import given_names, sweep_metric, tune_objects
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.spec import ExperimentSpec, Params
 from rollcast.metrics import ITERATION
+from rollcast.settings.study import Cell
 from rollcast.storage.history import Row
 from rollcast.storage.records import EndedBy, Status, TrialRecord
 from rollcast.storage.runs import RunFolder
+from rollcast.sweep import searchers
 from rollcast.sweep.controller import SweepController
 from rollcast.sweep.tune.scheduler import TuneScheduler
 from rollcast.sweep.tune.searcher import TuneSearcher
@@ -26,20 +29,44 @@ _ASKS = 100  # BayesOpt returns None in place of a duplicate, and is then to be 
 
 @dataclasses.dataclass(frozen=True)
 class TuneParts:
+    """Those of one method on one env, whose results are the only ones that they see."""
+
     searcher: TuneSearcher | None
     scheduler: TuneScheduler | None
     stopper: Any
     callbacks: CallbackList
+    """Only the first cell's are used, and they hear of every trial."""
 
     @classmethod
-    def of(
+    def by_cell(
         cls, spec: ExperimentSpec, given: tune_objects.Given, run: RunFolder | None = None
-    ) -> "TuneParts":
+    ) -> dict[Cell, "TuneParts"]:
         """Build and check what `sweep` names. `run` is the run to resume."""
+        records = [folder.record() for folder in run.trials()] if run else []
+        searched = [record for record in records if record.phase == "search"]
+        found: dict[Cell, TuneParts] = {}
+        for cell, own in spec.cells.items():
+            objects = dict(given)
+            if len(spec.cells) > 1:
+                objects |= copy.deepcopy({k: v for k, v in given.items() if k != "callbacks"})
+            earlier = [record for record in searched if spec.spec_of(record) is own]
+            with cell.named_in_errors():
+                found[cell] = cls._of(own, objects, earlier, has_callbacks=not found)
+        return found
+
+    @classmethod
+    def _of(
+        cls,
+        spec: ExperimentSpec,
+        given: tune_objects.Given,
+        earlier: list[TrialRecord],
+        has_callbacks: bool,
+    ) -> "TuneParts":
         folders = spec.values["config"].get("python_path", [])
         built = {
             key: tune_objects.build(spec.sweep, key, given, folders)
             for key in tune_objects.BASE_CLASSES
+            if has_callbacks or key != "callbacks"
         }
         metric = sweep_metric.key_of(spec.sweep.metric, spec.trial_spec(next(spec.extremes())))
         names = given_names.metric_names(spec) | {spec.sweep.metric: metric}
@@ -50,21 +77,20 @@ class TuneParts:
                     *(type(part).__name__, part.metric, metric),
                 )
         searcher, scheduler = (next(iter(built[key]), None) for key in ("searcher", "scheduler"))
-        records = [folder.record() for folder in run.trials()] if run else []
-        earlier = [record for record in records if record.phase == "search"]
         return cls(
-            searcher and TuneSearcher(spec, searcher, metric, earlier),
+            TuneSearcher(spec, searcher, metric, earlier) if searcher and spec.spaces else None,
             scheduler and TuneScheduler(spec, scheduler, metric, searcher),
             next(iter(built["stopper"]), NoopStopper()),
-            CallbackList(built["callbacks"]),
+            CallbackList(built.get("callbacks", [])),
         )
 
 
 class TuneSweepController(SweepController):
-    def __init__(self, spec: ExperimentSpec, run: RunFolder, parts: TuneParts) -> None:
+    def __init__(self, spec: ExperimentSpec, run: RunFolder, parts: dict[Cell, TuneParts]) -> None:
         super().__init__(spec, run)
-        self._searcher, self._scheduler = parts.searcher, parts.scheduler
-        self._stopper, self._callbacks = parts.stopper, parts.callbacks
+        self._parts, self._first = parts, next(iter(parts.values()))
+        self._callbacks = self._first.callbacks
+        self._schedulers = {cell: own.scheduler for cell, own in parts.items() if own.scheduler}
         self._tune_trials: dict[str, TuneTrial] = {}
         self._has_started = False
         self._steps = 0
@@ -74,28 +100,35 @@ class TuneSweepController(SweepController):
 
     @property
     def is_out_of_time(self) -> bool:
-        return super().is_out_of_time or (not self._search_is_over and self._stopper.stop_all())
+        ended = (self._parts[cell].stopper.stop_all() for cell in self.spec.searches)
+        return super().is_out_of_time or (not self._search_is_over and all(ended))
 
     def start(self) -> None:
         super().start()
         self._has_started = True
-        if self._callbacks or self.spec.sweep.mutations is not None:
+        if self._callbacks or any(s.sweep.mutations is not None for s in self.spec.cells.values()):
             (self.run.path / LOG_FOLDER).mkdir(exist_ok=True)
         self._callbacks.setup(
-            stop=self._stopper,
+            stop=self._first.stopper,
             num_samples=self.spec.sweep.num_samples,
             total_num_samples=self.expected_trials,
         )
-        self._tune_trials = {r.id: TuneTrial(self.spec, self.run, r) for r in self.trials.values()}
-        self._replay()
+        self._tune_trials = {record.id: self._new_trial(record) for record in self.trials.values()}
+        for cell, parts in self._parts.items():
+            self._replay(
+                parts, {k: t for k, t in self._tune_trials.items() if t.record.cell == cell}
+            )
 
-    def _replay(self) -> None:
+    def _new_trial(self, record: TrialRecord) -> TuneTrial:
+        return TuneTrial(self.spec.spec_of(record), self.run, record)
+
+    def _replay(self, parts: TuneParts, trials: dict[str, TuneTrial]) -> None:
         """Bring the searcher, the scheduler and the stopper up to date with the earlier trials."""
-        histories = {trial: self._saved_rows(trial) for trial in self._tune_trials.values()}
-        finished = {record.id for record in self.trials.values() if not self._can_continue(record)}
-        if self._scheduler:
+        histories = {trial: self._saved_rows(trial) for trial in trials.values()}
+        finished = {key for key, trial in trials.items() if not self._can_continue(trial.record)}
+        if parts.scheduler:
             searched = {t: rows for t, rows in histories.items() if t.record.phase == "search"}
-            self._scheduler.replay(searched, finished)
+            parts.scheduler.replay(searched, finished)
         for trial, rows in histories.items():
             trial.latest = {}
             for row in rows:
@@ -103,8 +136,8 @@ class TuneSweepController(SweepController):
                 self._asks_to_stop(trial)
             if trial.trial_id in finished:
                 trial.set_status("TERMINATED")
-        if self._searcher:
-            self._unknown_to_searcher = self._searcher.replay(self._tune_trials) | finished
+        if parts.searcher:
+            self._unknown_to_searcher |= parts.searcher.replay(trials) | finished
 
     def _saved_rows(self, trial: TuneTrial) -> list[Row]:
         folder = self.run.trial(trial.trial_id)
@@ -154,12 +187,15 @@ class TuneSweepController(SweepController):
 
     def _asks_to_stop(self, trial: TuneTrial) -> bool:
         """A stopper may look a metric up by its flat key, or in the nested result."""
-        if trial.record.phase == "confirm" and self._stopper.stop_all():
+        stopper = self._parts[trial.record.cell].stopper
+        if trial.record.phase != "search" and stopper.stop_all():
             return False  # that has ended the search, which these trials follow
+        if len(self.spec.searches) > 1 and stopper.stop_all():
+            return True  # the other cells go on, so the whole search is not ended
         has_score = trial.has_value(trial.record.metric)
         result = trial.last_result | trial.flat_result
         try:
-            return bool(self._stopper(trial.trial_id, result))
+            return bool(stopper(trial.trial_id, result))
         except KeyError as error:
             if not has_score:  # as with a scheduler, a trial with no score yet goes on
                 return False
@@ -167,10 +203,8 @@ class TuneSweepController(SweepController):
             raise InputError(f"`sweep.stopper`: trials report no {error}.{hint}") from None
 
     def _check_was_reported(self, trial: TuneTrial) -> None:
-        parts = {
-            "searcher": self._searcher,
-            "scheduler": self._scheduler and self._scheduler.scheduler,
-        }
+        own = self._parts[trial.record.cell]
+        parts = {"searcher": own.searcher, "scheduler": own.scheduler and own.scheduler.scheduler}
         for key, part in parts.items():
             metric = part and part.metric
             is_own = isinstance(metric, str) and metric != trial.record.metric
@@ -245,58 +279,66 @@ class TuneSweepController(SweepController):
             self._tell("on_trial_save", trial=trial)
 
     def _scheduler_of(self, trial: TuneTrial) -> TuneScheduler | None:
-        return self._scheduler if trial.record.phase == "search" else None
+        return self._schedulers.get(trial.record.cell) if trial.record.phase == "search" else None
 
     def _searcher_of(self, trial: TuneTrial) -> TuneSearcher | None:
         is_known = (
             trial.record.phase == "search" and trial.trial_id not in self._unknown_to_searcher
         )
-        return self._searcher if is_known else None
+        return self._parts[trial.record.cell].searcher if is_known else None
 
-    def _propose(self, number: int) -> Params | None:
-        if not (self._searcher and self._has_started):  # `would_train` must use no proposal up
-            return super()._propose(number)
-        has_results_to_come = any(
-            t.status not in ("TERMINATED", "ERROR") for t in self.trials.values()
-        )
+    def _propose(self, cell: Cell, number: int) -> Params | None:
+        searcher = self._parts[cell].searcher
+        if self._parts[cell].stopper.stop_all():
+            return None
+        if not (searcher and self._has_started):  # `would_train` must use no proposal up
+            return super()._propose(cell, number)
+        trials = self._trials_in("search", cell)
+        has_results_to_come = any(t.status not in ("TERMINATED", "ERROR") for t in trials)
         for _ in range(1 if has_results_to_come else _ASKS):
-            if params := self._searcher.suggest(f"{len(self.trials):05d}"):
-                return params
+            if params := searcher.suggest(f"{len(self.trials):05d}"):
+                return searchers.env_of(self._source(cell), number) | params
         if not has_results_to_come:
-            notices.warning("%s proposes no more than %d trials.", self._searcher.name, number)
+            notices.warning("%s proposes no more than %d trials.", searcher.name, len(trials))
         return None
 
     def _add(self, seed: int, **fields: Any) -> TrialRecord:
         record = super()._add(seed, **fields)
-        trial = self._tune_trials[record.id] = TuneTrial(self.spec, self.run, record)
+        trial = self._tune_trials[record.id] = self._new_trial(record)
         if scheduler := self._scheduler_of(trial):
             scheduler.add(trial)
         return record
 
     def _propose_ahead(self) -> None:
         """A searcher that learns from results proposes as late as it can."""
-        wanted = _MAX_PENDING if self.spec.sweep.searcher == "random" else 1
+        wanted = len(self.spec.searches) * (1 if self._goes_by_results else _MAX_PENDING)
         waiting = sum(record.status == "PENDING" for record in self.trials.values())
         for record in itertools.islice(self._unproposed, max(wanted - waiting, 0)):
             if record is None:
                 break
+            if record.cell not in self._schedulers:
+                self._queue.append(record)
 
     def _look_ahead(self) -> TrialRecord | None:
-        if (record := super()._look_ahead()) and self._scheduler:
+        if (record := super()._look_ahead()) and record.cell in self._schedulers:
             self._update(self._tune_trials[record.id])
         return record
 
     def _fill_queue(self) -> None:
-        if not self._scheduler:
+        if self._schedulers:
+            self._carry_out_decisions()  # first, as the searcher may wait for the trials that end
+            self._propose_ahead()
+            busy = {self.trials[trial_id].cell for trial_id in self.live}
+            others = [record for record in self._queue if record.cell not in self._schedulers]
+            self._queue.clear()
+            for cell, scheduler in self._schedulers.items():
+                ready = (
+                    t for t in scheduler.ready(cell not in busy) if t.trial_id not in self.live
+                )
+                self._queue.extend(trial.record for trial in ready if self._update(trial))
+            self._queue.extend(others)
+        if len(self._schedulers) < len(self.spec.searches):
             super()._fill_queue()
-            return
-        self._carry_out_decisions()  # first, as the searcher may wait for the trials that end
-        self._propose_ahead()
-        ready = self._scheduler.ready(is_idle=not self.live)
-        self._queue.clear()
-        self._queue.extend(
-            t.record for t in ready if t.trial_id not in self.live and self._update(t)
-        )
 
     def _update(self, trial: TuneTrial) -> bool:
         """Give a waiting trial the config and the weights that the scheduler chose for it.

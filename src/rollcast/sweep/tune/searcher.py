@@ -33,7 +33,8 @@ class TuneSearcher:
         self._earlier = earlier
         if self._repeats == 1:  # a searcher may propose nothing until it has results
             self._earlier = sorted(earlier, key=lambda record: record.status != "TERMINATED")
-        proposed = [record.params for record in self._earlier[:: self._repeats]]
+        own = [space.name for space in spec.spaces]  # which `env` is not, even if it is searched
+        proposed = [{k: r.params[k] for k in own} for r in self._earlier[:: self._repeats]]
         points = [self._point(params) for params in proposed]
         self._repeats_earlier = bool(points) and tune_private.propose_first(inner, points)
         self._not_again = proposed * self._repeats
