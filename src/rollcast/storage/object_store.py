@@ -81,8 +81,9 @@ class ObjectStore(Store):
         ]
         current = self._copy(documents, listing)
         for run in runs:  # an earlier run of that name may have left files here
-            for file in {*run.glob("*.json"), *run.glob("*.yaml")} - current:
-                file.unlink(missing_ok=True)
+            for file in set(run.glob("*.*")) - current:
+                if _DOCUMENT.fullmatch(file.name):
+                    file.unlink(missing_ok=True)
             for trial in run.glob("trials/*"):
                 if trial / "trial.json" not in current:
                     shutil.rmtree(trial, ignore_errors=True)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]
+_NESTED = (dict, list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,8 @@ def join(tree: Any, arrays: Arrays) -> Any:
         case {"$unsaved": type_name}:
             return Unsaved(type_name)
         case dict():
-            return {key: join(value, arrays) for key, value in tree.items()}
+            nested = {k: join(v, arrays) for k, v in tree.items() if type(v) in _NESTED}
+            return tree | nested  # most values are plain, and a call for each would be slow
         case list():
             return [join(value, arrays) for value in tree]
     return tree
