@@ -46,13 +46,7 @@ def start(controller: SweepController, redraws: bool) -> "ProgressDisplay | Swee
     """Say what trains, and return its display. Without `redraws`, that only adds lines."""
     spec = controller.spec
     what = f"{controller.expected_trials} trials of " if spec.is_sweep else ""
-    env = f" on {spec.experiment.env}" if spec.experiment.env else ""
-    place = shlex.quote(str(controller.run))
-    trained = f"{spec.experiment.run}{env}"
-    if spec.is_study:
-        methods, envs = (", ".join(spec.values.get(key, ())) for key in ("methods", "envs"))
-        trained = (methods or spec.experiment.run) + (f" on {envs}" if envs else env)
-    print(f"Training {what}{trained} in {place}", file=sys.stderr)
+    print(f"Training {what}{spec.summary} in {shlex.quote(str(controller.run))}", file=sys.stderr)
     console = Console(file=sys.stderr, highlight=False, force_terminal=None if redraws else False)
     return SweepDisplay(controller, console) if spec.is_sweep else ProgressDisplay(spec, console)
 

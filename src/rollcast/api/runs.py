@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from rollcast.policy.policy import Policy
     from rollcast.settings.overrides import Overrides
+    from rollcast.storage.records import TrialRecord
     from rollcast.storage.runs import RunFolder
 
 _TRIAL_COLUMNS = ("status", "ended_by", "phase", "seed", "score", "error")
@@ -36,7 +37,11 @@ class Run:
         return self.path
 
     def trials(self) -> "pd.DataFrame":
-        """Return a row for each trial, best first: its status, params and last metrics."""
+        """Return a row for each trial, best first: its status, params and last metrics.
+
+        With several methods or envs, each one's trials are ranked among themselves, one block after
+        another, and have the columns `method` and `env_name`.
+        """
         import pandas as pd
 
         from rollcast.report.summary import inspect_run
@@ -45,9 +50,12 @@ class Run:
         for summary in inspect_run(run)["trials"]:
             trial = run.trial(summary["id"])
             own = {name: summary[name] for name in _TRIAL_COLUMNS}
-            params, latest = trial.record().latest_params, trial.history.latest()
+            record = trial.record()
+            params, latest = record.latest_params, trial.history.latest()
             best = {"best_checkpoint": summary["best_checkpoint"]}
-            rows.append({"trial": trial.name, **own, **params, **latest, **best})
+            rows.append(
+                {"trial": trial.name, **_names_of(record), **own, **params, **latest, **best}
+            )
         return pd.DataFrame(rows, columns=None if rows else ["trial", *_TRIAL_COLUMNS])
 
     def history(self) -> "pd.DataFrame":
@@ -58,12 +66,13 @@ class Run:
         from rollcast.metrics import CLOCKS
 
         run, rows = self._folder(), []
-        clock = ExperimentSpec.of(run).clock
+        spec = ExperimentSpec.of(run)
         for trial in run.trials():
             record, position = trial.record(), 0
+            clock, names = spec.spec_of(record).clock, _names_of(record)
             for row in trial.history:
                 params = record.params_at(clock, position)
-                rows.append({"trial": record.id, "seed": record.seed, **params, **row})
+                rows.append({"trial": record.id, **names, "seed": record.seed, **params, **row})
                 position = row[CLOCKS[clock]]
         return pd.DataFrame(rows, columns=None if rows else ["trial", "seed"])
 
@@ -82,6 +91,10 @@ class Run:
         from rollcast.storage.runs import RunFolder
 
         return RunFolder.open(self.path)
+
+
+def _names_of(record: "TrialRecord") -> dict[str, str]:
+    return {key: name for key, name in record.cell._asdict().items() if name is not None}
 
 
 def inspect(path: str, overrides: "Overrides") -> dict[str, Any]:

@@ -119,6 +119,7 @@ def resume(
     with RunFolder.taken_over(path) as run, contextlib.ExitStack() as opened:
         from rollcast.experiment import users_code
         from rollcast.experiment.resume import resumed_spec
+        from rollcast.settings.experiment import LABELS
         from rollcast.sweep.launchers import base
         from rollcast.sweep.packs.plan import PackPlan
         from rollcast.tracking.client import WandbLogger
@@ -126,7 +127,7 @@ def resume(
         spec, trial_specs = resumed_spec(run, overrides, tune_objects)
         controller = _controller_class(spec, tune_objects, run)(spec, run)
         has_work = controller.would_train()
-        if not has_work and any(keys[0] != "wandb" for keys in overrides):
+        if not has_work and any(keys[0] not in LABELS for keys in overrides):
             raise InputError(
                 "The sweep has finished, and these overrides give it nothing to train. "
                 + ("Add a method, an env or seeds, or raise " if spec.is_study else "Raise ")
@@ -149,7 +150,7 @@ def resume(
             launch = start(controller, opened.enter_context(_display(controller, options)))
         else:
             launch = base.LaunchResult()
-            controller.finish()  # the last launch may have been killed before it did this
+            controller.conclude()  # the last launch may have been killed before it did this
             notices.warning("The run has finished. To extend it, raise a limit in `stop`.")
         return TrainResult(str(RunFolder.at(path)), controller, launch)
 
@@ -312,13 +313,20 @@ def _loaded(
     tune_objects: TuneObjects | None = None,
 ) -> tuple["ExperimentSpec", list["TrialSpec"], "RunFolder"]:
     """Load an experiment, and find a free folder for its run. `is_here` is false for a Ray job."""
-    from rollcast.experiment import presets, resolve, users_code
+    from rollcast.experiment import presets, repeat, resolve, users_code
     from rollcast.settings import yaml_io
-    from rollcast.storage.formats import RUN
-    from rollcast.storage.locations import is_url
+    from rollcast.storage.formats import RUN, TRIAL
+    from rollcast.storage.locations import Location, is_url
     from rollcast.storage.runs import RunFolder
 
-    source = experiment if isinstance(experiment, dict) else presets.find_experiment(experiment)
+    source: Location | dict[str, Any]
+    if isinstance(experiment, dict):
+        source, name = experiment, "experiment"
+    elif TRIAL.is_in(experiment):
+        source, name = repeat.experiment_of(experiment, overrides)
+    else:
+        source = presets.find_experiment(experiment)
+        name = source.path.stem
     spec, trial_specs = resolve.load(source, overrides, objects=tune_objects)
     for cell, first in {each.cell: each for each in reversed(trial_specs)}.items():
         resolve.warn_of_replaced_choices(spec.cells.get(cell, spec), overrides, first)
@@ -327,7 +335,6 @@ def _loaded(
             RunFolder.at(source.parent), spec.values, since_first_launch=True
         )
     yaml_io.check_can_be_read(spec.as_yaml(), "The experiment")
-    name = "experiment" if isinstance(source, dict) else source.path.stem
     run = RunFolder.at(_unused_folder(name) if out is None else out)
     if is_here or is_url(run) or run.exists():  # a cluster's folder need not exist here
         run.check_free()

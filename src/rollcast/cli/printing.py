@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollcast import registry
-from rollcast.formatting import interval, number, parameter, short_name
+from rollcast.formatting import interval, number, parameter, parameters, short_name
 from rollcast.metrics import MATCH_RATES
 
 _BAR_WIDTH = 40
+_SCORES = ("IQM", "95% interval", "seeds")
 
 
 def as_json(data: dict[str, Any] | list[dict[str, Any]]) -> None:
@@ -124,11 +125,11 @@ def _run(run: dict[str, Any]) -> None:
     from rollcast.experiment.spec import ExperimentSpec
 
     experiment, (first, *resumes) = run["experiment"], run["launches"]
-    git = first["git"]
+    git, spec = first["git"], ExperimentSpec(experiment)
     pairs(
         {
             "run": run["path"],
-            "experiment": _trained(experiment["run"], experiment.get("env")),
+            "experiment": spec.summary,
             "started": first["started"],
             "command": shlex.join(first["command"]),
             "commit": git and git["commit"] + (" with uncommitted changes" if git["dirty"] else ""),
@@ -141,12 +142,14 @@ def _run(run: dict[str, Any]) -> None:
             _trial(trial)
         return
     print()
-    score = ExperimentSpec(experiment).default_metric or "episode_return"
-    header = ["trial", "status", "phase", "seed", "env steps", score.removeprefix("episode_")]
+    score = "score" if spec.is_study else spec.default_metric or "episode_return"
+    names = _cell_columns(run["trials"])
+    header = ["trial", *names.values(), "status", "phase", "seed", "env steps"]
+    header.append(score.removeprefix("episode_"))
     info = _info_names(run["trials"])
     rows = []
     for trial in run["trials"]:
-        identity = [trial[key] for key in ("id", "status", "phase", "seed")]
+        identity = [trial[key] for key in ("id", *names, "status", "phase", "seed")]
         values = map(number, (trial.get(score), *map(trial["info"].get, info)))
         rows.append([*identity, f"{trial['env_steps']:,}", *values])
     table([*header, *info], rows)
@@ -174,21 +177,60 @@ def table(header: list[str], rows: list[list[Any]]) -> None:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
+def _cell_columns(rows: list[dict[str, Any]]) -> dict[str, str]:
+    titles = {"method": "method", "env_name": "env"}
+    return {key: title for key, title in titles.items() if any(row[key] for row in rows)}
+
+
+def _cells(cells: list[dict[str, Any]], most: int | None) -> None:
+    """Print each search's ranking, and then a study's scores. Nothing is ranked across cells."""
+    names, rows = _cell_columns(cells), []
+    for cell in cells:
+        if cell["settings"]:
+            print(" on ".join(str(cell[key]) for key in names))
+            ranking(cell, most and max(most // len(cells), 3))
+            print()
+    scores = [cell["scored"] for cell in cells if "scored" in cell]
+    if not scores:
+        return
+    info, is_tuned = _info_names(scores), any(own["params"] for own in scores)
+    for cell in sorted(
+        cells, key=lambda c: [each["env_name"] for each in cells].index(c["env_name"])
+    ):
+        rows.append([*(cell[key] for key in names), cell["metric"]])
+        own = cell.get("scored")
+        rows[-1] += _scores(own, info) if own else ["-", "-", 0, *"-" * (len(info) + 1)]
+        rows[-1] += [parameters(own["params"]) if own else ""] * is_tuned
+    print("The interquartile mean over the study's seeds:")
+    table([*names.values(), "metric", *_SCORES, *info, "best trial", *["tuned"] * is_tuned], rows)
+    if not all(own["complete"] for own in scores):
+        print("* some seeds are unfinished, have failed or have no score")
+
+
+def _scores(setting: dict[str, Any], info: list[str]) -> list[Any]:
+    return [
+        number(setting["score"]) + ("" if setting["complete"] else " *"),
+        interval(setting["interval"]),
+        len(setting["scores"]),
+        *(number(setting["info"].get(name)) for name in info),
+        setting["trials"][0],
+    ]
+
+
 def ranking(found: dict[str, Any], most: int | None = None) -> None:
+    if "cells" in found:
+        _cells(found["cells"], most)
+        return
     settings = found["settings"]
     names = list(dict.fromkeys(name for setting in settings for name in setting["params"]))
     source = "the fresh seeds of the confirmation" if found["confirmed"] else "the search"
     print(f"Ranked by the interquartile mean of {found['metric']} over {source}:")
     info = _info_names(settings)
-    header = ["rank", "IQM", "95% interval", "seeds", *info, "best trial", *map(short_name, names)]
+    header = ["rank", *_SCORES, *info, "best trial", *map(short_name, names)]
     rows = [
         [
             rank,
-            number(setting["score"]) + ("" if setting["complete"] else " *"),
-            interval(setting["interval"]),
-            len(setting["scores"]),
-            *(number(setting["info"].get(name)) for name in info),
-            setting["trials"][0],
+            *_scores(setting, info),
             *(parameter(setting["params"].get(name, "-")) for name in names),
         ]
         for rank, setting in enumerate(settings[:most], start=1)

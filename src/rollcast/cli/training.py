@@ -9,8 +9,7 @@ from rollcast.cli import printing
 from rollcast.cli.options import BAD_INPUT, FAILED, INTERRUPTED
 from rollcast.errors import notices
 from rollcast.experiment import no_update
-from rollcast.formatting import parameters
-from rollcast.report.summary import describe_ranking
+from rollcast.report.summary import describe_rankings
 
 _SETTINGS_SHOWN = 20
 
@@ -20,15 +19,14 @@ def conclude(result: TrainResult) -> int:
     controller, spec = result.controller, result.controller.spec
     failed = [trial for trial in controller.trials.values() if trial.error]
     idle = no_update.messages(spec, controller.run, controller.trials.values())
+    rankings = controller.rankings()
     if spec.is_sweep:
-        printing.ranking(
-            describe_ranking(controller.ranking(), spec, controller.run), _SETTINGS_SHOWN
-        )
+        printing.ranking(describe_rankings(rankings, spec, controller.run), _SETTINGS_SHOWN)
     with contextlib.redirect_stdout(sys.stderr):
         for trial in failed:
             if spec.is_sweep:
                 cause = str(trial.error).splitlines()[-1]
-                params = parameters(trial.latest_params)
+                params = trial.describe(trial.latest_params)
                 print(f"error: trial {trial.id} ({params}) failed: {cause}")
                 continue
             print(f"error: {trial.error}")
@@ -39,6 +37,9 @@ def conclude(result: TrainResult) -> int:
         folder = shlex.quote(str(controller.run))
         if result.launch.interrupted:
             print(f"Interrupted. To continue: rollcast resume {folder}")
+        elif len(rankings) > 1:
+            print(f"To compare: rollcast compare {folder}")
+            print(f"There is no one winner. To try a trial: rollcast evaluate {folder}/trials/ID")
         elif spec.is_sweep and controller.ranking().winner:
             print(f"The winner is in {folder}/best.yaml. For curves: rollcast report {folder}")
         elif spec.is_sweep:

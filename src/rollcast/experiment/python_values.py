@@ -36,6 +36,8 @@ class PythonValues:
         return {keys: self.plain(value, keys) for keys, value in by_keys.items()}
 
     def plain(self, value: Any, keys: Keys = ()) -> Any:
+        if keys[:1] in (("methods",), ("envs",)) and len(keys) > 2:
+            return self._in_entry(value, keys)
         if "ray.tune" in sys.modules:  # or none of its objects exists, and Ray need not be imported
             value = self._without_tunes_objects(value, keys)
         if keys[-1:] == ("rl_module_spec",) and dataclasses.is_dataclass(value):
@@ -66,6 +68,17 @@ class PythonValues:
             f"`{'.'.join(keys)}` is a {type(value).__name__}, which a run cannot store. Give "
             "numbers, text, lists, tuples, arrays and dicts, or the path of a file that holds it."
         )
+
+    def _in_entry(self, value: Any, keys: Keys) -> Any:
+        """Convert a value of a study's method or env, as it would be at the top."""
+        before = sum(map(len, self.tune_objects.values()))
+        value = self.plain(value, tuple(".".join(keys[2:]).split(".")))
+        if sum(map(len, self.tune_objects.values())) > before:
+            raise InputError(
+                f"`{'.'.join(keys)}`: give a class of Tune's by its `name` and `kwargs` here. Only "
+                "the study's own `sweep` takes objects."
+            )
+        return value
 
     def _without_tunes_objects(self, value: Any, keys: Keys) -> Any:
         from ray import tune

@@ -11,7 +11,7 @@ from rollcast.errors import InputError, notices
 from rollcast.experiment import changes as mid_run
 from rollcast.experiment import given_names, studies, study_cells, sweep_checks
 from rollcast.experiment.files import anchor_tune_parts, read, read_values, with_carried
-from rollcast.experiment.spec import ExperimentSpec
+from rollcast.experiment.spec import WHOLE_RUN, ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec, find_algorithm
 from rollcast.settings import overrides as overriding
 from rollcast.settings import references, search, spellings, study, yaml_io
@@ -275,7 +275,7 @@ def _template(draft: ExperimentSpec, trial_specs: list[TrialSpec]) -> dict[str, 
     if draft.experiment.seeds:
         del config["seed"]
     whole_run = draft.experiment.as_dict()
-    return values | {key: whole_run[key] for key in ("seeds", "sweep", "wandb") if whole_run[key]}
+    return values | {key: whole_run[key] for key in WHOLE_RUN if whole_run[key]}
 
 
 def _with_lengths(value: Any, env_steps: int | None) -> Any:

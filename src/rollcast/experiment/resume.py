@@ -16,7 +16,7 @@ from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.settings import overrides as overriding
 from rollcast.settings import references, schedules, search, study
 from rollcast.settings.algorithm import AlgorithmSettings
-from rollcast.settings.experiment import Stop
+from rollcast.settings.experiment import LABELS, Stop
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.sweep import TunePart
 from rollcast.storage.checkpoints import Checkpoint
@@ -257,7 +257,7 @@ def _without_overridden_changes(
 
 def _extended_limits(stop: Stop, reached: list[str], overrides: Overrides) -> dict[str, float]:
     """Return the limits without those already reached, if the overrides raise another."""
-    if all(path[0] == "wandb" for path in overrides):
+    if all(path[0] in LABELS for path in overrides):
         return stop.limits()
     raised = [name for name in stop.limits() if {("stop", name), ("stop",)} & overrides.keys()]
     if not raised or set(raised) & set(reached):

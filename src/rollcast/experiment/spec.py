@@ -16,7 +16,7 @@ from rollcast.engine.description import AlgorithmDescription
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.settings import overrides, search, study, yaml_io
 from rollcast.settings.algorithm import Clock
-from rollcast.settings.experiment import Experiment, Stop, Wandb
+from rollcast.settings.experiment import LABELS, Experiment, Stop, Wandb
 from rollcast.settings.search import Space
 from rollcast.settings.study import Cell
 from rollcast.settings.sweep import Sweep
@@ -27,7 +27,7 @@ from rollcast.storage.runs import RunFolder
 
 Params = dict[str, Any]
 _FEWEST_TO_PACK = 8
-_WHOLE_RUN = ("seeds", "sweep", "wandb")
+WHOLE_RUN = ("seeds", "sweep", *LABELS)
 STUDY = Format("study", 1, ("cells",))
 RESOLVED = "resolved"
 
@@ -63,6 +63,17 @@ class ExperimentSpec:
     @property
     def is_study(self) -> bool:
         return any(self.values.get(key) for key in study.KEYS)
+
+    @property
+    def summary(self) -> str:
+        """Say what trains, as in "PPO on CartPole-v1". A study goes by its own names."""
+        cells = study.cells_of(self.values) if self.is_study else list(self.cells)
+        methods, envs = (
+            ", ".join(filter(None, dict.fromkeys(n))) for n in zip(*cells, strict=True)
+        )
+        envs = envs or self.values.get("env", "")
+        without = "" if self.is_study else " with no env"
+        return (methods or self.experiment.run) + (f" on {envs}" if envs else without)
 
     def values_of(self, method: str | None, env_name: str | None) -> dict[str, Any]:
         """Return one cell's experiment. Its `seeds` are those by which it is scored."""
@@ -254,7 +265,7 @@ class ExperimentSpec:
         self, params: Params, seed: int | None = None, changes: list[dict[str, Any]] | None = None
     ) -> dict[str, Any]:
         values = self._filled(params)
-        values = {key: value for key, value in values.items() if key not in _WHOLE_RUN}
+        values = {key: value for key, value in values.items() if key not in WHOLE_RUN}
         values["config"] = {**values["config"], "seed": self.seeds[0] if seed is None else seed}
         if changes:
             names = [s.name for s in self.mutations] + [n for c in changes for n in c["params"]]

@@ -15,8 +15,7 @@ from rollcast.settings.experiment import STUDY_VERSION, Experiment
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.study import Values
 
-_WHOLE_STUDY = [("wandb",), ("format_version",), ("methods",), *study.OF_THE_LAUNCH]
-_WHOLE_STUDY += [("sweep", "callbacks")]
+_WHOLE_STUDY = [*study.OF_ALL_CELLS, ("methods",), ("sweep", "callbacks")]
 
 
 def read(

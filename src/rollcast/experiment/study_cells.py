@@ -41,8 +41,8 @@ def resolve(
     entries, trial_specs = [], []
     for cell, layers in cells.items():
         with cell.named_in_errors():
-            left_out = [*lacking[cell], ("wandb",), ("format_version",), *study.OF_THE_LAUNCH]
-            written = _without(study.merged(*layers), [*left_out, _PYTHON_PATH])
+            left_out = [*lacking[cell], *study.OF_ALL_CELLS, _PYTHON_PATH]
+            written = _without(study.merged(*layers), left_out)
             given = _with_python_path(_laid_over(earlier.get(cell), written), layers)
             own, examples = _resolve_cell(given, layers, resolve_one)
         entries.append(cell._asdict() | {"written": written, "values": own})

@@ -9,6 +9,7 @@ from typing import Any
 from rollcast.errors import InputError, notices
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.settings import references
+from rollcast.settings.experiment import LABELS
 from rollcast.storage import saved_code
 from rollcast.storage.runs import RunFolder
 
@@ -16,7 +17,7 @@ from rollcast.storage.runs import RunFolder
 def texts_of(values: dict[str, Any]) -> dict[str, bytes]:
     """Return the source of what an experiment names. Nothing is imported."""
     cells = [own.values for own in ExperimentSpec(values).cells.values()]
-    cells = [{k: v for k, v in each.items() if k not in ("data", "wandb")} for each in cells]
+    cells = [{k: v for k, v in each.items() if k not in ("data", *LABELS)} for each in cells]
     envs = [each.get("env") for each in cells]
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})
     ids = [name for name in references.texts_in(envs) if name in registry]

@@ -7,11 +7,12 @@ from rollcast.errors import InputError
 from rollcast.experiment import repeat
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.settings.overrides import Overrides
+from rollcast.settings.study import Cell
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
 from rollcast.storage.locations import Location, locate
 from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint, find_policy
-from rollcast.sweep.ranking import RankedSetting, Ranking, interquartile_mean
+from rollcast.sweep.ranking import RankedSetting, Ranking, interquartile_mean, rankings, trial_ids
 
 
 def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
@@ -50,16 +51,30 @@ def _check_may_be_dataset(given: Location) -> None:
 
 def inspect_run(run: RunFolder) -> dict[str, Any]:
     spec, is_live = ExperimentSpec.of(run), run.is_locked()
-    ranking = Ranking.of([trial.record() for trial in run.trials()], spec)
-    places = {trial_id: place for place, trial_id in enumerate(ranking.trial_ids())}
+    found = rankings([trial.record() for trial in run.trials()], spec)
+    places = {trial_id: place for place, trial_id in enumerate(trial_ids(found))}
     trials = sorted(run.trials(), key=lambda trial: places.get(trial.name, len(places)))
     return {
         "kind": "run",
         "path": str(run),
-        "experiment": spec.values,
+        "experiment": spec.written,
         "launches": run.launches(),
-        "ranking": describe_ranking(ranking, spec, run) if spec.is_sweep else None,
+        "ranking": describe_rankings(found, spec, run) if spec.is_sweep else None,
         "trials": [_trial(trial, is_live) for trial in trials],
+    }
+
+
+def describe_rankings(
+    found: dict[Cell, Ranking], spec: ExperimentSpec, run: RunFolder
+) -> dict[str, Any]:
+    """A run that names its methods or envs has `cells`, with a ranking for each, and no other."""
+    if Cell() in found and len(found) == 1:
+        return describe_ranking(found[Cell()], spec, run)
+    return {
+        "cells": [
+            cell._asdict() | describe_ranking(ranking, spec.cells[cell], run)
+            for cell, ranking in found.items()
+        ]
     }
 
 
@@ -67,12 +82,15 @@ def describe_ranking(
     ranking: Ranking, spec: ExperimentSpec, run: RunFolder | None = None
 ) -> dict[str, Any]:
     """With `run`, each setting also has the `info` that its trials' histories end with."""
-    trials = run.trials() if run and spec.values["config"].get("info_metrics") else []
+    has_info = spec.values.get("config", {}).get("info_metrics")
+    trials = list(map(run.trial, ranking.trial_ids())) if run and has_info else []
     info = {trial.name: metrics.info_in(trial.history.latest()) for trial in trials}
+    scored = {"scored": describe_setting(ranking.scored[0], info)} if ranking.scored else {}
     return {
         "metric": spec.sweep.metric,
         "confirmed": ranking.is_confirmed,
-        "settings": [describe_setting(ranked, info) for ranked in ranking.final],
+        "settings": [describe_setting(ranked, info) for ranked in ranking.tuned],
+        **scored,
     }
 
 

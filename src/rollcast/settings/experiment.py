@@ -13,6 +13,8 @@ from rollcast.settings.sweep import Sweep
 
 FORMAT_VERSION = 1
 STUDY_VERSION = 2  # only a study has it, so that earlier releases can read every other experiment
+LABELS = ("tags", "wandb")
+"""The keys that say how a whole run is filed, and change nothing that it trains."""
 WANDB_VARIABLES = {
     "project": "WANDB_PROJECT",
     "entity": "WANDB_ENTITY",
@@ -20,6 +22,7 @@ WANDB_VARIABLES = {
     "tags": "WANDB_TAGS",
     "notes": "WANDB_NOTES",
 }
+_Tag = Annotated[str, Field(min_length=1, max_length=64)]  # W&B's limit
 
 
 class Stop(Settings):
@@ -94,7 +97,7 @@ class Wandb(Settings):
     """The W&B team or user that owns the project. By default, `WANDB_ENTITY`."""
     group: str | None = None
     """The W&B group. By default, `WANDB_RUN_GROUP`, or else the run's name and id."""
-    tags: Items[Annotated[str, Field(min_length=1, max_length=64)]] = Field(default_factory=list)
+    tags: Items[_Tag] = Field(default_factory=list)
     """Tags for every trial. By default, those in `WANDB_TAGS`."""
     notes: str | None = None
     """Notes for every trial. By default, `WANDB_NOTES`."""
@@ -168,6 +171,8 @@ class Experiment(Settings):
     unless the overrides give one."""
     sweep: Sweep | None = None
     """How to search the hyperparameters."""
+    tags: Items[_Tag] = Field(default_factory=list)
+    """Labels for the run, by which `rollcast runs` filters. W&B gets them too."""
     wandb: Wandb | None = None
     """Log to Weights & Biases."""
 

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 from rollcast.errors import InputError
 from rollcast.settings import arguments, overrides, search
+from rollcast.settings.experiment import LABELS
 from rollcast.settings.overrides import Overrides
 
 KEYS = ("methods", "envs")
-OF_THE_LAUNCH: list[tuple[str, ...]] = [
-    ("sweep", key) for key in ("pack", "max_concurrent_trials", "time_budget_s")
+OF_ALL_CELLS: list[tuple[str, ...]] = [
+    *((key,) for key in ("format_version", *LABELS)),
+    *(("sweep", key) for key in ("pack", "max_concurrent_trials", "time_budget_s")),
 ]
-"""These count the trials and the time of all cells together."""
+"""The keys that are about the whole run, which no cell has for itself."""
 Values = dict[str, Any]
 
 

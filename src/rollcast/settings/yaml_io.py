@@ -31,6 +31,7 @@ _FLOAT = re.compile(
 
 # Keys whose values are text even if they look like numbers, as in `tags: [2026]`.
 _TEXT_KEYS = re.compile(r"tags|wandb\.(project|entity|group|notes|tags)|(.*\.)?tasks\.name")
+_NAMED = re.compile(r"methods|envs|methods\..+\.envs")  # their keys are names, such as `0.10`
 _LOOKS_LIKE_A_VALUE = re.compile(r"(None|NONE|none|\(.*,.*\)|[-+]?\d+,\d+)$")
 _NO_BREAK_SPACE = re.compile("[\u00a0\u2007\u202f]")
 
@@ -102,6 +103,8 @@ class _Loader(
         doubt = None
         if is_key and kind == "bool" and (not is_free_form or keys[-1] in FREE_FORM):
             node.tag = _TAG + "str"  # the name of a setting or an argument, such as `on`
+        elif is_key and kind != "merge" and _NAMED.fullmatch(".".join(keys)):
+            node.tag = _TAG + "str"
         elif not is_key and kind != "null" and _TEXT_KEYS.fullmatch(".".join(keys)):
             node.tag = _TAG + "str"
         elif _NO_BREAK_SPACE.search(text):

@@ -349,6 +349,7 @@ def find_checkpoint(location: PathOrUrl, which: Literal["best", "latest"]) -> Lo
         trials = [TrialFolder.open(folder)]
     elif RUN.is_in(folder):
         trials = RunFolder.open(folder).ranked_trials()
+        _check_has_one_winner(folder, trials)
     elif folder.exists():
         raise InputError(
             f"{folder} is not a Rollcast run, trial or checkpoint: it has no {RUN.file}, "
@@ -360,6 +361,19 @@ def find_checkpoint(location: PathOrUrl, which: Literal["best", "latest"]) -> Lo
         if found := trial.best_checkpoint() if which == "best" else trial.latest_checkpoint():
             return found
     raise InputError(f"{folder} has no checkpoint yet.")
+
+
+def _check_has_one_winner(run: Location, ranked: list[TrialFolder]) -> None:
+    best: dict[str, str] = {}
+    for trial in ranked if len(ranked) > 1 else ():
+        with contextlib.suppress(InputError):  # its checkpoints open without its record
+            best.setdefault(trial.record().cell.label, trial.name)
+    if len(best) > 1:
+        lines = (f"\n  {run / 'trials' / name}  {label}" for label, name in best.items())
+        raise InputError(
+            f"{run} has several methods or envs, and so no one best trial. Name a trial. These "
+            f"are the best of each:{''.join(lines)}"
+        )
 
 
 def find_policy(location: PathOrUrl) -> Location:

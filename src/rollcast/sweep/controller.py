@@ -65,7 +65,7 @@ class SweepController:
         self._started_at: float | None = None
         self._search_is_over = False
         self._saved_at = 0.0
-        self._later_phases = iter((self._confirmations, self._scorings))
+        self._later_phases = [self._confirmations, self._scorings]
         self._stoppings: dict[Cell, EarlyStopping] = {}
         self._reads_live_folders = bool(spec.wandb) or spec.uses_tune_parts
         self._goes_by_results = any(s.sweep.searcher != "random" for s in spec.searches.values())
@@ -88,7 +88,8 @@ class SweepController:
 
     @property
     def expected_trials(self) -> int:
-        return max(self.spec.num_trials, len(self.trials))
+        """How many trials the run will have at its end."""
+        return max(self.spec.num_trials if self._later_phases else 0, len(self.trials))
 
     def follow(self, plan: PackPlan) -> None:
         self.plan = plan
@@ -98,6 +99,7 @@ class SweepController:
         self._started_at = time.monotonic()
         for trial in self._renamed:
             self.run.trial(trial.id).write(trial)
+        self._save_ranking()
 
     def keep_a_working_folder(self) -> None:
         """Move up from a working folder that has been deleted, as Python and Tune both need one."""
@@ -125,9 +127,10 @@ class SweepController:
             self._queue.clear()
         elif not self._search_is_over:
             self._fill_queue()
-        while not (self._queue or self.live) and (phase := next(self._later_phases, None)):
+        while not (self._queue or self.live) and self._later_phases:
             self._end_search()
-            self._queue.extend(self._to_train(list(phase())))
+            self._queue.extend(self._to_train(list(self._later_phases[0]())))
+            del self._later_phases[0]
         return bool(self._queue)
 
     def _fill_queue(self) -> None:
@@ -301,6 +304,9 @@ class SweepController:
             self._refresh(trial_id)
             self._set_status(self.trials[trial_id], "PAUSED")
         self._save_ranking()
+        for cell, ranked in self.rankings().items() if not self._later_phases else ():
+            if self.spec.is_study and not (ranked.scored or ranked.chosen):
+                notices.warning("`%s` is not scored: none of its tuning has a score.", cell.label)
         if len(self.spec.cells) > 1:
             (self.run / BEST_FILE).remove()  # from before a resume added a method or an env
         elif self.spec.is_sweep and (winner := self.ranking().winner):
@@ -308,6 +314,11 @@ class SweepController:
             (self.run / BEST_FILE).write_text(yaml_io.dumps(best))
         for folder in self.run.trials():
             folder.history.join_parts()
+
+    def conclude(self) -> None:
+        """Like `finish`, for a run that is known to have nothing left to train."""
+        self._later_phases.clear()
+        self.finish()
 
     def ranking(self) -> Ranking:
         """Return the ranking of a run that has one method and one env."""
@@ -335,8 +346,8 @@ class SweepController:
     def _save_ranking(self) -> None:
         self._saved_at = time.monotonic()
         if self.spec.is_sweep:
-            ranked = ranking.trial_ids(self.rankings())
-            SWEEP.write(self.run, {"ranking": ranked, "search_time_s": self.search_time_s})
+            saved = {"search_time_s": self.search_time_s, "expected_trials": self.expected_trials}
+            SWEEP.write(self.run, {"ranking": ranking.trial_ids(self.rankings()), **saved})
 
     def _trials_in(self, phase: Phase, cell: Cell | None = None) -> list[TrialRecord]:
         found = [trial for trial in self.trials.values() if trial.phase == phase]
@@ -466,6 +477,8 @@ class SweepController:
                 now: Phase = "score" if trial.setting == chosen[trial.cell] else "superseded"
                 if trial.phase != now:
                     trial.phase = now
+                    if trial.status not in ("TERMINATED", "ERROR"):  # or the run would never end
+                        trial.status = "TERMINATED"
                     self.run.trial(trial.id).write(trial)
         self.plan.add_later([wanted for wanted, trial in phase if not trial])
         for wanted, earlier in phase:

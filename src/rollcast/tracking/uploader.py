@@ -3,6 +3,7 @@
 It is sent its settings and then the run's path, and finishes when the connection ends.
 """
 
+import hashlib
 import itertools
 import math
 import os
@@ -17,8 +18,7 @@ import wandb
 
 from rollcast import metrics
 from rollcast.child import connect_to_parent, kill_with_children
-from rollcast.formatting import parameters
-from rollcast.settings import redaction
+from rollcast.settings import redaction, yaml_io
 from rollcast.settings.experiment import Wandb
 from rollcast.storage import locks
 from rollcast.storage.checkpoints import POLICY_FOLDER, write_policy
@@ -30,6 +30,7 @@ from rollcast.tracking.client import FINISH_TIMEOUT_S
 _POLL_S = 0.5
 _RETRY_S = 60.0
 _INIT_TIMEOUT_S = 15.0
+_LONGEST_GROUP = 128
 _ENDED = ("TERMINATED", "ERROR")
 
 
@@ -38,6 +39,7 @@ class WandbSession:
 
     def __init__(self, settings: Wandb, run: RunFolder, mode: str) -> None:
         self.settings, self.mode, self.run_id = settings, mode, run.id
+        self._tags = yaml_io.load(run.experiment_file.path, run.name).get("tags", [])
         self.is_offline = mode != "online"
         self.run, self.folder = run, run.path / "wandb"
         self.folder.mkdir(exist_ok=True)
@@ -69,10 +71,10 @@ class WandbSession:
             resume="allow" if resume else None,
             project=settings.project,
             entity=settings.entity,
-            group=settings.group or f"{name[:100]}-{self.run_id}",
+            group=self._group_of(trial),
             job_type=trial.phase,
-            name=f"{trial.id} {parameters(redaction.redacted(trial.params)) or name}"[:128],
-            tags=settings.tags,
+            name=f"{trial.id} {trial.describe(trial.params) or name}"[:128],
+            tags=list(dict.fromkeys([*self._tags, *settings.tags])),
             notes=settings.notes,
             dir=self.run.path,
             reinit="create_new",
@@ -88,6 +90,16 @@ class WandbSession:
                 init_timeout=_INIT_TIMEOUT_S,
             ),
         )
+
+    def _group_of(self, trial: TrialRecord) -> str:
+        """W&B averages over a group, so each method and env has its own."""
+        group = self.settings.group or f"{self.run.name[:100]}-{self.run_id}"
+        if not (label := trial.cell.label):
+            return group
+        if len(group := f"{group} {label}") > _LONGEST_GROUP:
+            digest = hashlib.sha256(group.encode()).hexdigest()[:8]
+            return f"{digest} {group[len(digest) + 1 - _LONGEST_GROUP :]}"
+        return group
 
     def set_aside_unfinished(self, trial: TrialRecord) -> None:
         """Move the trial's last offline folder out of the way of `wandb sync`.
@@ -176,6 +188,8 @@ class TrialUpload:
             trial = folder.record()  # before the rows, so that an ended trial's are all there
             if trial.config != config:
                 config, shared = trial.config, redaction.redacted(trial.config)
+                if trial.cell.label:
+                    shared = shared | {"study": trial.cell._asdict()}
                 run.config.update(shared, allow_val_change=True)  # type: ignore[no-untyped-call]
             self._send_new_rows(run)
             if is_last or trial.status in _ENDED:
