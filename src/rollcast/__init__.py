@@ -7,6 +7,7 @@ from rollcast.errors import InputError, NonFiniteError
 
 if TYPE_CHECKING:
     from rollcast.algorithms.dynamics.prediction import DynamicsModel
+    from rollcast.api.comparing import compare
     from rollcast.api.from_python import resume, train
     from rollcast.api.policies import evaluate
     from rollcast.api.runs import Run
@@ -21,6 +22,7 @@ __all__ = [
     "Policy",
     "Run",
     "TensorEnv",
+    "compare",
     "evaluate",
     "resume",
     "train",
@@ -32,6 +34,7 @@ __getattr__ = lazy.exports(
         "DynamicsModel": "rollcast.algorithms.dynamics.prediction",
         "Run": "rollcast.api.runs",
         "TensorEnv": "rollcast.envs.tensor.env",
+        "compare": "rollcast.api.comparing",
         "evaluate": "rollcast.api.policies",
         "resume": "rollcast.api.from_python",
         "train": "rollcast.api.from_python",

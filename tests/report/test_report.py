@@ -58,6 +58,7 @@ def test_a_sweeps_report_is_self_contained_and_keeps_text_as_text(cli, hostile):
         "1 failed",
         "cannot pay that",
         f"rollcast train '{hostile}/experiment.yaml'",
+        f"To repeat it alone: rollcast train '{hostile}/trials/00001'",
     ):
         assert expected in re.sub(" +", " ", page.text)
 
@@ -73,7 +74,12 @@ def test_a_running_sweep_a_comparison_and_pbts_schedule(cli, study_of, hostile, 
         file.write('{"half a row')
     with locks.acquire(running, 0):
         page = report(cli, running, hostile, empty, "--out", "pages/all.html")
-    for expected in ("Comparison of 3 runs", "still training", "PBT's schedule", "no score yet"):
+    for expected in (
+        "Comparison of 3 runs",
+        "still training",
+        "PBT's schedule",
+        "0 of 1 seeds count (1 failed)",
+    ):
         assert expected in page.text
 
 

@@ -96,7 +96,7 @@ def test_a_conditional_search_trains_resumes_and_is_reported(
     assert list(trials["env_runners/episode_return_mean"]) == pytest.approx(list(trials[PAY]))
 
     drawn = []
-    monkeypatch.setattr(figures, "_embedded", drawn.append)
+    monkeypatch.setattr(figures, "embedded", drawn.append)
     figures.scores_by_setting(RunContents(RunFolder.open(out)))
     points = {a.get_xlabel(): [line.get_xdata()[0] for line in a.lines] for a in drawn[0].axes}
     widths = [model["fcnet_hiddens"][0] for model in trials["config.model"]]

@@ -5,14 +5,13 @@ import gc
 import io
 import logging
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rollcast.api import runs as saved_runs
 from rollcast.api import training as api
-from rollcast.cli import jobs, listing, policies, printing
+from rollcast.cli import comparing, jobs, listing, policies, printing
 from rollcast.cli.options import (
     BAD_INPUT,
     FAILED,
@@ -107,17 +106,8 @@ def inspect(
     (printing.as_json if as_json else printing.inspection)(found)
 
 
-@app.command()
-def report(
-    runs: Annotated[list[str], typer.Argument(help="One run, or several to compare.")],
-    out: Annotated[
-        Path | None, typer.Option(help="By default, report.html in the first run's folder.")
-    ] = None,
-) -> None:
-    """Write one self-contained HTML page of curves and rankings, and print its path."""
-    print(saved_runs.report(runs, out))
-
-
+app.command()(comparing.report)
+app.command()(comparing.compare)
 app.command()(policies.export)
 app.command()(policies.serve)
 

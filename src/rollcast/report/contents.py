@@ -1,25 +1,29 @@
 """Read what the report shows of a run, without running any of the user's code."""
 
+import collections
 import contextlib
+import copy
 import dataclasses
-import functools
 import shlex
 from typing import Any
 
 import numpy as np
 
 from rollcast import metrics
+from rollcast.engine.description import Metric
 from rollcast.errors import InputError
 from rollcast.experiment import users_code
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings import redaction, yaml_io
+from rollcast.settings.study import Cell, cell_in
 from rollcast.storage import saved_code
 from rollcast.storage.formats import CHECKPOINT
+from rollcast.storage.history import Row
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import RunFolder
-from rollcast.sweep.ranking import RankedSetting, Ranking
+from rollcast.sweep.ranking import RankedSetting, Ranking, rankings
 
 _MOST_AGENTS = 9  # and as many policies
 
@@ -48,6 +52,8 @@ class RunContents:
         self.run, self.is_live = run, run.is_locked()
         self.spec = ExperimentSpec(self._without_secrets(self._values))
         self.name = run.name
+        self.code: list[dict[str, Any]] = run.launches()[-1].get("code", [])
+        """The `path` and `sha256` of each of the user's files, as it last ran them."""
         self.trials: list[TrialRecord] = []
         self.curves: dict[str, Curve] = {}
         self.steps: dict[str, int] = {}
@@ -57,24 +63,46 @@ class RunContents:
         """Their curves in training."""
         self.agent_curves: CurvesByName = {}
         """With several agents, their returns and their policies', and the results of self-play."""
-        clock = metrics.CLOCKS[self.spec.clock]
-        self.plotted = self.spec.description.learning_curve(self.spec.experiment)
+        self.latest: dict[str, Row] = {}
+        """The last value of every metric, by trial id."""
+        self.last_rows: dict[str, Row] = {}
+        self._by_cell = collections.defaultdict[Cell, list[TrialRecord]](list)
         for folder in run.trials():
             trial, rows = self._shareable(folder.record()), list(folder.history)
+            spec = self.spec.spec_of(trial)
+            clock = metrics.CLOCKS[spec.clock]
             self.trials.append(trial)
+            self._by_cell[cell_in(self.spec.values, trial.cell)].append(trial)
             self.steps[trial.id] = rows[-1][clock] if rows else 0
-            if curve := Curve.of(rows, clock, self.plotted.key):
+            self.last_rows[trial.id] = rows[-1] if rows else {}
+            self.latest[trial.id] = latest = {}
+            for row in rows:
+                latest |= row
+            if curve := Curve.of(rows, clock, plotted(spec).key):
                 self.curves[trial.id] = curve
-            self.info[trial.id] = metrics.info_in({k: v for row in rows for k, v in row.items()})
+            self.info[trial.id] = metrics.info_in(latest)
             for name in self.info[trial.id]:
                 if curve := Curve.of(rows, clock, metrics.TRAINING_INFO + name):
                     self.info_curves.setdefault(name, {})[trial.id] = curve
-            for key, label in _agent_metrics(rows).items():
+            for key, label in _agent_metrics(latest).items():
                 if curve := Curve.of(rows, clock, key):
                     self.agent_curves.setdefault(label, {})[trial.id] = curve
             if trial.status != "TERMINATED" and trial.metric:
-                values = (row[trial.metric] for row in reversed(rows) if trial.metric in row)
-                trial.score = next(values, None)
+                trial.score = latest.get(trial.metric)
+        self.rankings = rankings(self.trials, self.spec)
+
+    def of_cell(self, cell: Cell) -> "RunContents":
+        """Return the part of it that is one method on one env, whose trials can be ranked."""
+        part = copy.copy(self)
+        part.spec, part.rankings = self.spec.cells[cell], {cell: self.rankings[cell]}
+        part.trials = self._by_cell[cell]
+        return part
+
+    def outcome(self, trial: TrialRecord) -> str:
+        """Say in a word or two how the trial has ended, or that it has not."""
+        ends = {"stop": "finished", "scheduler": "stopped early", "time_budget": "out of time"}
+        others = {"ERROR": "failed", "RUNNING": "running" if self.is_live else "unfinished"}
+        return ends[trial.ended_by] if trial.ended_by else others.get(trial.status, "unfinished")
 
     def _without_secrets(self, values: Any) -> Any:
         """Number the secrets, so that trials which differ in one can still be told apart."""
@@ -103,9 +131,11 @@ class RunContents:
         texts = users_code.texts_of(Relocation(self.run.path).settings(self._values))
         return saved_code.changes(self.run, texts, self.run.launches())
 
-    @functools.cached_property
+    @property
     def ranking(self) -> Ranking:
-        return Ranking.of(self.trials, self.spec)
+        """The ranking of one cell. A run that has several must be split by `of_cell`."""
+        (only,) = self.rankings.values()
+        return only
 
     @property
     def searched(self) -> list[TrialRecord]:
@@ -124,7 +154,8 @@ class RunContents:
         return list(self._best_trials_state().get(metrics.SELF_PLAY, {}).get("matches", []))
 
     def _best_trials_state(self) -> dict[str, Any]:
-        for trial in self.run.ranked_trials():
+        own = {trial.id for trial in self.trials}
+        for trial in (each for each in self.run.ranked_trials() if each.name in own):
             with contextlib.suppress(InputError):  # a live trial may be replacing it
                 if folder := trial.latest_checkpoint():
                     return dict(CHECKPOINT.read(folder)["state"])
@@ -134,16 +165,19 @@ class RunContents:
         return [self.curves[trial.id] for trial in ranked.trials if trial.id in self.curves]
 
 
-def _agent_metrics(rows: list[dict[str, Any]]) -> dict[str, str]:
+def plotted(spec: ExperimentSpec) -> Metric:
+    return spec.description.learning_curve(spec.experiment)
+
+
+def _agent_metrics(latest: Row) -> dict[str, str]:
     """Return the keys to plot for several agents, each with its label."""
     labels = {
         metrics.ELO: "Elo rating",
         f"{metrics.SELF_PLAY}/win_rate": "win rate against the pool",
     }
-    keys = dict.fromkeys(key for row in rows for key in row)
     for group, kind in ((metrics.POLICY_RETURNS, "policy"), (metrics.AGENT_RETURNS, "agent")):
         prefix = f"env_runners/{group}/"
-        own = [key for key in keys if key.startswith(prefix)][:_MOST_AGENTS]
+        own = [key for key in latest if key.startswith(prefix)][:_MOST_AGENTS]
         if len(own) > 1:  # a single one's return is the training return
             labels |= {key: f"return of {kind} {key.removeprefix(prefix)}" for key in own}
     return labels

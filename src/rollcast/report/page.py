@@ -3,7 +3,6 @@
 import collections
 import datetime
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +10,25 @@ import jinja2
 
 from rollcast import formatting
 from rollcast.errors import InputError
+from rollcast.experiment import repeat
 from rollcast.report import figures
+from rollcast.report.comparison import methods, plots, scoring, tables
+from rollcast.report.comparison.methods import NamedRuns, Runs
+from rollcast.report.comparison.normalizing import Reference
 from rollcast.report.contents import RunContents
 from rollcast.report.summary import describe_setting
 from rollcast.storage import atomic
-from rollcast.storage.locations import PathOrUrl, is_url, locate
-from rollcast.storage.runs import RunFolder
+from rollcast.storage.locations import is_url
+from rollcast.storage.records import TrialRecord
 from rollcast.sweep.ranking import RankedSetting
 
 _MARK = b'<meta name="generator" content="Rollcast">'
 _MOST_CURVES = 100
 
 
-def write(paths: Sequence[PathOrUrl], out: Path | None) -> Path:
-    runs = [RunContents(RunFolder.open(path)) for path in paths]
-    first = locate(paths[0])
+def write(paths: Runs, out: Path | None, reference: Reference | None = None) -> Path:
+    runs = methods.read(paths)
+    first = runs[0][1].run
     out = out or (Path(f"{first.name}.html") if is_url(first) else first.path / "report.html")
     if is_url(out):
         raise InputError("--out is a URL, but a report is written to a local file.")
@@ -33,13 +36,17 @@ def write(paths: Sequence[PathOrUrl], out: Path | None) -> Path:
         if out.exists() and out.stat().st_size and _MARK not in out.read_bytes():
             raise InputError(f"{out} exists and is not a report. Choose another --out.")
         out.parent.mkdir(parents=True, exist_ok=True)
-        atomic.replace_file(out, render(runs))
+        atomic.replace_file(out, render(runs, reference))
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from None
     return out
 
 
-def render(runs: Sequence[RunContents]) -> str:
+def render(runs: NamedRuns, reference: Reference | None = None) -> str:
+    name, first = runs[0]
+    compares = (
+        len(runs) > 1 or first.spec.is_study or len(first.spec.cells) > 1 or name or reference
+    )
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -51,59 +58,83 @@ def render(runs: Sequence[RunContents]) -> str:
         environment.filters[name] = getattr(formatting, name)
     with figures.styled():
         return environment.get_template("page.html").render(
-            runs=[_section(run) for run in runs],
-            comparison=_comparison(runs) if len(runs) > 1 else None,
+            runs=[_section(run) for _, run in runs],
+            comparison=_comparison(runs, reference) if compares else None,
             color=figures.color,
             written=datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         )
 
 
-def _comparison(runs: Sequence[RunContents]) -> dict[str, Any]:
-    """Compare the runs' winners. They keep the given order, as their metrics may differ."""
-    winners = [run.ranking.winner or RankedSetting([]) for run in runs]
-    names = [run.name for run in runs]
-    if len(set(names)) < len(names):
-        names = [str(run.run) for run in runs]
-    metric = " / ".join(dict.fromkeys(run.spec.sweep.metric for run in runs))
-    described = [
-        describe_setting(winner, run.info) if winner.trials else None
-        for run, winner in zip(runs, winners, strict=True)
-    ]
+def _comparison(runs: NamedRuns, reference: Reference | None) -> dict[str, Any]:
+    """What `rollcast compare` prints and draws."""
+    gathered = methods.gather(runs)
+    found = scoring.compare(gathered, reference)
+    drawn = plots.draw(gathered, found, figures.WIDTH)
     return {
-        "info": list(dict.fromkeys(name for each in described if each for name in each["info"])),
-        "rows": [
-            {
-                "name": name,
-                "env": formatting.parameter(run.spec.values.get("env", "no env")),
-                "metric": run.spec.sweep.metric,
-                "winner": winner,
-            }
-            for name, run, winner in zip(names, runs, described, strict=True)
-        ],
-        "curves": figures.learning_curves(list(map(RunContents.curves_of, runs, winners)), runs),
-        "intervals": figures.intervals(names, [winner.scores for winner in winners], metric),
+        "found": found,
+        "colors": [plots.color(index) for index in range(len(gathered))],
+        "scores": tables.scores(found),
+        "improvement": tables.improvement(found),
+        "chosen": tables.chosen(found),
+        "left_out": tables.left_out(found),
+        "figures": {name: figures.embedded(figure) for name, figure in drawn.items()},
+        "captions": plots.CAPTIONS,
     }
 
 
 def _section(run: RunContents) -> dict[str, Any]:
+    """Each method on each env has a part of its own, as only there can trials be ranked."""
+    cells, steps = run.spec.cells, collections.Counter[str]()
+    for trial in run.trials:
+        steps[run.spec.spec_of(trial).clock] += run.steps[trial.id]
+    envs = (each.values.get("env", "no env") for each in cells.values())
+    parts = (_part(run.of_cell(cell), cell.label, run.spec.is_study) for cell in cells)
+    return {
+        "name": run.name,
+        "spec": run.spec,
+        "algorithms": dict.fromkeys(each.experiment.run for each in cells.values()),
+        "envs": dict.fromkeys(map(formatting.parameter, envs)),
+        "is_live": run.is_live,
+        "counts": collections.Counter(map(run.outcome, run.trials)),
+        "steps": steps,
+        "parts": [part for part in parts if part],
+        "failed": [(trial, _repeat(run, trial)) for trial in run.trials if trial.error],
+        "repeat": _repeat(run, _example(run)) if run.spec.is_sweep and run.trials else None,
+        "launches": run.launches(),
+        "changed_files": run.changed_files(),
+        "reproduce": shlex.join(["rollcast", "train", str(run.run.experiment_file)]),
+    }
+
+
+def _example(run: RunContents) -> TrialRecord:
+    """Return the best trial or, where there are several methods or envs, one that is compared."""
+    if len(run.spec.cells) == 1 and not run.spec.is_study and run.ranking.winner:
+        return run.ranking.winner.trials[0]
+    return next(filter(run.spec.counts_in_comparison, run.trials), run.trials[0])
+
+
+def _repeat(run: RunContents, trial: TrialRecord) -> dict[str, Any]:
+    command = repeat.command(run.run.trial(trial.id))
+    return {"id": trial.id, "command": command, "difference": repeat.difference(trial)}
+
+
+def _part(run: RunContents, label: str, in_study: bool) -> dict[str, Any] | None:
+    """Of a study, it has only what the comparison does not show."""
     ranking, spec = run.ranking, run.spec
-    outcomes = {"stop": "finished", "scheduler": "stopped early", "time_budget": "out of time"}
-    others = {"ERROR": "failed", "RUNNING": "running" if run.is_live else "unfinished"}
-    counts = collections.Counter(
-        outcomes[t.ended_by] if t.ended_by else others.get(t.status, "unfinished")
-        for t in run.trials
-    )
     stages = [("Search" if spec.is_sweep else "Training", ranking.search)]
     if ranking.confirmed:
         stages.insert(0, ("Confirmation on fresh seeds", ranking.confirmed))
-    return {
-        "name": run.name,
+    if in_study:
+        stages = stages if ranking.search else []
+        scored = [trial for ranked in ranking.scored for trial in ranked.trials]
+        others = (*run.info_curves.values(), *run.agent_curves.values())
+        if any(trial.id in by_trial for trial in scored for by_trial in others):
+            stages.insert(0, ("The seeds that score it", ranking.scored))
+    part = {
+        "label": label,
         "spec": spec,
-        "env": formatting.parameter(spec.values.get("env", "no env")),
-        "is_live": run.is_live,
-        "counts": counts,
-        "steps": sum(run.steps.values()),
         "is_confirmed": ranking.is_confirmed,
+        "has_winner": not in_study,
         "winner": ranking.winner and ranking.winner.as_dict(),
         "stages": [_stage(run, title, ranked_settings) for title, ranked_settings in stages],
         "scores_by_setting": figures.scores_by_setting(run),
@@ -111,11 +142,8 @@ def _section(run: RunContents) -> dict[str, Any]:
         "match_table": figures.match_table(run.matches()),
         "pbt_schedule": figures.pbt_schedule(run),
         "changes": ranking.winner.trials[0].changes if ranking.winner else [],
-        "failed": [trial for trial in run.trials if trial.error],
-        "launches": run.launches(),
-        "changed_files": run.changed_files(),
-        "reproduce": shlex.join(["rollcast", "train", str(run.run.experiment_file)]),
     }
+    return part if stages or part["predictions"] or part["match_table"] else None
 
 
 def _stage(run: RunContents, title: str, ranked_settings: list[RankedSetting]) -> dict[str, Any]:
@@ -128,7 +156,7 @@ def _stage(run: RunContents, title: str, ranked_settings: list[RankedSetting]) -
         "settings": settings,
         "names": list(dict.fromkeys(name for setting in settings for name in setting["params"])),
         "info": list(dict.fromkeys(name for setting in settings for name in setting["info"])),
-        "curves": figures.learning_curves(curves, [run]),
+        "curves": figures.learning_curves(curves, run.spec),
         "info_curves": figures.metric_curves(run, run.info_curves, ranked_settings[:_MOST_CURVES]),
         "agent_curves": figures.metric_curves(
             run, run.agent_curves, ranked_settings[:_MOST_CURVES]

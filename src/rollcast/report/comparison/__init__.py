@@ -1,0 +1,1 @@
+"""Compare methods across envs and seeds, for `rollcast compare` and the report."""

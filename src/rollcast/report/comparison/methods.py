@@ -1,0 +1,252 @@
+"""Decide which of the given runs are one method, and what each method and env is called."""
+
+import collections
+import dataclasses
+import functools
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from rollcast.errors import InputError
+from rollcast.formatting import parameters
+from rollcast.report.comparison.results import Result, Seed, seeds_of, without_folders
+from rollcast.report.contents import RunContents
+from rollcast.settings import sections
+from rollcast.storage.locations import PathOrUrl, is_url, locate
+from rollcast.storage.runs import RunFolder
+
+Runs = PathOrUrl | Iterable[PathOrUrl] | Mapping[str, PathOrUrl | Iterable[PathOrUrl]]
+NamedRuns = Sequence[tuple[str | None, RunContents]]
+
+_MOST_SETTINGS = 12  # of a grid, to be compared with each other
+_RESOURCES = re.compile(r"config\.(num_[cg]pus_.*|use_free_cores|compile|deterministic_cuda)")
+_NO_EFFECT = ("config.seed", "config.python_path", "config.info_metrics", "config.input_config")
+TASK_KEYS = [f"config.{name}" for name in sections.EnvironmentSettings.names()] + ["env"]
+_SCORING = [f"config.{name}" for name in sections.EvaluationSettings.names()]
+_BY_ENV = {*TASK_KEYS, *_SCORING, "stop", "data"}
+
+
+@dataclasses.dataclass
+class Method:
+    results: dict[str, list[Result]]
+    """By the env's name."""
+    given_name: str | None = None
+    """What the user has called its runs."""
+    study_name: str | None = None
+    """Its name under a study's `methods`."""
+
+    @property
+    def all_results(self) -> list[Result]:
+        return [result for results in self.results.values() for result in results]
+
+    @property
+    def runs(self) -> list[str]:
+        return list(dict.fromkeys(str(result.contents.run) for result in self.all_results))
+
+    @property
+    def algorithm(self) -> str:
+        return str(self.all_results[0].values["run"]).rpartition(":")[2]
+
+    @property
+    def stated_name(self) -> str | None:
+        return "/".join(filter(None, (self.given_name, self.study_name))) or None
+
+    @functools.cached_property
+    def seeds(self) -> dict[str, list[tuple[Seed, bool]]]:
+        """By env, each with whether its score counts."""
+        return {env: seeds_of(results) for env, results in self.results.items()}
+
+    def counted(self, env: str) -> list[Seed]:
+        return [seed for seed, counts in self.seeds.get(env, ()) if counts]
+
+    def take(self, other: "Method") -> None:
+        for env, results in other.results.items():
+            self.results.setdefault(env, []).extend(results)
+
+
+def read(runs: Runs) -> NamedRuns:
+    """Open runs that are each given as `RUN` or `NAME=RUN`, or by name in a mapping."""
+    if isinstance(runs, Mapping):
+        named = [(str(name), run) for name, own in runs.items() for run in _listed(own)]
+        pairs: list[tuple[str | None, str]] = [*named]
+    else:
+        pairs = [_split(run) for run in _listed(runs)]
+    if not pairs:
+        raise InputError("Give at least one run to compare.")
+    opened: dict[str, tuple[str | None, RunFolder]] = {}
+    for name, pattern in pairs:
+        if name is not None and not name.strip():
+            raise InputError(f"The name for {pattern} is empty.")
+        for run in map(RunFolder.open, _matches(pattern) or [pattern]):
+            if opened.setdefault(str(run), (name, run))[0] != name:
+                raise InputError(f"{run} is given twice, under different names.")
+    return [(name, RunContents(run)) for name, run in opened.values()]
+
+
+def _listed(runs: Any) -> list[str]:
+    listed = list(runs) if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
+    for run in listed:
+        if not isinstance(run, str | os.PathLike):
+            raise InputError(f"A run is given by its folder or its URL, and not as {run!r}.")
+    return [os.fspath(run) for run in listed]
+
+
+def _matches(pattern: str) -> list[str]:
+    """A shell does not expand the `*` of `NAME=runs/*`."""
+    if is_url(pattern) or (pattern and locate(pattern).exists()):
+        return [pattern]
+    return sorted(glob.glob(str(locate(pattern)))) if pattern else []  # noqa: PTH207
+
+
+def _split(given: str) -> tuple[str | None, str]:
+    """Both a name and a folder may hold a `=`, so split where that leaves a folder."""
+    splits = [(given[: m.start()], given[m.end() :]) for m in re.finditer("=", given)]
+    options: list[tuple[str | None, str]] = [(None, given), *splits]
+    return next((option for option in options if _matches(option[1])), options[0])
+
+
+def gather(runs: NamedRuns) -> dict[str, Method]:
+    """Return the methods by name, in the order in which they were given."""
+    methods: list[Method] = []
+    for part in _parts(runs):
+        fitting = (each for each in methods if _belong_together(each, part))
+        if home := min(fitting, key=lambda each: len(_differences(each, part)), default=None):
+            home.take(part)
+        else:
+            methods.append(part)
+    methods = _joined_across_envs(methods)
+    if len(methods) == 1 and (settings := _settings_of_grids(methods[0])):
+        return settings
+    return dict(zip(_names(methods), methods, strict=True))
+
+
+def _parts(runs: NamedRuns) -> list[Method]:
+    """Return a method for each run, or for each of a study's `methods`."""
+    results = [
+        (name, Result.best_of(run.of_cell(cell), cell, run.spec.scoring_seeds(cell)))
+        for name, run in runs
+        for cell in run.spec.cells
+    ]
+    aliases = collections.defaultdict(set)  # so that other runs meet a study on the envs it renames
+    for _, result in results:
+        if result.cell.env_name:
+            aliases[result.env_id].add(without_folders(result.cell.env_name))
+    parts: dict[object, Method] = {}
+    for name, result in results:
+        cell, known = result.cell, aliases[result.env_id]
+        env = cell.env_name or (min(known) if len(known) == 1 else result.env_id)
+        env = without_folders(env) + (f" ({result.error_metric})" if result.error_metric else "")
+        part = parts.setdefault((result.contents.run, cell.method), Method({}, name, cell.method))
+        part.results.setdefault(env, []).append(result)
+    return list(parts.values())
+
+
+def differing(first: Result, second: Result) -> list[str]:
+    """Return the settings in which they differ, apart from seeds and resources."""
+    a, b = (
+        {key: each.values.get(key) for key in ("run", "stop", "data", "init_from")}
+        | {f"config.{key}": value for key, value in each.values["config"].items()}
+        | {"env": each.env_id, "changes": each.values.get("changes") or None}
+        for each in (first, second)
+    )
+    keys = (key for key in a | b if key not in _NO_EFFECT and not _RESOURCES.fullmatch(key))
+    return [key for key in keys if not _same(a.get(key), b.get(key))]
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return all(_same(a.get(key), b.get(key)) for key in a | b)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return bool(a == b) if isinstance(a, int | float) else repr(a) == repr(b)  # it may be an array
+
+
+def _differences(first: Method, second: Method) -> set[str]:
+    return set(differing(first.all_results[0], second.all_results[0]))
+
+
+def _belong_together(first: Method, second: Method) -> bool:
+    """Whether they have one name, or are the same experiment on other envs or other seeds."""
+    if (first.given_name, first.study_name) != (second.given_name, second.study_name):
+        return False
+    if first.given_name:
+        return True
+    if _has_other_code(first, second):
+        return False
+    for env in first.results.keys() & second.results.keys():
+        for a, b in itertools.product(first.results[env], second.results[env]):
+            if differing(a, b) or {each.seed for each in a.seeds} & {each.seed for each in b.seeds}:
+                return False
+    return bool(first.study_name) or _differences(first, second) <= _BY_ENV
+
+
+def _has_other_code(first: Method, second: Method) -> bool:
+    """Whether one of the user's files was edited between their runs."""
+    a, b = (
+        {entry["path"]: entry["sha256"] for r in each.all_results for entry in r.contents.code}
+        for each in (first, second)
+    )
+    return any(a[path] != b[path] for path in a.keys() & b.keys())
+
+
+def _joined_across_envs(methods: list[Method]) -> list[Method]:
+    """An algorithm with one setting for each env, as the presets have, is one method."""
+    by_algorithm = collections.defaultdict(list)
+    for method in methods:
+        if not method.stated_name:
+            by_algorithm[method.all_results[0].values["run"]].append(method)
+    for first, *others in by_algorithm.values():
+        envs = [env for method in (first, *others) for env in method.results]
+        for other in others if len(envs) == len(set(envs)) else ():
+            first.take(other)
+            methods = [method for method in methods if method is not other]
+    return methods
+
+
+def _settings_of_grids(method: Method) -> dict[str, Method]:
+    """With no other method beside them, the settings of a grid search are what is compared."""
+    settings: dict[str, Method] = {}
+    for env, results in method.results.items():
+        for best in results:
+            part, spec = best.contents, best.contents.spec
+            if method.stated_name or not spec.spaces or spec.grid != spec.spaces:
+                return {}
+            if any(trial.phase == "score" for trial in part.trials):
+                return {}
+            for ranked in sorted(part.ranking.final, key=lambda each: each.trials[0].proposal):
+                result = Result.of_setting(part, best.cell, ranked.trials)
+                name = parameters(result.params)
+                settings.setdefault(name, Method({})).take(Method({env: [result]}))
+    return settings if 1 < len(settings) <= _MOST_SETTINGS else {}
+
+
+def _names(methods: list[Method]) -> list[str]:
+    """Give each method the first of its candidates that no other has."""
+    in_all = _shared_words([run for method in methods for run in method.runs])
+    candidates = []
+    for method in methods:
+        (first, *others), stated = method.runs, method.stated_name
+        folder = PurePath(first).name
+        if stated:
+            own = [
+                stated,
+                stated if method.given_name else f"{folder}/{stated}",
+                f"{first}/{stated}",
+            ]
+        else:
+            words = "-".join(word for word in _shared_words(method.runs) if word not in in_all)
+            own = [method.algorithm if others else folder, words or first, first]
+        candidates.append(own)
+    for _ in range(2):
+        counts = collections.Counter(own[0] for own in candidates)
+        candidates = [own[1:] if counts[own[0]] > 1 else own for own in candidates]
+    return [own[0] for own in candidates]
+
+
+def _shared_words(paths: list[str]) -> list[str]:
+    first, *others = (re.findall(r"[^-_/\s]+", path) for path in paths)
+    return [word for word in dict.fromkeys(first) if all(word in other for other in others)]

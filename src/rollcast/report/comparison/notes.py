@@ -1,0 +1,154 @@
+"""Say in plain sentences what a reader must know before trusting a comparison."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from rollcast import metrics
+from rollcast.formatting import parameter, short_name, unit
+from rollcast.report.comparison.methods import TASK_KEYS, Method, differing
+from rollcast.report.comparison.results import Result, Seed
+
+Methods = Mapping[str, Method]
+_SAME_BUDGET = 1.05  # a trial ends with a whole batch, and so passes its limit a little
+_PLAYED = (*TASK_KEYS, "config.evaluation_config")
+
+
+def listed(names: Iterable[object]) -> str:
+    *others, last = map(parameter, names)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def caveats(methods: Methods, envs: list[str]) -> list[str]:
+    return [
+        *_of_trials(methods),
+        *_by_env(methods, envs, "The budgets differ", _budgets),
+        *_by_env(methods, envs, "The scores were taken in different ways", _measures),
+        *_by_env(methods, envs, "The env's own settings differ", _tasks),
+        *_by_env(methods, envs, "The tuning differs", _tuning),
+        *_by_env(methods, envs, "The starting weights differ", _starts),
+        *itertools.chain.from_iterable(itertools.starmap(_of_method, methods.items())),
+    ]
+
+
+def _of_trials(methods: Methods) -> Iterator[str]:
+    for name, method in methods.items():
+        for env, seeds in method.seeds.items():
+            where = f"{parameter(name)} on {parameter(env)}"
+            left_out = collections.Counter(seed.status for seed, counts in seeds if not counts)
+            if left_out:
+                causes = listed(f"{count} {status}" for status, count in left_out.items())
+                counted = len(method.counted(env))
+                is_biased = counted and "failed" in left_out
+                bias = " Leaving out failures may flatter it." if is_biased else ""
+                yield f"{where}: {counted} of {len(seeds)} seeds count ({causes}).{bias}"
+            if any(seed.is_provisional for seed in method.counted(env)):
+                yield f"{where}: no seed has finished, so these are the scores so far."
+            elif any(seed.is_stale for seed in method.counted(env)):
+                yield f"{where}: training went on after the last evaluation, which gives the score."
+
+
+def _by_env(
+    methods: Methods, envs: list[str], what: str, find: Callable[[Methods, str], str | None]
+) -> Iterator[str]:
+    """One sentence stands for all envs that have the same finding."""
+    found = collections.defaultdict(list)
+    for env in envs:
+        if finding := find({name: m for name, m in methods.items() if m.counted(env)}, env):
+            found[finding].append(env)
+    return (f"{what} on {listed(own)}: {finding}." for finding, own in found.items())
+
+
+def _contrast(described: Iterable[tuple[str, str]]) -> str | None:
+    """Given methods' names with a description each, say which has which, unless all are equal."""
+    names = collections.defaultdict(list)
+    for name, description in dict.fromkeys(described):
+        names[description].append(name)
+    parts = [f"{description} for {listed(own)}" for description, own in names.items()]
+    return "; ".join(parts) if len(parts) > 1 else None
+
+
+def _results(methods: Methods, env: str) -> list[tuple[str, Result]]:
+    return [(name, result) for name, method in methods.items() for result in method.results[env]]
+
+
+def _budgets(methods: Methods, env: str) -> str | None:
+    results = [result for _, result in _results(methods, env)]
+    steps = {name: [seed.steps for seed in m.counted(env)] for name, m in methods.items()}
+    stated = {(r.contents.spec.clock, *r.contents.spec.stop.limits().items()) for r in results}
+    every = list(itertools.chain(*steps.values()))
+    if not every or (len(stated) == 1 and max(every) <= _SAME_BUDGET * min(every)):
+        return None
+    described = []
+    for name, own in steps.items():
+        amount = " to ".join(f"{each:,}" for each in sorted({min(own), max(own)}))
+        described.append(
+            (name, f"{amount} {unit(methods[name].results[env][0].contents.spec.clock)}")
+        )
+    return _contrast(described) or (described[0][1] if min(every) < max(every) else None)
+
+
+def measure(result: Result, seed: Seed) -> str:
+    """Say what a score is."""
+    config = result.values["config"]
+    if seed.metric == metrics.EVALUATION_RETURN:
+        counted = config.get("evaluation_duration_unit", "episodes")
+        return f"the mean return of {config['evaluation_duration']} evaluation {counted}"
+    if seed.metric == metrics.TRAINING_RETURN:
+        window = config["metrics_num_episodes_for_smoothing"]
+        return f"the mean return of the last {window} training episodes"
+    return f"the last {seed.metric}"
+
+
+def measures(methods: Methods, env: str) -> list[tuple[str, str]]:
+    return [
+        (name, measure(result, seed))
+        for name, method in methods.items()
+        for result in method.results.get(env, ())
+        for seed in result.seeds
+        if seed.score is not None
+    ]
+
+
+def _measures(methods: Methods, env: str) -> str | None:
+    return _contrast(measures(methods, env))
+
+
+def _tasks(methods: Methods, env: str) -> str | None:
+    """Only the keys are named, as an env's arguments may be long or secret."""
+    results, keys = _results(methods, env), {}
+    for name, result in results[1:]:
+        if own := [key for key in differing(results[0][1], result) if key in _PLAYED]:
+            keys[name] = f"{parameter(name)} has another {listed(map(short_name, own))}"
+    return f"beside {parameter(results[0][0])}, {'; '.join(keys.values())}" if keys else None
+
+
+def _tuning(methods: Methods, env: str) -> str | None:
+    return _contrast(
+        (name, f"the best of {result.tried} settings" if result.tried > 1 else "no search")
+        for name, result in _results(methods, env)
+    )
+
+
+def _starts(methods: Methods, env: str) -> str | None:
+    return _contrast(
+        (name, "trained ones (init_from)" if result.values.get("init_from") else "random ones")
+        for name, result in _results(methods, env)
+    )
+
+
+def _of_method(name: str, method: Method) -> Iterator[str]:
+    name = parameter(name)
+    if any(result.is_flattered for result in method.all_results):
+        yield (
+            f"{name} is a search's best setting, scored on the seeds that chose it, which flatters "
+            "it. `sweep.confirm` scores it on fresh ones."
+        )
+    for env, (first, *others) in method.results.items():
+        if keys := dict.fromkeys(short_name(k) for each in others for k in differing(first, each)):
+            yield f"The runs of {name} on {parameter(env)} differ in {listed(keys)}."
+    if len(method.runs) > 1 and not method.given_name:
+        yield (
+            f"{name} is {len(method.runs)} runs, taken as one method on several envs or seeds. "
+            "NAME=RUN groups them otherwise."
+        )

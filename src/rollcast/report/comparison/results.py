@@ -1,0 +1,158 @@
+"""Read from a run how one method did on one env: each seed's last score, or why it has none."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import re
+from typing import Any
+
+from rollcast import metrics
+from rollcast.formatting import parameter
+from rollcast.report.contents import Curve, RunContents
+from rollcast.settings import search
+from rollcast.settings.study import Cell
+from rollcast.storage.records import TrialRecord
+
+FINISHED = "finished"
+_CUT_SHORT = ("running", "unfinished", "stopped early", "out of time")
+
+
+@dataclasses.dataclass(frozen=True)
+class Seed:
+    """A trial that is to score its method. One that is `missing` has not been created."""
+
+    run: str
+    seed: int | None
+    status: str = "missing"
+    trial: str | None = None
+    score: float | None = None
+    metric: str | None = None
+    steps: int = 0
+    """Env steps or updates, whichever the algorithm counts."""
+    time_s: float = 0.0
+    error: str | None = None
+    curve: Curve | None = None
+    is_stale: bool = False
+    """Whether it trained on after it was last scored."""
+
+    @property
+    def is_provisional(self) -> bool:
+        return self.status in _CUT_SHORT and self.score is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One setting of one method on one env, in one run."""
+
+    contents: RunContents
+    """The run's part for that method and env."""
+    cell: Cell
+    trials: list[TrialRecord]
+    wanted: list[int | None]
+    """The seeds that it is to have. None stands for one that is not drawn yet."""
+    tried: int = 1
+    """The number of settings that it was chosen from."""
+    is_flattered: bool = False
+    """Whether it was chosen on the very seeds that score it."""
+
+    @classmethod
+    def best_of(cls, part: RunContents, cell: Cell, scoring_seeds: list[int]) -> "Result":
+        """Take a study's `scoring_seeds`, or else the winning setting's trials."""
+        spec, ranking = part.spec, part.ranking
+        tried = max(len({trial.proposal for trial in part.searched}), 1) if spec.is_searched else 1
+        if scoring_seeds:
+            trials = [trial for trial in part.trials if trial.phase == "score"]
+            return cls(part, cell, trials, [*scoring_seeds], tried)
+        if not spec.is_searched:
+            return cls(part, cell, part.searched, [*spec.seeds])
+        best = next(iter(ranking.final), None)
+        result = cls.of_setting(part, cell, best.trials if best else [])
+        is_flattered = tried > 1 and not ranking.is_confirmed
+        return dataclasses.replace(result, tried=tried, is_flattered=is_flattered)
+
+    @classmethod
+    def of_setting(cls, part: RunContents, cell: Cell, trials: list[TrialRecord]) -> "Result":
+        confirm = part.spec.sweep.confirm
+        if confirm and any(trial.phase == "confirm" for trial in trials):
+            return cls(part, cell, trials, [None] * (confirm.seeds - len(trials)))
+        return cls(part, cell, trials, [*(part.spec.experiment.seeds or [None][len(trials) :])])
+
+    @functools.cached_property
+    def values(self) -> dict[str, Any]:
+        """Its experiment, with the searched values and with the defaults that old runs lack."""
+        spec = self.contents.spec
+        values = search.fill(spec.values, spec.spaces, self.params) if self.trials else spec.values
+        return values | {"config": spec.description.settings_class.defaults() | values["config"]}
+
+    @property
+    def params(self) -> dict[str, Any]:
+        params = self.trials[0].params if self.trials else {}
+        return {name: value for name, value in params.items() if name != "env"}
+
+    @property
+    def error_metric(self) -> str | None:
+        """What scores it if it earns no return. Lower is then better."""
+        return self.contents.spec.default_metric
+
+    @property
+    def env_id(self) -> str:
+        """Its env, or else its dataset, without the folders that differ between machines."""
+        paths = (self.values.get("data") or {}).get("paths")
+        given = [self.values["env"]] if self.values.get("env") else paths or ["no env"]
+        return ", ".join(without_folders(parameter(each)) for each in given)
+
+    @functools.cached_property
+    def seeds(self) -> list[Seed]:
+        taken, run = {trial.seed for trial in self.trials}, str(self.contents.run)
+        missing = [Seed(run, seed) for seed in self.wanted if seed not in taken]
+        return [*map(self._seed_of, sorted(self.trials, key=lambda trial: trial.id)), *missing]
+
+    def _seed_of(self, trial: TrialRecord) -> Seed:
+        """The score is from the history's end, and never from a checkpoint, which may be lucky."""
+        run = self.contents
+        latest, last, status = run.latest[trial.id], run.last_rows[trial.id], run.outcome(trial)
+        evaluates = self.values["config"].get("evaluation_interval")
+        is_evaluated = evaluates or metrics.EVALUATION_RETURN in last
+        usual = metrics.EVALUATION_RETURN if is_evaluated else metrics.TRAINING_RETURN
+        metric = self.error_metric or usual
+        if status == "unfinished" and last and not run.spec.stop.limits() and not run.is_live:
+            status = FINISHED  # with `stop: {}`, an interruption is the end
+        score = None if status == "failed" else latest.get(metric)
+        return Seed(
+            run=str(run.run),
+            seed=trial.seed,
+            status="no score" if status == FINISHED and score is None else status,
+            trial=trial.id,
+            score=None if score is None else float(score),
+            metric=metric,
+            steps=run.steps[trial.id],
+            time_s=latest.get(metrics.TIME, 0.0),
+            error=trial.error,
+            curve=run.curves.get(trial.id),
+            is_stale=metric not in last,
+        )
+
+
+def without_folders(text: str) -> str:
+    return re.sub(r"^(/|\w+://).*/(?=.)", "", text)
+
+
+def seeds_of(results: list[Result]) -> list[tuple[Seed, bool]]:
+    """Return the seeds of one method on one env, each with whether its score counts.
+
+    Trials that were cut short count only while none has finished. Two trials with one seed are
+    not independent, so the one that got further stands for both.
+    """
+    seeds = list(itertools.chain.from_iterable(result.seeds for result in results))
+    by_number = collections.defaultdict(list)
+    for index, each in enumerate(seeds):
+        if each.seed is not None and each.score is not None:
+            by_number[each.seed].append(index)
+    for indices in by_number.values():
+        indices.sort(key=lambda index: (seeds[index].status != FINISHED, -seeds[index].steps))
+        for index in indices[1:]:
+            seeds[index] = dataclasses.replace(seeds[index], status="repeated")
+    if any(each.status == FINISHED for each in seeds):
+        return [(each, each.status == FINISHED) for each in seeds]
+    return [(each, each.is_provisional) for each in seeds]
