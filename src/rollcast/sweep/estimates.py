@@ -14,6 +14,7 @@ from rollcast.preprocessing.spaces import Array
 
 Scores = Sequence[Sequence[float]]
 _RESAMPLES = 4000
+RESAMPLES_OF_ONE_ENV = 1000  # its few seeds can be drawn in only so many ways
 _SHARES = np.linspace(0, 1, 2001)  # the values that the ends of a probability's interval can take
 
 

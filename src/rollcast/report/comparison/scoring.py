@@ -14,7 +14,7 @@ from rollcast.sweep import estimates
 
 ByEnv = dict[str, list[float]]
 _THRESHOLDS = 101
-_RESAMPLES_OF_ONE_ENV = 1000  # its few seeds can be drawn in only so many ways
+
 _SEED_FIELDS = ("seed", "status", "score", "metric", "steps", "time_s", "run", "trial", "error")
 
 
@@ -102,7 +102,7 @@ def _aggregates(scores: estimates.Scores | None, thresholds: list[float]) -> dic
 
 def _on_env(methods: Methods, name: str, env: str, raw: ByEnv) -> dict[str, Any]:
     counted, seeds = methods[name].counted(env), methods[name].seeds[env]
-    found = estimates.iqm([raw[env]], _RESAMPLES_OF_ONE_ENV) if counted else None
+    found = estimates.iqm([raw[env]], estimates.RESAMPLES_OF_ONE_ENV) if counted else None
     wanted = sum(seed.status != "repeated" for seed, _ in seeds)
     finished = sum(not seed.is_provisional for seed in counted)
     return {
