@@ -8,7 +8,7 @@ import typer
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
-Experiment = Annotated[str, typer.Argument(help="A preset's name or a YAML file.")]
+Experiment = Annotated[str, typer.Argument(help="A preset, a YAML file or a trial to repeat.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Such as config.lr=1e-3 stop.env_steps=2e5."),
