@@ -16,9 +16,9 @@ from rollcast.storage.records import TrialRecord
 
 def interquartile_mean(scores: Any, axis: int = 0) -> Any:
     """Return the mean of the middle half, which for under four scores is the plain mean."""
-    from scipy import stats
-
-    return stats.trim_mean(scores, 0.25, axis=axis)
+    ordered = np.sort(np.moveaxis(np.asarray(scores, float), axis, -1))  # SciPy is slow to import
+    count = ordered.shape[-1]
+    return ordered[..., count // 4 : count - count // 4].mean(-1)
 
 
 def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float] | None:
@@ -46,7 +46,7 @@ class RankedSetting:
     @property
     def score(self) -> float | None:
         scores = self.scores
-        if len(scores) < 2:  # the usual case in a search, and much faster without SciPy
+        if len(scores) < 2:  # the usual case in a search
             return next(iter(scores), None)
         return float(interquartile_mean(np.array(scores)))
 
