@@ -3,7 +3,7 @@
 import json
 
 from rollcast import registry
-from rollcast.settings import search
+from rollcast.settings import search, study
 from rollcast.settings.data import DataSettings
 from rollcast.settings.experiment import Experiment
 
@@ -91,7 +91,20 @@ top = known.pop("Experiment")
 top["properties"]["env"] = searchable(top["properties"]["env"])
 forms = [TEXT, {"type": "array"}, reference("DataSettings"), reference("SearchSpace")]
 top["properties"]["data"]["anyOf"] = forms
-top["allOf"] = [config_of(run, schema) for run, schema in BUILT_IN.items()]
+# A study's entries may bring `stop`, and algorithms that have other settings than `run`.
+top["if"] = {"anyOf": [{"required": [key]} for key in study.KEYS]}
+top["else"] = {
+    "required": top.pop("required"),
+    "allOf": [config_of(run, schema) for run, schema in BUILT_IN.items()],
+}
+known["Overrides"] = {
+    "type": ["object", "null"],
+    "propertyNames": {"pattern": rf"^({'|'.join(top['properties'])})(\.|$)"},
+    "properties": {key: {"$ref": f"#/properties/{key}"} for key in top["properties"]},
+}
+for key in study.KEYS:
+    named = {"type": "object", "additionalProperties": reference("Overrides")}
+    top["properties"][key]["anyOf"] = [named, {"type": "array", "items": TEXT}, {"type": "null"}]
 header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "Rollcast experiment"}
 lines = (f"{json.dumps(name)}: {json.dumps(group)}" for name, group in known.items())
 print(json.dumps(header | top)[:-1] + ', "$defs": {', ",\n".join(lines), "}}", sep="\n")

@@ -101,10 +101,10 @@ def test_experiment_samples_resolve(project, schema, name):
             values = {"run": "DT", "stop": {"updates": 9}, **values}
         elif not any("run" in part for part in values.values() if isinstance(part, dict)):
             values = {"stop": {"env_steps": 100_000}, **values}
-            values |= {} if "data" in values or "env" in values else {"env": "Pendulum-v1"}
+            values |= {} if values.keys() & {"data", "env", "envs"} else {"env": "Pendulum-v1"}
         (file := project / "sample.yaml").write_text(yaml_io.dumps(values))
         study, _ = resolve.load(file, {})
-        schema.validate(study.values)
+        schema.validate(study.written)
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -168,3 +168,8 @@ def test_the_schema_takes_every_shipped_file_and_refuses_mistakes(schema):
         {"lr": {"x": 1}},
     ):
         assert not schema.is_valid(stop | {"config": config})
+    study = {"envs": {"Ant-v5": stop, "Hopper-v5": None}, "config": {"tau": 0.1}}
+    assert schema.is_valid(study | {"methods": {"a": {"run": "SAC", "config.lr": 0.1}}})
+    for entry in ({"confg.lr": 0.1}, {"stop": {"steps": 1}}, "SAC"):
+        assert not schema.is_valid(study | {"methods": {"a": entry}})
+    assert not schema.is_valid({"env": "Ant-v5"})

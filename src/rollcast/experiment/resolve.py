@@ -238,7 +238,7 @@ def _with_studys_seeds(values: dict[str, Any]) -> dict[str, Any]:
     sweep = {"seed": overriding.get(values, ("sweep", "seed"))}
     seeded = {"stop": {}, "config": given, "seeds": values.get("seeds"), "sweep": sweep}
     spec = ExperimentSpec(_with_seeds(seeded))
-    values = values | {"stop": values.get("stop") or {}, "config": config, "seeds": spec.seeds}
+    values = values | {"config": config, "seeds": spec.seeds}
     values = overriding.apply(values, {("sweep", "seed"): spec.sweep_seed})
     wandb = ExperimentSpec(values).wandb
     return values | ({"wandb": wandb.as_dict()} if wandb else {})

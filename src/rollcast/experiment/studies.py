@@ -55,7 +55,8 @@ def read(
     groups = {key: entries for key, entries in groups.items() if entries}
     if not groups:
         return None
-    Experiment.parse({"stop": {}, **base, "env": None})
+    base["stop"] = {} if base.get("stop") is None else base["stop"]  # the entries may bring it
+    Experiment.parse(base | {"env": None})
     return {"format_version": STUDY_VERSION, **groups} | base | {"format_version": STUDY_VERSION}
 
 

@@ -108,7 +108,7 @@ def _lacking(cells: dict[Cell, list[Values]], folders: list[Path]) -> dict[Cell,
     for cell, layers in cells.items():
         with cell.named_in_errors():
             values = _with_python_path(study.merged(*layers), layers)
-            experiment = Experiment.parse({"stop": {}} | values)
+            experiment = Experiment.parse(values)
             description = find_algorithm(experiment, folders)[0]
         own = _settings_in(study.merged(*layers[2:]))
         shared = {k: v for k, v in _settings_in(values).items() if k not in own}

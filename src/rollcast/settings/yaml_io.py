@@ -100,12 +100,10 @@ class _Loader(
         """Keep as text what can only be text, and note what may have been meant another way."""
         text, kind, keys = node.value, node.tag.removeprefix(_TAG), self._keys
         is_free_form = bool(FREE_FORM.intersection(keys))
-        doubt = None
+        always_text, doubt = _NAMED if is_key else _TEXT_KEYS, None
         if is_key and kind == "bool" and (not is_free_form or keys[-1] in FREE_FORM):
             node.tag = _TAG + "str"  # the name of a setting or an argument, such as `on`
-        elif is_key and kind != "merge" and _NAMED.fullmatch(".".join(keys)):
-            node.tag = _TAG + "str"
-        elif not is_key and kind != "null" and _TEXT_KEYS.fullmatch(".".join(keys)):
+        elif kind not in ("null", "merge") and always_text.fullmatch(".".join(keys)):
             node.tag = _TAG + "str"
         elif _NO_BREAK_SPACE.search(text):
             doubt = f"{text!r} holds a no-break space, which YAML does not take for a space"
