@@ -105,7 +105,7 @@ def test_no_trial_is_dropped_silently(cli):
     for expected in (
         "a on CartPole-v1: 2 of 5 seeds count (1 failed, 1 unfinished and 1 missing).",
         "b on CartPole-v1: no seed has finished",
-        "This rests on unfinished trials.",
+        "This rests on unfinished trials. This leaves out failed trials.",
         "a and c cannot be compared",
         "0 of 1 seeds count (1 no score)",
         "a/trials/00001  ValueError: the env broke",
@@ -134,7 +134,7 @@ def test_unequal_budgets_and_ways_of_scoring_are_named():
         "The budgets differ on CartPole-v1: 1,000 env steps for a; 3,000 env steps for b.",
         "The scores were taken in different ways on CartPole-v1: the mean return of the last 100 "
         "training episodes for a; the mean return of 10 evaluation episodes for b.",
-        "The env's own settings differ on CartPole-v1: beside a, b has another max_episode_steps.",
+        "The tasks differ on CartPole-v1: beside a, b differs in max_episode_steps.",
     ]
 
 
@@ -174,13 +174,13 @@ def test_bad_input(cli):
         done = cli("compare", *arguments)
         assert (done.status, message in done.err) == (2, True), done.err
     assert Path("paper/scores.tex").read_text() == "mine"
-    for runs in ([], [3], None):
+    for runs in ([], [3], None, {"a": run, "b": []}):
         with pytest.raises(InputError):
             rollcast.compare(runs)
 
 
 def test_names_stay_text(cli):
-    given = {HOSTILE: write_run("a", [-1, -2]), "_b--c": write_run("b", [-3, -5])}
+    given = {HOSTILE: write_run("a", [-1, -2]), "_b--cλ": write_run("b", [-3, -5])}
     found, shown = rollcast.compare(given), json.dumps(HOSTILE)
     assert "\x1b" not in cli("compare", f"{HOSTILE}=a", "b").out
     html = MarkdownIt("js-default").render(tables.as_markdown(tables.scores(found), ["1. <i>"]))
@@ -190,13 +190,13 @@ def test_names_stay_text(cli):
     latex = tables.as_latex(tables.scores(found))
     assert r"\textbar{} \textless{}b\textgreater{}\$\textbackslash{}" in latex
     assert r"50\% \& {[}red]x\_y\{\}\textasciitilde{} {*}z{*}" in latex
-    assert r"& \_b-{}-c &" in latex
+    assert r"& \_b-{}-c$\lambda$ &" in latex
     row = next(csv.DictReader(tables.as_csv(found["trials"]).splitlines()))
     assert (row["method"][:5], row["score"]) == ("'=1+1", "-1.0")
 
 
 def test_each_env_has_a_panel_and_each_method_one_colour():
-    gathered = methods.gather(methods.read(two_envs()[1:]))
+    gathered = methods.gather(methods.read(methods.named(two_envs()[1:])))
     with figures.styled():
         drawn = plots.draw(gathered, scoring.compare(gathered), 7)
     for name in ("curves_steps", "curves_time"):
@@ -211,14 +211,15 @@ def test_a_study_is_scored_on_fresh_seeds_and_its_report_says_the_same(cli, stud
         env=None,
         stop={"env_steps": 32},
         envs={"short": {"env": f"{ENVS}:Paid"}},
-        methods={"plain": {"config.env_config.pay": 2}, "tuned": {"config": pays(1, 3)}},
+        methods={"plain": {"config.env_config.pay": 2}, "tuned": {"config": pays(1, 3, -1)}},
         seeds=[0, 1],
     )
     direct(study, Path("study"))
     found = rollcast.compare("study")
     assert [own["envs"] for own in found["methods"].values()] == [{"short": [p, p]} for p in (2, 3)]
     assert found["methods"]["tuned"]["by_env"]["short"]["seeds"] == [0, 1]
-    assert "no search for plain; the best of 2 settings for tuned" in notes_of(found)
+    assert "no search for plain; the best of 3 settings for tuned" in notes_of(found)
+    assert "tuned on short: 1 of the search's 3 trials failed." in found["notes"]
     page = Path(cli("report", "study").out.strip()).read_text()
     for expected in (found["pairs"][0]["verdict"], "3.00 [3.00, 3.00]", "tuned on short"):
         assert expected in page
@@ -231,6 +232,20 @@ def test_a_grid_alone_compares_its_settings_and_beside_another_run_its_winner(st
     found = rollcast.compare(["grid", write_run("other", [1], run="DQN")])
     assert found["methods"]["grid"]["envs"] == {"tiny_envs.py:Paid": [3, 3]}
     assert "scored on the seeds that chose it" in notes_of(found)
+
+
+@pytest.mark.slow
+def test_where_env_is_a_search_space_each_env_has_its_own_winner_and_axes(cli, study_of):
+    envs = {"grid_search": ["CartPole-v1", "Pendulum-v1"]}
+    config = {"lr": {"loguniform": [1e-4, 1e-2]}, "max_episode_steps": 4}
+    direct(study_of(env=envs, config=config, sweep={"num_samples": 2}), Path("run"))
+    scores = rollcast.compare("run")["methods"]["run"]["envs"]
+    assert scores["CartPole-v1"] == [4]
+    assert scores["Pendulum-v1"][0] < 0
+    assert cli("report", "run").out == "run/report.html\n"
+    page = Path("run/report.html").read_text()
+    assert re.findall('class="part">(.*?)<', page) == envs["grid_search"]
+    assert page.count("Best setting:") == 2
 
 
 @pytest.mark.slow

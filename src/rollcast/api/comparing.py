@@ -20,7 +20,7 @@ def compare(
     """
     from rollcast.report.comparison import methods, scoring
 
-    gathered = methods.gather(methods.read(runs))
+    gathered = methods.gather(methods.read(methods.named(runs)))
     found = scoring.compare(gathered, reference)
     if out is not None:
         from rollcast.report.comparison import files  # matplotlib is slow to import

@@ -52,8 +52,9 @@ class RunContents:
         self.run, self.is_live = run, run.is_locked()
         self.spec = ExperimentSpec(self._without_secrets(self._values))
         self.name = run.name
-        self.code: list[dict[str, Any]] = run.launches()[-1].get("code", [])
-        """The `path` and `sha256` of each of the user's files, as it last ran them."""
+        code = run.launches()[-1].get("code", [])
+        self.code: dict[str, str] = {entry["path"]: entry["sha256"] for entry in code}
+        """The checksum of each of the user's files, as it last ran them."""
         self.trials: list[TrialRecord] = []
         self.curves: dict[str, Curve] = {}
         self.steps: dict[str, int] = {}

@@ -99,18 +99,20 @@ def metric_curves(
 
 def _ranked_band(axes: Axes, series: list[tuple[Any, Any]], index: int) -> None:
     is_leading = index < len(COLORS)
-    band(axes, series, is_leading, color=color(index), linewidth=1.6 if is_leading else 0.7)
+    band(axes, series, 0.15 * is_leading, color=color(index), linewidth=1.6 if is_leading else 0.7)
 
 
-def band(axes: Axes, series: list[tuple[Any, Any]], is_filled: bool, **style: Any) -> None:
+def band(axes: Axes, series: list[tuple[Any, Any]], opacity: float, **style: Any) -> None:
     """Plot the interquartile mean of the series, and fill in from the lowest to the highest."""
     # Only where every seed has data: the band would jump wherever one of them starts or ends.
     start, end = max(x[0] for x, _ in series), min(x[-1] for x, _ in series)
     at = np.linspace(start, max(start, end), _POINTS)
     values = np.array([np.interp(at, x, y) for x, y in series])
     axes.plot(at, interquartile_mean(values), marker="." if end <= start else "", **style)
-    if len(series) > 1 and is_filled:
-        axes.fill_between(at, values.min(0), values.max(0), color=style["color"], alpha=0.15, lw=0)
+    if len(series) > 1 and opacity:
+        axes.fill_between(
+            at, values.min(0), values.max(0), color=style["color"], alpha=opacity, lw=0
+        )
 
 
 def intervals(labels: Sequence[str], scores: Sequence[Sequence[float]], metric: str) -> str | None:

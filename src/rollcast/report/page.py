@@ -18,7 +18,7 @@ from rollcast.report.comparison.normalizing import Reference
 from rollcast.report.contents import RunContents
 from rollcast.report.summary import describe_setting
 from rollcast.storage import atomic
-from rollcast.storage.locations import is_url
+from rollcast.storage.locations import is_url, locate
 from rollcast.storage.records import TrialRecord
 from rollcast.sweep.ranking import RankedSetting
 
@@ -27,8 +27,8 @@ _MOST_CURVES = 100
 
 
 def write(paths: Runs, out: Path | None, reference: Reference | None = None) -> Path:
-    runs = methods.read(paths)
-    first = runs[0][1].run
+    named = methods.named(paths)
+    runs, first = methods.read(named), locate(named[0][1])
     out = out or (Path(f"{first.name}.html") if is_url(first) else first.path / "report.html")
     if is_url(out):
         raise InputError("--out is a URL, but a report is written to a local file.")
@@ -72,7 +72,7 @@ def _comparison(runs: NamedRuns, reference: Reference | None) -> dict[str, Any]:
     drawn = plots.draw(gathered, found, figures.WIDTH)
     return {
         "found": found,
-        "colors": [plots.color(index) for index in range(len(gathered))],
+        "colors": {formatting.parameter(name): plots.color(i) for i, name in enumerate(gathered)},
         "scores": tables.scores(found),
         "improvement": tables.improvement(found),
         "chosen": tables.chosen(found),

@@ -1,9 +1,10 @@
 """Write a comparison's tables and figures into a folder. No file is named after a user's name."""
 
 import json
+import warnings
 from pathlib import Path
 
-from rollcast.errors import InputError
+from rollcast.errors import InputError, notices
 from rollcast.report import figures
 from rollcast.report.comparison import plots, tables
 from rollcast.report.comparison.notes import Methods
@@ -29,15 +30,25 @@ def write(methods: Methods, found: tables.Found, out: PathOrUrl) -> None:
         _clear(folder)
         for name, text in _texts(found).items():
             atomic.replace_file(folder / name, text)
-        with figures.styled(_FOR_PRINT):
-            for name, figure in plots.draw(methods, found, _WIDTH).items():
-                figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
-                figure.set_layout_engine("none")  # it is laid out now, which takes half of the time
-                figure.savefig(folder / f"{name}.png")
+        _draw(methods, found, folder)
     except FileExistsError:
         raise InputError(f"--out should be a folder, and {folder} is a file.") from None
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def _draw(methods: Methods, found: tables.Found, folder: Path) -> None:
+    with figures.styled(_FOR_PRINT), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for name, figure in plots.draw(methods, found, _WIDTH).items():
+            figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
+            figure.set_layout_engine("none")  # it is laid out now, which takes half of the time
+            figure.savefig(folder / f"{name}.png")
+    if any("missing from" in str(warning.message) for warning in caught):
+        notices.warning(
+            "The figures' font lacks some letters of the names. Choose another with `font.family` "
+            "in a matplotlibrc file."
+        )
 
 
 def _clear(folder: Path) -> None:

@@ -13,7 +13,13 @@ from typing import Any
 
 from rollcast.errors import InputError
 from rollcast.formatting import parameters
-from rollcast.report.comparison.results import Result, Seed, seeds_of, without_folders
+from rollcast.report.comparison.results import (
+    Result,
+    Seed,
+    searched_values,
+    seeds_of,
+    without_folders,
+)
 from rollcast.report.contents import RunContents
 from rollcast.settings import sections
 from rollcast.storage.locations import PathOrUrl, is_url, locate
@@ -27,7 +33,7 @@ _RESOURCES = re.compile(r"config\.(num_[cg]pus_.*|use_free_cores|compile|determi
 _NO_EFFECT = ("config.seed", "config.python_path", "config.info_metrics", "config.input_config")
 TASK_KEYS = [f"config.{name}" for name in sections.EnvironmentSettings.names()] + ["env"]
 _SCORING = [f"config.{name}" for name in sections.EvaluationSettings.names()]
-_BY_ENV = {*TASK_KEYS, *_SCORING, "stop", "data"}
+BY_ENV = {*TASK_KEYS, *_SCORING, "stop", "data"}
 
 
 @dataclasses.dataclass
@@ -68,22 +74,29 @@ class Method:
             self.results.setdefault(env, []).extend(results)
 
 
-def read(runs: Runs) -> NamedRuns:
-    """Open runs that are each given as `RUN` or `NAME=RUN`, or by name in a mapping."""
+def named(runs: Runs) -> list[tuple[str | None, str]]:
+    """Return each run's name and path. It is given as `RUN` or `NAME=RUN`, or in a mapping."""
+    pairs: list[tuple[str | None, str]]
     if isinstance(runs, Mapping):
-        named = [(str(name), run) for name, own in runs.items() for run in _listed(own)]
-        pairs: list[tuple[str | None, str]] = [*named]
+        pairs = [(str(name), run) for name, own in runs.items() for run in _listed(own)]
+        if empty := [name for name in runs if str(name) not in dict(pairs)]:
+            raise InputError(f"The method `{empty[0]}` has no runs.")
     else:
         pairs = [_split(run) for run in _listed(runs)]
     if not pairs:
         raise InputError("Give at least one run to compare.")
-    opened: dict[str, tuple[str | None, RunFolder]] = {}
     for name, pattern in pairs:
         if name is not None and not name.strip():
             raise InputError(f"The name for {pattern} is empty.")
-        for run in map(RunFolder.open, _matches(pattern) or [pattern]):
-            if opened.setdefault(str(run), (name, run))[0] != name:
-                raise InputError(f"{run} is given twice, under different names.")
+    return [(name, path) for name, pattern in pairs for path in _matches(pattern) or [pattern]]
+
+
+def read(paths: Sequence[tuple[str | None, str]]) -> NamedRuns:
+    opened: dict[str, tuple[str | None, RunFolder]] = {}
+    for name, path in paths:
+        run = RunFolder.open(path)
+        if opened.setdefault(str(run), (name, run))[0] != name:
+            raise InputError(f"{run} is given twice, under different names.")
     return [(name, RunContents(run)) for name, run in opened.values()]
 
 
@@ -126,11 +139,7 @@ def gather(runs: NamedRuns) -> dict[str, Method]:
 
 def _parts(runs: NamedRuns) -> list[Method]:
     """Return a method for each run, or for each of a study's `methods`."""
-    results = [
-        (name, Result.best_of(run.of_cell(cell), cell, run.spec.scoring_seeds(cell)))
-        for name, run in runs
-        for cell in run.spec.cells
-    ]
+    results = [(name, Result.best_of(run, cell)) for name, run in runs for cell in run.spec.cells]
     aliases = collections.defaultdict(set)  # so that other runs meet a study on the envs it renames
     for _, result in results:
         if result.cell.env_name:
@@ -139,9 +148,10 @@ def _parts(runs: NamedRuns) -> list[Method]:
     for name, result in results:
         cell, known = result.cell, aliases[result.env_id]
         env = cell.env_name or (min(known) if len(known) == 1 else result.env_id)
-        env = without_folders(env) + (f" ({result.error_metric})" if result.error_metric else "")
+        metric = f" ({result.error_metric})" if result.error_metric else ""
         part = parts.setdefault((result.contents.run, cell.method), Method({}, name, cell.method))
-        part.results.setdefault(env, []).append(result)
+        short = without_folders(env) + metric
+        part.results[env + metric if short in part.results else short] = [result]
     return list(parts.values())
 
 
@@ -153,6 +163,8 @@ def differing(first: Result, second: Result) -> list[str]:
         | {"env": each.env_id, "changes": each.values.get("changes") or None}
         for each in (first, second)
     )
+    if first.env_code and second.env_code and first.env_code != second.env_code:
+        a["env"] = None
     keys = (key for key in a | b if key not in _NO_EFFECT and not _RESOURCES.fullmatch(key))
     return [key for key in keys if not _same(a.get(key), b.get(key))]
 
@@ -181,13 +193,13 @@ def _belong_together(first: Method, second: Method) -> bool:
         for a, b in itertools.product(first.results[env], second.results[env]):
             if differing(a, b) or {each.seed for each in a.seeds} & {each.seed for each in b.seeds}:
                 return False
-    return bool(first.study_name) or _differences(first, second) <= _BY_ENV
+    return bool(first.study_name) or _differences(first, second) <= BY_ENV
 
 
 def _has_other_code(first: Method, second: Method) -> bool:
     """Whether one of the user's files was edited between their runs."""
     a, b = (
-        {entry["path"]: entry["sha256"] for r in each.all_results for entry in r.contents.code}
+        {path: sha for result in each.all_results for path, sha in result.contents.code.items()}
         for each in (first, second)
     )
     return any(a[path] != b[path] for path in a.keys() & b.keys())
@@ -213,15 +225,16 @@ def _settings_of_grids(method: Method) -> dict[str, Method]:
     for env, results in method.results.items():
         for best in results:
             part, spec = best.contents, best.contents.spec
-            if method.stated_name or not spec.spaces or spec.grid != spec.spaces:
+            spaces = [each for space in spec.spaces for each in space.with_nested()]
+            if method.stated_name or best.in_study or spec.sweep.is_population:
                 return {}
-            if any(trial.phase == "score" for trial in part.trials):
+            if len(spaces) != len(spec.grid) or not 1 < spec.grid_size <= _MOST_SETTINGS:
                 return {}
-            for ranked in sorted(part.ranking.final, key=lambda each: each.trials[0].proposal):
-                result = Result.of_setting(part, best.cell, ranked.trials)
-                name = parameters(result.params)
-                settings.setdefault(name, Method({})).take(Method({env: [result]}))
-    return settings if 1 < len(settings) <= _MOST_SETTINGS else {}
+            for params in spec.grid_points():
+                trials = [t for t in part.searched if _same(searched_values(t), params)]
+                result = Result(part, best.cell, trials, [*spec.seeds], params)
+                settings.setdefault(parameters(params), Method({})).take(Method({env: [result]}))
+    return settings
 
 
 def _names(methods: list[Method]) -> list[str]:
@@ -240,10 +253,9 @@ def _names(methods: list[Method]) -> list[str]:
         else:
             words = "-".join(word for word in _shared_words(method.runs) if word not in in_all)
             own = [method.algorithm if others else folder, words or first, first]
-        candidates.append(own)
-    for _ in range(2):
-        counts = collections.Counter(own[0] for own in candidates)
-        candidates = [own[1:] if counts[own[0]] > 1 else own for own in candidates]
+        candidates.append([*own, f"{own[-1]} ({len(candidates) + 1})"])
+    while max((counts := collections.Counter(own[0] for own in candidates)).values()) > 1:
+        candidates = [own[1:] or own if counts[own[0]] > 1 else own for own in candidates]
     return [own[0] for own in candidates]
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from rollcast import metrics
 from rollcast.formatting import parameter, short_name, unit
-from rollcast.report.comparison.methods import TASK_KEYS, Method, differing
+from rollcast.report.comparison.methods import BY_ENV, TASK_KEYS, Method, differing
 from rollcast.report.comparison.results import Result, Seed
 
 Methods = Mapping[str, Method]
 _SAME_BUDGET = 1.05  # a trial ends with a whole batch, and so passes its limit a little
-_PLAYED = (*TASK_KEYS, "config.evaluation_config")
+_PLAYED = (*TASK_KEYS, "config.evaluation_config", "data")
 
 
 def listed(names: Iterable[object]) -> str:
@@ -24,11 +24,18 @@ def caveats(methods: Methods, envs: list[str]) -> list[str]:
         *_of_trials(methods),
         *_by_env(methods, envs, "The budgets differ", _budgets),
         *_by_env(methods, envs, "The scores were taken in different ways", _measures),
-        *_by_env(methods, envs, "The env's own settings differ", _tasks),
+        *_by_env(methods, envs, "The tasks differ", _tasks),
         *_by_env(methods, envs, "The tuning differs", _tuning),
         *_by_env(methods, envs, "The starting weights differ", _starts),
         *itertools.chain.from_iterable(itertools.starmap(_of_method, methods.items())),
+        *_of_packs(methods),
     ]
+
+
+def _of_packs(methods: Methods) -> Iterator[str]:
+    trials = {name: [t for r in m.all_results for t in r.trials] for name, m in methods.items()}
+    if packed := [name for name, own in trials.items() if any(t.pack is not None for t in own)]:
+        yield f"Against time, the curves of {listed(packed)} count the seconds of a whole pack."
 
 
 def _of_trials(methods: Methods) -> Iterator[str]:
@@ -42,6 +49,9 @@ def _of_trials(methods: Methods) -> Iterator[str]:
                 is_biased = counted and "failed" in left_out
                 bias = " Leaving out failures may flatter it." if is_biased else ""
                 yield f"{where}: {counted} of {len(seeds)} seeds count ({causes}).{bias}"
+            for result in method.results[env]:
+                if failed := sum(trial.status == "ERROR" for trial in result.tuning):
+                    yield f"{where}: {failed} of the search's {len(result.tuning)} trials failed."
             if any(seed.is_provisional for seed in method.counted(env)):
                 yield f"{where}: no seed has finished, so these are the scores so far."
             elif any(seed.is_stale for seed in method.counted(env)):
@@ -92,8 +102,10 @@ def measure(result: Result, seed: Seed) -> str:
     """Say what a score is."""
     config = result.values["config"]
     if seed.metric == metrics.EVALUATION_RETURN:
+        count = config["evaluation_duration"]
         counted = config.get("evaluation_duration_unit", "episodes")
-        return f"the mean return of {config['evaluation_duration']} evaluation {counted}"
+        counted = counted.removesuffix("s") if count == 1 else counted
+        return f"the mean return of {count} evaluation {counted}"
     if seed.metric == metrics.TRAINING_RETURN:
         window = config["metrics_num_episodes_for_smoothing"]
         return f"the mean return of the last {window} training episodes"
@@ -119,7 +131,7 @@ def _tasks(methods: Methods, env: str) -> str | None:
     results, keys = _results(methods, env), {}
     for name, result in results[1:]:
         if own := [key for key in differing(results[0][1], result) if key in _PLAYED]:
-            keys[name] = f"{parameter(name)} has another {listed(map(short_name, own))}"
+            keys[name] = f"{parameter(name)} differs in {listed(map(short_name, own))}"
     return f"beside {parameter(results[0][0])}, {'; '.join(keys.values())}" if keys else None
 
 
@@ -144,11 +156,19 @@ def _of_method(name: str, method: Method) -> Iterator[str]:
             f"{name} is a search's best setting, scored on the seeds that chose it, which flatters "
             "it. `sweep.confirm` scores it on fresh ones."
         )
+    ranked_by = {r.contents.spec.sweep.metric for r in method.all_results if not r.error_metric}
+    if other := sorted(each for each in ranked_by if "return" not in each):
+        yield f"{name} has the `sweep.metric` {listed(other)}, but is scored by its return."
     for env, (first, *others) in method.results.items():
         if keys := dict.fromkeys(short_name(k) for each in others for k in differing(first, each)):
             yield f"The runs of {name} on {parameter(env)} differ in {listed(keys)}."
     if len(method.runs) > 1 and not method.given_name:
+        first, *others = method.all_results
+        keys = {
+            short_name(k): 0 for each in others for k in differing(first, each) if k not in BY_ENV
+        }
+        by_env = f", with its own {listed(keys)} on each env" if keys else ""
         yield (
-            f"{name} is {len(method.runs)} runs, taken as one method on several envs or seeds. "
-            "NAME=RUN groups them otherwise."
+            f"{name} is {len(method.runs)} runs, taken as one method on several envs or seeds"
+            f"{by_env}. NAME=RUN groups them otherwise."
         )

@@ -40,6 +40,11 @@ def _line(index: int) -> dict[str, Any]:
     return {"color": color(index), "linestyle": _DASHES[index % len(_DASHES)], "linewidth": 1.4}
 
 
+def _opacity(bands: int) -> float:
+    """Many bands on top of each other would hide the lines."""
+    return min(0.14, 0.45 / bands)
+
+
 def draw(methods: Methods, found: Found, width: float) -> dict[str, Figure]:
     """Return the figures that have something to show, by their keys in `CAPTIONS`."""
     drawn = (
@@ -111,7 +116,9 @@ def _profiles(found: Found, width: float) -> Figure | None:
         at, profile = found["thresholds"], found["methods"][name]["profile"]
         low, high = np.transpose(profile["intervals"])
         axes.step(at, profile["shares"], where="post", **_line(index))
-        axes.fill_between(at, low, high, step="post", color=color(index), alpha=0.12, lw=0)
+        axes.fill_between(
+            at, low, high, step="post", color=color(index), alpha=_opacity(len(shown)), lw=0
+        )
     axes.set(xlabel="normalised score τ", ylabel="share of seeds with a score > τ")
     axes.margins(x=0.01, y=0.02)
     _add_legend(figure, shown)
@@ -134,12 +141,16 @@ def _curves(methods: Methods, envs: list[str], field: str, width: float) -> Figu
     for axes, (env, by_method) in zip(panels, curves.items(), strict=True):
         for (index, _), own in by_method.items():
             series = [(getattr(curve, field), curve.values) for curve in own]
-            figures.band(axes, series, is_filled=True, **_line(index))
+            figures.band(axes, series, _opacity(len(by_method)), **_line(index))
         specs = [methods[name].results[env][0].contents.spec for _, name in by_method]
         axes.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
         figures.label_curves(axes, field, specs)
         axes.set_title(figures.clipped(env, 84 // per_row), fontsize="medium")
         axes.set_xlim(left=0)
+    if len({axes.get_ylabel() for axes in panels}) == 1:
+        for axes in panels:
+            if (place := axes.get_subplotspec()) and not place.is_first_col():
+                axes.set_ylabel("")
     _add_legend(figure, dict(sorted({key for own in curves.values() for key in own})))
     return figure
 

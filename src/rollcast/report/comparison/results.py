@@ -51,44 +51,46 @@ class Result:
     trials: list[TrialRecord]
     wanted: list[int | None]
     """The seeds that it is to have. None stands for one that is not drawn yet."""
-    tried: int = 1
-    """The number of settings that it was chosen from."""
-    is_flattered: bool = False
-    """Whether it was chosen on the very seeds that score it."""
+    params: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The values of the search spaces."""
+    tuning: list[TrialRecord] = dataclasses.field(default_factory=list)
+    """The trials of the search that chose it."""
+    in_study: bool = False
 
     @classmethod
-    def best_of(cls, part: RunContents, cell: Cell, scoring_seeds: list[int]) -> "Result":
-        """Take a study's `scoring_seeds`, or else the winning setting's trials."""
+    def best_of(cls, run: RunContents, cell: Cell) -> "Result":
+        """Take a study's scoring seeds, or else the trials of the winning setting."""
+        part, in_study = run.of_cell(cell), run.spec.is_study
         spec, ranking = part.spec, part.ranking
-        tried = max(len({trial.proposal for trial in part.searched}), 1) if spec.is_searched else 1
-        if scoring_seeds:
-            trials = [trial for trial in part.trials if trial.phase == "score"]
-            return cls(part, cell, trials, [*scoring_seeds], tried)
-        if not spec.is_searched:
+        if not in_study and not spec.is_searched:
             return cls(part, cell, part.searched, [*spec.seeds])
-        best = next(iter(ranking.final), None)
-        result = cls.of_setting(part, cell, best.trials if best else [])
-        is_flattered = tried > 1 and not ranking.is_confirmed
-        return dataclasses.replace(result, tried=tried, is_flattered=is_flattered)
+        best = ranking.scored if in_study else ranking.final[:1]
+        trials = [trial for ranked in best for trial in ranked.trials]
+        wanted: list[int | None] = [*run.spec.scoring_seeds(cell)]
+        if not in_study and not ranking.is_confirmed:
+            wanted = [*(spec.experiment.seeds or ([] if trials else [None]))]
+        elif not in_study:
+            wanted = [None] * (best[0].seeds_wanted - len(trials))
+        tuning = [trial for trial in part.trials if trial.phase in ("search", "confirm")]
+        params = searched_values(trials[0]) if trials else {}
+        return cls(part, cell, trials, wanted, params, tuning, in_study)
 
-    @classmethod
-    def of_setting(cls, part: RunContents, cell: Cell, trials: list[TrialRecord]) -> "Result":
-        confirm = part.spec.sweep.confirm
-        if confirm and any(trial.phase == "confirm" for trial in trials):
-            return cls(part, cell, trials, [None] * (confirm.seeds - len(trials)))
-        return cls(part, cell, trials, [*(part.spec.experiment.seeds or [None][len(trials) :])])
+    @property
+    def tried(self) -> int:
+        """The number of settings that it was chosen from."""
+        return len({trial.proposal for trial in self.tuning}) or 1
+
+    @property
+    def is_flattered(self) -> bool:
+        """Whether it was chosen on the very seeds that score it."""
+        return self.tried > 1 and any(trial.phase == "search" for trial in self.trials)
 
     @functools.cached_property
     def values(self) -> dict[str, Any]:
         """Its experiment, with the searched values and with the defaults that old runs lack."""
         spec = self.contents.spec
-        values = search.fill(spec.values, spec.spaces, self.params) if self.trials else spec.values
+        values = search.fill(spec.values, spec.spaces, self.params)
         return values | {"config": spec.description.settings_class.defaults() | values["config"]}
-
-    @property
-    def params(self) -> dict[str, Any]:
-        params = self.trials[0].params if self.trials else {}
-        return {name: value for name, value in params.items() if name != "env"}
 
     @property
     def error_metric(self) -> str | None:
@@ -101,6 +103,11 @@ class Result:
         paths = (self.values.get("data") or {}).get("paths")
         given = [self.values["env"]] if self.values.get("env") else paths or ["no env"]
         return ", ".join(without_folders(parameter(each)) for each in given)
+
+    @property
+    def env_code(self) -> str | None:
+        """The checksum of the env's file, if it has one and the run has recorded that."""
+        return self.contents.code.get(str(self.values.get("env")).rpartition(":")[0])
 
     @functools.cached_property
     def seeds(self) -> list[Seed]:
@@ -132,6 +139,10 @@ class Result:
             curve=run.curves.get(trial.id),
             is_stale=metric not in last,
         )
+
+
+def searched_values(trial: TrialRecord) -> dict[str, Any]:
+    return {name: value for name, value in trial.latest_params.items() if name != "env"}
 
 
 def without_folders(text: str) -> str:

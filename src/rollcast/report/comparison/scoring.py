@@ -162,6 +162,9 @@ def _pair(methods: Methods, scores: dict[str, ByEnv], first: str, second: str) -
     counted = (seed for n in (first, second) for env in envs for seed in methods[n].counted(env))
     if any(seed.is_provisional for seed in counted):
         verdict += " This rests on unfinished trials."
+    seeds_of_both = (methods[name].seeds[env] for name in (first, second) for env in envs)
+    if any(seed.status == "failed" for own in seeds_of_both for seed, _ in own):
+        verdict += " This leaves out failed trials."
     found = {"probability": probability, "interval": interval, "distinct": is_distinct}
     return pair | found | {"verdict": verdict}
 

@@ -5,12 +5,21 @@ import dataclasses
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rollcast.formatting import parameter, parameters, printable
 
 Found = dict[str, Any]  # what `scoring.compare` returns
+
+
+def _greek(letter: str) -> str:
+    """pdfLaTeX takes Greek only as maths."""
+    name = unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")
+    return f"$\\{name.lower() if letter.islower() else name.title()}$"
+
+
 _IN_LATEX = {
     **{character: "\\" + character for character in "#$%&_{}"},
     "\\": r"\textbackslash{}",
@@ -23,6 +32,7 @@ _IN_LATEX = {
     '"': r"\texttt{\char34}",
     "[": "{[}",  # after the `\\` of a row, these two would be its arguments
     "*": "{*}",
+    **{letter: _greek(letter) for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"},
 }
 
 
@@ -52,15 +62,19 @@ class Table:
 
 
 def scores(found: Found) -> Table:
-    """A column for each method, and a row for each env, of which there are usually more."""
+    """The methods are the columns, unless the table is narrower with them as the rows."""
     methods, rows = found["methods"].values(), []
     for env, about in found["envs"].items():
         cells = [method["by_env"].get(env) for method in methods]
         largest = max((abs(cell["iqm"] or 0) for cell in cells if cell), default=0) or 1
         decimals = max(0, 2 - math.floor(math.log10(largest)))
         row: list[str | Estimate] = [parameter(env), *(_on_env(c, decimals) for c in cells)]
-        rows.append([*row, " to ".join(f"{end:z.{decimals}f}" for end in about["reference"] or ())])
-    overall = [Estimate(method["iqm"], method["interval"]) for method in methods]
+        rows.append(
+            [*row, *(Estimate(e, None, decimals) for e in about["reference"] or [None] * 2)]
+        )
+    overall = [
+        Estimate(m["iqm"], m["interval"], remark=_count([*m["by_env"].values()])) for m in methods
+    ]
     cells = [cell for method in methods for cell in method["by_env"].values()]
     counts = sorted({len(cell["seeds"]) for cell in cells if cell["seeds"]}) or [0]
     seeds = " to ".join(map(str, sorted({counts[0], counts[-1]})))
@@ -72,15 +86,22 @@ def scores(found: Found) -> Table:
         found["normalization"],
         "(k/n): k of n seeds have finished with a score." * any(not c["complete"] for c in cells),
     ]
-    header = ["Env", *map(parameter, found["methods"]), "0 to 1"]
-    return Table(header, [*rows, ["Normalised", *overall, ""]], " ".join(filter(None, caption)))
+    header: list[str | Estimate] = ["Env", *map(parameter, found["methods"]), "0 is", "1 is"]
+    rows = [header, *rows, ["Normalised", *overall, "", ""]]
+    if len(methods) > len(found["envs"]) + 1:
+        rows = [list(column) for column in zip(["Method", *header[1:]], *rows[1:], strict=True)]
+    return Table(list(map(str, rows[0])), rows[1:], " ".join(filter(None, caption)))
 
 
 def _on_env(cell: dict[str, Any] | None, decimals: int) -> Estimate:
     if cell is None:
         return Estimate(None)
-    remark = "" if cell["complete"] else f"({cell['seeds_finished']}/{cell['seeds_wanted']})"
-    return Estimate(cell["iqm"], cell["interval"], decimals, remark)
+    return Estimate(cell["iqm"], cell["interval"], decimals, _count([cell]))
+
+
+def _count(cells: list[dict[str, Any]]) -> str:
+    finished, wanted = (sum(c[key] for c in cells) for key in ("seeds_finished", "seeds_wanted"))
+    return "" if finished == wanted else f"({finished}/{wanted})"
 
 
 def improvement(found: Found) -> Table:
