@@ -135,7 +135,10 @@ def test_the_interquartile_mean_and_its_interval():
     assert ranking.bootstrap_interval([7]) is None
     assert ranking.bootstrap_interval([7, 7]) == (7, 7)
     # Three draws from 0, 0, 3 are all 3 with probability 1/27, which is over 2.5%.
-    assert ranking.bootstrap_interval([0, 0, 3]) == (0, 3)
+    # That interval, 1 below the mean and 2 above, is stretched by √(3/2) × t(2) / z.
+    stretch = 1.5**0.5 * 4.3027 / 1.96
+    wanted = pytest.approx((1 - stretch, 1 + 2 * stretch), abs=1e-3)
+    assert ranking.bootstrap_interval([0, 0, 3]) == wanted
 
 
 def test_settings_are_ranked_not_runs(study_of):

@@ -183,8 +183,9 @@ def test_a_stock_and_a_dataset_method_on_a_cluster_with_a_wandb_group_each(clust
     recordings.save_csv(tmp_path / "logs.csv", recordings.dial())
     stock = {"run": "APPO", "config": {"num_env_runners": 0, "min_time_s_per_iteration": 0.1}}
     bc = {"run": "BC", "data": "logs.csv", "config.min_train_timesteps_per_iteration": 1}
+    bc["env"] = f"{ENVS}:Dial"
     methods = {"ppo": {}, "appo": stock, "bc/" + "x" * 130: bc}
-    values = {"envs": {"dial": {"env": f"{ENVS}:Dial"}}, "methods": methods, "seeds": [0]}
+    values = {"envs": ["CartPole-v1"], "methods": methods, "seeds": [0]}
     values |= {"config": {"train_batch_size_per_learner": 64, "value_loss": "huber"}}
     values |= {"stop": {"iterations": 2}, "tags": ["t"], "wandb": {"mode": "offline"}}
     (file := tmp_path / "s.yaml").write_text(json.dumps(values))

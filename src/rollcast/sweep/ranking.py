@@ -12,25 +12,21 @@ from rollcast.settings import study
 from rollcast.settings.study import Cell
 from rollcast.settings.sweep import Sweep
 from rollcast.storage.records import TrialRecord
+from rollcast.sweep import estimates
 
 
-def interquartile_mean(scores: Any, axis: int = 0) -> Any:
+def interquartile_mean(scores: Any) -> Any:
     """Return the mean of the middle half, which for under four scores is the plain mean."""
-    ordered = np.sort(np.moveaxis(np.asarray(scores, float), axis, -1))  # SciPy is slow to import
-    count = ordered.shape[-1]
-    return ordered[..., count // 4 : count - count // 4].mean(-1)
+    cut = len(scores) // 4
+    return np.sort(scores, axis=0)[cut : len(scores) - cut].mean(axis=0)
 
 
 def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float] | None:
-    """Return the 95% percentile interval of the interquartile mean, or None for one score."""
+    """Return the 95% interval of the interquartile mean, or None for one score."""
     if len(scores) < 2:
         return None
-    from scipy import stats  # which takes half a second
-
-    low, high = stats.bootstrap(
-        [scores], interquartile_mean, n_resamples=5000, method="percentile", rng=0
-    ).confidence_interval
-    return float(low), float(high)
+    low, high = estimates.iqm([scores], estimates.RESAMPLES_OF_ONE_ENV).interval or ()
+    return low, high
 
 
 @dataclasses.dataclass(frozen=True)
