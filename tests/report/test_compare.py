@@ -76,7 +76,7 @@ def test_a_clean_sweep_needs_four_seeds_on_one_env(seeds, is_distinct):
     found = rollcast.compare([write_run("b", range(seeds)), write_run("a", range(9, 9 + seeds))])
     (pair,) = found["pairs"]
     assert (pair["method"], pair["probability"], pair["distinct"]) == ("a", 1, is_distinct)
-    too_few = "The seeds cannot tell a and b apart: so few could not, whatever their scores."
+    too_few = "The seeds cannot tell a and b apart: there are too few for any scores to do so."
     assert pair["verdict"] == ("a beats b." if is_distinct else too_few)
     assert ("a has one seed on CartPole-v1" in notes_of(found)) == (seeds == 1)
     assert (found["methods"]["a"]["interval"] is None) == (seeds == 1)
@@ -87,6 +87,7 @@ def test_constant_and_equal_scores():
     assert found["methods"]["a"]["interval"] == [1, 1]
     assert found["methods"]["a"]["by_env"]["CartPole-v1"]["iqm"] == -7.1
     assert found["pairs"][0]["probability"] == 0.5
+    assert "On CartPole-v1, all seeds have the same score, which counts as 1." in found["notes"]
     assert "The seeds of a all scored the same" in notes_of(found)
 
 
@@ -204,6 +205,25 @@ def test_each_env_has_a_panel_and_each_method_one_colour():
         first, second = figures.COLORS[:2]
         assert colors == {"Acrobot-v1": [first, second], "CartPole-v1": [second]}
     assert len({plots.color(index) for index in range(40)}) == 40
+
+
+def test_curves_show_what_is_scored_if_all_have_it():
+    evaluated = write_run("a", [5], evaluation_interval=1)
+    for runs, label, end in (
+        ([evaluated], "evaluation", 6),
+        ([evaluated, write_run("b", [1])], "training", 5),
+    ):
+        gathered = methods.gather(methods.read(methods.named(runs)))
+        (axes,) = plots.draw(gathered, scoring.compare(gathered), 7)["curves_steps"].axes
+        assert (axes.get_ylabel(), axes.lines[0].get_ydata()[-1]) == (f"{label} return", end)
+
+
+def test_many_trials_that_have_not_started_are_summed_up(cli):
+    out = cli(
+        "compare", *(write_run(name, [1, UNFINISHED, MISSING, MISSING]) for name in "abcd")
+    ).out
+    assert "Many seeds do not count yet (4 unfinished and 8 missing)." in out
+    assert "Nor have 8 more, which have not started." in out
 
 
 def test_a_study_is_scored_on_fresh_seeds_and_its_report_says_the_same(cli, study_of):

@@ -35,7 +35,7 @@ def write_run(folder, scores, env="CartPole-v1", run="PPO", steps=1000, first_se
             returns.pop()
         history = written.add_trial(record).history
         for iteration, value in enumerate(returns, start=1):
-            row = {metrics.ITERATION: iteration, metrics.TIME: iteration / 2}
+            row = {metrics.ITERATION: iteration, metrics.TIME: iteration / 2, metrics.UPDATES: 1}
             row |= {metrics.ENV_STEPS: steps * iteration // 3, metrics.TRAINING_RETURN: value}
             if config.get("evaluation_interval"):
                 row[metrics.EVALUATION_RETURN] = value + 1

@@ -57,6 +57,7 @@ class RunContents:
         """The checksum of each of the user's files, as it last ran them."""
         self.trials: list[TrialRecord] = []
         self.curves: dict[str, Curve] = {}
+        self.evaluation_curves: dict[str, Curve] = {}
         self.steps: dict[str, int] = {}
         self.info: dict[str, dict[str, float | None]] = {}
         """The latest values of the `info_metrics`, by trial id."""
@@ -81,6 +82,8 @@ class RunContents:
                 latest |= row
             if curve := Curve.of(rows, clock, plotted(spec).key):
                 self.curves[trial.id] = curve
+            if curve := Curve.of(rows, clock, metrics.EVALUATION_RETURN):
+                self.evaluation_curves[trial.id] = curve
             self.info[trial.id] = metrics.info_in(latest)
             for name in self.info[trial.id]:
                 if curve := Curve.of(rows, clock, metrics.TRAINING_INFO + name):

@@ -158,7 +158,8 @@ def _parts(runs: NamedRuns) -> list[Method]:
 def differing(first: Result, second: Result) -> list[str]:
     """Return the settings in which they differ, apart from seeds and resources."""
     a, b = (
-        {key: each.values.get(key) for key in ("run", "stop", "data", "init_from")}
+        {key: each.values.get(key) for key in ("run", "stop", "init_from")}
+        | {"data": each.values["data"] if each.dataset else None}
         | {f"config.{key}": value for key, value in each.values["config"].items()}
         | {"env": each.env_id, "changes": each.values.get("changes") or None}
         for each in (first, second)

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from rollcast import metrics
 from rollcast.formatting import parameter, short_name, unit
 from rollcast.report.comparison.methods import BY_ENV, TASK_KEYS, Method, differing
-from rollcast.report.comparison.results import Result, Seed
+from rollcast.report.comparison.results import Result, Seed, have_evaluation_curves
 
 Methods = Mapping[str, Method]
 _SAME_BUDGET = 1.05  # a trial ends with a whole batch, and so passes its limit a little
+NOT_DONE = ("missing", "running", "unfinished")
+_MOST_ALIKE = 3
 _PLAYED = (*TASK_KEYS, "config.evaluation_config", "data")
 
 
@@ -28,6 +30,7 @@ def caveats(methods: Methods, envs: list[str]) -> list[str]:
         *_by_env(methods, envs, "The tuning differs", _tuning),
         *_by_env(methods, envs, "The starting weights differ", _starts),
         *itertools.chain.from_iterable(itertools.starmap(_of_method, methods.items())),
+        *_by_env(methods, envs, "The curves are smoothed in different ways", _smoothing),
         *_of_packs(methods),
     ]
 
@@ -39,23 +42,37 @@ def _of_packs(methods: Methods) -> Iterator[str]:
 
 
 def _of_trials(methods: Methods) -> Iterator[str]:
+    waiting = {}
     for name, method in methods.items():
         for env, seeds in method.seeds.items():
-            where = f"{parameter(name)} on {parameter(env)}"
+            where, counted = f"{parameter(name)} on {parameter(env)}", method.counted(env)
             left_out = collections.Counter(seed.status for seed, counts in seeds if not counts)
-            if left_out:
-                causes = listed(f"{count} {status}" for status, count in left_out.items())
-                counted = len(method.counted(env))
+            share = f"{where}: {len(counted)} of {len(seeds)} seeds count"
+            if any(seed.is_provisional for seed in counted):
+                share = (
+                    f"{where}: no seed has finished, so the scores so far of {len(counted)} count"
+                )
+                yield f"{share} ({_causes(left_out)})." if left_out else f"{share}."
+            elif left_out and left_out.keys() <= set(NOT_DONE):
+                waiting[share] = left_out
+            elif left_out:
                 is_biased = counted and "failed" in left_out
                 bias = " Leaving out failures may flatter it." if is_biased else ""
-                yield f"{where}: {counted} of {len(seeds)} seeds count ({causes}).{bias}"
+                yield f"{share} ({_causes(left_out)}).{bias}"
+            if any(seed.is_stale and not seed.is_provisional for seed in counted):
+                yield f"{where}: training went on after the last evaluation, which gives the score."
             for result in method.results[env]:
                 if failed := sum(trial.status == "ERROR" for trial in result.tuning):
                     yield f"{where}: {failed} of the search's {len(result.tuning)} trials failed."
-            if any(seed.is_provisional for seed in method.counted(env)):
-                yield f"{where}: no seed has finished, so these are the scores so far."
-            elif any(seed.is_stale for seed in method.counted(env)):
-                yield f"{where}: training went on after the last evaluation, which gives the score."
+    if len(waiting) > _MOST_ALIKE:
+        causes = _causes(sum(waiting.values(), collections.Counter[str]()))
+        yield f"Many seeds do not count yet ({causes}). The table has their numbers, as (k/n)."
+    else:
+        yield from (f"{share} ({_causes(left_out)})." for share, left_out in waiting.items())
+
+
+def _causes(statuses: collections.Counter[str]) -> str:
+    return listed(f"{count} {status}" for status, count in statuses.items())
 
 
 def _by_env(
@@ -106,6 +123,8 @@ def measure(result: Result, seed: Seed) -> str:
         counted = config.get("evaluation_duration_unit", "episodes")
         counted = counted.removesuffix("s") if count == 1 else counted
         return f"the mean return of {count} evaluation {counted}"
+    if seed.metric == metrics.TRAINING_RETURN and seed.is_rllibs:
+        return "RLlib's mean return of recent training episodes"
     if seed.metric == metrics.TRAINING_RETURN:
         window = config["metrics_num_episodes_for_smoothing"]
         return f"the mean return of the last {window} training episodes"
@@ -124,6 +143,13 @@ def measures(methods: Methods, env: str) -> list[tuple[str, str]]:
 
 def _measures(methods: Methods, env: str) -> str | None:
     return _contrast(measures(methods, env))
+
+
+def _smoothing(methods: Methods, env: str) -> str | None:
+    seeds = [(name, seed) for name, method in methods.items() for seed in method.counted(env)]
+    if have_evaluation_curves([seed for _, seed in seeds]):
+        return None
+    return _contrast((name, "by RLlib" if s.is_rllibs else "by Rollcast") for name, s in seeds)
 
 
 def _tasks(methods: Methods, env: str) -> str | None:

@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 
 from rollcast.report import figures
 from rollcast.report.comparison.notes import Methods
+from rollcast.report.comparison.results import have_evaluation_curves
 from rollcast.report.comparison.tables import Found
 
 _BANDS = (
@@ -126,15 +127,18 @@ def _profiles(found: Found, width: float) -> Figure | None:
 
 
 def _curves(methods: Methods, envs: list[str], field: str, width: float) -> Figure | None:
-    curves = {
-        env: {
-            (index, name): own
-            for index, (name, method) in enumerate(methods.items())
-            if (own := [seed.curve for seed in method.counted(env) if seed.curve])
+    curves, evaluated = {}, set()
+    for env in envs:
+        seeds = {(i, name): own.counted(env) for i, (name, own) in enumerate(methods.items())}
+        if have_evaluation_curves([seed for own in seeds.values() for seed in own]):
+            evaluated.add(env)
+        drawn = {
+            key: [c for s in own if (c := s.evaluation_curve if env in evaluated else s.curve)]
+            for key, own in seeds.items()
         }
-        for env in envs
-    }
-    if not (curves := {env: own for env, own in curves.items() if own}):
+        if any(drawn.values()):
+            curves[env] = {key: own for key, own in drawn.items() if own}
+    if not curves:
         return None
     per_row = 3 if len(curves) <= 9 else 4
     figure, panels = figures.grid(len(curves), per_row, height=0.9 * width / per_row, width=width)
@@ -145,6 +149,8 @@ def _curves(methods: Methods, envs: list[str], field: str, width: float) -> Figu
         specs = [methods[name].results[env][0].contents.spec for _, name in by_method]
         axes.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
         figures.label_curves(axes, field, specs)
+        if env in evaluated:
+            axes.set_ylabel("evaluation return")
         axes.set_title(figures.clipped(env, 84 // per_row), fontsize="medium")
         axes.set_xlim(left=0)
     if len({axes.get_ylabel() for axes in panels}) == 1:

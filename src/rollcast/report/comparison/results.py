@@ -15,6 +15,7 @@ from rollcast.settings.study import Cell
 from rollcast.storage.records import TrialRecord
 
 FINISHED = "finished"
+_FEWEST_POINTS = 3
 _CUT_SHORT = ("running", "unfinished", "stopped early", "out of time")
 
 
@@ -33,6 +34,9 @@ class Seed:
     time_s: float = 0.0
     error: str | None = None
     curve: Curve | None = None
+    evaluation_curve: Curve | None = None
+    is_rllibs: bool = False
+    """Whether RLlib has trained it, and so has averaged its returns."""
     is_stale: bool = False
     """Whether it trained on after it was last scored."""
 
@@ -98,10 +102,13 @@ class Result:
         return self.contents.spec.default_metric
 
     @property
+    def dataset(self) -> list[str]:
+        return list((self.values.get("data") or {}).get("paths") or ())
+
+    @property
     def env_id(self) -> str:
         """Its env, or else its dataset, without the folders that differ between machines."""
-        paths = (self.values.get("data") or {}).get("paths")
-        given = [self.values["env"]] if self.values.get("env") else paths or ["no env"]
+        given = [self.values["env"]] if self.values.get("env") else self.dataset or ["no env"]
         return ", ".join(without_folders(parameter(each)) for each in given)
 
     @property
@@ -137,6 +144,8 @@ class Result:
             time_s=latest.get(metrics.TIME, 0.0),
             error=trial.error,
             curve=run.curves.get(trial.id),
+            evaluation_curve=run.evaluation_curves.get(trial.id),
+            is_rllibs=metrics.UPDATES not in last,  # which RLlib does not count
             is_stale=metric not in last,
         )
 
@@ -147,6 +156,12 @@ def searched_values(trial: TrialRecord) -> dict[str, Any]:
 
 def without_folders(text: str) -> str:
     return re.sub(r"^(/|\w+://).*/(?=.)", "", text)
+
+
+def have_evaluation_curves(seeds: list[Seed]) -> bool:
+    """Whether all of them were scored by evaluation, and often enough to draw that."""
+    curves = (s.evaluation_curve if s.metric == metrics.EVALUATION_RETURN else None for s in seeds)
+    return all(curve and len(curve.values) >= _FEWEST_POINTS for curve in curves)
 
 
 def seeds_of(results: list[Result]) -> list[tuple[Seed, bool]]:

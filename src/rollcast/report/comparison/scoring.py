@@ -62,7 +62,11 @@ def compare(methods: Methods, reference: Reference | None = None) -> dict[str, A
         "normalization": normalizing.BY_RANGE if reference is None else normalizing.BY_REFERENCE,
         "thresholds": thresholds,
         "pairs": [_pair(methods, normalized, *pair) for pair in itertools.combinations(raw, 2)],
-        "notes": [*_of_the_iqm(raw, scored, covered), *notes.caveats(methods, envs)],
+        "notes": [
+            *_of_ties(ends),
+            *_of_the_iqm(raw, scored, covered),
+            *notes.caveats(methods, envs),
+        ],
         "trials": [
             {"method": name, "env": env, "counts": counts}
             | {field: getattr(seed, field) for field in _SEED_FIELDS}
@@ -116,6 +120,11 @@ def _on_env(methods: Methods, name: str, env: str, raw: ByEnv) -> dict[str, Any]
     }
 
 
+def _of_ties(ends: dict[str, tuple[float, float]]) -> list[str]:
+    tied = [env for env, (worst, best) in ends.items() if worst == best]
+    return [f"On {listed(tied)}, all seeds have the same score, which counts as 1."] if tied else []
+
+
 def _of_the_iqm(raw: dict[str, ByEnv], scored: list[str], covered: list[str]) -> list[str]:
     found = []
     if covered != scored:
@@ -152,7 +161,7 @@ def _pair(methods: Methods, scores: dict[str, ByEnv], first: str, second: str) -
         verdict += f" on {listed(envs)}, which both have"
     seeds = [(len(scores[first][env]), len(scores[second][env])) for env in envs]
     is_too_few = estimates.improvement_interval(1.0, seeds)[0] <= 0.5
-    verdict += ": so few could not, whatever their scores." if is_too_few else "."
+    verdict += ": there are too few for any scores to do so." if is_too_few else "."
     # Each env is one more chance of a fluke, so they share the 5%.
     alone = {env: _improvement(scores, first, second, [env], 0.05 / len(envs))[1] for env in envs}
     if not is_distinct and (won := [env for env in envs if alone[env][0] > 0.5]):

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rollcast.formatting import parameter, parameters, printable
+from rollcast.report.comparison.notes import NOT_DONE
 
+_MOST_WAITING = 5
 Found = dict[str, Any]  # what `scoring.compare` returns
 
 
@@ -83,6 +85,7 @@ def scores(found: Found) -> Table:
         f"Interquartile means (IQM) of {seeds} seed{'s' * (seeds != '1')} for each env, with 95% "
         "intervals from a stratified bootstrap, widened for the number of seeds.",
         f"A seed's score is {' or '.join(ways)}, at the end of its training." * bool(ways),
+        "So few seeds can all miss a rare failure, which no interval then shows." * (counts[0] < 4),
         found["normalization"],
         "(k/n): k of n seeds have finished with a score." * any(not c["complete"] for c in cells),
     ]
@@ -124,6 +127,11 @@ def improvement(found: Found) -> Table:
 
 
 def left_out(found: Found) -> Table:
+    trials = [trial for trial in found["trials"] if not trial["counts"]]
+    started = [trial for trial in trials if trial["steps"] or trial["status"] not in NOT_DONE]
+    caption = "These trials have no part in the scores."
+    if (waiting := len(trials) - len(started)) > _MOST_WAITING:
+        trials, caption = started, f"{caption} Nor have {waiting} more, which have not started."
     rows: list[list[str | Estimate]] = [
         [
             *(parameter(trial[key]) for key in ("method", "env")),
@@ -132,11 +140,10 @@ def left_out(found: Found) -> Table:
             printable(f"{trial['run']}/trials/{trial['trial']}") if trial["trial"] else "-",
             parameter((trial["error"] or "").strip().rpartition("\n")[2]),
         ]
-        for trial in found["trials"]
-        if not trial["counts"]
+        for trial in trials
     ]
     header = ["Method", "Env", "Seed", "Status", "Trial", "Error"]
-    return Table(header, rows, "These trials have no part in the scores.")
+    return Table(header, rows, caption)
 
 
 def chosen(found: Found) -> Table:
