@@ -166,6 +166,7 @@ def test_bad_input(cli):
     Path("paper/scores.tex").write_text("mine")
     for arguments, message in (
         (["nowhere"], "nowhere is not a run"),
+        (["x=nowhere"], "error: nowhere is not a run"),
         (["x=a", "y=a"], "given twice"),
         (["=a"], "name for a is empty"),
         ([run, "--out", "paper"], "scores.tex exists and is not of a comparison"),
@@ -216,6 +217,13 @@ def test_curves_show_what_is_scored_if_all_have_it():
         gathered = methods.gather(methods.read(methods.named(runs)))
         (axes,) = plots.draw(gathered, scoring.compare(gathered), 7)["curves_steps"].axes
         assert (axes.get_ylabel(), axes.lines[0].get_ydata()[-1]) == (f"{label} return", end)
+
+
+def test_a_curve_ends_at_the_score_though_seeds_end_at_different_points():
+    runs = {"m": [write_run("a", [2]), write_run("b", [4], steps=3000, first_seed=1)]}
+    gathered = methods.gather(methods.read(methods.named(runs)))
+    (axes,) = plots.draw(gathered, scoring.compare(gathered), 7)["curves_steps"].axes
+    assert list(axes.lines[0].get_xydata()[-1]) == [3000, 3]
 
 
 def test_many_trials_that_have_not_started_are_summed_up(cli):

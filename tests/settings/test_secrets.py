@@ -104,6 +104,9 @@ def test_a_searched_secret_is_numbered_in_the_report(train, cli, tmp_path):
     assert "&lt;secret 2&gt;" in page
     assert SECRET not in page
     assert "another-one" not in page
+    compared = cli("compare", "run", "--json").out
+    assert "password=<secret 2>" in compared
+    assert SECRET not in compared
 
 
 @pytest.mark.slow

@@ -100,6 +100,7 @@ def test_every_command_reads_a_run(place, study_of, cli, new_machine, tmp_path):
     assert (played["policy"], played["return_mean"]) == (f"{best['best_checkpoint']}/policy", 3)
     report = f"{url}/report.html" if place.scheme == "local" else "first.html"
     assert cli("report", url).out == f"{report}\n"
+    assert json.loads(cli("compare", f"mine={url}", "--json").out)["methods"]["mine"]["envs"]
     assert f"rollcast train {url}/experiment.yaml" in (tmp_path / report).read_text()
     assert "pay: 3" in cli("train", f"{url}/best.yaml", "--dry-run").out
     assert f"{url} is a folder" in cli("train", url).err

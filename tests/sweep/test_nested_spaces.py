@@ -10,7 +10,7 @@ from ray.tune.search.optuna import OptunaSearch
 
 import rollcast
 from rollcast import InputError
-from rollcast.api.runs import report
+from rollcast.api.comparing import report
 from rollcast.report import figures
 from rollcast.report.contents import RunContents
 from rollcast.settings import search

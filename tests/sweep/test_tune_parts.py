@@ -24,7 +24,7 @@ from ray.tune.stopper import ExperimentPlateauStopper, TrialPlateauStopper
 import rollcast
 from helpers import history, latest_weights, pays, same_weights, write_experiment
 from rollcast import InputError
-from rollcast.api.runs import report
+from rollcast.api.comparing import report
 from rollcast.storage.runs import RunFolder
 from sweep_helpers import tiny
 from tiny_envs import Paid

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from rollcast.errors import InputError
@@ -109,10 +108,3 @@ def list_runs(folder: str, patterns: dict[str, Sequence[str]], order: str) -> li
     from rollcast.report import listing
 
     return [vars(run) for run in listing.select(listing.runs_in(folder), patterns, order)]
-
-
-def report(runs: Sequence[str], out: Path | None) -> Path:
-    """Write one HTML page about the runs, and return its path."""
-    from rollcast.report import page
-
-    return page.write(runs, out)

@@ -77,7 +77,7 @@ class RunContents:
             self._by_cell[cell_in(self.spec.values, trial.cell)].append(trial)
             self.steps[trial.id] = rows[-1][clock] if rows else 0
             self.last_rows[trial.id] = rows[-1] if rows else {}
-            self.latest[trial.id] = latest = {}
+            latest = self.latest.setdefault(trial.id, {})
             for row in rows:
                 latest |= row
             if curve := Curve.of(rows, clock, plotted(spec).key):

@@ -25,8 +25,8 @@ def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float] | None:
     """Return the 95% interval of the interquartile mean, or None for one score."""
     if len(scores) < 2:
         return None
-    low, high = estimates.iqm([scores], estimates.RESAMPLES_OF_ONE_ENV).interval or ()
-    return low, high
+    ends = estimates.iqm([scores], estimates.RESAMPLES_OF_ONE_ENV).interval
+    return (ends[0], ends[1]) if ends else None
 
 
 @dataclasses.dataclass(frozen=True)

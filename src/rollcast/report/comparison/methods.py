@@ -119,7 +119,8 @@ def _split(given: str) -> tuple[str | None, str]:
     """Both a name and a folder may hold a `=`, so split where that leaves a folder."""
     splits = [(given[: m.start()], given[m.end() :]) for m in re.finditer("=", given)]
     options: list[tuple[str | None, str]] = [(None, given), *splits]
-    return next((option for option in options if _matches(option[1])), options[0])
+    usual = splits[0] if splits and "/" not in splits[0][0] else options[0]  # for the error
+    return next((option for option in options if _matches(option[1])), usual)
 
 
 def gather(runs: NamedRuns) -> dict[str, Method]:
@@ -241,7 +242,7 @@ def _settings_of_grids(method: Method) -> dict[str, Method]:
 def _names(methods: list[Method]) -> list[str]:
     """Give each method the first of its candidates that no other has."""
     in_all = _shared_words([run for method in methods for run in method.runs])
-    candidates = []
+    candidates: list[list[str]] = []
     for method in methods:
         (first, *others), stated = method.runs, method.stated_name
         folder = PurePath(first).name

@@ -36,7 +36,10 @@ def caveats(methods: Methods, envs: list[str]) -> list[str]:
 
 
 def _of_packs(methods: Methods) -> Iterator[str]:
-    trials = {name: [t for r in m.all_results for t in r.trials] for name, m in methods.items()}
+    trials = {
+        name: [t for r in m.all_results for t in r.trials if t.id in r.contents.curves]
+        for name, m in methods.items()
+    }
     if packed := [name for name, own in trials.items() if any(t.pack is not None for t in own)]:
         yield f"Against time, the curves of {listed(packed)} count the seconds of a whole pack."
 

@@ -23,7 +23,8 @@ CAPTIONS = {
     "improvement": "The probability of improvement, with its 95% interval. Grey: not told apart.",
     "profiles": "Performance profiles, with a 95% interval at each score.",
     "curves_steps": f"Learning curves against steps. {_BANDS}",
-    "curves_time": f"Learning curves against time, which depends on the machine's load. {_BANDS}",
+    "curves_time": f"Learning curves against time, which depends on the machine's load. {_BANDS} "
+    "A seed that has finished keeps its last value.",
 }
 _DASHES = ("-", (0, (5, 1.5)), (0, (1, 1)), (0, (5, 1.2, 1, 1.2)))  # for a print without colour
 _INK = "#1c2430"
@@ -143,8 +144,11 @@ def _curves(methods: Methods, envs: list[str], field: str, width: float) -> Figu
     per_row = 3 if len(curves) <= 9 else 4
     figure, panels = figures.grid(len(curves), per_row, height=0.9 * width / per_row, width=width)
     for axes, (env, by_method) in zip(panels, curves.items(), strict=True):
-        for (index, _), own in by_method.items():
+        for (index, name), own in by_method.items():
             series = [(getattr(curve, field), curve.values) for curve in own]
+            if not any(seed.is_provisional for seed in methods[name].counted(env)):
+                end = max(x[-1] for x, _ in series)  # or the fastest seed would cut off the others
+                series = [(np.append(x, end), np.append(y, y[-1])) for x, y in series]
             figures.band(axes, series, _opacity(len(by_method)), **_line(index))
         specs = [methods[name].results[env][0].contents.spec for _, name in by_method]
         axes.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))

@@ -72,7 +72,7 @@ class Result:
         trials = [trial for ranked in best for trial in ranked.trials]
         wanted: list[int | None] = [*run.spec.scoring_seeds(cell)]
         if not in_study and not ranking.is_confirmed:
-            wanted = [*(spec.experiment.seeds or ([] if trials else [None]))]
+            wanted = [*(spec.experiment.seeds or ())] or ([] if trials else [None])
         elif not in_study:
             wanted = [None] * (best[0].seeds_wanted - len(trials))
         tuning = [trial for trial in part.trials if trial.phase in ("search", "confirm")]

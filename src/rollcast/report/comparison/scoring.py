@@ -93,7 +93,7 @@ def _covered(raw: dict[str, ByEnv], scored: list[str]) -> list[str]:
 
 def _thresholds(pooled: dict[str, list[list[float]]]) -> list[float]:
     scores = [0.0, 1.0, *(score for own in pooled.values() for env in own for score in env)]
-    return np.linspace(min(scores), max(scores), _THRESHOLDS).tolist()
+    return list(map(float, np.linspace(min(scores), max(scores), _THRESHOLDS)))
 
 
 def _aggregates(scores: estimates.Scores | None, thresholds: list[float]) -> dict[str, Any]:

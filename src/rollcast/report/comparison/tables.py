@@ -50,7 +50,8 @@ class Estimate:
             "-" if each is None else number(f"{each:z.{self.decimals}f}")
             for each in (self.value, *(self.interval or ()))
         )
-        return " ".join(filter(None, (value, ends and f"[{ends[0]}, {ends[1]}]", self.remark)))
+        interval = f" [{ends[0]}, {ends[1]}]" if ends else ""
+        return f"{value}{interval} {self.remark}".rstrip()
 
     def __str__(self) -> str:
         return self.written()
@@ -61,6 +62,10 @@ class Table:
     header: list[str]
     rows: list[list[str | Estimate]]
     caption: str
+
+    @property
+    def lines(self) -> list[Sequence[str | Estimate]]:
+        return [self.header, *self.rows]
 
 
 def scores(found: Found) -> Table:
@@ -113,7 +118,7 @@ def improvement(found: Found) -> Table:
             parameter(pair["method"]),
             parameter(pair["other"]),
             Estimate(pair["probability"], pair["interval"]),
-            "yes" if pair["distinct"] else "no",
+            "yes" if pair["distinct"] else "no" if pair["interval"] else "-",
         ]
         for pair in found["pairs"]
     ]
@@ -159,7 +164,7 @@ def chosen(found: Found) -> Table:
 def as_markdown(table: Table, notes: Iterable[str] = ()) -> str:
     header, *rows = (
         [str(cell) if isinstance(cell, Estimate) else _in_markdown(cell) for cell in row]
-        for row in (table.header, *table.rows)
+        for row in table.lines
     )
     lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
     paragraphs = ["\n".join(lines), *map(_in_markdown, (table.caption, *notes))]
@@ -174,9 +179,7 @@ def _in_markdown(text: str) -> str:
 
 def as_latex(table: Table, notes: Iterable[str] = ()) -> str:
     """Return a `tabular` to `\\input`, with the caption and the notes as comments above it."""
-    header, *rows = (
-        " & ".join(map(_in_latex, row)) + r" \\" for row in (table.header, *table.rows)
-    )
+    header, *rows = (" & ".join(map(_in_latex, row)) + r" \\" for row in table.lines)
     comments = [r"Needs \usepackage{booktabs}.", *map(_in_latex, (table.caption, *notes))]
     lines = [
         *(f"% {comment}" for comment in comments),
