@@ -19,8 +19,8 @@ from rollcast.settings.sweep import Sweep
 Resolved = tuple[ExperimentSpec, list[TrialSpec]]
 Resolver = Callable[[Values, Callable[[Values], Values]], Resolved]
 Keys = tuple[str, ...]
-_WITHOUT_A_SEARCH = ("metric", "mode", "seed", "stopper", "callbacks", "given_names", "pack")
-_WITHOUT_A_SEARCH += ("max_concurrent_trials",)
+_WITHOUT_A_SEARCH = {"metric", "mode", "seed", "stopper", "callbacks", "given_names"}
+_WITHOUT_A_SEARCH |= {"pack", "max_concurrent_trials"}
 _PYTHON_PATH = ("config", "python_path")
 
 
