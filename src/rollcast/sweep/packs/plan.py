@@ -108,7 +108,8 @@ class PackPlan:
         elif self._is_on:
             self._specs, self._lines, searched = [], [], self._spec.num_search_trials
             if searched and self._spec.may_pack(searched):
-                self._add(self._survey, searched / len(self._examples), searched, self._at_once)
+                weight = searched / len(self._examples)
+                self._add(self._survey, "search", weight, searched, self._at_once)
             self._surveyed.clear()
             self._add_known(self._untuned)
 
@@ -131,7 +132,8 @@ class PackPlan:
         if unplanned := [trial for trial in new if self._number_of(trial) is None]:
             self._surveyed.update((trial.phase, trial.setting) for trial in unplanned)
             at_once = self._sweep.max_concurrent_trials or math.inf
-            self._add(self._shapes.survey(unplanned, self._fewest), 1, len(trials), at_once)
+            survey = self._shapes.survey(unplanned, self._fewest)
+            self._add(survey, trials[0].phase, 1, len(trials), at_once)
         return bool(unplanned)
 
     def assign(self, trial: TrialRecord) -> None:
@@ -221,7 +223,7 @@ class PackPlan:
                 return number
         return None
 
-    def _add(self, survey: Survey, weight: float, total: int, at_once: float) -> None:
+    def _add(self, survey: Survey, phase: Phase, weight: float, total: int, at_once: float) -> None:
         """`weight` is the number of trials that each of the survey's examples stands for."""
         reasons, packed, sizes, causes = list(survey.reasons), 0, list[int](), list[str]()
         for group in survey.groups:
@@ -234,14 +236,15 @@ class PackPlan:
             self.packs.append(self._placed(pack))
             packed, sizes, causes = packed + count, [*sizes, pack.size], [*causes, reason]
         self.packs_all &= not reasons
-        line = f"Each trial trains alone, as {_either(reasons)}." if reasons else ""
+        kind = f"`{phase}` " if self._spec.is_study and self._spec.searches else ""
+        line = f"Each {kind}trial trains alone, as {_either(reasons)}." if reasons else ""
         if sizes:
             shapes = f" of {len(sizes)} shapes" if len(sizes) > 1 else ""
             share = f"About {packed} of the" if reasons else "The"
             line = (
-                f"{share} {total} trials{shapes} train in packs of "
+                f"{share} {total} {kind}trials{shapes} train in packs of "
                 f"{_either(map(str, sorted(sizes)))}, as {_either(causes)}. "
-                + line.replace("Each trial", "Each other one", 1)
+                + line.replace(f"Each {kind}trial", "Each other one", 1)
             )
         self._lines.append(line.strip())
 
