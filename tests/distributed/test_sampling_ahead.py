@@ -84,6 +84,7 @@ def test_the_loss_clips_around_the_learners_policy_and_weighs_by_the_runners():
     assert trainer.losses(batch)["policy_loss"].item() == pytest.approx(expected.item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_straggler_is_pointed_out_and_can_be_preempted(build, caplog):
     slow = {"env": f"{ENVS}:Sleepy", "env_config": {"seconds": 0.02, "only_worker": 2}}
     algorithm = build(**slow, num_env_runners=2, num_envs_per_env_runner=2)

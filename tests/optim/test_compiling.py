@@ -125,6 +125,7 @@ def test_auto_compiles_once_the_run_has_grown_long_and_resumes_exactly(
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_a_compiled_step_takes_far_more_rows_than_it_was_traced_on():
     large = {"steps": 3000, "train_batch_size_per_learner": 12_000, "minibatch_size": 12_000}
     expected, found = (learned(**large, compile=choice) for choice in (False, True))

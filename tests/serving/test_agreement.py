@@ -87,7 +87,15 @@ def test_every_way_of_acting_agrees_on_a_whole_episode(trained, cluster, cli, ki
 
 @pytest.mark.parametrize(
     "kind",
-    ["squashed", "nested", "multi_discrete", "multi_binary", "discrete_transformer", "cloning"],
+    [
+        "squashed",
+        "nested",
+        "discrete_transformer",
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in ("multi_discrete", "multi_binary", "cloning")
+        ),
+    ],
 )
 def test_other_spaces_and_heads_export(trained, cli, kind):
     own = trained(kind)
@@ -98,7 +106,13 @@ def test_other_spaces_and_heads_export(trained, cli, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["lstm", "pixels", "curious", "cue_recall", "taxi", "masked_parts"]
+    "kind",
+    [
+        "lstm",
+        "pixels",
+        "masked_parts",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("curious", "cue_recall", "taxi")),
+    ],
 )
 def test_variants_act_alike_when_loaded_served_and_exported(trained, cli, kind):
     own = trained(kind)

@@ -26,6 +26,7 @@ def keys(s3, prefix):
     return [entry["Key"].removeprefix(prefix) for entry in found if entry["Key"][-1] != "/"]
 
 
+@pytest.mark.slow
 def test_every_command_reads_a_run_that_was_trained_on_s3(cluster, s3, cli, new_machine, tmp_path):
     url, file = "s3://bucket/team/first", write_experiment(tmp_path, pays(1, 3))
     assert rollcast("train", file, "--out", url, "--address", cluster).stdout.endswith(f"{url}\n")

@@ -20,7 +20,7 @@ from rollcast.settings.experiment import LABELS, Experiment, Stop, Wandb
 from rollcast.settings.search import Space
 from rollcast.settings.study import Cell
 from rollcast.settings.sweep import Sweep
-from rollcast.storage.formats import Format
+from rollcast.storage.formats import STUDY
 from rollcast.storage.records import TrialRecord
 from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import RunFolder
@@ -28,7 +28,6 @@ from rollcast.storage.runs import RunFolder
 Params = dict[str, Any]
 _FEWEST_TO_PACK = 8
 WHOLE_RUN = ("seeds", "sweep", *LABELS)
-STUDY = Format("study", 1, ("cells",))
 RESOLVED = "resolved"
 
 

@@ -82,6 +82,7 @@ class Format:
 
 RUN = Format("run", 2, ("id", "launches"))
 SWEEP = Format("sweep", 1, ("ranking", "search_time_s"))
+STUDY = Format("study", 1, ("cells",))
 PACKS = Format("packs", 1, ("packs",))
 TRIAL = Format("trial", 2, ("id", "status", "seed", "params", "config"))
 UPLOAD = Format("upload", 1, ("env_steps", "status", "mode", "settings"))

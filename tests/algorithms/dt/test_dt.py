@@ -250,7 +250,9 @@ algorithm.save_to_path(sys.argv[1])
 """
 
 
-@pytest.mark.parametrize(("capacity", "learners"), [(None, 0), (3, 0), (2, 2)])
+@pytest.mark.parametrize(
+    ("capacity", "learners"), [(None, 0), (3, 0), pytest.param(2, 2, marks=pytest.mark.slow)]
+)
 def test_two_iterations_a_restore_and_two_more_equal_four(dt, s3, tmp_path, capacity, learners):
     changes = {"lr_schedule": [[0, 0.01], [200, 0]], "warmup_updates": 8, "loss_coef_obs": 1}
     if learners:

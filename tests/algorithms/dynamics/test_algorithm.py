@@ -48,6 +48,7 @@ def data(tmp_path):
     return str(recordings.save_npz(tmp_path / "data.npz", recordings.table([9, 30, 2, 17, 25])))
 
 
+@pytest.mark.slow
 def test_the_public_pendulum_data(public, learn, cli, tmp_path):
     expert, medium = sorted((public / "rllib/pendulum").glob("*.zip"))
     algorithm = learn(

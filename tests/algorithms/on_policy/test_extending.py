@@ -123,6 +123,7 @@ def test_an_experiment_saves_its_algorithms_encoder_by_name(study_of, tmp_path):
     assert next_one.values["config"]["model"] == study.values["config"]["model"]
 
 
+@pytest.mark.slow
 def test_the_example_encoder_learns(tmp_path):
     study, _ = resolve.load(ROOT / "examples/fourier.yaml", {("config", "seed"): 0})
     direct(study, tmp_path)

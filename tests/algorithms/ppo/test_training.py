@@ -17,8 +17,8 @@ FAST = {"lr": 3e-3, "train_batch_size_per_learner": 256, "num_epochs": 4}
         ("multi_discrete", {}),
         ("multi_binary", {}),
         ("box", {}),
-        ("box", {"free_log_std": False}),
-        ("box", {"squash_actions": True}),
+        pytest.param("box", {"free_log_std": False}, marks=pytest.mark.slow),
+        pytest.param("box", {"squash_actions": True}, marks=pytest.mark.slow),
         ("box", {"squash_actions": True, "free_log_std": False}),
     ],
 )

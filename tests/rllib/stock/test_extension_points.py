@@ -32,7 +32,7 @@ def small(config_class=PPOConfig, **changes):
     [
         {"rl_module_spec": RECURRENT},
         {"env_to_module_connector": rllib_parts.with_history, "num_env_runners": 1},
-        {"use_critic": False, "env": "Pendulum-v1"},
+        pytest.param({"use_critic": False, "env": "Pendulum-v1"}, marks=pytest.mark.slow),
         {
             "learner_config_dict": {"a": 1},
             "normalize_observations": True,
@@ -90,6 +90,7 @@ class Spy(gym.Wrapper):
         return result
 
 
+@pytest.mark.slow
 def test_a_config_subclass_names_the_module_and_the_learner(built, caplog, tmp_path):
     class Own(PPOConfig):
         def get_default_rl_module_spec(self):

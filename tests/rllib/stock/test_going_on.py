@@ -111,6 +111,7 @@ def test_the_buffer_survives_and_follows_its_settings(started, caplog):
     assert "starts empty" in caplog.text
 
 
+@pytest.mark.slow
 def test_what_a_learner_has_adapted_survives_unless_its_start_changes(started):
     def temperature(algorithm):
         return on_learner(algorithm, lambda own: own.curr_log_alpha["default_policy"].exp().item())
@@ -232,6 +233,7 @@ def test_the_env_gets_its_config_and_the_policy_does_not(started, tmp_path, monk
         assert len((tmp_path / "log").read_text()) == 64
 
 
+@pytest.mark.slow
 def test_another_task_starts_the_mean_return_anew(started):
     first = started(PPO, {"max_episode_steps": 5})
     assert first.train()["env_runners"]["episode_return_mean"] == 5

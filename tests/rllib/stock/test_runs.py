@@ -75,6 +75,7 @@ def test_a_file_gives_ppo_a_module_and_a_learner_by_reference(cluster, tmp_path,
         state = answer["state"]
 
 
+@pytest.mark.slow
 def test_a_trial_can_take_over_anothers_weights(cluster, tmp_path, request):
     def started(seed, **others):
         file = write(tmp_path, DQN | {"config": {"seed": seed, **others}})
@@ -246,6 +247,7 @@ def test_an_offline_algorithm_of_rllibs_learns_from_its_recordings(cluster, tmp_
     assert played["returns"] == played["lengths"]
 
 
+@pytest.mark.slow
 def test_a_dict_can_hold_a_module_spec(cluster, tmp_path):
     spec = RLModuleSpec(rllib_parts.Recurrent, model_config={"width": 4, "max_seq_len": 5})
     config = {"rl_module_spec": spec, "train_batch_size_per_learner": 32, "num_epochs": 1}

@@ -96,7 +96,7 @@ RESUMED = {
     },
     "simple_spread": {"env": "mpe/simple_spread-v4", "central_critic": True},
 }
-SLOW = ("in subprocesses",)
+SLOW = ("in subprocesses", "remote")
 
 
 @pytest.mark.parametrize(
