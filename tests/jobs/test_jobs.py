@@ -276,6 +276,31 @@ def test_an_own_algorithm_and_encoder_travel_with_the_job(here, project, tmp_pat
 
 
 @pytest.mark.slow
+def test_a_study_runs_as_a_job_in_a_bucket_and_a_resumed_job_adds_a_method(here, project):
+    shutil.copy(ROOT / "examples/a2c.py", project)
+    study = {
+        "seeds": [0, 1],
+        "stop": {"iterations": 2},
+        "config": {"train_batch_size_per_learner": 256, "evaluation_interval": 2},
+        "envs": {"CartPole-v1": {}, "corridor": {"env": "corridor.py:Corridor"}},
+        "methods": {"PPO": {}, "mine": {"run": "a2c.py:A2C"}},
+    }
+    study["config"] |= {"max_episode_steps": 20, "evaluation_duration": 2}
+    (project / "study.yaml").write_text(json.dumps(study))
+    out = "s3://bucket/study"
+    job_id = here("submit", project / "study.yaml", "--out", out, "--no-wait").out.strip()
+    status, logs = followed(here, job_id)
+    assert status["status"] == "SUCCEEDED", logs
+    before = json.loads(here("compare", out, "--json").out)["methods"]
+    done = here("jobs", "resume", job_id, "methods.slow={config.lr: 1e-5}")
+    assert done.status == 0, done.err
+    after = json.loads(here("compare", out, "--json").out)["methods"]
+    assert [*after] == ["PPO", "mine", "slow"]
+    assert all(after[name]["envs"] == before[name]["envs"] for name in before)
+    assert [len(scores) for each in after.values() for scores in each["envs"].values()] == [2] * 6
+
+
+@pytest.mark.slow
 def test_iql_and_then_sac_on_the_same_logs_run_as_jobs(here, tmp_path):
     here("collect", "random", "--env", "Pendulum-v1", "--episodes", 2, "--out", "log.parquet")
     common = ["data.paths=log.parquet", "stop.iterations=1", "config.evaluation_duration=1"]
