@@ -16,7 +16,7 @@ from turns import Plan
 
 BENCHMARKS = (
     *("ppo", "simulators", "command", "against_rllib", "sweep", "packs", "pack_records"),
-    *("sac", "transformer", "acting", "serving", "memory", "busy"),
+    *("sac", "transformer", "acting", "serving", "memory", "busy", "listing"),
 )
 RESULTS = Path(__file__).parent.parent / "docs/results.md"
 

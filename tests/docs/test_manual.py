@@ -68,7 +68,8 @@ def project(tmp_path_factory):
     )
     (folder / "log.csv").write_text("x,speed,torque,r,game\n" + "0.5,1,0,1,a\n1.5,2,1,1,a\n" * 2)
     (folder / "my_wrappers.py").write_text("def Sticky(env, probability): return env")
-    shutil.copy(ROOT / "examples/fourier.py", folder)
+    for example in ("fourier.py", "ppg.py"):
+        shutil.copy(ROOT / "examples" / example, folder)
     parts = "from rllib_parts import Recurrent as MyModule, Shrinking as MyLearner"
     (folder / "parts.py").write_text(f"{parts}, with_history as make_connectors")
     return folder

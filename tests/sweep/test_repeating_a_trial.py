@@ -93,7 +93,7 @@ def test_a_member_of_a_pack_repeats_up_to_rounding(trials_of, repeat, cli, tmp_p
     assert cli("train", file, "--local", "--out", RUN).status == 0
     member = trials_of()[1]
     first, again, notices = repeat(member)
-    assert "was in a pack" in notices
+    assert "is part of a pack" in notices
     for name, weights in first.items():
         np.testing.assert_allclose(again[name], weights, atol=1e-4)
 

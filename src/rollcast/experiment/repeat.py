@@ -31,7 +31,7 @@ def difference(trial: TrialRecord) -> str | None:
             "start, and ends with other weights."
         )
     if trial.pack is not None:
-        return f"Trial {trial.id} was in a pack. A repeat rounds differently, which can add up."
+        return f"Trial {trial.id} is part of a pack. A repeat rounds differently, which can add up."
     return None
 
 
