@@ -65,7 +65,7 @@ class ObjectStore(Store):
     def find_runs(self, folder: Path) -> list[Path]:
         """One listing finds them, and only documents that have changed are downloaded."""
         listing = self._listing(folder)
-        entries = collections.defaultdict(set)
+        entries: dict[Path, set[str]] = collections.defaultdict(set)
         for file in listing:
             while file != folder and file.name not in entries[file.parent]:
                 entries[file.parent].add(file.name)
