@@ -106,7 +106,9 @@ def band(axes: Axes, series: list[tuple[Any, Any]], opacity: float, **style: Any
     """Plot the interquartile mean of the series, and fill in from the lowest to the highest."""
     # Only where every seed has data: the band would jump wherever one of them starts or ends.
     start, end = max(x[0] for x, _ in series), min(x[-1] for x, _ in series)
-    at = np.linspace(start, max(start, end), _POINTS)
+    at = np.unique(np.concatenate([x for x, _ in series]).clip(start, max(start, end)))
+    if len(at) > _POINTS:  # with fewer, a line bends only where something was measured
+        at = np.linspace(start, end, _POINTS)
     values = np.array([np.interp(at, x, y) for x, y in series])
     axes.plot(at, interquartile_mean(values), marker="." if end <= start else "", **style)
     if len(series) > 1 and opacity:

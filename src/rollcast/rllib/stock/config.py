@@ -66,6 +66,7 @@ def settings_class_for(algorithm_class: Any) -> type[StockSettings]:
 def config_of(settings: StockSettings) -> AlgorithmConfig:
     config: AlgorithmConfig = settings.algorithm_class.get_default_config()  # type: ignore[attr-defined]
     config.algo_class = settings.algorithm_class
+    config.log_sys_usage = False  # or every trial asks for gputil
     own_names = {written: name for name, written in _AS_IN_FILES.items()}
     values = {own_names.get(key, key): value for key, value in settings.rllib_values.items()}
     if isinstance(model := values.get("model_config"), dict) and "rl_module_spec" not in values:
