@@ -5,7 +5,6 @@ its confirmation, and a study's scoring.
 """
 
 import collections
-import dataclasses
 import itertools
 import math
 import os
@@ -14,7 +13,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rollcast import seeding
 from rollcast.distributed.placement import Placement
 from rollcast.errors import InputError, notices
 from rollcast.experiment import sweep_metric
@@ -27,7 +25,7 @@ from rollcast.settings.study import Cell
 from rollcast.storage.formats import SWEEP
 from rollcast.storage.records import EndedBy, Phase, Status, TrialRecord
 from rollcast.storage.runs import RunFolder
-from rollcast.sweep import pbt, ranking, searchers
+from rollcast.sweep import needed_trials, pbt, ranking, searchers
 from rollcast.sweep.early_stopping import EarlyStopping
 from rollcast.sweep.packs.plan import PackPlan
 from rollcast.sweep.ranking import Ranking
@@ -36,8 +34,6 @@ BEST_FILE = "best.yaml"
 _REFRESH_INTERVAL_S = 10.0  # how often a running trial's folder is downloaded, for W&B
 _SAVE_INTERVAL_S = 2.0  # ranking takes longer with every trial, so it is not done after each
 _PACKS_AHEAD = 4  # trials are proposed this far ahead, to find those that fit a pack's free slots
-# A trial that a later phase needs, as a record to copy, and the run's own if it has it already.
-_Wanted = tuple[TrialRecord, TrialRecord | None]
 
 
 class SweepController:
@@ -65,7 +61,7 @@ class SweepController:
         self._started_at: float | None = None
         self._search_is_over = False
         self._saved_at = 0.0
-        self._later_phases = [self._confirmations, self._scorings]
+        self._later_phases = [needed_trials.confirmations, needed_trials.scorings]
         self._stoppings: dict[Cell, EarlyStopping] = {}
         self._reads_live_folders = bool(spec.wandb) or spec.uses_tune_parts
         self._goes_by_results = any(s.sweep.searcher != "random" for s in spec.searches.values())
@@ -115,7 +111,8 @@ class SweepController:
             return True
         return any(
             not trial or trial.phase == "superseded" or self._can_continue(trial)
-            for _, trial in itertools.chain(self._confirmations(), self._scorings())
+            for phase in (needed_trials.confirmations, needed_trials.scorings)
+            for _, trial in phase(self.spec, self.trials.values())
         )
 
     def has_work(self) -> bool:
@@ -129,7 +126,9 @@ class SweepController:
             self._fill_queue()
         while not (self._queue or self.live) and self._later_phases:
             self._end_search()
-            self._queue.extend(self._to_train(list(self._later_phases[0]())))
+            self._queue.extend(
+                self._to_train([*self._later_phases[0](self.spec, self.trials.values())])
+            )
             del self._later_phases[0]
         return bool(self._queue)
 
@@ -370,58 +369,12 @@ class SweepController:
         self.trials[trial.id] = trial
         return trial
 
-    def _proposals(self) -> Iterator[dict[str, Any] | None]:
-        """Yield the fields of each new search trial, or None while there is none.
-
-        The cell with the fewest trials goes first, so that a time budget is shared out evenly.
-        """
-        earlier = self._trials_in("search")
-        counts = collections.Counter(trial.cell for trial in earlier)
-        envs = {trial.proposal: trial.env_name for trial in earlier}
-
-        def numbers(cell: Cell) -> Iterator[int]:
-            """Where `env` is a search space, the cells share out the sweep's proposals."""
-            for number in range(self._source(cell).num_proposals):
-                if not self.spec.is_study and number not in envs:
-                    envs[number] = searchers.env_of(self.spec, number).get("env")
-                if self.spec.is_study or envs[number] == cell.env_name:
-                    yield number
-
-        left = {cell: self._proposals_for(cell, numbers(cell)) for cell in self.spec.searches}
-        while left:
-            for cell in sorted(left, key=lambda each: counts[each]):
-                if fields := next(left[cell], {}):
-                    counts[cell] += 1
-                    yield fields | cell._asdict()
-                    break
-                if fields is not None:
-                    del left[cell]
-            else:
-                yield None
-
-    def _source(self, cell: Cell) -> ExperimentSpec:
-        """Return the experiment whose spaces a cell's params fill."""
-        return self.spec.cells[cell] if self.spec.is_study else self.spec
-
-    def _proposals_for(self, cell: Cell, numbers: Iterator[int]) -> Iterator[dict[str, Any] | None]:
-        spec, earlier = self._source(cell), self._trials_in("search", cell)
-        taken = collections.defaultdict(set)  # the seeds on which each setting has run
-        for trial in earlier:
-            taken[trial.setting].add(trial.seed)
-        by_proposal = {trial.proposal: trial.params for trial in earlier}
-        for number in numbers:
-            if number in by_proposal and not spec.experiment.seeds:
-                continue
-            while (params := by_proposal.get(number) or self._propose(cell, number)) is None:
-                yield None
-            used = taken[TrialRecord("", 0, params, **cell._asdict()).setting]
-            for seed in _seeds_for(spec, used):
-                used.add(seed)
-                yield {"seed": seed, "params": params, "proposal": number}
+    def _proposals(self) -> needed_trials.Proposals:
+        return needed_trials.proposals(self.spec, self.trials.values(), self._propose)
 
     def _propose(self, cell: Cell, number: int) -> Params | None:
         earlier = self._trials_in("search", cell) if self._goes_by_results else []
-        return searchers.propose(self._source(cell), number, earlier)
+        return searchers.propose(needed_trials.source_of(self.spec, cell), number, earlier)
 
     def _next_generation(self, cell: Cell, own: ExperimentSpec) -> list[TrialRecord]:
         trials = self._trials_in("search", cell) if own.sweep.scheduler == "pbt" else []
@@ -437,39 +390,7 @@ class SweepController:
                 self._set_status(trial, "TERMINATED", "time_budget")
         self._earlier_s, self._started_at, self._search_is_over = self.search_time_s, None, True
 
-    def _confirmations(self) -> Iterator[_Wanted]:
-        """Yield each of a cell's best settings on each fresh seed."""
-        existing = {(trial.setting, trial.seed): trial for trial in self._trials_in("confirm")}
-        for cell, ranked in self.rankings().items():
-            own = self.spec.cells[cell]
-            if not own.sweep.confirm:
-                continue
-            rng = seeding.generator(own.sweep_seed, seeding.Stream.CONFIRMATION)
-            used = {trial.seed for trial in self._trials_in("search", cell)}
-            used.update(self.spec.scoring_seeds(cell))
-            draws = map(seeding.draw_seed, itertools.repeat(rng))
-            seeds = itertools.islice((s for s in draws if s not in used), own.sweep.confirm.seeds)
-            for best, seed in itertools.product(ranking.finalists(ranked.search, own.sweep), seeds):
-                wanted = dataclasses.replace(best.trials[0], phase="confirm", seed=seed)
-                yield wanted, existing.get((wanted.setting, seed))
-
-    def _scorings(self) -> Iterator[_Wanted]:
-        """Yield each cell's chosen setting on each of a study's seeds, one seed after another."""
-        trials = self._trials_in("score") + self._trials_in("superseded")
-        existing = {(trial.setting, trial.seed): trial for trial in trials}
-        by_cell = []
-        for cell, ranked in self.rankings().items() if self.spec.is_study else ():
-            source = TrialRecord("", 0, **cell._asdict())
-            if cell in self.spec.searches:
-                if not ranked.chosen:
-                    continue
-                source = ranked.chosen.trials[0]
-            seeds = self.spec.scoring_seeds(cell)
-            by_cell.append([dataclasses.replace(source, phase="score", seed=s) for s in seeds])
-        for wanted in filter(None, itertools.chain(*itertools.zip_longest(*by_cell))):
-            yield wanted, existing.get((wanted.setting, wanted.seed))
-
-    def _to_train(self, phase: list[_Wanted]) -> Iterator[TrialRecord]:
+    def _to_train(self, phase: list[needed_trials.Wanted]) -> Iterator[TrialRecord]:
         """Add the trials that a later phase lacks, and yield those that have training to do."""
         chosen = {wanted.cell: wanted.setting for wanted, _ in phase if wanted.phase == "score"}
         for trial in self._trials_in("score") + self._trials_in("superseded"):
@@ -521,12 +442,3 @@ class SweepController:
                     rows = (r for r in folder.history if r[ITERATION] <= progress["iterations"])
                     stopping.replay(other.id, rows, other.metric or "")
         return self._stoppings[trial.cell]
-
-
-def _seeds_for(spec: ExperimentSpec, used: set[int]) -> list[int]:
-    """Return the seeds to run. Params that are proposed again get a new seed."""
-    seeds = [seed for seed in spec.seeds if seed not in used]
-    if seeds or spec.experiment.seeds:
-        return seeds
-    rng = seeding.generator(spec.seeds[0], seeding.Stream.REPEATS, len(used))
-    return [seeding.draw_seed(rng)]

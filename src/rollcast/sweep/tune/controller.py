@@ -19,6 +19,7 @@ from rollcast.storage.records import EndedBy, Status, TrialRecord
 from rollcast.storage.runs import RunFolder
 from rollcast.sweep import searchers
 from rollcast.sweep.controller import SweepController
+from rollcast.sweep.needed_trials import source_of
 from rollcast.sweep.tune.scheduler import TuneScheduler
 from rollcast.sweep.tune.searcher import TuneSearcher
 from rollcast.sweep.tune.trial import LOG_FOLDER, TuneTrial
@@ -297,7 +298,7 @@ class TuneSweepController(SweepController):
         has_results_to_come = any(t.status not in ("TERMINATED", "ERROR") for t in trials)
         for _ in range(1 if has_results_to_come else _ASKS):
             if params := searcher.suggest(f"{len(self.trials):05d}"):
-                return searchers.env_of(self._source(cell), number) | params
+                return searchers.env_of(source_of(self.spec, cell), number) | params
         if not has_results_to_come:
             notices.warning("%s proposes no more than %d trials.", searcher.name, len(trials))
         return None
