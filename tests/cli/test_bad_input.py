@@ -23,7 +23,7 @@ from rollcast.settings import yaml_io
         ("train cartpole config.env=Acrobot-v1", "belongs at the top"),
         ("train cartpole stop=null", "`stop` is required"),
         ("train cartpole stop.env_steps=null stop.iterations=3", "has no length"),
-        ("train cartpole format_version=2", "Upgrade Rollcast"),
+        ("train cartpole format_version=3", "Upgrade Rollcast"),
         ("train cartpole run=ppo", "Did you mean `PPO`"),
         ("train cartpole run=os:getcwd", "not a subclass"),
         ("train cartpole env=CartPol-v1", "Did you mean `CartPole-v1`"),
