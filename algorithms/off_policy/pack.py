@@ -63,7 +63,6 @@ class OffPolicyPack(Pack):
         name = "Moving the targets"
         self._move = self._captured(self.stack.batched(_move, name, device.type == "cuda"), name)
         self._flush = plain(_flush, "Adam")
-        self._largest_weight = plain(lambda own: own.trainer.largest_weight(), "Checking weights")
         self._adapt = plain(_adapt, "`after_update`")
         self._held_out = HeldOutLosses(self.stack)
         self._slots = torch.arange(size, device=device)

@@ -44,7 +44,6 @@ class OnPolicyPack(Pack):
         self._shuffle = batched(_shuffle, "Shuffling")
         self._step_of_size = functools.cache(lambda rows: self.stack.batched(_step, "The loss"))
         plain = functools.partial(self.stack.batched, fuses=False)
-        self._largest_weight = plain(lambda own: own.trainer.largest_weight(), "Checking weights")
         self._stops = plain(_stops, "`stop_after_epoch`")
         self._scale_state = plain(_scale_state, "`after_update`")
         self._all_epochs: Callable[..., tuple[Tensor, Tensor]] = self._epochs

@@ -68,7 +68,7 @@ def in_a_pack(driver, others):
         for failure in result.failures.values():
             raise failure
         pack.sync(1)
-        own = {"episode_return_mean": result.row(1).get(TRAINING_RETURN)}
+        own = {"episode_return_mean": result.rows()[1].get(TRAINING_RETURN)}
         return {"env_runners": own} if pack.sampler else {}
 
     return pack, train

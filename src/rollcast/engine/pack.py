@@ -49,6 +49,9 @@ class Pack(abc.ABC):
     def __init__(self, size: int, device: torch.device, is_fused: bool) -> None:
         self.size, self.device = size, device
         self.stack = Stack[Member](size, device, is_fused)
+        self._largest_weight = self.stack.batched(
+            lambda own: own.trainer.largest_weight(), "Checking weights", fuses=False
+        )
         self.members = self.stack.members
         self.sampler: PackSampler | None = None
         runtime.keep_freed_memory()  # the activations of many members are large

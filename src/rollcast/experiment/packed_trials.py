@@ -1,13 +1,10 @@
 """Train trials together in a pack. Each keeps its own folder, history and checkpoints."""
 
-import collections
 import contextlib
 import pkgutil
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
 
 from rollcast import metrics
 from rollcast.collect.packs.base import PackResult
@@ -176,7 +173,7 @@ class PackedTrials:
             result = PackResult({}, {}, {m.slot: error for m in self._members.values()})
         for member in [m for m in self._members.values() if m.slot in result.failures]:
             self._fail(member, result.failures[member.slot])
-        rows = _rows(result)
+        rows = result.rows()
         evaluated = self._evaluate(rows)
 
         def record(member: MemberTrial) -> None:
@@ -256,19 +253,3 @@ class PackedTrials:
             except Exception as error:
                 if isinstance(result, TrialResult | CannotPack | None):
                     self._results[trial_id] = error
-
-
-def _rows(result: PackResult) -> dict[int, Row]:
-    """Return `result.row` of every slot, in a fraction of its time."""
-    columns = []
-    for column in result.columns.values():
-        is_finite = np.isfinite(column)
-        own = column if is_finite.all() else np.where(is_finite, column, np.array(None))
-        columns.append(own.tolist())
-    keys = list(result.columns)
-    rows = collections.defaultdict[int, Row](dict)
-    for slot, values in enumerate(zip(*columns, strict=True)):
-        rows[slot] = dict(zip(keys, values, strict=True))
-    for slot, others in result.others.items():
-        rows[slot] |= others
-    return rows

@@ -184,8 +184,10 @@ def check_equals_alone(started, case, is_fused=False, **changes):
         result = trained(pack)
         for slot, driver in enumerate(alone):
             expected = flatten(driver.train())
-            assert result.row(slot).keys() == expected.keys()
-            assert comparable(result.row(slot)) == pytest.approx(comparable(expected), 1e-3, 1e-5)
+            assert result.rows()[slot].keys() == expected.keys()
+            assert comparable(result.rows()[slot]) == pytest.approx(
+                comparable(expected), 1e-3, 1e-5
+            )
     for driver, expected in zip(packed, alone, strict=True):
         assert_close(driver, expected)
     return packed
@@ -227,7 +229,7 @@ def check_independence(started, **changes):
             pack.join(slot, started("SAC", **DELAYED | changes | values))
         result = pack.train()
         pack.sync(1)
-        return own, comparable(result.row(1)), result.failures
+        return own, comparable(result.rows()[1]), result.failures
 
     expected, row, _ = trained_beside()
     found, found_row, failures = trained_beside(
@@ -256,10 +258,10 @@ def check_resumes(started, **changes):
     trained(pack)
     for driver in (resumed, alone):
         driver.resume_from(unbroken.to_checkpoint())
-    expected = trained(pack).row(1)
+    expected = trained(pack).rows()[1]
     pack.leave(1)
     pack.join(1, resumed)
-    assert comparable(trained(pack).row(1)) == comparable(expected)
+    assert comparable(trained(pack).rows()[1]) == comparable(expected)
     assert_equal(resumed, unbroken)
     assert resumed.to_checkpoint().segments.keys() == unbroken.to_checkpoint().segments.keys()
     alone.train()

@@ -84,8 +84,8 @@ def test_a_member_equals_the_trial_alone(case):
     for slot, (one, other) in enumerate(zip(alone, packed, strict=True)):
         one.train()
         expected = flatten(one.train())
-        assert result.row(slot).keys() == expected.keys()
-        assert comparable(result.row(slot)) == pytest.approx(comparable(expected), 2e-3, 1e-5)
+        assert result.rows()[slot].keys() == expected.keys()
+        assert comparable(result.rows()[slot]) == pytest.approx(comparable(expected), 2e-3, 1e-5)
         change = np.linalg.norm(flat_weights(one) - first[slot])
         assert np.linalg.norm(flat_weights(other) - flat_weights(one)) < 1e-3 * change
 
@@ -141,7 +141,7 @@ def test_an_envs_error_fails_its_member_alone():
     assert {slot: str(error) for slot, error in result.failures.items()} == {
         0: "The simulator is gone."
     }
-    assert result.row(1)["learners/default_policy/num_updates"] == 4
+    assert result.rows()[1]["learners/default_policy/num_updates"] == 4
 
 
 def test_a_tensor_envs_nan_is_named():
@@ -157,13 +157,13 @@ def test_a_checkpoint_goes_on_exactly_in_a_later_place_and_also_alone(env):
     pack = pack_of({0: started(**env, **NORMALIZED, seed=9), 1: unbroken})
     trained(pack)
     checkpoint = unbroken.to_checkpoint()
-    expected = trained(pack).row(1)
+    expected = trained(pack).rows()[1]
     resumed, alone = started(**env, **NORMALIZED), started(**env, **NORMALIZED)
     for driver in (resumed, alone):
         driver.resume_from(checkpoint)
     pack.leave(1)
     pack.join(1, resumed)
-    assert comparable(trained(pack).row(1)) == comparable(expected)
+    assert comparable(trained(pack).rows()[1]) == comparable(expected)
     np.testing.assert_array_equal(flat_weights(resumed), flat_weights(unbroken))
     alone.train()
     np.testing.assert_allclose(flat_weights(alone), flat_weights(unbroken), atol=1e-6)

@@ -31,7 +31,7 @@ def test_envs_that_step_in_one_call_give_the_bits_of_those_that_step_in_turn(mon
         own = [{"max_episode_steps": 7, "gamma": 0.9}, {"seed": 3, "reward_scale": 2.0}]
         drivers = [started(env=env, **NORMALIZED, **each) for each in own]
         result = trained(pack_of(dict(zip((2, 0), drivers, strict=True)), size=3), 2)
-        returns = [result.row(slot)["env_runners/episode_return_mean"] for slot in (2, 0)]
+        returns = [result.rows()[slot]["env_runners/episode_return_mean"] for slot in (2, 0)]
         envs = [each.runners.group[0].collector.snapshot() for each in drivers]
         return [*map(flat_weights, drivers)], returns, envs
 

@@ -1,6 +1,7 @@
 """A pack's members, what an iteration gives for them, and the interface of their sampler."""
 
 import abc
+import collections
 import dataclasses
 import math
 from typing import Any, NamedTuple
@@ -53,9 +54,20 @@ class PackResult(NamedTuple):
     """The members that have no result, and must leave. After `CannotPack`, one can go on alone
     from its latest checkpoint."""
 
-    def row(self, slot: int) -> Row:
-        own = {key: column[slot] for key, column in self.columns.items()}
-        return flatten(own | self.others.get(slot, {}))
+    def rows(self) -> dict[int, Row]:
+        """Return each slot's metrics, with None for what is not finite."""
+        columns = []
+        for column in self.columns.values():
+            is_finite = np.isfinite(column)
+            own = column if is_finite.all() else np.where(is_finite, column, np.array(None))
+            columns.append(own.tolist())
+        keys = list(self.columns)
+        rows = collections.defaultdict[int, Row](dict)
+        for slot, values in enumerate(zip(*columns, strict=True)):
+            rows[slot] = dict(zip(keys, values, strict=True))
+        for slot, others in self.others.items():
+            rows[slot] |= others
+        return rows
 
     def add(self, slot: int, values: dict[str, Any], prefix: str = "") -> None:
         self.others.setdefault(slot, {}).update(flatten(values, prefix))
