@@ -9,7 +9,7 @@ from rollcast import seeding
 from rollcast.algorithms.dynamics.network import DynamicsNetwork, DynamicsSpec
 from rollcast.algorithms.dynamics.settings import DynamicsSettings, FrozenEncoder
 from rollcast.envs.recipe import EnvRecipe
-from rollcast.errors import InputError
+from rollcast.errors import InputError, prefixed
 from rollcast.policy.actor import Actor
 from rollcast.policy.documents import network_in, read_policy, with_code
 from rollcast.policy.policy import policy_from
@@ -56,13 +56,11 @@ def encoder_actor(settings: DynamicsSettings) -> Actor | None:
 
 
 def saved_actor(setting: str, path: str, allow_code: bool) -> Actor:
-    try:
+    with prefixed(f"`{setting}`:"):
         document = network_in(read_policy(shipped.local_path(path)))
         if document["spec"].get("kind") != KIND:
             raise InputError(f"{path} holds no actor-critic, such as PPO trains.")
         policy = policy_from(with_code(document, None, allow_code), np.random.default_rng(0))
-    except InputError as error:
-        raise InputError(f"`{setting}`: {error}") from None
     assert isinstance(policy.actor, Actor)
     return policy.actor
 

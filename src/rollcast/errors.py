@@ -1,8 +1,9 @@
 """The errors Rollcast raises on purpose, and the logger for its notices."""
 
+import contextlib
 import difflib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 notices = logging.getLogger("rollcast")
 
@@ -25,6 +26,15 @@ class CannotPack(Exception):
 
 class GaveUp(RuntimeError):
     """The work cannot go on, and a traceback would add nothing to the message."""
+
+
+@contextlib.contextmanager
+def prefixed(place: str) -> Iterator[None]:
+    """Put `place` before the message of an `InputError` that the block raises."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place} {error}") from None
 
 
 def missing_extra(what: str, extra: str) -> InputError:

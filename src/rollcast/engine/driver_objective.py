@@ -5,7 +5,7 @@ from typing import Any
 
 from rollcast.engine.objective import BaseObjective, build_objective, modules_of
 from rollcast.engine.objective_trainer import MODULES
-from rollcast.errors import InputError
+from rollcast.errors import prefixed
 from rollcast.nn.actor_critic import ActorCritic
 from rollcast.nn.weights import Weights, write_weights
 
@@ -31,7 +31,5 @@ class DriverObjective:
     def after_load(self, document: dict[str, Any], resumes: bool) -> None:
         """Refuse a saved policy whose modules do not fit."""
         for name, weights in self.taken_from(document).items():
-            try:
+            with prefixed(f"The saved `{name}` does not fit."):
                 write_weights(self._modules[name], weights)
-            except InputError as error:
-                raise InputError(f"The saved `{name}` does not fit. {error}") from None

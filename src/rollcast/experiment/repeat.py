@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from rollcast import metrics
-from rollcast.errors import InputError, notices
+from rollcast.errors import notices, prefixed
 from rollcast.experiment import users_code
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.settings import study, yaml_io
@@ -38,10 +38,8 @@ def difference(trial: TrialRecord) -> str | None:
 def experiment_of(path: PathOrUrl, overrides: Overrides) -> tuple[dict[str, Any], str]:
     """Return the experiment that repeats the trial at `path`, and a name for its run."""
     folder = locate(path).resolve()
-    try:
+    with prefixed("A trial can be repeated only inside its run."):
         run = RunFolder.open(folder.parent.parent)
-    except InputError as error:
-        raise InputError(f"A trial can be repeated only inside its run. {error}") from None
     trial, saved = run.trial(folder.name), ExperimentSpec.of(run)
     relocation = Relocation(run.path)
     spec = ExperimentSpec(relocation.settings(saved.values))

@@ -1,12 +1,10 @@
 """Read a study's `methods` and `envs`, and apply the command line's overrides to them."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rollcast import registry
-from rollcast.errors import InputError, notices
+from rollcast.errors import InputError, notices, prefixed
 from rollcast.experiment import files
 from rollcast.settings import overrides as overriding
 from rollcast.settings import references, search, study
@@ -60,14 +58,6 @@ def read(
     return {"format_version": STUDY_VERSION, **groups} | base | {"format_version": STUDY_VERSION}
 
 
-@contextlib.contextmanager
-def _within(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"In {place}: {error}") from None
-
-
 def _entries(key: str, given: Any, folder: Path, is_inner: bool = False) -> dict[str, Values]:
     """`is_inner` is for the `envs` of a method, which only add to the study's."""
     if isinstance(given, list) and all(isinstance(name, str) for name in given):
@@ -78,7 +68,7 @@ def _entries(key: str, given: Any, folder: Path, is_inner: bool = False) -> dict
     for name, entry in (given or {}).items():
         if not (isinstance(name, str) and name.strip() and name.isprintable()):
             raise InputError(f"`{key}`: a name is one line of text, not {name!r}. Add quotes.")
-        with _within(f"`{name}` under `{key}`"):
+        with prefixed(f"In `{name}` under `{key}`:"):
             entries[name] = own = _entry(key, entry, folder)
         if key == "envs" and not is_inner and (env := references.anchor(name, folder)) != name:
             own.setdefault("env", env)

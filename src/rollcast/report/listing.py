@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rollcast import metrics
-from rollcast.errors import InputError
+from rollcast.errors import InputError, prefixed
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.experiment.sweep_metric import SHORT_NAMES
 from rollcast.settings import search, study, yaml_io
@@ -98,13 +98,11 @@ def _read(run: RunFolder, listed: ListedRun) -> None:
 
 def _experiment_of(run: RunFolder) -> Saved:
     file = run.experiment_file
-    text = yaml_io.read_text(file.path, str(file))
+    text, damaged = yaml_io.read_text(file.path, str(file)), f"{file} is damaged, in"
 
     def saved(*keys: str) -> Any:
-        try:
+        with prefixed(damaged):
             return yaml_io.value_in(text, *keys)
-        except InputError as error:
-            raise InputError(f"{file} is damaged, in {error}") from None
 
     if (version := saved("format_version") or 1) > STUDY_VERSION:
         raise NewerFormat(f"{file} has format version {version}. Upgrade Rollcast.")

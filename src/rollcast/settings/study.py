@@ -5,10 +5,9 @@ Each method on each env is a *cell*, which is an experiment of its own.
 
 import contextlib
 import itertools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rollcast.errors import InputError
+from rollcast.errors import prefixed
 from rollcast.settings import arguments, overrides, search
 from rollcast.settings.experiment import LABELS
 from rollcast.settings.overrides import Overrides
@@ -32,15 +31,10 @@ class Cell(NamedTuple):
     def label(self) -> str:
         return " on ".join(name for name in self if name is not None)
 
-    @contextlib.contextmanager
-    def named_in_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            kinds = zip(("method", "env"), self, strict=True)
-            if place := " on ".join(f"{kind} `{name}`" for kind, name in kinds if name):
-                raise InputError(f"In {place}: {error}") from None
-            raise
+    def named_in_errors(self) -> contextlib.AbstractContextManager[None]:
+        kinds = zip(("method", "env"), self, strict=True)
+        place = " on ".join(f"{kind} `{name}`" for kind, name in kinds if name)
+        return prefixed(f"In {place}:") if place else contextlib.nullcontext()
 
 
 def cell_in(values: Values, cell: Cell) -> Cell:

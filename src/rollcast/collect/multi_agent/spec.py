@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 from rollcast.envs.multi_agent import mapping
@@ -11,7 +10,7 @@ from rollcast.envs.multi_agent.agents import Agents, probe_agents, probe_state_s
 from rollcast.envs.multi_agent.mapping import MappingFunction, NewEpisode, PolicyIds, Teams, listed
 from rollcast.envs.multi_agent.state import StateSpec
 from rollcast.envs.recipe import EnvRecipe
-from rollcast.errors import InputError, suggestion
+from rollcast.errors import InputError, prefixed, suggestion
 from rollcast.evaluation.function_policy import FunctionCaller, load_function
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.spec import PolicySpec, layout
@@ -119,12 +118,8 @@ class MultiAgentSpec:
         return FunctionCaller(function, name, own.action_space, source, agent)
 
 
-@contextlib.contextmanager
-def naming_the_policy(policy_id: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"The policy `{policy_id}`: {error}") from None
+def naming_the_policy(policy_id: str) -> contextlib.AbstractContextManager[None]:
+    return prefixed(f"The policy `{policy_id}`:")
 
 
 def _agents_by_policy(
