@@ -9,7 +9,7 @@ from rollcast.experiment import sweep_metric
 from rollcast.settings.search import Space
 from rollcast.settings.sweep import Sweep
 from rollcast.storage.records import TrialRecord
-from rollcast.sweep import early_stopping, pbt, ranking, searchers
+from rollcast.sweep import early_stopping, estimates, pbt, ranking, searchers
 
 RANGES = [
     Space(("x",), "uniform", [-1, 2]),
@@ -131,7 +131,9 @@ def test_milestones():
 
 
 def test_the_interquartile_mean_and_its_interval():
-    assert ranking.interquartile_mean([-99, 1, 2, 3, 4, 5, 6, 999]) == 3.5
+    assert estimates.interquartile_mean([-99, 1, 2, 3, 4, 5, 6, 999]) == 3.5
+    curves = [[0, 9], [1, 2], [3, 4], [50, 0]]  # a row for each seed
+    assert estimates.interquartile_mean(curves).tolist() == [2, 3]
     assert ranking.bootstrap_interval([7]) is None
     assert ranking.bootstrap_interval([7, 7]) == (7, 7)
     # Three draws from 0, 0, 3 are all 3 with probability 1/27, which is over 2.5%.

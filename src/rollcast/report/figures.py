@@ -20,7 +20,8 @@ from rollcast.report.contents import Curve, CurvesByName, RunContents, plotted
 from rollcast.settings import search
 from rollcast.settings.search import Space
 from rollcast.sweep import pbt
-from rollcast.sweep.ranking import RankedSetting, bootstrap_interval, interquartile_mean
+from rollcast.sweep.estimates import interquartile_mean
+from rollcast.sweep.ranking import RankedSetting, bootstrap_interval
 
 COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7b61c9", "#8c6d31")
 GREY = "#c3c8cf"

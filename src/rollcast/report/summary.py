@@ -12,7 +12,8 @@ from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
 from rollcast.storage.locations import Location, locate
 from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint, find_policy
-from rollcast.sweep.ranking import RankedSetting, Ranking, interquartile_mean, rankings, trial_ids
+from rollcast.sweep.estimates import interquartile_mean
+from rollcast.sweep.ranking import RankedSetting, Ranking, rankings, trial_ids
 
 
 def inspect(given: str, overrides: Overrides) -> dict[str, Any]:

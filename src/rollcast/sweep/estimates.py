@@ -36,11 +36,11 @@ def iqm(scores: Scores, resamples: int = _RESAMPLES) -> Iqm:
     from scipy import stats  # which takes half a second
 
     envs = [np.sort(np.array(each, float)) for each in scores]  # the same in any order
-    value = float(_pooled_iqm(*envs))
+    value = float(interquartile_mean(*envs))
     if (fewest := min(map(len, envs))) < 2:
         return Iqm(value)
     ends = stats.bootstrap(
-        envs, _pooled_iqm, n_resamples=resamples, method="percentile", rng=0
+        envs, interquartile_mean, n_resamples=resamples, method="percentile", rng=0
     ).confidence_interval
     stretch = np.sqrt(fewest / (fewest - 1)) * stats.t.ppf(0.975, _degrees_of_freedom(envs))
     below, above = np.array([max(value - ends.low, 0), max(ends.high - value, 0)])
@@ -49,8 +49,13 @@ def iqm(scores: Scores, resamples: int = _RESAMPLES) -> Iqm:
     return Iqm(value, interval, [float(ends.low), float(ends.high)])
 
 
-def _pooled_iqm(*envs: Array, axis: int = -1) -> Any:
-    """With equal numbers of seeds this is `trim_mean(scores, 0.25)`, which cuts whole scores."""
+def interquartile_mean(*scores: Any, axis: int = 0) -> Any:
+    """Return the mean of the middle half of the scores of one env or more, with seeds on `axis`.
+
+    With equal numbers of seeds this is `trim_mean(scores, 0.25)`, which cuts whole scores. So for
+    under four it is the plain mean.
+    """
+    envs = [np.asarray(each, float) for each in scores]
     pooled = np.concatenate(envs, axis)
     weights = np.concatenate(
         [np.full(e.shape[axis], 1 / (e.shape[axis] * len(envs))) for e in envs]
@@ -58,9 +63,7 @@ def _pooled_iqm(*envs: Array, axis: int = -1) -> Any:
     cut, order = len(weights) // 4 / len(weights), np.argsort(pooled, axis)
     ordered = np.take_along_axis(pooled, order, axis)
     kept = np.diff(np.cumsum(weights[order], axis).clip(cut, 1 - cut), axis=axis, prepend=cut)
-    middle = np.take(
-        ordered, [len(weights) // 2], axis
-    )  # so that equal scores give just that score
+    middle = np.take(ordered, [len(weights) // 2], axis)  # so that equal scores give just that
     return middle.squeeze(axis) + np.average(ordered - middle, axis, weights=kept)
 
 

@@ -5,20 +5,12 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.settings import study
 from rollcast.settings.study import Cell
 from rollcast.settings.sweep import Sweep
 from rollcast.storage.records import TrialRecord
 from rollcast.sweep import estimates
-
-
-def interquartile_mean(scores: Any) -> Any:
-    """Return the mean of the middle half, which for under four scores is the plain mean."""
-    cut = len(scores) // 4
-    return np.sort(scores, axis=0)[cut : len(scores) - cut].mean(axis=0)
 
 
 def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float] | None:
@@ -44,7 +36,7 @@ class RankedSetting:
         scores = self.scores
         if len(scores) < 2:  # the usual case in a search
             return next(iter(scores), None)
-        return float(interquartile_mean(np.array(scores)))
+        return float(estimates.interquartile_mean(scores))
 
     @property
     def is_complete(self) -> bool:
