@@ -18,7 +18,6 @@ from rollcast.errors import InputError, notices
 from rollcast.experiment import sweep_metric
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.spec import ExperimentSpec, Params
-from rollcast.metrics import ITERATION
 from rollcast.settings import redaction, study, yaml_io
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.study import Cell
@@ -26,7 +25,7 @@ from rollcast.storage.formats import SWEEP
 from rollcast.storage.records import EndedBy, Phase, Status, TrialRecord
 from rollcast.storage.runs import RunFolder
 from rollcast.sweep import needed_trials, pbt, ranking, searchers
-from rollcast.sweep.early_stopping import EarlyStopping
+from rollcast.sweep.early_stopping import EarlyStoppings
 from rollcast.sweep.packs.plan import PackPlan
 from rollcast.sweep.ranking import Ranking
 
@@ -62,7 +61,7 @@ class SweepController:
         self._search_is_over = False
         self._saved_at = 0.0
         self._later_phases = [needed_trials.confirmations, needed_trials.scorings]
-        self._stoppings: dict[Cell, EarlyStopping] = {}
+        self._stoppings = EarlyStoppings(spec, run, self.trials)
         self._reads_live_folders = bool(spec.wandb) or spec.uses_tune_parts
         self._goes_by_results = any(s.sweep.searcher != "random" for s in spec.searches.values())
         self._queue = collections.deque[TrialRecord]()
@@ -180,7 +179,7 @@ class SweepController:
     def hand_out(self, trial: TrialRecord) -> TrialRequest | None:
         """Make a waiting trial live, unless it turns out to have ended."""
         self._queue.remove(trial)
-        if self._is_stopped_at_its_checkpoint(trial):
+        if self._stoppings.stops_at_its_checkpoint(trial):
             self._set_status(trial, "TERMINATED", "scheduler")
             return None
         try:
@@ -199,9 +198,7 @@ class SweepController:
     def on_results(self, results: Mapping[str, TrialResult]) -> None:
         """Members of a pack reach a milestone together, so each is compared with all of them."""
         for trial_id, result in results.items():
-            for milestone in result.milestones:
-                if stopping := self._stopping_of(self.trials[trial_id]):
-                    stopping.record(trial_id, milestone, result.score)
+            self._stoppings.record(self.trials[trial_id], result.milestones, result.score)
         for trial_id, result in results.items():
             self.on_result(trial_id, result)
 
@@ -213,7 +210,7 @@ class SweepController:
         is_due &= self._reads_live_folders or trial.pack is None
         if is_due or result.milestones or result.state != "training":
             self._refresh(trial_id)
-        stopped_early = self._should_stop(trial, result.milestones)
+        stopped_early = self._stoppings.should_stop(trial, result.milestones)
         if result.state == "finished":
             self._set_status(trial, "TERMINATED", "stop")
         elif stopped_early:
@@ -225,26 +222,6 @@ class SweepController:
         interval_s = max(_SAVE_INTERVAL_S, self.run.store.poll_interval_s)
         if time.monotonic() - self._saved_at >= interval_s:
             self._save_ranking()
-
-    def _should_stop(self, trial: TrialRecord, milestones: list[int]) -> bool:
-        """Let the scheduler decide at each of the milestones, by the trial's present score."""
-        if not (milestones and (stopping := self._stopping_of(trial))):
-            return False
-        trial.scheduled_until = milestones[-1]
-        decisions = [stopping.should_stop(trial.id, each, trial.score) for each in milestones]
-        return any(decisions)
-
-    def _is_stopped_at_its_checkpoint(self, trial: TrialRecord) -> bool:
-        """A kill may have come after a trial saved at a milestone, and before the decision."""
-        folder, decided = self.run.trial(trial.id), trial.scheduled_until
-        if not self._stopping_of(trial) or decided is None or not (progress := folder.progress()):
-            return False
-        own = self.spec.spec_of(trial)
-        undecided = [m for m in own.milestones if decided < m <= progress[own.clock]]
-        if not undecided or own.stop.reached(progress):
-            return False
-        trial.score = folder.history.latest().get(trial.metric or "")
-        return self._should_stop(trial, undecided)
 
     def on_failure(self, trial_id: str, cause: str, is_loss: bool = False) -> None:
         """`is_loss` means that a process died, so the trial may restart from its checkpoint."""
@@ -286,7 +263,7 @@ class SweepController:
     def _queue_again(self, trial: TrialRecord) -> None:
         self._set_status(trial, "PAUSED")
         self._queue.appendleft(trial)
-        self._stoppings.pop(trial.cell, None)  # to forget its scores from after the checkpoint
+        self._stoppings.forget(trial)
 
     def _refresh(self, trial_id: str) -> None:
         folder = self.run.trial(trial_id)
@@ -428,17 +405,3 @@ class SweepController:
             pause_at=pbt.pause_at(own, trial) if is_member else None,
             inherit_at=trial.exploits[-1]["iteration"] if trial.exploits else None,
         )
-
-    def _stopping_of(self, trial: TrialRecord) -> EarlyStopping | None:
-        """Return the scheduler that may stop the trial, which knows only its cell's scores."""
-        own = self.spec.spec_of(trial)
-        if trial.phase != "search" or own.sweep.scheduler not in ("asha", "median"):
-            return None
-        if trial.cell not in self._stoppings:
-            stopping = self._stoppings[trial.cell] = EarlyStopping(own)
-            for other in self._trials_in("search", trial.cell):
-                folder = self.run.trial(other.id)
-                if progress := folder.progress():  # later rows will be written, and reported, again
-                    rows = (r for r in folder.history if r[ITERATION] <= progress["iterations"])
-                    stopping.replay(other.id, rows, other.metric or "")
-        return self._stoppings[trial.cell]

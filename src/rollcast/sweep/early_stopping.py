@@ -6,19 +6,76 @@ Here it is a table of scores that a resume rebuilds from the run folder.
 
 import collections
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from rollcast import metrics
 from rollcast.experiment.spec import ExperimentSpec
+from rollcast.settings.study import Cell
 from rollcast.storage.history import Row
+from rollcast.storage.records import TrialRecord
+from rollcast.storage.runs import RunFolder
 
 MIN_FOR_A_MEDIAN = 3
 
 
+class EarlyStoppings:
+    """Stops a run's trials early. Each is compared only with those of its own method and env."""
+
+    def __init__(
+        self, spec: ExperimentSpec, run: RunFolder, trials: Mapping[str, TrialRecord]
+    ) -> None:
+        self._spec, self._run, self._trials = spec, run, trials
+        self._by_cell: dict[Cell, EarlyStopping] = {}
+
+    def record(self, trial: TrialRecord, milestones: list[int], score: float | None) -> None:
+        for milestone in milestones:
+            if stopping := self._of(trial):
+                stopping.record(trial.id, milestone, score)
+
+    def should_stop(self, trial: TrialRecord, milestones: list[int]) -> bool:
+        """Decide at each of the milestones, by the trial's present score."""
+        if not (milestones and (stopping := self._of(trial))):
+            return False
+        trial.scheduled_until = milestones[-1]
+        decisions = [stopping.should_stop(trial.id, each, trial.score) for each in milestones]
+        return any(decisions)
+
+    def stops_at_its_checkpoint(self, trial: TrialRecord) -> bool:
+        """A kill may have come after a trial saved at a milestone, and before the decision."""
+        folder, decided = self._run.trial(trial.id), trial.scheduled_until
+        if not self._of(trial) or decided is None or not (progress := folder.progress()):
+            return False
+        own = self._spec.spec_of(trial)
+        undecided = [m for m in own.milestones if decided < m <= progress[own.clock]]
+        if not undecided or own.stop.reached(progress):
+            return False
+        trial.score = folder.history.latest().get(trial.metric or "")
+        return self.should_stop(trial, undecided)
+
+    def forget(self, trial: TrialRecord) -> None:
+        """Drop the scores from after the checkpoint of a trial that goes back to it."""
+        self._by_cell.pop(trial.cell, None)
+
+    def _of(self, trial: TrialRecord) -> "EarlyStopping | None":
+        own = self._spec.spec_of(trial)
+        if trial.phase != "search" or own.sweep.scheduler not in ("asha", "median"):
+            return None
+        if trial.cell not in self._by_cell:
+            stopping = self._by_cell[trial.cell] = EarlyStopping(own)
+            rivals = (t for t in self._trials.values() if t.phase == "search")
+            for other in (t for t in rivals if t.cell == trial.cell):
+                folder = self._run.trial(other.id)
+                if progress := folder.progress():  # later rows will be written, and reported, again
+                    saved = progress["iterations"]
+                    rows = (row for row in folder.history if row[metrics.ITERATION] <= saved)
+                    stopping.replay(other.id, rows, other.metric or "")
+        return self._by_cell[trial.cell]
+
+
 class EarlyStopping:
-    """Decides at each milestone whether a trial should stop."""
+    """Decides at each milestone whether a trial of one search should stop."""
 
     def __init__(self, spec: ExperimentSpec) -> None:
         sweep, self._milestones = spec.sweep, spec.milestones
