@@ -80,3 +80,12 @@ class Drawn(tensor_envs.Count):
 def test_members_do_not_share_an_env_that_is_built_at_random():
     drivers = {slot: lively(seed=slot, env=Drawn) for slot in range(2)}
     assert evaluate_together(drivers) == {}
+
+
+def test_a_fault_that_only_a_batch_has_is_told_and_changes_no_result(monkeypatch, caplog):
+    driver = lively()
+    whole = driver.evaluate()
+    assert not caplog.text
+    monkeypatch.setattr(in_arrays._CartPoles, "step", lambda *_: 1 / 0)
+    assert driver.evaluate() == whole
+    assert "slower, since in one batch it raised ZeroDivisionError" in caplog.text

@@ -1,7 +1,7 @@
 """Play many actors' greedy episodes at once, with one call of the env and of the networks a step.
 
 These are the episodes that the evaluator plays in separate envs, and no episode depends on the
-others. Whatever goes wrong is left to that evaluator, which says what it is.
+others. An episode that goes wrong is left to that evaluator, which says what is wrong with it.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import copy
 import functools
 import pickle
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
 
 import gymnasium as gym
@@ -22,6 +22,7 @@ from rollcast.envs.recipe import Env, EnvRecipe
 from rollcast.envs.tensor import pure
 from rollcast.envs.tensor.base import where
 from rollcast.envs.tensor.reader import TensorReader
+from rollcast.errors import InputError, notices
 from rollcast.evaluation.episodes import STEP_LIMIT, Played, check_fits, own_generators, report_cut
 from rollcast.nn import runtime
 from rollcast.nn.numpy_forward import can_stack, stacked_act
@@ -49,6 +50,9 @@ class _Episodes(Protocol):
         """Return the rewards, and which episodes have terminated."""
 
 
+_Kind = Callable[[EnvRecipe, Env, PolicySpec, list[int]], _Episodes]
+
+
 def play(
     recipe: EnvRecipe, actors: Sequence[Actor], seeds: Sequence[list[int]], build_seed: int
 ) -> list[list[Played] | None]:
@@ -56,11 +60,25 @@ def play(
 
     The actors have one spec and equally many seeds. The env is built with `build_seed`.
     """
-    played: list[list[Played] | None] = [None] * len(actors)
     kind = _kind_of(recipe)
-    if not kind or (actors[1:] and not can_stack(actors[0].network)):
-        return played
-    with contextlib.suppress(Exception), own_generators(build_seed), runtime.using_threads(1):
+    try:
+        if kind and (not actors[1:] or can_stack(actors[0].network)):
+            return _play(kind, recipe, actors, seeds, build_seed)
+    except InputError:  # the evaluator refuses it too
+        pass
+    except Exception as error:  # it may be of one actor's episode, which must not fail the others
+        notices.warning(
+            "Evaluation plays in separate envs, which is slower, since in one batch it raised %r.",
+            error,
+        )
+    return [None] * len(actors)
+
+
+def _play(
+    kind: _Kind, recipe: EnvRecipe, actors: Sequence[Actor], seeds: Sequence[list[int]], seed: int
+) -> list[list[Played] | None]:
+    played: list[list[Played] | None] = [None] * len(actors)
+    with own_generators(seed), runtime.using_threads(1):
         before = _global_generators()
         with contextlib.closing(recipe.make()) as env, torch.no_grad():
             check_fits(spec := actors[0].spec, env)
@@ -77,7 +95,7 @@ def play(
     return played
 
 
-def _kind_of(recipe: EnvRecipe) -> "type[_TensorEpisodes | _CartPoles] | None":
+def _kind_of(recipe: EnvRecipe) -> _Kind | None:
     """Rollcast's own batched forms of Gymnasium's envs round in another way, so none is used."""
     settings = recipe.settings
     if any(getattr(settings, name) for name in _AROUND_ONE_ENV) or (settings.frame_skip or 1) > 1:
