@@ -16,6 +16,7 @@ from rollcast.preprocessing.action_spaces import is_nested, unflatten_action
 from rollcast.preprocessing.features import MASK, Features
 from rollcast.preprocessing.masks import MASK_KEY, MASK_METHOD
 from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import PolicySpec
 
 _FLAT = np.dtype(np.float64)
@@ -100,6 +101,13 @@ class EnvReader:
 
     def allows(self, features: Features, action: Any) -> bool:
         return not self._read.masks or self._read.masks.allows(features[MASK], action)
+
+    def legal(self, observation: Any, info: Any, step: int) -> Array | None:
+        """Return the concatenated mask that `random_action` obeys, if there is one."""
+        masks = self._read.masks
+        return (
+            self.for_acting(observation, info, step, False)[MASK][masks.logits] if masks else None
+        )
 
     def random_action(self, features: Features, rng: np.random.Generator) -> Any:
         masks, sample = self._read.masks, self._env.action_space.sample()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rollcast.algorithms.dt.network import Block, DecisionTransformer, DTSpec
 from rollcast.errors import InputError
+from rollcast.policy import probabilities
 from rollcast.policy.actor import ActorStep, BatchActor
 from rollcast.policy.onnx.graphs import PolicyGraph, Signature, float_tensor
 from rollcast.preprocessing.features import MASK, VECTOR, Features
@@ -93,6 +94,16 @@ class DTActor(BatchActor):
         context.actions[:, -1] = actions = coding.decode(chosen)
         env_actions = actions.reshape(len(actions), *coding.shape)
         return ActorStep(env_actions, context._asdict(), {VECTOR: context.obs}, outputs, chosen)
+
+    def distributions(self, outputs: Array) -> list[probabilities.Distribution]:
+        """It samples only the discrete parts."""
+        chosen = self.coding.decode(self.coding.choose(outputs))
+        return [
+            probabilities.Certain(part, chosen[:, part.columns])
+            if part.is_continuous
+            else probabilities.of_logits(part, own)
+            for part, own in probabilities.by_part(self.coding.parts, outputs, 1)
+        ]
 
     def checked_target(self, target_return: float | None) -> float:
         if target_return is None:

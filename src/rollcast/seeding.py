@@ -77,6 +77,14 @@ class GlobalGenerators:
             self._states = _read_states()
             _write_states(outer)
 
+    def were_drawn_from(self) -> bool:
+        if self._states is None:
+            return False
+        python, (_, key, position, *_) = self._states
+        _, first_key, first_position, *_ = np.random.RandomState(self._seeds[1]).get_state()
+        is_same = position == first_position and np.array_equal(key, first_key)
+        return not (is_same and python == random.Random(self._seeds[0]).getstate())
+
 
 def _read_states() -> _States:
     return random.getstate(), np.random.get_state()

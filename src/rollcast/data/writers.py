@@ -24,6 +24,8 @@ class Recording(NamedTuple):
     actions: Any
     rewards: Array
     is_terminated: bool
+    action_probs: Array | None = None
+    """How likely each action was to be taken, or NaN where that is unknown."""
 
     def flags(self) -> tuple[Array, Array]:
         """Return the `terminated` and the `truncated` flag of each step."""
@@ -109,7 +111,7 @@ def _write_minari(
             draft.absolute() / "data", observations, actions, jpeg_encoding=False
         )
         for index, episode in enumerate(episodes):
-            terminated, truncated = episode.flags()
+            (terminated, truncated), probs = episode.flags(), episode.action_probs
             buffer = EpisodeBuffer(
                 id=index,
                 observations=episode.observations,
@@ -117,6 +119,8 @@ def _write_minari(
                 rewards=episode.rewards.tolist(),
                 terminations=terminated.tolist(),
                 truncations=truncated.tolist(),
+                # Minari's first info is the reset's.
+                infos=None if probs is None else {"action_prob": np.append(np.nan, probs)},
             )
             storage.update_episodes([buffer])
         storage.update_metadata(
@@ -184,7 +188,7 @@ def _table(index: int, episode: Recording, **ids: str) -> Any:
             array = pa.FixedSizeListArray.from_arrays(array, size)
         return array
 
-    terminated, truncated = episode.flags()
+    (terminated, truncated), probs = episode.flags(), episode.action_probs
     return pa.table(
         {
             "episode_id": np.full(len(terminated), index),
@@ -192,6 +196,7 @@ def _table(index: int, episode: Recording, **ids: str) -> Any:
             "t": np.arange(len(terminated)),
             "obs": column(episode.observations, slice(None, -1)),
             "action": column(episode.actions),
+            **({} if probs is None else {"action_prob": pa.array(probs, from_pandas=True)}),
             "reward": episode.rewards,
             "next_obs": column(episode.observations, slice(1, None)),
             "terminated": terminated,

@@ -27,6 +27,7 @@ from rollcast.evaluation.players import Act, Player
 from rollcast.policy.policy import Policy
 from rollcast.preprocessing.features import VECTOR, Features
 from rollcast.preprocessing.observations import Flattener, flattener
+from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import PolicySpec, layout
 
 # A greedy policy can walk into a wall for ever, in an env where a sampling one would not.
@@ -128,7 +129,7 @@ class EnvEpisode:
             self._observer.after_reset(place, RawStep(self.observation, self._info))
 
     @functools.cached_property
-    def _act(self) -> Act:
+    def act(self) -> Act:
         env, source = self._env, self._spec.action_mask_source if self._spec else "none"
         agent = AgentSpec(env.observation_space, env.action_space, (source,))
         return self._player.start(None, agent, self._seed)
@@ -150,10 +151,14 @@ class EnvEpisode:
         """Return the player's action. Give the `previous` one if that may have been replaced."""
         mask = self._read and self._read.separate_mask(self._info, self.steps)
         try:
-            return self._act(self.observation, mask, self.reward, previous)
+            return self.act(self.observation, mask, self.reward, previous)
         except InputError:
             self.features()  # raises a clearer error if the env is at fault
             raise
+
+    def legal(self) -> Array | None:
+        """Return the concatenated mask that a random action obeys now, if there is one."""
+        return self._read.legal(self.observation, self._info, self.steps) if self._read else None
 
     def random_action(self, rng: np.random.Generator) -> Any:
         if self._read:

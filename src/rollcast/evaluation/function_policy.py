@@ -39,22 +39,22 @@ class FunctionCaller:
     def __init__(
         self, function: Any, name: str, space: Space, mask_source: MaskSource, agent_id: Any = None
     ) -> None:
-        self._function, self._name, self._space = function, name, space
+        self.function, self._name, self._space = function, name, space
         if isinstance(function, str):
-            self._function = RandomActions(space, mask_source, np.random.randint(2**31))
+            self.function = RandomActions(space, mask_source, np.random.randint(2**31))
         elif isinstance(function, type):
             self._check_call("with no arguments")
-            self._function = function()
-        if not callable(self._function):
+            self.function = function()
+        if not callable(self.function):
             raise InputError(f"`{name}` is neither a function nor a class with `__call__`.")
-        parameters = inspect.signature(self._function).parameters
+        parameters = inspect.signature(self.function).parameters
         self._takes_mask = mask_source in ("info", "method") and MASK_KEY in parameters
         takes_id = agent_id is not None and "agent_id" in parameters
         self._agent = {"agent_id": agent_id} if takes_id else {}
         self._check_call("with an observation", None, **self._keywords(None))
 
     def __call__(self, observation: Any, mask: Any) -> Any:
-        action = self._function(observation, **self._keywords(mask))
+        action = self.function(observation, **self._keywords(mask))
         try:
             return _as_member(self._space, action)
         except (TypeError, ValueError, OverflowError):
@@ -70,7 +70,7 @@ class FunctionCaller:
 
     def _check_call(self, how: str, *args: Any, **kwargs: Any) -> None:
         try:
-            inspect.signature(self._function).bind(*args, **kwargs)
+            inspect.signature(self.function).bind(*args, **kwargs)
         except TypeError as error:
             raise InputError(f"`{self._name}` cannot be called {how}: {error}.") from None
 

@@ -89,14 +89,19 @@ class Game:
         own = sum(self._env.returns.get(agent, 0.0) for agent in teams[0])
         return Played(result._replace(episode_return=own), matches.outcome_for(teams, 0, result))
 
-    def _choose(self, agent: AgentId) -> Any:
+    def act_of(self, agent: AgentId) -> Act:
+        """Return what plays an agent until it leaves."""
         if agent not in self._acts:
             self._previous.pop(agent, None)
             player, number = self.lineup.players[agent], list(self._agents).index(agent)
             self._acts[agent] = player.start(agent, self._agents[agent], self._seed, number)
+        return self._acts[agent]
+
+    def _choose(self, agent: AgentId) -> Any:
+        act = self.act_of(agent)
         seen, mask = self.latest.observations[agent], mask_in(self.latest.infos.get(agent))
         try:
-            return self._acts[agent](seen, mask, self._earned.get(agent), self._previous.get(agent))
+            return act(seen, mask, self._earned.get(agent), self._previous.get(agent))
         except InputError as error:
             place = f"`{agent}` at step {self._env.steps} of `{self._env.name}`"
             raise InputError(f"For {place}: {error}") from None

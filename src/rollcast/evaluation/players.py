@@ -41,17 +41,20 @@ class PolicyPlayer:
         return spec.misfit(self.policy)
 
     def start(self, agent: AgentId | None, spec: AgentSpec, seed: int, number: int = 0) -> Act:
-        episode = self.policy.start_episode(self.target_return)
-        reader = self.policy.actor.reader_spec
-        takes_mask = reader and reader.action_mask_source in ("info", "method")
+        return PolicyAct(self)
 
-        def act(observation: Any, mask: Any, reward: float | None, previous: Any) -> Any:
-            mask = mask if takes_mask else None
-            return episode.act(
-                observation, reward, explore=self.explore, prev_action=previous, action_mask=mask
-            )
 
-        return act
+class PolicyAct:
+    def __init__(self, player: PolicyPlayer) -> None:
+        self.player, self.episode = player, player.policy.start_episode(player.target_return)
+        reader = player.policy.actor.reader_spec
+        self._takes_mask = reader and reader.action_mask_source in ("info", "method")
+
+    def __call__(self, observation: Any, mask: Any, reward: float | None, previous: Any) -> Any:
+        mask = mask if self._takes_mask else None
+        return self.episode.act(
+            observation, reward, explore=self.player.explore, prev_action=previous, action_mask=mask
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +78,15 @@ class FunctionPlayer:
         source = spec.mask_source("auto", agent)
         with generators.active():
             caller = FunctionCaller(self.function, self.name, spec.action_space, source, agent)
+        return FunctionAct(self, caller, generators)
 
-        def act(observation: Any, mask: Any, reward: float | None, previous: Any) -> Any:
-            with generators.active():
-                return caller(observation, mask)
 
-        return act
+@dataclasses.dataclass(frozen=True)
+class FunctionAct:
+    player: FunctionPlayer
+    caller: FunctionCaller
+    generators: seeding.GlobalGenerators
+
+    def __call__(self, observation: Any, mask: Any, reward: float | None, previous: Any) -> Any:
+        with self.generators.active():
+            return self.caller(observation, mask)

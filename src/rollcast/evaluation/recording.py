@@ -1,9 +1,10 @@
 """Play episodes, and write their steps as a dataset."""
 
-import collections
 import copy
+import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,20 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from rollcast import seeding
 from rollcast.data import writers
 from rollcast.envs.multi_agent.agents import Agents
+from rollcast.errors import notices
 from rollcast.evaluation.episodes import EnvEpisode, Played, step_together
 from rollcast.evaluation.evaluator import Evaluator, MultiAgentEvaluator, episode_seeds
 from rollcast.evaluation.function_policy import mask_in
 from rollcast.evaluation.games import Game
-from rollcast.evaluation.players import FunctionPlayer
-from rollcast.preprocessing.spaces import Space
+from rollcast.evaluation.players import Act, FunctionAct, FunctionPlayer, PolicyAct
+from rollcast.evaluation.randomness import RandomnessWatch
+from rollcast.policy import probabilities
+from rollcast.preprocessing.action_spaces import flat_actions
+from rollcast.preprocessing.random_actions import RandomActions
+from rollcast.preprocessing.spaces import Array, Space
 from rollcast.settings.multi_agent import RANDOM
+
+Spaces = tuple[Space, Space]
 
 
 def collect(
@@ -27,6 +35,7 @@ def collect(
 ) -> list[Played]:
     """`random_actions` is the chance that a step replaces a player's action at random."""
     rng, played = seeding.generator(seed, seeding.Stream.ACTIONS), list[Played]()
+    options = _Options(random_actions, rng)
     with evaluator.opened(seed, episodes=episodes) as envs:
 
         def rounds() -> Iterator[list[Any]]:
@@ -41,85 +50,138 @@ def collect(
                 for agent, player in evaluator.lineups(0, None).players.items()
             }
             games = (
-                _record_game(index, game, agents, random_actions, rng)
-                for index, (game,) in enumerate(rounds())
+                _record_game(index, game, agents, options) for index, (game,) in enumerate(rounds())
             )
             writers.write_agents(out, itertools.chain.from_iterable(games), by_policy, origin)
         else:
             for env in envs:
                 env.action_space.seed(seeding.draw_seed(rng))
             spaces = (envs[0].observation_space, envs[0].action_space)
-            recordings = (_record(running, spaces, random_actions, rng) for running in rounds())
+            recordings = (_record(running, spaces, options) for running in rounds())
             writers.write(out, itertools.chain.from_iterable(recordings), *spaces, origin)
     return played
 
 
 def _record(
-    episodes: list[EnvEpisode],
-    spaces: tuple[Space, Space],
-    random_actions: float,
-    rng: np.random.Generator,
+    episodes: list[EnvEpisode], spaces: Spaces, options: "_Options"
 ) -> Iterator[writers.Recording]:
-    steps: dict[EnvEpisode, tuple[list[Any], list[Any], list[Any]]]
-    steps = {episode: ([copy.deepcopy(episode.observation)], [], []) for episode in episodes}
+    steps = {episode: _Steps(episode.act, spaces, options) for episode in episodes}
     while running := [episode for episode in episodes if not episode.is_over]:
         for episode in running:
-            actions = steps[episode][1]
-            actions.append(episode.choose(actions[-1] if actions else None))
-            if rng.random() < random_actions:
-                actions[-1] = episode.random_action(rng)
-        # An env may write to its action, and reuse its observation.
-        step_together(running, [copy.deepcopy(steps[episode][1][-1]) for episode in running])
+            own = steps[episode]
+            chosen = taken = episode.choose(own.actions[-1] if own.actions else None)
+            if options.rng.random() < options.random_actions:
+                taken = episode.random_action(options.rng)
+            own.add(episode.observation, chosen, taken, episode.legal)
+        # An env may write to its action.
+        step_together(running, [copy.deepcopy(steps[episode].actions[-1]) for episode in running])
         for episode in running:
-            observations, _, rewards = steps[episode]
-            observations.append(copy.deepcopy(episode.observation))
-            rewards.append(episode.reward)
+            steps[episode].rewards[-1] = episode.reward or 0.0
     for episode, own in steps.items():
         episode.features()  # checks the last observation
-        yield _stacked(spaces, *own, episode.is_terminated)
+        yield own.recording(episode.observation, episode.is_terminated)
 
 
 def _record_game(
-    index: int, game: Game, agents: Agents, random_actions: float, rng: np.random.Generator
+    index: int, game: Game, agents: Agents, options: "_Options"
 ) -> Iterator[writers.AgentRecording]:
     """Yield each agent's steps when it leaves. A reward belongs to the agent's last action."""
-    steps = collections.defaultdict[Any, tuple[list[Any], ...]](lambda: ([], [], []))
+    steps, rng = dict[Any, _Steps](), options.rng
     random = FunctionPlayer.of(RANDOM, (), RANDOM)
     draw = {
         agent: random.start(agent, own, seeding.draw_seed(rng)) for agent, own in agents.items()
     }
+    masks = {
+        agent: RandomActions(own.action_space, own.mask_source("auto", agent), 0)
+        for agent, own in agents.items()
+    }
     while not game.is_over:
-        chosen, before = game.choose(), game.latest
-        for agent in chosen:
-            observation, (observations, actions, rewards) = before.observations[agent], steps[agent]
-            if rng.random() < random_actions:
-                chosen[agent] = draw[agent](
-                    observation, mask_in(before.infos.get(agent)), None, None
-                )
-            observations.append(copy.deepcopy(observation))
-            actions.append(chosen[agent])
-            rewards.append(0.0)
-        game.step(chosen)
+        before = game.latest
+        for agent in (each for each in before.acting if each not in steps):
+            spaces = (agents[agent].observation_space, agents[agent].action_space)
+            steps[agent] = _Steps(game.act_of(agent), spaces, options)
+        taken = game.choose()
+        for agent, chosen in list(taken.items()):
+            seen, mask = before.observations[agent], mask_in(before.infos.get(agent))
+            if rng.random() < options.random_actions:
+                taken[agent] = draw[agent](seen, mask, None, None)
+            legal = functools.partial(masks[agent].legal, seen, mask)
+            steps[agent].add(seen, chosen, taken[agent], legal)
+        game.step(taken)
         for agent in game.latest.rewards.keys() & steps.keys():
-            steps[agent][2][-1] += game.latest.rewards[agent]
+            steps[agent].rewards[-1] += game.latest.rewards[agent]
         for agent, is_terminated in game.latest.ended.items():
             if agent in steps:
-                (observations, actions, rewards), own = steps.pop(agent), agents[agent]
-                observations.append(game.latest.observations[agent])
-                spaces = (own.observation_space, own.action_space)
-                recording = _stacked(spaces, observations, actions, rewards, is_terminated)
-                yield writers.AgentRecording(index, str(agent), game.policy_ids[agent], recording)
+                own = steps.pop(agent).recording(game.latest.observations[agent], is_terminated)
+                yield writers.AgentRecording(index, str(agent), game.policy_ids[agent], own)
 
 
-def _stacked(
-    spaces: tuple[Space, Space],
-    observations: list[Any],
-    actions: list[Any],
-    rewards: list[Any],
-    is_terminated: bool,
-) -> writers.Recording:
-    stacked, taken = (
-        concatenate(space, items, create_empty_array(space, len(items)))
-        for space, items in zip(spaces, (observations, actions), strict=True)
-    )
-    return writers.Recording(stacked, taken, np.array(rewards), is_terminated)
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    random_actions: float
+    rng: np.random.Generator
+    random_functions: set[str] = dataclasses.field(default_factory=set)
+    """Those that have drawn random numbers, which they may keep for later episodes."""
+
+
+class _Steps:
+    """The steps of one agent in one episode. Make it before the agent's first action."""
+
+    def __init__(self, act: Act, spaces: Spaces, options: _Options) -> None:
+        self._act, self._spaces, self._options = act, spaces, options
+        self.actions, self.rewards = list[Any](), list[float]()
+        self._observations, self._chosen = list[Any](), list[Any]()
+        self._outputs, self._legal = list[Array](), list[Array | None]()
+        self._is_random = isinstance(act, FunctionAct) and isinstance(act.player.function, str)
+        if isinstance(act, FunctionAct) and not self._is_random:
+            self._watch = RandomnessWatch(act.caller.function)
+
+    def add(
+        self, observation: Any, chosen: Any, taken: Any, legal: Callable[[], Array | None]
+    ) -> None:
+        """`chosen` is the player's action, and `taken` the one that the env gets."""
+        self._observations.append(copy.deepcopy(observation))  # an env may reuse it
+        self._chosen.append(chosen)
+        self.actions.append(taken)
+        self.rewards.append(0.0)
+        if self._is_random or self._options.random_actions:
+            self._legal.append(legal())
+        act = self._act
+        if isinstance(act, PolicyAct) and act.player.explore and act.episode.last_step:
+            self._outputs.append(act.episode.last_step.outputs)
+
+    def recording(self, last_observation: Any, is_terminated: bool) -> writers.Recording:
+        seen = _stacked(self._spaces[0], [*self._observations, last_observation])
+        taken = _stacked(self._spaces[1], self.actions)
+        rewards = np.array(self.rewards)
+        return writers.Recording(seen, taken, rewards, is_terminated, self._probabilities(taken))
+
+    def _probabilities(self, taken: Any) -> Array:
+        act, space, share = self._act, self._spaces[1], self._options.random_actions
+        actions = flat_actions(space, taken)
+        if isinstance(act, PolicyAct) and act.player.explore:
+            actor, outputs = act.player.policy.actor, np.concatenate(self._outputs)
+            own = probabilities.exploring(actor, outputs, actions)
+        elif self._is_random or (isinstance(act, FunctionAct) and self._has_drawn(act)):
+            own, share = np.full(len(actions), np.nan), 1 if self._is_random else share
+        else:
+            chosen = flat_actions(space, _stacked(space, self._chosen))
+            own = probabilities.for_certain(space, chosen, actions)
+        legal = None if not self._legal or self._legal[0] is None else np.array(self._legal)
+        return probabilities.mixed(own, share, space, actions, legal)
+
+    def _has_drawn(self, act: FunctionAct) -> bool:
+        known, name = self._options.random_functions, act.player.name
+        if name not in known and (act.generators.were_drawn_from() or self._watch.may_have_drawn()):
+            known.add(name)
+            if self._options.random_actions < 1:
+                notices.warning(
+                    "`%s` may draw random numbers of its own, so `action_prob` is left empty. "
+                    "--random-actions explores with a known probability.",
+                    name,
+                )
+        return name in known
+
+
+def _stacked(space: Space, items: list[Any]) -> Any:
+    return concatenate(space, items, create_empty_array(space, len(items)))

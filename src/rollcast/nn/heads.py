@@ -160,8 +160,8 @@ class BoxHead(ActionHead):
         super().__init__(features, size if model.free_log_std else 2 * size)
         self.noise_size = size
         self._space, self._size = space, size
-        self._squash = model.squash_actions
-        if self._squash:
+        self.is_squashed = model.squash_actions
+        if self.is_squashed:
             self.register_buffer("quadrature", distributions.gauss_hermite(), persistent=False)
         self.log_std: nn.Parameter | None = None
         if model.free_log_std:
@@ -172,19 +172,19 @@ class BoxHead(ActionHead):
         self._low, self._high = space.low.ravel(), space.high.ravel()
         bounded = is_real_bound(self._low) & is_real_bound(self._high)
         is_unit = (self._low == -1).all() and (self._high == 1).all()  # so scaling changes nothing
-        if self._squash and not (bounded.all() and (normalize or is_unit)):
+        if self.is_squashed and not (bounded.all() and (normalize or is_unit)):
             raise InputError(
                 "`model.squash_actions` needs `normalize_actions` and an action space with "
                 f"finite bounds, and this one is {space}."
             )
-        self._center, self._radius = ActionCoding(space, normalize).scaling
+        self.scaling = ActionCoding(space, normalize).scaling
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         mean = outputs
         log_std: Tensor | None = self.log_std
         if log_std is None:
             mean, log_std = mean[:, : self._size], mean[:, self._size :].clamp(*_LOG_STD_RANGE)
-        if self._squash:
+        if self.is_squashed:
             return distributions.SquashedGaussian(mean, log_std, self.get_buffer("quadrature"))
         return distributions.Gaussian(mean, log_std)
 
@@ -198,18 +198,21 @@ class BoxHead(ActionHead):
         return random.normal(self.noise_size)
 
     def sample(self, outputs: Any, noise: Any) -> Any:
-        xp = namespace_of(outputs)
-        if (free := self.log_std) is not None:
-            log_std = free.numpy(force=True) if xp is np else free
-        else:
-            log_std = outputs[:, self._size :].clip(*_LOG_STD_RANGE)
-        return self.mode(outputs) + xp.exp(log_std) * noise
+        return self.mode(outputs) + namespace_of(outputs).exp(self.log_std_in(outputs)) * noise
+
+    def log_std_in(self, outputs: Any) -> Any:
+        if (free := self.log_std) is None:
+            return outputs[:, self._size :].clip(*_LOG_STD_RANGE)
+        return free if isinstance(outputs, Tensor) else free.numpy(force=True)
 
     def from_encoded(self, actions: Tensor) -> Tensor:
-        return actions.clamp(-_INSIDE_BOUNDS, _INSIDE_BOUNDS).atanh() if self._squash else actions
+        return (
+            actions.clamp(-_INSIDE_BOUNDS, _INSIDE_BOUNDS).atanh() if self.is_squashed else actions
+        )
 
     def to_env(self, actions: Array) -> Array:
-        scaled = self._center + self._radius * (np.tanh(actions) if self._squash else actions)
+        center, radius = self.scaling
+        scaled = center + radius * (np.tanh(actions) if self.is_squashed else actions)
         clipped: Array = np.minimum(np.maximum(scaled, self._low), self._high)
         return clipped.astype(self._space.dtype).reshape(-1, *self._space.shape)
 
@@ -234,8 +237,11 @@ class NestedHead(ActionHead):
         return distributions.Joint([head.distribution(own) for head, own in pairs], self._widths)
 
     def mode(self, outputs: Any) -> Any:
-        pairs = zip(self._heads, _split(outputs, self._sizes), strict=True)
-        return _side_by_side([head.mode(own) for head, own in pairs])
+        return _side_by_side([head.mode(own) for head, own in self.split(outputs)])
+
+    def split(self, outputs: Any) -> list[tuple[ActionHead, Any]]:
+        """Return each part's head, with its own columns of the outputs."""
+        return list(zip(self._heads, _split(outputs, self._sizes), strict=True))
 
     def noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> Array:
         return np.concatenate([head.noise(rng, batch) for head in self._heads], -1)

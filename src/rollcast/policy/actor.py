@@ -14,6 +14,7 @@ from rollcast.nn.actor_critic import ActorCritic
 from rollcast.nn.inputs import to_tensor
 from rollcast.nn.numpy_forward import fastest_act
 from rollcast.nn.weights import Weights, read_weights, write_weights
+from rollcast.policy import probabilities
 from rollcast.preprocessing.action_spaces import as_env_action
 from rollcast.preprocessing.features import VECTOR, Features, index_features
 from rollcast.preprocessing.masks import ILLEGAL
@@ -78,6 +79,9 @@ class BatchActor(Protocol):
     def step(self, observations: Features, state: State, rewards: Array) -> ActorStep:
         """Choose greedy actions. `rewards` are those that the previous actions earned."""
 
+    def distributions(self, outputs: Array) -> list[probabilities.Distribution] | None:
+        """Return what it samples each part of an action from, or None if that is unknown."""
+
 
 class Actor(BatchActor):
     """Acts with an actor-critic: adds the state, normalises, runs the network and picks actions."""
@@ -134,6 +138,9 @@ class Actor(BatchActor):
             encoded = memory.encode_actions(env_actions, (len(actions),))
             state = memory.next_state(inputs, hidden, encoded, started)
         return ActorStep(env_actions, state, inputs, outputs, actions)
+
+    def distributions(self, outputs: Array) -> list[probabilities.Distribution]:
+        return probabilities.of_head(self.head, self.spec.action_space, outputs)
 
     @torch.no_grad()
     def log_probs(self, outputs: Array | torch.Tensor, actions: Array) -> Array:

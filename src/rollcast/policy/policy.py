@@ -329,6 +329,7 @@ class Episode:
     def __init__(self, policy: Policy, target_return: float | None) -> None:
         self._policy, self._actor = policy, policy.actor
         self._state = self._actor.initial_state(1, target_return)
+        self.last_step: ActorStep | None = None
 
     def act(
         self,
@@ -343,7 +344,7 @@ class Episode:
         step = self._policy._step(
             self._actor, self._state, observation, prev_action, reward, action_mask, explore
         )
-        self._state = step.state
+        self._state, self.last_step = step.state, step
         return step.action_of(0, self._actor.spec.action_space)
 
 

@@ -108,11 +108,7 @@ def flatten_action(
 ) -> Array:
     """Return the flat form of an action, or refuse one that does not fit the space."""
     flattener(space, name)(action, batch)
-    parts = [
-        np.reshape(part_at(action, place), (*batch, math.prod(leaf.shape or ())))
-        for place, leaf in leaves(space).items()
-    ]
-    flat = np.concatenate(parts, axis=-1, dtype=np.float64)
+    flat = flat_actions(space, action, batch)
     for part in action_parts(space):
         if part.sizes and isinstance(part.space, spaces.Box):
             index = flat[..., part.columns] - part.starts
@@ -120,6 +116,15 @@ def flatten_action(
                 found = reprlib.repr(part_at(action, part.place))
                 raise InputError(f"The {name} holds {found}, which is not in {part.space}.")
     return flat
+
+
+def flat_actions(space: Space, actions: Any, batch: tuple[int, ...] = (-1,)) -> Array:
+    """Like `flatten_action`, with no check, and by default for an array of each part."""
+    parts = [
+        np.reshape(part_at(actions, place), (*batch, math.prod(leaf.shape or ())))
+        for place, leaf in leaves(space).items()
+    ]
+    return np.concatenate(parts, axis=-1, dtype=np.float64)
 
 
 def as_env_action(space: Space, row: Array) -> Any:

@@ -18,10 +18,12 @@ from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space, norma
 from rollcast import seeding
 from rollcast.errors import InputError, NonFiniteError
 from rollcast.policy.policy import Policy
+from rollcast.policy.probabilities import Distribution
 from rollcast.preprocessing.memory import State
+from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import DEFAULT_POLICY, NetworkSpec
 from rollcast.rllib import ray_private
-from rollcast.rllib.stock import checkpoints
+from rollcast.rllib.stock import checkpoints, sampling
 from rollcast.rllib.stock.lookback import Lookback, Steps, episode_of
 from rollcast.settings.stock import StockSettings
 
@@ -35,6 +37,7 @@ class Parts(NamedTuple):
     module_to_env: Any
     spec: NetworkSpec
     normalizes_actions: bool
+    clips_actions: bool
 
     @classmethod
     def load(cls, folder: Path, config: AlgorithmConfig) -> "Parts":
@@ -60,7 +63,14 @@ class Parts(NamedTuple):
         module_to_env = config.build_module_to_env_connector(spaces=spaces)
         ray_private.freeze_filters(env_to_module)
         spec = NetworkSpec(*pair)
-        return cls(module, env_to_module, module_to_env, spec, config.normalize_actions)
+        return cls(
+            module,
+            env_to_module,
+            module_to_env,
+            spec,
+            config.normalize_actions,
+            config.clip_actions,
+        )
 
 
 def _constructor_arguments(folder: Path) -> Any:
@@ -70,7 +80,9 @@ def _constructor_arguments(folder: Path) -> Any:
 class StockStep(NamedTuple):
     action: Any
     state: State
-    outputs: dict[str, Any]
+    extra: dict[str, Any]
+    outputs: Array
+    """A batch of one: what it sampled the action from. It is empty if that is unknown."""
 
     def action_of(self, episode: int, space: gym.Space[Any]) -> Any:
         return int(self.action) if isinstance(space, gym.spaces.Discrete) else self.action
@@ -119,10 +131,11 @@ class StockActor:
             outputs = module.forward_inference(inputs)
         if torch.as_tensor(outputs.get(Columns.ACTION_DIST_INPUTS, 0)).isnan().any():
             raise NonFiniteError("The network's output for this observation is not finite.")
+        sampled_from = sampling.inputs_of(module, inputs, outputs) if explore else sampling.UNKNOWN
         outputs = self._parts.module_to_env(
             rl_module=module, batch=outputs, episodes=[episode], explore=explore, shared_data=shared
         )
-        own = {key: column[0] for key, column in outputs.items()}
+        own = {key: _first_row(column) for key, column in outputs.items()}
         chosen, hidden = own.pop(Columns.ACTIONS), own.pop(Columns.STATE_OUT, {})
         later = Steps(
             total=steps.total + 1,
@@ -132,7 +145,19 @@ class StockActor:
             hidden=hidden,
         )
         for_env = own.pop(Columns.ACTIONS_FOR_ENV, chosen)
-        return StockStep(for_env, self._lookback.state_of(later), own)
+        return StockStep(for_env, self._lookback.state_of(later), own, sampled_from)
+
+    def distributions(self, outputs: Array) -> list[Distribution] | None:
+        parts = self._parts
+        if not sampling.is_rllibs_own(parts.module_to_env):
+            return None
+        scaling = (parts.normalizes_actions, parts.clips_actions)
+        return sampling.distributions(parts.module, self.spec.action_space, outputs, *scaling)
+
+
+def _first_row(column: Any) -> Any:
+    """A column is a list of rows, or an array, or for a nested action an array for each part."""
+    return column[0] if isinstance(column, list) else tree.map_structure(lambda a: a[0], column)
 
 
 def _as_member(space: gym.Space[Any], value: Any, what: str) -> Any:
@@ -203,7 +228,7 @@ class StockPolicy(Policy):
             return actor.act(state, observation, prev_action, prev_reward, bool(explore))
 
     def _extra(self, actor: StockActor, step: StockStep) -> dict[str, Any]:  # type: ignore[override]
-        return step.outputs
+        return step.extra
 
 
 @contextlib.contextmanager
