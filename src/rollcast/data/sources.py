@@ -15,7 +15,7 @@ from pyarrow import fs
 
 from rollcast.errors import InputError, suggestion
 from rollcast.settings import shipped
-from rollcast.settings.data import is_url
+from rollcast.settings.data import DataSettings, is_url
 from rollcast.storage import filesystems
 from rollcast.storage.locations import SCHEMES
 from rollcast.storage.retries import Retries
@@ -57,6 +57,10 @@ class Source:
                 fs.copy_files(info.path, str(target), filesystem, chunk_size=_DOWNLOAD_BYTES)
                 if target.stat().st_size != filesystem.get_file_info(info.path).size:
                     raise InputError(f"{self.name} changed while it was being read.")
+
+
+def of(settings: DataSettings, tell: Tell) -> list[Source]:
+    return find(settings.paths, tell)
 
 
 def find(paths: Sequence[str], tell: Tell) -> list[Source]:
