@@ -275,6 +275,7 @@ CHANGES = {
         for name in ("episode_id", "t", "env_id", "agent_id")
     },
     "input_config.columns.policy_id": Change("parity", DATA),
+    "input_config.horizon": Change(4, DATA),
     "observation_space": Change(FOUR_WIDE, DATA),
     "action_space": Change(FOUR_WIDE, DATA),
     "actions_in_input_normalized": Change(True, DATA | BOX),
@@ -336,6 +337,7 @@ NOT_TRIED = {
         "It is a label, so that one list of tasks also serves algorithms that report on each.",
     ),
     "DQN normalize_actions": "RLlib's files set it. It gets a notice, as DQN has no Box actions.",
+    "input_config.columns.action_prob": "Only the estimates from logs read it. See tests/data.",
     "python_path": "It only says where modules are found.",
     **dict.fromkeys(
         (

@@ -13,6 +13,7 @@ import numpy as np
 from rollcast.data.chunks import Chunk
 from rollcast.errors import InputError
 from rollcast.preprocessing.spaces import Array
+from rollcast.settings.data import DataSettings
 
 Key = tuple[Any, ...]  # the episode id or None, then the env and agent ids
 _SETTING = "`data.episodes_span_files`"
@@ -34,8 +35,9 @@ class _Episode:
 class EpisodeAssembler:
     """Assigns an episode and a step to each of one policy's rows, without storing the rows."""
 
-    def __init__(self, span_files: bool | None, notify: Callable[[str, str], None]) -> None:
-        self._span_files, self._notify = span_files, notify
+    def __init__(self, settings: DataSettings, notify: Callable[[str, str], None]) -> None:
+        self._span_files, self._notify = settings.episodes_span_files, notify
+        self._goes_on = settings.horizon is not None
         self._episodes: list[_Episode] = []
         self._by_key: dict[Key, _Episode] = {}
         self._groups: dict[Key, int] = {}
@@ -85,13 +87,8 @@ class EpisodeAssembler:
             _check_unordered_runs(episode)
 
     def _check_had_boundaries(self) -> None:
-        if not self._has_boundaries and self._span_files is not False:
-            raise InputError(
-                f"{self._file} has no episode boundaries: from row 1 on, no row is marked as done, "
-                "and there is no episode id and no timestep. Add a `done` or an `episode_id` "
-                f"column, or name yours in `data.columns`. If a file is an episode, set {_SETTING} "
-                "to false."
-            )
+        if not (self._has_boundaries or self._goes_on) and self._span_files is not False:
+            raise no_boundaries(self._file)
 
     def _begin_file(self, file: str, chunk: Chunk) -> None:
         if self._file and chunk.is_self_contained and not self._span_files:
@@ -132,7 +129,7 @@ class EpisodeAssembler:
         return None
 
     def _notify_of_returning_id(self, key: Key, chunk: Chunk, row: int) -> None:
-        if chunk.t is None and chunk.ends is None and not _looks_random(key[0]):
+        if chunk.t is None and chunk.ends is None and not (self._goes_on or _looks_random(key[0])):
             self._notify(
                 "returning id",
                 f"{chunk.locate(row)}: the episode id {key[0]} comes back after other rows. Such "
@@ -141,6 +138,8 @@ class EpisodeAssembler:
 
     def _is_separate_recording(self, chunk: Chunk, runs: list[tuple[Key, Array]]) -> bool:
         """Guess from a file's first chunk whether its episodes are separate from earlier ones."""
+        if self._goes_on and chunk.ends is None and not chunk.is_self_contained:
+            return False
         seen = {key: self._by_key[key] for key, _ in runs if key in self._by_key}
         seen = {key: episode for key, episode in seen.items() if not _looks_random(key[0])}
         unfinished = [key for key, episode in seen.items() if episode.ended_at is None]
@@ -193,6 +192,15 @@ class EpisodeAssembler:
             episode.stop += count
             return
         episode.unordered_runs.append((start, start + count, chunk.locate(row)))
+
+
+def no_boundaries(file: str) -> InputError:
+    return InputError(
+        f"{file} has no episode boundaries: from row 1 on, no row is marked as done, and there is "
+        "no episode id and no timestep. If the log just goes on, give a horizon: `data.horizon: "
+        "30` cuts it into episodes of 30 steps. Otherwise add a `done` or an `episode_id` column, "
+        f"or name yours in `data.columns`. If a file is an episode, set {_SETTING} to false."
+    )
 
 
 def _shows_boundaries_without_flags(chunk: Chunk) -> bool:

@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from rollcast.data import readers
 from rollcast.data.assembly import EpisodeAssembler
 from rollcast.data.chunks import CHUNK_BYTES, Chunk
 from rollcast.data.episodes import (
+    ACTION_PROBS,
     FINAL_OBSERVATIONS,
     ColumnFiles,
     Layout,
@@ -22,7 +23,8 @@ from rollcast.data.episodes import (
 )
 from rollcast.data.extremes import Extremes
 from rollcast.data.files import File
-from rollcast.data.linking import Chains, Linker
+from rollcast.data.horizon import Cuts, ranges
+from rollcast.data.linking import Chains, Linker, blocks_of
 from rollcast.data.sources import Source
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
@@ -36,8 +38,13 @@ _PLACE_TYPE: np.dtype[Any] = np.dtype((np.int64, (2,)))
 _MAX_POLICIES = 128
 
 
-def index(sources: Sequence[Source], settings: DataSettings, folder: Path) -> dict[str, Any]:
-    """Write each policy's columns to a numbered folder, and return what was found."""
+def index(
+    sources: Sequence[Source], settings: DataSettings, folder: Path, roles: set[str]
+) -> dict[str, Any]:
+    """Write each policy's columns to a numbered folder, and return what was found.
+
+    The `roles` of optional columns that the files have are added, also if reading then fails.
+    """
     writers: dict[str, _PolicyWriter] = {}
     formats: dict[str, None] = {}
     notices: dict[str, str] = {}
@@ -48,7 +55,7 @@ def index(sources: Sequence[Source], settings: DataSettings, folder: Path) -> di
     with contextlib.ExitStack() as opened:
         for source in sources:
             with source.local(folder) as path:
-                file = File(path, source.name, settings, source.size, notify)
+                file = File(path, source.name, settings, source.size, notify, roles)
                 for name, kind, chunk in readers.read(file, folder):
                     if chunk.policy_id not in writers:
                         _check_policy_count(len(writers) + 1, chunk)
@@ -68,6 +75,15 @@ def _check_policy_count(count: int, chunk: Chunk) -> None:
         )
 
 
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    """Yield where a file now is, and a new file at its path. The old one is then removed."""
+    old = path.rename(path.with_suffix(".old"))
+    with path.open("wb") as new:
+        yield old, new
+    old.unlink()
+
+
 class _PolicyWriter:
     def __init__(
         self, folder: Path, first: Chunk, settings: DataSettings, notify: Callable[[str, str], None]
@@ -81,12 +97,16 @@ class _PolicyWriter:
         self._names = first.names
         self._notify = notify
         self._guesses: dict[str, str] = {}  # the notices about which rows make up an episode
-        self._assembler = EpisodeAssembler(settings.episodes_span_files, self._note_guess)
+        self._assembler = EpisodeAssembler(settings, self._note_guess)
         folder.mkdir()
         self._files = [(folder / name).open("wb") for name in (*Steps._fields, _PLACES)]
         self._linker = Linker(folder / _TAILS, self._types[0])
         self._reads_next_obs = settings.columns.next_obs is not False
         self._mixes_endings = False
+        self._horizon = settings.horizon
+        self._probs = (folder / ACTION_PROBS).open("wb")
+        self._rows = 0
+        self._kinds = dict(zip(Steps._fields, self._types, strict=True))  # of the steps' files
 
     def _note_guess(self, topic: str, notice: str) -> None:
         self._guesses.setdefault(topic, notice)
@@ -107,6 +127,11 @@ class _PolicyWriter:
         for target, column in zip(self._files, columns, strict=True):
             target.write(column.tobytes())
         self._mixes_endings |= chunk.mixes_endings
+        if chunk.action_probs is not None:
+            self._kinds[ACTION_PROBS] = kind = np.dtype(np.float64)
+            self._probs.seek(self._rows * kind.itemsize)
+            self._probs.write(np.nan_to_num(chunk.action_probs).tobytes())
+        self._rows += len(chunk)
 
     def _following(self, chunk: Chunk) -> Array | None:
         """Return each row's flat `next_obs`, which is NaN where the data leaves it blank."""
@@ -126,7 +151,8 @@ class _PolicyWriter:
         fits = is_blank.any() or np.can_cast(flat.dtype, kind.base, "same_kind")
         if flat.shape[1:] != kind.shape or not fits:
             raise InputError(f"{chunk.locate(0)}: the next observation is unlike the observation.")
-        if chunk.ends is None and chunk.episode_ids is None and chunk.t is None:
+        is_unmarked = chunk.ends is None and chunk.episode_ids is None and chunk.t is None
+        if is_unmarked and not self._horizon:
             self._notify(
                 "no flags",
                 f"{chunk.locate(0)} has no end flag, so no step counts as a termination. If there "
@@ -136,7 +162,9 @@ class _PolicyWriter:
 
     def close(self) -> None:
         self._linker.close()
-        for file in self._files:
+        if ACTION_PROBS in self._kinds:
+            self._probs.truncate(self._rows * self._kinds[ACTION_PROBS].itemsize)
+        for file in (*self._files, self._probs):
             file.close()
 
     def _link(self) -> Chains:
@@ -160,7 +188,7 @@ class _PolicyWriter:
                 "wrong, set `data.columns.next_obs` to false.",
             )
         if not self._is_in_order(chains.offsets):
-            for name, kind in zip(Steps._fields, self._types, strict=True):
+            for name, kind in self._kinds.items():
                 self._put_in_order(folder / name, kind, chains.offsets, total)
         with (folder / FINAL_OBSERVATIONS).open("wb") as finals:
             finals.writelines(block.tobytes() for block in linker.final_observations(chains))
@@ -177,8 +205,53 @@ class _PolicyWriter:
                     return False
         return True
 
+    def _cut(self, chains: Chains, horizon: int) -> Chains:
+        """Cut each chain into episodes, which end with the observation of the row after them."""
+        if chains.is_loose:
+            raise InputError(
+                f"`data.horizon` needs steps that follow each other, but going by `next_obs`, the "
+                f"data from {self._first_place} on is loose transitions. If that column is wrong, "
+                "set `data.columns.next_obs` to false."
+            )
+        cuts = Cuts.of(chains.lengths, chains.is_ended, horizon)
+        if not len(cuts.lengths):
+            raise InputError(
+                f"`data.horizon` is {horizon:,}, but from {self._first_place} on, at most "
+                f"{chains.lengths.max():,} steps follow each other."
+            )
+        has_final = ~cuts.is_last | chains.has_final[cuts.streams]
+        count, kind = np.flatnonzero(has_final).max(initial=-1) + 1, self._types[0]
+        with _replacing(self._folder / FINAL_OBSERVATIONS) as (old, new):
+            for block in blocks_of(np.arange(count), kind):
+                rows, is_last = np.zeros(len(block), kind), cuts.is_last[block]
+                following = (cuts.starts + cuts.lengths)[block][~is_last]
+                rows[~is_last] = np.memmap(self._folder / Steps._fields[0], kind, "r")[following]
+                if (is_own := is_last & has_final[block]).any():
+                    rows[is_own] = np.memmap(old, kind, "r")[cuts.streams[block][is_own]]
+                new.write(rows.tobytes())
+        if left_out := self._rows - int(cuts.lengths.sum()):
+            self._notify(
+                "left over",
+                f"{left_out:,} of {self._rows:,} steps are left out: they are the last of their "
+                f"streams, and too few for an episode of {horizon:,}.",
+            )
+            kept = ranges(cuts.starts, cuts.lengths)
+            for name, kind in self._kinds.items():
+                with _replacing(self._folder / name) as (old, new):
+                    for block in blocks_of(kept, kind):
+                        new.write(np.memmap(old, kind, "r")[block].tobytes())
+        return dataclasses.replace(
+            chains,
+            lengths=cuts.lengths,
+            is_ended=np.ones(len(cuts.lengths), bool),
+            terminated=cuts.is_last & chains.terminated[cuts.streams],
+            has_final=has_final,
+        )
+
     def finish(self) -> Summary:
         chains = self._link()
+        if self._horizon:
+            chains = self._cut(chains, self._horizon)
         lengths, terminated, has_final = chains.lengths, chains.terminated, chains.has_final
         moments = RunningMeanStd.empty(self._types[0].shape)
         digest = hashlib.sha256(lengths.tobytes())
@@ -215,6 +288,7 @@ class _PolicyWriter:
             is_ended=chains.is_ended,
             is_loose=chains.is_loose,
             names=self._names,
+            has_action_probs=ACTION_PROBS in self._kinds,
         )
 
     def _check_matches(self, chunk: Chunk) -> None:

@@ -1,6 +1,7 @@
 """Converts a column's cells to arrays. An error names the row of the first bad cell."""
 
 import dataclasses
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,7 @@ _BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero"), 1),
     **dict.fromkeys(("false", "f", "no", "n", "falsch", "faux", "falso"), 0),
 }
+_LOGARITHM = re.compile(r"(?i)(?<![a-z])log[\W_]?(p|probs?|probability|propensity|pscore)$")
 
 
 def parse_bool(text: str) -> int | None:
@@ -87,6 +89,19 @@ class Column:
         array = self.scalars()
         self._require((array == np.floor(array)) & (abs(array) < 2.0**53), array, "a whole number")
         return array.astype(np.int64)
+
+    def probabilities(self) -> Array:
+        """Return probabilities or densities, which are NaN where a cell is blank."""
+        cells = self._unpacked()
+        if isinstance(cells, list):
+            cells = [np.nan if cell is None or cell == "" else cell for cell in cells]
+        column = dataclasses.replace(self, cells=self._array(cells), may_be_blank=True)
+        array = column.scalars().astype(np.float64)
+        if _LOGARITHM.search(self.name):
+            self._require(~(array > np.log(_FLOAT32_MAX)), array, "a probability's logarithm")
+            return np.asarray(np.exp(array))
+        self._require(~((array < 0) | np.isinf(array)), array, "a probability")
+        return array
 
     def flags(self) -> Array:
         cells = self.cells

@@ -38,6 +38,8 @@ class Chunk:
     """Whether `terminated` comes from a `done` flag, which a time limit may also have set."""
     names: dict[str, Names] = dataclasses.field(default_factory=dict)
     """The columns that `obs` and `action` are read from, in a table."""
+    action_probs: Array | None = None
+    """NaN where the data leaves one blank."""
 
     @classmethod
     def of_episode(
@@ -45,6 +47,8 @@ class Chunk:
     ) -> "Chunk":
         """`seen` has one row more than there are steps: the observation after the last."""
         columns = (*actions.values(), rewards, fields["terminated"])
+        if (probs := fields.get("action_probs")) is not None and len(probs) != len(rewards):
+            raise InputError(f"{place}: its actions and their probabilities differ in length.")
         if len({len(leaf) - 1 for leaf in seen.values()} | set(map(len, columns))) > 1:
             raise InputError(f"{place}: its observations, actions and rewards differ in length.")
         own, later = ({k: v[rows] for k, v in seen.items()} for rows in (slice(-1), slice(1, None)))
@@ -57,7 +61,7 @@ class Chunk:
     def take(self, rows: Array, policy_id: str) -> "Chunk":
         columns: dict[str, Any] = {
             name: column[rows]
-            for name in ("rewards", "ends", "terminated", "episode_ids", "t")
+            for name in ("rewards", "ends", "terminated", "episode_ids", "t", "action_probs")
             if (column := getattr(self, name)) is not None
         }
         return dataclasses.replace(

@@ -43,6 +43,11 @@ USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "env_id": (("env_id", "env_index"),),
     "agent_id": (("agent_id",), ("agent_index",)),
     "policy_id": (("policy_id",), ("module_id",)),
+    "action_prob": (
+        ("action_prob", "action_probability"),
+        ("action_logp", "action_log_prob"),
+        ("propensity", "propensity_score", "pscore"),
+    ),
 }
 REQUIRED = ("obs", "action", "reward")
 _OBSERVED = ("obs", "next_obs")
@@ -76,7 +81,7 @@ class ColumnRoles:
         for role, named in given:
             if role == "next_obs" and given.obs:  # the usual columns may not match the chosen ones
                 continue
-            if named is None and (found := _find_usual(role, free, file.name)):
+            if named is None and (found := _find_usual(role, free, file)):
                 parts[role] = found
         if given.next_obs is None and "obs" in parts and "next_obs" not in parts:
             parts |= _find_following(parts["obs"], free, file)
@@ -144,6 +149,7 @@ class ColumnRoles:
             ),
             names={role: names[role] for role in ("obs", "action")},
             next_observations=read["next_obs"],
+            action_probs=read["action_prob"],
             mixes_endings=read["terminated"] is None and read["truncated"] is None,
             **fields,
         )
@@ -175,6 +181,8 @@ def _read_nested(role: str, parts: Parts, columns: dict[str, Column]) -> tuple[L
 def _read(role: str, column: Column) -> Any:
     if role in IDS:
         return column.labels()
+    if role == "action_prob":
+        return column.probabilities()
     if role == "t":
         return column.whole_numbers()
     return column.scalars() if role == "reward" else column.flags()
@@ -275,11 +283,13 @@ def _find_configured(wanted: list[str], names: Sequence[str], role: str, file: s
     return {(): found}
 
 
-def _find_usual(role: str, names: Sequence[str], file: str) -> Parts:
+def _find_usual(role: str, names: Sequence[str], file: File) -> Parts:
+    if role == "action_prob" and {*map(_normalized, names)} & {*sum(USUAL_NAMES[role], ())}:
+        file.found.add(role)
     for group in USUAL_NAMES[role]:
-        found = [parts for stem in group if (parts := _find_by_stem(stem, role, names, file))]
+        found = [parts for stem in group if (parts := _find_by_stem(stem, role, names, file.name))]
         if found:
-            _only([next(iter(parts.values()))[0] for parts in found], role, file)
+            _only([next(iter(parts.values()))[0] for parts in found], role, file.name)
             return found[0]
     stems = [stem for group in USUAL_NAMES[role] for stem in group if role == "action"]
     return next(filter(None, (_find_action_parts(stem, names) for stem in stems)), {})

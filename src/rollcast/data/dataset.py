@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from rollcast.data.sources import Source
 
 _MAX_UNUSED_S = 30 * 24 * 3600
+_WITHOUT = {
+    "action_prob": "The actions' probabilities are not read.",
+    "next_obs": "`next_obs` is not read, so the rows must be in the order of their steps.",
+}
 # Trials in one process share an open dataset, or each would hold its index and four files.
 _open: "weakref.WeakValueDictionary[tuple[Path, int, int], Dataset]" = weakref.WeakValueDictionary()
 
@@ -117,7 +121,7 @@ def _read(entry: Path, found: Sequence["Source"]) -> Dataset | None:
     except (InputError, FileNotFoundError, TypeError):  # the last, if it has other fields
         return None
     policies = dataset.policies.values()
-    is_whole = all(own.files.are_complete(own.summary.has_final_observation) for own in policies)
+    is_whole = all(own.files.are_complete(own.summary) for own in policies)
     return dataset if is_whole else None
 
 
@@ -137,23 +141,33 @@ def _build(entry: Path, found: Sequence["Source"], settings: DataSettings) -> No
             if time.time() - other.stat().st_mtime > _MAX_UNUSED_S:
                 with locks.acquire(other, patience_s=0):
                     _remove_content(other)
-    try:
-        _write(entry, found, settings)
-    except InputError as error:
-        if settings.columns.next_obs is not None:
-            raise
-        # Columns that nobody asked for should not keep a dataset from being read.
-        without = settings.replace(columns=settings.columns.replace(next_obs=False))
-        notice = f"`next_obs` is not read, so the rows must be in the order of their steps. {error}"
-        _write(entry, found, without, notice)
+    _write(entry, found, settings)
 
 
-def _write(entry: Path, found: Sequence["Source"], settings: DataSettings, *notes: str) -> None:
+def _write(entry: Path, found: Sequence["Source"], settings: DataSettings) -> None:
+    """Columns that nobody asked for do not keep a dataset from being read: they are left out."""
     from rollcast.data import cache_builder
 
-    with atomic.new_folder(entry, DATA_CACHE.file) as draft:
-        index = cache_builder.index(found, settings, draft)
-        DATA_CACHE.write(draft, index | {"notices": [*notes, *index["notices"]]})
+    roles = {"next_obs"}  # reading adds the others that it comes across
+    errors: dict[frozenset[str], InputError] = {}
+    for without in map(frozenset, ([], ["action_prob"], ["next_obs"], _WITHOUT)):
+        if any(
+            role not in roles or getattr(settings.columns, role) is not None for role in without
+        ):
+            continue
+        columns = settings.columns.replace(**dict.fromkeys(without, False))
+        try:
+            with atomic.new_folder(entry, DATA_CACHE.file) as draft:
+                index = cache_builder.index(found, settings.replace(columns=columns), draft, roles)
+                causes = [
+                    (r, errors.get(without - {r}, errors[frozenset()])) for r in sorted(without)
+                ]
+                notes = [f"{_WITHOUT[role]} {error}" for role, error in causes]
+                DATA_CACHE.write(draft, index | {"notices": [*notes, *index["notices"]]})
+            return
+        except InputError as error:
+            errors[without] = error
+    raise errors.popitem()[1]
 
 
 def _remove_content(folder: Path) -> None:

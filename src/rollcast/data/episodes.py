@@ -11,11 +11,13 @@ import numpy as np
 
 from rollcast.data.chunks import CHUNK_BYTES, Chunk, Names
 from rollcast.data.extremes import Extremes
+from rollcast.data.horizon import ranges
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 
 Shapes = dict[tuple[str, ...], tuple[int, ...]]  # the shape of each part, by its key path
 FINAL_OBSERVATIONS = "final_observations"  # a file with a row for each episode
+ACTION_PROBS = "action_probs"  # a file with a float64 for each step, 0 if unknown. Or it is empty
 
 
 class Steps(NamedTuple):
@@ -84,6 +86,7 @@ class Summary:
     is_loose: bool
     """Whether the rows are loose transitions. The episodes are then only fragments of real ones."""
     names: dict[str, Names]
+    has_action_probs: bool
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Summary":
@@ -102,12 +105,15 @@ class ColumnFiles:
         # Held open, so that training outlives a removal of the cache.
         self._files = [(folder / name).open("rb") for name in Steps._fields]
         self._finals = (folder / FINAL_OBSERVATIONS).open("rb")
-        for file in (*self._files, self._finals):
+        self._probs = (folder / ACTION_PROBS).open("rb")
+        for file in (*self._files, self._finals, self._probs):
             weakref.finalize(self, file.close)
 
-    def are_complete(self, has_final_observation: Array) -> bool:
+    def are_complete(self, summary: Summary) -> bool:
+        if self._probs.seek(0, 2) != 8 * self._starts[-1] * summary.has_action_probs:
+            return False
         sizes = [file.seek(0, 2) for file in (*self._files, self._finals)]
-        finals = np.flatnonzero(has_final_observation).max(initial=-1) + 1
+        finals = np.flatnonzero(summary.has_final_observation).max(initial=-1) + 1
         counts = zip([*[self._starts[-1]] * 3, finals], [*self._types, self._types[0]], strict=True)
         return sizes == [int(count) * kind.itemsize for count, kind in counts]
 
@@ -121,11 +127,14 @@ class ColumnFiles:
 
     def take(self, episodes: Array) -> Steps:
         """Return the steps of any episodes, one after the other."""
-        lengths = self._lengths[episodes]
-        shifts = self._starts[episodes] - (np.cumsum(lengths) - lengths)
-        rows = np.arange(lengths.sum()) + shifts.repeat(lengths)
+        rows = ranges(self._starts[episodes], self._lengths[episodes])
         pairs = zip(self._files, self._types, strict=True)
         return Steps._make(np.asarray(np.memmap(file, kind, "r")[rows]) for file, kind in pairs)
+
+    def action_probs(self, episodes: Array) -> Array:
+        rows = ranges(self._starts[episodes], self._lengths[episodes])
+        probs = np.memmap(self._probs, np.float64, "r")[rows]
+        return np.where(probs > 0, probs, np.nan)
 
     def final_observations(self, episodes: Array) -> Array:
         return np.asarray(np.memmap(self._finals, self._types[0], "r")[episodes])

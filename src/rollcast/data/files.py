@@ -36,10 +36,17 @@ class File:
     """The size of the outermost archive, so that nested archives do not multiply the limit."""
     notify: Callable[[str, str], None]
     """Called with a topic and a notice for the user. Each topic's first notice is shown."""
+    found: set[str] = dataclasses.field(default_factory=set)
+    """The optional columns that the dataset's files have had so far, by role."""
 
     @property
     def max_unpacked_bytes(self) -> int:
         return max(int(self.packed_size * self.settings.max_expansion), ALWAYS_ALLOWED_BYTES)
+
+    def reads_action_probs(self) -> bool:
+        """For a format with fixed columns to call where it finds them."""
+        self.found.add("action_prob")
+        return self.settings.columns.action_prob is not False
 
     def head(self) -> bytes:
         with self.parsing(), self.path.open("rb") as stream:

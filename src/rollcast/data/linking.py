@@ -148,13 +148,18 @@ class Linker:
         return self._blocks(self._file, chains.last_pieces[:count])
 
     def _blocks(self, file: Path, rows: Array) -> Iterator[Array]:
-        count = CHUNK_BYTES // self._kind.itemsize + 1
-        for start in range(0, len(rows), count):
-            yield np.asarray(np.memmap(file, self._kind, "r")[rows[start : start + count]])
+        for block in blocks_of(rows, self._kind):
+            yield np.asarray(np.memmap(file, self._kind, "r")[block])
 
     def _hashes(self, file: Path, rows: Array) -> Array:
         blocks = (block + 0 for block in self._blocks(file, rows))  # which turns -0.0 into 0.0
         return np.fromiter((hash(row.tobytes()) for block in blocks for row in block), np.int64)
+
+
+def blocks_of(rows: Array, kind: np.dtype[Any]) -> Iterator[Array]:
+    """Split indices into blocks whose rows, of the dtype `kind`, are few enough to hold."""
+    count = CHUNK_BYTES // kind.itemsize + 1
+    return (rows[start : start + count] for start in range(0, len(rows), count))
 
 
 def _are_same(following: Array, observations: Array) -> Array:

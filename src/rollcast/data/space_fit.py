@@ -200,6 +200,21 @@ class ActionConverter:
             actions = np.where(self._is_normalized, coding.from_unit(actions), actions)
         return coding.encode(actions[:, 0] if coding.is_discrete else actions)
 
+    def probabilities(self, stored: Array, probs: Array) -> Array:
+        """Convert the logged probabilities of stored actions to those of what the env got."""
+        coding, real = self._coding, self._coding.is_real
+        if not real.any():
+            return np.where(probs <= 1 + _TOLERANCE, np.minimum(probs, 1), np.nan)
+        actions, bounds = stored.take(self._columns, 1), np.array([coding.low, coding.high])
+        low, high = np.where(self._is_normalized, coding.to_unit(bounds), bounds)
+        # An entry at a bound counts with the mass beyond it, which has no unit. One that was logged
+        # before it was clipped comes with a density, from which that mass cannot be told.
+        is_scaled = real & self._is_normalized & (actions > low) & (actions < high)
+        low, high = _widened(low, high)
+        is_clipped = (real & ((actions < low) | (actions > high))).any(1)
+        radius = coding.from_unit(np.array(1)) - coding.from_unit(np.array(0))
+        return np.where(is_clipped, np.nan, probs / np.where(is_scaled, radius, 1).prod(1))
+
 
 def _action_columns(summary: Summary, space: Space, notify: Callable[[str], None]) -> Array:
     """Return the stored column of each entry of a flat action. Parts are matched by their keys."""

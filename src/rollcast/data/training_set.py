@@ -62,7 +62,10 @@ class TrainingSet:
         total = len(episodes)
         count = min(max(round(fraction * total), 1), total - 1) if fraction else 0
         if fraction and not count:
-            raise InputError("`held_out_fraction` needs two episodes or more, and there is one.")
+            raise InputError(
+                "`held_out_fraction` needs two episodes or more, and there is one. `data.horizon` "
+                "cuts a log that goes on into episodes."
+            )
         # A fixed seed, and no filter yet, so that all trials hold out the same episodes.
         shuffled = seeding.generator(0, seeding.Stream.HELD_OUT, 0).permutation(total)
         self.held_out, rest = np.sort(shuffled[:count]), np.sort(shuffled[count:])
@@ -96,6 +99,19 @@ class TrainingSet:
     def rewards(self, episodes: Array) -> Array:
         files = self._episodes.files
         return np.concatenate([files.take(own).rewards for own in files.batches(episodes)])
+
+    def action_probs(self, episodes: Array) -> Array | None:
+        """Return how likely each step's action was under the logging policy, if the data says.
+
+        With real entries it is a density in the env's units. It is NaN where it is unknown.
+        """
+        if not self.summary.has_action_probs:
+            return None
+        files, convert = self._episodes.files, self._actions.probabilities
+        batches = files.batches(episodes)
+        return np.concatenate(
+            [convert(files.take(b).actions, files.action_probs(b)) for b in batches]
+        )
 
     def final_observations(self, episodes: Array) -> Array:
         """Return the observation after the last step of episodes for which the data has it."""

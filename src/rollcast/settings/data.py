@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from rollcast.settings.base import Items, Number, Settings
+from rollcast.settings.base import Items, Number, PositiveInt, Settings
 
 FileFormat = Literal["minari", "hdf5", "npz", "json", "parquet", "csv"]
 _COLUMN_SPELLINGS = {
@@ -50,6 +50,9 @@ class ColumnMap(Settings):
     """Which of an episode's agents wrote it."""
     policy_id: Any = None
     """Which policy the row trains."""
+    action_prob: Any = None
+    """The probability or density with which the action was chosen. A column with a name like
+    `logp` or `log_prob` holds its logarithm."""
 
     @classmethod
     def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +83,8 @@ class DataSettings(Settings):
     """The format is recognised from the content. If one is stated, any other is refused."""
     columns: ColumnMap = Field(default_factory=ColumnMap)
     """Which column holds what, where the names are not the usual ones."""
+    horizon: PositiveInt | None = None
+    """Cut logs that go on into episodes of this many steps."""
     decimal: Literal[".", ","] | None = None
     """CSV: the decimal mark, where the numbers leave it open."""
     episodes_span_files: bool | None = None

@@ -38,14 +38,19 @@ def chunks_of(arrays: Arrays, file: File, spans: Sequence[Span] | None = None) -
             f"{file.name}, row {lengths[short] + 1}: `{short}` has {lengths[short]} rows, but "
             f"`{long}` has {lengths[long]}."
         )
+    # How the steps are laid out does not depend on whether their probabilities are read.
+    steps = {name: columns[name] for name in roles.names(*roles.parts.keys() - {"action_prob"})}
     row_bytes = sum(map(_row_bytes, columns.values()))
     file.check_expansion(row_bytes * lengths[long])
     step = max(CHUNK_BYTES // max(row_bytes, 64), 2)
     if spans is None:
-        spans = _ring(arrays, roles, lengths[long]) or [_filled(columns, roles, step, file)]
+        spans = _ring(arrays, roles, lengths[long]) or [_filled(steps, roles, step, file)]
     if not all(0 <= span.start <= span.stop <= lengths[long] for span in spans):
         raise InputError(f"{file.name} is damaged: it says that it has rows beyond its arrays.")
-    width = _second_axis(columns, roles)
+    width = _second_axis(steps, roles)
+    for name in roles.names("action_prob"):
+        if width and columns[name].shape[1:2] != (width,):
+            raise InputError(f"{file.name}: `{name}` has no value for each step.")
     env_axis = _env_axis(columns, roles, step, file) if width > 1 else 1
 
     for first, stop, env in spans:

@@ -25,6 +25,7 @@ _OWN_COLUMNS = {
     "terminated": "terminations",
     "truncated": "truncations",
 }
+_PROBS = "action_prob"  # among an episode's `infos`
 
 
 def read(file: File) -> Iterator[Chunk]:
@@ -51,6 +52,13 @@ def read(file: File) -> Iterator[Chunk]:
                 if keys[: len(part)] == part
             }
             steps += len(rewards)
+            probs = (episode.get("infos") or {}).get(_PROBS)
+            if probs is not None and file.reads_action_probs():
+                probs = Column(f"infos.{_PROBS}", probs, locate, file.max_unpacked_bytes)
+                probs = probs.probabilities()
+                probs = probs[len(probs) == len(rewards) + 1 :]  # the first info is the reset's
+            else:
+                probs = None
             yield Chunk.of_episode(
                 place,
                 observations,
@@ -58,6 +66,7 @@ def read(file: File) -> Iterator[Chunk]:
                 rewards,
                 ends=np.arange(len(rewards)) == len(rewards) - 1,
                 terminated=columns["terminations"].flags(),
+                action_probs=probs,
                 spaces=(observation_space, storage.action_space),
             )
         if steps != (stated := storage.metadata.get("total_steps", steps)):
@@ -77,7 +86,11 @@ def _episodes(storage: Any) -> Iterator[dict[str, Any]]:
             format=storage.FORMAT,
             ignore_prefixes=["_", ".", "metadata.json"],
         )
-        table = files.to_table(columns=["observations", "actions", "rewards", "terminations"])
+        names = ("observations", "actions", "rewards", "terminations")
+        read = {name: pyarrow.dataset.field(name) for name in names}
+        if "infos" in files.schema.names and _PROBS in files.schema.field("infos").type.names:
+            read[_PROBS] = pyarrow.dataset.field("infos", _PROBS)
+        table = files.to_table(columns=read)
         rows = {name: table[name].combine_chunks() for name in table.column_names}
         yield {
             "id": number,
@@ -86,12 +99,15 @@ def _episodes(storage: Any) -> Iterator[dict[str, Any]]:
             "actions": _decode_space(storage.action_space, rows["actions"][:-1], jpeg),
             "rewards": np.asarray(rows["rewards"])[:-1],
             "terminations": np.asarray(rows["terminations"])[:-1],
+            "infos": {_PROBS: rows[_PROBS].to_pylist()} if _PROBS in rows else {},
         }
 
 
 def _check_columns(file: File) -> None:
     for role, named in file.settings.columns:
         is_absent_anyway = named is False and role not in _OWN_COLUMNS
+        if role == named == _PROBS:
+            continue
         if not (role == "obs" or named in (None, _OWN_COLUMNS.get(role)) or is_absent_anyway):
             raise InputError(
                 f"`data.columns.{role}` cannot be {named!r} for {file.name}: a Minari dataset has "

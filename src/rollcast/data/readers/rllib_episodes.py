@@ -28,15 +28,19 @@ def chunk_of(packed: bytes, place: str, file: File) -> Chunk:
 def _chunk(state: dict[str, Any], place: str, file: File) -> Chunk:
     locate = rows_from(place, 0, "step")
 
-    def column(name: str) -> Column:
+    def column(name: str, among: dict[str, Any] = state) -> Column:
         # The first `lookback` steps repeat the end of the episode's previous chunk.
-        cells = _after(state[name]["data"], state[name]["lookback"], state[name].get("finalized"))
+        cells = _after(among[name]["data"], among[name]["lookback"], among[name].get("finalized"))
         return Column(name, cells, locate, file.max_unpacked_bytes)
 
     rewards, actions = column("rewards").scalars(), column("actions").action_leaves()
     steps = len(rewards)
     if steps != (stated := state["t"] - state["t_started"]):
         raise InputError(f"{place} says that it has {stated:,} steps, but it holds {steps:,}.")
+    outputs, probs = state.get("extra_model_outputs") or {}, None
+    name = next((name for name in ("action_prob", "action_logp") if name in outputs), None)
+    if name and file.reads_action_probs():
+        probs = column(name, outputs).probabilities()
     is_last = np.arange(steps) == steps - 1
     return Chunk.of_episode(
         place,
@@ -47,6 +51,7 @@ def _chunk(state: dict[str, Any], place: str, file: File) -> Chunk:
         terminated=is_last & bool(state["is_terminated"]),
         episode_ids=np.full(steps, str(state["id_"]), object),
         t=int(state["t_started"]) + np.arange(steps),
+        action_probs=probs,
         policy_id=str(state.get("module_id") or DEFAULT_POLICY),
     )
 
