@@ -327,6 +327,10 @@ NOT_TRIED = {
         "It changes the speed, and results at most by rounding.",
     ),
     **dict.fromkeys(("allow_code", "encoder.allow_code", "curiosity.encoder.allow_code"), _CONSENT),
+    **dict.fromkeys(
+        ("input_config.missing_reward", "input_config.log_positions"),
+        "It is for the log of a server. See tests/serving/test_log_as_dataset.py.",
+    ),
     "gym_env_vectorize_mode": "It chooses how the same envs are stepped. See tests/envs.",
     **dict.fromkeys(
         ("DT input_config.columns.next_obs", "ForwardDynamics input_config.columns.next_obs"),

@@ -142,7 +142,7 @@ class _PolicyWriter:
         flat = np.concatenate([leaves[k].reshape(len(chunk), -1) for k in keys], 1)
         kind, is_blank = self._types[0], ~np.isfinite(flat)
         is_missed = is_blank.any(1) if chunk.ends is None else is_blank.any(1) & ~chunk.ends
-        if is_missed.any():
+        if is_missed.any() and not chunk.is_under_way:
             place = chunk.locate(int(is_missed.argmax()))
             notice = "Such a row is followed by the next only if the other rows are in order."
             self._notify("blank", f"{place}: `next_obs` is blank, or no finite numbers. {notice}")

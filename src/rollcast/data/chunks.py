@@ -34,6 +34,8 @@ class Chunk:
     is_self_contained: bool = False
     """Whether, in this format, an episode with no id normally ends with its file."""
     next_observations: Leaves | None = None
+    is_under_way: bool = False
+    """Whether episodes may still be running, so that a blank `next_obs` is no surprise."""
     mixes_endings: bool = False
     """Whether `terminated` comes from a `done` flag, which a time limit may also have set."""
     names: dict[str, Names] = dataclasses.field(default_factory=dict)

@@ -46,7 +46,7 @@ class Dataset:
         from rollcast.data import sources  # only here, so that trainers import without pyarrow
 
         notify: Callable[[str], None] = (lambda _: None) if quietly else notices.warning
-        found = sources.find(settings.paths, notify)
+        found = sources.of(settings, notify)
         request = _digest([settings.replace(paths=[]).as_dict(), [source.name for source in found]])
         # A reader may have been corrected since, so each release builds its own.
         release = rollcast.__version__

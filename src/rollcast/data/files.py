@@ -14,6 +14,7 @@ from typing import IO
 from rollcast.data.sources import in_name_order, is_data
 from rollcast.errors import InputError
 from rollcast.settings.data import DataSettings
+from rollcast.storage.formats import SERVED_LOG
 
 ALWAYS_ALLOWED_BYTES = 256 << 20
 _SIGNATURES = {b"PAR1": "parquet", b"\x89HDF": "hdf5", b"PK": "zip", b"\x1f\x8b": "gzip"}
@@ -73,7 +74,7 @@ class File:
 
 def detect_format(file: File) -> str:
     if file.path.is_dir():
-        return "minari"
+        return "served_log" if SERVED_LOG.is_in(file.path) else "minari"
     head = file.head()
     # Despite its module, this tells UTF-8, UTF-16 and UTF-32 apart in any text.
     text = head.decode(json.detect_encoding(head), errors="replace").lstrip()

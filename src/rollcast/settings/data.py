@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from rollcast.settings.base import Items, Number, PositiveInt, Settings
 
-FileFormat = Literal["minari", "hdf5", "npz", "json", "parquet", "csv"]
+FileFormat = Literal["minari", "hdf5", "npz", "json", "parquet", "csv", "served_log"]
 _COLUMN_SPELLINGS = {
     "observation": "obs",
     "observations": "obs",
@@ -89,6 +89,10 @@ class DataSettings(Settings):
     """CSV: the decimal mark, where the numbers leave it open."""
     episodes_span_files: bool | None = None
     """Whether an unfinished episode goes on in the next file, where the data leaves it open."""
+    missing_reward: Number | None = None
+    """A served log: the reward of a decision that got none. By default its episode stops there."""
+    log_positions: dict[str, dict[str, int]] = Field(default_factory=dict)
+    """How far each served log is read. A run fills it in, so a log can grow while it trains."""
     max_expansion: Annotated[Number, Field(ge=1)] = 100.0
     """Refuse a file that unpacks to more than this many times its size, and to over 256 MB."""
 

@@ -85,6 +85,7 @@ SWEEP = Format("sweep", 1, ("ranking", "search_time_s"))
 STUDY = Format("study", 1, ("cells",))
 PACKS = Format("packs", 1, ("packs",))
 TRIAL = Format("trial", 2, ("id", "status", "seed", "params", "config"))
+SERVED_LOG = Format("served_log", 1, ("id", "policies"))
 UPLOAD = Format("upload", 1, ("env_steps", "status", "mode", "settings"))
 CHECKPOINT = Format(
     "checkpoint", 3, ("algorithm", "progress", "settings", "state"), "state.safetensors"
