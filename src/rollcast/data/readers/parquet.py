@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 def read(file: File) -> Iterator[Chunk]:
     with file.parsing(pa.ArrowException, KeyError, TypeError), _opened(file) as content:
         schema, metadata = content.schema_arrow, content.metadata
-        size = _unpacked_size(metadata)
+        size = unpacked_size(metadata)
         file.check_expansion(size)
         # Arrow takes several times a batch's size to decode it.
         rows = min(max(CHUNK_BYTES // 4 * metadata.num_rows // max(size, 1), 1), 1 << 16)
@@ -64,7 +64,7 @@ def _opened(file: File) -> pq.ParquetFile:
     )
 
 
-def _unpacked_size(metadata: pq.FileMetaData) -> int:
+def unpacked_size(metadata: pq.FileMetaData) -> int:
     """Estimate the size in memory. Run-length encoding hides it, so values are counted too."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     columns = (group.column(index) for group in groups for index in range(group.num_columns))
