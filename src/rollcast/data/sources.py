@@ -37,6 +37,11 @@ class Source:
     size: int
     modified: tuple[int, ...]
 
+    @property
+    def identity(self) -> object:
+        """Plain values that change when the content does."""
+        return vars(self)
+
     @contextlib.contextmanager
     def local(self, scratch: Path) -> Iterator[Path]:
         if not is_url(self.name):
