@@ -137,15 +137,20 @@ def serve(
     allow_code: bool,
     announce: Callable[[str], None],
     watch: bool = False,
+    log: str | None = None,
+    random_actions: float = 0.0,
 ) -> None:
     """Serve a policy until Ctrl-C or SIGTERM. `announce` gets the URL once requests can be sent.
 
-    With `watch`, the server goes over to each new best checkpoint of the run.
+    With `watch`, the server goes over to each new best checkpoint of the run. `log` is the folder
+    for its decisions, and `random_actions` the chance that one is a random action.
     """
     from rollcast.serving import in_process
     from rollcast.serving.app import RequestLimits
+    from rollcast.serving.handlers import Acting
     from rollcast.serving.watching import Watcher, read_checkpoint
 
+    acting = Acting.of(random_actions, log)
     watcher = Watcher(path, allow_code) if watch else None
     document = watcher.document if watcher else read_checkpoint(path, allow_code)
     limits = RequestLimits.of(max_body_mb, in_process.read_token(token_file))
@@ -159,7 +164,7 @@ def serve(
             encoder = EncoderFiles.of(served)
             return encoder.read(path, token_file) if encoder and address else encoder
 
-        where = (host, port)
-        on_ray.serve(document, encoder_of, limits, where, announce, address, replicas or 1, watcher)
+        where, count = (host, port), replicas or 1
+        on_ray.serve(document, encoder_of, limits, where, announce, address, count, watcher, acting)
     else:
-        in_process.serve(document, limits, host, port, announce, watcher)
+        in_process.serve(document, limits, host, port, announce, watcher, acting)

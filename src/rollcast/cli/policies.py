@@ -198,6 +198,13 @@ def serve(
     watch: Annotated[
         bool, typer.Option("--watch", help="Go over to each new best checkpoint of the run.")
     ] = False,
+    log: Annotated[
+        str | None,
+        typer.Option(metavar="FOLDER", help="Log decisions, and POST /feedback, as a dataset."),
+    ] = None,
+    random_actions: Annotated[
+        float, typer.Option(help="The chance that an answer is a random action.")
+    ] = 0.0,
 ) -> None:
     """Answer POST /act with a policy's actions. Prints the URL, and runs until Ctrl-C."""
     announce = functools.partial(print, file=sys.stdout, flush=True)
@@ -213,4 +220,6 @@ def serve(
             allow_code,
             announce,
             watch,
+            log,
+            random_actions,
         )

@@ -8,19 +8,22 @@ import glob
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from pyarrow import fs
 
+from rollcast.data import served_log
 from rollcast.errors import InputError, suggestion
 from rollcast.settings import shipped
 from rollcast.settings.data import DataSettings, is_url
 from rollcast.storage import filesystems
+from rollcast.storage.formats import SERVED_LOG
 from rollcast.storage.locations import SCHEMES
 from rollcast.storage.retries import Retries
 
 Tell = Callable[[str], None]  # takes a notice
+Positions = Mapping[str, served_log.Position]  # by the id of a served log
 
 _DOWNLOAD_BYTES = 32 << 20
 _MINARI_FILES = ("metadata.json", "main_data.hdf5")
@@ -64,11 +67,62 @@ class Source:
                     raise InputError(f"{self.name} changed while it was being read.")
 
 
+@dataclasses.dataclass(frozen=True)
+class LogSource(Source):
+    """The folder of `serve --log`, as far as `position`. `modified` counts its segments."""
+
+    log_id: str
+    position: served_log.Position
+
+    @classmethod
+    def at(cls, name: str, positions: Positions) -> "LogSource":
+        filesystem, path, _ = _filesystem(name)
+        log_id = served_log.id_of(filesystem, path)
+        position = positions.get(log_id)
+        if position is None:
+            position = served_log.current_position(filesystem, path)
+        parts = served_log.parts_up_to(filesystem, path, position)
+        segments = sum(min(part.last, position[part.series]) - part.first + 1 for part in parts)
+        return cls(name, sum(part.size for part in parts), (segments,), log_id, position)
+
+    @property
+    def identity(self) -> object:
+        return [self.name, self.modified, self.log_id, sorted(self.position.items())]
+
+    @contextlib.contextmanager
+    def local(self, scratch: Path) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            with _reading(self.name):
+                filesystem, path, _ = _filesystem(self.name)
+                copy = functools.partial(
+                    served_log.copy, filesystem, path, self.position, Path(folder)
+                )
+                Retries().call(copy, self.name) if is_url(self.name) else copy()
+            yield Path(folder)
+
+
 def of(settings: DataSettings, tell: Tell) -> list[Source]:
-    return find(settings.paths, tell)
+    found = find(settings.paths, tell, settings.log_positions)
+    if settings.missing_reward is not None and not any(isinstance(s, LogSource) for s in found):
+        tell("`data.missing_reward` has no effect, since the data is no log of `rollcast serve`.")
+    return found
 
 
-def find(paths: Sequence[str], tell: Tell) -> list[Source]:
+def log_positions(paths: Sequence[str]) -> dict[str, served_log.Position]:
+    """Return where each served log among `paths` ends now."""
+    found = list[Source]()
+    for path in paths:
+        with contextlib.suppress(InputError):  # opening the dataset reports it
+            found += find([path], lambda _: None)
+    return {each.log_id: each.position for each in found if isinstance(each, LogSource)}
+
+
+def pinned(settings: DataSettings) -> DataSettings:
+    """Return settings that give the same data each time, even if it is a log that grows."""
+    return settings.replace(log_positions=log_positions(settings.paths) | settings.log_positions)
+
+
+def find(paths: Sequence[str], tell: Tell, positions: Positions | None = None) -> list[Source]:
     """In the order of `paths`, and by name within a folder or a glob."""
     if not paths:
         raise InputError("There is no dataset. Give `data: {paths: [...]}`, or `data.paths=...`.")
@@ -76,7 +130,7 @@ def find(paths: Sequence[str], tell: Tell) -> list[Source]:
     for path in paths:
         # The command has listed the dataset before any Ray worker does, so a failure is an outage.
         waits = is_url(path) and "RAY_JOB_ID" in os.environ
-        expand = functools.partial(_expand, path, tell)
+        expand = functools.partial(_expand, path, tell, positions or {})
         with _reading(path):
             sources = Retries().call(expand, path) if waits else expand()
         for source in sources:
@@ -104,9 +158,12 @@ def is_data(name: str, tell: Tell) -> bool:
     return True
 
 
-def _expand(given: str, tell: Tell) -> list[Source]:
+def _expand(given: str, tell: Tell, positions: Positions) -> list[Source]:
     filesystem, path, scheme = _filesystem(given)
     tops = [path] if _exists(filesystem, path) else _matches(filesystem, path)
+    # A glob such as `log/*` means the log, and not its files one by one.
+    logs = {top.rpartition("/")[0] for top in tops if top.endswith(f"/{SERVED_LOG.file}")}
+    tops = [*logs, *(top for top in tops if top.rpartition("/")[0] not in logs)]
     if not tops:
         parent = Path(path).parent
         near = [entry.name for entry in parent.iterdir()] if parent.is_dir() else []
@@ -114,6 +171,8 @@ def _expand(given: str, tell: Tell) -> list[Source]:
         raise InputError(f"The dataset {given} {cause}.{suggestion(Path(path).name, near)}")
     sources = [
         Source(scheme + name, sum(f.size for f in files), tuple(f.mtime_ns or 0 for f in files))
+        if files
+        else LogSource.at(scheme + name, positions)
         for top in sorted(tops, key=in_name_order)
         for name, files in _grouped(filesystem, top, top == path, tell).items()
     ]
@@ -125,14 +184,19 @@ def _expand(given: str, tell: Tell) -> list[Source]:
 def _grouped(
     filesystem: fs.FileSystem, top: str, was_named: bool, tell: Tell
 ) -> dict[str, list[fs.FileInfo]]:
+    """Return the files of each source. A served log lists its own, and has none here."""
     parent, _, name = top.rpartition("/")
     if name in _MINARI_FILES and _is_minari(filesystem, parent):
         top = parent
     files = sorted(_files_under(filesystem, top), key=lambda info: in_name_order(info.path))
     folders = [f.path.rpartition("/")[0] for f in files if f.base_name == _MINARI_FILES[0]]
     minari = [folder for folder in folders if _is_minari(filesystem, folder)]
+    logs = [f.path.rpartition("/")[0] for f in files if f.base_name == SERVED_LOG.file]
     groups: dict[str, list[fs.FileInfo]] = {}
     for info in files:
+        if log := next((log for log in logs if info.path.startswith(f"{log}/")), None):
+            groups[log] = []
+            continue
         folder = next((folder for folder in minari if info.path.startswith(f"{folder}/")), None)
         below = info.path.removeprefix(top).lstrip("/")
         if folder or (was_named and not below) or is_data(below or name, tell):

@@ -47,7 +47,7 @@ def write(
     if _check_new(out):
         with (
             atomic.new_file(out) as draft,
-            _ParquetFile(draft, observations, actions, origin) as file,
+            ParquetFile(draft, _stated(observations, actions, origin)) as file,
         ):
             for index, episode in enumerate(episodes):
                 file.add(_table(index, episode))
@@ -69,12 +69,14 @@ def write_agents(
     first, *others = spaces_by_policy.values()
     with contextlib.ExitStack() as stack:
         if _check_new(out) and all(pair == first for pair in others):
-            file = _ParquetFile(stack.enter_context(atomic.new_file(out)), *first, origin)
+            file = ParquetFile(stack.enter_context(atomic.new_file(out)), _stated(*first, origin))
             files = dict.fromkeys(spaces_by_policy, stack.enter_context(file))
         else:
             folder = stack.enter_context(atomic.new_folder(out, ""))
             files = {
-                name: stack.enter_context(_ParquetFile(folder / f"{name}.parquet", *pair, origin))
+                name: stack.enter_context(
+                    ParquetFile(folder / f"{name}.parquet", _stated(*pair, origin))
+                )
                 for name, pair in spaces_by_policy.items()
             }
         for index, agent_id, policy_id, steps in episodes:
@@ -132,19 +134,23 @@ def _write_minari(
         )
 
 
-class _ParquetFile:
+def _stated(observations: Space, actions: Space, origin: str) -> dict[str, Any]:
+    return {
+        "observation_space": spaces.describe(observations),
+        "action_space": spaces.describe(actions),
+        "description": origin,
+    }
+
+
+class ParquetFile:
     """Joins the tables that are added into row groups. With none, no file is written."""
 
-    def __init__(self, path: Path, observations: Space, actions: Space, origin: str) -> None:
+    def __init__(self, path: Path, stated: Mapping[str, Any] | None = None) -> None:
+        """`stated` describes the spaces of a table of steps."""
         from rollcast.data.readers.parquet import FORMAT_VERSION, METADATA_KEY
 
-        stated = {
-            "format_version": FORMAT_VERSION,
-            "observation_space": spaces.describe(observations),
-            "action_space": spaces.describe(actions),
-            "description": origin,
-        }
-        self._path, self._metadata = path, {METADATA_KEY: json.dumps(stated)}
+        versioned = {"format_version": FORMAT_VERSION, **(stated or {})}
+        self._path, self._metadata = path, {METADATA_KEY: json.dumps(versioned)} if stated else {}
         self._writer: Any = None
         self._pending: list[Any] = []
         self._size = 0
@@ -175,18 +181,22 @@ class _ParquetFile:
         self._pending, self._size = [], 0
 
 
-def _table(index: int, episode: Recording, **ids: str) -> Any:
+def arrow_column(values: Any, rows: slice = slice(None)) -> Any:
+    """Turn an array, or a dict or tuple of them, into a column of lists or structs."""
     import pyarrow as pa
 
-    def column(values: Any, rows: slice = slice(None)) -> Any:
-        if isinstance(values, dict | tuple):
-            parts = values if isinstance(values, dict) else dict(enumerate(values))
-            arrays = [column(part, rows) for part in parts.values()]
-            return pa.StructArray.from_arrays(arrays, list(map(str, parts)))
-        array = pa.array(values[rows].ravel())
-        for size in reversed(values.shape[1:]):
-            array = pa.FixedSizeListArray.from_arrays(array, size)
-        return array
+    if isinstance(values, dict | tuple):
+        parts = values if isinstance(values, dict) else dict(enumerate(values))
+        arrays = [arrow_column(part, rows) for part in parts.values()]
+        return pa.StructArray.from_arrays(arrays, list(map(str, parts)))
+    array = pa.array(values[rows].ravel(), pa.string() if values.dtype == object else None)
+    for size in reversed(values.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array
+
+
+def _table(index: int, episode: Recording, **ids: str) -> Any:
+    import pyarrow as pa
 
     (terminated, truncated), probs = episode.flags(), episode.action_probs
     return pa.table(
@@ -194,11 +204,11 @@ def _table(index: int, episode: Recording, **ids: str) -> Any:
             "episode_id": np.full(len(terminated), index),
             **{name: [value] * len(terminated) for name, value in ids.items()},
             "t": np.arange(len(terminated)),
-            "obs": column(episode.observations, slice(None, -1)),
-            "action": column(episode.actions),
+            "obs": arrow_column(episode.observations, slice(None, -1)),
+            "action": arrow_column(episode.actions),
             **({} if probs is None else {"action_prob": pa.array(probs, from_pandas=True)}),
             "reward": episode.rewards,
-            "next_obs": column(episode.observations, slice(1, None)),
+            "next_obs": arrow_column(episode.observations, slice(1, None)),
             "terminated": terminated,
             "truncated": truncated,
         }

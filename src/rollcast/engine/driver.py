@@ -41,6 +41,11 @@ class Driver:
         self.name, self._make_recipe = description.name, make_recipe
         self._seed_was_drawn = settings.seed is None
         self.settings = user_code.anchored(settings.resolved(), [references.working_folder()])
+        if (data := getattr(settings, "input_config", None)) and data.paths:
+            from rollcast.data import sources  # only here, since it imports pyarrow
+
+            data = sources.pinned(self.settings.input_config)  # so that the learners find the same
+            self.settings = self.settings.model_copy(update={"input_config": data})
         build = functools.partial(description.build_state, self.settings, make_recipe)
         with self._own_generators():
             learners_here = 0 if settings.num_learners else 1

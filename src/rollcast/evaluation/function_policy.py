@@ -56,7 +56,7 @@ class FunctionCaller:
     def __call__(self, observation: Any, mask: Any) -> Any:
         action = self.function(observation, **self._keywords(mask))
         try:
-            return _as_member(self._space, action)
+            return as_member(self._space, action)
         except (TypeError, ValueError, OverflowError):
             raise InputError(
                 f"`{self._name}` returned {reprlib.repr(action)}, which is not in {self._space}."
@@ -75,14 +75,14 @@ class FunctionCaller:
             raise InputError(f"`{self._name}` cannot be called {how}: {error}.") from None
 
 
-def _as_member(space: Space, action: Any) -> Any:
+def as_member(space: Space, action: Any) -> Any:
     """Turn plain numbers and lists into what a policy would give the env, or raise ValueError."""
     if isinstance(space, spaces.Dict):
         if not isinstance(action, Mapping) or action.keys() != space.spaces.keys():
             raise ValueError
-        return {key: _as_member(part, action[key]) for key, part in space.spaces.items()}
+        return {key: as_member(part, action[key]) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(_as_member(*pair) for pair in zip(space.spaces, action, strict=True))
+        return tuple(as_member(*pair) for pair in zip(space.spaces, action, strict=True))
     given = np.asarray(action)
     if given.dtype.kind not in "biuf" or not np.isfinite(given).all():
         raise ValueError

@@ -1,60 +1,45 @@
-"""Handles the body of a `POST /act` request: checks it, acts, and builds the response."""
+"""Handles the bodies of requests: checks them, acts, and builds the response."""
 
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
-from pydantic import BaseModel, Field
 
-from rollcast.errors import InputError, NonFiniteError, suggestion
+from rollcast.errors import InputError, NonFiniteError, prefixed
+from rollcast.policy.actor import ActorStep
 from rollcast.policy.documents import read_policy, with_code
-from rollcast.policy.policy import Policy, policy_from
-from rollcast.preprocessing import spaces
+from rollcast.policy.policy import checked_state, policy_from
 from rollcast.preprocessing.spaces import Space
+from rollcast.serving import events
+from rollcast.serving.bodies import Outcome, Step
+from rollcast.serving.events import Decision, Feedback, Source
 from rollcast.serving.states import StateCodec
-from rollcast.settings.base import Number, Settings
 from rollcast.storage import trees
+from rollcast.storage.locations import is_url
 
-LARGEST_BATCH = 1024
+CHECKPOINT = "checkpoint"
+"""The key under which a policy's document names the checkpoint that it was read from."""
+DECISION = "decision"
+"""The key under which an answer holds its `Decision`, if the server logs."""
 _ROWS_AT_ONCE = 64  # between these, other requests get their turn
-_PER_STEP = ("state", "reward", "target_return", "prev_action", "action_mask", "agent_id")
-_ONE_FOR_ALL = ("target_return", "agent_id")  # in a batch, these may also be a single value
 
 
-class Step(Settings):
-    """A request for one action. In a batch, the fields that differ between steps are lists."""
+class Acting(NamedTuple):
+    random_actions: float = 0.0
+    """The chance that an answer is a random action."""
+    log: str | None = None
+    """The folder of the log."""
 
-    observation: Any
-    """The observation, exactly as the env gave it."""
-    state: str | None = None
-    """The `state` of the last response in this episode, or null to begin an episode."""
-    reward: Number | None = None
-    """The reward for the last action. A return-conditioned policy needs it, and an LSTM may."""
-    target_return: Number | None = None
-    """The return to aim for in this episode, if the policy is conditioned on one."""
-    prev_action: Any = None
-    """The last action, if the env got another one than the last response gave."""
-    action_mask: Any = None
-    """Which actions are legal, where the policy needs that and the observation does not say."""
-    policy_id: str | None = None
-    """The id of the policy to act with, if there are several."""
-    agent_id: str | int | None = None
-    """The agent to act for, whose policy is then used."""
-    explore: bool = False
-    """Sample the action, and do not take the most likely one."""
-
-
-_FIELDS = Step.names()
-
-
-class Answer(BaseModel):
-    """The response. For a batch, both fields are lists."""
-
-    action: Any
-    state: str | None = Field(description="To send with the next step. Null if there is no memory.")
+    @classmethod
+    def of(cls, random_actions: float, log: str | None) -> "Acting":
+        if not 0 <= random_actions <= 1:
+            raise InputError(f"--random-actions should be from 0 to 1, not {random_actions}.")
+        if log is not None and (not log or is_url(log)):
+            raise InputError(f"--log should be a local or mounted folder, not {log!r}.")
+        return cls(random_actions, log and str(Path(log).expanduser().absolute()))
 
 
 def read_servable(path: str | Path, allow_code: bool) -> dict[str, Any]:
@@ -65,10 +50,16 @@ def read_servable(path: str | Path, allow_code: bool) -> dict[str, Any]:
 
 
 class ActHandler:
-    def __init__(self, document: dict[str, Any]) -> None:
+    def __init__(self, document: dict[str, Any], acting: Acting | None = None) -> None:
         """`document` comes from `read_servable`, which has asked for permission to run its code."""
         self._policy = policy_from(with_code(document, None, True), np.random.default_rng())
         self._trained_with = document["trained_with"]
+        self.checkpoint: str = document.get(CHECKPOINT, "")
+        share, self._log = acting or Acting()
+        self.sources = {
+            name: Source(self._policy.only(name), number, self.checkpoint, share)
+            for number, name in enumerate(self._policy.policy_ids)
+        }
         digest = hashlib.sha256()
         for weight in trees.split(document["weights"])[1].values():
             digest.update(weight.tobytes())
@@ -81,12 +72,8 @@ class ActHandler:
     def describe(self) -> dict[str, Any]:
         """Describe the policies. An infinite bound is written as {"$float": "inf"}."""
         policies = {
-            name: {
-                "observation_space": spaces.describe(self._policy.only(name).observation_space),
-                "action_space": spaces.describe(self._policy.only(name).action_space),
-                "has_state": name in self._codecs,
-            }
-            for name in self._policy.policy_ids
+            name: source.describe() | {"has_state": name in self._codecs}
+            for name, source in self.sources.items()
         }
         only = next(iter(policies.values())) if len(policies) == 1 else {}
         origin = {
@@ -117,19 +104,8 @@ class ActHandler:
         if not isinstance(body.get("observation"), list):
             raise InputError("For a list of `agent_id`s, `observation` should be a list too.")
         count = len(body["observation"])
-        if count > LARGEST_BATCH:
-            raise InputError(
-                f"The batch has {count:,} observations, and the limit is {LARGEST_BATCH:,}."
-            )
-        columns = {"observation": body["observation"]}
-        for name in _PER_STEP:
-            value = body.get(name)
-            if isinstance(value, list) and len(value) == count:
-                columns[name] = value
-            elif value is not None and (name not in _ONE_FOR_ALL or isinstance(value, list)):
-                raise InputError(f"For {count} observations, `{name}` should be a list of {count}.")
-        rows = [body | {name: each[i] for name, each in columns.items()} for i in range(count)]
-        has_one_policy = "agent_id" not in columns or len(self._policy.policy_ids) == 1
+        rows = Step.rows_of(body, count, "observations")
+        has_one_policy = not isinstance(body.get("agent_id"), list) or len(self.sources) == 1
         size = _ROWS_AT_ONCE if self._policy.acts_in_batches and has_one_policy else 1
         for start in range(0, count, size):
             part = rows[start : start + size]
@@ -140,65 +116,108 @@ class ActHandler:
             yield from answers
 
     def _answer_together(self, bodies: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        steps = list(map(_parsed, bodies))
-        policy, *_ = (self._policy.only(step.policy_id, step.agent_id) for step in steps)
-        codec = self._codecs.get(policy.policy_ids[0])
-        states, targets = zip(*(self._state_of(step, policy, codec) for step in steps), strict=True)
+        steps = list(map(Step.of, bodies))
+        source, *_ = map(self._source_of, steps)
+        rows, targets = zip(*(self._row_of(step, source) for step in steps), strict=True)
         with np.errstate(all="ignore"):
-            result = policy.compute_actions(
-                [step.observation for step in steps],
-                states,
-                prev_action=[step.prev_action for step in steps],
-                prev_reward=[step.reward for step in steps],
-                explore=steps[0].explore,
-                action_mask=[step.action_mask for step in steps],
-            )
-        actions = result[0] if codec else result
-        texts = map(codec.encode, result[1], targets) if codec else [None] * len(steps)
-        return [{"action": _as_json(a), "state": t} for a, t in zip(actions, texts, strict=True)]
+            results = source.policy._steps(source.actor, list(rows), steps[0].explore)
+        return [self._answer_to(source, *own) for own in zip(steps, results, targets, strict=True)]
 
     def _answer_row(self, body: dict[str, Any], index: int) -> dict[str, Any]:
-        try:
+        with prefixed(f"At index {index} of the batch:"):
             return self.answer(body)
-        except InputError as error:
-            raise InputError(f"At index {index} of the batch: {error}") from None
 
     def answer(self, body: dict[str, Any]) -> dict[str, Any]:
-        step = _parsed(body)
-        policy = self._policy.only(step.policy_id, step.agent_id)
-        codec = self._codecs.get(policy.policy_ids[0])
-        state, target = self._state_of(step, policy, codec)
+        step = Step.of(body)
+        source = self._source_of(step)
+        (state, *given), target = self._row_of(step, source)
         try:
             with np.errstate(all="ignore"):  # an overflow is reported as the NaN that it leads to
-                result = policy.compute_single_action(
-                    step.observation,
-                    state,
-                    prev_action=step.prev_action,
-                    prev_reward=step.reward,
-                    explore=step.explore,
-                    action_mask=step.action_mask,
-                )
+                state = checked_state(source.actor, state)
+                result = source.policy._step(source.actor, state, *given, step.explore)  # type: ignore[call-arg]
         except NonFiniteError as error:
             raise InputError(str(error)) from None
-        action, text = (result[0], codec.encode(result[1], target)) if codec else (result, None)
-        return {"action": _as_json(action), "state": text}
+        return self._answer_to(source, step, result, target)
 
-    def _state_of(self, step: Step, policy: Policy, codec: StateCodec | None) -> tuple[Any, Any]:
+    def _source_of(self, request: Step | Outcome) -> Source:
+        return self.sources[self._policy.only(request.policy_id, request.agent_id).policy_ids[0]]
+
+    def _row_of(self, step: Step, source: Source) -> tuple[tuple[Any, ...], float | None]:
+        """Return a row for the policy's `_steps`, and the target return of its episode."""
+        target, previous = step.target_return, step.prev_action
         if step.state is None:
-            return policy.get_initial_state(target_return=step.target_return), step.target_return
-        if codec is None:
+            state = source.policy.get_initial_state(target_return=target)
+        elif codec := self._codecs.get(source.policy_id):
+            state, target, answered = codec.decode(step.state)
+            previous = answered if previous is None else previous
+            if step.target_return not in (None, target):
+                raise InputError("`target_return` cannot change in the middle of an episode.")
+        else:
             raise InputError("This policy has no memory, so `state` should be null.")
-        state, target = codec.decode(step.state)
-        if step.target_return not in (None, target):
-            raise InputError("`target_return` cannot change in the middle of an episode.")
-        return state, target
+        return (state, step.observation, previous, step.reward, step.action_mask), target
 
+    def _answer_to(
+        self, source: Source, step: Step, result: ActorStep, target: float | None
+    ) -> dict[str, Any]:
+        chosen = result.action_of(0, source.action_space)
+        taken = source.random_action(result.outputs) if source.share else None
+        answer = {"action": _as_json(chosen if taken is None else taken), "state": None}
+        if codec := self._codecs.get(source.policy_id):
+            state = [part[0] for part in result.state.values()]
+            answer["state"] = codec.encode(
+                state, target, None if taken is None else answer["action"]
+            )
+        if self._log:
+            answer[DECISION] = Decision(
+                source,
+                step.episode_id,
+                step.agent_id,
+                step.t,
+                step.observation,
+                chosen if taken is None else taken,
+                events.checked_reward(step.reward),
+                source.checked_action(step.prev_action, "prev_action"),
+                step.explore,
+                result.outputs,
+                chosen,
+            )
+        return answer
 
-def _parsed(body: dict[str, Any]) -> Step:
-    if unknown := body.keys() - _FIELDS:
-        hint = suggestion(min(unknown), _FIELDS) or f" Choose from: {', '.join(_FIELDS)}."
-        raise InputError(f"{min(unknown)!r} is not a field of a request.{hint}")
-    return Step.parse(body)
+    def feedback_in(self, body: dict[str, Any]) -> list[Feedback]:
+        """Check the body of `POST /feedback`. It is a batch if it names decisions in a list."""
+        names = (body.get(key) for key in ("decision_id", "episode_id", "agent_id"))
+        if (listed := next((each for each in names if isinstance(each, list)), None)) is None:
+            return [self._feedback(Outcome.of(body))]
+        pieces = []
+        for index, row in enumerate(Outcome.rows_of(body, len(listed), "decisions")):
+            with prefixed(f"At index {index} of the batch:"):
+                pieces.append(self._feedback(Outcome.of(row)))
+        return pieces
+
+    def _feedback(self, given: Outcome) -> Feedback:
+        if given.decision_id is not None:
+            sources = list(self.sources.values())
+            source = sources[events.policy_number_in(given.decision_id, len(sources))]
+        elif given.episode_id is not None:
+            source = self._source_of(given)
+        else:
+            raise InputError("Feedback needs the `decision_id` of an answer, or an `episode_id`.")
+        facts = (given.reward, given.terminated, given.truncated, given.action)
+        if all(each is None for each in (*facts, given.next_observation)):
+            raise InputError("Feedback needs a `reward`, or `terminated` or `truncated`.")
+        is_named = given.decision_id is not None
+        return Feedback(
+            source,
+            given.episode_id,
+            None if is_named else given.agent_id,
+            given.t,
+            given.decision_id,
+            events.checked_reward(given.reward),
+            bool(given.terminated),
+            bool(given.truncated),
+            source.checked_action(given.action, "action"),
+            source.checked_observation(given.next_observation),
+        )
 
 
 def _as_json(action: Any) -> Any:

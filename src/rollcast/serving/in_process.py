@@ -12,6 +12,7 @@ import uvicorn
 
 from rollcast.errors import InputError
 from rollcast.serving.app import RequestLimits, build_app
+from rollcast.serving.handlers import Acting
 from rollcast.serving.served_policy import ServedPolicy
 from rollcast.serving.watching import Watcher
 
@@ -56,18 +57,23 @@ def serve(
     port: int,
     announce: Callable[[str], None],
     watcher: Watcher | None,
+    acting: Acting,
 ) -> None:
     """Serve until Ctrl-C or SIGTERM. `announce` gets the URL once requests can be sent."""
     exit_on_sigterm()
     with listen(host, port) as listener:
-        served = ServedPolicy(document, is_watched=bool(watcher))
+        served = ServedPolicy(document, bool(watcher), acting)
         if watcher:
             watcher.start(served.switch_to)
         config = uvicorn.Config(
-            build_app(served, limits),
+            app := build_app(served, limits),
             log_level="warning",
             access_log=False,
             timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_S,
         )
-        announce(url_of(host, listener.getsockname()[1]))
-        uvicorn.Server(config).run([listener])
+        try:
+            announce(url_of(host, listener.getsockname()[1]))
+            uvicorn.Server(config).run([listener])
+        finally:
+            if app.state.log:  # after a second Ctrl-C, uvicorn does not end the app's lifespan
+                app.state.log.close()

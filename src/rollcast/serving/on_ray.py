@@ -4,10 +4,12 @@ import asyncio
 import logging
 import secrets
 import signal
+import socket
 import tempfile
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -19,11 +21,13 @@ from rollcast.errors import InputError, notices
 from rollcast.serving import in_process
 from rollcast.serving.app import RequestLimits, build_app
 from rollcast.serving.encoder_files import EncoderFiles
+from rollcast.serving.handlers import Acting
 from rollcast.serving.served_policy import KEPT, ServedPolicy
 from rollcast.serving.updates import Publisher, Subscriber
 from rollcast.serving.watching import Watcher, read_checkpoint
+from rollcast.storage.formats import SERVED_LOG
 
-_ARGUMENTS = ("path", "replicas", "max_body_mb", "allow_code")
+_ARGUMENTS = ("path", "replicas", "max_body_mb", "allow_code", "log", "random_actions")
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 _FETCH_INTERVAL_S = 1.0
 Shipment = tuple[dict[str, Any], EncoderFiles | None]  # all that a replica needs of a checkpoint
@@ -32,9 +36,9 @@ Shipment = tuple[dict[str, Any], EncoderFiles | None]  # all that a replica need
 class _ReplicaPolicy(ServedPolicy):
     """With `updates`, which is a `Publisher`'s actor, it follows what that publishes."""
 
-    def __init__(self, first: Shipment, updates: Any) -> None:
+    def __init__(self, first: Shipment, updates: Any, acting: Acting) -> None:
         self._copies = tempfile.TemporaryDirectory(prefix="rollcast-encoder-")
-        super().__init__(self._installed(first), is_watched=updates is not None)
+        super().__init__(self._installed(first), updates is not None, acting)
         self._subscriber = Subscriber(updates, lambda sent: self.switch_to(self._installed(sent)))
         if self.is_watched:
             self._fetch()
@@ -61,19 +65,37 @@ class _ReplicaPolicy(ServedPolicy):
 
 
 class _Replica:
-    def __init__(self, first: Shipment, limits: RequestLimits, updates: Any) -> None:
-        self._served, self._limits = _ReplicaPolicy(first, updates), limits
+    def __init__(
+        self, first: Shipment, limits: RequestLimits, updates: Any, acting: Acting, begun_on: str
+    ) -> None:
+        """`begun_on` is the machine on which the log's folder was made."""
+        node = socket.gethostname()
+        if acting.log and node != begun_on and not SERVED_LOG.is_in(acting.log):
+            raise InputError(f"{node} does not see {acting.log}. --log needs a shared folder.")
+        self._served, self._limits = _ReplicaPolicy(first, updates, acting), limits
 
     def __serve_build_asgi_app__(self) -> Any:
         return build_app(self._served, self._limits)
 
 
-def _application(first: Shipment, limits: RequestLimits, replicas: int, updates: Any = None) -> Any:
+def _application(
+    first: Shipment, limits: RequestLimits, replicas: int, acting: Acting, updates: Any = None
+) -> Any:
     """Build the Serve application. It holds the weights, so nodes need no access to the run."""
     options: dict[str, Any] = {"num_replicas": replicas, "max_ongoing_requests": 128}
     ingress: Any = ray_serve.ingress()(type("policy", (_Replica,), {}))
     deployment = ray_serve.deployment(ingress, logging_config=_QUIET, **options)
-    return deployment.bind(first, limits, updates)
+    return deployment.bind(first, limits, updates, acting, socket.gethostname())
+
+
+def _check(document: dict[str, Any], acting: Acting) -> None:
+    """Refuse here what each replica would, and begin their log."""
+    if acting != Acting():
+        served = ServedPolicy(document, acting=acting)
+        if acting.log:
+            from rollcast.serving import log
+
+            log.begin(Path(acting.log), served.logged_as)
 
 
 def application(arguments: dict[str, Any]) -> Any:
@@ -84,7 +106,9 @@ def application(arguments: dict[str, Any]) -> Any:
     limits = RequestLimits.of(float(arguments.get("max_body_mb", 1)), in_process.read_token(None))
     if encoder := EncoderFiles.of(document):
         encoder = encoder.read(arguments["path"], None)
-    return _application((document, encoder), limits, int(arguments.get("replicas", 1)))
+    acting = Acting.of(float(arguments.get("random_actions", 0)), arguments.get("log"))
+    _check(document, acting)
+    return _application((document, encoder), limits, int(arguments.get("replicas", 1)), acting)
 
 
 def serve(
@@ -96,9 +120,11 @@ def serve(
     address: str | None,
     replicas: int,
     watcher: Watcher | None,
+    acting: Acting,
 ) -> None:
     """Serve until Ctrl-C or SIGTERM. On a cluster, `where` is a host and port of the head node."""
     (host, port), first = where, (document, encoder_of(document))
+    _check(document, acting)
     if not address or not port:
         with in_process.listen(host, port) as listener:
             port = listener.getsockname()[1]
@@ -120,7 +146,7 @@ def serve(
             _start_proxy(host, port)
             publisher = Publisher(KEPT) if watcher else None
             updates = publisher.actor if publisher else None
-            ray_serve.run(_application(first, limits, replicas, updates), name=name)
+            ray_serve.run(_application(first, limits, replicas, acting, updates), name=name)
         announce(in_process.url_of(host, port))
         while watcher and publisher:
             watcher.poll(lambda newer: publisher.publish((newer, encoder_of(newer))))

@@ -5,10 +5,8 @@ import copy
 from typing import Any
 
 from rollcast.errors import InputError
-from rollcast.serving.handlers import ActHandler
+from rollcast.serving.handlers import ActHandler, Acting
 
-CHECKPOINT = "checkpoint"
-"""The key under which a policy's document names the checkpoint that it was read from."""
 KEPT = 8
 """How many checkpoints of a stateful policy a server holds, for the episodes that they began."""
 
@@ -16,10 +14,11 @@ KEPT = 8
 class CheckpointHandler(ActHandler):
     """Answers with one checkpoint, but leaves an episode to the earlier one that began it."""
 
-    def __init__(self, document: dict[str, Any]) -> None:
+    def __init__(self, document: dict[str, Any], acting: Acting) -> None:
         # States are tied to the weights, and RLlib keeps those in its own files.
-        super().__init__(document | {"weights": document.get("pickles", document["weights"])})
-        self.checkpoint: str = document.get(CHECKPOINT, "")
+        super().__init__(
+            document | {"weights": document.get("pickles", document["weights"])}, acting
+        )
         self.earlier: list[CheckpointHandler] = []
 
     def follow(self, previous: "CheckpointHandler") -> None:
@@ -47,12 +46,20 @@ class CheckpointHandler(ActHandler):
 
 
 class ServedPolicy:
-    def __init__(self, document: dict[str, Any], is_watched: bool = False) -> None:
-        self.handler, self.is_watched = CheckpointHandler(document), is_watched
+    def __init__(
+        self, document: dict[str, Any], is_watched: bool = False, acting: Acting | None = None
+    ) -> None:
+        self.acting, self.is_watched = acting or Acting(), is_watched
+        self.handler = CheckpointHandler(document, self.acting)
+
+    @property
+    def logged_as(self) -> dict[str, Any]:
+        """What a log states of each policy."""
+        return {name: source.describe() for name, source in self.handler.sources.items()}
 
     def switch_to(self, document: dict[str, Any]) -> None:
         """Any thread may call this. A request under way keeps the handler that it began with."""
-        handler = CheckpointHandler(document)
+        handler = CheckpointHandler(document, self.acting)
         handler.follow(self.handler)
         self.handler = handler
 

@@ -12,8 +12,7 @@ from rollcast.errors import InputError, notices
 from rollcast.policy.documents import locate_policy, with_code
 from rollcast.policy.policy import policy_from
 from rollcast.preprocessing.spec import layout
-from rollcast.serving.handlers import read_servable
-from rollcast.serving.served_policy import CHECKPOINT
+from rollcast.serving.handlers import CHECKPOINT, read_servable
 from rollcast.storage.checkpoints import POLICY_FOLDER
 from rollcast.storage.formats import POLICY, RUN, TRIAL
 from rollcast.storage.locations import Location

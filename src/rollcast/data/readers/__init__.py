@@ -17,6 +17,7 @@ _MODULES = {
     "json": "rllib_json",
     "parquet": "parquet",
     "csv": "csv_tables",
+    "served_log": "served_log",
 }
 _MAX_ARCHIVE_DEPTH = 2
 
