@@ -12,6 +12,7 @@ from rollcast.algorithms.dt.policy import DTPolicy
 from rollcast.policy.actor import Actor
 from rollcast.policy.actor_critic import ActorCriticPolicy
 from rollcast.policy.documents import read_policy
+from rollcast.policy.policy import BatchPolicy
 from rollcast.serving.handlers import ActHandler
 from small_transformers import OBSERVATIONS, transformer
 
@@ -103,12 +104,12 @@ def test_the_server_answers_a_batch_with_it(build, tmp_path, monkeypatch):
     saved = build(env=ORDERS, env_config={"source": "info"}, model=LSTM).save_to_path(tmp_path)
     server, calls = (
         ActHandler(read_policy(saved)),
-        count_calls(monkeypatch, Policy, "compute_actions"),
+        count_calls(monkeypatch, BatchPolicy, "_steps"),
     )
     masks = [{"supplier": np.eye(3)[index % 3].tolist()} for index in range(70)]
     body = {"observation": np.linspace([-1], [1], 70).tolist(), "action_mask": masks}
     answers = list(server.answer_batch(body))
-    assert [len(call[1]) for call in calls] == [64, 6]
+    assert [len(call[2]) for call in calls] == [64, 6]
     assert [answer["action"]["supplier"] for answer in answers] == [i % 3 + 1 for i in range(70)]
     assert answers[68] == server.answer({name: column[68] for name, column in body.items()})
     masks[68] = {"supplier": [0, 0, 0]}

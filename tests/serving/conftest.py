@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import functools
 from pathlib import Path
@@ -75,3 +76,20 @@ def trained(tmp_path_factory):
     yield trained
     for algorithm in built:
         algorithm.stop()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "log"
+
+
+@pytest.fixture
+def start(trained, folder, monkeypatch):
+    """Start a server that logs to `folder`, and writes at once."""
+    from logging_servers import Server
+
+    monkeypatch.setattr("rollcast.serving.log._INTERVAL_S", 0.002)
+    with contextlib.ExitStack() as stack:
+        yield lambda kind="mlp", **options: stack.enter_context(
+            Server(trained(kind).path, folder, **options)
+        )

@@ -8,6 +8,7 @@ a new one before they are removed, so a file whose segments are also in a longer
 import contextlib
 import json
 import re
+import shutil
 import urllib.parse
 from collections.abc import Iterable
 from pathlib import Path
@@ -110,20 +111,20 @@ def copy(filesystem: fs.FileSystem, folder: str, position: Position, target: Pat
     copied = set[str]()
     for _ in range(_COPY_ATTEMPTS):
         with contextlib.suppress(FileNotFoundError):
-            # The newest first, since they are merged soonest.
+            # The smallest first, since they are merged soonest.
             for part in sorted(parts_up_to(filesystem, folder, position), key=lambda p: p.size):
                 if part.path not in copied and ".." not in part.series.split("/"):
                     (target / part.series).mkdir(parents=True, exist_ok=True)
                     with (
-                        filesystem.open_input_stream(f"{folder}/{part.path}") as source,
+                        filesystem.open_input_file(f"{folder}/{part.path}") as source,
                         (target / part.path).open("wb") as file,
                     ):
-                        source.download(file, buffer_size=32 << 20)
+                        shutil.copyfileobj(source, file, 32 << 20)
                     copied.add(part.path)
             return
     raise InputError(f"{folder} changed again and again while it was being read.")
 
 
 def _content(filesystem: fs.FileSystem, path: str) -> bytes:
-    with filesystem.open_input_stream(path) as stream:
+    with filesystem.open_input_file(path) as stream:
         return bytes(stream.read())

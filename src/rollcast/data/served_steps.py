@@ -107,7 +107,7 @@ def _with_targets(
 
     def latest(asked: pd.DataFrame, by: list[str], direction: str) -> pd.DataFrame:
         kinds = dict.fromkeys(by, np.int64)
-        known = decisions[["time", *by, "decision"]].dropna().assign(made=decisions.time)
+        known = decisions[["time", *by, "decision"]].assign(made=decisions.time).dropna()
         left, right = asked[["time", *by]].astype(kinds), known.astype(kinds | {"time": np.int64})
         return pd.merge_asof(left, right, on="time", by=by, direction=direction)
 

@@ -19,7 +19,8 @@ from rollcast.preprocessing.spaces import Array
 from rollcast.settings.base import Count
 
 EpisodeId = (
-    Annotated[str, Field(min_length=1, max_length=256)] | Annotated[int, Field(gt=-1e30, lt=1e30)]
+    Annotated[str, Field(min_length=1, max_length=256)]
+    | Annotated[int, Field(ge=-(2**63), lt=2**128)]
 )
 Timestep = Annotated[Count, Field(lt=2**53)]
 _DECISION_ID = re.compile(r"[0-9a-f]{12}-([0-9]{1,6})-[0-9]{1,20}")
