@@ -51,6 +51,7 @@ class DTPolicy(BatchPolicy):
     ) -> InputDict:
         actor = self._actor_of(policy_id)
         past_steps, coding = actor.spec.max_seq_len - 1, actor.coding
+        observation, _ = self._in_spaces(actor, observation, None)
         actor.flatten(observation)  # refuses a bad observation now, not at the first action
 
         def padded(obs: Array) -> Array:
@@ -82,6 +83,7 @@ class DTPolicy(BatchPolicy):
             raise InputError(
                 "`extra` should be the third value that `compute_single_action` returned."
             )
+        next_obs, prev_action = self._in_spaces(actor, next_obs, prev_action)
         actor.flatten(next_obs)
         action = _checked_action(actor, prev_action)
         last = {
@@ -136,7 +138,7 @@ class DTPolicy(BatchPolicy):
             step = actor.choose(context, self._rng if explore else None, legal)
             step.require_finite()
         next_state = [part[0] for part in step.state.values()]
-        return step.action_of(0, actor.spec.action_space), next_state, self._extra(actor, step)
+        return self._action_of(actor, step), next_state, self._extra(actor, step)
 
     def _checked(
         self,

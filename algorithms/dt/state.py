@@ -27,7 +27,7 @@ from rollcast.data.dataset import Dataset, check_same_data
 from rollcast.data.training_set import TrainingSet, require_episodes, training_sets
 from rollcast.engine.description import MakeRecipe
 from rollcast.engine.offline import OfflineSetup, default_held_out_fraction
-from rollcast.engine.reordering import COLUMNS, Order, orders, rearrange
+from rollcast.engine.reordering import Order, orders, rearrange
 from rollcast.engine.state import DriverState
 from rollcast.engine.trainer import TrainerSpec
 from rollcast.errors import InputError, notices
@@ -35,6 +35,7 @@ from rollcast.evaluation.evaluator import MAX_ENVS
 from rollcast.metrics import HELD_OUT_LOSS
 from rollcast.nn.weights import Weights
 from rollcast.preprocessing.masks import can_be_masked
+from rollcast.preprocessing.named_columns import COLUMNS
 from rollcast.preprocessing.spaces import Space, build
 from rollcast.preprocessing.spec import check_same
 from rollcast.settings.sections import MaskSource
@@ -68,7 +69,9 @@ class DTState(DriverState):
             _set_scales(self.networks[name], data)
         self._actors = {name: DTActor(network) for name, network in self.networks.items()}
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
-        self.policy = DTPolicy(self._actors, exploration, setup.policy_ids)
+        self.policy = DTPolicy(self._actors, exploration, setup.policy_ids).with_columns(
+            setup.columns
+        )
 
     def _mask_source(self, policy_id: str, actions: Space) -> MaskSource:
         asked: Literal["auto", MaskSource] = self.settings.action_mask_source
@@ -157,7 +160,8 @@ def _in_order(weights: Weights, obs: Order, action: Order) -> Weights:
         rearrange(weights, key, 0, features)
     rearrange(weights, "embed_obs.weight", 1, features)
     if action:
-        rearrange(weights, "embed_action.weight", 1, action.of_actions())
+        is_table = isinstance(action.space, Discrete)  # which has a row for each action
+        rearrange(weights, "embed_action.weight", 0 if is_table else 1, action.of_actions())
         for key in ("heads.actions.weight", "heads.actions.bias"):
             rearrange(weights, key, 0, action.of_actions())
     return weights

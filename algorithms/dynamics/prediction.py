@@ -1,7 +1,7 @@
 """A trained dynamics model, usable without Ray."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from rollcast.nn.weights import write_weights
 from rollcast.policy.documents import read_policy, with_code
 from rollcast.policy.policy import check_finite_observation
 from rollcast.preprocessing.action_spaces import action_parts, flatten_action
+from rollcast.preprocessing.named_columns import PolicyColumns, saved_fields
 from rollcast.preprocessing.spaces import Array, Space
 
 
@@ -27,15 +28,17 @@ class Trajectory(NamedTuple):
 class DynamicsModel:
     """Predicts what follows from actions. Get one with `load`."""
 
-    def __init__(self, network: DynamicsNetwork) -> None:
+    def __init__(self, network: DynamicsNetwork, fields: Mapping[str, Any] | None = None) -> None:
         self._network = network
+        self._columns = PolicyColumns.of(fields or {}, self.observation_space, self.action_space)
 
     @classmethod
     def load(
         cls, path: str | os.PathLike[str], *, encoder: Any = None, allow_code: bool = False
     ) -> "DynamicsModel":
         """Open a run of ForwardDynamics, a trial or a checkpoint. Options are `Policy.load`'s."""
-        return cls(network_from(with_code(read_policy(path), encoder, allow_code)))
+        document = with_code(read_policy(path), encoder, allow_code)
+        return cls(network_from(document), saved_fields(document, None))
 
     @property
     def observation_space(self) -> Space:
@@ -59,7 +62,7 @@ class DynamicsModel:
         return Trajectory(self._shaped(predicted.observations), predicted.rewards)
 
     def _embedded(self, observation: Any) -> Array:
-        embedded = self._network.embedding.embed_raw([observation])
+        embedded = self._network.embedding.embed_raw([self._columns.obs.to_space(observation)])
         check_finite_observation(embedded)
         return embedded
 
@@ -68,7 +71,7 @@ class DynamicsModel:
         if not (isinstance(actions, Sequence) or np.ndim(actions)) or not len(actions):
             raise InputError("`actions` should be a list of at least one action.")
         rows = []
-        for index, action in enumerate(actions):
+        for index, action in enumerate(map(self._columns.action.to_space, actions)):
             rows.append(flatten_action(space, action, f"action at index {index}"))
             if not np.isfinite(rows[-1].astype(np.float32)).all():
                 raise InputError(f"The action at index {index} holds a NaN or an infinity.")

@@ -19,13 +19,15 @@ from rollcast.collect.sampling import Sampling
 from rollcast.data.dataset import check_same_data
 from rollcast.data.training_set import column_names
 from rollcast.engine.description import MakeRecipe
-from rollcast.engine.reordering import COLUMNS, orders, rearrange
+from rollcast.engine.reordering import orders, rearrange
+from rollcast.engine.saved_data import categories_in, reading_of
 from rollcast.engine.state import DriverState
 from rollcast.engine.trainer import TrainerSpec
 from rollcast.errors import InputError, notices
 from rollcast.nn import runtime
 from rollcast.nn.weights import Weights, read_weights
 from rollcast.preprocessing.features import concat_features
+from rollcast.preprocessing.named_columns import COLUMNS, saved_fields
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
@@ -233,7 +235,8 @@ def errors_on_dataset(
                 f"`{'.'.join(keys)}` does not change how a dataset is measured. Override `data.` "
                 f"keys, or under `config.`: {', '.join(_OVERRIDABLE)}."
             )
-    reading = {"data": saved["input_config"] | {"paths": [data], "format": None}}
+    reading = {"data": reading_of(document, [data], None)}
+    reading["data"]["categories"] = categories_in(saved_fields(document, None))
     values = overriding.apply(reading | {"config": {k: saved[k] for k in _OVERRIDABLE}}, overrides)
     settings = ForwardDynamicsSettings.parse(
         values["config"] | {"input_config": values["data"], "policy_id": policy_id}

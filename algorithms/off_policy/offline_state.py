@@ -15,7 +15,7 @@ from rollcast.engine.actor_critic import load_network
 from rollcast.engine.description import MakeRecipe
 from rollcast.engine.objective_trainer import MODULES
 from rollcast.engine.offline import OfflineSetup, default_held_out_fraction
-from rollcast.engine.reordering import COLUMNS, actor_critic_in_order
+from rollcast.engine.reordering import actor_critic_in_order
 from rollcast.engine.state import DriverState
 from rollcast.engine.trainer import TrainerSpec
 from rollcast.errors import InputError
@@ -23,6 +23,7 @@ from rollcast.metrics import HELD_OUT_LOSS
 from rollcast.policy.actor import Actor
 from rollcast.policy.actor_critic import ActorCriticPolicy
 from rollcast.policy.documents import network_in
+from rollcast.preprocessing.named_columns import COLUMNS
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spec import DEFAULT_POLICY, KIND
 from rollcast.replay.from_data import DataReplay, DataSource, refuse_info_columns
@@ -48,7 +49,8 @@ class OfflineState(DriverState):
             self._add_policy(name, objective)
         self.networks = {name: actor.network for name, actor in self._actors.items()}
         exploration = seeding.generator(settings.run_seed, seeding.Stream.EXPLORATION)
-        self.policy = ActorCriticPolicy(self._actors, exploration, setup.policy_ids)
+        policy = ActorCriticPolicy(self._actors, exploration, setup.policy_ids)
+        self.policy = policy.with_columns(setup.columns)
         self.reconfigure(settings)
 
     def reconfigure(self, settings: OfflineSettings) -> None:

@@ -13,10 +13,10 @@ from rollcast.data.training_set import choose_spaces, column_names
 from rollcast.engine.actor_critic import ActorCriticState, BuildTrainer
 from rollcast.engine.description import MakeRecipe
 from rollcast.engine.objective_trainer import MODULES
-from rollcast.engine.reordering import COLUMNS
 from rollcast.engine.scoring import hash_of_env_settings
 from rollcast.engine.trainer import TrainerSpec
 from rollcast.errors import InputError, notices
+from rollcast.preprocessing.named_columns import COLUMNS
 from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec
 from rollcast.replay.buffer import ReplayBuffer
 from rollcast.replay.from_data import DataReplay, DataSource, refuse_info_columns
@@ -59,6 +59,7 @@ class OffPolicyState(ActorCriticState):
         choose_spaces(dataset, settings, spaces)
         ((name, sha256),) = dataset.sha256_with_endings.items()
         self.columns = column_names(dataset.policies[name].summary, spaces)
+        self.policy = self.policy.with_columns({DEFAULT_POLICY: self.columns})
         source = DataSource(name, sha256, self.sampling.recipe.time_limit(), needs_next_obs=True)
         return DataReplay(source, dataset, settings, self.spec, quietly=False)
 

@@ -113,7 +113,8 @@ def model_errors(result: dict[str, Any]) -> None:
 def exported(graph: dict[str, Any]) -> None:
     inputs = {f"input {name}": kind for name, kind in graph["inputs"].items()}
     checked = f"in onnxruntime, within {graph['difference']:.1g} of the policy's actions"
-    pairs(inputs | {"outputs": ", ".join(graph["outputs"]), "checked": checked})
+    outputs = {"outputs": ", ".join(graph["outputs"])}
+    pairs(inputs | outputs | _column_lines(graph) | {"checked": checked})
 
 
 def inspection(found: dict[str, Any]) -> None:
@@ -283,10 +284,23 @@ def _policy(policy: dict[str, Any]) -> None:
         {label: parameter(value) for label, value in block.items()}
         for block in description.summarize_policy(policy)
     )
-    pairs(lines | first)
+    pairs(lines | first | _column_lines(policy))
     for block in others:
         print()
         pairs(block)
+
+
+def _column_lines(described: dict[str, Any]) -> dict[str, str]:
+    """The columns that the observation and the action are made of, and each one's categories."""
+    lines = {}
+    for role, fields in described.get("columns", {}).items():
+        if len(fields) > 1:
+            lines[f"{role} columns"] = ", ".join(field["name"] for field in fields)
+        for field in fields:
+            if texts := field.get("categories"):
+                numbered = (f"{index} = {text or '(blank)'}" for index, text in enumerate(texts))
+                lines[f"`{field['name']}`"] = ", ".join(numbered)
+    return lines
 
 
 def _dataset(dataset: dict[str, Any]) -> None:
@@ -300,7 +314,7 @@ def _dataset(dataset: dict[str, Any]) -> None:
         name = {"policy id": parameter(policy_id) if len(dataset["policies"]) > 1 else None}
         if own["episodes"] is None:
             steps = f"{own['steps']:,} loose transitions ({own['terminated']:,} terminated)"
-            pairs(name | {"steps": steps, **space_lines(own)})
+            pairs(name | {"steps": steps, **space_lines(own), **_column_lines(own)})
             continue
         endings = f"{own['terminated']:,} terminated, {own['truncated']:,} truncated"
         pairs(
@@ -309,6 +323,7 @@ def _dataset(dataset: dict[str, Any]) -> None:
                 "episodes": f"{own['episodes']:,} ({endings})",
                 "steps": f"{own['steps']:,} (at most {own['length_max']:,} an episode)",
                 **space_lines(own),
+                **_column_lines(own),
                 "return": f"mean {number(own['return_mean'])}, best {number(own['return_max'])}",
             }
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rollcast.data.categories import Texts
 from rollcast.data.chunks import Chunk
 from rollcast.errors import InputError
 from rollcast.preprocessing.spaces import Array
@@ -82,7 +83,8 @@ class EpisodeAssembler:
 
     def check(self) -> None:
         """Refuse rows that do not make up episodes."""
-        self._check_had_boundaries()
+        if self._file:
+            self._check_had_boundaries()
         for episode in self._episodes:
             _check_unordered_runs(episode)
 
@@ -216,7 +218,8 @@ def _check_unordered_runs(episode: _Episode) -> None:
             problem = f"no step {stop}" if start > stop else f"step {start} twice"
             raise InputError(
                 f"{place or place_before}: this row's episode has {problem}. If the column is no "
-                "timestep, set `data.columns.t` to false."
+                "timestep, set `data.columns.t` to false. If it is the time in a log that goes on, "
+                "give a `data.horizon`."
             )
     if episode.ended_at not in (None, runs[-1][1]):
         place = episode.unordered_runs[-1][2]
@@ -247,7 +250,4 @@ def _runs(chunk: Chunk) -> Iterator[tuple[Key, Array]]:
 
 
 def _factorize(labels: Array) -> Array:
-    if labels.dtype != object:
-        return labels
-    numbers: dict[str, int] = {}
-    return np.array([numbers.setdefault(label, len(numbers)) for label in labels])
+    return Texts.of(labels.tolist()).indices if labels.dtype == object else labels

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import hashlib
+import json
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,6 +13,7 @@ import numpy as np
 
 from rollcast.data import readers
 from rollcast.data.assembly import EpisodeAssembler
+from rollcast.data.categories import Categories, FoundLate
 from rollcast.data.chunks import CHUNK_BYTES, Chunk
 from rollcast.data.episodes import (
     ACTION_PROBS,
@@ -26,8 +29,10 @@ from rollcast.data.files import File
 from rollcast.data.horizon import Cuts, ranges
 from rollcast.data.linking import Chains, Linker, blocks_of
 from rollcast.data.sources import Source
+from rollcast.data.timeline import Timeline
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
+from rollcast.preprocessing.named_columns import ROLES, plain_name
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.data import DataSettings
@@ -45,6 +50,23 @@ def index(
 
     The `roles` of optional columns that the files have are added, also if reading then fails.
     """
+    texts: list[str] = []
+    while True:
+        try:
+            return _index(sources, settings, folder, roles, Categories(settings.categories, texts))
+        except FoundLate as late:
+            texts += late.args
+            for written in folder.iterdir():
+                shutil.rmtree(written)
+
+
+def _index(
+    sources: Sequence[Source],
+    settings: DataSettings,
+    folder: Path,
+    roles: set[str],
+    categories: Categories,
+) -> dict[str, Any]:
     writers: dict[str, _PolicyWriter] = {}
     formats: dict[str, None] = {}
     notices: dict[str, str] = {}
@@ -55,7 +77,7 @@ def index(
     with contextlib.ExitStack() as opened:
         for source in sources:
             with source.local(folder) as path:
-                file = File(path, source.name, settings, source.size, notify, roles)
+                file = File(path, source.name, settings, source.size, notify, roles, categories)
                 for name, kind, chunk in readers.read(file, folder):
                     if chunk.policy_id not in writers:
                         _check_policy_count(len(writers) + 1, chunk)
@@ -63,7 +85,10 @@ def index(
                         writers[chunk.policy_id] = opened.enter_context(contextlib.closing(writer))
                     writers[chunk.policy_id].add(chunk, name)
                     formats[kind] = None
-    policies = {name: dataclasses.asdict(writer.finish()) for name, writer in writers.items()}
+    categories.finish(notify)
+    if settings.max_gap and not any(len(writer.timeline) for writer in writers.values()):
+        raise InputError("`data.max_gap` needs dates. Name their column in `data.columns.t`.")
+    policies = {name: dataclasses.asdict(own.finish(categories)) for name, own in writers.items()}
     return {"policies": policies, "formats": list(formats), "notices": list(notices.values())}
 
 
@@ -98,6 +123,8 @@ class _PolicyWriter:
         self._notify = notify
         self._guesses: dict[str, str] = {}  # the notices about which rows make up an episode
         self._assembler = EpisodeAssembler(settings, self._note_guess)
+        self.timeline = Timeline(settings, notify)
+        self._texts = first.texts
         folder.mkdir()
         self._files = [(folder / name).open("wb") for name in (*Steps._fields, _PLACES)]
         self._linker = Linker(folder / _TAILS, self._types[0])
@@ -121,7 +148,10 @@ class _PolicyWriter:
         actions = np.concatenate(parts, 1, dtype=np.float32)
         self._extremes[0].add(observations, chunk.locate)
         self._extremes[1].add(actions, chunk.locate)
-        episodes, steps = self._assembler.add(chunk, file)
+        if chunk.times:  # any later row may come between these
+            episodes, steps = ~self.timeline.add(chunk, file), np.zeros(len(chunk), np.int64)
+        else:
+            episodes, steps = self._assembler.add(chunk, file)
         places = self._linker.add(chunk, episodes, steps, observations, self._following(chunk))
         columns: list[Array] = [observations, actions, chunk.rewards.astype(np.float64), places]
         for target, column in zip(self._files, columns, strict=True):
@@ -172,7 +202,12 @@ class _PolicyWriter:
         linker, folder = self._linker, self._folder
         if not linker.sees_every_row:
             self._assembler.check()
-        chains = linker.finish(folder / Steps._fields[0], self._assembler.groups())
+        groups = self._assembler.groups()
+        if len(self.timeline):
+            episodes, steps, streams = self.timeline.finish()
+            linker.place(len(groups) + episodes, steps)
+            groups = np.append(groups, len(groups) + streams)
+        chains = linker.finish(folder / Steps._fields[0], groups)
         total = int(chains.lengths.sum())
         if not (chains.breaks and linker.sees_every_row):
             for topic, notice in self._guesses.items():
@@ -248,13 +283,34 @@ class _PolicyWriter:
             has_final=has_final,
         )
 
-    def finish(self) -> Summary:
+    def _number(self, role: str, entry: int, indices: Array, has_final: Array) -> None:
+        """Replace the codes of a column's categories by their indices in its vocabulary."""
+        number = ROLES.index(role)
+        files = {Steps._fields[number]: np.arange(self._rows)}
+        if role == "obs":
+            files[FINAL_OBSERVATIONS] = np.flatnonzero(has_final)
+        for name, rows in files.items():
+            for block in blocks_of(rows, self._types[number]):
+                stored = np.memmap(self._folder / name, self._types[number], "r+")
+                stored[block, entry] = indices[stored[block, entry].astype(np.int64)]
+        seen = self._extremes[number]
+        seen.low[entry], seen.high[entry] = 0, len(indices) - 1
+
+    def finish(self, categories: Categories) -> Summary:
         chains = self._link()
+        vocabularies: dict[str, dict[int, list[str]]] = {role: {} for role in self._texts}
+        unlisted = {}
+        for role, columns in self._texts.items():
+            for entry, name in columns.items():
+                vocabularies[role][entry], indices, other = categories.vocabulary(name)
+                unlisted |= {name: other} if other else {}
+                self._number(role, entry, indices, chains.has_final)
         if self._horizon:
             chains = self._cut(chains, self._horizon)
         lengths, terminated, has_final = chains.lengths, chains.terminated, chains.has_final
         moments = RunningMeanStd.empty(self._types[0].shape)
         digest = hashlib.sha256(lengths.tobytes())
+        digest.update(json.dumps(vocabularies).encode() if vocabularies else b"")
         returns, largest = [], 0.0
         for steps, own_lengths in ColumnFiles(self._folder, self._layout, lengths).blocks():
             moments += RunningMeanStd.of(steps.observations)
@@ -289,6 +345,8 @@ class _PolicyWriter:
             is_loose=chains.is_loose,
             names=self._names,
             has_action_probs=ACTION_PROBS in self._kinds,
+            categories=vocabularies,
+            unlisted=unlisted,
         )
 
     def _check_matches(self, chunk: Chunk) -> None:
@@ -298,6 +356,15 @@ class _PolicyWriter:
                 f"{chunk.locate(0)} has observations of shape {describe_shapes(own.observations)} "
                 f"and actions of shape {describe_shapes(own.actions)}, but {self._first_place} has "
                 f"{describe_shapes(first.observations)} and {describe_shapes(first.actions)}."
+            )
+        both = [
+            {plain_name(n) for own in c.values() for n in own.values()}
+            for c in (chunk.texts, self._texts)
+        ]
+        if both[0] != both[1]:
+            raise InputError(
+                f"{chunk.locate(0)} and {self._first_place}: only one of them has categories in a "
+                f"column `{min(both[0] ^ both[1])}`."
             )
         if first.are_pixels and any(v.dtype != np.uint8 for v in chunk.observations.values()):
             raise InputError(f"{chunk.locate(0)} has no uint8 images, as {self._first_place} has.")

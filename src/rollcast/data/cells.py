@@ -7,38 +7,44 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from rollcast.data import rllib_arrays
-from rollcast.data.chunks import Leaves, Locate, leaves_of
+from rollcast.data import dates, rllib_arrays
+from rollcast.data.categories import Categories, Texts, is_number, no_numbers
+from rollcast.data.chunks import Leaves, Locate, Times, leaves_of
 from rollcast.errors import InputError
+from rollcast.preprocessing.named_columns import parse_bool, takes_indices
 from rollcast.preprocessing.spaces import Array, as_array
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_BOOLEANS = {
-    **dict.fromkeys(("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero"), 1),
-    **dict.fromkeys(("false", "f", "no", "n", "falsch", "faux", "falso"), 0),
-}
 _LOGARITHM = re.compile(r"(?i)(?<![a-z])log[\W_]?(p|probs?|probability|propensity|pscore)$")
-
-
-def parse_bool(text: str) -> int | None:
-    return _BOOLEANS.get(text.strip().lower())
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
     name: str
     cells: Any
-    """An array, a list, a mapping or tuple of those, or a string in which RLlib packed one."""
+    """An array, a list, `Texts`, a mapping or tuple of those, or a string that RLlib packed."""
     locate: Locate
     max_unpacked_bytes: int
     may_be_blank: bool = False
     """Whether to read a cell with no numbers as NaN, in place of refusing it."""
+    categories: Categories | None = None
+    """Where texts are numbered, if the column may hold any."""
+    role: str = ""
+    key: str = ""
+    """Its name among the `categories`. `next_obs` goes by the names of `obs`."""
+    stem: str = ""
+    """What the `key`s of its parts begin with."""
 
     def error(self, row: int, problem: str) -> InputError:
         return InputError(f"{self.locate(row)}: `{self.name}` {problem}.")
 
     def leaves(self) -> Leaves:
+        if self.categories is not None and (codes := self._codes(self.categories)) is not None:
+            return {(): codes}
+        if isinstance(self.cells, Texts):
+            return dataclasses.replace(self, cells=self._unpacked(), categories=None).leaves()
         if self.may_be_blank and isinstance(self.cells, list) and any(map(_is_blank, self.cells)):
             return self._leaves_with_blanks()
         cells = self._unpacked()
@@ -54,6 +60,28 @@ class Column:
             for inner, leaf in self.part(keys, part).leaves().items()
         }
 
+    def _codes(self, categories: Categories) -> Array | None:
+        """Return the number of each row's category, or None if the column holds none."""
+        cells, is_known = self.cells, self.key in categories
+        if isinstance(cells, np.ndarray) and cells.ndim == 1:
+            cells = cells.tolist() if is_known or cells.dtype.kind in "US" else cells
+        if isinstance(cells, list) and cells and not rllib_arrays.is_packed(cells[0]):
+            kinds = set(map(type, cells)) - {type(None)}
+            if is_known and kinds == {int} and takes_indices(texts := categories.stated(self.key)):
+                by_index = dict(enumerate(texts))
+                cells = [by_index.get(cell, cell) for cell in cells]
+            if kinds <= {str, bytes, int, float, bool} and (is_known or kinds & {str, bytes}):
+                cells = Texts.of(cells)
+        is_following = self.role == "next_obs"
+        if not isinstance(cells, Texts) or not (
+            is_known or (not is_following and categories.adopt(self.key, cells, are_typed=True))
+        ):
+            categories.note_numbers(self.key)
+            return None
+        if self.role == "action" and "" in cells.distinct and "" not in categories.stated(self.key):
+            raise self.error(cells.first_row(cells.distinct.index("")), "is empty")
+        return categories.code(self.key, cells, self.locate, is_following)
+
     def _leaves_with_blanks(self) -> Leaves:
         rows = [row for row, cell in enumerate(self.cells) if not _is_blank(cell)]
         cells = [self.cells[row] for row in rows]
@@ -66,7 +94,7 @@ class Column:
 
     def action_leaves(self) -> Leaves:
         """Like `leaves`, where a list whose items differ in shape is a Tuple, as in JSON."""
-        cells = self._unpacked()
+        cells = self.cells if isinstance(self.cells, Texts) else self._unpacked()
         if isinstance(cells, list) and as_array(cells).dtype == object:
             cells = list(map(_with_tuples, cells))
         if not (leaves := dataclasses.replace(self, cells=cells).leaves()):
@@ -90,6 +118,28 @@ class Column:
         self._require((array == np.floor(array)) & (abs(array) < 2.0**53), array, "a whole number")
         return array.astype(np.int64)
 
+    def holds_dates(self) -> bool:
+        if isinstance(cells := self.cells, np.ndarray):
+            return cells.dtype.kind == "M"
+        texts = cells.distinct if isinstance(cells, Texts) else cells
+        is_text = isinstance(texts, list) and any(map(dates.looks_like_date, texts[:3]))
+        return is_text or isinstance(cells, pa.Array)
+
+    def times(self, clock: "Column | None" = None) -> Times:
+        """Return dates, or numbers that stand for times. `clock` has their times of day."""
+        if not (clock or self.holds_dates()):
+            numbers = self.scalars()
+            return dates.as_dates(numbers) or Times(numbers, numbers, are_dates=False)
+        cells = self._in_arrow()
+        return dates.parse(dates.joined(cells, clock._in_arrow()) if clock else cells, self.error)
+
+    def _in_arrow(self) -> pa.Array:
+        if isinstance(cells := self.cells, Texts):
+            return pa.array(cells.distinct, pa.string()).take(cells.indices)
+        if isinstance(cells, list) and set(map(type, cells)) != {str}:
+            cells = [cell if cell is None else str(cell) for cell in cells]
+        return cells if isinstance(cells, pa.Array) else pa.array(cells)
+
     def probabilities(self) -> Array:
         """Return probabilities or densities, which are NaN where a cell is blank."""
         cells = self._unpacked()
@@ -104,10 +154,11 @@ class Column:
         return array
 
     def flags(self) -> Array:
-        cells = self.cells
+        cells = self._unpacked()
         if isinstance(cells, list):
+            truths = {c: parse_bool(c) for c in cells if isinstance(c, str)}
             cells = [
-                _BOOLEANS.get(c.strip().lower(), c) if isinstance(c, str) else c for c in cells
+                truths[c] if isinstance(c, str) and truths[c] is not None else c for c in cells
             ]
         array = dataclasses.replace(self, cells=cells).scalars()
         self._require((array == 0) | (array == 1), array, "true or false")
@@ -115,23 +166,29 @@ class Column:
 
     def labels(self) -> Array | None:
         """Return the cells as ids, whole numbers or text, or None if all of them are empty."""
-        cells = self._unpacked()
-        if not isinstance(cells, list | np.ndarray):
+        cells = self.cells if isinstance(self.cells, Texts) else self._unpacked()
+        if not isinstance(cells, list | np.ndarray | Texts):
             raise self.error(0, "should hold an id for each row")
         if isinstance(cells, np.ndarray) and cells.dtype.kind in "iu" and cells.size == len(cells):
             return cells.reshape(-1)
-        labels = [_label(cell) for cell in (cells if isinstance(cells, list) else cells.tolist())]
-        if not any(labels):
+        if not isinstance(cells, Texts):
+            cells = cells if isinstance(cells, list) else cells.tolist()
+            is_nested = set(map(type, cells)) & {list, dict, np.ndarray}
+            cells = Texts.of(list(map(str, cells)) if is_nested else cells)
+        if not any(cells.distinct):
             return None
-        if "" in labels:
-            raise self.error(labels.index(""), "is empty")
-        return np.array(labels, object)
+        if "" in cells.distinct:
+            raise self.error(cells.first_row(cells.distinct.index("")), "is empty")
+        return cells.spread(cells.distinct)
 
     def part(self, keys: tuple[str, ...], cells: Any) -> "Column":
-        return dataclasses.replace(self, name=".".join((self.name, *keys)), cells=cells)
+        name, key = (".".join((own, *keys)) for own in (self.name, self.stem))
+        return dataclasses.replace(self, name=name, cells=cells, key=key, stem=key)
 
     def _unpacked(self) -> Any:
         """Undo RLlib's packing, which is applied to the whole column or to each cell."""
+        if isinstance(self.cells, Texts):
+            return self.cells.spread(self.cells.distinct).tolist()
         if isinstance(self.cells, list) and self.cells and rllib_arrays.is_packed(self.cells[0]):
             return [self._unpack(cell, row) for row, cell in enumerate(self.cells)]
         return self._unpack(self.cells, 0)
@@ -162,6 +219,10 @@ class Column:
             row = as_array(cell)
             if cell is None or (isinstance(cell, str) and not cell) or not row.size:
                 raise self.error(index, "is empty")
+            if isinstance(cell, str) and self.role in ("obs", "action"):
+                texts = (c for c in cells if isinstance(c, str) and not is_number(c))
+                cell = next(texts, cell)
+                raise self.error(list(cells).index(cell), no_numbers(cell, self.key))
             if row.dtype.kind not in "biuf":
                 raise self.error(index, f"should be numbers, not {reprlib.repr(cell)}")
             if rows and row.shape != rows[0].shape:
@@ -199,11 +260,3 @@ def _with_tuples(cell: Any) -> Any:
     if isinstance(cell, tuple) or (has_parts and as_array(cell).dtype == object):
         return tuple(map(_with_tuples, cell))
     return cell
-
-
-def _label(cell: Any) -> str:
-    if isinstance(cell, bytes):
-        return cell.decode(errors="replace")
-    if isinstance(cell, float):
-        return "" if np.isnan(cell) else str(int(cell) if cell.is_integer() else cell)
-    return "" if cell is None else str(cell).strip()

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollcast.errors import InputError
 from rollcast.preprocessing.spaces import Array, Space
@@ -13,6 +13,16 @@ Leaves = dict[tuple[str, ...], Array]  # the parts of nested observations or act
 Names = list[tuple[str, int]]  # a table's columns in order, each with how many numbers it holds
 
 CHUNK_BYTES = 4 << 20  # about this much is read at a time, so memory does not grow with a file
+IMPOSSIBLE = -(2**63)  # the time of a date that does not exist
+
+
+class Times(NamedTuple):
+    """Each row's time, read in both ways, since only all rows may show what 01/02/2024 means."""
+
+    month_first: Array
+    day_first: Array
+    are_dates: bool = True
+    """Whether they are microseconds since 1970. Otherwise they are the data's own numbers."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +52,10 @@ class Chunk:
     """The columns that `obs` and `action` are read from, in a table."""
     action_probs: Array | None = None
     """NaN where the data leaves one blank."""
+    times: Times | None = None
+    """In place of `t`. They give the rows' order, and need not be evenly spaced."""
+    texts: dict[str, dict[int, str]] = dataclasses.field(default_factory=dict)
+    """For `obs` and `action`, the column of each entry that is the code of a category."""
 
     @classmethod
     def of_episode(
@@ -66,9 +80,14 @@ class Chunk:
             for name in ("rewards", "ends", "terminated", "episode_ids", "t", "action_probs")
             if (column := getattr(self, name)) is not None
         }
+        if times := self.times:
+            columns["times"] = Times(
+                times.month_first[rows], times.day_first[rows], times.are_dates
+            )
+        locate = self.locate  # which can be kept without the rows
         return dataclasses.replace(
             self,
-            locate=lambda index: self.locate(rows[index]),
+            locate=lambda index: locate(rows[index]),
             observations={keys: leaf[rows] for keys, leaf in self.observations.items()},
             next_observations=self.next_observations
             and {keys: leaf[rows] for keys, leaf in self.next_observations.items()},
@@ -82,6 +101,11 @@ class Chunk:
 def rows_from(name: str, first: int, unit: str = "row") -> Locate:
     """Return a `Locate` for a chunk that follows `first` other rows. Messages count from 1."""
     return lambda index: f"{name}, {unit} {first + index + 1}"
+
+
+def rows_at(name: str, numbers: Array, unit: str = "row") -> Locate:
+    """Return a `Locate` for a chunk whose rows have these numbers in their file."""
+    return lambda index: f"{name}, {unit} {numbers[index]}"
 
 
 def leaves_of(tree: Any, keys: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.data.cells import Column
-from rollcast.data.chunks import Chunk, Leaves, Locate, Names
+from rollcast.data.chunks import Chunk, Leaves, Locate, Names, Times
 from rollcast.data.files import File
 from rollcast.errors import InputError, suggestion
 from rollcast.preprocessing.spaces import Array
@@ -58,6 +58,7 @@ _UNRELATED_SUFFIX = re.compile(
     r"(.*[\W_])?(next|new|prev|prime|tp1)([\W_\d].*)?|(in|out)(_\d+)?|logp|prob|dist_inputs(_\d+)?",
     re.IGNORECASE,
 )
+_DATE_NAMES = ("timestamp", "datetime", "date_time", "date", "time")  # the first that a file has
 _NEXT_WORDS = ("next", "prime", "tp1")
 _NUMBERED = re.compile(r"(.*?)[\s_./\[-]*(\d+)\]?")
 
@@ -67,6 +68,8 @@ Parts = dict[tuple[str, ...], list[str]]  # a key path, or () if not nested -> i
 @dataclasses.dataclass(frozen=True)
 class ColumnRoles:
     parts: dict[str, Parts]
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The name that a column has for the user, where that is not its name in the table."""
 
     @classmethod
     def among(cls, names: Sequence[str], file: File) -> "ColumnRoles":
@@ -85,6 +88,8 @@ class ColumnRoles:
                 parts[role] = found
         if given.next_obs is None and "obs" in parts and "next_obs" not in parts:
             parts |= _find_following(parts["obs"], free, file)
+        if given.t is None and "t" not in parts:
+            parts |= _find_dates(free, "next_obs" in parts, file)
         for role in ("obs", "action"):
             if role in parts and getattr(given, role) is None:
                 _notify_of_unread(role, parts[role], free, file)
@@ -95,7 +100,22 @@ class ColumnRoles:
                     f"{file.name} has no `{role}` column. If it is among {shown or 'none'}, name "
                     f"it in `data.columns.{role}`."
                 )
-        return cls(parts)
+        if len(times := parts.get("t", {}).get((), ())) > 2:
+            raise InputError(f"`data.columns.t` lists {len(times)} columns, not a date and a time.")
+        return cls(dict(sorted(parts.items(), key=lambda pair: pair[0] != "obs")))
+
+    def category_keys(self) -> dict[str, tuple[str, str, str]]:
+        """For each column that may hold texts, return a `Column`'s `role`, `key` and `stem`."""
+        found: dict[str, tuple[str, str, str]] = {}
+        for role in _NESTED:
+            own = "action" if role == "action" else "obs"
+            for keys, names in self.parts.get(role, {}).items():
+                stem, partners = ".".join((own, *keys)), self.parts[own].get(keys, ())
+                if len(partners) == len(names) and not (keys and len(names) > 1):
+                    for name, partner in zip(names, partners, strict=True):
+                        key = stem if keys else self.aliases.get(partner, partner)
+                        found.setdefault(name, (role, key, stem))
+        return found
 
     def names(self, *roles: str) -> list[str]:
         """Return the column names of these roles, or of all roles if none is given."""
@@ -112,14 +132,25 @@ class ColumnRoles:
     ) -> Iterator[Chunk]:
         """Yield a chunk for each policy id in `table`. `fields` are passed on to `Chunk`."""
         limit, optional = file.max_unpacked_bytes, {*self.names("next_obs")} - {*self.names("obs")}
-        columns = {n: Column(n, table[n], locate, limit, n in optional) for n in self.names()}
+        columns = {
+            n: Column(self.aliases.get(n, n), table[n], locate, limit, n in optional)
+            for n in self.names()
+        }
+        with_texts = columns | {
+            name: dataclasses.replace(
+                columns[name], categories=file.categories, role=role, key=key, stem=stem
+            )
+            for name, (role, key, stem) in self.category_keys().items()
+        }
         names: dict[str, Names] = {}
+        texts: dict[str, dict[int, str]] = {}
+        times = self._times(columns, file)
         read: dict[str, Any] = dict.fromkeys(USUAL_NAMES)
         lengths: dict[int, str] = {}
         for role, parts in self.parts.items():
             if role in _NESTED:
-                read[role], names[role] = _read_nested(role, parts, columns)
-            else:
+                read[role], names[role], texts[role] = _read_nested(role, parts, with_texts)
+            elif not (role == "t" and times):
                 read[role] = _read(role, columns[parts[()][0]])
             arrays = read[role].values() if role in _NESTED else [read[role]]
             lengths |= {len(array): self.names(role)[0] for array in arrays if array is not None}
@@ -150,6 +181,8 @@ class ColumnRoles:
             names={role: names[role] for role in ("obs", "action")},
             next_observations=read["next_obs"],
             action_probs=read["action_prob"],
+            times=times,
+            texts={role: texts[role] for role in ("obs", "action") if texts[role]},
             mixes_endings=read["terminated"] is None and read["truncated"] is None,
             **fields,
         )
@@ -159,23 +192,63 @@ class ColumnRoles:
         for policy in dict.fromkeys(policies.tolist()):
             yield chunk.take(np.flatnonzero(policies == policy), str(policy))
 
+    def _times(self, columns: dict[str, Column], file: File) -> Times | None:
+        """In a log that goes on, numbers too are times, which only say in what order rows are."""
+        if "t" not in self.parts:
+            return None
+        first, *clock = (columns[name] for name in self.parts["t"][()])
+        has_flags = self.names("done", "terminated", "truncated")
+        is_cut = file.settings.horizon or file.settings.max_gap
+        is_timestep = has_flags and _normalized(first.name) not in _DATE_NAMES
+        if clock or first.holds_dates() or (is_cut and not is_timestep):
+            return first.times(*clock)
+        return None
 
-def _read_nested(role: str, parts: Parts, columns: dict[str, Column]) -> tuple[Leaves, Names]:
+
+def _find_dates(names: Sequence[str], has_next_obs: bool, file: File) -> dict[str, Parts]:
+    """Dates order a log that goes on. Episodes are read by them only if the user says so."""
+    by_name = {_normalized(name): name for name in names}
+    if not (found := [by_name[name] for name in _DATE_NAMES if name in by_name]):
+        return {}
+    if file.settings.horizon or file.settings.max_gap:
+        return {"t": {(): found[:1]}}
+    if not has_next_obs and _normalized(found[0]) != "time":
+        file.notify(
+            "unread dates",
+            f"{file.name}: `{found[0]}` is not read, so the rows must be in the order of their "
+            "steps. To order them by it, name it in `data.columns.t`.",
+        )
+    return {}
+
+
+def _read_nested(
+    role: str, parts: Parts, columns: dict[str, Column]
+) -> tuple[Leaves, Names, dict[int, str]]:
+    """Also return the columns' names, and the key of each entry that stands for a category."""
     leaves: Leaves = {}
     sizes: Names = []
+    texts: dict[int, str] = {}
+    entry = 0
     leaves_in = Column.leaves if role in _OBSERVED else Column.action_leaves
     for keys, names in parts.items():
         if len(names) == 1:
             found = leaves_in(columns[names[0]])
-            named = [(".".join((names[0], *inner)), leaf) for inner, leaf in found.items()]
+            whole = columns[names[0]]
+            named = [(whole.part(k, leaf) if k else whole, leaf) for k, leaf in found.items()]
         else:
-            named = [(name, columns[name].numbers()) for name in names]
-            found = {(): _join(named, columns)}
+            named = [(columns[name], columns[name].numbers()) for name in names]
+            found = {(): _join(named)}
         leaves |= {keys + inner: leaf for inner, leaf in found.items()}
-        sizes += [(name, math.prod(array.shape[1:])) for name, array in named]
+        for column, array in named:
+            sizes.append((column.name, math.prod(array.shape[1:])))
+            if column.categories is not None and column.key in column.categories:
+                if array.ndim > 1:
+                    raise column.error(0, "should hold one category in each row")
+                texts[entry] = column.key
+            entry += sizes[-1][1]
     if not leaves:
         raise columns[parts[next(iter(parts))][0]].error(0, "is empty")
-    return leaves, sizes
+    return leaves, sizes, texts
 
 
 def _read(role: str, column: Column) -> Any:
@@ -188,12 +261,12 @@ def _read(role: str, column: Column) -> Any:
     return column.scalars() if role == "reward" else column.flags()
 
 
-def _join(named: list[tuple[str, Array]], columns: dict[str, Column]) -> Array:
-    first, rows = named[0][0], len(named[0][1])
-    for name, array in named:
+def _join(named: list[tuple[Column, Array]]) -> Array:
+    first, rows = named[0][0].name, len(named[0][1])
+    for column, array in named:
         if len(array) != rows:
             problem = f"has {len(array)} rows, but `{first}` has {rows}"
-            raise columns[name].error(min(len(array), rows), problem)
+            raise column.error(min(len(array), rows), problem)
     return np.concatenate([a.reshape(rows, math.prod(a.shape[1:])) for _, a in named], axis=1)
 
 
@@ -263,6 +336,16 @@ def count_known(names: Sequence[str], given: ColumnMap) -> int:
         wanted = [named] if isinstance(named, str) else named or usual
         count += any(_normalized(name) in stems for name in wanted)
     return count
+
+
+def is_usual(name: str) -> bool:
+    """Whether a column of the observation or the action is found without being named."""
+    stems = [stem for role in ("obs", "action") for group in USUAL_NAMES[role] for stem in group]
+    return any(_normalized(name) == stem or _suffix(stem, name) for stem in stems)
+
+
+def is_among(name: str, names: Sequence[str]) -> bool:
+    return _normalized(name) in map(_normalized, names)
 
 
 def _find_configured(wanted: list[str], names: Sequence[str], role: str, file: str) -> Parts:

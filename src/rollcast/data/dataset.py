@@ -50,7 +50,7 @@ class Dataset:
         request = _digest([settings.replace(paths=[]).as_dict(), [source.name for source in found]])
         # A reader may have been corrected since, so each release builds its own.
         release = rollcast.__version__
-        content = _digest([release, DATA_CACHE.version, [vars(source) for source in found]])
+        content = _digest([release, DATA_CACHE.version, [source.identity for source in found]])
         entry = cache_folder("datasets") / request / content
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)

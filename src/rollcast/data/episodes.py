@@ -87,6 +87,10 @@ class Summary:
     """Whether the rows are loose transitions. The episodes are then only fragments of real ones."""
     names: dict[str, Names]
     has_action_probs: bool
+    categories: dict[str, dict[int, list[str]]]
+    """For `obs` and `action`, the texts of each entry that is an index into them."""
+    unlisted: dict[str, tuple[str, str]]
+    """By column, the first text that `data.categories` does not list, and its place."""
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Summary":

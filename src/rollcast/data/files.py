@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
+from rollcast.data.categories import Categories
 from rollcast.data.sources import in_name_order, is_data
 from rollcast.errors import InputError
 from rollcast.settings.data import DataSettings
@@ -39,6 +40,7 @@ class File:
     """Called with a topic and a notice for the user. Each topic's first notice is shown."""
     found: set[str] = dataclasses.field(default_factory=set)
     """The optional columns that the dataset's files have had so far, by role."""
+    categories: Categories = dataclasses.field(default_factory=lambda: Categories({}))
 
     @property
     def max_unpacked_bytes(self) -> int:

@@ -96,6 +96,13 @@ class Linker:
             self._tails.truncate(self._count * self._kind.itemsize)
             self._tails.close()
 
+    def place(self, episodes: Array, steps: Array) -> None:
+        """Give their episode and step to the rows that were added with the episode `~number`."""
+        for pieces in self._pieces:
+            is_open = pieces["episode"] < 0
+            numbers = ~pieces["episode"][is_open]
+            pieces["episode"][is_open], pieces["step"][is_open] = episodes[numbers], steps[numbers]
+
     def finish(self, observations: Path, groups: Array) -> Chains:
         """`observations` has the rows as they came. `groups` numbers each episode's ids."""
         pieces = np.concatenate(self._pieces)
@@ -181,7 +188,10 @@ def _only_matches(left: Array, right: Array) -> tuple[Array, Array]:
 
 def _walk(successors: Array) -> tuple[Array, Array]:
     """Return the pieces chain by chain, and where each chain starts. A cycle is cut open."""
-    after, count = successors.tolist(), len(successors)
+    count = len(successors)
+    if ((successors < 0) | (successors == np.arange(1, count + 1))).all():
+        return np.arange(count), np.flatnonzero(np.append(True, successors[:-1] < 0))
+    after = successors.tolist()
     order: list[int] = []
     starts, is_seen = [], [False] * count
     for first in [*np.setdiff1d(np.arange(count), successors).tolist(), *range(count)]:

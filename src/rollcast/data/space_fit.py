@@ -15,6 +15,7 @@ from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.action_spaces import is_nested
 from rollcast.preprocessing.actions import ActionCoding
+from rollcast.preprocessing.named_columns import ROLES
 from rollcast.preprocessing.observations import flattener, leaves
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import layout
@@ -30,18 +31,14 @@ def infer_spaces(
 
     With `bounds_actions`, an inferred Box of actions has the range of the data.
     """
-    if summary.spaces:
-        return spaces.build(summary.spaces[0]), spaces.build(summary.spaces[1])
-    seen, stored = summary.action_extremes, summary.layout
-    columns = _column_indices(stored.sizes()[1])
+    seen = summary.action_extremes
 
-    def observations(keys: tuple[str, ...]) -> Space:
-        if stored.are_pixels:
-            return gym_spaces.Box(0, 255, stored.observations[keys], np.uint8)
-        return gym_spaces.Box(-np.inf, np.inf, stored.observations[keys] or (1,))
+    def observations(_: Array, shape: tuple[int, ...]) -> Space:
+        if summary.layout.are_pixels:
+            return gym_spaces.Box(0, 255, shape, np.uint8)
+        return gym_spaces.Box(-np.inf, np.inf, shape)
 
-    def actions(keys: tuple[str, ...]) -> Space:
-        own, shape = columns[keys], stored.actions[keys] or (1,)
+    def actions(own: Array, shape: tuple[int, ...]) -> Space:
         low, high = seen.low[own], seen.high[own]
         is_whole = len(own) == 1 and not seen.first_fraction(own)
         if is_whole and low[0] >= 0 and high[0] < _MAX_DISCRETE_ACTIONS:
@@ -52,7 +49,42 @@ def infer_spaces(
         low, high = (b.astype(np.float32).reshape(shape) for b in (low - margin, high + margin))
         return gym_spaces.Box(low, high)
 
-    return _nested(list(stored.observations), observations), _nested(list(stored.actions), actions)
+    def whole(role: str, guess: Callable[[Array, tuple[int, ...]], Space]) -> Space:
+        texts, parts = summary.categories.get(role, {}), parts_of(summary, role)
+        stated = spaces.build(summary.spaces[ROLES.index(role)]) if summary.spaces else None
+        if (
+            stated is not None
+            and not texts
+            and _entries(stated) == sum(len(p[0]) for p in parts.values())
+        ):
+            return stated
+
+        def leaf(keys: tuple[str, ...]) -> Space:
+            own, shape = parts[keys]
+            if vocabulary := texts.get(own[0]):
+                return gym_spaces.Discrete(len(vocabulary))
+            known = leaves(stated) if stated is not None and texts else {}
+            return known[keys] if keys in known else guess(own, shape or (1,))
+
+        return _nested(list(parts), leaf)
+
+    return whole("obs", observations), whole("action", actions)
+
+
+def parts_of(summary: Summary, role: str) -> dict[tuple[str, ...], tuple[Array, tuple[int, ...]]]:
+    """Return the stored entries and the shape of each part of an inferred space, by its keys.
+
+    Among columns side by side, a category cannot be part of a Box, so each is then a part.
+    """
+    shapes = summary.layout.observations if role == "obs" else summary.layout.actions
+    if role in summary.categories and () in shapes and len(summary.names[role]) > 1:
+        shapes = {(name,): (size,) for name, size in summary.names[role]}
+    entries = _column_indices({keys: math.prod(shape) for keys, shape in shapes.items()})
+    return {keys: (entries[keys], shape) for keys, shape in shapes.items()}
+
+
+def _entries(space: Space) -> int:
+    return sum(math.prod(part.shape or ()) for part in leaves(space).values())
 
 
 def _nested(
@@ -228,7 +260,8 @@ def _action_columns(summary: Summary, space: Space, notify: Callable[[str], None
     def find(part: Any, name: str) -> Array:
         if name in unused:
             found = [unused.pop(name)]
-            if isinstance(part, gym_spaces.Dict) and list(part) != sorted(part):
+            named = [column for column, _ in summary.names.get("action", ())]
+            if isinstance(part, gym_spaces.Dict) and list(part) not in (sorted(part), named):
                 notify(
                     f"The parts of the action have no names in the data, and are read in the order "
                     f"{', '.join(map(str, part))}. RLlib records them in alphabetical order."
@@ -240,7 +273,7 @@ def _action_columns(summary: Summary, space: Space, notify: Callable[[str], None
             pattern = rf"{re.escape(name)}[._](\d+)" if name else r"(\d+)"
             numbered = {int(m[1]): key for key in unused if (m := re.fullmatch(pattern, key))}
             found = [unused.pop(numbered[number]) for number in sorted(numbered)]
-        if sum(map(len, found)) != sum(math.prod(s.shape or ()) for s in leaves(part).values()):
+        if sum(map(len, found)) != _entries(part):
             raise error
         return np.concatenate(found)
 

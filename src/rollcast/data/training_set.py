@@ -1,5 +1,6 @@
 """Prepares a dataset for training: checks its spaces, holds episodes out and filters the rest."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -7,13 +8,13 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from rollcast import seeding
-from rollcast.data.chunks import Names
 from rollcast.data.dataset import Dataset
 from rollcast.data.episodes import Episodes, Steps, Summary
-from rollcast.data.space_fit import ActionConverter, ObservationConverter, infer_spaces
+from rollcast.data.space_fit import ActionConverter, ObservationConverter, infer_spaces, parts_of
 from rollcast.errors import InputError, notices
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.actions import ActionCoding
+from rollcast.preprocessing.named_columns import ROLES, Field, PolicyColumns, listed
 from rollcast.preprocessing.observations import KeyPath, leaves
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import layout
@@ -37,6 +38,7 @@ class TrainingSet:
         summary = episodes.summary
         self._episodes, self.summary = episodes, summary
         self.spaces = spaces_
+        self.columns = PolicyColumns.of(column_names(summary, spaces_), *spaces_)
         self.lengths = summary.lengths
         self.return_scale = summary.largest_return_to_go or 1.0
         self.observations = ObservationConverter(summary, spaces_[0], notify)
@@ -118,14 +120,53 @@ class TrainingSet:
         return self.observations(self._episodes.files.final_observations(episodes))
 
 
-def column_names(summary: Summary, spaces_: Spaces) -> dict[str, Names]:
-    """Return the columns of `obs` and `action`, where their order decides what goes where."""
-    stored = {"obs": summary.layout.observations, "action": summary.layout.actions}
-    return {
-        role: summary.names[role]
-        for (role, parts), space in zip(stored.items(), spaces_, strict=True)
-        if role in summary.names and (() in parts or (role == "obs" and () in leaves(space)))
-    }
+def column_names(summary: Summary, spaces_: Spaces) -> dict[str, list[Field]]:
+    """Return the columns of `obs` and `action` in the order of the spaces' entries.
+
+    Parts that are matched by their keys are columns only if they are single numbers or texts.
+    """
+    stored, found = (summary.layout.observations, summary.layout.actions), {}
+    for role, shapes, space in zip(ROLES, stored, spaces_, strict=True):
+        if role not in summary.names:
+            continue
+        texts = summary.categories.get(role, {})
+        wanted = {tuple(map(str, place)): leaf for place, leaf in leaves(space).items()}
+        if () in shapes or (role == "obs" and () in wanted):
+            names = summary.names[role]
+            starts = itertools.accumulate((size for _, size in names), initial=0)
+            found[role] = [
+                Field(*own, texts.get(at)) for own, at in zip(names, starts, strict=False)
+            ]
+        elif shapes.keys() == wanted.keys() and (
+            texts or any(not shapes[keys] and leaf.shape for keys, leaf in wanted.items())
+        ):
+            entries = {keys: own for keys, (own, _) in parts_of(summary, role).items()}
+            found[role] = [
+                Field(".".join(keys), len(entries[keys]), texts.get(entries[keys][0]), is_key=True)
+                for keys in wanted
+            ]
+    return found
+
+
+def _check_categories(summary: Summary, spaces_: Spaces, are_envs: bool) -> None:
+    """Refuse texts whose numbers would mean something else in spaces that were not inferred."""
+    if are_envs and summary.unlisted:
+        name, (text, place) = next(iter(summary.unlisted.items()))
+        raise InputError(
+            f"{place}: `{name}` is {text!r}, and the env has only numbers. List the column's texts "
+            f"in the order of the env's, as in `data.categories: {{{name}: [{text}, ...]}}`."
+        )
+    fields, entry = column_names(summary, spaces_).get("action", []), 0
+    coding = ActionCoding(spaces_[1], False) if "action" in summary.categories else None
+    for name, size, texts, _ in fields:
+        if coding and texts and entry < len(coding.low):
+            bounds = (coding.low[entry], coding.high[entry])
+            if coding.is_real[entry] or bounds != (0, len(texts) - 1):
+                raise InputError(
+                    f"`{name}` has the categories {listed(texts)}, which are not the choices of "
+                    f"{spaces_[1]}. List all of them in `data.categories`."
+                )
+        entry += size
 
 
 def require_episodes(summary: Summary, user: str, advice: str) -> None:
@@ -175,8 +216,10 @@ def choose_spaces(
             if of_env and space != pair[index]:
                 raise InputError(f"`{name}` is {space}, but the env has {pair[index]}.")
             pair[index] = space
+        _check_categories(summary, (pair[0], pair[1]), bool(getattr(settings, "env", None)))
         # The numbers alone would not show that Discrete(2) actions are not meant for Discrete(3).
-        recorded = spaces.build(summary.spaces[1]) if summary.spaces else pair[1]
+        texts = summary.categories.get("action", {})
+        recorded = spaces.build(summary.spaces[1]) if summary.spaces and not texts else pair[1]
         if _layouts(recorded) != _layouts(pair[1]):
             raise InputError(
                 f"{summary.first_place}: the actions are from {recorded}, which does not fit the "
@@ -185,8 +228,8 @@ def choose_spaces(
         is_guessed = not (of_env or summary.spaces or settings.action_space)
         for place, part in leaves(pair[1]).items() if is_guessed else ():
             if isinstance(part, gym_spaces.Discrete) and (count := int(part.n)) > 2:
-                sizes = summary.layout.sizes()[1]
-                column = sum(list(sizes.values())[: list(sizes).index(place)])
+                if (column := parts_of(summary, "action")[place][0][0]) in texts:
+                    continue
                 notices.warning(
                     f"The actions{' in `' + '.'.join(place) + '`' if place else ''} are whole "
                     f"numbers from {summary.action_extremes.low[column]:g} to {count - 1}, so "

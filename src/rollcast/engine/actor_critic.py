@@ -9,7 +9,6 @@ import numpy as np
 
 from rollcast import seeding
 from rollcast.collect.sampling import RecentEpisodes, Sampling, network_builder
-from rollcast.data.chunks import Names
 from rollcast.engine.evaluation import Evaluation
 from rollcast.engine.reordering import actor_critic_in_order
 from rollcast.engine.state import DriverState
@@ -27,6 +26,7 @@ from rollcast.policy.actor import Actor, ActorWeights
 from rollcast.policy.actor_critic import ActorCriticPolicy
 from rollcast.policy.documents import network_in
 from rollcast.preprocessing.actions import ActionCoding
+from rollcast.preprocessing.named_columns import Field
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec, check_same
 from rollcast.settings.sampling import SamplingSettings
@@ -49,7 +49,7 @@ class ActorCriticState(DriverState):
         super().__init__(settings)
         recipe = make_recipe(settings.training_env()).among_runners(settings.num_env_runners)
         recipe = recipe.with_batch(Batch.for_training(settings))
-        self.columns: dict[str, Names] = {}  # those of a dataset, if the run also reads one
+        self.columns: dict[str, list[Field]] = {}  # those of a dataset, if the run also reads one
         self.spec = self._adapted(probe_for_training(recipe, settings))
         space = self.spec.action_space
         if not (settings.normalize_actions or ActionCoding(space, False).is_real.any()):

@@ -1,9 +1,11 @@
 """Rearranges saved weights for a run that has the same observation and action in another order.
 
 Entries are matched by name: by their keys in a Dict, or by the columns that they were read from.
+Categories are matched by their texts, and a new one starts as the mean of its column's others.
 """
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -12,20 +14,34 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollcast.data.chunks import Names
 from rollcast.errors import InputError, notices
 from rollcast.nn.runtime import reproducible
 from rollcast.nn.trunk import Trunk
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.action_spaces import action_parts, is_categorical
+from rollcast.preprocessing.named_columns import COLUMNS, Field, plain_name, saved_fields
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.observations import KeyPath, leaves
-from rollcast.preprocessing.spaces import Array, Space
+from rollcast.preprocessing.spaces import Space
 from rollcast.preprocessing.spec import PolicySpec, layout
 
-COLUMNS = "columns"  # in a saved policy: by policy id, the data's `Names` of `obs` and `action`
+Names = list[Field]
 Arrays = dict[str, Any]
 _Slots = list[tuple[int, int]]  # for each input or output of a layer: its entry, and a choice
+
+
+@dataclasses.dataclass(frozen=True)
+class Move:
+    """Says where some consecutive inputs or outputs of a layer come from."""
+
+    sources: list[list[int]]
+    """For each, the saved places whose mean it gets. That is one place, unless it is new."""
+    saved_size: int
+
+    def repeated(self, count: int) -> "Move":
+        shifts = [frame * self.saved_size for frame in range(count)]
+        sources = [[shift + at for at in own] for shift in shifts for own in self.sources]
+        return Move(sources, count * self.saved_size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,29 +52,38 @@ class Order:
     saved: Space
     space: Space
     entries: list[int] | None  # None if nothing moves
+    choices: dict[int, list[int | None]] = dataclasses.field(default_factory=dict)
+    """For each entry whose categories have changed, their saved indices. A new one has None."""
 
     def __bool__(self) -> bool:
-        return self.entries is not None
+        return self.entries is not None or bool(self.choices)
 
     def refuse(self, cause: str) -> InputError:
+        if self.choices:
+            return InputError(
+                f"The saved weights do not fit: they have other categories in the `{self.role}`, "
+                f"and {cause}."
+            )
         return InputError(
             f"The saved weights do not fit: they have the `{self.role}` in another order, and "
             f"{cause}. Use the saved order, in the env's Dict or in `data.columns.{self.role}`."
         )
 
-    def of_features(self, without: Collection[KeyPath] = (), stack: int = 1) -> Array:
-        """Return the saved index of each feature of a flat observation, or of a stack of them."""
-        order = self._moved(lambda space: _feature_slots(space, without))
-        return np.concatenate([order + frame * len(order) for frame in range(stack)])
+    def of_features(self, without: Collection[KeyPath] = (), stack: int = 1) -> Move:
+        """Say where each feature of a flat observation was, or of a stack of them."""
+        return self._moved(lambda space: _feature_slots(space, without)).repeated(stack)
 
-    def of_entries(self) -> Array:
-        return np.array(self.entries or range(_size(self.space)), np.int64)
+    def of_entries(self) -> Move:
+        return Move([[entry] for entry in self._entries()], _size(self.saved))
 
-    def of_actions(self, with_scales: bool = False) -> Array:
+    def _entries(self) -> list[int]:
+        return self.entries or list(range(_size(self.space)))
+
+    def of_actions(self, with_scales: bool = False) -> Move:
         """The same for a one-hot action. `with_scales`, a scale follows each Box's means."""
         return self._moved(lambda space: _action_slots(space, with_scales))
 
-    def of_real_entries(self) -> Array:
+    def of_real_entries(self) -> Move:
         return self._moved(
             lambda space: [slot for slot in _action_slots(space, True) if slot[1] < 0]
         )
@@ -67,7 +92,7 @@ class Order:
         """Describe the saved space in the new order, with the bounds that it had."""
         if not self:
             return spaces.describe(self.saved)
-        old, order = leaves(self.saved), self.of_entries()
+        old, order = leaves(self.saved), self._entries()
 
         def arranged(space: Any, place: KeyPath) -> Space:
             if isinstance(space, gym_spaces.Dict):
@@ -75,17 +100,28 @@ class Order:
             if isinstance(box := old.get(place), gym_spaces.Box) and not place:
                 low, high = (b.ravel()[order].reshape(box.shape) for b in (box.low, box.high))
                 return gym_spaces.Box(low, high, dtype=low.dtype.type)
-            return old[place] if place and place in old else space
+            is_category = self.choices and isinstance(space, gym_spaces.Discrete)
+            return old[place] if place and place in old and not is_category else space
 
         return spaces.describe(arranged(self.space, ()))
 
-    def _moved(self, slots_of: Callable[[Space], _Slots]) -> Array:
+    def _moved(self, slots_of: Callable[[Space], _Slots]) -> Move:
         places = {slot: index for index, slot in enumerate(slots_of(self.saved))}
-        entries = self.of_entries().tolist()
-        wanted = [(entries[entry], which) for entry, which in slots_of(self.space)]
-        if places.keys() != set(wanted):
+        entries = self._entries()
+        wanted = [
+            (entries[entry], self.choices[entry][which] if entry in self.choices else which)
+            for entry, which in slots_of(self.space)
+        ]
+        changed = {entries[entry] for entry in self.choices}
+        if any(entry not in changed for entry, _ in places.keys() ^ set(wanted)):
             raise self.refuse("its entries are of different kinds")
-        return np.array([places[slot] for slot in wanted], np.int64)
+        sources = [
+            [places[entry, which]]
+            if which is not None
+            else [index for slot, index in places.items() if slot[0] == entry]
+            for entry, which in wanted
+        ]
+        return Move(sources, len(places))
 
 
 def orders(
@@ -98,13 +134,14 @@ def orders(
 ) -> tuple[Order, Order]:
     """Match the observation and the action. `names` are those of the new run's data, if any."""
     trained_with, by_policy = document["trained_with"]["settings"], document.get(COLUMNS, {})
-    stored = by_policy.get(policy_id, next(iter(by_policy.values()), {}))
+    stored = saved_fields(document, policy_id) if by_policy else {}
     is_same_env = settings.env and all(
         repr(trained_with.get(key)) == repr(getattr(settings, key)) for key in ("env", "env_config")
     )
     found = []
     for role, old, new in zip(("obs", "action"), saved, own, strict=True):
-        entries = _by_keys(old, new)
+        texts = [_categories(each.get(role, [])) for each in (stored, names)]
+        entries = _by_keys(old, new, any(texts))
         if entries is None and (mine := names.get(role)) and _size(old) == _size(new):
             theirs = stored.get(role) if by_policy else _from_settings(trained_with, role, mine)
             entries = _by_columns(theirs := theirs or mine, mine, role)
@@ -114,19 +151,28 @@ def orders(
                     f"this data has {_listed(mine)}. List the columns in the env's order in "
                     f"`data.columns.{role}`."
                 )
-        found.append(order := Order(role, old, new, entries))
         if entries and len(entries) != _size(new):
-            raise order.refuse("the data holds it one-hot encoded")
+            raise Order(role, old, new, entries).refuse("the data holds it one-hot encoded")
+        if settings.env and not trained_with.get("env"):
+            _require_listed(stored.get(role, []), role, trained_with)
+        choices = _choices(*texts, entries) if _size(old) == _size(new) else {}
+        found.append(order := Order(role, old, new, entries, choices))
+        if choices and settings.env:
+            raise order.refuse("the env numbers them")
     return found[0], found[1]
 
 
-def rearrange(arrays: Arrays, key: str, axis: int, *orders_: Array, start: int = 0) -> None:
-    """Replace `arrays[key]`. Along `axis`, each of the orders applies to the next few places."""
-    index = np.arange(arrays[key].shape[axis])
-    for order in orders_:
-        index[start : start + len(order)] = start + order
-        start += len(order)
-    arrays[key] = arrays[key].take(index, axis)
+def rearrange(arrays: Arrays, key: str, axis: int, *moves: Move, start: int = 0) -> None:
+    """Replace `arrays[key]`. Along `axis`, each of the moves applies to the next few places."""
+    saved, sources = arrays[key], [[at] for at in range(start)]
+    for move in moves:
+        sources += [[start + at for at in own] for own in move.sources]
+        start += move.saved_size
+    sources += [[at] for at in range(start, saved.shape[axis])]
+    arrays[key] = saved.take([own[0] for own in sources], axis)
+    for at, own in enumerate(sources):
+        if len(own) > 1:
+            np.moveaxis(arrays[key], axis, 0)[at] = saved.take(own, axis).mean(axis)
 
 
 def actor_critic_in_order(
@@ -166,7 +212,7 @@ def actor_critic_in_order(
         weights = with_inputs_moved(weights)
         first = "layers.0.weight" if "layers.0.weight" in weights else "output.weight"
         if first in weights and weights[first].ndim == 3:  # [twin, input, output]
-            width = len(features)
+            width = len(features.sources)
             if any(key.startswith("trunk.") for key in weights):
                 with reproducible(0):
                     width = Trunk(spec, ObservationReader(spec)).features
@@ -174,6 +220,9 @@ def actor_critic_in_order(
                 rearrange(weights, first, 1, features)
             if weights[first].shape[1] > width:
                 rearrange(weights, first, 1, action.of_entries(), start=width)
+            if action.choices and weights["output.bias"].shape[2] == action.of_actions().saved_size:
+                for key in ("output.weight", "output.bias"):  # a value for each action
+                    rearrange(weights, key, 2, action.of_actions())
         elif any(np.ndim(array) > 1 for array in weights.values()):
             raise (obs or action).refuse(f"the layout of its module `{name}` is not known")
         return weights
@@ -205,7 +254,8 @@ def _move_head(weights: Arrays, action: Order, has_free_scales: bool) -> None:
         }
 
     if old := [weights.pop(key) for key in scales(action.saved)]:
-        new, moved = scales(action.space), np.concatenate(old)[action.of_real_entries()]
+        new = scales(action.space)
+        moved = np.concatenate(old)[np.ravel(action.of_real_entries().sources)]
         weights |= zip(new, np.split(moved, np.cumsum(list(new.values()))[:-1]), strict=True)
 
 
@@ -237,8 +287,42 @@ def _action_slots(space: Space, with_scales: bool) -> _Slots:
     return slots
 
 
-def _by_keys(saved: Space, space: Space) -> list[int] | None:
-    old, new = ({place: layout(part) for place, part in leaves(s).items()} for s in (saved, space))
+def _categories(fields: Names) -> dict[int, list[str]]:
+    """Return the texts of each entry that has any."""
+    starts = itertools.accumulate((field.size for field in fields), initial=0)
+    return {at: f.categories for f, at in zip(fields, starts, strict=False) if f.categories}
+
+
+def _choices(
+    saved: dict[int, list[str]], own: dict[int, list[str]], entries: list[int] | None
+) -> dict[int, list[int | None]]:
+    choices = {}
+    for entry, texts in own.items():
+        if (before := saved.get(entries[entry] if entries else entry, texts)) != texts:
+            indices = {text: index for index, text in enumerate(before)}
+            choices[entry] = [indices.get(text) for text in texts]
+    return choices
+
+
+def _require_listed(fields: Names, role: str, settings: dict[str, Any]) -> None:
+    """An env's numbers are those of a policy's categories only if somebody has said so."""
+    for field in filter(lambda field: field.categories, fields):
+        name, stated = field.column(role), settings["input_config"]["categories"]
+        if field.categories not in stated.values():
+            raise InputError(
+                f"The saved policy numbers the categories of `{name}` alphabetically, which the "
+                "env need not do. Train it with their texts in the env's order, as in "
+                f"`data.categories: {{{name}: [{', '.join(field.categories or ())}]}}`."
+            )
+
+
+def _by_keys(saved: Space, space: Space, has_categories: bool) -> list[int] | None:
+    def kind(part: Space) -> str:
+        return (
+            "choice" if has_categories and isinstance(part, gym_spaces.Discrete) else layout(part)
+        )
+
+    old, new = ({place: kind(part) for place, part in leaves(s).items()} for s in (saved, space))
     if old != new or list(old) == list(new):
         return None
     old_entries, new_entries = (
@@ -252,7 +336,7 @@ def _by_keys(saved: Space, space: Space) -> list[int] | None:
 def _by_columns(saved: Names, own: Names, role: str) -> list[int] | None:
     """Columns that only one side has are matched in their order, as if they had been renamed."""
     old, new = (
-        [(re.sub(r"[\W_]+", "_", name.lower()), i) for name, size in each for i in range(size)]
+        [(plain_name(field.name), i) for field in each for i in range(field.size)]
         for each in (saved, own)
     )
     places, shared = {entry: index for index, entry in enumerate(old)}, set(old) & set(new)
@@ -270,9 +354,9 @@ def _by_columns(saved: Names, own: Names, role: str) -> list[int] | None:
 
 def _from_settings(settings: dict[str, Any], role: str, own: Names) -> Names | None:
     """Tell the columns of a policy that was saved without their names."""
-    data, sizes = settings.get("input_config", {}), dict(own)
+    data, sizes = settings.get("input_config", {}), {f.name: f.size for f in own}
     if isinstance(named := data.get("columns", {}).get(role), list):
-        return [(name, sizes.get(name, 1)) for name in named]
+        return [Field(name, sizes.get(name, 1)) for name in named]
     numbered = [re.fullmatch(r"(\D+)(\d+)\]?", name) for name in sizes]
     numbers = {match[0]: int(match[2]) for match in numbered if match}
     is_usual = len(numbers) == len(own) and len({match[1] for match in numbered if match}) == 1
@@ -282,4 +366,4 @@ def _from_settings(settings: dict[str, Any], role: str, own: Names) -> Names | N
 
 
 def _listed(names: Names) -> str:
-    return f"[{', '.join(name for name, _ in names)}]"
+    return f"[{', '.join(field.name for field in names)}]"

@@ -46,7 +46,8 @@ class PolicyPlayer:
 
 class PolicyAct:
     def __init__(self, player: PolicyPlayer) -> None:
-        self.player, self.episode = player, player.policy.start_episode(player.target_return)
+        self.player = player
+        self.episode = player.policy.without_columns().start_episode(player.target_return)
         reader = player.policy.actor.reader_spec
         self._takes_mask = reader and reader.action_mask_source in ("info", "method")
 

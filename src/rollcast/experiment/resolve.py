@@ -55,7 +55,10 @@ def load(
         values, folders = read(file, plain), [file.path.resolve().parent, Path.cwd()]
 
     def resolve_one(values: dict[str, Any], adapt: _Adapter) -> study_cells.Resolved:
-        return _resolve(values, folders, objects or {}, written, adapt)
+        def adapted(values: dict[str, Any]) -> dict[str, Any]:
+            return adapt(values if is_resumed else _with_saved_categories(values))
+
+        return _resolve(values, folders, objects or {}, written, adapted)
 
     if whole := studies.read(values, folders[0], overrides, is_resumed):
         return study_cells.resolve(_with_studys_seeds(whole), folders, saved, resolve_one)
@@ -135,6 +138,15 @@ def _with_carried(values: dict[str, Any], folders: list[Path]) -> dict[str, Any]
         if carried := config.pop("input_config", None):
             values["data"] = carried | (experiment.data or {})
     return {**values, "config": config}
+
+
+def _with_saved_categories(values: dict[str, Any]) -> dict[str, Any]:
+    experiment = ExperimentSpec(values).experiment
+    if not (experiment.init_from and experiment.data):
+        return values
+    from rollcast.engine.saved_data import with_saved_categories  # it is slow to import
+
+    return {**values, "data": with_saved_categories(experiment.data, experiment.init_from.path)}
 
 
 def _with_tune_parts(

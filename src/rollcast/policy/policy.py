@@ -17,6 +17,7 @@ from rollcast.policy.documents import read_policy, specs_with_encoders, with_cod
 from rollcast.preprocessing.features import MASK, VECTOR, Features, concat_features, stack_features
 from rollcast.preprocessing.masks import check_mask_argument
 from rollcast.preprocessing.memory import State
+from rollcast.preprocessing.named_columns import PolicyColumns, saved_fields
 from rollcast.preprocessing.observations import checked_numbers
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import DEFAULT_POLICY
@@ -57,6 +58,7 @@ class Policy(abc.ABC):
         self._actors, self._rng = actors, rng
         self.agents = dict(agents or {})
         """The policy id of each agent, if it was trained in an env with several."""
+        self._columns: dict[Any, PolicyColumns] = {}  # by actor, if it learned from named columns
 
     @classmethod
     def load(
@@ -143,6 +145,41 @@ class Policy(abc.ABC):
     def action_space(self) -> Space:
         return self.actor.spec.action_space
 
+    @property
+    def columns(self) -> PolicyColumns:
+        """The names and the categories of the columns that it learned from, if it knows any."""
+        actor = self.actor
+        return self._columns.get(actor) or PolicyColumns.of(
+            {}, self.observation_space, self.action_space
+        )
+
+    def with_columns(self, fields: Mapping[str, Mapping[str, Any]]) -> Self:
+        """Return the policy with these columns, which are by policy id and then by role."""
+        policy = copy.copy(self)
+        policy._columns = {}
+        for name, actor in self._actors.items():
+            if fields.get(name):
+                spec = actor.spec
+                obs, action = PolicyColumns.of(
+                    fields[name], spec.observation_space, spec.action_space
+                )
+                policy._columns[actor] = PolicyColumns(obs.within(spec.actor_space), action)
+        return policy
+
+    def without_columns(self) -> Self:
+        """Return the policy for an env: it takes and gives only what its spaces hold."""
+        return self.with_columns({})
+
+    def _action_of(self, actor: Any, step: ActorStep) -> Any:
+        action, columns = step.action_of(0, actor.spec.action_space), self._columns.get(actor)
+        return columns.action.from_space(action) if columns else action
+
+    def _in_spaces(self, actor: Any, observation: Any, action: Any) -> tuple[Any, Any]:
+        """Turn an observation and an action by name, or with texts, into what the spaces hold."""
+        if columns := self._columns.get(actor):
+            return columns.obs.to_space(observation), columns.action.to_space(action)
+        return observation, action
+
     def get_initial_state(
         self,
         *,
@@ -178,6 +215,7 @@ class Policy(abc.ABC):
     ) -> Any:
         """Return the action, or `(action, state, extra)` if there is state or with `full_fetch`.
 
+        A policy that learned from named columns takes them by name, and gives a category as text.
         The action is greedy unless `explore=True`. A policy that was trained with masks from
         `info` or from `action_masks()` needs the current one as `action_mask`. With no state, the
         observation is an episode's first. `prev_action` is only needed if the env got another
@@ -187,7 +225,7 @@ class Policy(abc.ABC):
         actor = self._actor_of(policy_id, agent_id)
         batch = checked_state(actor, state)
         step = self._step(actor, batch, observation, prev_action, prev_reward, action_mask, explore)
-        action = step.action_of(0, actor.spec.action_space)
+        action = self._action_of(actor, step)
         if not (step.state or full_fetch):
             return action
         extra = self._extra(actor, step) if full_fetch else {}
@@ -224,7 +262,7 @@ class Policy(abc.ABC):
                 raise InputError(f"For {count} observations, `{name}` should be a list of {count}.")
             columns.append([None] * count if column is None else column)
         steps = self._steps(actor, list(zip(*columns, strict=True)), explore) if count else []
-        actions = [step.action_of(0, actor.spec.action_space) for step in steps]
+        actions = [self._action_of(actor, step) for step in steps]
         if not (full_fetch or actor.initial_state(1)):
             return actions
         states = [[part[0] for part in step.state.values()] for step in steps]
@@ -271,6 +309,7 @@ class BatchPolicy(Policy):
         action_mask: Any,
         explore: bool | None,
     ) -> ActorStep:
+        observation, prev_action = self._in_spaces(actor, observation, prev_action)
         features, state, reward = self._checked(
             actor, state, observation, prev_action, prev_reward, action_mask
         )
@@ -280,8 +319,9 @@ class BatchPolicy(Policy):
         return step
 
     def _steps(self, actor: Any, rows: list[Any], explore: bool | None) -> list[ActorStep]:
-        def check(state: Any, *given: Any) -> Row:
-            return self._checked(actor, checked_state(actor, state), *given)
+        def check(state: Any, observation: Any, action: Any, *others: Any) -> Row:
+            given = self._in_spaces(actor, observation, action)
+            return self._checked(actor, checked_state(actor, state), *given, *others)
 
         features, states, rewards = zip(*_for_each(check, rows), strict=True)
         batch = (stack_features(features), concat_features(states), np.concatenate(rewards))
@@ -345,7 +385,7 @@ class Episode:
             self._actor, self._state, observation, prev_action, reward, action_mask, explore
         )
         self._state, self.last_step = step.state, step
-        return step.action_of(0, self._actor.spec.action_space)
+        return self._policy._action_of(self._actor, step)
 
 
 def checked_state(actor: BatchActor, state: Any) -> State:
@@ -388,6 +428,7 @@ def policy_from(document: dict[str, Any], rng: np.random.Generator) -> Policy:
         )
     try:
         policy: Policy = kinds.policy_class(document["spec"]["kind"]).from_document(document, rng)
+        policy = policy.with_columns({n: saved_fields(document, n) for n in policy.policy_ids})
     except EncoderMisfit:
         raise
     except (KeyError, TypeError, ValueError) as error:

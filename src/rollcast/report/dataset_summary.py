@@ -7,8 +7,10 @@ import numpy as np
 from rollcast.data.dataset import Dataset
 from rollcast.data.episodes import Summary
 from rollcast.data.space_fit import infer_spaces
+from rollcast.data.training_set import column_names
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
+from rollcast.preprocessing.named_columns import PolicyColumns
 from rollcast.settings import overrides as overriding
 from rollcast.settings.data import DataSettings
 
@@ -60,5 +62,11 @@ def _statistics(summaries: list[Summary]) -> dict[str, Any]:
 
 
 def _spaces(summary: Summary) -> dict[str, Any]:
-    observations, actions = map(spaces.describe, infer_spaces(summary))
-    return {"observation_space": observations, "action_space": actions, "sha256": summary.sha256}
+    inferred = infer_spaces(summary)
+    return {
+        "observation_space": spaces.describe(inferred[0]),
+        "action_space": spaces.describe(inferred[1]),
+        **PolicyColumns.of(column_names(summary, inferred), *inferred).describe(),
+        "has_action_probs": summary.has_action_probs,
+        "sha256": summary.sha256,
+    }

@@ -6,6 +6,7 @@ from rollcast import metrics, registry
 from rollcast.errors import InputError
 from rollcast.experiment import repeat
 from rollcast.experiment.spec import ExperimentSpec
+from rollcast.preprocessing.named_columns import describe_fields, saved_fields
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.study import Cell
 from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
@@ -142,6 +143,7 @@ def _policy(folder: Location, document: dict[str, Any]) -> dict[str, Any]:
         "parameters": _count_parameters(document["weights"]),
         "network": document["spec"]["kind"],
         **{key: value for key, value in document["spec"].items() if key != "kind"},
+        **describe_fields(saved_fields(document, None)),
         "config": document["trained_with"]["settings"],
     }
 

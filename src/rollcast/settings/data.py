@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from rollcast.settings.base import Items, Number, PositiveInt, Settings
+from rollcast.settings.base import Items, Number, Positive, PositiveInt, Settings
 
 FileFormat = Literal["minari", "hdf5", "npz", "json", "parquet", "csv", "served_log"]
 _COLUMN_SPELLINGS = {
@@ -43,9 +43,10 @@ class ColumnMap(Settings):
     episode_id: Any = None
     """Which episode a row belongs to."""
     t: Any = None
-    """The row's step within its episode."""
+    """The row's step within its episode, or its date or timestamp. A list joins a date and a time
+    of day."""
     env_id: Any = None
-    """Which of several envs wrote the row."""
+    """Which of several envs wrote the row, or which of a log's streams it is in, such as a shop."""
     agent_id: Any = None
     """Which of an episode's agents wrote it."""
     policy_id: Any = None
@@ -61,7 +62,7 @@ class ColumnMap(Settings):
     @field_validator("*")
     @classmethod
     def _names_columns(cls, value: object, info: Any) -> object:
-        takes_list = info.field_name in ("obs", "next_obs", "action")
+        takes_list = info.field_name in ("obs", "next_obs", "action", "t")
         is_list = isinstance(value, list) and value and all(isinstance(v, str) for v in value)
         is_off = value is False and info.field_name not in ("obs", "action", "reward")
         if not (value is None or isinstance(value, str) or is_off or (takes_list and is_list)):
@@ -72,6 +73,18 @@ class ColumnMap(Settings):
 def _as_paths(value: object) -> object:
     paths = value if isinstance(value, list | tuple) else [value]
     return [os.fspath(path) if isinstance(path, os.PathLike) else path for path in paths]
+
+
+def _as_vocabularies(value: object) -> object:
+    """A list names columns without their texts. YAML reads a text such as 12 as a number."""
+    if isinstance(value, str | list | tuple):
+        return {name: [] for name in ([value] if isinstance(value, str) else value)}
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: [str(t) if type(t) is int else t for t in texts] if type(texts) is list else texts
+        for name, texts in value.items()
+    }
 
 
 class DataSettings(Settings):
@@ -85,6 +98,15 @@ class DataSettings(Settings):
     """Which column holds what, where the names are not the usual ones."""
     horizon: PositiveInt | None = None
     """Cut logs that go on into episodes of this many steps."""
+    max_gap: Positive | None = None
+    """An episode ends where more days than this lie between two rows' dates. By default none do."""
+    day_first: bool | None = None
+    """Whether 01/02/2024 is in February, where the dates leave it open."""
+    categories: Annotated[dict[str, Items[str]], BeforeValidator(_as_vocabularies)] = Field(
+        default_factory=dict
+    )
+    """Columns that hold categories, whatever they look like. A mapping also gives each one's first
+    texts in order, as an env numbers them."""
     decimal: Literal[".", ","] | None = None
     """CSV: the decimal mark, where the numbers leave it open."""
     episodes_span_files: bool | None = None

@@ -7,16 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.data.cells import parse_bool
+from rollcast.data.categories import Texts
 from rollcast.data.chunks import Locate
 from rollcast.data.files import File
 from rollcast.errors import InputError
+from rollcast.preprocessing.named_columns import parse_bool
+from rollcast.preprocessing.spaces import Array
 
 _OTHER_MARK = {".": ",", ",": "."}
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{_OTHER_MARK[mark]}\d*)?")
     for mark in _OTHER_MARK
 }
+# Money and percentages, as a spreadsheet shows them: -$1.50, (1.50), 1 234,50 € or 15%.
+_FORMATTED = re.compile(
+    r"(?:(?P<minus>-)|(?P<open>\())?(?:[$€£¥]\s*(?P<inner_minus>-)?)?"
+    r"(?P<digits>(?:\d{1,3}(?:[\s']\d{3})+|\d+)(?:[.,]\d+)*)\s*(?P<unit>[%$€£¥])?(?(open)\))"
+)
 _ASK = 'Say which it is with `data.decimal: "."` or `data.decimal: ","`.'
 
 
@@ -28,15 +35,21 @@ class NumberReader:
         self._examples: dict[str, str] = {}  # where each mark was first seen, for messages
         self._certain: set[str] = set()  # the marks that were seen where they cannot group digits
 
-    def read(self, name: str, cells: Sequence[str], locate: Locate) -> Any:
-        """Return an array, or a list in which bad cells stay text, for `Column` to report."""
+    def read_plain(self, cells: Sequence[str]) -> Array | None:
+        """Return the numbers if none of them needs a closer look."""
         joined = "".join(cells)
         marks = {mark for mark in _OTHER_MARK if mark in joined}
         if marks <= ({self._decimal} if self._decimal else self._certain) and "_" not in joined:
             with contextlib.suppress(ValueError):
                 plain = [cell.replace(",", ".") for cell in cells] if "," in marks else cells
                 return np.array(list(map(float, plain)))
-        return [self._parse_cell(cell.strip(), name, locate(row)) for row, cell in enumerate(cells)]
+        return None
+
+    def read(self, name: str, cells: Texts, locate: Locate) -> list[Any]:
+        """Bad cells stay text, for `Column` to report."""
+        firsts = np.unique(cells.indices, return_index=True)[1].tolist()
+        pairs = zip(cells.distinct, map(locate, firsts), strict=True)
+        return list(cells.spread([self._parse_cell(text, name, place) for text, place in pairs]))
 
     def check_was_unambiguous(self) -> None:
         for mark, example in self._examples.items():
@@ -55,7 +68,11 @@ class NumberReader:
             items = re.split(r"[\s;\[\]]+" if has_decimal_commas else r"[\s,\[\]]+", inner)
             with contextlib.suppress(ValueError):
                 return [float(item.replace(",", ".")) for item in items if item]
-        number = text.replace("\N{MINUS SIGN}", "-")
+        number, factor = text.replace("\N{MINUS SIGN}", "-"), 1.0
+        if formatted := _FORMATTED.fullmatch(number):
+            number = re.sub(r"[\s']", "", formatted["digits"])
+            is_negative = formatted["minus"] or formatted["open"] or formatted["inner_minus"]
+            factor = (-1 if is_negative else 1) * (100 if formatted["unit"] == "%" else 1)
         if self._decimal:
             grouping = _OTHER_MARK[self._decimal]
             if grouping in number and not _GROUPED[grouping].fullmatch(number):
@@ -72,7 +89,7 @@ class NumberReader:
         for mark in _OTHER_MARK:
             if mark in number and not self._decimal:
                 self._record_mark(mark, example, is_certain=not _GROUPED[mark].fullmatch(number))
-        return value
+        return value / factor
 
     def _record_mark(self, mark: str, example: str, is_certain: bool) -> None:
         if other := self._examples.get(_OTHER_MARK[mark]):

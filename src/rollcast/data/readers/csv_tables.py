@@ -6,8 +6,12 @@ import json
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
 from rollcast.data import columns
-from rollcast.data.chunks import Chunk
+from rollcast.data.categories import Texts
+from rollcast.data.chunks import Chunk, Locate, rows_at
+from rollcast.data.dates import looks_like_date
 from rollcast.data.files import File
 from rollcast.data.readers.csv_numbers import NumberReader
 from rollcast.errors import InputError
@@ -19,7 +23,7 @@ _CELLS_PER_CHUNK = 100_000
 
 def read(file: File) -> Iterator[Chunk]:
     encoding = json.detect_encoding(file.head())
-    # Bytes of another encoding can only be in a title or a name, where escapes keep them distinct.
+    # In a title, a name or an id, escapes keep the bytes of another encoding distinct.
     with (
         file.parsing(),
         file.path.open(encoding=encoding, errors="backslashreplace", newline="") as text,
@@ -31,17 +35,40 @@ def read(file: File) -> Iterator[Chunk]:
         while not header[-1]:
             header.pop()
         roles = columns.ColumnRoles.among([name for name in header if name], file)
-        ids = roles.names(*columns.IDS)
         numbers = NumberReader(file, delimiter)
         while block := list(itertools.islice(rows, _CELLS_PER_CHUNK // len(header) + 1)):
-            locate = [f"{file.name}, row {number}" for number, _ in block].__getitem__
+            locate = rows_at(file.name, np.array([number for number, _ in block]))
             by_column = list(zip(*(_trimmed(*row, header, file) for row in block), strict=True))
-            table: dict[str, object] = {}
-            for name in roles.names():
-                cells = by_column[header.index(name)]
-                table[name] = _ids(cells) if name in ids else numbers.read(name, cells, locate)
-            yield from roles.chunks(table, locate, file)
+            cells = {name: by_column[header.index(name)] for name in roles.names()}
+            yield from roles.chunks(_table(cells, roles, numbers, locate, file), locate, file)
         numbers.check_was_unambiguous()
+
+
+def _table(
+    by_name: dict[str, tuple[str, ...]],
+    roles: columns.ColumnRoles,
+    numbers: NumberReader,
+    locate: Locate,
+    file: File,
+) -> dict[str, object]:
+    """Read each column as what it holds: categories, ids, dates or numbers."""
+    keys, ids, times = roles.category_keys(), roles.names(*columns.IDS), roles.names("t")
+    table: dict[str, object] = {}
+    for name, cells in by_name.items():
+        role, key, _ = keys.get(name, ("", "", ""))
+        if key in file.categories:
+            table[name] = Texts.of(cells)
+        elif name in ids and not role:
+            table[name] = _ids(Texts.of(cells))
+        elif name in times and (len(times) > 1 or any(map(looks_like_date, cells[:3]))):
+            table[name] = list(cells)
+        elif (plain := numbers.read_plain(cells)) is not None:
+            table[name] = plain
+        else:
+            texts = Texts.of(cells)
+            is_text = role in ("obs", "action") and file.categories.adopt(key, texts, False)
+            table[name] = texts if is_text else numbers.read(name, texts, locate)
+    return table
 
 
 def _find_header(lines: list[str], file: File) -> tuple[int, str]:
@@ -91,7 +118,7 @@ def _trimmed(number: int, row: list[str], header: list[str], file: File) -> list
     return row[: len(header)]
 
 
-def _ids(cells: tuple[str, ...]) -> list[str]:
+def _ids(cells: Texts) -> Texts:
     """Undo a spreadsheet's number format, which may have turned the id 7 into 7.0 or 7,00."""
-    plain = {cell: re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", cell.strip()) for cell in set(cells)}
-    return [plain[cell] for cell in cells]
+    plain = [re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", cell) for cell in cells.distinct]
+    return Texts(plain, cells.indices)

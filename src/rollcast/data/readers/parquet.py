@@ -1,5 +1,6 @@
 """Reads Parquet files, where each row is a step or one of RLlib's episode records."""
 
+import dataclasses
 import json
 import urllib.parse
 from collections.abc import Iterator
@@ -10,12 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rollcast.data import rllib_arrays
+from rollcast.data.categories import Texts
 from rollcast.data.chunks import CHUNK_BYTES, Chunk, rows_from
-from rollcast.data.columns import ColumnRoles
+from rollcast.data.columns import ColumnRoles, is_among
+from rollcast.data.dates import looks_like_date
 from rollcast.data.files import File
 from rollcast.data.readers import rllib_episodes
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
+from rollcast.preprocessing.named_columns import COLUMNS, Field, as_text
 from rollcast.preprocessing.spaces import Space
 
 METADATA_KEY = b"rollcast"  # under which `rollcast collect` stores the spaces and the version
@@ -31,16 +36,22 @@ def read(file: File) -> Iterator[Chunk]:
         rows = min(max(CHUNK_BYTES // 4 * metadata.num_rows // max(size, 1), 1), 1 << 16)
         is_episodes = schema.names == [rllib_episodes.COLUMN]
         partitions = {k: v for k, v in _partitions(file).items() if k not in schema.names}
-        roles = None if is_episodes else ColumnRoles.among([*schema.names, *partitions], file)
-        names = [name for name in roles.names() if name not in partitions] if roles else None
         stated = _stated_spaces(schema, file)
+        roles = None if is_episodes else _roles(schema, partitions, file)
+        read = [name for name in roles.names() if name not in partitions] if roles else []
+        # The name of a struct's field is that of the struct, a point, and its own.
+        paths = {n: [n] if n in schema.names else n.split(".", 1) for n in read}
+        names = list(dict.fromkeys(path[0] for path in paths.values())) if roles else None
         start = 0
         for batch in content.iter_batches(rows, columns=names, use_threads=False):
             locate = rows_from(file.name, start)
             start += len(batch)
             if roles:
-                table = {name: _cells(batch.column(name)) for name in names or ()}
-                table |= {name: [value] * len(batch) for name, value in partitions.items()}
+                table, zeros = {}, np.zeros(len(batch), np.intp)
+                for name, (top, *field) in paths.items():
+                    column = pc.struct_field(batch[top], field) if field else batch[top]
+                    table[name] = (_times if name in roles.names("t") else _cells)(column)
+                table |= {name: Texts([value], zeros) for name, value in partitions.items()}
                 yield from roles.chunks(table, locate, file, spaces=stated)
                 continue
             for index, record in enumerate(batch.column(0).to_pylist()):
@@ -50,6 +61,41 @@ def read(file: File) -> Iterator[Chunk]:
                 f"{file.name} is damaged: it says that it has {metadata.num_rows:,} rows, but only "
                 f"{start:,} can be read."
             )
+
+
+def _roles(schema: pa.Schema, partitions: dict[str, str], file: File) -> ColumnRoles:
+    """In the log of a policy with named columns, `obs` and `action` may be structs of those.
+
+    `data.columns` may then still describe the logs that the policy learned from.
+    """
+    names = [*schema.names, *partitions]
+    if not (stated := json.loads((schema.metadata or {}).get(METADATA_KEY, "{}")).get(COLUMNS)):
+        return ColumnRoles.among(names, file)
+    given: dict[str, Any] = {
+        role: named if not named or (isinstance(named, str) and is_among(named, names)) else None
+        for role, named in file.settings.columns
+    }
+    aliases = {}
+    for role, described in stated.items():
+        fields = [Field(**each) for each in described]
+        for field in fields:
+            if field.categories:
+                file.categories.state(field.column(role), field.categories)
+        if not pa.types.is_struct(schema.field(role).type) or fields[0].is_key:
+            continue
+        own, named = [field.name for field in fields], getattr(file.settings.columns, role)
+        chosen = named if isinstance(named, list) else [named or ""]
+        chosen = chosen if all(is_among(name, own) for name in chosen) else own
+        chosen = [next(name for name in own if is_among(name, [each])) for each in chosen]
+        has_next = role == "obs" and "next_obs" in names and given["next_obs"] is not False
+        for struct in (role, "next_obs") if has_next else (role,):
+            given[struct] = [f"{struct}.{name}" for name in chosen]
+            names += given[struct]
+        aliases |= dict(zip(given[role], chosen, strict=True))
+    settings = file.settings.replace(columns=file.settings.columns.replace(**given))
+    return ColumnRoles(
+        ColumnRoles.among(names, dataclasses.replace(file, settings=settings)).parts, aliases
+    )
 
 
 def _partitions(file: File) -> dict[str, str]:
@@ -83,6 +129,18 @@ def _stated_spaces(schema: pa.Schema, file: File) -> tuple[Space, Space] | None:
     return spaces.build(stated["observation_space"]), spaces.build(stated["action_space"])
 
 
+def _times(column: pa.Array) -> Any:
+    """Dates stay in Arrow, where they are parsed."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    is_date = any(map(looks_like_date, column[:3].to_pylist())) if _is_text(column) else False
+    return column if is_date or pa.types.is_temporal(column.type) else _cells(column)
+
+
+def _is_text(column: pa.Array) -> bool:
+    return column.type in (pa.string(), pa.large_string(), pa.string_view())
+
+
 def _cells(column: pa.Array) -> Any:
     """Convert a column to a NumPy array if it is rectangular, and otherwise to a slower list."""
     if isinstance(column, pa.ExtensionArray):
@@ -92,6 +150,9 @@ def _cells(column: pa.Array) -> Any:
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.float64())
     kind = column.type
+    if _is_text(column) and len(column) and not rllib_arrays.is_packed(column[0].as_py()):
+        encoded = column.dictionary_encode(null_encoding="encode")
+        return Texts(list(map(as_text, encoded.dictionary.to_pylist())), encoded.indices.to_numpy())
     if column.null_count:
         return column.to_pylist()
     if pa.types.is_struct(kind):

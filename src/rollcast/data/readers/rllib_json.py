@@ -7,7 +7,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from rollcast.data.chunks import Chunk, rows_from
+import numpy as np
+
+from rollcast.data.chunks import Chunk, rows_at, rows_from
 from rollcast.data.columns import ColumnRoles
 from rollcast.data.files import File
 from rollcast.errors import InputError
@@ -38,8 +40,8 @@ def read(file: File) -> Iterator[Chunk]:
             continue
         while steps := list(itertools.islice(group, _STEPS_PER_CHUNK)):
             table = {name: [record[name] for _, record in steps] for name in names}
-            places = [f"{file.name}, line {line}" for line, _ in steps]
-            yield from roles_of(names).chunks(table, places.__getitem__, file)
+            locate = rows_at(file.name, np.array([line for line, _ in steps]), "line")
+            yield from roles_of(names).chunks(table, locate, file)
 
 
 def _records(file: File) -> Iterator[tuple[int, dict[str, Any]]]:

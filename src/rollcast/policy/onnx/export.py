@@ -48,7 +48,9 @@ def export(policy: Policy, out: Path) -> dict[str, Any]:
         "observation_space": spaces.describe(policy.observation_space),
         "action_space": spaces.describe(policy.action_space),
         "target_return": target,
+        **(columns := policy.columns.describe()),
     }
+    policy = policy.without_columns()  # the graph has a category's index in place of its text
     try:
         with atomic.new_file(out) as draft:
             draft.touch()  # an unwritable place is refused before the slow part
@@ -62,7 +64,7 @@ def export(policy: Policy, out: Path) -> dict[str, Any]:
         name: f"{np.dtype(kind)} {['batch', *shape]}"
         for name, (shape, kind) in graph.inputs.items()
     }
-    return {"inputs": inputs, "outputs": graph.outputs, "difference": difference}
+    return {"inputs": inputs, "outputs": graph.outputs, "difference": difference, **columns}
 
 
 def _zeros(graph: PolicyGraph, count: int) -> dict[str, Any]:
