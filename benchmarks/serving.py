@@ -1,7 +1,9 @@
 """Single CartPole requests from 64 clients on loopback. The clients share the server's machine."""
 
 import asyncio
+import collections
 import contextlib
+import itertools
 import json
 import statistics
 import subprocess
@@ -10,6 +12,7 @@ import tempfile
 import time
 
 import aiohttp
+import pyarrow.parquet as pq
 
 import acting
 import turns
@@ -17,13 +20,18 @@ import workloads
 
 CLIENTS = 64
 PEER = "Ray Serve, 1 replica"
-SERVERS = {"In the command's process": ([], 10_000), PEER: (["--replicas", "1"], 1_000)}
+ALONE, LOGGING = "In the command's process", "The same, with `--log`"
+SERVERS = {
+    ALONE: ([], 10_000),
+    LOGGING: (["--log", "log"], 10_000),
+    PEER: (["--replicas", "1"], 500),
+}
 
 
 @contextlib.contextmanager
 def server(path, flags):
     command = [sys.executable, "-m", "rollcast", "serve", path, "--port", "0", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, cwd=path, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process.stdout.readline().strip()
         finally:
@@ -53,18 +61,28 @@ async def load(url, cases, count):
 
 def table(plan):
     yield "Server", "Requests/s", "Ratio", "99th percentile, ms", "Failed"
-    algorithm, rates, details = workloads.rollcast_config(acting.CARTPOLE).build_algo(), {}, []
+    algorithm = workloads.rollcast_config(acting.CARTPOLE).build_algo()
     cases = [
-        (json.dumps({"observation": obs.tolist()}), algorithm.compute_single_action(obs))
-        for obs in acting.OBSERVATIONS
+        (
+            json.dumps({"observation": obs.tolist(), "episode_id": f"episode-{n % CLIENTS}"}),
+            algorithm.compute_single_action(obs),
+        )
+        for n, obs in enumerate(acting.OBSERVATIONS)
     ]
+    measured = collections.defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         algorithm.save_to_path(folder)
-        for name, (flags, count) in list(SERVERS.items())[: None if plan.with_peers else 1]:
-            with server(folder, flags) as url:
-                asyncio.run(load(url, cases, 2 * CLIENTS))  # warm-up
-                rates[name], times, failures = asyncio.run(load(url, cases, count))
-            slow_ms = 1000 * statistics.quantiles(times, n=100)[-1]
-            details.append((f"{slow_ms:.0f}", f"{failures} of {count:,}"))
-    for row, more in zip(turns.rows(rates, PEER), details, strict=True):
-        yield *row, *more
+        for names in [(ALONE, LOGGING), (PEER,)][: 1 + plan.with_peers]:
+            with contextlib.ExitStack() as stack:
+                urls = {n: stack.enter_context(server(folder, SERVERS[n][0])) for n in names}
+                for url in urls.values():
+                    asyncio.run(load(url, cases, 2 * CLIENTS))  # warm-up
+                for _, (name, url) in itertools.product(range(plan.rounds), urls.items()):
+                    measured[name].append(asyncio.run(load(url, cases, SERVERS[name][1])))
+        logged = pq.read_table(f"{folder}/log/decisions").num_rows
+        assert logged == 2 * CLIENTS + plan.rounds * SERVERS[LOGGING][1], logged
+    rates = {name: statistics.median(rate for rate, *_ in own) for name, own in measured.items()}
+    for row, own in zip(turns.rows(rates, ALONE), measured.values(), strict=True):
+        times, failures = [each for _, turn, _ in own for each in turn], sum(n for *_, n in own)
+        slow_ms = 1000 * statistics.quantiles(times, n=100)[-1]
+        yield *row, f"{slow_ms:.0f}", f"{failures} of {len(times):,}"
