@@ -60,6 +60,8 @@ def rewards(tmp_path, *cells, **options):
     ("cells", "decimal", "values"),
     [
         (["1,234", "0,5"], None, [1.234, 0.5]),
+        (["0,5", "1.234,5", "2.000"], None, [0.5, 1234.5, 2000]),
+        (["1,234,567", "2,000", "1.50-"], None, [1234567, 2000, -1.5]),
         (["1,234", "7"], ",", [1.234, 7]),
         (["1,234", "7"], ".", [1234, 7]),
         (["1.234,5", "1,5E-1"], ",", [1234.5, 0.15]),
@@ -75,7 +77,10 @@ def test_decimal_marks(tmp_path, cells, decimal, values):
         (["7", "1,234"], "row 3: `reward` is 1,234, where `,` could be a decimal mark or group"),
         (["1.234"], "row 2: `reward` is 1.234, where `.` could be"),
         (["0,5", "0.5"], "ambiguous. .*row 2: `reward` is 0,5, but .*row 3: `reward` is 0.5"),
-        (["1.234,5"], "row 2: `reward` is 1.234,5, with digits in groups"),
+        (
+            ["0.5", "1.234,5"],
+            "ambiguous. .*row 2: `reward` is 0.5, but .*row 3: `reward` is 1.234,5",
+        ),
         (["1", "1_0"], "row 3: `reward` should be numbers, not '1_0'"),
         (["1", ""], "row 3: `reward` is empty"),
         (["1\n", "nan"], "row 4: `reward` holds NaN"),

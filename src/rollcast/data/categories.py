@@ -16,7 +16,7 @@ from rollcast.preprocessing.spaces import Array
 
 MAX_CATEGORIES = 1000  # more are ids or free text, unless the user says otherwise
 _DIGITS = r"[-+\N{MINUS SIGN}(\s$€£¥]*[.,]?\d[\d.,'\s]*"
-_NUMBER = re.compile(rf"(?i){_DIGITS}(e[-+]?\d+)?[\s%$€£¥)]*|[-+]?inf|true|false|\[.*\]")
+_NUMBER = re.compile(rf"(?i){_DIGITS}(e[-+]?\d+)?[-\s%$€£¥)]*|[-+]?inf|true|false|\[.*\]")
 _WITH_UNIT = re.compile(rf"{_DIGITS}(\D+)|([A-Z]{{3}}\s){_DIGITS}")
 _CODE = re.compile(r"0\d+")  # like 007
 _MISSING = re.compile(

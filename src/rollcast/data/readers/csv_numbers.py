@@ -19,10 +19,10 @@ _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{_OTHER_MARK[mark]}\d*)?")
     for mark in _OTHER_MARK
 }
-# Money and percentages, as a spreadsheet shows them: -$1.50, (1.50), 1 234,50 € or 15%.
+# Money and percentages, as a spreadsheet shows them: -$1.50, (1.50), 1.50-, 1 234,50 € or 15%.
 _FORMATTED = re.compile(
     r"(?:(?P<minus>-)|(?P<open>\())?(?:[$€£¥]\s*(?P<inner_minus>-)?)?"
-    r"(?P<digits>(?:\d{1,3}(?:[\s']\d{3})+|\d+)(?:[.,]\d+)*)\s*(?P<unit>[%$€£¥])?(?(open)\))"
+    r"(?P<digits>(?:\d{1,3}(?:[\s']\d{3})+|\d+)(?:[.,]\d+)*)\s*(?P<unit>[%$€£¥])?(?(open)\)|(?P<last_minus>-)?)"
 )
 _ASK = 'Say which it is with `data.decimal: "."` or `data.decimal: ","`.'
 
@@ -31,7 +31,8 @@ class NumberReader:
     """Parses one file's cells. Without `data.decimal`, all must use the same decimal mark."""
 
     def __init__(self, file: File, delimiter: str) -> None:
-        self._decimal, self._delimiter = file.settings.decimal, delimiter
+        self._decimal: str | None = file.settings.decimal
+        self._delimiter = delimiter
         self._examples: dict[str, str] = {}  # where each mark was first seen, for messages
         self._certain: set[str] = set()  # the marks that were seen where they cannot group digits
 
@@ -71,17 +72,19 @@ class NumberReader:
         number, factor = text.replace("\N{MINUS SIGN}", "-"), 1.0
         if formatted := _FORMATTED.fullmatch(number):
             number = re.sub(r"[\s']", "", formatted["digits"])
-            is_negative = formatted["minus"] or formatted["open"] or formatted["inner_minus"]
+            is_negative = any(formatted.group("minus", "open", "inner_minus", "last_minus"))
             factor = (-1 if is_negative else 1) * (100 if formatted["unit"] == "%" else 1)
+        example = f"{place}: `{name}` is {text}"
+        if not self._decimal and number.count(".") + number.count(",") > 1:
+            for grouping, pattern in _GROUPED.items():
+                if pattern.fullmatch(number):  # as 1,234.5 does, it settles the file's mark
+                    self._record_mark(_OTHER_MARK[grouping], example, is_certain=True)
+                    self._decimal = _OTHER_MARK[grouping]
         if self._decimal:
             grouping = _OTHER_MARK[self._decimal]
             if grouping in number and not _GROUPED[grouping].fullmatch(number):
                 return text
             number = number.replace(grouping, "")
-        example = f"{place}: `{name}` is {text}"
-        has_two_marks = not self._decimal and number.count(".") + number.count(",") > 1
-        if has_two_marks and any(pattern.fullmatch(number) for pattern in _GROUPED.values()):
-            raise InputError(f"{example}, with digits in groups. {_ASK}")
         try:
             value = float(number.replace(",", ".").replace("_", "?"))
         except ValueError:

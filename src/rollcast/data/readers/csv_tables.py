@@ -36,16 +36,15 @@ def read(file: File) -> Iterator[Chunk]:
             header.pop()
         roles = columns.ColumnRoles.among([name for name in header if name], file)
         numbers = NumberReader(file, delimiter)
-        while block := list(itertools.islice(rows, _CELLS_PER_CHUNK // len(header) + 1)):
-            locate = rows_at(file.name, np.array([number for number, _ in block]))
-            by_column = list(zip(*(_trimmed(*row, header, file) for row in block), strict=True))
-            cells = {name: by_column[header.index(name)] for name in roles.names()}
+        for lines, block in _blocks(rows, header, file):
+            locate = rows_at(file.name, np.array(lines))
+            cells = {name: block[header.index(name) :: len(header)] for name in roles.names()}
             yield from roles.chunks(_table(cells, roles, numbers, locate, file), locate, file)
         numbers.check_was_unambiguous()
 
 
 def _table(
-    by_name: dict[str, tuple[str, ...]],
+    by_name: dict[str, list[str]],
     roles: columns.ColumnRoles,
     numbers: NumberReader,
     locate: Locate,
@@ -61,7 +60,7 @@ def _table(
         elif name in ids and not role:
             table[name] = _ids(Texts.of(cells))
         elif name in times and (len(times) > 1 or any(map(looks_like_date, cells[:3]))):
-            table[name] = list(cells)
+            table[name] = cells
         elif (plain := numbers.read_plain(cells)) is not None:
             table[name] = plain
         else:
@@ -105,6 +104,24 @@ def _rows(
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{file.name}, row {number} is damaged: {error}.") from None
+
+
+def _blocks(
+    rows: Iterator[tuple[int, list[str]]], header: list[str], file: File
+) -> Iterator[tuple[list[int], list[str]]]:
+    """Yield some rows' line numbers, and all their cells in one list.
+
+    A list for each row would keep the garbage collector busy for longer than parsing takes.
+    """
+    width = len(header)
+    while True:
+        lines, cells = [], []
+        for number, row in itertools.islice(rows, _CELLS_PER_CHUNK // width + 1):
+            lines.append(number)
+            cells += row if len(row) == width else _trimmed(number, row, header, file)
+        if not lines:
+            return
+        yield lines, cells
 
 
 def _trimmed(number: int, row: list[str], header: list[str], file: File) -> list[str]:
