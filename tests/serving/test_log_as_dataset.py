@@ -1,23 +1,30 @@
 """What `serve --log` writes is a dataset, however the feedback comes."""
 
 import datetime
+import json
 import shutil
 import threading
 
 import numpy as np
 import pytest
 
-from logging_servers import decisions_in, steps_in
+import replaying
+import shop_logs
+from helpers import latest_weights, same_weights
+from logging_servers import Server, decisions_in, steps_in
 from recordings import opened
 from rollcast import Policy
+from rollcast.algorithms import DT
 from rollcast.data import sources
 from rollcast.data.training_set import choose_spaces, training_sets
 from rollcast.errors import InputError
+from rollcast.experiment import resolve
 from rollcast.policy.documents import read_policy
+from rollcast.settings import yaml_io
 from rollcast.settings.caches import cache_folder
 from rollcast.settings.data import DataSettings
 from rollcast.settings.sections import OfflineDataSettings
-from servers import as_json
+from servers import as_json, wait_until
 
 
 def probabilities_in(folder):
@@ -188,6 +195,81 @@ def play(server, episodes, first=0):
         seen = [[100 + name, t, 100] for name in names]
         server.post("/act", observation=seen, episode_id=names, reward=[t] * episodes, explore=True)
     server.feedback(episode_id=names, reward=[1] * episodes, terminated=True)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_on_the_log_as_it_was(start, folder, cli, tmp_path):
+    server = start()
+    play(server, 12)
+    server.settle()
+    values = replaying.experiment("BC", data={"paths": str(folder)}, stop={"iterations": 2})
+    (tmp_path / "bc.yaml").write_text(yaml_io.dumps(values))
+    for name, iterations in (("whole", 2), ("broken", 1)):
+        done = cli("train", "bc.yaml", f"stop.iterations={iterations}", "--out", name)
+        assert done.status == 0, done.err
+    for first in range(20, 40, 2):  # enough to merge the files that the run has read
+        play(server, 2, first)
+        server.settle()
+    wait_until(lambda: not list(folder.glob("decisions/*/*/*1-*01.parquet")), 10)
+    shutil.rmtree(cache_folder("datasets"))
+    done = cli("resume", "broken", "stop.iterations=2")
+    assert done.status == 0, done.err
+    assert same_weights(latest_weights(tmp_path / "whole"), latest_weights(tmp_path / "broken"))
+    assert (
+        json.loads(cli("inspect", folder, "--json").out)["policies"]["default_policy"]["episodes"]
+        == 32
+    )
+
+
+def test_an_experiment_and_an_algorithm_fix_how_far_they_read(start, folder, small):
+    server = start()
+    play(server, 12)
+    server.settle()
+    methods = {"bc": {}, "iql": {"run": "IQL"}}
+    values = replaying.experiment("BC", data={"paths": str(folder)}, methods=methods)
+    spec, _ = resolve.load(values, {})
+    algorithm = small("BC", input_config={"paths": str(folder)})
+    play(server, 2, first=12)
+    server.settle()
+    fixed = [cell.values["data"] for cell in spec.cells.values()]
+    fixed.append(algorithm.get_state()["policy"]["trained_with"]["settings"]["input_config"])
+    for data in fixed:
+        assert len(steps_in(folder, log_positions=data["log_positions"])) == 12
+    assert len(steps_in(folder)) == 14
+
+
+@pytest.mark.parametrize("name", ["BC", pytest.param("DT", marks=pytest.mark.slow)])
+def test_named_columns_and_texts_go_the_whole_way_round(name, folder, tmp_path, small):
+    old = shop_logs.save(tmp_path / "old.csv", shop_logs.shop_rows())
+    data = {"paths": [str(old)], **shop_logs.READING}
+    if name == "BC":
+        learned = small("BC", input_config=data)
+    else:
+        learned = DT({"input_config": data, "embed_dim": 8, "num_heads": 2})
+    seen = [{"weather": "rain", "stock": 0.1}, {"stock": 2, "weather": "sun"}]
+    with Server(learned.save_to_path(tmp_path / "saved"), folder, random_actions=0.5) as server:
+        columns = server.client.get("/spaces").json()["columns"]
+        assert [each["name"] for each in columns["obs"]] == ["stock", "weather"]
+        answers = [server.post("/act", observation=seen, episode_id=["a", "b"])]
+        for _ in range(5):
+            step = {"observation": seen[0], "episode_id": "a", "reward": 1}
+            state = answers[-1]["state"]
+            answers.append(
+                server.post("/act", **step, state=state[0] if len(answers) == 1 else state)
+            )
+        server.feedback(episode_id="b", reward=2, action="none", next_observation=seen[0])
+        refused = server.client.post("/act", json={"observation": seen[0] | {"weather": "hail"}})
+        assert (refused.status_code, "hail" in refused.text) == (422, True)
+    rows, given = decisions_in(folder), [*answers[0]["action"], *(a["action"] for a in answers[1:])]
+    assert set(given) <= {"large", "none", "small"}
+    assert (rows["obs"][:2], rows["action"]) == (seen, [{"order": each} for each in given])
+    before = opened(old, **shop_logs.READING).policies["default_policy"]
+    for paths in ([folder], [old, folder]):
+        again = opened(*paths, **shop_logs.READING).policies["default_policy"]
+        assert again.summary.categories == before.summary.categories
+        assert len(again) == 1 + len(before) * (old in paths)
+    policy = small("BC", input_config={"paths": str(folder)}).get_policy()
+    assert policy.compute_single_action(seen[0]) in {"large", "none", "small"}
 
 
 def test_a_reader_sees_each_row_once_while_files_are_written_and_merged(start, folder):

@@ -9,7 +9,7 @@ from typing import Any
 from rollcast import seeding
 from rollcast.errors import InputError, notices
 from rollcast.experiment import changes as mid_run
-from rollcast.experiment import given_names, studies, study_cells, sweep_checks
+from rollcast.experiment import given_names, served_logs, studies, study_cells, sweep_checks
 from rollcast.experiment.files import anchor_tune_parts, read, read_values, with_carried
 from rollcast.experiment.spec import WHOLE_RUN, ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec, find_algorithm
@@ -54,8 +54,11 @@ def load(
             written = _as_written(content, plain)
         values, folders = read(file, plain), [file.path.resolve().parent, Path.cwd()]
 
+    log_positions: dict[str, Any] = {}
+
     def resolve_one(values: dict[str, Any], adapt: _Adapter) -> study_cells.Resolved:
         def adapted(values: dict[str, Any]) -> dict[str, Any]:
+            values = served_logs.with_positions(values, log_positions)
             return adapt(values if is_resumed else _with_saved_categories(values))
 
         return _resolve(values, folders, objects or {}, written, adapted)
@@ -136,7 +139,7 @@ def _with_carried(values: dict[str, Any], folders: list[Path]) -> dict[str, Any]
         config = with_carried(config, source, find_algorithm(experiment, folders)[0].settings_class)
         values = {**values, "env": config.pop("env", None), "init_from": source.path}
         if carried := config.pop("input_config", None):
-            values["data"] = carried | (experiment.data or {})
+            values["data"] = carried | {"log_positions": {}} | (experiment.data or {})
     return {**values, "config": config}
 
 

@@ -54,7 +54,7 @@ class Step(_Request):
     )
 
     observation: Any
-    """The observation, exactly as the env gave it."""
+    """The observation, exactly as the env gave it, or an object by the `columns` of /spaces."""
     state: str | None = None
     """The `state` of the last response in this episode, or null to begin an episode."""
     reward: Number | None = None

@@ -31,7 +31,8 @@ class Source:
     """One policy of one checkpoint, with the `share` of its actions that are random ones."""
 
     def __init__(self, policy: Policy, number: int, checkpoint: str, share: float) -> None:
-        self.policy, self.number, self.checkpoint, self.share = policy, number, checkpoint, share
+        self.number, self.checkpoint, self.share = number, checkpoint, share
+        self.columns, self.policy = policy.columns, policy.without_columns()
         self.policy_id = policy.policy_ids[0]
         self.actor: Any = policy.actor
         self.observation_space, self.action_space = policy.observation_space, policy.action_space
@@ -46,6 +47,7 @@ class Source:
         return {
             "observation_space": spaces.describe(self.observation_space),
             "action_space": spaces.describe(self.action_space),
+            **self.columns.describe(),
         }
 
     def random_action(self, outputs: Array) -> Any:
@@ -66,15 +68,18 @@ class Source:
 
     def checked_action(self, action: Any, name: str) -> Any:
         """Refuse what would keep the log from being read as a dataset."""
+        if action is None:
+            return None
+        action = self.columns.action.to_space(action)
         try:
-            return None if action is None else as_member(self.action_space, action)
+            return as_member(self.action_space, action)
         except (TypeError, ValueError, OverflowError):
             raise InputError(f"`{name}` is not in {self.action_space}.") from None
 
     def checked_observation(self, observation: Any) -> Any:
         if observation is None:
             return None
-        space = self.observation_space
+        space, observation = self.observation_space, self.columns.obs.to_space(observation)
         if isinstance(space, Dict) and isinstance(observation, dict):  # the critic's may be there
             observation = {key: part for key, part in observation.items() if key in space.spaces}
         with np.errstate(all="ignore"):
@@ -83,6 +88,8 @@ class Source:
 
 
 class Decision(NamedTuple):
+    """Here and in `Feedback`, observations and actions are as the spaces hold them."""
+
     source: Source
     episode_id: str | int | None
     agent_id: str | int | None

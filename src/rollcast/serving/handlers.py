@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces as gym_spaces
 
 from rollcast.errors import InputError, NonFiniteError, prefixed
 from rollcast.policy.actor import ActorStep
 from rollcast.policy.documents import read_policy, with_code
 from rollcast.policy.policy import checked_state, policy_from
-from rollcast.preprocessing.spaces import Space
 from rollcast.serving import events
 from rollcast.serving.bodies import Outcome, Step
 from rollcast.serving.events import Decision, Feedback, Source
@@ -40,6 +38,16 @@ class Acting(NamedTuple):
         if log is not None and (not log or is_url(log)):
             raise InputError(f"--log should be a local or mounted folder, not {log!r}.")
         return cls(random_actions, log and str(Path(log).expanduser().absolute()))
+
+
+class _Row(NamedTuple):
+    """What a policy takes for one step."""
+
+    state: Any
+    observation: Any
+    prev_action: Any
+    reward: float | None
+    action_mask: Any
 
 
 def read_servable(path: str | Path, allow_code: bool) -> dict[str, Any]:
@@ -94,11 +102,8 @@ class ActHandler:
         policy_id, agent_id = body.get("policy_id"), body.get("agent_id")
         if isinstance(agent_id, list):
             return True
-        policy = self._policy.only(policy_id if isinstance(policy_id, str) else None, agent_id)
-        depth, value = 0, body.get("observation")
-        while isinstance(value, list) and value:
-            depth, value = depth + 1, value[0]
-        return depth == _depth_of(policy.observation_space) + 1
+        source = self._source_of(policy_id if isinstance(policy_id, str) else None, agent_id)
+        return source.columns.obs.is_batch(body.get("observation"))
 
     def answer_batch(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if not isinstance(body.get("observation"), list):
@@ -117,11 +122,13 @@ class ActHandler:
 
     def _answer_together(self, bodies: list[dict[str, Any]]) -> list[dict[str, Any]]:
         steps = list(map(Step.of, bodies))
-        source, *_ = map(self._source_of, steps)
+        source, *_ = (self._source_of(step.policy_id, step.agent_id) for step in steps)
         rows, targets = zip(*(self._row_of(step, source) for step in steps), strict=True)
         with np.errstate(all="ignore"):
             results = source.policy._steps(source.actor, list(rows), steps[0].explore)
-        return [self._answer_to(source, *own) for own in zip(steps, results, targets, strict=True)]
+        return [
+            self._answer_to(source, *own) for own in zip(steps, rows, results, targets, strict=True)
+        ]
 
     def _answer_row(self, body: dict[str, Any], index: int) -> dict[str, Any]:
         with prefixed(f"At index {index} of the batch:"):
@@ -129,21 +136,21 @@ class ActHandler:
 
     def answer(self, body: dict[str, Any]) -> dict[str, Any]:
         step = Step.of(body)
-        source = self._source_of(step)
-        (state, *given), target = self._row_of(step, source)
+        source = self._source_of(step.policy_id, step.agent_id)
+        row, target = self._row_of(step, source)
         try:
             with np.errstate(all="ignore"):  # an overflow is reported as the NaN that it leads to
-                state = checked_state(source.actor, state)
-                result = source.policy._step(source.actor, state, *given, step.explore)  # type: ignore[call-arg]
+                state = checked_state(source.actor, row.state)
+                result = source.policy._step(source.actor, state, *row[1:], step.explore)
         except NonFiniteError as error:
             raise InputError(str(error)) from None
-        return self._answer_to(source, step, result, target)
+        return self._answer_to(source, step, row, result, target)
 
-    def _source_of(self, request: Step | Outcome) -> Source:
-        return self.sources[self._policy.only(request.policy_id, request.agent_id).policy_ids[0]]
+    def _source_of(self, policy_id: str | None, agent_id: Any) -> Source:
+        return self.sources[self._policy._checked_id(policy_id, agent_id)]
 
-    def _row_of(self, step: Step, source: Source) -> tuple[tuple[Any, ...], float | None]:
-        """Return a row for the policy's `_steps`, and the target return of its episode."""
+    def _row_of(self, step: Step, source: Source) -> tuple[_Row, float | None]:
+        """Also return the target return of the step's episode."""
         target, previous = step.target_return, step.prev_action
         if step.state is None:
             state = source.policy.get_initial_state(target_return=target)
@@ -154,14 +161,17 @@ class ActHandler:
                 raise InputError("`target_return` cannot change in the middle of an episode.")
         else:
             raise InputError("This policy has no memory, so `state` should be null.")
-        return (state, step.observation, previous, step.reward, step.action_mask), target
+        obs, action = source.columns
+        given = (obs.to_space(step.observation), action.to_space(previous))
+        return _Row(state, *given, step.reward, step.action_mask), target
 
     def _answer_to(
-        self, source: Source, step: Step, result: ActorStep, target: float | None
+        self, source: Source, step: Step, row: _Row, result: ActorStep, target: float | None
     ) -> dict[str, Any]:
         chosen = result.action_of(0, source.action_space)
         taken = source.random_action(result.outputs) if source.share else None
-        answer = {"action": _as_json(chosen if taken is None else taken), "state": None}
+        action = chosen if taken is None else taken
+        answer = {"action": _as_json(source.columns.action.from_space(action)), "state": None}
         if codec := self._codecs.get(source.policy_id):
             state = [part[0] for part in result.state.values()]
             answer["state"] = codec.encode(
@@ -173,8 +183,8 @@ class ActHandler:
                 step.episode_id,
                 step.agent_id,
                 step.t,
-                step.observation,
-                chosen if taken is None else taken,
+                row.observation,
+                action,
                 events.checked_reward(step.reward),
                 source.checked_action(step.prev_action, "prev_action"),
                 step.explore,
@@ -199,7 +209,7 @@ class ActHandler:
             sources = list(self.sources.values())
             source = sources[events.policy_number_in(given.decision_id, len(sources))]
         elif given.episode_id is not None:
-            source = self._source_of(given)
+            source = self._source_of(given.policy_id, given.agent_id)
         else:
             raise InputError("Feedback needs the `decision_id` of an answer, or an `episode_id`.")
         facts = (given.reward, given.terminated, given.truncated, given.action)
@@ -224,9 +234,3 @@ def _as_json(action: Any) -> Any:
     if isinstance(action, dict):
         return {key: _as_json(part) for key, part in action.items()}
     return list(map(_as_json, action)) if isinstance(action, tuple) else np.asarray(action).tolist()
-
-
-def _depth_of(space: Space) -> int:
-    if isinstance(space, gym_spaces.Tuple):
-        return 1 + _depth_of(space.spaces[0])
-    return len(space.shape or ())

@@ -1,6 +1,7 @@
 """Turns a batch of decisions and feedback into the log's tables."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from rollcast.errors import InputError, notices
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.action_spaces import flat_actions, nest
 from rollcast.preprocessing.images import is_image
+from rollcast.preprocessing.named_columns import Columns
 from rollcast.preprocessing.observations import leaves, part_at
 from rollcast.preprocessing.spaces import Space
 from rollcast.serving.events import Decision, Feedback, Source
@@ -114,11 +116,34 @@ def _of_feedback(source: Source, by_field: Any) -> dict[str, Any]:
 
 
 def _observations(source: Source, values: Sequence[Any]) -> pa.Array:
-    return _column(_stacked(source.observation_space, values, are_observations=True))
+    space, columns = source.observation_space, source.columns.obs
+    if columns and (columns.categories or not columns.fields[0].is_key):
+        return _column(_by_name(columns, space, _stacked(space, values, lambda _: np.float64)))
+    return _column(_stacked(space, values, _observed_type))
+
+
+def _observed_type(leaf: Space) -> Any:
+    """A policy takes any numbers for a Box of integers, so they must not be rounded."""
+    is_numbers = isinstance(leaf, gym_spaces.Box) and not is_image(leaf)
+    return np.promote_types(leaf.dtype, np.float32) if is_numbers else leaf.dtype
 
 
 def _actions(source: Source, values: Sequence[Any]) -> pa.Array:
-    return _column(_stacked(source.action_space, values))
+    space, columns = source.action_space, source.columns.action
+    stacked = _stacked(space, values)
+    return _column(_by_name(columns, space, stacked) if columns.categories else stacked)
+
+
+def _by_name(columns: Columns, space: Space, stacked: Any) -> dict[str, Any]:
+    """Return the columns as the policy's own logs had them, with their texts."""
+    named: dict[str, Any] = {}
+    table = columns.table(flat_actions(space, stacked))
+    for field in columns.fields:
+        *outer, key = field.name.split(".") if field.is_key else [field.name]
+        functools.reduce(lambda own, name: own.setdefault(name, {}), outer, named)[key] = table[
+            field.name
+        ]
+    return named
 
 
 def _column(stacked: Any) -> pa.Array:
@@ -133,16 +158,14 @@ def _column(stacked: Any) -> pa.Array:
     return column.cast(of_any_size(column.type))
 
 
-def _stacked(space: Space, values: Sequence[Any], are_observations: bool = False) -> Any:
+def _stacked(
+    space: Space, values: Sequence[Any], type_of: Callable[[Space], Any] = lambda leaf: leaf.dtype
+) -> Any:
     """Return an array for each part of the space, in its dicts and tuples."""
     arrays = []
     for place, leaf in leaves(space).items():
-        dtype = leaf.dtype
-        # A policy takes any numbers for a Box of integers, so they must not be rounded here.
-        if are_observations and isinstance(leaf, gym_spaces.Box) and not is_image(leaf):
-            dtype = np.promote_types(leaf.dtype, np.float32)
         parts = [part_at(value, place) for value in values] if place else values
-        arrays.append(np.array(parts, dtype).reshape(len(values), *leaf.shape or ()))
+        arrays.append(np.array(parts, type_of(leaf)).reshape(len(values), *leaf.shape or ()))
     return nest(space, arrays)
 
 

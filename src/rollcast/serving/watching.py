@@ -82,8 +82,11 @@ def _identity(folder: Location) -> tuple[str, bytes]:
     return str(folder), (folder / POLICY.file).read_bytes()
 
 
-def _spaces_of(document: dict[str, Any]) -> dict[str, tuple[str, str]]:
-    """What clients rely on: each policy's id, and the layout of its observations and actions."""
+def _spaces_of(document: dict[str, Any]) -> dict[str, tuple[object, ...]]:
+    """What clients rely on: each policy's id, the layout of its spaces, and its columns."""
     policy = policy_from(with_code(document, None, True), np.random.default_rng())
     each = {name: policy.only(name) for name in policy.policy_ids}
-    return {name: (layout(p.observation_space), layout(p.action_space)) for name, p in each.items()}
+    return {
+        name: (layout(p.observation_space), layout(p.action_space), *p.columns.describe().values())
+        for name, p in each.items()
+    }
