@@ -95,6 +95,10 @@ class DTActor(BatchActor):
         env_actions = actions.reshape(len(actions), *coding.shape)
         return ActorStep(env_actions, context._asdict(), {VECTOR: context.obs}, outputs, chosen)
 
+    def after(self, state: State, env_actions: Array) -> State:
+        state["actions"][:, -1] = env_actions
+        return state
+
     def distributions(self, outputs: Array) -> list[probabilities.Distribution]:
         """It samples only the discrete parts."""
         chosen = self.coding.decode(self.coding.choose(outputs))

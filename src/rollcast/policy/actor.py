@@ -18,7 +18,7 @@ from rollcast.policy import probabilities
 from rollcast.preprocessing.action_spaces import as_env_action
 from rollcast.preprocessing.features import VECTOR, Features, index_features
 from rollcast.preprocessing.masks import ILLEGAL
-from rollcast.preprocessing.memory import Memory, State
+from rollcast.preprocessing.memory import ACTION, Memory, State
 from rollcast.preprocessing.normalizer import Normalizer
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
@@ -79,6 +79,9 @@ class BatchActor(Protocol):
     def step(self, observations: Features, state: State, rewards: Array) -> ActorStep:
         """Choose greedy actions. `rewards` are those that the previous actions earned."""
 
+    def after(self, state: State, env_actions: Array) -> State:
+        """Return the state of a `step` if the env gets these flat actions in place of its own."""
+
     def distributions(self, outputs: Array) -> list[probabilities.Distribution] | None:
         """Return what it samples each part of an action from, or None if that is unknown."""
 
@@ -138,6 +141,13 @@ class Actor(BatchActor):
             encoded = memory.encode_actions(env_actions, (len(actions),))
             state = memory.next_state(inputs, hidden, encoded, started)
         return ActorStep(env_actions, state, inputs, outputs, actions)
+
+    def after(self, state: State, env_actions: Array) -> State:
+        if ACTION not in state:
+            return state
+        count, shape = len(env_actions), self.spec.action_space.shape
+        shaped = env_actions if shape is None else env_actions.reshape(count, *shape)
+        return state | {ACTION: self.memory.encode_actions(shaped, (count,))}
 
     def distributions(self, outputs: Array) -> list[probabilities.Distribution]:
         return probabilities.of_head(self.head, self.spec.action_space, outputs)

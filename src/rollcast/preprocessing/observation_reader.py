@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rollcast.errors import InputError
+from rollcast.preprocessing.action_spaces import unflatten_action
 from rollcast.preprocessing.features import MASK, VECTOR, Features
 from rollcast.preprocessing.graphs import CURSOR_KEY, POINTERS_KEY, GraphReader
 from rollcast.preprocessing.images import ImageReader, is_image
@@ -135,6 +136,19 @@ class ObservationReader:
         for key, image in self.images.items():
             frames = parts[self.places[key]].reshape(-1, *image.raw_shape)
             features[key] = image(frames, (len(rows),))
+        return features
+
+    def read_flat_with_masks(self, rows: Array) -> Features:
+        """Like `read_flat`. A dataset has only the masks that are part of the observation."""
+        features, masks = self.read_flat(rows), self.masks
+        if masks and self._spec.action_mask_source == "observation":
+            space: Any = self._spec.observation_space
+            parts = [v for k, v in self.split_flat(rows).items() if k[0] == MASK_KEY]
+            kinds, of_row = np.unique(np.concatenate(parts, 1), axis=0, return_inverse=True)
+            read = [masks(unflatten_action(space[MASK_KEY], kind)) for kind in kinds]
+            features[MASK] = np.array(read)[of_row]
+        elif masks:
+            features[MASK] = np.ones((len(rows), masks.width), bool)
         return features
 
     def _check_pointers(self) -> None:

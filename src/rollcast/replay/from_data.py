@@ -12,9 +12,7 @@ from rollcast.data.episodes import Steps
 from rollcast.data.training_set import TrainingSet, require_episodes
 from rollcast.errors import InputError, notices
 from rollcast.optim.collectives import Collectives
-from rollcast.preprocessing.action_spaces import unflatten_action
-from rollcast.preprocessing.features import MASK, Features, index_features
-from rollcast.preprocessing.masks import MASK_KEY
+from rollcast.preprocessing.features import MASK, index_features
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spaces import Array
@@ -146,7 +144,7 @@ class DataReplay:
         finals = steps.observations[stops - 1]
         if (is_known := self._data.summary.has_final_observation[episodes]).any():
             finals[is_known] = self._data.final_observations(episodes[is_known])
-        frames = self._frames(np.insert(steps.observations, stops, finals, axis=0))
+        frames = self._reader.read_flat_with_masks(np.insert(steps.observations, stops, finals, 0))
         owners = episodes.repeat(lengths + 1)
         t = np.insert(
             np.arange(stops[-1]) + 1 - (stops - lengths).repeat(lengths), stops - lengths, 0
@@ -169,14 +167,3 @@ class DataReplay:
         }
         return index_features(columns, t <= self._steps[owners])
 
-    def _frames(self, flat: Array) -> Features:
-        frames, masks = self._reader.read_flat(flat), self._reader.masks
-        if masks and self._spec.action_mask_source == "observation":
-            space: Any = self._spec.observation_space
-            parts = [v for k, v in self._reader.split_flat(flat).items() if k[0] == MASK_KEY]
-            kinds, of_row = np.unique(np.concatenate(parts, 1), axis=0, return_inverse=True)
-            read = [masks(unflatten_action(space[MASK_KEY], kind)) for kind in kinds]
-            frames[MASK] = np.array(read)[of_row]
-        elif masks:
-            frames[MASK] = np.ones((len(flat), masks.width), bool)
-        return frames
