@@ -104,7 +104,8 @@ def test_a_missing_reward_is_no_zero(start, folder, caplog):
     assert steps_in(folder) == [[(0, 1), "open"]]
     files = opened(folder).policies["default_policy"].files
     assert files.final_observations(np.array([0])).tolist() == [[1, 0, 0]]
-    assert "2 of 5 decisions have no reward" in caplog.text
+    assert "1 of 5 decisions have no reward" in caplog.text
+    assert "1 episodes are waiting" in caplog.text
     assert "2 decisions are left out, since an earlier step" in caplog.text
     assert steps_in(folder, missing_reward=-1) == [[(0, 1), (1, -1), (2, 3), (3, 4), "open"]]
     assert [(2, 3), (3, 4)] in [each[:-1] for each in steps_in(folder, horizon=2)]
@@ -235,7 +236,9 @@ def test_an_experiment_and_an_algorithm_fix_how_far_they_read(start, folder, sma
     fixed.append(algorithm.get_state()["policy"]["trained_with"]["settings"]["input_config"])
     for data in fixed:
         assert len(steps_in(folder, log_positions=data["log_positions"])) == 12
-    assert len(steps_in(folder)) == 14
+    values = replaying.experiment("BC", data=fixed[0])
+    again, _ = resolve.load(values, {("data", "log_positions"): None})
+    assert len(steps_in(folder, log_positions=again.values["data"]["log_positions"])) == 14
 
 
 @pytest.mark.parametrize("name", ["BC", pytest.param("DT", marks=pytest.mark.slow)])

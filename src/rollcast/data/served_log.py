@@ -83,7 +83,7 @@ def parts_up_to(filesystem: fs.FileSystem, folder: str, position: Position | Non
 
 
 def current_position(filesystem: fs.FileSystem, folder: str) -> Position:
-    position = {}
+    position: Position = {}
     for info in filesystem.get_file_info(fs.FileSelector(f"{folder}/{WRITERS}", True)):
         if info.is_file and (gap := gap_in(_content(filesystem, info.path))):
             name = f"{WRITERS}/{info.base_name}"

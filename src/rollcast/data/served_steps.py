@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd  # type: ignore[import-untyped]
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from rollcast.data.served_log import Gap
 from rollcast.preprocessing.spaces import Array
@@ -22,6 +24,8 @@ class Joined:
     """In order, with `episode`, `t`, `reward`, `terminated`, `truncated`, and the rows of their
     `decision`, of the `next` one, and of the feedback that has their `action` and `next_obs`."""
     unrewarded: int
+    waiting: int
+    """How many more decisions have no reward, but are the latest of an episode that goes on."""
     cut_off: int
     """How many decisions have a reward, but come after a step that is missing."""
     unmatched: int
@@ -42,9 +46,10 @@ def join(
     """Both tables are indexed by their rows. With `keeps_stretches`, a cut loses no later step."""
     decisions, feedback = _with_keys(decisions, feedback)
     feedback = _with_targets(feedback, decisions, gaps)
+    decisions = decisions.drop(columns="decision_id")
     rows = _in_order(_with_feedback(decisions, feedback[feedback.target != NONE]))
 
-    later = rows.shift(-1)
+    later = rows[["run", "t", "prev_reward"]].shift(-1)
     is_ended = rows.terminated | rows.truncated
     goes_on = (later.run == rows.run) & ~is_ended
     is_next = np.where(
@@ -54,8 +59,9 @@ def join(
     )
     is_linked = goes_on & is_next
     rewards = rows.named_reward.fillna(later.prev_reward.where(is_linked)).fillna(rows.reward)
-    if missing_reward is not None:  # the newest step of an episode may still get its own
-        rewards = rewards.mask(rewards.isna() & (goes_on | is_ended), missing_reward)
+    is_past = goes_on | is_ended
+    if missing_reward is not None:
+        rewards = rewards.mask(rewards.isna() & is_past, missing_reward)
 
     is_known = rewards.notna()
     begins_stretch = ~(is_linked & is_known).shift(fill_value=False)
@@ -75,7 +81,8 @@ def join(
     rewarded = feedback[feedback.target != NONE].groupby("target").reward
     return Joined(
         steps.assign(episode=(steps.t == 0).cumsum() - 1),
-        unrewarded=int((~is_known).sum()),
+        unrewarded=int((~is_known & is_past).sum()),
+        waiting=int((~is_known & ~is_past).sum()),
         cut_off=int((is_known & ~is_kept).sum()),
         unmatched=int((feedback.target == NONE).sum()),
         corrected=int((rewarded.max() > rewarded.min()).sum()),
@@ -93,7 +100,10 @@ def _with_keys(decisions: pd.DataFrame, feedback: pd.DataFrame) -> list[pd.DataF
     count = len(decisions)
     decisions = decisions.assign(decision=decisions.index, is_alone=is_alone[:count])
     pairs = ((decisions, keys[:count]), (feedback, keys[count:]))
-    return [table.assign(key=own).sort_values("time", kind="stable") for table, own in pairs]
+    return [
+        table.drop(columns=names).assign(key=own).sort_values("time", kind="stable")
+        for table, own in pairs
+    ]
 
 
 def _with_targets(
@@ -102,8 +112,9 @@ def _with_targets(
     """Add the row of the decision that each piece of feedback is for."""
     targets = pd.Series(NONE, feedback.index)
     has_id = feedback.decision_id.notna()
-    by_id = decisions.drop_duplicates("decision_id").set_index("decision_id").decision
-    targets[has_id] = by_id.reindex(feedback.decision_id[has_id], fill_value=NONE).to_numpy()
+    names = (pa.array(each) for each in (feedback.decision_id[has_id], decisions.decision_id))
+    places = pc.index_in(*names).fill_null(NONE).to_numpy()  # pandas would make objects
+    targets[has_id] = np.where(places == NONE, NONE, decisions.decision.to_numpy()[places])
 
     def latest(asked: pd.DataFrame, by: list[str], direction: str) -> pd.DataFrame:
         kinds = dict.fromkeys(by, np.int64)

@@ -17,6 +17,9 @@ from rollcast.preprocessing.spaces import Array, Space
 from rollcast.storage import atomic
 from rollcast.storage.locations import is_url
 
+METADATA_KEY = b"rollcast"  # under which a Parquet file states its spaces and its version
+FORMAT_VERSION = 1
+
 
 class Recording(NamedTuple):
     observations: Any
@@ -147,8 +150,6 @@ class ParquetFile:
 
     def __init__(self, path: Path, stated: Mapping[str, Any] | None = None) -> None:
         """`stated` describes the spaces of a table of steps."""
-        from rollcast.data.readers.parquet import FORMAT_VERSION, METADATA_KEY
-
         versioned = {"format_version": FORMAT_VERSION, **(stated or {})}
         self._path, self._metadata = path, {METADATA_KEY: json.dumps(versioned)} if stated else {}
         self._writer: Any = None

@@ -2,11 +2,13 @@
 
 import copy
 import re
+import reprlib
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Dict
-from pydantic import Field
+from pydantic import Field, ValidationError, WrapValidator
 
 from rollcast.errors import InputError
 from rollcast.evaluation.function_policy import as_member
@@ -18,10 +20,18 @@ from rollcast.preprocessing.observations import flattener
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.base import Count
 
-EpisodeId = (
-    Annotated[str, Field(min_length=1, max_length=256)]
-    | Annotated[int, Field(ge=-(2**63), lt=2**128)]
-)
+
+def _checked_id(value: object, validate: Callable[[object], object]) -> object:
+    try:
+        return validate(value)
+    except ValidationError:  # which would complain once for each kind of value
+        wanted = "text of 1 to 256 characters, or a whole number"
+        raise ValueError(f"should be {wanted}, not {reprlib.repr(value)}.") from None
+
+
+_Text = Annotated[str, Field(min_length=1, max_length=256)]
+_Whole = Annotated[int, Field(ge=-(2**63), lt=2**128)]
+EpisodeId = Annotated[_Text | _Whole, WrapValidator(_checked_id)]
 Timestep = Annotated[Count, Field(lt=2**53)]
 _DECISION_ID = re.compile(r"[0-9a-f]{12}-([0-9]{1,6})-[0-9]{1,20}")
 _LARGEST_REWARD = float(np.finfo(np.float32).max)  # that a dataset may hold

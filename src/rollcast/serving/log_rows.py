@@ -122,7 +122,7 @@ def _observations(source: Source, values: Sequence[Any]) -> pa.Array:
     return _column(_stacked(space, values, _observed_type))
 
 
-def _observed_type(leaf: Space) -> Any:
+def _observed_type(leaf: Any) -> Any:
     """A policy takes any numbers for a Box of integers, so they must not be rounded."""
     is_numbers = isinstance(leaf, gym_spaces.Box) and not is_image(leaf)
     return np.promote_types(leaf.dtype, np.float32) if is_numbers else leaf.dtype

@@ -107,6 +107,7 @@ def _tell_of(joined: served_steps.Joined, total: int, policy_id: str, file: File
     notices = {
         "unrewarded": f"of {total:,} decisions have no reward, and are left out. If no feedback "
         "means a reward of 0, set `data.missing_reward` to that.",
+        "waiting": "episodes are waiting for the reward of their latest decision.",
         "cut_off": "decisions are left out, since an earlier step of their episode has no reward "
         "or may be missing from the log.",
         "unmatched": "pieces of feedback cannot be matched with a decision in the log.",

@@ -19,7 +19,7 @@ UNKNOWN = np.zeros((1, 0))
 def inputs_of(module: Any, inputs: Any, outputs: dict[str, Any]) -> Array:
     """Return the parameters of the distribution that `forward_exploration` gave `outputs` for."""
     if _is_rllibs(type(module)) and isinstance(module, DefaultDQNRLModule):
-        return np.array(module.compute_q_values(inputs)[QF_PREDS].reshape(1, -1).numpy())
+        return np.asarray(module.compute_q_values(inputs)[QF_PREDS]).reshape(1, -1)
     if Columns.ACTIONS in outputs or Columns.ACTION_DIST_INPUTS not in outputs:
         return UNKNOWN  # the module drew the action by itself
     return np.array(outputs[Columns.ACTION_DIST_INPUTS].reshape(1, -1).numpy())
