@@ -66,6 +66,7 @@ def definitions():
         own = tidy(schema.model_json_schema())
         found |= own.pop("$defs", {}) | {schema.__name__: own}
     found["DataSettings"]["properties"]["paths"] |= {"type": ["array", "string"]}
+    found["DataSettings"]["properties"]["categories"] |= {"type": ["object", "array", "string"]}
     for schema in BUILT_IN.values():
         found[schema.__name__]["properties"]["callbacks"] |= {"type": ["array", "string"]}
     found["Curriculum"]["properties"]["threshold"] |= {"type": ["array", "number"]}

@@ -77,3 +77,19 @@ def test_minari_keeps_them_in_its_infos(tmp_path, data_format):
     steps = {"observations": np.ones((3, 2), np.float32), "actions": [0, 1], "rewards": [1.0, 2.0]}
     storage.update_episodes([EpisodeBuffer(id=0, infos=infos, **steps, **ends)])
     assert probs_in(tmp_path, [0]).tolist() == [0.25, 0.5]
+
+
+def test_rays_episode_records_keep_their_logarithms(tmp_path):
+    import msgpack
+    import msgpack_numpy
+    from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+
+    pieces = [SingleAgentEpisode()]
+    pieces[0].add_env_reset(np.zeros(2))
+    for prob in (0.25, 0.5):
+        outputs = {"action_logp": np.log(prob)}
+        pieces[-1].add_env_step(np.zeros(2), 0, 1.0, extra_model_outputs=outputs)
+        pieces.append(pieces[-1].cut(len_lookback_buffer=1))
+    records = [msgpack.packb(p.get_state(), default=msgpack_numpy.encode) for p in pieces[:2]]
+    path = save_parquet(tmp_path / "a", {"item": np.array(records, object)})
+    assert probs_in(path, [0]) == pytest.approx([0.25, 0.5])

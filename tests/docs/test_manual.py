@@ -18,6 +18,7 @@ from rollcast.cli.main import app
 from rollcast.experiment import presets, resolve
 from rollcast.settings import overrides, yaml_io
 from servers import running
+from shop_logs import save, shop_rows
 from sweep_helpers import direct
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -67,6 +68,7 @@ def project(tmp_path_factory):
         "config.min_train_timesteps_per_iteration=1",
     )
     (folder / "log.csv").write_text("x,speed,torque,r,game\n" + "0.5,1,0,1,a\n1.5,2,1,1,a\n" * 2)
+    save(folder / "sales.csv", shop_rows(60))
     (folder / "my_wrappers.py").write_text("def Sticky(env, probability): return env")
     for example in ("fourier.py", "ppg.py"):
         shutil.copy(ROOT / "examples" / example, folder)

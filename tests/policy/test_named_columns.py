@@ -7,6 +7,7 @@ from replaying import TINY, modules_of
 from rollcast import DynamicsModel, InputError, Policy, algorithms
 from rollcast.engine.saved_data import logs_for
 from rollcast.policy.documents import read_policy
+from rollcast.storage.formats import POLICY
 from shop_logs import COLUMNS, ORDER_FOR, READING, save, shop_rows
 
 SMALL = {
@@ -46,7 +47,7 @@ def test_a_policy_learns_from_texts_and_answers_with_them(learner, tmp_path):
         row, order = {"weather": weather, "stock": 4}, ORDER_FOR[weather]
         assert policy.compute_single_action(row) == algorithm.compute_single_action(row) == order
         assert policy.compute_actions([row, [4, weather]]) == [order, order]
-        assert policy.start_episode().act(row) == order
+        assert policy.start_episode().act({"Stock": 4, "Weather": weather}) == order
     sample = policy.observation_space.sample()
     assert policy.without_columns().compute_single_action(sample) in policy.action_space
     assert policy.compute_single_action(sample) in ORDER_FOR.values()
@@ -76,6 +77,18 @@ def test_columns_of_numbers_are_taken_by_name_in_any_order(learner, tmp_path, na
     as_before = {"stock": [2], "profit": [3]} if in_struct else [2, 3]
     assert logits(policy, {"profit": 3, "stock": 2}) == logits(policy, as_before)
     assert logits(policy, {"profit": 2, "stock": 3}) != logits(policy, as_before)
+
+
+def test_an_earlier_policy_knows_the_columns_that_its_settings_list(learner, tmp_path):
+    algorithm = learner("BC", shop_rows(), columns=COLUMNS | {"obs": ["stock", "profit"]})
+    folder = f"{algorithm.save_to_path(tmp_path / 'bc')}/policy"
+    POLICY.write(folder, {key: own for key, own in POLICY.read(folder).items() if key != "columns"})
+    policy = Policy.load(folder)
+    by_name, listed = (
+        policy.compute_single_action(row, full_fetch=True)[2]["vf_preds"]
+        for row in ({"profit": 3, "stock": 2}, [2, 3])
+    )
+    assert by_name == listed
 
 
 def test_a_transformer_takes_its_previous_action_as_text(learner, tmp_path):
@@ -186,9 +199,9 @@ def test_an_env_needs_the_order_of_the_texts(learner, tmp_path):
 
 def test_a_run_keeps_its_categories_through_init_from_and_a_resume(cli, tmp_path):
     for name, weathers in (("a", ("sun", "rain", "fog")), ("b", ("sun", "snow"))):
-        data = READING | {
-            "paths": str(save(tmp_path / f"{name}.csv", shop_rows(weathers=weathers)))
-        }
+        rows = [row | {"choice": row["order"]} for row in shop_rows(weathers=weathers)]
+        data = READING | {"paths": str(save(tmp_path / f"{name}.csv", rows))}
+        data["columns"] = COLUMNS | {"action": "choice"}  # which is also a kind of search space
         config = TINY["BC"] | {"held_out_fraction": 0}
         experiment = {"run": "BC", "data": data, "stop": {"iterations": 1}, "config": config}
         (tmp_path / f"{name}.yaml").write_text(json.dumps(experiment))

@@ -342,6 +342,10 @@ NOT_TRIED = {
     ),
     "DQN normalize_actions": "RLlib's files set it. It gets a notice, as DQN has no Box actions.",
     "input_config.columns.action_prob": "Only the estimates from logs read it. See tests/data.",
+    **dict.fromkeys(
+        ("input_config.max_gap", "input_config.day_first", "input_config.categories"),
+        "It is for logs with dates or texts. See tests/data/test_business_logs.py.",
+    ),
     "python_path": "It only says where modules are found.",
     **dict.fromkeys(
         (

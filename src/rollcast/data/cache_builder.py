@@ -86,7 +86,9 @@ def _index(
                     writers[chunk.policy_id].add(chunk, name)
                     formats[kind] = None
     categories.finish(notify)
-    if settings.max_gap and not any(len(writer.timeline) for writer in writers.values()):
+    # A served log is read with the settings of the logs that its policy learned from.
+    is_dated = "served_log" in formats or any(len(own.timeline) for own in writers.values())
+    if settings.max_gap and not is_dated:
         raise InputError("`data.max_gap` needs dates. Name their column in `data.columns.t`.")
     policies = {name: dataclasses.asdict(own.finish(categories)) for name, own in writers.items()}
     return {"policies": policies, "formats": list(formats), "notices": list(notices.values())}
@@ -299,7 +301,7 @@ class _PolicyWriter:
     def finish(self, categories: Categories) -> Summary:
         chains = self._link()
         vocabularies: dict[str, dict[int, list[str]]] = {role: {} for role in self._texts}
-        unlisted = {}
+        unlisted: dict[str, tuple[str, str]] = {}
         for role, columns in self._texts.items():
             for entry, name in columns.items():
                 vocabularies[role][entry], indices, other = categories.vocabulary(name)

@@ -120,7 +120,7 @@ class Column:
 
     def holds_dates(self) -> bool:
         if isinstance(cells := self.cells, np.ndarray):
-            return cells.dtype.kind == "M"
+            return bool(cells.dtype.kind == "M")
         texts = cells.distinct if isinstance(cells, Texts) else cells
         is_text = isinstance(texts, list) and any(map(dates.looks_like_date, texts[:3]))
         return is_text or isinstance(cells, pa.Array)
@@ -129,6 +129,7 @@ class Column:
         """Return dates, or numbers that stand for times. `clock` has their times of day."""
         if not (clock or self.holds_dates()):
             numbers = self.scalars()
+            numbers = numbers.astype(np.promote_types(numbers.dtype, np.int64))
             return dates.as_dates(numbers) or Times(numbers, numbers, are_dates=False)
         cells = self._in_arrow()
         return dates.parse(dates.joined(cells, clock._in_arrow()) if clock else cells, self.error)

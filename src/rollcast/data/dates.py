@@ -60,9 +60,10 @@ def parse(cells: pa.Array, error: Callable[[int, str], InputError]) -> Times:
     """Take texts, or Arrow's dates or timestamps. A time with no zone counts as UTC."""
     if cells.null_count:
         raise error(pc.index(cells.is_null(), True).as_py(), "is empty")
-    if pa.types.is_temporal(cells.type):
+    if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         times = cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64()).to_numpy()
         return Times(times, times)
+    cells = cells.cast(pa.string())
     encoded = cells.dictionary_encode()
     texts, rows = pc.utf8_lower(pc.utf8_trim_whitespace(encoded.dictionary)), encoded.indices
     both = np.full((2, len(texts)), IMPOSSIBLE)

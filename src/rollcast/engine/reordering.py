@@ -155,7 +155,7 @@ def orders(
             raise Order(role, old, new, entries).refuse("the data holds it one-hot encoded")
         if settings.env and not trained_with.get("env"):
             _require_listed(stored.get(role, []), role, trained_with)
-        choices = _choices(*texts, entries) if _size(old) == _size(new) else {}
+        choices = _choices(texts[0], texts[1], entries) if _size(old) == _size(new) else {}
         found.append(order := Order(role, old, new, entries, choices))
         if choices and settings.env:
             raise order.refuse("the env numbers them")

@@ -18,7 +18,8 @@ from rollcast.storage.formats import POLICY
 from rollcast.storage.runs import find_policy
 
 _ABOUT_ACTIONS = ("actions_in_input_normalized", "clip_actions")
-_ABOUT_FILES = ("paths", "format", "log_positions")  # which say nothing of other files
+# These say nothing of other files, or are saved in full with the policy's columns.
+_NOT_CARRIED = ("paths", "format", "log_positions", "categories")
 
 
 def logs_for(
@@ -70,7 +71,7 @@ def reading_of(
 ) -> dict[str, Any]:
     """Return the `data` with which a saved policy's logs were read, for other `paths`."""
     saved = document["trained_with"]["settings"].get("input_config", {})
-    data = {key: value for key, value in saved.items() if key not in _ABOUT_FILES}
+    data = {key: value for key, value in saved.items() if key not in _NOT_CARRIED}
     # It may have learned from a served log, which names its columns by itself.
     named = {
         role: [field.name for field in fields]
@@ -117,14 +118,15 @@ def with_saved_categories(data: dict[str, Any], path: str) -> dict[str, Any]:
     if not categories_in(saved):
         return data
     own = DataSettings.parse({k: data[k] for k in ("columns", "categories") if k in data}, "data")
-    categories = dict(own.categories)
+    categories, spelt = dict(own.categories), {plain_name(name): name for name in own.categories}
     for role, fields in saved.items():
         named = getattr(own.columns, role) or []
         read = set(map(plain_name, [named] if isinstance(named, str) else named))
         kept = [f for f in fields if f.is_key or not read or plain_name(f.name) in read]
-        for name, texts in categories_in({role: kept}).items():
+        for column, texts in categories_in({role: kept}).items():
+            name = spelt.get(plain_name(column), column)
             categories[name] = list(dict.fromkeys([*categories.get(name, ()), *texts]))
-    return data | {"categories": categories}
+    return data | {"categories": own.replace(categories=categories).categories}
 
 
 def categories_in(saved: Mapping[str, list[Field]]) -> dict[str, list[str]]:

@@ -133,7 +133,7 @@ class Columns:
         for leaf in self._leaves.values():
             own = features[:, stop : (stop := stop + flattener(leaf).size)]
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-                sizes = np.ravel(leaf.nvec if leaf.shape else leaf.n)
+                sizes = np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)
                 chosen = [each.argmax(1) for each in np.split(own, np.cumsum(sizes)[:-1], 1)]
                 own = np.stack(chosen, 1) + np.ravel(leaf.start)
             entries.append(own)
@@ -157,10 +157,15 @@ class Columns:
         missing = [name for name in self.names if name not in given]
         if not missing and len(given) == len(self.names):
             return [given[name] for name in self.names]
-        if isinstance(self._space, spaces.Dict) and missing and row.keys() == self._space.keys():
+        is_native = isinstance(self._space, spaces.Dict) and row.keys() == self._space.keys()
+        if is_native and missing and row.keys() != set(self.names):
             return None
+        # As in `data.columns`, a name may be in another case.
+        spelt = {plain_name(name): name for name in missing}
+        given = {spelt.pop(plain_name(name), name): cell for name, cell in given.items()}
+        missing = [name for name in missing if name not in given]
         if unknown := [name for name in given if name not in (*self.names, *self._unread)]:
-            hint = suggestion(unknown[0], missing) or suggestion(unknown[0].lower(), missing)
+            hint = suggestion(unknown[0], missing)
             raise InputError(
                 f"`{unknown[0]}` is no column of the {self._noun}, which has "
                 f"{listed(self.names)}.{hint}"

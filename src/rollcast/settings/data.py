@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from rollcast.settings import search
 from rollcast.settings.base import Items, Number, Positive, PositiveInt, Settings
 
 FileFormat = Literal["minari", "hdf5", "npz", "json", "parquet", "csv", "served_log"]
@@ -78,11 +79,14 @@ def _as_paths(value: object) -> object:
 def _as_vocabularies(value: object) -> object:
     """A list names columns without their texts. YAML reads a text such as 12 as a number."""
     if isinstance(value, str | list | tuple):
-        return {name: [] for name in ([value] if isinstance(value, str) else value)}
+        value = {name: [] for name in ([value] if isinstance(value, str) else value)}
     if not isinstance(value, dict):
         return value
+    # Names ignore case, and a column called `choice` must not be saved as a search space.
     return {
-        name: [str(t) if type(t) is int else t for t in texts] if type(texts) is list else texts
+        name.title() if name in search.KINDS else name: (
+            [str(t) if type(t) is int else t for t in texts] if type(texts) is list else texts
+        )
         for name, texts in value.items()
     }
 

@@ -75,7 +75,7 @@ def _roles(schema: pa.Schema, partitions: dict[str, str], file: File) -> ColumnR
         role: named if not named or (isinstance(named, str) and is_among(named, names)) else None
         for role, named in file.settings.columns
     }
-    aliases = {}
+    aliases: dict[str, str] = {}
     for role, described in stated.items():
         fields = [Field(**each) for each in described]
         for field in fields:
