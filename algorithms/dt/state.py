@@ -23,6 +23,7 @@ from rollcast.algorithms.dt.network import (
 from rollcast.algorithms.dt.policy import DTPolicy
 from rollcast.algorithms.dt.settings import DTSettings
 from rollcast.algorithms.dt.trainer import SEGMENTS, DTTrainer
+from rollcast.algorithms.off_policy.evaluation.in_training import RunEstimator
 from rollcast.data.dataset import Dataset, check_same_data
 from rollcast.data.training_set import TrainingSet, require_episodes, training_sets
 from rollcast.engine.description import MakeRecipe
@@ -54,6 +55,7 @@ class DTState(DriverState):
         if settings.before_learn_on_batch:
             BatchHook(settings)  # refuses a hook that cannot be called
         self._setup = setup = OfflineSetup(settings, make_recipe)
+        self._estimator = RunEstimator(settings, setup)
         dataset, spaces = setup.dataset, setup.spaces
         _check_against_data(settings, dataset)
         self._sha256 = dataset.sha256
@@ -110,6 +112,8 @@ class DTState(DriverState):
         return {HELD_OUT_LOSS: statistics.fmean(losses)} if losses else {}
 
     def evaluate(self, seed: int) -> dict[str, Any]:
+        if self.settings.estimates_return:
+            return self._estimator.evaluate(self.policy, self.settings.targets_of)
         return self._setup.evaluate(self.policy, seed, MAX_ENVS, self.settings.targets_of)
 
     def record_video(self, seed: int, file: Path) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcast import seeding
+from rollcast.algorithms.off_policy.evaluation.in_training import RunEstimator
 from rollcast.algorithms.off_policy.networks import DriverObjective, ObjectiveClass, network_spec
 from rollcast.algorithms.off_policy.settings import OfflineSettings
 from rollcast.algorithms.off_policy.trainer import OffPolicyTrainer
@@ -40,6 +41,7 @@ class OfflineState(DriverState):
         refuse_info_columns(objective.info_columns)
         super().__init__(settings := with_held_out_fraction(settings))
         self._setup = setup = OfflineSetup(settings, make_recipe)
+        self._estimator = RunEstimator(settings, setup)
         self._sha256 = setup.dataset.sha256_with_endings
         self._actors: dict[str, Actor] = {}
         self._data: dict[str, DataReplay] = {}
@@ -95,6 +97,8 @@ class OfflineState(DriverState):
         return {HELD_OUT_LOSS: statistics.fmean(losses)} if losses else {}
 
     def evaluate(self, seed: int) -> dict[str, Any]:
+        if self.settings.estimates_return:
+            return self._estimator.evaluate(self.policy)
         return self._setup.evaluate(self.policy, seed, self.settings.evaluation_envs)
 
     def record_video(self, seed: int, file: Path) -> None:

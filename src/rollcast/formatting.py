@@ -15,6 +15,12 @@ def interval(ends: tuple[float, float] | None) -> str:
     return f"{number(ends[0])} to {number(ends[1])}" if ends else "-"
 
 
+def estimate_note(data_return: float | None) -> str:
+    """Say what an `estimated_return` is, given the mean return of the logs that it comes from."""
+    own = "" if data_return is None else f" The logs' own return is {number(data_return)}."
+    return f"estimated_return is estimated from the logs, and was not played.{own}"
+
+
 def size(count: float) -> str:
     """Format a number of bytes."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"

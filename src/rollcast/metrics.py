@@ -1,5 +1,6 @@
 """The keys of the metrics that algorithms share, as a trial's history has them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from rollcast.settings.sections import EnvironmentSettings
@@ -15,6 +16,11 @@ EVALUATION_RETURN = f"evaluation/{TRAINING_RETURN}"
 TRAINING_INFO = "env_runners/info/"
 EVALUATION_INFO = f"evaluation/{TRAINING_INFO}"
 HELD_OUT_LOSS = "held_out_loss"
+# Without an env, an evaluation estimates the return from the logs, and has these keys.
+ESTIMATE = "estimated_return"
+ESTIMATE_ENDS = (f"{ESTIMATE}_low", f"{ESTIMATE}_high")  # of its 95% interval
+ESTIMATE_KEYS = (ESTIMATE, *ESTIMATE_ENDS, "unseen_share", "data_return_mean", "why_no_estimate")
+ESTIMATED_RETURN = f"evaluation/{ESTIMATE}"
 LEARNER = "learners/default_policy/"
 # With several agents, these hold a value for each agent or policy under `env_runners`.
 AGENT_RETURNS, POLICY_RETURNS = "agent_episode_returns_mean", "module_episode_returns_mean"
@@ -44,6 +50,12 @@ def info_in(row: dict[str, Any]) -> dict[str, float | None]:
     for prefix in (TRAINING_INFO, EVALUATION_INFO):
         found |= {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
     return found
+
+
+def estimate_in(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The estimate in a row of a history, by `ESTIMATE_KEYS`. It is empty if none was tried."""
+    keys = ESTIMATE_KEYS if ESTIMATED_RETURN in row else ()
+    return {key: row.get(f"evaluation/{key}") for key in keys}
 
 
 def is_by_agent(key: str) -> bool:

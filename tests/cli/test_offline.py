@@ -135,12 +135,12 @@ def test_resuming_with_moved_data_changes_and_an_env(cli, file, tmp_path):
     assert "over 5 steps" in cli("inspect", find_checkpoint(run.path, "latest")).out
 
 
-def test_a_sweep_with_no_env_ranks_by_the_held_out_loss(cli, file, tmp_path):
+def test_a_sweep_can_rank_by_the_held_out_loss(cli, file, tmp_path):
     other = save_csv(tmp_path / "longer.csv", table([6] * 4, features=1))
     data = f"data.paths.grid_search=[{file.with_name('logs.csv')}, {other}]"
-    controller = train(
-        file, tmp_path / "run", "config.lr.grid_search=[0, 0.03]", data, "stop.updates=60"
-    )
+    changes = ["config.lr.grid_search=[0, 0.03]", "sweep.metric=held_out_loss", "stop.updates=60"]
+    controller = train(file, tmp_path / "run", data, *changes)
+    assert "evaluation/estimated_return" not in history(tmp_path / "run")[-1]
     ranked = [standing.trials[0] for standing in controller.ranking().final]
     assert [trial.score for trial in ranked] == sorted(trial.score for trial in ranked)
     assert (ranked[0].params["config.lr"], ranked[0].config["horizon"]) == (0.03, 4)

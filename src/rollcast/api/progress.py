@@ -17,7 +17,7 @@ from rich.text import Text
 from rollcast.experiment.messages import TrialResult
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.formatting import number
-from rollcast.metrics import EVALUATION_RETURN, TRAINING_RETURN
+from rollcast.metrics import ESTIMATED_RETURN, EVALUATION_RETURN, TRAINING_RETURN
 from rollcast.storage.history import Row
 from rollcast.storage.records import TrialRecord
 from rollcast.sweep.controller import SweepController
@@ -27,7 +27,11 @@ _SWEEP_LINE_INTERVAL_S = 10.0
 _MAX_TRIALS_SHOWN = 12
 _REDRAW_INTERVAL_S = 0.1
 _RATE_WINDOW = 40  # reports
-_RETURNS = {TRAINING_RETURN: "return", EVALUATION_RETURN: "evaluation"}
+_RETURNS = {
+    TRAINING_RETURN: "return",
+    EVALUATION_RETURN: "evaluation",
+    ESTIMATED_RETURN: "estimated return",
+}
 _GROUPS = {
     "learners/default_policy/": "",
     "learners/curiosity/": "curiosity ",

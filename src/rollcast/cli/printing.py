@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollcast import registry
-from rollcast.formatting import interval, number, parameter, parameters, short_name
-from rollcast.metrics import MATCH_RATES
+from rollcast.formatting import estimate_note, interval, number, parameter, parameters, short_name
+from rollcast.metrics import ESTIMATE, ESTIMATE_ENDS, HELD_OUT_LOSS, MATCH_RATES
 
 _BAR_WIDTH = 40
 _SCORES = ("IQM", "95% interval", "seeds")
@@ -144,6 +144,8 @@ def _run(run: dict[str, Any]) -> None:
         return
     print()
     score = "score" if spec.is_study else spec.default_metric or "episode_return"
+    if score == ESTIMATE and not any(ESTIMATE in trial for trial in run["trials"]):
+        score = HELD_OUT_LOSS  # as in a sweep that is ranked by that
     names = _cell_columns(run["trials"])
     header = ["trial", *names.values(), "status", "phase", "seed", "env steps"]
     header.append(score.removeprefix("episode_"))
@@ -151,7 +153,8 @@ def _run(run: dict[str, Any]) -> None:
     rows = []
     for trial in run["trials"]:
         identity = [trial[key] for key in ("id", *names, "status", "phase", "seed")]
-        values = map(number, (trial.get(score), *map(trial["info"].get, info)))
+        values = [*map(number, (trial.get(score), *map(trial["info"].get, info)))]
+        values[0] += " (estimated)" if spec.is_study and trial["estimate"] else ""
         rows.append([*identity, f"{trial['env_steps']:,}", *values])
     table([*header, *info], rows)
     print()
@@ -206,6 +209,8 @@ def _cells(cells: list[dict[str, Any]], most: int | None) -> None:
     table([*names.values(), "metric", *_SCORES, *info, "best trial", *["tuned"] * is_tuned], rows)
     if not all(own["complete"] for own in scores):
         print("* some seeds are unfinished, have failed or have no score")
+    if any(cell["estimated"] for cell in cells):
+        print(estimate_note(None))
 
 
 def _scores(setting: dict[str, Any], info: list[str]) -> list[Any]:
@@ -230,7 +235,7 @@ def ranking(found: dict[str, Any], most: int | None = None) -> None:
     header = ["rank", *_SCORES, *info, "best trial", *map(short_name, names)]
     rows = [
         [
-            rank,
+            "-" if setting["score"] is None else rank,
             *_scores(setting, info),
             *(parameter(setting["params"].get(name, "-")) for name in names),
         ]
@@ -238,7 +243,11 @@ def ranking(found: dict[str, Any], most: int | None = None) -> None:
     ]
     table(header, rows)
     if not all(setting["complete"] for setting in settings[:most]):
-        print("* stopped early, unfinished or failed, and so ranked below the others")
+        print(
+            "* stopped early, unfinished, failed or with no score, and so ranked below the others"
+        )
+    if found["estimated"]:
+        print(estimate_note(found["data_return_mean"]))
     if len(rows) < len(settings):
         print(f"and {len(settings) - len(rows)} more, which `rollcast inspect` lists")
 
@@ -247,22 +256,38 @@ def _trial(trial: dict[str, Any]) -> None:
     from rollcast.report.summary import error_labels
 
     errors = {label: number(trial[key]) for key, label in error_labels().items() if trial.get(key)}
-    has_return = trial["episode_return"] is not None or not errors
-    best = None if trial["best_episode_return"] is None else trial["best_checkpoint"]
+    has_return = trial["episode_return"] is not None or not (errors or ESTIMATE in trial)
+    scores = {"return": "best_episode_return", "estimated return": "best_estimated_return"}
+    best = [
+        f"{name} {number(trial[key])}" for name, key in scores.items() if trial[key] is not None
+    ]
     pairs(
         {
             "trial": f"{trial['id']} {trial['status']}",
             "env steps": f"{trial['env_steps']:,} in {trial['time_s']:,.0f} s",
             "return": number(trial["episode_return"]) if has_return else None,
             **{f"info {name}": number(mean) for name, mean in trial["info"].items()},
+            **_estimate(trial),
             **errors,
             "latest": trial["checkpoint"],
-            "best": best and f"{best} (return {number(trial['best_episode_return'])})",
+            "best": f"{trial['best_checkpoint']} ({best[0]})" if best else None,
             "error": trial["error"],
             "repeat": trial["repeat"],
             "note": trial["repeat_differs"],
         }
     )
+
+
+def _estimate(trial: dict[str, Any]) -> dict[str, str | None]:
+    if ESTIMATE not in trial:
+        return {}
+    low, high = (trial[key] for key in ESTIMATE_ENDS)
+    found = f"{number(trial[ESTIMATE])} ({interval((low, high))})"
+    why_not, logged = trial["why_no_estimate"], trial["data_return_mean"]
+    return {
+        "estimated return": f"none. {why_not}" if why_not else found,
+        "the logs' return": None if logged is None else number(logged),
+    }
 
 
 def _trained(algorithm: str, env: object) -> str:
@@ -272,12 +297,14 @@ def _trained(algorithm: str, env: object) -> str:
 def _policy(policy: dict[str, Any]) -> None:
     description = registry.describe_policy(policy["network"])
     is_checkpoint = policy["kind"] == "checkpoint"
-    has_return = is_checkpoint and description.has_policy
+    estimate = policy.get(ESTIMATE)
+    has_return = is_checkpoint and description.has_policy and estimate is None
     lines = {
         "policy": policy["policy"],
         "trained": _trained(policy["algorithm"], policy["env"]),
         "env steps": f"{policy['env_steps']:,}" if is_checkpoint else None,
         "return": number(policy["episode_return"]) if has_return else None,
+        "estimated return": None if estimate is None else number(estimate),
         "parameters": f"{policy['parameters']:,}",
     }
     first, *others = (

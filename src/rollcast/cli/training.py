@@ -42,6 +42,9 @@ def conclude(result: TrainResult) -> int:
             print(f"There is no one winner. To try a trial: rollcast evaluate {folder}/trials/ID")
         elif spec.is_sweep and controller.ranking().winner:
             print(f"The winner is in {folder}/best.yaml. For curves: rollcast report {folder}")
+        elif spec.is_sweep and any(trial.why_no_estimate for trial in controller.trials.values()):
+            print("No trial has a sound estimate of its return, so there is no winner.")
+            print(f"To use one all the same, name it: {folder}/trials/ID")
         elif spec.is_sweep:
             print(f"No trial has a value of {spec.sweep.metric}, so there is no winner.")
         elif idle:

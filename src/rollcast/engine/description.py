@@ -31,6 +31,7 @@ class Metric:
     log_scale: bool = False
 
 
+ESTIMATED = Metric(metrics.ESTIMATED_RETURN, "estimated return")
 _HELD_OUT = Metric(metrics.HELD_OUT_LOSS, "held-out loss", "a `config.held_out_fraction` above 0")
 
 
@@ -92,7 +93,7 @@ class AlgorithmDescription:
         return key.startswith("learners/")
 
     def default_metric(self, has_env: bool) -> str | None:
-        """The error metric by which a sweep ranks by default. None ranks by the return."""
+        """What scores a trial that plays no episodes for a score. None if their return does."""
         return None
 
     def learning_curve(self, experiment: Experiment) -> Metric:
@@ -157,21 +158,23 @@ class DatasetDescription(AlgorithmDescription):
                 f"`stop.training_return` would never be reached: {self.name} plays no episodes to "
                 "learn."
             )
-        if stop.episode_return is not None and not settings.evaluation_interval:
+        if stop.episode_return is not None and not (settings.env and settings.evaluation_interval):
             raise InputError(
                 "`stop.episode_return` needs an `env` and `config.evaluation_interval`."
             )
         return super().resolve(settings, stop)
 
     def metric_keys(self, settings: Any) -> list[str]:
-        return [_HELD_OUT.key] if settings.held_out_fraction else []
+        keys = [ESTIMATED.key] if settings.estimates_return else []
+        return [*keys, _HELD_OUT.key] if settings.held_out_fraction else keys
 
     def default_metric(self, has_env: bool) -> str | None:
-        return None if has_env else _HELD_OUT.key
+        return None if has_env else metrics.ESTIMATE
 
     def learning_curve(self, experiment: Experiment) -> Metric:
         if experiment.config.get("evaluation_interval"):
-            return Metric(metrics.EVALUATION_RETURN, "evaluation return")
+            played = Metric(metrics.EVALUATION_RETURN, "evaluation return")
+            return ESTIMATED if self.default_metric(experiment.env is not None) else played
         if experiment.config.get("held_out_fraction"):
             return _HELD_OUT
         return Metric(f"{metrics.LEARNER}total_loss", "training loss")

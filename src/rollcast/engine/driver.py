@@ -247,8 +247,8 @@ class Driver:
         return steps
 
     def evaluate(self, observed: Callable[[], Any] = contextlib.nullcontext) -> Metrics:
-        """Play greedy episodes, in the context that `observed` makes. Every evaluation of a run
-        starts from the same seed."""
+        """Play greedy episodes, in the context that `observed` makes, or with no env estimate their
+        return. Every evaluation of a run starts from the same seed."""
         seed = self.evaluation_seed()
         with self._own_generators(), using_threads(self.learners.threads), observed():
             if self.evaluation_runners:
@@ -258,8 +258,8 @@ class Driver:
         return self.scored(result)
 
     def scored(self, result: Metrics) -> Metrics:
-        """Take an evaluation's result as the score of the current weights, and return it."""
-        if self.settings.evaluates:
+        """Take the return that an evaluation played as the current weights', and pass it on."""
+        if self.settings.evaluates and not self.settings.estimates_return:
             self.progress.episode_return = result["env_runners"]["episode_return_mean"]
         return result
 

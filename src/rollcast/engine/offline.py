@@ -1,9 +1,10 @@
 """The dataset of an algorithm that learns offline, matched with the env that it is evaluated in."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from gymnasium.spaces import Dict
 
@@ -17,6 +18,7 @@ from rollcast.envs.multi_agent.agents import Agents, probe_agents
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.envs.simulators.orders import Batch
 from rollcast.errors import InputError, notices
+from rollcast.evaluation.episodes import Played
 from rollcast.evaluation.evaluator import MultiAgentEvaluator, SingleAgentEvaluator
 from rollcast.evaluation.games import Lineup
 from rollcast.evaluation.players import PolicyPlayer
@@ -28,6 +30,8 @@ from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import EnvironmentSettings, MaskSource
 
 _HELD_OUT_WITHOUT_ENV = 0.1
+_Found = TypeVar("_Found")
+TargetsOf = Callable[[str], Sequence[float]]  # a policy id's target returns, if it takes any
 
 
 class OfflineSetup:
@@ -106,31 +110,20 @@ class OfflineSetup:
         policy: Policy,
         seed: int,
         num_envs: int,
-        targets_of: Callable[[str], Sequence[Any]] = lambda _: (),
+        targets_of: TargetsOf = lambda _: (),
     ) -> dict[str, Any]:
         """Agents play together. Otherwise each policy plays alone, at each of its target returns,
         and the score pools the episodes at their first."""
         recipe, count = self.recipe_to("evaluate in"), self._settings.evaluation_duration
         if self.agents:
             return evaluation_metrics(self._together(policy, recipe).play(count, seed), recipe)
-        result: dict[str, Any] = {}
-        scored = []
-        for name in policy.policy_ids:
-            targets, by_target = targets_of(name), list[dict[str, Any]]()
-            for target in targets or [None]:
-                alone = SingleAgentEvaluator.of(
-                    policy.only(name), recipe, num_envs, target_return=target
-                )
-                played = alone.play(count, seed)
-                scored += [] if by_target else played
-                by_target.append(alone.results(played).metrics())
-            section = result
-            if len(policy.policy_ids) > 1:
-                section = result.setdefault("policies", {})[name] = dict(by_target[0])
-            if len(targets) > 1:
-                pairs = zip(targets, by_target, strict=True)
-                section["targets"] = {f"{target:.10g}": own for target, own in pairs}
-        return evaluation_metrics(scored, recipe) | result
+
+        def play(name: str, target: float | None) -> tuple[list[Played], dict[str, Any]]:
+            own = SingleAgentEvaluator.of(policy.only(name), recipe, num_envs, target_return=target)
+            return (played := own.play(count, seed)), own.results(played).metrics()
+
+        scored, sections = at_each_target(policy.policy_ids, targets_of, play)
+        return evaluation_metrics([*itertools.chain(*scored.values())], recipe) | sections
 
     def record_video(self, policy: Policy, seed: int, file: Path) -> None:
         recipe, first = self.recipe_to("record"), policy.only(policy.policy_ids[0])
@@ -145,6 +138,29 @@ class OfflineSetup:
         own = self.policy_ids.items()
         lineup = Lineup({agent: PolicyPlayer(name, policy.only(name)) for agent, name in own})
         return MultiAgentEvaluator(recipe, self.agents, lambda *_: lineup)
+
+
+def at_each_target(
+    policy_ids: Sequence[str],
+    targets_of: TargetsOf,
+    measure: Callable[[str, float | None], tuple[_Found, dict[str, Any]]],
+) -> tuple[dict[str, _Found], dict[str, Any]]:
+    """Have `measure` give a finding and its metrics for each policy id at each target return.
+
+    Returns each policy's finding at its first target, which is what scores it, and an evaluation's
+    sections `policies` and `targets`, where there are several.
+    """
+    firsts, sections = {}, dict[str, Any]()
+    for name in policy_ids:
+        targets, section = targets_of(name), sections
+        found = [measure(name, target) for target in targets] or [measure(name, None)]
+        firsts[name], metrics = found[0]
+        if len(policy_ids) > 1:
+            section = sections.setdefault("policies", {})[name] = dict(metrics)
+        if len(targets) > 1:
+            pairs = zip(targets, found, strict=True)
+            section["targets"] = {f"{target:.10g}": own for target, (_, own) in pairs}
+    return firsts, sections
 
 
 def default_held_out_fraction(settings: Any, dataset: Dataset) -> float:

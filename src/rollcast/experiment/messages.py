@@ -20,7 +20,7 @@ class TrialRequest:
     bundles: list[dict[str, float]]
     metric: str
     mode: Literal["max", "min"] | None
-    """Which end of `metric` is better. None for a single run, whose best has the highest return."""
+    """Which end of `metric` is better. None for a single run that goes by its highest return."""
     records_videos: bool = False
     milestones: list[int] = dataclasses.field(default_factory=list)
     """The env steps or updates at which to evaluate, save and report, for the scheduler."""

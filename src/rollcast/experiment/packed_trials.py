@@ -186,11 +186,11 @@ class PackedTrials:
         """Add the evaluations that are due to the members' rows, and return their slots."""
         started, due, timed = time.perf_counter(), [], []
         for member in self._members.values():
-            settings, is_scored = member.algorithm.settings, member.is_scored()
-            interval = settings.evaluation_interval
+            is_due = member.is_due_to_evaluate()
+            interval = member.algorithm.settings.evaluation_interval
             if interval and member.algorithm.iteration % interval == 0:
                 timed.append(member)
-            elif is_scored and settings.evaluates:
+            elif is_due:
                 due.append(member)
         if not (due := timed + due):
             return set()

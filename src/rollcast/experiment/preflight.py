@@ -78,7 +78,7 @@ def check_videos(trial_specs: Sequence[TrialSpec]) -> None:
     """Check the first trial of each cell."""
     for cell, own in itertools.groupby(trial_specs, key=lambda each: each.cell):
         with cell.named_in_errors():
-            if not (settings := next(own).settings).evaluates:
+            if not (settings := next(own).settings).evaluates or settings.estimates_return:
                 raise InputError(
                     "`wandb.log_videos` needs an `env` and `config.evaluation_interval`."
                 )

@@ -209,16 +209,10 @@ def _with_mutated_keys(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_metric(values: dict[str, Any]) -> dict[str, Any]:
-    """Default the sweep's metric to an error on held-out data, if trials earn no return."""
     spec = ExperimentSpec(values)
     if not spec.is_sweep:
         return values
-    sweep = dict(values.get("sweep") or {})
-    if spec.default_metric:
-        sweep.setdefault("metric", spec.default_metric)
-    if sweep.get("metric") in [metric.key for metric in spec.description.error_metrics]:
-        sweep.setdefault("mode", "min")
-    return {**values, "sweep": sweep}
+    return {**values, "sweep": spec.with_default_metric(dict(values.get("sweep") or {}))}
 
 
 def _with_seeds(values: dict[str, Any]) -> dict[str, Any]:

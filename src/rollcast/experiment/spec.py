@@ -162,8 +162,16 @@ class ExperimentSpec:
 
     @property
     def sweep(self) -> Sweep:
-        by_error = {"metric": self.default_metric, "mode": "min"} if self.default_metric else {}
-        return self.experiment.sweep or Sweep.parse(by_error)
+        return self.experiment.sweep or Sweep.parse(self.with_default_metric({}))
+
+    def with_default_metric(self, sweep: dict[str, Any]) -> dict[str, Any]:
+        """Give a `sweep` the metric of trials that earn no return, and an error its mode."""
+        sweep = ({"metric": self.default_metric} if self.default_metric else {}) | sweep
+        return ({"mode": "min"} if self.is_error(sweep.get("metric")) else {}) | sweep
+
+    def is_error(self, metric: object) -> bool:
+        """Whether it is one of the algorithm's metrics for which lower is better."""
+        return any(metric == each.key for each in self.description.error_metrics)
 
     @functools.cached_property
     def description(self) -> AlgorithmDescription:
@@ -173,7 +181,7 @@ class ExperimentSpec:
 
     @property
     def default_metric(self) -> str | None:
-        """The error metric to rank by if trials earn no return, and otherwise None."""
+        """What to rank by if trials earn no return: its estimate, or an error. Otherwise None."""
         return self.description.default_metric(has_env=self.values.get("env") is not None)
 
     @property

@@ -25,7 +25,8 @@ def own_name(metric: str) -> str:
 def rankable(trial: TrialSpec) -> list[str]:
     """Return the metrics that this trial is known to report."""
     settings = trial.settings
-    evaluated = metrics.episode_keys(settings.evaluation_env()) if settings.evaluates else []
+    plays = settings.evaluates and not settings.estimates_return
+    evaluated = metrics.episode_keys(settings.evaluation_env()) if plays else []
     return [
         *(f"evaluation/{key}" for key in evaluated),
         *trial.description.metric_keys(settings),
@@ -67,6 +68,10 @@ def key_of(metric: str, trial: TrialSpec) -> str:
     hint = suggestion(metric, names)
     if metric.removeprefix("evaluation/") in names or trial.settings.callbacks:
         hint = " It needs `config.evaluation_interval`."
+    if trial.settings.estimates_return and own_name(metric).endswith("_return"):
+        hint = f" With no `env`, the return is estimated, as `{metrics.ESTIMATE}`."
+    elif metric in (metrics.ESTIMATE, metrics.ESTIMATED_RETURN):
+        hint = " It stands in for the return where a policy learns from a dataset with no `env`."
     needs = {
         other.name: known.needs
         for other in registry.descriptions()

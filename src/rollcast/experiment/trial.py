@@ -11,6 +11,7 @@ from rollcast.errors import InputError, notices
 from rollcast.experiment import sweep_metric, users_code
 from rollcast.experiment.messages import TrialRequest, TrialResult
 from rollcast.experiment.trial_spec import TrialSpec
+from rollcast.metrics import ESTIMATED_RETURN
 from rollcast.settings.algorithm import AlgorithmSettings
 from rollcast.settings.user_code import with_main_code
 from rollcast.storage.checkpoints import Checkpoint
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from rollcast.engine.state import Progress
 
 State = Literal["training", "paused", "finished"]
+_UPDATES_BETWEEN_ESTIMATES = 5000  # by default, so that they take a small share of a trial's time
 
 # What Tune adds to a result about the process, which is no part of a run's history.
 _NOT_METRICS = {
@@ -76,7 +78,11 @@ class Trial:
         self._spec = TrialSpec.resolve(experiment, [request.working_folder])
         if not paused:  # a file may be edited while a sweep is still starting trials
             users_code.tell_of_changes(request.run, experiment, since_first_launch=False)
-        self._evaluates, self._clock = self._spec.settings.evaluates, self._spec.settings.clock
+        settings = self._spec.settings
+        self._evaluates, self._clock = settings.evaluates, settings.clock
+        self._estimates_by_default = False
+        if settings.estimates_return and not settings.evaluation_interval:  # only if it ranks
+            self._evaluates = self._estimates_by_default = request.metric == ESTIMATED_RETURN
         is_known = request.metric in sweep_metric.rankable(self._spec)
         self._is_users_metric, self._has_warned = bool(request.mode) and not is_known, False
         with contextlib.ExitStack() as files, contextlib.ExitStack() as workers:
@@ -155,7 +161,7 @@ class Trial:
         """Run one iteration, and return the milestones that it passed."""
         self.prepare()
         result = self.algorithm.train()
-        if self.is_scored() and self._evaluates and "evaluation" not in result:
+        if self.is_due_to_evaluate() and "evaluation" not in result:
             result["evaluation"] = self.algorithm.evaluate()
         row = flatten({key: value for key, value in result.items() if key not in _NOT_METRICS})
         return self.record(row, "evaluation" in result)
@@ -176,16 +182,18 @@ class Trial:
     def _reconfigure(self, settings: AlgorithmSettings) -> None:
         self.algorithm.reconfigure(settings)
 
-    def is_scored(self) -> bool:
-        """Whether the iteration just trained ends the trial or passes a milestone. It is then
-        evaluated, if the trial evaluates at all, and saved."""
+    def is_due_to_evaluate(self) -> bool:
+        """Note whether the iteration just trained ends the trial or passes a milestone, and return
+        whether it is evaluated even if `evaluation_interval` does not ask for that."""
         before, after, milestones = self._started_from, self._position, self._request.milestones
         self._passed = [steps for steps in milestones if before < steps <= after]
         self._is_finished = self._has_reached_stop()
-        return self._is_finished or bool(self._passed)
+        is_round = before // _UPDATES_BETWEEN_ESTIMATES < after // _UPDATES_BETWEEN_ESTIMATES
+        is_due = self._is_finished or self._passed or (self._estimates_by_default and is_round)
+        return self._evaluates and bool(is_due)
 
     def record(self, row: Row, is_evaluated: bool) -> list[int]:
-        """After `is_scored`, record the iteration, save if due, and return its milestones."""
+        """After `is_due_to_evaluate`, record the iteration, save if due, and return milestones."""
         if self._request.records_videos and is_evaluated:
             self._folder.add_video(self.algorithm.iteration, self.algorithm.record_video)
         self._is_finished = self._has_reached_stop() if is_evaluated else self._is_finished

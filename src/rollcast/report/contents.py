@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rollcast import metrics
-from rollcast.engine.description import Metric
+from rollcast.engine.description import ESTIMATED, Metric
 from rollcast.errors import InputError
 from rollcast.experiment import users_code
 from rollcast.experiment.spec import ExperimentSpec
@@ -65,6 +65,8 @@ class RunContents:
         """Their curves in training."""
         self.agent_curves: CurvesByName = {}
         """With several agents, their returns and their policies', and the results of self-play."""
+        self.estimate_curves: CurvesByName = {}
+        """The estimated return, where it is not what `curves` has."""
         self.latest: dict[str, Row] = {}
         """The last value of every metric, by trial id."""
         self.last_rows: dict[str, Row] = {}
@@ -84,6 +86,8 @@ class RunContents:
                 self.curves[trial.id] = curve
             if curve := Curve.of(rows, clock, metrics.EVALUATION_RETURN):
                 self.evaluation_curves[trial.id] = curve
+            if plotted(spec) != ESTIMATED and (curve := Curve.of(rows, clock, ESTIMATED.key)):
+                self.estimate_curves.setdefault(ESTIMATED.label, {})[trial.id] = curve
             self.info[trial.id] = metrics.info_in(latest)
             for name in self.info[trial.id]:
                 if curve := Curve.of(rows, clock, metrics.TRAINING_INFO + name):
@@ -92,7 +96,7 @@ class RunContents:
                 if curve := Curve.of(rows, clock, key):
                     self.agent_curves.setdefault(label, {})[trial.id] = curve
             if trial.status != "TERMINATED" and trial.metric:
-                trial.score = latest.get(trial.metric)
+                trial.take_score(latest)
         self.rankings = rankings(self.trials, self.spec)
 
     def of_cell(self, cell: Cell) -> "RunContents":
@@ -140,6 +144,18 @@ class RunContents:
         """The ranking of one cell. A run that has several must be split by `of_cell`."""
         (only,) = self.rankings.values()
         return only
+
+    @property
+    def metric_without_return(self) -> str | None:
+        """What scores one cell's trials if they earn no return. That is `held_out_loss` if it ranks
+        them, or if they ended with no estimate tried, as those of earlier releases did."""
+        ended = (self.latest[trial.id] for trial in self.trials if trial.ended_by == "stop")
+        if self.spec.default_metric == metrics.ESTIMATE and (
+            any(trial.metric == metrics.HELD_OUT_LOSS for trial in self.trials)
+            or any(ESTIMATED.key not in latest for latest in ended)
+        ):
+            return metrics.HELD_OUT_LOSS
+        return self.spec.default_metric
 
     @property
     def searched(self) -> list[TrialRecord]:

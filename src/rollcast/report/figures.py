@@ -21,7 +21,7 @@ from rollcast.settings import search
 from rollcast.settings.search import Space
 from rollcast.sweep import pbt
 from rollcast.sweep.estimates import interquartile_mean
-from rollcast.sweep.ranking import RankedSetting, bootstrap_interval
+from rollcast.sweep.ranking import RankedSetting
 
 COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7b61c9", "#8c6d31")
 GREY = "#c3c8cf"
@@ -118,14 +118,14 @@ def band(axes: Axes, series: list[tuple[Any, Any]], opacity: float, **style: Any
         )
 
 
-def intervals(labels: Sequence[str], scores: Sequence[Sequence[float]], metric: str) -> str | None:
-    if not any(len(each) > 1 for each in scores):
+def intervals(labels: Sequence[str], settings: Sequence[RankedSetting], metric: str) -> str | None:
+    if not any(len(ranked.scores) > 1 or ranked.interval for ranked in settings):
         return None
     figure, (axes,) = grid(1, per_row=1, height=0.75 + 0.3 * len(labels))
-    for index, each in enumerate(scores):
-        if ends := bootstrap_interval(each):
+    for index, ranked in enumerate(settings):
+        if ends := ranked.interval:
             axes.plot(ends, [index] * 2, color=color(index), lw=9, alpha=0.3, solid_capstyle="butt")
-        if each:
+        if each := ranked.scores:
             axes.plot(each, [index] * len(each), ".", color=color(index))
             axes.plot(interquartile_mean(each), index, "|", color="#1c2430", ms=13, mew=1.8)
     axes.set_yticks(range(len(labels)), [clipped(label) for label in labels])

@@ -160,8 +160,9 @@ def _read_single(
     elif trial.status != "ERROR" and (metric := trial.metric):  # its record lags behind
         row = row if metric in row else folder.history.last_row(metric)
         _set_score(listed, row.get(metric), metric)
-    if listed.metric:  # with no return, a single run is scored by an error
-        listed.mode = "max" if listed.metric.endswith(metrics.TRAINING_RETURN) else "min"
+    if listed.metric:  # with no return and no estimate of it, a single run is scored by an error
+        is_return = listed.metric.endswith((metrics.TRAINING_RETURN, metrics.ESTIMATED_RETURN))
+        listed.mode = "max" if is_return else "min"
 
 
 def _set_score(listed: ListedRun, score: float | None, metric: str | None) -> None:

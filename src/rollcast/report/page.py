@@ -16,7 +16,7 @@ from rollcast.report.comparison import methods, plots, scoring, tables
 from rollcast.report.comparison.methods import NamedRuns, Runs
 from rollcast.report.comparison.normalizing import Reference
 from rollcast.report.contents import RunContents
-from rollcast.report.summary import describe_setting
+from rollcast.report.summary import describe_setting, estimate_basis
 from rollcast.storage import atomic
 from rollcast.storage.locations import is_url, locate
 from rollcast.storage.records import TrialRecord
@@ -54,7 +54,8 @@ def render(runs: NamedRuns, reference: Reference | None = None) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for name in ("number", "interval", "parameter", "parameters", "short_name", "unit"):
+    filters = ("number", "interval", "parameter", "parameters", "short_name", "unit")
+    for name in (*filters, "estimate_note"):
         environment.filters[name] = getattr(formatting, name)
     with figures.styled():
         return environment.get_template("page.html").render(
@@ -133,6 +134,9 @@ def _part(run: RunContents, label: str, in_study: bool) -> dict[str, Any] | None
     part = {
         "label": label,
         "spec": spec,
+        "metric": (None if spec.is_sweep else run.metric_without_return) or spec.sweep.metric,
+        **estimate_basis(ranking),
+        "why_no_estimate": next(filter(None, (t.why_no_estimate for t in run.trials)), None),
         "is_confirmed": ranking.is_confirmed,
         "has_winner": not in_study,
         "winner": ranking.winner and ranking.winner.as_dict(),
@@ -147,19 +151,18 @@ def _part(run: RunContents, label: str, in_study: bool) -> dict[str, Any] | None
 
 
 def _stage(run: RunContents, title: str, ranked_settings: list[RankedSetting]) -> dict[str, Any]:
-    leading = ranked_settings[: len(figures.COLORS)]
+    leading, drawn = ranked_settings[: len(figures.COLORS)], ranked_settings[:_MOST_CURVES]
     labels = [f"rank {rank}" for rank in range(1, len(leading) + 1)]
     settings = [describe_setting(ranked, run.info) for ranked in ranked_settings]
-    curves = [run.curves_of(ranked) for ranked in ranked_settings[:_MOST_CURVES]]
+    curves = [run.curves_of(ranked) for ranked in drawn]
     return {
         "title": title,
         "settings": settings,
         "names": list(dict.fromkeys(name for setting in settings for name in setting["params"])),
         "info": list(dict.fromkeys(name for setting in settings for name in setting["info"])),
         "curves": figures.learning_curves(curves, run.spec),
-        "info_curves": figures.metric_curves(run, run.info_curves, ranked_settings[:_MOST_CURVES]),
-        "agent_curves": figures.metric_curves(
-            run, run.agent_curves, ranked_settings[:_MOST_CURVES]
-        ),
-        "intervals": figures.intervals(labels, [s.scores for s in leading], run.spec.sweep.metric),
+        "estimate_curves": figures.metric_curves(run, run.estimate_curves, drawn),
+        "info_curves": figures.metric_curves(run, run.info_curves, drawn),
+        "agent_curves": figures.metric_curves(run, run.agent_curves, drawn),
+        "intervals": figures.intervals(labels, leading, run.spec.sweep.metric),
     }

@@ -9,7 +9,7 @@ from rollcast.experiment.spec import ExperimentSpec
 from rollcast.preprocessing.named_columns import describe_fields, saved_fields
 from rollcast.settings.overrides import Overrides
 from rollcast.settings.study import Cell
-from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint
+from rollcast.storage.checkpoints import POLICY_FOLDER, Checkpoint, read_progress
 from rollcast.storage.formats import CHECKPOINT, POLICY, RUN, TRIAL
 from rollcast.storage.locations import Location, locate
 from rollcast.storage.runs import RunFolder, TrialFolder, find_checkpoint, find_policy
@@ -37,7 +37,8 @@ def inspect(given: str, overrides: Overrides) -> dict[str, Any]:
         return {"kind": "policy", **_policy(path, POLICY.read(find_policy(path)))}
     checkpoint = Checkpoint.read(find_checkpoint(path, "latest"))
     policy = _policy(path / POLICY_FOLDER, checkpoint.policy)
-    return {"kind": "checkpoint", **checkpoint.progress, **policy}
+    estimate = {metrics.ESTIMATE: _estimate_of(checkpoint.progress)}
+    return {"kind": "checkpoint", **checkpoint.progress, **estimate, **policy}
 
 
 def _check_may_be_dataset(given: Location) -> None:
@@ -90,10 +91,18 @@ def describe_ranking(
     scored = {"scored": describe_setting(ranking.scored[0], info)} if ranking.scored else {}
     return {
         "metric": spec.sweep.metric,
+        **estimate_basis(ranking),
         "confirmed": ranking.is_confirmed,
         "settings": [describe_setting(ranked, info) for ranked in ranking.tuned],
         **scored,
     }
+
+
+def estimate_basis(ranking: Ranking) -> dict[str, Any]:
+    """Say whether the scores are estimates, and if so what return the best trial's logs have."""
+    trials = (trial for ranked in ranking.final for trial in ranked.trials if trial.estimate)
+    own = next((trial.estimate for trial in trials), {})
+    return {"estimated": bool(own), "data_return_mean": own.get("data_return_mean")}
 
 
 def describe_setting(ranked: RankedSetting, info: dict[str, dict[str, Any]]) -> dict[str, Any]:
@@ -117,6 +126,7 @@ def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
         record.status = "PAUSED"  # killed before it could say so
     training_return = latest.get(metrics.TRAINING_RETURN)
     checkpoint, best = trial.latest_checkpoint(), trial.best_checkpoint()
+    at_best = read_progress(best) if best and record.is_estimated else {}
     return {
         **vars(record),
         "iterations": latest.get(metrics.ITERATION, 0),
@@ -126,13 +136,20 @@ def _trial(trial: TrialFolder, is_live: bool) -> dict[str, Any]:
         **{key: latest[key] for key in latest if key.removeprefix("baseline_") in error_labels()},
         "time_s": latest.get(metrics.TIME, 0.0),
         "episode_return": latest.get(metrics.EVALUATION_RETURN, training_return),
+        **metrics.estimate_in(latest),
         "info": metrics.info_in(latest),
         "checkpoint": checkpoint and str(checkpoint),
         "best_checkpoint": best and str(best),
         "best_episode_return": trial.best_episode_return(),
+        "best_estimated_return": _estimate_of(at_best),
         "repeat": repeat.command(trial),
         "repeat_differs": repeat.difference(record),
     }
+
+
+def _estimate_of(progress: dict[str, Any]) -> float | None:
+    """Return the estimated return of a checkpoint with these counters, if that is its score."""
+    return progress["score"] if progress.get("score_metric") == metrics.ESTIMATED_RETURN else None
 
 
 def _policy(folder: Location, document: dict[str, Any]) -> dict[str, Any]:

@@ -206,7 +206,7 @@ class RollcastAlgorithm(  # type: ignore[misc]
         self._fire("on_train_result", metrics_logger=self.metrics, result=result)
 
     def evaluate(self) -> dict[str, Any]:  # type: ignore[override]
-        """Play greedy episodes. Every evaluation of a run starts from the same seed."""
+        """Play greedy episodes, always from the same seed. With no env, estimate their return."""
         self._fire("on_evaluate_start", metrics_logger=self.metrics)
         runners = self._evaluation_runners
         here = runners.group[0] if runners and not runners.group.remote else None

@@ -6,7 +6,7 @@ from rollcast.errors import InputError
 
 _FIXED_POLICIES = "An algorithm's policies are fixed when it is built."
 _EXPORT = "Call `save_to_path`, and open that with `Policy.load` or `rollcast export`."
-_OFFLINE = "Call `evaluate()`. An algorithm that reads a dataset also reports `held_out_loss`."
+_OFFLINE = "Call `evaluate()`, which with no env estimates the return from the dataset."
 _CONNECTORS = "There are no connectors: `get_module()` and `get_policy()` take raw observations."
 
 

@@ -136,6 +136,11 @@ class AlgorithmSettings(
         return self.evaluation_interval is not None
 
     @property
+    def estimates_return(self) -> bool:
+        """Whether an evaluation estimates the return from a dataset, and plays no episode."""
+        return False
+
+    @property
     def batches_per_iteration(self) -> int:
         """How often an iteration samples and then learns."""
         return 1
@@ -216,10 +221,14 @@ class DatasetAlgorithmSettings(AlgorithmSettings):
     def _what_needs_an_env_has_one(self) -> Self:
         names = [*sections.EnvironmentSettings.names(), *sections.EvaluationSettings.names()]
         for name in names if self.env is None else ():
-            if name != "python_path" and not self.is_default(name):
+            if name not in ("python_path", "evaluation_interval") and not self.is_default(name):
                 raise ValueError(f"`{name}` has no effect without an `env`.")
         return self
 
     @property
     def evaluates(self) -> bool:
-        return self.env is not None
+        return True
+
+    @property
+    def estimates_return(self) -> bool:
+        return self.env is None

@@ -265,7 +265,9 @@ class EvaluationEnv(Settings):
 
 class EvaluationSettings(Settings):
     evaluation_interval: PositiveInt | None = None
-    """Evaluate, by playing greedy episodes, once in this many iterations."""
+    """Evaluate, by playing greedy episodes, once in this many iterations. With no env, the return
+    is [estimated from the data](offline.md#without-an-env), in a run by default every 5,000
+    updates."""
     evaluation_duration: PositiveInt = 10
     """The number of episodes in an evaluation, and the default for `rollcast evaluate`."""
     evaluation_config: EvaluationEnv = Field(default_factory=EvaluationEnv)

@@ -73,7 +73,7 @@ class Sweep(Settings):
     """Tune callbacks, each written like a Tune `searcher`. RLlib's go in `config.callbacks`."""
     metric: str = "episode_return"
     """The metric whose last value ranks the trials. By default the return,
-    `held_out_loss` with no env, or ForwardDynamics's `one_step_mse`."""
+    `estimated_return` with no env, or ForwardDynamics's `one_step_mse`."""
     mode: Literal["max", "min"] = "max"
     """Whether to maximise or minimise `metric`. By default `min` for `held_out_loss`,
     `one_step_mse` and `k_step_mse`."""

@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from typing import Any, Literal
 
+from rollcast import metrics
 from rollcast.formatting import parameters
 from rollcast.settings.redaction import redacted
 from rollcast.settings.study import Cell
@@ -33,6 +35,9 @@ class TrialRecord:
     """The key in its history that the sweep's metric stands for."""
     score: float | None = None
     """The latest value of that metric, as of the last change of status."""
+    estimate: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """If the score is an estimate of the return, all that came with it, such as its interval or
+    why there is none. Version 1 has no such scores."""
     changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     """PBT: how `params` changed on the way to these weights, and when at which step or update."""
     exploits: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -59,6 +64,20 @@ class TrialRecord:
     def __post_init__(self) -> None:
         if self.env_name is None:
             self.env_name = self.params.get("env")
+
+    def take_score(self, latest: Mapping[str, Any]) -> None:
+        """`latest` has the last value of each of its metrics."""
+        self.score = latest.get(self.metric or "")
+        self.estimate = metrics.estimate_in(latest) if self.is_estimated else {}
+
+    @property
+    def is_estimated(self) -> bool:
+        return self.metric == metrics.ESTIMATED_RETURN
+
+    @property
+    def why_no_estimate(self) -> str | None:
+        """Why the logs cannot tell its return, if that was tried and is to be its score."""
+        return self.estimate.get("why_no_estimate")
 
     @property
     def cell(self) -> Cell:

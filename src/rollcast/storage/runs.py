@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import secrets
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from rollcast.errors import InputError, notices
+from rollcast.metrics import ESTIMATED_RETURN
 from rollcast.storage import atomic, locks, saved_code, segments
 from rollcast.storage.checkpoints import (
     POLICY_FOLDER,
@@ -26,6 +28,7 @@ from rollcast.storage.saved_code import Texts
 from rollcast.storage.store import Role
 
 _EVENT_FILES = "events.out.tfevents.*"  # TensorBoard's
+_NOT_YET = "Its return has not been estimated yet."
 _Key = TypeVar("_Key")
 
 
@@ -134,6 +137,14 @@ class TrialFolder(Location):
         """The return of the best checkpoint."""
         best = next(iter(self.scores()), None)
         return read_progress(best)["episode_return"] if best else None
+
+    def why_no_estimate(self) -> str | None:
+        """Say why it has no score, if that is to be an estimate of its return."""
+        with contextlib.suppress(InputError):  # its checkpoints open without its record
+            if (record := self.record()).is_estimated:
+                record.take_score(self.history.last_row(ESTIMATED_RETURN))  # which may be newer
+                return record.why_no_estimate if record.estimate else _NOT_YET
+        return None
 
     def scores(self) -> dict[Location, float]:
         """The checkpoints that have a score, best first. Of two equals, the later is better.
@@ -359,8 +370,15 @@ def find_checkpoint(location: PathOrUrl, which: Literal["best", "latest"]) -> Lo
         raise InputError(f"{folder} does not exist.")
     for trial in trials:
         if found := trial.best_checkpoint() if which == "best" else trial.latest_checkpoint():
+            if which == "best" and not trial.scores() and (why := trial.why_no_estimate()):
+                _tell_has_no_score(str(trial), why)
             return found
     raise InputError(f"{folder} has no checkpoint yet.")
+
+
+@functools.lru_cache(64)  # a server looks for the best checkpoint again and again
+def _tell_has_no_score(trial: str, why: str) -> None:
+    notices.warning("No checkpoint of %s has a score, so this is its latest. %s", trial, why)
 
 
 def _check_has_one_winner(run: Location, ranked: list[TrialFolder]) -> None:
@@ -373,6 +391,11 @@ def _check_has_one_winner(run: Location, ranked: list[TrialFolder]) -> None:
         raise InputError(
             f"{run} has several methods or envs, and so no one best trial. Name a trial. These "
             f"are the best of each:{''.join(lines)}"
+        )
+    if len(ranked) > 1 and (why := ranked[0].why_no_estimate()):
+        raise InputError(
+            f"{run} has no winner, since no trial has a sound estimate of its return. Name a "
+            f"trial, such as {ranked[0]}. {why}"
         )
 
 

@@ -205,7 +205,7 @@ class SweepController:
     def on_result(self, trial_id: str, result: TrialResult) -> None:
         self.run.store.check_usable()
         trial = self.trials[trial_id]
-        trial.score = result.score
+        trial.take_score(result.latest)
         is_due = time.monotonic() - self._refreshed_at.get(trial_id, 0) > _REFRESH_INTERVAL_S
         is_due &= self._reads_live_folders or trial.pack is None
         if is_due or result.milestones or result.state != "training":
@@ -283,13 +283,22 @@ class SweepController:
         for cell, ranked in self.rankings().items() if not self._later_phases else ():
             if self.spec.is_study and not (ranked.scored or ranked.chosen):
                 notices.warning("`%s` is not scored: none of its tuning has a score.", cell.label)
-        if len(self.spec.cells) > 1:
-            (self.run / BEST_FILE).remove()  # from before a resume added a method or an env
-        elif self.spec.is_sweep and (winner := self.ranking().winner):
+        self._tell_of_missing_estimates()
+        if len(self.spec.cells) == 1 and self.spec.is_sweep and (winner := self.ranking().winner):
             best = self.spec.trial_spec_of(winner.trials[0]).as_dict()
             (self.run / BEST_FILE).write_text(yaml_io.dumps(best))
+        elif self.spec.is_sweep:
+            (self.run / BEST_FILE).remove()  # it may have had one winner before a resume
         for folder in self.run.trials():
             folder.history.join_parts()
+
+    def _tell_of_missing_estimates(self) -> None:
+        if lacking := [trial for trial in self.trials.values() if trial.why_no_estimate]:
+            first, what = lacking[0], "The last weights have no sound estimate of their return."
+            if self.spec.is_sweep:
+                count = f"{len(lacking):,} of {len(self.trials):,} trials"
+                what = f"There is no sound estimate of the return for {count}. Trial {first.id}:"
+            notices.warning("%s %s", what, first.why_no_estimate)
 
     def conclude(self) -> None:
         """Like `finish`, for a run that is known to have nothing left to train."""
@@ -389,8 +398,7 @@ class SweepController:
     def _request_for(self, trial: TrialRecord) -> TrialRequest:
         own, trial_spec = self.spec.spec_of(trial), self.spec.trial_spec_of(trial)
         trial.config = trial_spec.phases[-1][1].as_dict()
-        error_metric = None if self.spec.is_sweep else own.default_metric
-        trial.metric = error_metric or sweep_metric.key_of(own.sweep.metric, trial_spec)
+        trial.metric = sweep_metric.key_of(own.sweep.metric, trial_spec)
         is_member = trial.phase == "search" and own.sweep.scheduler == "pbt"
         return TrialRequest(
             location=str(self.run),
@@ -399,7 +407,7 @@ class SweepController:
             experiment=trial_spec.as_dict(),
             bundles=self.place(trial_spec.settings).bundles,
             metric=trial.metric,
-            mode=own.sweep.mode if self.spec.is_sweep else None,
+            mode=own.sweep.mode if self.spec.is_sweep or trial.is_estimated else None,
             records_videos=self.spec.logs_videos,
             milestones=own.milestones if trial.phase == "search" else [],
             pause_at=pbt.pause_at(own, trial) if is_member else None,

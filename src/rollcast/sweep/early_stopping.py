@@ -35,10 +35,13 @@ class EarlyStoppings:
                 stopping.record(trial.id, milestone, score)
 
     def should_stop(self, trial: TrialRecord, milestones: list[int]) -> bool:
-        """Decide at each of the milestones, by the trial's present score."""
+        """Decide at each of the milestones, by the trial's present score. One whose return the logs
+        cannot tell is below all whose return they can."""
         if not (milestones and (stopping := self._of(trial))):
             return False
         trial.scheduled_until = milestones[-1]
+        if trial.why_no_estimate:
+            return any(map(stopping.can_judge, milestones))
         decisions = [stopping.should_stop(trial.id, each, trial.score) for each in milestones]
         return any(decisions)
 
@@ -51,7 +54,7 @@ class EarlyStoppings:
         undecided = [m for m in own.milestones if decided < m <= progress[own.clock]]
         if not undecided or own.stop.reached(progress):
             return False
-        trial.score = folder.history.latest().get(trial.metric or "")
+        trial.take_score(folder.history.latest())
         return self.should_stop(trial, undecided)
 
     def forget(self, trial: TrialRecord) -> None:
@@ -103,6 +106,10 @@ class EarlyStopping:
         if self._is_asha:
             return is_below_the_rung(own[milestone], others, self._factor)
         return is_below_the_median(list(own.values()), others)
+
+    def can_judge(self, milestone: int) -> bool:
+        """Whether enough trials have a score there for another to be stopped."""
+        return len(self._rungs[milestone]) >= (1 if self._is_asha else MIN_FOR_A_MEDIAN)
 
     def replay(self, trial_id: str, rows: Iterable[Row], metric: str) -> None:
         """Record the scores that a trial reported before a resume."""

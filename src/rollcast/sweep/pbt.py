@@ -46,7 +46,8 @@ def select(spec: ExperimentSpec, run: RunFolder, members: list[TrialRecord]) -> 
     # One that failed and is catching up after a resume has no peers to be compared with.
     is_catching_up = any(member.generation > generation + 1 for member in members)
     sign = 1 if spec.sweep.mode == "max" else -1
-    scored = [(sign * m.score, m) for m in members if m.score is not None]
+    scored = [(-math.inf, m) for m in members if m.why_no_estimate]  # below all that have one
+    scored += [(sign * m.score, m) for m in members if m.score is not None]
     scored.sort(key=lambda pair: pair[0])
     count = min(math.ceil(len(scored) * spec.sweep.quantile), len(scored) // 2)
     bottom = {member.id: score for score, member in scored[:count]}

@@ -2,10 +2,13 @@
 
 import collections
 import dataclasses
+import math
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rollcast.experiment.spec import ExperimentSpec
+from rollcast.metrics import ESTIMATE, ESTIMATE_ENDS
 from rollcast.settings import study
 from rollcast.settings.study import Cell
 from rollcast.settings.sweep import Sweep
@@ -29,7 +32,11 @@ class RankedSetting:
 
     @property
     def scores(self) -> list[float]:
-        return [t.score for t in self.trials if t.score is not None and t.status != "ERROR"]
+        return [trial.score or 0.0 for trial in self._scored]
+
+    @property
+    def _scored(self) -> list[TrialRecord]:
+        return [t for t in self.trials if t.score is not None and t.status != "ERROR"]
 
     @property
     def score(self) -> float | None:
@@ -37,6 +44,21 @@ class RankedSetting:
         if len(scores) < 2:  # the usual case in a search
             return next(iter(scores), None)
         return float(estimates.interquartile_mean(scores))
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The score's 95% interval. Seeds share the error of an estimate from the same logs, so
+        that does not show in their spread. It is added to it, as an independent error."""
+        score, ends = self.score, bootstrap_interval(self.scores)
+        if score is None or not (
+            own := [trial.estimate for trial in self._scored if trial.estimate]
+        ):
+            return ends
+        below, above = (
+            math.hypot(end - score, statistics.fmean(e[key] - e[ESTIMATE] for e in own))
+            for end, key in zip(ends or (score, score), ESTIMATE_ENDS, strict=True)
+        )
+        return score - below, score + above
 
     @property
     def is_complete(self) -> bool:
@@ -49,7 +71,7 @@ class RankedSetting:
         return {
             "params": best.latest_params,
             "score": self.score,
-            "interval": bootstrap_interval(self.scores),
+            "interval": self.interval,
             "scores": self.scores,
             "complete": self.is_complete,
             "trials": [trial.id for trial in self.trials],

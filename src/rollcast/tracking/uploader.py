@@ -223,6 +223,8 @@ class TrialUpload:
             "error": trial.error and redaction.redacted_text(trial.error, trial.config),
             "score": trial.score,
             "best_episode_return": folder.best_episode_return(),
+            # Rows are sent without their blanks, so an older estimate might stand as the last.
+            **{f"evaluation/{key}": value for key, value in trial.estimate.items()},
         }
         run.summary.update(summary)
         best = folder.best_checkpoint()

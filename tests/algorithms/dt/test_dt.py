@@ -359,7 +359,7 @@ STEPS, AMOUNTS = recordings.dial(), recordings.dial(box=True)
             "contradicts `horizon`",
         ),
         (None, {"lr_schedule": [[0, 1]]}, "`lr` has no effect"),
-        (None, {"evaluation_interval": 1}, "no effect without an `env`"),
+        (None, {"evaluation_duration": 1}, "no effect without an `env`"),
         (None, {"return_conditioning": False, "target_return": 1}, "`target_return` has no effect"),
         (None, {"target_return": {"other": 1}}, "names the policies other"),
         (None, {"gamma": 0.9}, "`gamma` can only be 1.0"),

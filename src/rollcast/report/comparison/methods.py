@@ -149,7 +149,7 @@ def _parts(runs: NamedRuns) -> list[Method]:
     for name, result in results:
         cell, known = result.cell, aliases[result.env_id]
         env = cell.env_name or (min(known) if len(known) == 1 else result.env_id)
-        metric = f" ({result.error_metric})" if result.error_metric else ""
+        metric = f" ({result.metric_without_return})" if result.metric_without_return else ""
         part = parts.setdefault((result.contents.run, cell.method), Method({}, name, cell.method))
         short = without_folders(env) + metric
         part.results[env + metric if short in part.results else short] = [result]

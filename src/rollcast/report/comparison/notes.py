@@ -2,10 +2,11 @@
 
 import collections
 import itertools
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from rollcast import metrics
-from rollcast.formatting import parameter, short_name, unit
+from rollcast.formatting import number, parameter, short_name, unit
 from rollcast.report.comparison.methods import BY_ENV, TASK_KEYS, Method, differing
 from rollcast.report.comparison.results import Result, Seed, have_evaluation_curves
 
@@ -24,6 +25,7 @@ def listed(names: Iterable[object]) -> str:
 def caveats(methods: Methods, envs: list[str]) -> list[str]:
     return [
         *_of_trials(methods),
+        *_by_env(methods, envs, "No episode was played", _estimates),
         *_by_env(methods, envs, "The budgets differ", _budgets),
         *_by_env(methods, envs, "The scores were taken in different ways", _measures),
         *_by_env(methods, envs, "The tasks differ", _tasks),
@@ -62,6 +64,8 @@ def _of_trials(methods: Methods) -> Iterator[str]:
                 is_biased = counted and "failed" in left_out
                 bias = " Leaving out failures may flatter it." if is_biased else ""
                 yield f"{share} ({_causes(left_out)}).{bias}"
+            for why in [why for s, _ in seeds if (why := s.estimate.get("why_no_estimate"))][:1]:
+                yield f"{where}: a seed has no sound estimate of its return. {why}"
             if any(seed.is_stale and not seed.is_provisional for seed in counted):
                 yield f"{where}: training went on after the last evaluation, which gives the score."
             for result in method.results[env]:
@@ -102,6 +106,18 @@ def _results(methods: Methods, env: str) -> list[tuple[str, Result]]:
     return [(name, result) for name, method in methods.items() for result in method.results[env]]
 
 
+def _estimates(methods: Methods, env: str) -> str | None:
+    seeds = (seed for method in methods.values() for seed in method.counted(env) if seed.estimate)
+    ends = [[seed.estimate[key] for key in metrics.ESTIMATE_ENDS] for seed in seeds]
+    if not ends:
+        return None
+    error = number(statistics.fmean(high - low for low, high in ends) / 2)
+    return (
+        "the returns are estimated from the logs. Intervals and verdicts cover only the seeds, and "
+        f"leave out the error that their estimates share, which is about ±{error}"
+    )
+
+
 def _budgets(methods: Methods, env: str) -> str | None:
     results = [result for _, result in _results(methods, env)]
     steps = {name: [seed.steps for seed in m.counted(env)] for name, m in methods.items()}
@@ -131,6 +147,8 @@ def measure(result: Result, seed: Seed) -> str:
     if seed.metric == metrics.TRAINING_RETURN:
         window = config["metrics_num_episodes_for_smoothing"]
         return f"the mean return of the last {window} training episodes"
+    if seed.metric == metrics.ESTIMATED_RETURN:
+        return "the return as estimated from the logs"
     return f"the last {seed.metric}"
 
 
@@ -185,7 +203,8 @@ def _of_method(name: str, method: Method) -> Iterator[str]:
             f"{name} is a search's best setting, scored on the seeds that chose it, which flatters "
             "it. `sweep.confirm` scores it on fresh ones."
         )
-    ranked_by = {r.contents.spec.sweep.metric for r in method.all_results if not r.error_metric}
+    played = (result for result in method.all_results if not result.metric_without_return)
+    ranked_by = {result.contents.spec.sweep.metric for result in played}
     if other := sorted(each for each in ranked_by if "return" not in each):
         yield f"{name} has the `sweep.metric` {listed(other)}, but is scored by its return."
     for env, (first, *others) in method.results.items():

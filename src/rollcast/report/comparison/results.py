@@ -39,6 +39,8 @@ class Seed:
     """Whether RLlib has trained it, and so has averaged its returns."""
     is_stale: bool = False
     """Whether it trained on after it was last scored."""
+    estimate: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """If its score is an estimate of the return, all that came with it."""
 
     @property
     def is_provisional(self) -> bool:
@@ -96,10 +98,14 @@ class Result:
         values = search.fill(spec.values, spec.spaces, self.params)
         return values | {"config": spec.description.settings_class.defaults() | values["config"]}
 
+    @functools.cached_property
+    def metric_without_return(self) -> str | None:
+        return self.contents.metric_without_return
+
     @property
-    def error_metric(self) -> str | None:
-        """What scores it if it earns no return. Lower is then better."""
-        return self.contents.spec.default_metric
+    def is_error(self) -> bool:
+        """Whether a lower score is better."""
+        return self.contents.spec.is_error(self.metric_without_return)
 
     @property
     def dataset(self) -> list[str]:
@@ -129,7 +135,8 @@ class Result:
         evaluates = self.values["config"].get("evaluation_interval")
         is_evaluated = evaluates or metrics.EVALUATION_RETURN in last
         usual = metrics.EVALUATION_RETURN if is_evaluated else metrics.TRAINING_RETURN
-        metric = self.error_metric or usual
+        metric = self.metric_without_return or usual
+        metric = metrics.ESTIMATED_RETURN if metric == metrics.ESTIMATE else metric
         if status == "unfinished" and last and not run.spec.stop.limits() and not run.is_live:
             status = FINISHED  # with `stop: {}`, an interruption is the end
         score = None if status == "failed" else latest.get(metric)
@@ -147,6 +154,7 @@ class Result:
             evaluation_curve=run.evaluation_curves.get(trial.id),
             is_rllibs=metrics.UPDATES not in last,  # which RLlib does not count
             is_stale=metric not in last,
+            estimate=metrics.estimate_in(latest) if metric == metrics.ESTIMATED_RETURN else {},
         )
 
 

@@ -79,7 +79,7 @@ def compare(methods: Methods, reference: Reference | None = None) -> dict[str, A
 
 def _range(methods: Methods, raw: dict[str, ByEnv], env: str) -> tuple[float, float]:
     """Return the worst and the best score."""
-    is_error = any(r.error_metric for m in methods.values() for r in m.results.get(env, ()))
+    is_error = any(r.is_error for m in methods.values() for r in m.results.get(env, ()))
     scores = sorted((s for own in raw.values() for s in own.get(env, ())), reverse=is_error)
     return scores[0], scores[-1]
 
