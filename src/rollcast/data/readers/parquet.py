@@ -18,13 +18,11 @@ from rollcast.data.columns import ColumnRoles, is_among
 from rollcast.data.dates import looks_like_date
 from rollcast.data.files import File
 from rollcast.data.readers import rllib_episodes
+from rollcast.data.writers import FORMAT_VERSION, METADATA_KEY
 from rollcast.errors import InputError
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.named_columns import COLUMNS, Field, as_text
 from rollcast.preprocessing.spaces import Space
-
-METADATA_KEY = b"rollcast"  # under which `rollcast collect` stores the spaces and the version
-FORMAT_VERSION = 1
 
 
 def read(file: File) -> Iterator[Chunk]:
