@@ -66,7 +66,7 @@ class RunContents:
         self.agent_curves: CurvesByName = {}
         """With several agents, their returns and their policies', and the results of self-play."""
         self.estimate_curves: CurvesByName = {}
-        """The estimated return, where it is not what `curves` has."""
+        """The estimated return, where there are several and they are not what `curves` has."""
         self.latest: dict[str, Row] = {}
         """The last value of every metric, by trial id."""
         self.last_rows: dict[str, Row] = {}
@@ -86,7 +86,8 @@ class RunContents:
                 self.curves[trial.id] = curve
             if curve := Curve.of(rows, clock, metrics.EVALUATION_RETURN):
                 self.evaluation_curves[trial.id] = curve
-            if plotted(spec) != ESTIMATED and (curve := Curve.of(rows, clock, ESTIMATED.key)):
+            curve = None if plotted(spec) == ESTIMATED else Curve.of(rows, clock, ESTIMATED.key)
+            if curve and len(curve.values) > 1:
                 self.estimate_curves.setdefault(ESTIMATED.label, {})[trial.id] = curve
             self.info[trial.id] = metrics.info_in(latest)
             for name in self.info[trial.id]:
