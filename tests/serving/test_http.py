@@ -177,3 +177,12 @@ def test_clients_that_leave_or_stall_cause_no_traceback_and_no_hang(trained, tmp
             process.terminate()
             assert process.wait(60) == 0
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_without_a_log_an_episode_id_is_taken_and_feedback_is_refused(guarded):
+    assert post(guarded, {"observation": OBS, "episode_id": "a"}).json().keys() == {
+        "action",
+        "state",
+    }
+    answer = requests.post(f"{guarded}/feedback", '{"episode_id": "a", "reward": 1}', headers=TOKEN)
+    assert (answer.status_code, "--log" in answer.text) == (404, True)
