@@ -41,11 +41,15 @@ class ForwardDynamicsDescription(AlgorithmDescription):
         return [{"layers": layers, "encoder": encoder, **space_lines(spec["reading"] | spec)}]
 
     def evaluate_on_data(
-        self, document: dict[str, Any], data: str, overrides: Overrides, policy_id: str | None
+        self,
+        document: dict[str, Any],
+        paths: list[str],
+        overrides: Overrides,
+        policy_id: str | None,
     ) -> dict[str, Any]:
         from rollcast.algorithms.dynamics.state import errors_on_dataset
 
-        return errors_on_dataset(document, data, overrides, policy_id)
+        return errors_on_dataset(document, paths, overrides, policy_id)
 
 
 DESCRIPTION = ForwardDynamicsDescription(

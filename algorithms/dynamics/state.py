@@ -223,7 +223,7 @@ def _chunks(episodes: Iterable[Steps]) -> Iterator[Steps]:
 
 
 def errors_on_dataset(
-    document: dict[str, Any], data: str, overrides: Overrides, policy_id: str | None
+    document: dict[str, Any], paths: list[str], overrides: Overrides, policy_id: str | None
 ) -> dict[str, Any]:
     """Measure a saved model on a whole dataset, read like its training data unless overridden."""
     network, saved = network_from(document), document["trained_with"]["settings"]
@@ -235,8 +235,8 @@ def errors_on_dataset(
                 f"`{'.'.join(keys)}` does not change how a dataset is measured. Override `data.` "
                 f"keys, or under `config.`: {', '.join(_OVERRIDABLE)}."
             )
-    reading = {"data": reading_of(document, [data], None)}
-    reading["data"]["categories"] = categories_in(saved_fields(document, None))
+    reading = {"data": reading_of(saved, fields := saved_fields(document, None), paths)}
+    reading["data"]["categories"] = categories_in(fields)
     values = overriding.apply(reading | {"config": {k: saved[k] for k in _OVERRIDABLE}}, overrides)
     settings = ForwardDynamicsSettings.parse(
         values["config"] | {"input_config": values["data"], "policy_id": policy_id}
@@ -249,7 +249,7 @@ def errors_on_dataset(
     episodes = (sources.read_episode(dataset, e, network) for e in range(len(dataset.lengths)))
     measured = errors(network, episodes, settings.prediction_steps)
     return {
-        "data": data,
+        "data": paths[0] if len(paths) == 1 else paths,
         "episodes": len(dataset.lengths),
         "steps": int(dataset.lengths.sum()),
         "k": settings.prediction_steps,

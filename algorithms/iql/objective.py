@@ -6,7 +6,7 @@ from torch import Tensor
 from rollcast.algorithms.iql.settings import IQLSettings
 from rollcast.algorithms.off_policy.objective import OffPolicyObjective, td_targets
 from rollcast.nn.actor_critic import ActorCritic
-from rollcast.nn.critics import QNetworks, ValueNetwork
+from rollcast.nn.critics import OneHotQNetworks, QNetworks, ValueNetwork
 from rollcast.nn.inputs import Batch
 
 
@@ -18,7 +18,8 @@ def expectile_loss(errors: Tensor, expectile: Tensor) -> Tensor:
 class IQLObjective(OffPolicyObjective[IQLSettings]):
     def __init__(self, network: ActorCritic, settings: IQLSettings) -> None:
         super().__init__(network, settings)
-        self.critics = QNetworks(network.spec, settings.q_model_config, 1 + settings.twin_q)
+        critics = QNetworks if QNetworks.can_take(network.spec.action_space) else OneHotQNetworks
+        self.critics = critics(network.spec, settings.q_model_config, 1 + settings.twin_q)
         self.target_critics = self.add_target_network(self.critics)
         self.value_network = ValueNetwork(network.spec, settings.q_model_config)
         self.add_optimizer("qf_loss", self.critics, self.current["critic_lr"])

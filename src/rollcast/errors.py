@@ -37,6 +37,23 @@ def prefixed(place: str) -> Iterator[None]:
         raise InputError(f"{place} {error}") from None
 
 
+@contextlib.contextmanager
+def told_once() -> Iterator[None]:
+    """Show each of the block's notices once, however often it is repeated."""
+    shown: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_shown = record.getMessage() in shown
+        shown.add(record.getMessage())
+        return not was_shown
+
+    notices.addFilter(is_new)
+    try:
+        yield
+    finally:
+        notices.removeFilter(is_new)
+
+
 def missing_extra(what: str, extra: str) -> InputError:
     return InputError(
         f"{what} needs the `{extra}` extra. In Rollcast's folder: pip install '.[{extra}]'"

@@ -160,10 +160,11 @@ def test_a_dynamics_model_takes_names_and_texts_also_after_init_from(learner, tm
 
 
 def test_other_logs_are_coded_as_the_policy_codes_them(learner, tmp_path):
-    document = read_policy(learner("BC", shop_rows()).save_to_path(tmp_path / "bc"))
+    saved = learner("BC", shop_rows()).save_to_path(tmp_path / "bc")
+    policy = (Policy.load(saved), read_policy(saved)["trained_with"]["settings"])
     rows = shop_rows(5, weathers=("sun", "rain"), shops=("East",))
     path = str(save(tmp_path / "other.parquet", rows))
-    data = logs_for(document, path, {("data", "columns", "obs"): ["weather", "stock"]})
+    data = logs_for(*policy, [path], {("data", "columns", "obs"): ["weather", "stock"]})
     steps = data.read(0)
     assert data.columns.obs.rows(steps.observations) == [
         {"stock": row["stock"], "weather": row["weather"]} for row in rows
@@ -174,7 +175,7 @@ def test_other_logs_are_coded_as_the_policy_codes_them(learner, tmp_path):
     assert steps.actions.tolist() == [["large", "none", "small"].index(r["order"]) for r in rows]
     path = str(save(tmp_path / "snow.csv", shop_rows(5, weathers=("snow",))))
     with pytest.raises(InputError, match="row 2: `weather` is 'snow', which the policy never saw"):
-        logs_for(document, path)
+        logs_for(*policy, [path], {})
 
 
 def test_an_env_needs_the_order_of_the_texts(learner, tmp_path):

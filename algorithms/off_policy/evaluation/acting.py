@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rollcast.algorithms.off_policy.evaluation.logs import Logs
-from rollcast.errors import NonFiniteError
+from rollcast.errors import InputError, NonFiniteError
 from rollcast.evaluation.episodes import own_generators
 from rollcast.evaluation.function_policy import FunctionCaller
 from rollcast.evaluation.players import FunctionPlayer
@@ -17,8 +17,10 @@ from rollcast.policy.policy import Policy
 from rollcast.preprocessing.action_spaces import as_env_action
 from rollcast.preprocessing.features import index_features
 from rollcast.preprocessing.masks import MASK_KEY, can_be_masked
+from rollcast.preprocessing.named_columns import Field, PolicyColumns, listed
 from rollcast.preprocessing.observations import leaves, part_at
 from rollcast.preprocessing.spaces import Array, Space
+from rollcast.settings.sections import MaskSource
 
 _EPISODES_AT_ONCE, _ROWS_AT_ONCE = 256, 4096
 
@@ -38,6 +40,7 @@ class Candidate:
     target_return: float | None = None
     explore: bool = False
     seed: int = 0  # of a function's random numbers
+    columns: PolicyColumns | None = None  # of the logs, by which a function may take and answer
 
     @property
     def why_not(self) -> str | None:
@@ -50,7 +53,7 @@ class Candidate:
         player = self.player
         if isinstance(player, FunctionPlayer):
             # One that draws is weighed by its draws, which is right on average.
-            actions = _of_function(logs, player, self.seed)
+            actions = _of_function(logs, player, self.seed, self.columns)
         elif player.acts_in_batches and not self.explore:
             actions = _in_batches(logs, player.actor, self.target_return)
         else:
@@ -68,7 +71,7 @@ def _step_by_step(
     """Return the flat actions, and the outputs that they were chosen from."""
     rows, outputs, space = [], [], logs.coding.space
     for steps in _episodes(logs):
-        episode = policy.start_episode(target_return)
+        episode = policy.without_columns().start_episode(target_return)
         for row in steps:
             earlier: dict[str, Any] = {}
             if row > steps[0]:
@@ -83,20 +86,41 @@ def _step_by_step(
     return np.array(rows), np.concatenate(outputs)
 
 
-def _of_function(logs: Logs, player: FunctionPlayer, seed: int) -> Array:
+class _Row(dict[str, Any]):
+    """An observation by its columns' names, which like a list also takes their positions."""
+
+    def __missing__(self, key: Any) -> Any:
+        if not isinstance(key, int | slice):
+            raise InputError(f"The logs have no column `{key}`, but {listed([*self])}.")
+        return [*self.values()][key]
+
+
+def _of_function(
+    logs: Logs, player: FunctionPlayer, seed: int, columns: PolicyColumns | None
+) -> Array:
     space, observed = logs.coding.space, logs.observation_space
     has_mask = isinstance(observed, spaces.Dict) and MASK_KEY in observed.spaces
+    source: MaskSource = "observation" if has_mask and can_be_masked(space) else "none"
+    is_named = columns and not all(map(_is_numbered, columns.obs.fields))
     rows = []
     with own_generators(seed):
         for steps in _episodes(logs):
             caller = FunctionCaller(
-                player.function,
-                player.name,
-                space,
-                "observation" if has_mask and can_be_masked(space) else "none",
+                player.function, player.name, space, source, columns=columns and columns.action
             )
-            rows += [_flat(space, caller(_raw(logs, row), None)) for row in steps]
+            if columns and is_named:
+                seen = [*map(_Row, columns.obs.rows(logs.observations[steps]))]
+            else:
+                seen = [_raw(logs, row) for row in steps]
+            rows += [_flat(space, caller(observation, None)) for observation in seen]
     return np.array(rows)
+
+
+def _is_numbered(field: Field) -> bool:
+    """Whether a column is `obs` or a part like `obs_0`, and so has no name of its own."""
+    from rollcast.data.columns import is_usual  # only here, so that trainers import without pyarrow
+
+    return is_usual(field.name) and not (field.is_key or field.categories)
 
 
 def _in_batches(logs: Logs, actor: Any, target_return: float | None) -> Array:

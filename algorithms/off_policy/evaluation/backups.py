@@ -51,8 +51,6 @@ class LinearQ:
             moments += self._rewards[rows].double() @ own
         self._for_values[~self._has_outcome] = 0
         self._reward_weights = (self._for_rewards @ moments).float()
-        possible = [logs.rewards.min(), logs.rewards.max(), *[0.0] * bool(logs.terminates.any())]
-        self._low, self._high = float(min(possible)), float(max(possible))
 
     def fit(self, chosen: Tensor) -> Fit:
         """`chosen` are the features of each logged observation with the policy's action."""
@@ -109,8 +107,8 @@ class LinearQ:
         return self._rewards + q(following, left - 1) - q(self._features, left)
 
     def _clipped(self, values: Tensor, steps: Tensor | int) -> Tensor:
-        count = torch.as_tensor(steps)
-        return values.clamp(count * self._low, count * self._high)
+        count, (low, high) = torch.as_tensor(steps), self._logs.reward_range
+        return values.clamp(count * low, count * high)
 
 
 def _gram(features: Tensor) -> Tensor:

@@ -25,8 +25,8 @@ from rollcast.preprocessing.spaces import Array
 _LEAST_EPISODES = 10
 _MOST_UNSEEN = 0.1
 _MOST_EXTRAPOLATION = 1.5
-# These two are multiples of how much the logged episodes' returns vary.
-_LARGEST_MISS, _WIDEST_MARGIN = 0.25, 2
+# These are multiples of how much the logged episodes' returns vary.
+_LARGEST_MISS, _WIDEST_MARGIN_OF_GAIN, _WIDEST_MARGIN = 0.25, 2, 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +152,8 @@ class OffPolicyEvaluator:
                 why_not="This policy's actions add up to situations that the logs hardly show."
             )
         td_errors = np.mean([fit.td_errors for fit in fits], 0)
-        figure = dataclasses.replace(_combined(fits), bias=check.miss)
+        low, high = (logs.horizon * end for end in logs.reward_range)
+        figure = dataclasses.replace(_combined(fits), bias=check.miss, limits=(low, high))
         figure = figure.corrected(self._error_of_q(choices.actions, td_errors))
         importance = None
         if logs.action_probs is not None:
@@ -160,7 +161,10 @@ class OffPolicyEvaluator:
             importance = Importance.of(logs, choices.probabilities, first_values, td_errors)
             if robust := importance.doubly_robust:  # which holds even if Q is wrong
                 figure = figure.corrected(robust - dataclasses.replace(figure, bias=0))
-        if not figure.margin <= max(_WIDEST_MARGIN * self._spread, abs(figure.mean - known.mean)):
+        # A vague figure does the most harm where it promises a gain, since people act on that.
+        gain = figure.mean - known.mean
+        widest = (_WIDEST_MARGIN_OF_GAIN if gain > 0 else _WIDEST_MARGIN) * self._spread
+        if not figure.margin <= max(widest, abs(gain)):
             return Estimate(
                 why_not="The logs show too little of what this policy does: even its interval "
                 f"would be {number(2 * figure.margin)} wide."

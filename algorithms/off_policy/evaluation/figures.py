@@ -18,6 +18,8 @@ class Figure:
     """What each of several fits gave, if it came from those."""
     bias: float = 0.0
     """An error that neither more episodes nor more fits would remove."""
+    limits: tuple[float, float] = (-math.inf, math.inf)
+    """The lowest and the highest that it can be."""
 
     @classmethod
     def mean_of(cls, by_episode: Array) -> "Figure":
@@ -28,7 +30,9 @@ class Figure:
         if abs(error.mean) <= error.margin:
             return self
         bias = math.hypot(self.bias, error.mean)
-        return dataclasses.replace(self, mean=self.mean + error.mean, bias=bias)
+        return dataclasses.replace(
+            self, mean=self._within_limits(self.mean + error.mean), bias=bias
+        )
 
     def __sub__(self, other: "Figure") -> "Figure":
         """Both are from the same episodes and fits, so much of their luck cancels."""
@@ -50,7 +54,11 @@ class Figure:
 
     @property
     def interval(self) -> tuple[float, float]:
-        return self.mean - self.margin, self.mean + self.margin
+        low, high = (self._within_limits(self.mean + side * self.margin) for side in (-1, 1))
+        return low, high
+
+    def _within_limits(self, value: float) -> float:
+        return float(np.clip(value, *self.limits))
 
 
 def _t(count: int) -> float:

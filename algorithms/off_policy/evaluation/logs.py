@@ -98,6 +98,12 @@ class Logs:
         """Whether the logs show what followed a row: a next step, or a termination."""
         return np.asarray(self.goes_on | self.terminates)
 
+    @functools.cached_property
+    def reward_range(self) -> tuple[float, float]:
+        """The least and the most that a step can earn. After a termination, it earns 0."""
+        possible = [self.rewards.min(), self.rewards.max(), *[0] * bool(self.terminates.any())]
+        return float(min(possible)), float(max(possible))
+
     def by_episode(self, values: Array) -> Array:
         """Sum a value of each row over each episode."""
         return np.add.reduceat(values.astype(np.float64), self.starts)

@@ -1,4 +1,4 @@
-"""What is learned from the logs alone, once for all policies: features, and the logs' own policy."""
+"""What is learned from the logs once for all policies: features, and the logs' own policy."""
 
 import itertools
 import math

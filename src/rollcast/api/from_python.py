@@ -1,7 +1,6 @@
 """`rollcast.train` and `rollcast.resume`: the commands of those names, as functions."""
 
 import contextlib
-import logging
 import os
 import sys
 import threading
@@ -10,7 +9,7 @@ from typing import Any
 
 from rollcast.api import training
 from rollcast.api.runs import Run
-from rollcast.errors import GaveUp, InputError, notices
+from rollcast.errors import GaveUp, InputError, notices, told_once
 from rollcast.experiment import no_update
 from rollcast.experiment.python_values import PythonValues
 from rollcast.settings import references
@@ -93,20 +92,9 @@ def _options(
 @contextlib.contextmanager
 def _calling() -> Iterator[None]:
     """Wait for other threads' calls, and show each notice once however often it is repeated."""
-    shown: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        was_shown = record.getMessage() in shown
-        shown.add(record.getMessage())
-        return not was_shown
-
-    with _one_at_a_time:
+    with _one_at_a_time, told_once():
         references.expect_edits()
-        notices.addFilter(is_new)
-        try:
-            yield
-        finally:
-            notices.removeFilter(is_new)
+        yield
 
 
 def _conclude(result: training.TrainResult) -> Run:

@@ -10,9 +10,9 @@ from rollcast.errors import InputError, notices
 
 if TYPE_CHECKING:
     from rollcast.policy.policy import Policy
-    from rollcast.settings.overrides import Overrides
 
 PolicyLike: TypeAlias = "str | os.PathLike[str] | Policy | Callable[..., Any]"
+Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def evaluate(
@@ -31,6 +31,8 @@ def evaluate(
     opponent: "PolicyLike | None" = None,
     agents: str | Sequence[Any] = (),
     explore: bool = False,
+    data: Paths | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Play greedy episodes, and return what `rollcast evaluate --json` prints.
 
@@ -45,6 +47,9 @@ def evaluate(
     In an env with several agents, `opponent` is another policy, a function or "random" to play
     against. The two take the sides in turn, unless `agents` names the ids or patterns that
     `policy` plays. With `explore`, saved policies sample their actions, so that their games vary.
+
+    With `data`, one path or several, nothing is played: returns are estimated from those logs.
+    `overrides` then say how to read them, as in `{"data.columns.reward": "profit"}`.
     """
     from rollcast.evaluation.entrants import entrants
     from rollcast.evaluation.options import PlayOptions
@@ -64,9 +69,19 @@ def evaluate(
         "agents": [agents] if isinstance(agents, str | int) else agents,
         "explore": explore,
     }
+    given = policy if isinstance(policy, list | tuple) else [policy]
+    if not given:
+        raise InputError("The list of policies is empty.")
+    if data is not None:
+        from rollcast.api.estimating import evaluate_on_data
+
+        if env or env_config or info_metrics or episodes or render or video or opponent or agents:
+            raise InputError("--data plays no episodes, so the options for playing have no effect.")
+        return evaluate_on_data(given, data, overrides, PlayOptions.parse(options))
+    if overrides:
+        raise InputError("`overrides` say how to read logs, and there is no `data`.")
     if explore and opponent is None:
         raise InputError("--explore varies the games of a match, and there is no --opponent.")
-    given = policy if isinstance(policy, list | tuple) else [policy]
     if len(given) > 1 and (render or video):
         raise InputError(f"--{'render' if render else 'video'} shows one policy, not several.")
     first, *others = entrants(given, PlayOptions.parse(options))
@@ -77,21 +92,6 @@ def evaluate(
     from rollcast.evaluation.comparison import compare
 
     return compare([first, *others])
-
-
-def evaluate_on_data(
-    path: str, data: str, overrides: "Overrides", policy_id: str | None, allow_code: bool
-) -> dict[str, Any]:
-    """Measure the predictions of a saved model on a dataset."""
-    from rollcast import registry
-    from rollcast.policy.documents import read_policy, with_code
-    from rollcast.storage.runs import find_policy
-
-    folder = find_policy(path)
-    document = with_code(read_policy(folder), None, allow_code)
-    description = registry.describe_policy(document["spec"]["kind"])
-    errors = description.evaluate_on_data(document, data, overrides, policy_id)
-    return {"model": str(folder), **errors}
 
 
 def collect(

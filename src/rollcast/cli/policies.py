@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from rollcast.api import policies as api
-from rollcast.cli import printing
+from rollcast.cli import estimates, printing
 from rollcast.cli.options import (
     AllowCode,
     AsJson,
@@ -41,7 +41,8 @@ def evaluate(
         ),
     ] = None,
     data: Annotated[
-        str | None, typer.Option(help="Measure a dynamics model on this dataset.")
+        str | None,
+        typer.Option(help="Estimate returns from these logs, or measure a dynamics model on them."),
     ] = None,
     episodes: Annotated[
         int | None, typer.Option(min=1, help="By default, the run's evaluation_duration.")
@@ -63,21 +64,19 @@ def evaluate(
         typer.Option(help="An agent or a pattern to play in a match. By default, sides alternate."),
     ] = None,
     explore: Annotated[
-        bool, typer.Option("--explore", help="In a match, sample actions so that games vary.")
+        bool, typer.Option("--explore", help="In a match or with --data, sample actions.")
     ] = False,
     allow_code: AllowCode = False,
     as_json: AsJson = False,
 ) -> None:
-    """Play greedy episodes with a policy, compare several, or measure a dynamics model's errors."""
-    if data is not None:
-        plays = episodes or seed or env or render or video or opponent or agents or explore
-        if plays or target_return is not None:
-            raise InputError("--data plays no episodes, so the options for playing have no effect.")
-        errors = api.evaluate_on_data(path, data, parse_overrides(others), policy_id, allow_code)
-        (printing.as_json if as_json else printing.model_errors)(errors)
-        return
+    """Play greedy episodes with a policy or compare several. With --data, judge them by logs."""
     overrides = [each for each in others or () if _is_override(each)]
     paths = [path, *(each for each in others or () if each not in overrides)]
+    if data is None:
+        changes = _env_changes(overrides)
+    else:
+        dotted = {".".join(keys): value for keys, value in parse_overrides(overrides).items()}
+        changes = {"data": data, "overrides": dotted}
     with output_to_stderr():
         result = api.evaluate(
             paths,
@@ -92,9 +91,11 @@ def evaluate(
             opponent=opponent,
             agents=agents or (),
             explore=explore,
-            **_env_changes(overrides),
+            **changes,
         )
     as_text = printing.comparison if len(paths) > 1 else printing.evaluation
+    if data is not None:
+        as_text = printing.model_errors if "model" in result else estimates.show
     (printing.as_json if as_json else as_text)(result)
 
 

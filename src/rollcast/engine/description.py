@@ -117,11 +117,14 @@ class AlgorithmDescription:
         return [{"normalised": normalised, "layers": layers, **space_lines(spec)}]
 
     def evaluate_on_data(
-        self, document: dict[str, Any], data: str, overrides: Overrides, policy_id: str | None
+        self,
+        document: dict[str, Any],
+        paths: list[str],
+        overrides: Overrides,
+        policy_id: str | None,
     ) -> dict[str, Any]:
-        """Measure a saved model's predictions on a dataset, for `rollcast evaluate --data`."""
-        algorithm = document["trained_with"]["algorithm"]
-        raise InputError(f"This is a policy that {algorithm} trained, not a dynamics model.")
+        """Measure a saved model that is no policy on a dataset, for `rollcast evaluate --data`."""
+        raise InputError(f"What {self.name} trains cannot be measured on a dataset.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,7 @@ from typing import Any
 from rollcast.data.dataset import Dataset
 from rollcast.data.training_set import Spaces, TrainingSet, choose_spaces, column_names
 from rollcast.errors import InputError, notices
-from rollcast.policy.documents import network_in
-from rollcast.preprocessing import spaces
+from rollcast.policy.policy import Policy
 from rollcast.preprocessing.named_columns import COLUMNS, Field, listed, plain_name, saved_fields
 from rollcast.settings import overrides as overriding
 from rollcast.settings import shipped
@@ -18,64 +17,67 @@ from rollcast.storage.formats import POLICY
 from rollcast.storage.runs import find_policy
 
 _ABOUT_ACTIONS = ("actions_in_input_normalized", "clip_actions")
+_SPACES = ("observation_space", "action_space")
 # These say nothing of other files, or are saved in full with the policy's columns.
 _NOT_CARRIED = ("paths", "format", "log_positions", "categories")
 
 
 def logs_for(
-    document: dict[str, Any],
-    paths: str | Sequence[str],
-    overrides: Overrides | None = None,
+    policy: Policy,
+    trained_with: Mapping[str, Any],
+    paths: Sequence[str],
+    overrides: Overrides,
     policy_id: str | None = None,
-    scales_actions: bool = False,
 ) -> TrainingSet:
-    """Return all episodes of some logs, in the spaces of the policy that `document` holds.
+    """Return all episodes of some logs, in the spaces of a policy that was trained with these
+    settings. `overrides` may change the keys of `data`, and how the logs' actions are scaled."""
+    fields = {role: own.fields for role, own in policy.columns._asdict().items() if own}
+    config = {key: trained_with[key] for key in _ABOUT_ACTIONS if key in trained_with}
+    values = {"data": reading_of(trained_with, fields, paths), "config": config}
+    settings = _settings(values, overrides, _ABOUT_ACTIONS)
+    known = (policy.actor.spec.observation_space, policy.action_space)
+    dataset = open_like(fields, settings.input_config, known, policy_id or policy.policy_ids[0])
+    return _whole(dataset, settings, choose_spaces(dataset, settings, known))
 
-    `overrides` may change the keys of `data`, and how the logs' actions are scaled and clipped.
-    """
-    for keys in overrides or ():
-        if keys[0] != "data" and keys not in [("config", name) for name in _ABOUT_ACTIONS]:
+
+def plain_logs(
+    paths: Sequence[str], overrides: Overrides, policy_id: str | None, bounds_actions: bool
+) -> TrainingSet:
+    """Return all episodes of some logs, in the spaces that they or the `overrides` give."""
+    settings = _settings({"data": {"paths": paths}}, overrides, (*_ABOUT_ACTIONS, *_SPACES))
+    dataset = _only(Dataset.open(settings.input_config), policy_id)
+    return _whole(dataset, settings, choose_spaces(dataset, settings, None, bounds_actions))
+
+
+def _settings(
+    values: dict[str, Any], overrides: Overrides, under_config: Sequence[str]
+) -> OfflineDataSettings:
+    for keys in overrides:
+        if keys[0] != "data" and keys[:2] not in [("config", name) for name in under_config]:
             raise InputError(
                 f"`{'.'.join(keys)}` does not say how to read logs. Override `data.` keys, or "
-                f"under `config.`: {', '.join(_ABOUT_ACTIONS)}."
+                f"under `config.`: {', '.join(under_config)}."
             )
-    saved = document["trained_with"]["settings"]
-    values = {
-        "data": reading_of(document, paths, policy_id),
-        "config": {key: saved[key] for key in _ABOUT_ACTIONS if key in saved},
-    }
-    values = overriding.apply(values, overrides or {})
-    settings = OfflineDataSettings.parse(values["config"] | {"input_config": values["data"]})
-    spec = document["spec"]
-    by_id = spec.get("policies")
-    if by_id and policy_id is None and len(by_id) == 1:
-        (policy_id,) = by_id
-    own = (
-        by_id[policy_id]
-        if by_id and policy_id in by_id
-        else network_in(document, policy_id)["spec"]
-    )
-    if "observation_space" not in own:
-        raise InputError(f"Choose one of the policies {', '.join(by_id)} with `policy_id`.")
-    known = (spaces.build(own["observation_space"]), spaces.build(own["action_space"]))
-    dataset = open_like(saved_fields(document, policy_id), settings.input_config, known, policy_id)
-    (chosen,), (episodes,) = (
-        choose_spaces(dataset, settings, known).values(),
-        dataset.policies.values(),
-    )
-    return TrainingSet(episodes, settings, chosen, notices.warning, scales_actions)
+    values = overriding.apply(values, overrides)
+    return OfflineDataSettings.parse(values.get("config", {}) | {"input_config": values["data"]})
+
+
+def _whole(
+    dataset: Dataset, settings: OfflineDataSettings, known: dict[str, Spaces]
+) -> TrainingSet:
+    ((name, episodes),) = dataset.policies.items()
+    return TrainingSet(episodes, settings, known[name], notices.warning, scales_actions=False)
 
 
 def reading_of(
-    document: dict[str, Any], paths: str | Sequence[str], policy_id: str | None
+    trained_with: Mapping[str, Any], saved: Mapping[str, list[Field]], paths: Sequence[str]
 ) -> dict[str, Any]:
-    """Return the `data` with which a saved policy's logs were read, for other `paths`."""
-    saved = document["trained_with"]["settings"].get("input_config", {})
-    data = {key: value for key, value in saved.items() if key not in _NOT_CARRIED}
+    """Return the `data` with which a policy's logs were read, for other `paths`."""
+    data = {k: v for k, v in trained_with.get("input_config", {}).items() if k not in _NOT_CARRIED}
     # It may have learned from a served log, which names its columns by itself.
     named = {
         role: [field.name for field in fields]
-        for role, fields in saved_fields(document, policy_id).items()
+        for role, fields in saved.items()
         if not (data.get("columns", {}).get(role) or any(map(_is_usual, fields)))
     }
     return data | {"paths": paths, "columns": data.get("columns", {}) | named}

@@ -116,10 +116,8 @@ def _summary(results: EpisodeResults) -> dict[str, Any]:
 
 def entrants(given: Sequence[Any], options: PlayOptions) -> list[Entrant]:
     """Open each policy or function. All get the env of the first saved policy among them."""
-    if not given:
-        raise InputError("The list of policies is empty.")
     *opened, opponent = (
-        SavedPolicy.open(each, options.seed, options.allow_code) if _is_path(each) else each
+        SavedPolicy.open(each, options.seed, options.allow_code) if is_path(each) else each
         for each in (*given, options.opponent)
     )
     saved = [each for each in (*opened, opponent) if isinstance(each, SavedPolicy)]
@@ -141,25 +139,25 @@ def entrants(given: Sequence[Any], options: PlayOptions) -> list[Entrant]:
         )
     else:
         found = _single_agent_entrants(opened, recipe, episodes, options)
-    names = [each.name for each in found]
-    return [
-        each
-        if names.count(each.name) == 1
-        else dataclasses.replace(each, name=f"{each.name} ({n})")
-        for n, each in enumerate(found, start=1)
-    ]
+    names = told_apart([each.name for each in found])
+    return [dataclasses.replace(each, name=name) for each, name in zip(found, names, strict=True)]
+
+
+def told_apart(names: list[str]) -> list[str]:
+    """Add its place in the list to each name that is there twice."""
+    return [f"{own} ({n})" if names.count(own) > 1 else own for n, own in enumerate(names, start=1)]
 
 
 def _single_agent_entrants(
     opened: list[Any], recipe: EnvRecipe, episodes: int, options: PlayOptions
 ) -> list[Entrant]:
     players = [each.policy if isinstance(each, SavedPolicy) else each for each in opened]
-    chosen = _where_it_fits(players, options, "policy_id", Policy.only)
+    chosen = where_it_fits(players, options, "policy_id", Policy.only)
     players = [
         own or (each.only(None) if isinstance(each, Policy) else each)
         for own, each in zip(chosen, players, strict=True)
     ]
-    aimed = _where_it_fits(players, options, "target_return", lambda p, t: p.start_episode(t))
+    aimed = where_it_fits(players, options, "target_return", lambda p, t: p.start_episode(t))
     found = []
     for given, player, is_aimed in zip(opened, players, aimed, strict=True):
         with own_generators(options.seed):
@@ -186,7 +184,7 @@ def _single_agent_entrants(
     return found
 
 
-def _is_path(given: object) -> bool:
+def is_path(given: object) -> bool:
     """Tell a saved policy's path from a function's reference, and from objects."""
     if not isinstance(given, str) or is_url(given):
         return isinstance(given, str | os.PathLike)
@@ -209,7 +207,7 @@ def _name(given: SavedPolicy | Policy | FunctionPlayer) -> str:
     return given.name if isinstance(given, FunctionPlayer) else type(given).__name__
 
 
-def _where_it_fits(
+def where_it_fits(
     players: Sequence[Any], options: PlayOptions, key: str, use: Callable[[Policy, Any], Any]
 ) -> list[Any]:
     """Return what `use` gives for each policy that takes this option. At least one must."""

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rollcast.errors import InputError
+from rollcast.errors import InputError, prefixed
 from rollcast.preprocessing.masks import MASK_KEY
+from rollcast.preprocessing.named_columns import Columns
 from rollcast.preprocessing.random_actions import RandomActions
 from rollcast.preprocessing.spaces import Space
 from rollcast.settings import references
@@ -37,8 +38,16 @@ class FunctionCaller:
     """
 
     def __init__(
-        self, function: Any, name: str, space: Space, mask_source: MaskSource, agent_id: Any = None
+        self,
+        function: Any,
+        name: str,
+        space: Space,
+        mask_source: MaskSource,
+        agent_id: Any = None,
+        columns: Columns | None = None,
     ) -> None:
+        """With the `columns` of a log's action, the function may answer by name or with a text."""
+        self._columns = None if isinstance(function, str) else columns
         self.function, self._name, self._space = function, name, space
         if isinstance(function, str):
             self.function = RandomActions(space, mask_source, np.random.randint(2**31))
@@ -55,6 +64,9 @@ class FunctionCaller:
 
     def __call__(self, observation: Any, mask: Any) -> Any:
         action = self.function(observation, **self._keywords(mask))
+        if self._columns:
+            with prefixed(f"`{self._name}` returned {reprlib.repr(action)}."):
+                action = self._columns.to_space(action)
         try:
             return as_member(self._space, action)
         except (TypeError, ValueError, OverflowError):

@@ -13,10 +13,12 @@ from rollcast.nn.inputs import Inputs
 from rollcast.nn.layers import ACTIVATIONS
 from rollcast.nn.precision import in_bf16
 from rollcast.nn.trunk import Trunk
+from rollcast.preprocessing.action_spaces import is_float_box
 from rollcast.preprocessing.actions import ActionCoding
 from rollcast.preprocessing.features import VECTOR
 from rollcast.preprocessing.groups import Group
 from rollcast.preprocessing.observation_reader import ObservationReader
+from rollcast.preprocessing.spaces import Space
 from rollcast.preprocessing.spec import PolicySpec
 from rollcast.settings.model import QModelSettings
 
@@ -80,13 +82,17 @@ class QNetworks(_Critics):
         self, spec: PolicySpec, model: QModelSettings | None = None, count: int = 2
     ) -> None:
         space, coding = spec.action_space, ActionCoding(spec.action_space, spec.normalize_actions)
-        if not (coding.is_discrete or (isinstance(space, spaces.Box) and coding.is_continuous)):
+        if not self.can_take(space):
             raise InputError(
                 f"A Q-function needs a Discrete action space or a Box of floats, not {space}."
             )
         sizes = (0, coding.size) if coding.is_discrete else (coding.size, 1)
         super().__init__(spec, model or QModelSettings(), count, *sizes)
         self.is_discrete = coding.is_discrete
+
+    @staticmethod
+    def can_take(space: Space) -> bool:
+        return isinstance(space, spaces.Discrete) or is_float_box(space)
 
     def forward(self, obs: Inputs, actions: Tensor) -> Tensor:
         if not self.is_discrete:
@@ -97,6 +103,22 @@ class QNetworks(_Critics):
     def of_all_actions(self, obs: Inputs) -> Tensor:
         """Return [count, rows, actions], for a Discrete space."""
         return self._outputs(obs)
+
+
+class OneHotQNetworks(_Critics):
+    """Like `QNetworks`, for any action space. They take choices one-hot, so an action can be
+    valued, but not improved by its gradient."""
+
+    def __init__(self, spec: PolicySpec, model: QModelSettings, count: int) -> None:
+        coding = ActionCoding(spec.action_space, spec.normalize_actions)
+        super().__init__(spec, model, count, coding.size, 1)
+        self._sizes = {column: own.stop - own.start for column, own in coding.choices.items()}
+
+    def forward(self, obs: Inputs, actions: Tensor) -> Tensor:
+        entries = list(actions.split(1, 1))
+        for column, size in self._sizes.items():
+            entries[column] = (entries[column] == torch.arange(size, device=actions.device)).float()
+        return self._outputs(obs, torch.cat(entries, 1)).squeeze(-1)
 
 
 class ValueNetwork(_Critics):

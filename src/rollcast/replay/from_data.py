@@ -166,4 +166,3 @@ class DataReplay:
             "back": t > 0,
         }
         return index_features(columns, t <= self._steps[owners])
-
