@@ -75,12 +75,12 @@ def table(plan):
         for names in [(ALONE, LOGGING), (PEER,)][: 1 + plan.with_peers]:
             with contextlib.ExitStack() as stack:
                 urls = {n: stack.enter_context(server(folder, SERVERS[n][0])) for n in names}
-                for url in urls.values():
-                    asyncio.run(load(url, cases, 2 * CLIENTS))  # warm-up
+                for name, url in urls.items():
+                    asyncio.run(load(url, cases, SERVERS[name][1] // 2))  # warm-up
                 for _, (name, url) in itertools.product(range(plan.rounds), urls.items()):
                     measured[name].append(asyncio.run(load(url, cases, SERVERS[name][1])))
         logged = pq.read_table(f"{folder}/log/decisions").num_rows
-        assert logged == 2 * CLIENTS + plan.rounds * SERVERS[LOGGING][1], logged
+        assert logged == (plan.rounds + 0.5) * SERVERS[LOGGING][1], logged
     rates = {name: statistics.median(rate for rate, *_ in own) for name, own in measured.items()}
     for row, own in zip(turns.rows(rates, ALONE), measured.values(), strict=True):
         times, failures = [each for _, turn, _ in own for each in turn], sum(n for *_, n in own)

@@ -148,8 +148,9 @@ def _stated(observations: Space, actions: Space, origin: str) -> dict[str, Any]:
 class ParquetFile:
     """Joins the tables that are added into row groups. With none, no file is written."""
 
-    def __init__(self, path: Path, stated: Mapping[str, Any] | None = None) -> None:
-        """`stated` describes the spaces of a table of steps."""
+    def __init__(self, path: Path, stated: Mapping[str, Any] | None = None, **options: Any) -> None:
+        """`stated` describes the spaces of a table of steps. `options` are for Arrow's writer."""
+        self._options = options | {"write_page_checksum": True}
         versioned = {"format_version": FORMAT_VERSION, **(stated or {})}
         self._path, self._metadata = path, {METADATA_KEY: json.dumps(versioned)} if stated else {}
         self._writer: Any = None
@@ -164,7 +165,7 @@ class ParquetFile:
 
         if self._writer is None:
             schema = table.schema.with_metadata(self._metadata)
-            self._writer = pq.ParquetWriter(self._path, schema, write_page_checksum=True)
+            self._writer = pq.ParquetWriter(self._path, schema, **self._options)
         if self._size > CHUNK_BYTES:
             self._flush()
         self._pending.append(table)

@@ -67,13 +67,13 @@ class Source:
         masks, sample = self.actor.reader_spec and self.actor.read.masks, self._sampled.sample()
         return masks.draw(outputs[0] > ILLEGAL, self._rng, sample) if masks else sample
 
-    def probabilities(self, outputs: Array, chosen: Array, actions: Array, explore: bool) -> Array:
+    def probabilities(self, outputs: Any, chosen: Array, actions: Array, explore: bool) -> Array:
         """Return how likely the flat `actions` were, where the policy itself had `chosen`."""
         if explore:
             own = probabilities.exploring(self.actor, outputs, actions)
         else:
             own = probabilities.for_certain(self.action_space, chosen, actions)
-        legal = probabilities.legal_in(self.actor, outputs)
+        legal = probabilities.legal_in(self.actor, outputs) if self.share else None
         return probabilities.mixed(own, self.share, self.action_space, actions, legal)
 
     def checked_action(self, action: Any, name: str) -> Any:
@@ -109,7 +109,8 @@ class Decision(NamedTuple):
     prev_reward: float | None
     prev_action: Any
     explore: bool
-    outputs: Array
+    outputs: Array | None
+    """The network's, if the action's probability depends on them."""
     chosen: Any
     """The policy's own action, which a random one may have replaced."""
 

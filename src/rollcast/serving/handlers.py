@@ -188,7 +188,7 @@ class ActHandler:
                 events.checked_reward(step.reward),
                 source.checked_action(step.prev_action, "prev_action"),
                 step.explore,
-                result.outputs,
+                result.outputs if step.explore or source.share else None,
                 chosen,
             )
         return answer

@@ -1,6 +1,5 @@
 """Serves a policy with uvicorn in this process, without Ray."""
 
-import gc
 import os
 import signal
 import socket
@@ -72,7 +71,6 @@ def serve(
             access_log=False,
             timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_S,
         )
-        gc.freeze()  # or what waits for the log would have the collector walk all of torch
         try:
             announce(url_of(host, listener.getsockname()[1]))
             uvicorn.Server(config).run([listener])

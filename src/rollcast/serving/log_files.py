@@ -23,6 +23,7 @@ from rollcast.storage.formats import SERVED_LOG
 
 _MERGED_AT_ONCE = 8  # so a row is written again once for each factor of 8 in the number of writes
 _LARGE_BYTES = 4 << 20  # a file of this size is not merged again
+_WRITING: dict[str, Any] = {"use_dictionary": False}  # ids, times and real numbers do not repeat
 
 
 def prepare(folder: Path, policies: dict[str, Any]) -> None:
@@ -82,7 +83,7 @@ class LogFiles:
         path = self._folder / Part(series, segment, segment).path
         table = table.append_column(served_log.SEGMENT, pa.array(np.full(len(table), segment)))
         try:
-            with atomic.new_file(path) as draft, ParquetFile(draft) as file:
+            with atomic.new_file(path) as draft, ParquetFile(draft, **_WRITING) as file:
                 file.add(table)
         except OSError:
             if not path.exists():  # otherwise only its folder's sync failed, and readers have it
@@ -117,7 +118,10 @@ class LogFiles:
 
     def _merge(self, parts: list[Part]) -> None:
         merged = Part(parts[0].series, parts[0].first, parts[-1].last)
-        with atomic.new_file(self._folder / merged.path) as draft, ParquetFile(draft) as file:
+        with (
+            atomic.new_file(self._folder / merged.path) as draft,
+            ParquetFile(draft, **_WRITING) as file,
+        ):
             for part in parts:
                 for table in self._row_groups(part):
                     file.add(table)

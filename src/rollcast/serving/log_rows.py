@@ -93,7 +93,9 @@ def _of_decisions(source: Source, by_field: Any) -> dict[str, Any]:
     probabilities, explores = np.empty(count), np.array(by_field.explore)
     for explore in np.unique(explores).tolist():
         rows = np.flatnonzero(explores == explore)
-        outputs = np.concatenate([by_field.outputs[row] for row in rows.tolist()])
+        outputs = None
+        if explore or source.share:
+            outputs = np.concatenate([by_field.outputs[row] for row in rows.tolist()])
         probabilities[rows] = source.probabilities(outputs, chosen[rows], actions[rows], explore)
     return {
         "obs": _observations(source, by_field.observation),
