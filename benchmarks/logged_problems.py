@@ -23,6 +23,7 @@ SMALL = {"fcnet_hiddens": [64, 64]}
 TRANSFORMER = {"model": {"max_seq_len": 3}, "embed_dim": 64, "train_batch_size": 384}
 TRANSFORMER |= {"lr": 1e-3, "warmup_updates": 100, "grad_clip": 1}
 TRANSFORMER |= {"min_train_timesteps_per_iteration": 38_400}
+EPISODES = 500
 YEARS = {"years": [2019, 2020, 2021]}
 
 
@@ -34,8 +35,8 @@ class Problem:
     env: str
     env_config: dict = dataclasses.field(default_factory=dict)
     reading: dict = dataclasses.field(default_factory=dict)  # settings that the logs need
+    recorder: tuple = ()  # a policy, its number of episodes, and its share of random actions
     policies: dict = dataclasses.field(default_factory=dict)  # by name: a policy and its target
-    most: float = np.inf  # the return at the logs' horizon, where the env's episodes are longer
 
     def train(self, name, experiment, overrides=None, targets=(None,)):
         out = self.folder / name.replace(" ", "-")
@@ -46,7 +47,9 @@ class Problem:
             self.policies[name if target is None else f"{name} at {target}"] = (str(out), target)
 
     def learn_from_logs(self, name, run, updates, targets=(None,), **config):
-        if run != "DT":
+        if run == "DT":
+            config["target_return"] = list(targets)
+        else:
             config = {"model": SMALL, "normalize_observations": True} | config
             config |= {"min_train_timesteps_per_iteration": 25_600}
         if run == "IQL":
@@ -59,34 +62,38 @@ class Problem:
     def add_rule(self, name, function, **arguments):
         self.policies[name] = (functools.partial(function, **arguments), None)
 
-    def true_returns(self, episodes=200):
-        file = self.folder / "truth.json"
+    def true_returns(self, horizon):
+        file = self.folder / "played.json"
         known = json.loads(file.read_text()) if file.exists() else {}
         for name, (policy, target) in self.policies.items():
             if name not in known:
                 played = rollcast.evaluate(
-                    policy, self.env, self.env_config, episodes, 1, target_return=target
+                    policy, self.env, self.env_config, EPISODES, 1, target_return=target
                 )
-                known[name] = np.minimum(played["returns"], self.most).mean()
+                known[name] = played["returns"]
                 file.write_text(json.dumps(known))
-        return {name: known[name] for name in self.policies}
+        # Only CartPole's episodes outlast its logs', and each of its steps earns 1.
+        return np.array([np.minimum(known[name], horizon).mean() for name in self.policies])
 
-
-def record_shop(file, seed, episodes=200, random_actions=0.1):
-    if not file.exists():
-        env = {"env": "inventory.shop:Shop", "env_config": YEARS}
-        collect(reorder, file, episodes, seed, random_actions=random_actions, **env)
-    return str(file)
+    def record(self, seed):
+        """Return the path of new logs."""
+        policy, episodes, random_actions = self.recorder
+        if not (file := self.folder / f"{seed}.parquet").exists():
+            env = {"env": self.env, "env_config": self.env_config}
+            collect(policy, file, episodes, seed, random_actions=random_actions, **env)
+        return str(file)
 
 
 def inventory(folder, _):
-    own = Problem("Inventory", folder, record_shop(folder / "0.parquet", 0), "inventory.shop:Shop")
-    own.env_config = YEARS
+    own = Problem(
+        "Inventory", folder, "", "inventory.shop:Shop", YEARS, recorder=(reorder, 200, 0.1)
+    )
+    own.logs = own.record(0)
     for below, up_to in ((2, 5), (3, 6), (4, 7), (5, 9), (7, 11)):
         own.add_rule(f"rule {below} to {up_to}", reorder, below=below, up_to=up_to)
     own.learn_from_logs("BC short", "BC", 100)
     own.learn_from_logs("BC", "BC", 2000, lr=3e-3)
-    own.learn_from_logs("DT", "DT", 1000, (-1200, -2200), **TRANSFORMER, target_return=-1200)
+    own.learn_from_logs("DT", "DT", 1000, (-1200, -2200), **TRANSFORMER)
     for steps in (30_000, 100_000):
         own.train(f"PPO {steps}", EXAMPLES / "inventory.yaml", {"stop.env_steps": steps})
     return own
@@ -102,9 +109,10 @@ def pendulum(folder, data):
     for beta, updates in ((10, 500), (1, 3000), (10, 4000)):
         shape = {"beta": beta, "reward_scale": 0.1, "gamma": 0.98}
         own.learn_from_logs(f"IQL {beta} {updates}", "IQL", updates, **shape)
-    own.learn_from_logs("DT", "DT", 1500, (-120, -1200), **TRANSFORMER, target_return=-120)
+    own.learn_from_logs("DT", "DT", 1500, (-120, -1200), **TRANSFORMER)
     for steps in (20_000, 60_000):
         own.train(f"PPO {steps}", "pendulum", {"stop": {"env_steps": steps}})
+    own.recorder = (own.policies["BC 3000"][0], 100, 0.2)
     return own
 
 
@@ -114,7 +122,7 @@ def lean(observation, angle, turning, speed=0.0):
 
 def cartpole(folder, data):
     own = Problem("CartPole", folder, str(data / "hdf5/cartpole_v1.1.0.h5"), "CartPole-v1")
-    own.most = 199
+    own.recorder = (functools.partial(lean, angle=1, turning=0.1), 300, 0.6)
     own.add_rule("by angle", lean, angle=1, turning=0)
     own.add_rule("by turning", lean, angle=0, turning=1)
     own.add_rule("by both", lean, angle=1, turning=0.5)
@@ -122,7 +130,7 @@ def cartpole(folder, data):
     own.learn_from_logs("BC", "BC", 1000)
     own.learn_from_logs("BC best tenth", "BC", 1000, top_fraction=0.1)
     own.learn_from_logs("IQL", "IQL", 2000, beta=3, reward_scale=0.1)
-    own.learn_from_logs("DT", "DT", 1000, (30, 80, 150), **TRANSFORMER, target_return=150)
+    own.learn_from_logs("DT", "DT", 1000, (30, 80, 150), **TRANSFORMER)
     own.train("PPO short", "cartpole", {"stop": {"env_steps": 4000}})
     return own
 

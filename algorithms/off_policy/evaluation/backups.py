@@ -16,7 +16,7 @@ from rollcast.preprocessing.spaces import Array
 _RIDGE = 1e-3
 # Only so many backups go through the rows, to keep values within what the rewards allow. The
 # others are products with one small matrix, so the cost hardly grows with the horizon.
-_CLIPPED_BACKUPS = 32
+_CLIPPED_BACKUPS = 16
 _CHUNK_ROWS = 4096  # that are held in float64 at a time
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from rollcast.policy.policy import Policy
 from rollcast.preprocessing.spaces import Array
 
 _LEAST_EPISODES = 10
+_MOST_ROWS_AT_ONCE = 200_000  # over all threads. Each takes 4 kB
 _MOST_UNSEEN = 0.1
 _MOST_EXTRAPOLATION = 1.5
 # These are multiples of how much the logged episodes' returns vary.
@@ -86,8 +88,8 @@ class OffPolicyEvaluator:
     def estimate(self, policy: Policy, target_return: float | None = None) -> Estimate:
         return self.estimate_all([Candidate(policy, target_return)])[0]
 
-    def estimate_all(self, candidates: Sequence[Candidate]) -> list[Estimate]:
-        """Several policies take less time together than one by one."""
+    def estimate_all(self, candidates: Sequence[Candidate], threads: int = 1) -> list[Estimate]:
+        """Several policies take less time together than one by one. `threads` changes no result."""
         known = self.data_return.mean if self.data_return else None
         reasons = [_why_no_fit(self.logs) or own.why_not for own in candidates]
         found = [Estimate(why_not=reason, data_return_mean=known) for reason in reasons]
@@ -99,7 +101,7 @@ class OffPolicyEvaluator:
             }
             unseen = {n: self._features.unseen_share(own.actions) for n, own in choices.items()}
             fits = self._fits(
-                {n: c.actions for n, c in choices.items() if unseen[n] <= _MOST_UNSEEN}
+                {n: c.actions for n, c in choices.items() if unseen[n] <= _MOST_UNSEEN}, threads
             )
         for n, own in choices.items():
             judged = self._judged(own, unseen[n], fits.get(n, ()))
@@ -111,7 +113,7 @@ class OffPolicyEvaluator:
         with runtime.reproducible(self._seed):
             return LearnedFeatures(self.logs, self._seed)
 
-    def _fits(self, actions: dict[int, Array]) -> dict[int, Sequence[Fit]]:
+    def _fits(self, actions: dict[int, Array], threads: int) -> dict[int, Sequence[Fit]]:
         """Return the fits for each of these policies. The first call also makes the check."""
         if self.check and not (actions and self.check.passed):
             return {}
@@ -123,7 +125,9 @@ class OffPolicyEvaluator:
             checked = [] if self.check else [q.fit(own)]
             return checked + [q.fit(features.of(fit, pairs)) for pairs in chosen]
 
-        fits: list[Sequence[Fit]] = [*zip(*map(fit_each, range(FITS)), strict=True)]
+        threads = max(min(threads, _MOST_ROWS_AT_ONCE // len(logs)), 1)
+        with runtime.onednn_on_amd(True), ThreadPoolExecutor(threads) as pool:
+            fits: list[Sequence[Fit]] = [*zip(*pool.map(fit_each, range(FITS)), strict=True)]
         if not self.check:
             assert self.data_return
             mean = _combined(fits.pop(0)).mean

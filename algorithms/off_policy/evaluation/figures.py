@@ -8,6 +8,9 @@ from scipy import special
 
 from rollcast.preprocessing.spaces import Array
 
+# Fits share much of their error, so their spread is widened, and not divided by their number.
+_SHARED_ERROR = 1.5
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Figure:
@@ -48,9 +51,8 @@ class Figure:
         """Half the width of the 95% interval."""
         count = len(self.influence)
         of_episodes = _t(count) * math.sqrt(np.square(self.influence).sum() * count / (count - 1))
-        # Fits share much of their error, so their spread is not divided by their number.
         of_fits = _t(len(self.fits)) * self.fits.std(ddof=1) if len(self.fits) > 1 else 0
-        return math.hypot(of_episodes, of_fits, self.bias)
+        return math.hypot(of_episodes, _SHARED_ERROR * of_fits, _SHARED_ERROR * self.bias)
 
     @property
     def interval(self) -> tuple[float, float]:

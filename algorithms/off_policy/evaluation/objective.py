@@ -1,6 +1,6 @@
 """What is learned from the logs once for all policies: features, and the logs' own policy."""
 
-import itertools
+import functools
 import math
 from typing import ClassVar
 
@@ -23,7 +23,6 @@ FITS = 5
 _WIDTH = 128
 _DISCOUNTS = (0.7, 0.9, 0.97)
 _PROBES = 32
-LN = True
 
 
 class FeatureSettings(OfflineSettings):
@@ -36,18 +35,24 @@ class FeatureNetworks(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(
-            StackedLinear(FITS, *pair, LN) for pair in itertools.pairwise([inputs, _WIDTH, _WIDTH])
-        )
+        self.first = StackedLinear(FITS, inputs, _WIDTH)
+        self.second = StackedLinear(FITS, _WIDTH, _WIDTH)
         self.output = StackedLinear(FITS, _WIDTH, outputs)
         self.output.weight.data *= 0.1
         self.output.bias.data.zero_()
 
+    def layers_of(self, fit: int, pairs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return one fit's first layer before its activation, and its last hidden one."""
+        first, second = (
+            functools.partial(functional.linear, weight=own.weight[fit].T, bias=own.bias[fit, 0])
+            for own in (self.first, self.second)
+        )
+        embedded = first(pairs)
+        return embedded, functional.silu(second(functional.silu(embedded)))
+
     def forward(self, pairs: Tensor) -> Tensor:
-        x = pairs.expand(FITS, -1, -1)
-        for layer in self.layers:
-            x = functional.silu(layer(x))
-        outputs: Tensor = self.output(x)
+        hidden = functional.silu(self.first(pairs.expand(FITS, -1, -1)))
+        outputs: Tensor = self.output(functional.silu(self.second(hidden)))
         return outputs
 
 

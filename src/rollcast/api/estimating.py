@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from rollcast import registry, seeding
 from rollcast.algorithms.off_policy.evaluation.acting import Candidate
 from rollcast.algorithms.off_policy.evaluation.evaluator import Estimate, OffPolicyEvaluator
@@ -101,7 +103,9 @@ def _estimate(
     found: dict[tuple[int, Any], Estimate] = {}
     for evaluator in by_logs.values():
         own = {key: each for key, each in candidates.items() if evaluators[key[0]] is evaluator}
-        found |= zip(own, evaluator.estimate_all([*own.values()]), strict=True)
+        found |= zip(
+            own, evaluator.estimate_all([*own.values()], torch.get_num_threads()), strict=True
+        )
 
     names = told_apart([each.name for each in entries])
     rows, figures = [], {}
