@@ -259,3 +259,43 @@ def test_each_policy_id_is_estimated_at_each_target(tmp_path, estimates):
 def test_what_needs_a_played_return_is_refused(logs, changes, message):
     with pytest.raises(InputError, match=message):
         resolve.load(experiment("BC", {"evaluation_interval": 1}, data=logs, **changes), {})
+
+
+@pytest.mark.parametrize(
+    ("searched", "key"),
+    [
+        ({"horizon": {"grid_search": [1, 2]}}, "horizon"),
+        ({"horizon": {"randint": [1, 3]}}, "horizon"),
+        ({"paths": {"grid_search": ["logs.npz", "other.npz"]}}, "paths"),
+        (
+            {"columns": {"choice": [{"rewards": "reward"}, {"reward": "done", "done": "done"}]}},
+            "columns.reward",
+        ),
+    ],
+)
+def test_a_search_over_what_is_earned_is_refused(tmp_path, monkeypatch, logs, searched, key):
+    monkeypatch.chdir(tmp_path)
+    shop(tmp_path / "other.npz", episodes=5)
+    values = experiment("BC", (), data={"paths": logs} | searched)
+    with pytest.raises(InputError, match=f"`data.{key}` cannot be searched with no `env`"):
+        resolve.load(values, {})
+    assert resolve.load(values | {"sweep": {"metric": LOSS}}, {})
+
+
+def test_the_observations_columns_can_be_searched(logs):
+    columns = {"obs": {"grid_search": ["obs", ["obs", "reward"]]}, "reward": "reward"}
+    assert resolve.load(experiment("BC", (), data={"paths": logs, "columns": columns}), {})
+
+
+@pytest.mark.parametrize("key", ["methods", "envs"])
+def test_estimates_over_other_horizons_are_not_compared(cli, tmp_path, logs, estimates, key):
+    estimates += [1, 2]
+    cells = {"day": {"env": None, "data.horizon": 1}, "week": {"env": None, "data.horizon": 2}}
+    study = experiment("BC", {"seed": None}, data={"paths": logs}, seeds=[0], **{key: cells})
+    api.train(study, out="run", local=True, progress=False)
+    trials = json.loads(cli("compare", "run", "--json").out)["trials"]
+    names = [f"logs.npz (estimated_return, data.horizon={steps})" for steps in (1, 2)]
+    names = names if key == "methods" else [f"{name} (estimated_return)" for name in cells]
+    assert {trial["env"]: trial["score"] for trial in trials} == dict(
+        zip(names, [1, 2], strict=True)
+    )

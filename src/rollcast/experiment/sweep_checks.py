@@ -1,5 +1,6 @@
 """Refuse a sweep that cannot work, before its first trial."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from rollcast.experiment.changes import check_can_change
 from rollcast.experiment.spec import ExperimentSpec
 from rollcast.experiment.trial_spec import TrialSpec
 from rollcast.formatting import unit
+from rollcast.metrics import ESTIMATED_RETURN
 from rollcast.settings import overrides as overriding
 from rollcast.settings import search
+from rollcast.settings.data import what_is_earned
 from rollcast.settings.sweep import MAX_TRIALS
 
 _MAX_MILESTONES = 10_000
@@ -82,6 +85,21 @@ def check_against_trials(spec: ExperimentSpec, trial_specs: list[TrialSpec]) -> 
         sweep_metric.key_of(spec.sweep.metric, trial_spec)
     if spec.sweep.is_population:
         _check_pbt(spec, trial_specs[0])
+    if spec.spaces and sweep_metric.key_of(spec.sweep.metric, trial_specs[0]) == ESTIMATED_RETURN:
+        _check_estimates_compare(trial_specs)
+
+
+def _check_estimates_compare(trial_specs: list[TrialSpec]) -> None:
+    first, *others = (what_is_earned(each.as_dict()["data"]) for each in trial_specs)
+    for key, value in first.items():
+        if other := next((own for own in others if own[key] != value), None):
+            raise InputError(
+                f"`{key}` cannot be searched with no `env`: each trial's return would be estimated "
+                "over other rewards or episodes, and the highest would not be the best. To rank "
+                "each by itself, give it a name in a study, as in "
+                f"`envs: {{a: {{env: null, {key}: {json.dumps(value)}}}, "
+                f"b: {{env: null, {key}: {json.dumps(other[key])}}}}}`."
+            )
 
 
 def _check_pbt(spec: ExperimentSpec, trial_spec: TrialSpec) -> None:

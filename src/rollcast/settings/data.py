@@ -1,6 +1,7 @@
 """Where a dataset is, and what cannot be told from its content."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,6 +22,11 @@ _COLUMN_SPELLINGS = {
     "terminateds": "terminated",
     "truncateds": "truncated",
     "eps_id": "episode_id",
+}
+
+_SAME_RETURNS = {
+    *(f"columns.{role}" for role in ("obs", "next_obs", "action", "action_prob")),
+    *("format", "categories", "kept_categories", "log_positions", "max_expansion"),
 }
 
 
@@ -111,6 +117,11 @@ class DataSettings(Settings):
     )
     """Columns that hold categories, whatever they look like. A mapping also gives each one's first
     texts in order, as an env numbers them."""
+    kept_categories: Annotated[dict[str, Items[str]], BeforeValidator(_as_vocabularies)] = Field(
+        default_factory=dict
+    )
+    """Texts that count among a column's categories even if no row has them. A run fills it in from
+    `init_from`."""
     decimal: Literal[".", ","] | None = None
     """CSV: the decimal mark, where the numbers leave it open."""
     episodes_span_files: bool | None = None
@@ -121,6 +132,17 @@ class DataSettings(Settings):
     """How far each served log is read. A run fills it in, so a log can grow while it trains."""
     max_expansion: Annotated[Number, Field(ge=1)] = 100.0
     """Refuse a file that unpacks to more than this many times its size, and to over 256 MB."""
+
+
+def what_is_earned(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Return, by name, the settings that decide which rewards make up the return of an episode.
+
+    Returns that are estimated from logs compare only where these are the same.
+    """
+    values = DataSettings.defaults() | dict(data)
+    columns = ColumnMap.defaults() | ColumnMap.resolve_aliases(values.pop("columns") or {})
+    values |= {f"columns.{role}": name for role, name in columns.items()}
+    return {f"data.{key}": value for key, value in values.items() if key not in _SAME_RETURNS}
 
 
 def is_url(path: str) -> bool:

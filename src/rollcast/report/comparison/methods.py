@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from rollcast import metrics
 from rollcast.errors import InputError
 from rollcast.formatting import parameters
 from rollcast.report.comparison.results import (
@@ -145,15 +146,38 @@ def _parts(runs: NamedRuns) -> list[Method]:
     for _, result in results:
         if result.cell.env_name:
             aliases[result.env_id].add(without_folders(result.cell.env_name))
+
+    def env_of(result: Result) -> str:
+        known = aliases[result.env_id]
+        return result.cell.env_name or (min(known) if len(known) == 1 else result.env_id)
+
+    estimated = collections.defaultdict(list)
+    for _, result in results:
+        if result.metric_without_return == metrics.ESTIMATE:
+            estimated[without_folders(env_of(result))].append(result)
+    apart = {env: _keys_that_part(own) for env, own in estimated.items()}
     parts: dict[object, Method] = {}
     for name, result in results:
-        cell, known = result.cell, aliases[result.env_id]
-        env = cell.env_name or (min(known) if len(known) == 1 else result.env_id)
-        metric = f" ({result.metric_without_return})" if result.metric_without_return else ""
+        cell, env, metric = result.cell, env_of(result), result.metric_without_return
+        if metric == metrics.ESTIMATE and (keys := apart[without_folders(env)]):
+            metric += ", " + parameters({key: result.what_is_earned[key] for key in keys})
+        suffix = f" ({metric})" if metric else ""
         part = parts.setdefault((result.contents.run, cell.method), Method({}, name, cell.method))
-        short = without_folders(env) + metric
-        part.results[env + metric if short in part.results else short] = [result]
+        short = without_folders(env) + suffix
+        part.results[env + suffix if short in part.results else short] = [result]
     return list(parts.values())
+
+
+def _keys_that_part(results: list[Result]) -> list[str]:
+    """Return the settings by which these estimates are of different returns."""
+
+    def differ(a: Result, b: Result, key: str) -> bool:
+        if key == "data.paths" and a.contents.run != b.contents.run:
+            return a.env_id != b.env_id  # their folders may be those of two machines
+        return bool(a.what_is_earned[key] != b.what_is_earned[key])
+
+    pairs = list(itertools.combinations(results, 2))
+    return [key for key in results[0].what_is_earned if any(differ(*p, key) for p in pairs)]
 
 
 def differing(first: Result, second: Result) -> list[str]:

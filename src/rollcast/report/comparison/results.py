@@ -10,7 +10,7 @@ from typing import Any
 from rollcast import metrics
 from rollcast.formatting import parameter
 from rollcast.report.contents import Curve, RunContents
-from rollcast.settings import search
+from rollcast.settings import data, search
 from rollcast.settings.study import Cell
 from rollcast.storage.records import TrialRecord
 
@@ -110,6 +110,10 @@ class Result:
     @property
     def dataset(self) -> list[str]:
         return list((self.values.get("data") or {}).get("paths") or ())
+
+    @functools.cached_property
+    def what_is_earned(self) -> dict[str, Any]:
+        return data.what_is_earned(self.values["data"])
 
     @property
     def env_id(self) -> str:
