@@ -28,6 +28,11 @@ class DTDescription(DatasetDescription):
             blocks.append({"policy id": policy_id, **space_lines(policy), **shape})
         return blocks
 
+    def rearranged(self, document: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
+        from rollcast.algorithms.dt.state import transformers_for
+
+        return transformers_for(document, columns)
+
 
 DESCRIPTION = DTDescription(
     name="DT",

@@ -28,7 +28,7 @@ from rollcast.data.dataset import Dataset, check_same_data
 from rollcast.data.training_set import TrainingSet, require_episodes, training_sets
 from rollcast.engine.description import MakeRecipe
 from rollcast.engine.offline import OfflineSetup, default_held_out_fraction
-from rollcast.engine.reordering import Order, orders, rearrange
+from rollcast.engine.reordering import NO_ENV, Order, orders, rearrange
 from rollcast.engine.state import DriverState
 from rollcast.engine.trainer import TrainerSpec
 from rollcast.errors import InputError, notices
@@ -156,6 +156,16 @@ class DTState(DriverState):
 
     def check_can_resume(self, state: dict[str, Any]) -> None:
         check_same_data(state["data_sha256"], self._sha256, self.settings)
+
+
+def transformers_for(document: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
+    """Return all saved networks as if they had learned from these columns, by policy id."""
+    weights = {}
+    for name, spec in specs_in(document).items():
+        spaces = (spec.observation_space, spec.action_space)
+        moves = orders(document, spaces, spaces, columns[name], name, NO_ENV)
+        weights[name] = _in_order(document["weights"][name], *moves)
+    return document | {"weights": weights}
 
 
 def _in_order(weights: Weights, obs: Order, action: Order) -> Weights:

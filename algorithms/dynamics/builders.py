@@ -13,6 +13,7 @@ from rollcast.errors import InputError, prefixed
 from rollcast.policy.actor import Actor
 from rollcast.policy.documents import network_in, read_policy, with_code
 from rollcast.policy.policy import policy_from
+from rollcast.preprocessing.named_columns import require_listed
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.spec import KIND, PolicySpec, layout
 from rollcast.settings import shipped
@@ -61,6 +62,8 @@ def saved_actor(setting: str, path: str, allow_code: bool) -> Actor:
         if document["spec"].get("kind") != KIND:
             raise InputError(f"{path} holds no actor-critic, such as PPO trains.")
         policy = policy_from(with_code(document, None, allow_code), np.random.default_rng(0))
+        if setting == "acting_policy":
+            require_listed(policy.columns.fields)
     assert isinstance(policy.actor, Actor)
     return policy.actor
 

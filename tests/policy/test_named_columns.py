@@ -194,8 +194,13 @@ def test_an_env_needs_the_order_of_the_texts(learner, tmp_path):
     )
     assert listed.evaluate()["env_runners"]["episode_return_mean"] > 0
     unlisted = learner("BC", rows, (), "a.parquet", **reading).save_to_path(tmp_path / "bc")
+    listed.init_from(unlisted)
+    before, after = Policy.load(unlisted), saved(listed, tmp_path / "listed")
+    assert logits(after, [0.0] * 4) == pytest.approx(logits(before, [0.0] * 4))
+    online = algorithms.PPO({"env": "CartPole-v1", "model": SMALL["BC"]["model"]})
     with pytest.raises(InputError, match="numbers the categories of `order` alphabetically"):
-        listed.init_from(unlisted)
+        online.init_from(unlisted)
+    online.stop()
 
 
 def test_a_run_keeps_its_categories_through_init_from_and_a_resume(cli, tmp_path):
@@ -211,7 +216,8 @@ def test_a_run_keeps_its_categories_through_init_from_and_a_resume(cli, tmp_path
     (tmp_path / "first").rename(tmp_path / "gone")
     assert cli("resume", "second", "stop.iterations=2", "--local").status == 0
     shown = cli("inspect", max((tmp_path / "second/trials/00000/checkpoints").glob("0*"))).out
-    assert "0 = fog, 1 = rain, 2 = sun, 3 = snow" in shown
+    assert "0 = fog, 1 = rain, 2 = snow, 3 = sun" in shown
+    assert "alphabetically" in cli("evaluate", "second", "--env", "CartPole-v1").err
 
 
 @pytest.mark.slow

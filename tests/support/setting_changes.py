@@ -346,6 +346,7 @@ NOT_TRIED = {
         ("input_config.max_gap", "input_config.day_first", "input_config.categories"),
         "It is for logs with dates or texts. See tests/data/test_business_logs.py.",
     ),
+    "input_config.kept_categories": "It is for `init_from`. See tests/policy/test_env_numbers.py.",
     "python_path": "It only says where modules are found.",
     **dict.fromkeys(
         (

@@ -1,5 +1,6 @@
 """Evaluate, record, export and serve saved policies."""
 
+import functools
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from rollcast.errors import InputError, notices
 
 if TYPE_CHECKING:
+    from rollcast.evaluation.entrants import Entrant
     from rollcast.policy.policy import Policy
 
 PolicyLike: TypeAlias = "str | os.PathLike[str] | Policy | Callable[..., Any]"
@@ -49,9 +51,9 @@ def evaluate(
     `policy` plays. With `explore`, saved policies sample their actions, so that their games vary.
 
     With `data`, one path or several, nothing is played: returns are estimated from those logs.
-    `overrides` then say how to read them, as in `{"data.columns.reward": "profit"}`.
+    `overrides` then say how to read them, as in `{"data.columns.reward": "profit"}`. Without
+    `data`, they may only say how the env numbers a policy's categories, in `data.categories`.
     """
-    from rollcast.evaluation.entrants import entrants
     from rollcast.evaluation.options import PlayOptions
     from rollcast.settings import references
 
@@ -78,13 +80,11 @@ def evaluate(
         if env or env_config or info_metrics or episodes or render or video or opponent or agents:
             raise InputError("--data plays no episodes, so the options for playing have no effect.")
         return evaluate_on_data(given, data, overrides, PlayOptions.parse(options))
-    if overrides:
-        raise InputError("`overrides` say how to read logs, and there is no `data`.")
     if explore and opponent is None:
         raise InputError("--explore varies the games of a match, and there is no --opponent.")
     if len(given) > 1 and (render or video):
         raise InputError(f"--{'render' if render else 'video'} shows one policy, not several.")
-    first, *others = entrants(given, PlayOptions.parse(options))
+    first, *others = _entrants(given, options, overrides)
     if not others:
         if video:
             first.evaluator.record_video(first.options.seed, Path(video))
@@ -104,16 +104,29 @@ def collect(
     **options: Any,
 ) -> dict[str, Any]:
     """Record episodes as a dataset, and summarise them. The `options` are those of `evaluate`."""
-    from rollcast.evaluation.entrants import entrants
-    from rollcast.evaluation.options import PlayOptions
-
+    overrides = options.pop("overrides", None)
     options |= {
         "explore": explore,
         "episodes": episodes,
         "seed": secrets.randbits(31) if seed is None else seed,
     }
-    (entrant,) = entrants([policy], PlayOptions.parse(options))
+    (entrant,) = _entrants([policy], options, overrides)
     return entrant.collect(out, random_actions)
+
+
+def _entrants(
+    given: Sequence[Any], options: dict[str, Any], overrides: Mapping[str, Any] | None
+) -> list["Entrant"]:
+    from rollcast.evaluation.entrants import entrants
+    from rollcast.evaluation.options import PlayOptions
+
+    if not overrides:
+        return entrants(given, PlayOptions.parse(options))
+    from rollcast.engine.renumbering import renumbered
+    from rollcast.experiment.python_values import PythonValues
+
+    edit = functools.partial(renumbered, overrides=PythonValues().overrides(overrides))
+    return entrants(given, PlayOptions.parse(options), edit)
 
 
 def export(

@@ -106,8 +106,8 @@ def _is_override(argument: str) -> bool:
 
 
 def _env_changes(overrides: list[str] | None) -> dict[str, Any]:
-    """Return the `env_config` and `info_metrics` that overrides give. `config.` may come first."""
-    changes: dict[str, Any] = {"env_config": {}, "info_metrics": {}}
+    """Sort overrides into the arguments of `evaluate`. `config.` may come first."""
+    changes: dict[str, Any] = {"env_config": {}, "info_metrics": {}, "overrides": {}}
     for path, value in parse_overrides(overrides).items():
         name = ".".join(path)
         match path[1:] if path[0] == "config" else path, value:
@@ -120,7 +120,7 @@ def _env_changes(overrides: list[str] | None) -> dict[str, Any]:
             case [("env_config" | "info_metrics") as setting], dict():
                 changes[setting] |= value
             case ["data", *_], _:
-                raise InputError(f"`{name}` says how to read a dataset, and there is no --data.")
+                changes["overrides"][name] = value
             case _:
                 raise InputError(
                     f"`{name}` cannot be set here. Overrides are like `env_config.year=2022` or "

@@ -53,7 +53,7 @@ def index(
     texts: list[str] = []
     while True:
         try:
-            return _index(sources, settings, folder, roles, Categories(settings.categories, texts))
+            return _index(sources, settings, folder, roles, Categories(settings, texts))
         except FoundLate as late:
             texts += late.args
             for written in folder.iterdir():

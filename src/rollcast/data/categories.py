@@ -13,6 +13,7 @@ from rollcast.data.dates import looks_like_date
 from rollcast.errors import InputError, suggestion
 from rollcast.preprocessing.named_columns import as_text, listed, parse_bool, plain_name
 from rollcast.preprocessing.spaces import Array
+from rollcast.settings.data import DataSettings
 
 MAX_CATEGORIES = 1000  # more are ids or free text, unless the user says otherwise
 _DIGITS = r"[-+\N{MINUS SIGN}(\s$€£¥]*[.,]?\d[\d.,'\s]*"
@@ -100,13 +101,15 @@ class _Vocabulary:
 class Categories:
     """The vocabularies of one dataset's columns of text, which grow as its files are read."""
 
-    def __init__(self, stated: Mapping[str, list[str]], found: Iterable[str] = ()) -> None:
+    def __init__(self, settings: DataSettings, found: Iterable[str] = ()) -> None:
         self._columns: dict[str, _Vocabulary] = {}
         self._numeric: set[str] = set()
         for name in found:
             self._add(name, None)
-        for name, texts in stated.items():
+        for name, texts in settings.categories.items():
             self._add(name, list(map(as_text, texts)))
+        for name, texts in settings.kept_categories.items():
+            self.state(name, texts)
 
     def _add(self, name: str, stated: list[str] | None) -> None:
         if plain_name(name) in map(plain_name, self._numeric):

@@ -40,7 +40,7 @@ class File:
     """Called with a topic and a notice for the user. Each topic's first notice is shown."""
     found: set[str] = dataclasses.field(default_factory=set)
     """The optional columns that the dataset's files have had so far, by role."""
-    categories: Categories = dataclasses.field(default_factory=lambda: Categories({}))
+    categories: Categories = dataclasses.field(default_factory=lambda: Categories(DataSettings()))
 
     @property
     def max_unpacked_bytes(self) -> int:

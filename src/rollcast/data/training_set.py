@@ -14,7 +14,7 @@ from rollcast.data.space_fit import ActionConverter, ObservationConverter, infer
 from rollcast.errors import InputError, notices
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.actions import ActionCoding
-from rollcast.preprocessing.named_columns import ROLES, Field, PolicyColumns, listed
+from rollcast.preprocessing.named_columns import ROLES, Field, PolicyColumns, listed, plain_name
 from rollcast.preprocessing.observations import KeyPath, leaves
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.preprocessing.spec import layout
@@ -145,7 +145,11 @@ def column_names(summary: Summary, spaces_: Spaces) -> dict[str, list[Field]]:
                 Field(".".join(keys), len(entries[keys]), texts.get(entries[keys][0]), is_key=True)
                 for keys in wanted
             ]
-    return found
+    unlisted = set(map(plain_name, summary.unlisted))
+    return {
+        role: [f._replace(is_unlisted=plain_name(f.column(role)) in unlisted) for f in fields]
+        for role, fields in found.items()
+    }
 
 
 def _check_categories(summary: Summary, spaces_: Spaces, are_envs: bool) -> None:
@@ -158,7 +162,7 @@ def _check_categories(summary: Summary, spaces_: Spaces, are_envs: bool) -> None
         )
     fields, entry = column_names(summary, spaces_).get("action", []), 0
     coding = ActionCoding(spaces_[1], False) if "action" in summary.categories else None
-    for name, size, texts, _ in fields:
+    for name, size, texts, *_ in fields:
         if coding and texts and entry < len(coding.low):
             bounds = (coding.low[entry], coding.high[entry])
             if coding.is_real[entry] or bounds != (0, len(texts) - 1):

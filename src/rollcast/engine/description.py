@@ -116,6 +116,12 @@ class AlgorithmDescription:
         normalised = "yes" if spec["normalize_observations"] else "no"
         return [{"normalised": normalised, "layers": layers, **space_lines(spec)}]
 
+    def rearranged(self, document: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
+        """Return a saved policy with its categories in the order of `columns`, by policy id."""
+        from rollcast.engine.reordering import actor_critics_for
+
+        return actor_critics_for(document, columns)
+
     def evaluate_on_data(
         self,
         document: dict[str, Any],

@@ -26,6 +26,7 @@ from rollcast.policy.actor import Actor
 from rollcast.policy.actor_critic import ActorCriticPolicy
 from rollcast.policy.documents import network_in
 from rollcast.preprocessing.groups import refuse_for_several_agents
+from rollcast.preprocessing.named_columns import require_listed, saved_fields
 from rollcast.preprocessing.running_mean_std import RunningMeanStd
 from rollcast.preprocessing.spec import KIND, PolicySpec
 from rollcast.settings import references
@@ -158,6 +159,7 @@ class MultiAgentState(DriverState):
     def _load_network(self, name: str, document: dict[str, Any], resumes: bool) -> None:
         actor, normalizers = self.sampling.actors[name], document["normalizers"]
         with naming_the_policy(name):
+            require_listed(saved_fields(document, name))
             load_network(actor, document, resumes)
         self.sampling.return_stats[name] = RunningMeanStd(**normalizers["returns"])
         if (

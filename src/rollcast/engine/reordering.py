@@ -4,6 +4,7 @@ Entries are matched by name: by their keys in a Dict, or by the columns that the
 Categories are matched by their texts, and a new one starts as the mean of its column's others.
 """
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -17,14 +18,23 @@ from gymnasium import spaces as gym_spaces
 from rollcast.errors import InputError, notices
 from rollcast.nn.runtime import reproducible
 from rollcast.nn.trunk import Trunk
+from rollcast.policy.documents import networks_in
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.action_spaces import action_parts, is_categorical
-from rollcast.preprocessing.named_columns import COLUMNS, Field, plain_name, saved_fields
+from rollcast.preprocessing.named_columns import (
+    COLUMNS,
+    Field,
+    plain_name,
+    require_listed,
+    saved_fields,
+)
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.preprocessing.observations import KeyPath, leaves
 from rollcast.preprocessing.spaces import Space
-from rollcast.preprocessing.spec import PolicySpec, layout
+from rollcast.preprocessing.spec import DEFAULT_POLICY, PolicySpec, layout
+from rollcast.settings.sections import EnvironmentSettings
 
+NO_ENV = EnvironmentSettings()
 Names = list[Field]
 Arrays = dict[str, Any]
 _Slots = list[tuple[int, int]]  # for each input or output of a layer: its entry, and a choice
@@ -107,10 +117,13 @@ class Order:
 
     def _moved(self, slots_of: Callable[[Space], _Slots]) -> Move:
         places = {slot: index for index, slot in enumerate(slots_of(self.saved))}
-        entries = self._entries()
+        entries, slots = self._entries(), slots_of(self.space)
+        widths = collections.Counter(entry for entry, _ in slots)
+        if any(widths[entry] not in (0, len(own)) for entry, own in self.choices.items()):
+            raise self.refuse("its space holds them as quantities")
         wanted = [
             (entries[entry], self.choices[entry][which] if entry in self.choices else which)
-            for entry, which in slots_of(self.space)
+            for entry, which in slots
         ]
         changed = {entries[entry] for entry in self.choices}
         if any(entry not in changed for entry, _ in places.keys() ^ set(wanted)):
@@ -153,11 +166,11 @@ def orders(
                 )
         if entries and len(entries) != _size(new):
             raise Order(role, old, new, entries).refuse("the data holds it one-hot encoded")
-        if settings.env and not trained_with.get("env"):
-            _require_listed(stored.get(role, []), role, trained_with)
+        if settings.env and not texts[1]:  # otherwise the run's own data lists them
+            require_listed({role: stored.get(role, [])})
         choices = _choices(texts[0], texts[1], entries) if _size(old) == _size(new) else {}
         found.append(order := Order(role, old, new, entries, choices))
-        if choices and settings.env:
+        if choices and is_same_env:
             raise order.refuse("the env numbers them")
     return found[0], found[1]
 
@@ -242,6 +255,18 @@ def actor_critic_in_order(
     }
 
 
+def actor_critics_for(document: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
+    """Return all saved actor-critics as if they had learned from these columns, by policy id."""
+    moved = {
+        name: actor_critic_in_order(own, PolicySpec.saved_in(own), columns[name], name, NO_ENV)
+        for name, own in networks_in(document).items()
+    }
+    if "policies" not in document["spec"]:
+        return moved[DEFAULT_POLICY]
+    keys = ("weights", "normalizers", "modules")
+    return document | {key: {name: own[key] for name, own in moved.items()} for key in keys}
+
+
 def _move_head(weights: Arrays, action: Order, has_free_scales: bool) -> None:
     for key in ("head.linear.weight", "head.linear.bias"):
         rearrange(weights, key, 0, action.of_actions(with_scales=not has_free_scales))
@@ -302,18 +327,6 @@ def _choices(
             indices = {text: index for index, text in enumerate(before)}
             choices[entry] = [indices.get(text) for text in texts]
     return choices
-
-
-def _require_listed(fields: Names, role: str, settings: dict[str, Any]) -> None:
-    """An env's numbers are those of a policy's categories only if somebody has said so."""
-    for field in filter(lambda field: field.categories, fields):
-        name, stated = field.column(role), settings["input_config"]["categories"]
-        if field.categories not in stated.values():
-            raise InputError(
-                f"The saved policy numbers the categories of `{name}` alphabetically, which the "
-                "env need not do. Train it with their texts in the env's order, as in "
-                f"`data.categories: {{{name}: [{', '.join(field.categories or ())}]}}`."
-            )
 
 
 def _by_keys(saved: Space, space: Space, has_categories: bool) -> list[int] | None:

@@ -19,7 +19,7 @@ from rollcast.storage.runs import find_policy
 _ABOUT_ACTIONS = ("actions_in_input_normalized", "clip_actions")
 _SPACES = ("observation_space", "action_space")
 # These say nothing of other files, or are saved in full with the policy's columns.
-_NOT_CARRIED = ("paths", "format", "log_positions", "categories")
+_NOT_CARRIED = ("paths", "format", "log_positions", "categories", "kept_categories")
 
 
 def logs_for(
@@ -31,7 +31,7 @@ def logs_for(
 ) -> TrainingSet:
     """Return all episodes of some logs, in the spaces of a policy that was trained with these
     settings. `overrides` may change the keys of `data`, and how the logs' actions are scaled."""
-    fields = {role: own.fields for role, own in policy.columns._asdict().items() if own}
+    fields = policy.columns.fields
     config = {key: trained_with[key] for key in _ABOUT_ACTIONS if key in trained_with}
     values = {"data": reading_of(trained_with, fields, paths), "config": config}
     settings = _settings(values, overrides, _ABOUT_ACTIONS)
@@ -111,8 +111,11 @@ def open_like(
     return dataset
 
 
-def with_saved_categories(data: dict[str, Any], path: str) -> dict[str, Any]:
-    """Return `data` with the categories that a saved policy knows, which the new logs may lack."""
+def with_saved_categories(data: dict[str, Any], path: str, has_env: bool) -> dict[str, Any]:
+    """Return `data` with the categories that a saved policy knows, which the new logs may lack.
+
+    Only those that somebody has listed count as listed, since an env will be trusted to have them.
+    """
     try:
         saved = saved_fields(POLICY.read(find_policy(shipped.local_path(path)), COLUMNS), None)
     except InputError:
@@ -121,14 +124,18 @@ def with_saved_categories(data: dict[str, Any], path: str) -> dict[str, Any]:
         return data
     own = DataSettings.parse({k: data[k] for k in ("columns", "categories") if k in data}, "data")
     categories, spelt = dict(own.categories), {plain_name(name): name for name in own.categories}
+    kept: dict[str, list[str]] = {}
     for role, fields in saved.items():
         named = getattr(own.columns, role) or []
         read = set(map(plain_name, [named] if isinstance(named, str) else named))
-        kept = [f for f in fields if f.is_key or not read or plain_name(f.name) in read]
-        for column, texts in categories_in({role: kept}).items():
-            name = spelt.get(plain_name(column), column)
-            categories[name] = list(dict.fromkeys([*categories.get(name, ()), *texts]))
-    return data | {"categories": own.replace(categories=categories).categories}
+        for field in (f for f in fields if f.is_key or not read or plain_name(f.name) in read):
+            name = spelt.get(plain_name(field.column(role)), field.column(role))
+            if field.categories and not field.is_unlisted:
+                categories[name] = [*dict.fromkeys([*categories.get(name, ()), *field.categories])]
+            elif field.categories and not has_env:
+                kept[name] = field.categories
+    own = own.replace(categories=categories, kept_categories=kept)
+    return data | {"categories": own.categories, "kept_categories": own.kept_categories}
 
 
 def categories_in(saved: Mapping[str, list[Field]]) -> dict[str, list[str]]:

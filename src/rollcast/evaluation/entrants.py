@@ -25,7 +25,9 @@ from rollcast.evaluation.options import PlayOptions
 from rollcast.evaluation.players import FunctionPlayer
 from rollcast.evaluation.saved_policy import SavedPolicy
 from rollcast.metrics import AGENT_RETURNS
+from rollcast.policy.documents import locate_policy, read_policy, with_code
 from rollcast.policy.policy import Policy
+from rollcast.preprocessing.named_columns import require_listed
 from rollcast.preprocessing.observation_reader import ObservationReader
 from rollcast.settings.info_metrics import key_of, reductions_in
 from rollcast.settings.multi_agent import RANDOM
@@ -33,6 +35,8 @@ from rollcast.settings.sampling import SamplingSettings
 from rollcast.settings.sections import EnvironmentSettings, EvaluationEnv, EvaluationSettings
 from rollcast.storage import trees
 from rollcast.storage.locations import is_url, locate
+
+_Documents = list[dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,14 +118,22 @@ def _summary(results: EpisodeResults) -> dict[str, Any]:
     return {"episodes": len(results.returns), "return_mean": mean, "info": info}
 
 
-def entrants(given: Sequence[Any], options: PlayOptions) -> list[Entrant]:
-    """Open each policy or function. All get the env of the first saved policy among them."""
-    *opened, opponent = (
-        SavedPolicy.open(each, options.seed, options.allow_code) if is_path(each) else each
-        for each in (*given, options.opponent)
-    )
-    saved = [each for each in (*opened, opponent) if isinstance(each, SavedPolicy)]
-    settings, episodes = _shared_env(saved, options)
+def entrants(
+    given: Sequence[Any], options: PlayOptions, edit: Callable[[_Documents], _Documents] = list
+) -> list[Entrant]:
+    """Open each policy or function. All get the env of the first saved policy among them.
+
+    `edit` may change the saved policies as they were read.
+    """
+    everyone = [*given, options.opponent]
+    folders = {n: locate_policy(each) for n, each in enumerate(everyone) if is_path(each)}
+    documents = [with_code(read_policy(f), None, options.allow_code) for f in folders.values()]
+    for (n, folder), document in zip(folders.items(), edit(documents), strict=True):
+        everyone[n] = SavedPolicy.of(folder, document, options.seed)
+    *opened, opponent = everyone
+    settings, episodes = _shared_env([everyone[n] for n in folders], options)
+    for each in everyone:
+        _require_the_envs_numbers(each, options.policy_id if each is not opponent else None)
     recipe, episodes = EnvRecipe(settings), options.episodes or episodes
     recipe.batch = Batch(min(episodes, MOST_ENVS_TO_EVALUATE), options.seed)
     if options.agents and opponent is None:
@@ -141,6 +153,16 @@ def entrants(given: Sequence[Any], options: PlayOptions) -> list[Entrant]:
         found = _single_agent_entrants(opened, recipe, episodes, options)
     names = told_apart([each.name for each in found])
     return [dataclasses.replace(each, name=name) for each, name in zip(found, names, strict=True)]
+
+
+def _require_the_envs_numbers(given: Any, policy_id: str | None) -> None:
+    policy = given.policy if isinstance(given, SavedPolicy) else given
+    if not isinstance(policy, Policy):
+        return
+    advice = "List their texts in the env's order, with an override"
+    advice += " and the policy's path" if policy is given else ""
+    for name in [policy_id] if policy_id in policy.policy_ids else policy.policy_ids:
+        require_listed(policy.only(name).columns.fields, advice)
 
 
 def told_apart(names: list[str]) -> list[str]:

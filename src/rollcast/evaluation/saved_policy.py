@@ -6,11 +6,10 @@ from typing import Any
 from rollcast import seeding
 from rollcast.envs.recipe import EnvRecipe
 from rollcast.errors import notices
-from rollcast.policy.documents import locate_policy, read_policy, with_code
 from rollcast.policy.policy import Policy, policy_from
 from rollcast.settings.sections import EnvironmentSettings, EvaluationSettings
 from rollcast.storage import saved_code
-from rollcast.storage.locations import Location, PathOrUrl
+from rollcast.storage.locations import Location
 from rollcast.storage.relocation import Relocation
 from rollcast.storage.runs import RunFolder
 
@@ -28,9 +27,7 @@ class SavedPolicy:
     """What its env's id stood for, if it had one and that was stored."""
 
     @classmethod
-    def open(cls, path: PathOrUrl, seed: int, allow_code: bool) -> "SavedPolicy":
-        folder = locate_policy(path)
-        document = with_code(read_policy(folder), None, allow_code)
+    def of(cls, folder: Location, document: dict[str, Any], seed: int) -> "SavedPolicy":
         policy = policy_from(document, seeding.generator(seed, seeding.Stream.EXPLORATION))
         functions, teams = document["spec"].get("functions", {}), document["spec"].get("teams", [])
         trained_with = document["trained_with"]

@@ -139,7 +139,8 @@ def _with_carried(values: dict[str, Any], folders: list[Path]) -> dict[str, Any]
         config = with_carried(config, source, find_algorithm(experiment, folders)[0].settings_class)
         values = {**values, "env": config.pop("env", None), "init_from": source.path}
         if carried := config.pop("input_config", None):
-            values["data"] = carried | {"log_positions": {}} | (experiment.data or {})
+            filled_in: dict[str, Any] = {"log_positions": {}, "kept_categories": {}}
+            values["data"] = carried | filled_in | (experiment.data or {})
     return {**values, "config": config}
 
 
@@ -149,7 +150,8 @@ def _with_saved_categories(values: dict[str, Any]) -> dict[str, Any]:
         return values
     from rollcast.engine.saved_data import with_saved_categories  # it is slow to import
 
-    return {**values, "data": with_saved_categories(experiment.data, experiment.init_from.path)}
+    path, has_env = experiment.init_from.path, values.get("env") is not None
+    return {**values, "data": with_saved_categories(experiment.data, path, has_env)}
 
 
 def _with_tune_parts(

@@ -1,5 +1,6 @@
 """Converts between a row of a log, with its names and texts, and what a space holds."""
 
+import json
 import math
 import re
 import reprlib
@@ -34,6 +35,8 @@ class Field(NamedTuple):
     """Its texts. The space holds an index into them."""
     is_key: bool = False
     """Whether the name is a key inside a column, as `stock` is in `obs.stock`."""
+    is_unlisted: bool = False
+    """Whether nobody has listed its categories, so that an env may number them otherwise."""
 
     def column(self, role: str) -> str:
         """Return its name in `data.categories`."""
@@ -119,7 +122,7 @@ class Columns:
             np.diff([0, *self._stops]),
         )
         table, stop = {}, 0
-        for name, size, texts, _ in self.fields:
+        for name, size, texts, *_ in self.fields:
             own = slice(stop, stop := stop + size)
             column = flat[:, own].astype(np.int64) if texts or is_whole[own].all() else flat[:, own]
             column = column[:, 0] if size == 1 else column
@@ -221,18 +224,38 @@ class PolicyColumns(NamedTuple):
         pairs = zip(ROLES, (observations, actions), strict=True)
         return cls(*(Columns(role, space, fields.get(role, ())) for role, space in pairs))
 
+    @property
+    def fields(self) -> dict[str, list[Field]]:
+        """By role."""
+        return {role: own.fields for role, own in zip(ROLES, self, strict=True) if own}
+
     def describe(self) -> dict[str, Any]:
         """Return the names and categories as JSON under `columns`, or nothing without any."""
-        return describe_fields({"obs": self.obs.fields, "action": self.action.fields})
+        return describe_fields(self.fields)
 
 
 def describe_fields(by_role: Mapping[str, list[Field]]) -> dict[str, Any]:
     described = {
-        role: [{key: value for key, value in field._asdict().items() if value} for field in fields]
+        role: [{k: v for k, v in f._asdict().items() if v and k != "is_unlisted"} for f in fields]
         for role, fields in by_role.items()
         if fields
     }
     return {COLUMNS: described} if described else {}
+
+
+def require_listed(
+    by_role: Mapping[str, list[Field]],
+    advice: str = "Train it again, or on with `init_from`, with their texts in the env's order",
+) -> None:
+    """Refuse a policy for an env, unless somebody has said how the env numbers its categories."""
+    unlisted = {f.column(role): f for role, own in by_role.items() for f in own if f.is_unlisted}
+    if unlisted:
+        example = {name: field.categories for name, field in unlisted.items()}
+        raise InputError(
+            f"The saved policy numbers the categories of {listed([*unlisted])} alphabetically, "
+            f"which the env need not do. {advice}. Now they are "
+            f"`data.categories={json.dumps(example, ensure_ascii=False)}`."
+        )
 
 
 def saved_fields(document: Mapping[str, Any], policy_id: str | None) -> dict[str, list[Field]]:
