@@ -11,16 +11,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from logged_problems import PROBLEMS, build
-from run import machine, markdown, replace_table
 from scipy.stats import spearmanr
 
 import rollcast
+from logged_problems import PROBLEMS, build
 from rollcast.algorithms.off_policy.evaluation.acting import Candidate
 from rollcast.algorithms.off_policy.evaluation.evaluator import OffPolicyEvaluator
 from rollcast.algorithms.off_policy.evaluation.logs import Logs
 from rollcast.engine.saved_data import logs_for
 from rollcast.evaluation.players import FunctionPlayer
+from run import machine, markdown, replace_table
 
 PEERS_UPDATES = 10_000
 

@@ -17,7 +17,7 @@ from rollcast.policy.policy import Policy
 from rollcast.preprocessing.action_spaces import as_env_action
 from rollcast.preprocessing.features import index_features
 from rollcast.preprocessing.masks import MASK_KEY, can_be_masked
-from rollcast.preprocessing.named_columns import Field, PolicyColumns, listed
+from rollcast.preprocessing.named_columns import Field, PolicyColumns, listed, plain_name
 from rollcast.preprocessing.observations import leaves, part_at
 from rollcast.preprocessing.spaces import Array, Space
 from rollcast.settings.sections import MaskSource
@@ -90,9 +90,12 @@ class _Row(dict[str, Any]):
     """An observation by its columns' names, which like a list also takes their positions."""
 
     def __missing__(self, key: Any) -> Any:
-        if not isinstance(key, int | slice):
-            raise InputError(f"The logs have no column `{key}`, but {listed([*self])}.")
-        return [*self.values()][key]
+        if isinstance(key, int | slice):
+            return [*self.values()][key]
+        for name, value in self.items():
+            if plain_name(name) == plain_name(str(key)):
+                return value
+        raise InputError(f"The logs have no column `{key}`, but {listed([*self])}.")
 
 
 def _of_function(

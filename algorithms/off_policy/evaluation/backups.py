@@ -27,9 +27,6 @@ class Fit(NamedTuple):
     """How much each episode moves their mean."""
     td_errors: Array
     """Of each row, for the steps that were left of the horizon."""
-    extrapolation: float
-    """The estimate is a weighted sum of the logged rewards. This is the size of the negative
-    weights, over the sum of all. It is 0 if the policy's steps are a mixture of logged ones."""
 
 
 class LinearQ:
@@ -94,7 +91,6 @@ class LinearQ:
             first_values.double().numpy(),
             logs.by_episode(by_row.numpy()) + by_start.numpy(),
             td_errors.double().numpy(),
-            float(row_weights.clamp(max=0).sum().abs() / row_weights.sum().abs()),
         )
 
     def _td_errors(self, weights: Tensor, following: Tensor) -> Tensor:

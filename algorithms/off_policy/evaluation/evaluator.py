@@ -26,7 +26,6 @@ from rollcast.preprocessing.spaces import Array
 _LEAST_EPISODES = 10
 _MOST_ROWS_AT_ONCE = 200_000  # over all threads. Each takes 4 kB
 _MOST_UNSEEN = 0.1
-_MOST_EXTRAPOLATION = 1.5
 # These are multiples of how much the logged episodes' returns vary.
 _LARGEST_MISS, _WIDEST_MARGIN_OF_GAIN, _WIDEST_MARGIN = 0.25, 2, 5
 
@@ -151,10 +150,6 @@ class OffPolicyEvaluator:
                 why_not=f"In {unseen:.0%} of the logged steps, this policy does what the logs all "
                 "but never do there. Record logs that vary more, as with `--random-actions`."
             )
-        if not np.median([fit.extrapolation for fit in fits]) <= _MOST_EXTRAPOLATION:
-            return Estimate(
-                why_not="This policy's actions add up to situations that the logs hardly show."
-            )
         td_errors = np.mean([fit.td_errors for fit in fits], 0)
         low, high = (logs.horizon * end for end in logs.reward_range)
         figure = dataclasses.replace(_combined(fits), bias=check.miss, limits=(low, high))
@@ -170,7 +165,7 @@ class OffPolicyEvaluator:
         widest = (_WIDEST_MARGIN_OF_GAIN if gain > 0 else _WIDEST_MARGIN) * self._spread
         if not figure.margin <= max(widest, abs(gain)):
             return Estimate(
-                why_not="The logs show too little of what this policy does: even its interval "
+                why_not="This policy leads to situations that the logs hardly show, so its interval "
                 f"would be {number(2 * figure.margin)} wide."
             )
         return Estimate(figure, importance=importance)
