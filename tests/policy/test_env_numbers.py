@@ -7,9 +7,10 @@ import pytest
 from gymnasium import spaces
 
 import rollcast
+from agent_envs import Nim
 from replaying import TINY
 from rollcast import InputError, Policy, algorithms
-from shop_logs import ORDER_FOR, READING, save, shop_rows
+from shop_logs import COLUMNS, ORDER_FOR, READING, save, shop_rows
 
 WEATHERS, ORDERS = ["sun", "fog", "rain"], ["none", "small", "large"]
 NUMBERS = {"data.categories": {"weather": WEATHERS, "order": ORDERS}}
@@ -99,3 +100,22 @@ def test_collect_records_a_transformers_choices_by_the_envs_numbers(cli, tmp_pat
         own = odds[policy.columns.action.categories["order"].index(order)] / odds.sum()
         assert row["action_prob"] == pytest.approx(own, rel=1e-5)
         last = {"prev_action": order, "prev_reward": row["reward"]}
+
+
+def test_each_of_several_policies_is_renumbered(tmp_path):
+    path = trained(tmp_path, columns=COLUMNS | {"policy_id": "shop"})
+    for name in ("North", "South"):
+        played = rollcast.evaluate(path, Shop, episodes=1, policy_id=name, overrides=NUMBERS)
+        assert played["return_mean"] == 3
+
+
+def test_it_does_not_act_for_a_dynamics_model_either(tmp_path):
+    with pytest.raises(InputError, match="`acting_policy`: .* alphabetically"):
+        algorithms.ForwardDynamics({"env": Shop, "acting_policy": trained(tmp_path)})
+
+
+def test_it_does_not_start_one_of_several_agents_either(tmp_path):
+    several = algorithms.PPO({"env": Nim})
+    with pytest.raises(InputError, match="alphabetically"):
+        several.init_from(trained(tmp_path))
+    several.stop()

@@ -45,9 +45,9 @@ def renumbered(documents: list[dict[str, Any]], overrides: Overrides) -> list[di
             name: {role: [restated(each, role) for each in fields] for role, fields in own.items()}
             for name, own in saved.items()
         }
-        if columns == saved:
+        kind = document["spec"]["kind"]
+        if columns == saved or not (description := registry.describe_policy(kind)).has_policy:
             return document
-        description = registry.describe_policy(document["spec"]["kind"])
         return description.rearranged(document, columns) | {COLUMNS: columns}
 
     documents = list(map(one, documents))
