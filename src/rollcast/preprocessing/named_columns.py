@@ -50,7 +50,7 @@ class Columns:
     """
 
     def __init__(self, role: str, space: Space, fields: Iterable[Sequence[Any]] = ()) -> None:
-        self._noun, self._space = "observation" if role == "obs" else role, space
+        self._noun, self.space = "observation" if role == "obs" else role, space
         self.fields = [Field(*each) for each in fields]
         self._leaves = leaves(space)
         sizes = [math.prod(leaf.shape or ()) for leaf in self._leaves.values()]
@@ -101,7 +101,7 @@ class Columns:
             [n for pair in zip(self.fields, cells, strict=True) for n in self._read(*pair)]
         )
         parts = zip(self._leaves.values(), [0, *self._stops], self._stops, strict=False)
-        return nest(self._space, (flat[a:b].reshape(leaf.shape or ()) for leaf, a, b in parts))
+        return nest(self.space, (flat[a:b].reshape(leaf.shape or ()) for leaf, a, b in parts))
 
     def from_space(self, value: Any) -> Any:
         """Give a value with categories as its text, or a dict by name. Others stay as they are."""
@@ -148,11 +148,11 @@ class Columns:
         depth = 0
         while isinstance(value, list) and value:
             depth, value = depth + 1, value[0]
-        if isinstance(value, Mapping) and not isinstance(self._space, spaces.Tuple):
+        if isinstance(value, Mapping) and not isinstance(self.space, spaces.Tuple):
             return depth == 1
         if self.categories:
             return depth == 1 + (len(self.fields) > 1) + (self.fields[0].size > 1)
-        return depth == 1 + depth_of(self._space)
+        return depth == 1 + depth_of(self.space)
 
     def _by_name(self, row: Mapping[Any, Any]) -> list[Any] | None:
         """Return the cells in order, or None for a Dict whose keys are not the columns' names."""
@@ -160,7 +160,7 @@ class Columns:
         missing = [name for name in self.names if name not in given]
         if not missing and len(given) == len(self.names):
             return [given[name] for name in self.names]
-        is_native = isinstance(self._space, spaces.Dict) and row.keys() == self._space.keys()
+        is_native = isinstance(self.space, spaces.Dict) and row.keys() == self.space.keys()
         if is_native and missing and row.keys() != set(self.names):
             return None
         # As in `data.columns`, a name may be in another case.

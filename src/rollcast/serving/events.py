@@ -1,6 +1,7 @@
 """What a server logs: its decisions, and the feedback on them."""
 
 import copy
+import functools
 import re
 import reprlib
 from collections.abc import Callable
@@ -16,7 +17,8 @@ from rollcast.policy import probabilities
 from rollcast.policy.policy import Policy, check_finite_observation
 from rollcast.preprocessing import spaces
 from rollcast.preprocessing.masks import ILLEGAL, MASK_KEY
-from rollcast.preprocessing.observations import flattener
+from rollcast.preprocessing.named_columns import Columns, PolicyColumns
+from rollcast.preprocessing.observations import flattener, leaves
 from rollcast.preprocessing.spaces import Array
 from rollcast.settings.base import Count
 
@@ -53,11 +55,19 @@ class Source:
         if share and has_mask and not policy.acts_in_batches:
             raise InputError("--random-actions cannot obey the masks of RLlib's own modules.")
 
-    def describe(self) -> dict[str, Any]:
+    @functools.cached_property
+    def logged_columns(self) -> PolicyColumns:
+        """Those that a log keeps by name, so that a policy which learns from it has them too."""
+        fields = {
+            role: own.fields for role, own in self.columns._asdict().items() if _is_named(own)
+        }
+        return PolicyColumns.of(fields, self.observation_space, self.action_space)
+
+    def describe(self, for_log: bool = False) -> dict[str, Any]:
         return {
             "observation_space": spaces.describe(self.observation_space),
             "action_space": spaces.describe(self.action_space),
-            **self.columns.describe(),
+            **(self.logged_columns if for_log else self.columns).describe(),
         }
 
     def random_action(self, outputs: Array) -> Any:
@@ -95,6 +105,17 @@ class Source:
         with np.errstate(all="ignore"):
             check_finite_observation(flattener(space, "`next_observation`")(observation))
         return observation
+
+
+def _is_named(columns: Columns) -> bool:
+    """One column with a name like `obs` is no more than the space. Images keep their shape."""
+    from rollcast.data.columns import is_usual  # only here, so that a server starts without pyarrow
+
+    if columns.categories or not columns:
+        return bool(columns)
+    first, *others = columns.fields
+    is_flat = all(len(leaf.shape or ()) < 2 for leaf in leaves(columns.space).values())
+    return is_flat and bool(others or first.is_key or not is_usual(first.name))
 
 
 class Decision(NamedTuple):

@@ -118,8 +118,8 @@ def _of_feedback(source: Source, by_field: Any) -> dict[str, Any]:
 
 
 def _observations(source: Source, values: Sequence[Any]) -> pa.Array:
-    space, columns = source.observation_space, source.columns.obs
-    if columns and (columns.categories or not columns.fields[0].is_key):
+    space, columns = source.observation_space, source.logged_columns.obs
+    if columns:
         return _column(_by_name(columns, space, _stacked(space, values, lambda _: np.float64)))
     return _column(_stacked(space, values, _observed_type))
 
@@ -131,9 +131,9 @@ def _observed_type(leaf: Any) -> Any:
 
 
 def _actions(source: Source, values: Sequence[Any]) -> pa.Array:
-    space, columns = source.action_space, source.columns.action
+    space, columns = source.action_space, source.logged_columns.action
     stacked = _stacked(space, values)
-    return _column(_by_name(columns, space, stacked) if columns.categories else stacked)
+    return _column(_by_name(columns, space, stacked) if columns else stacked)
 
 
 def _by_name(columns: Columns, space: Space, stacked: Any) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class ServedPolicy:
     @property
     def logged_as(self) -> dict[str, Any]:
         """What a log states of each policy."""
-        return {name: source.describe() for name, source in self.handler.sources.items()}
+        return {name: own.describe(for_log=True) for name, own in self.handler.sources.items()}
 
     def switch_to(self, document: dict[str, Any]) -> None:
         """Any thread may call this. A request under way keeps the handler that it began with."""

@@ -62,12 +62,13 @@ def read(file: File) -> Iterator[Chunk]:
 
 
 def _roles(schema: pa.Schema, partitions: dict[str, str], file: File) -> ColumnRoles:
-    """In the log of a policy with named columns, `obs` and `action` may be structs of those.
+    """A served log states its named columns, and `obs` and `action` are structs of any such.
 
     `data.columns` may then still describe the logs that the policy learned from.
     """
     names = [*schema.names, *partitions]
-    if not (stated := json.loads((schema.metadata or {}).get(METADATA_KEY, "{}")).get(COLUMNS)):
+    stated = json.loads((schema.metadata or {}).get(METADATA_KEY, "{}")).get(COLUMNS)
+    if stated is None:
         return ColumnRoles.among(names, file)
     given: dict[str, Any] = {
         role: named if not named or (isinstance(named, str) and is_among(named, names)) else None

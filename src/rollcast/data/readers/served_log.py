@@ -21,6 +21,7 @@ from rollcast.data.served_log import DECISIONS, FEEDBACK, GAPS, SEGMENT
 from rollcast.data.served_steps import NONE
 from rollcast.data.writers import ParquetFile
 from rollcast.errors import InputError
+from rollcast.preprocessing.named_columns import COLUMNS
 from rollcast.preprocessing.spaces import Array
 from rollcast.preprocessing.spec import DEFAULT_POLICY
 from rollcast.storage.formats import SERVED_LOG
@@ -60,7 +61,7 @@ def read(file: File) -> Iterator[Chunk]:
         logged, kept = logged + len(decisions), kept + len(steps)
         if len(steps):
             path, count = file.path / "steps.parquet", decisions.rows_in(CHUNK_BYTES)
-            with ParquetFile(path, stated) as target:
+            with ParquetFile(path, {COLUMNS: {}} | stated) as target:
                 for start in range(0, len(steps), count):
                     target.add(_table(steps[start : start + count], decisions, feedback, policy_id))
             for chunk in parquet.read(dataclasses.replace(file, path=path)):
