@@ -299,3 +299,15 @@ def test_estimates_over_other_horizons_are_not_compared(cli, tmp_path, logs, est
     assert {trial["env"]: trial["score"] for trial in trials} == dict(
         zip(names, [1, 2], strict=True)
     )
+
+
+def test_a_run_that_lacks_newer_keys_of_data_is_the_same_method(cli, tmp_path, logs, estimates):
+    estimates += [1, 2]
+    for seed, name in enumerate(("old", "new")):
+        train(tmp_path / name, logs, {"seed": seed})
+    file = tmp_path / "old/experiment.yaml"
+    text, count = re.subn(r"(?m)^  (categories|log_positions): .*\n", "", file.read_text())
+    assert count == 2
+    file.write_text(text)
+    (method,) = json.loads(cli("compare", "old", "new", "--json").out)["methods"].values()
+    assert method["envs"] == {"logs.npz (estimated_return)": [1, 2]}

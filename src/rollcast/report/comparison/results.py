@@ -96,6 +96,8 @@ class Result:
         """Its experiment, with the searched values and with the defaults that old runs lack."""
         spec = self.contents.spec
         values = search.fill(spec.values, spec.spaces, self.params)
+        if values.get("data"):
+            values = values | {"data": data.DataSettings.defaults() | values["data"]}
         return values | {"config": spec.description.settings_class.defaults() | values["config"]}
 
     @functools.cached_property
