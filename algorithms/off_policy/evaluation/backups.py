@@ -27,6 +27,7 @@ class Fit(NamedTuple):
     """How much each episode moves their mean."""
     td_errors: Array
     """Of each row, for the steps that were left of the horizon."""
+    reward_errors: Array
 
 
 class LinearQ:
@@ -91,6 +92,7 @@ class LinearQ:
             first_values.double().numpy(),
             logs.by_episode(by_row.numpy()) + by_start.numpy(),
             td_errors.double().numpy(),
+            reward_errors.double().numpy(),
         )
 
     def _td_errors(self, weights: Tensor, following: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from rollcast.preprocessing.spaces import Array
 
 _LEAST_EPISODES = 10
 _MOST_ROWS_AT_ONCE = 200_000  # over all threads. Each takes 4 kB
+_NEAR, _NEARER = 0.25, (0.08, 0.025)  # the widths of Gaussians around the policy's action
 _MOST_UNSEEN = 0.1
 # These are multiples of how much the logged episodes' returns vary.
 _LARGEST_MISS, _WIDEST_MARGIN_OF_GAIN, _WIDEST_MARGIN = 0.25, 2, 5
@@ -150,14 +151,13 @@ class OffPolicyEvaluator:
                 why_not=f"In {unseen:.0%} of the logged steps, this policy does what the logs all "
                 "but never do there. Record logs that vary more, as with `--random-actions`."
             )
-        td_errors = np.mean([fit.td_errors for fit in fits], 0)
+        fit = Fit._make(np.mean(parts, 0) for parts in zip(*fits, strict=True))
         low, high = (logs.horizon * end for end in logs.reward_range)
         figure = dataclasses.replace(_combined(fits), bias=check.miss, limits=(low, high))
-        figure = figure.corrected(self._error_of_q(choices.actions, td_errors))
+        figure = figure.corrected(self._error_of_q(choices.actions, fit))
         importance = None
         if logs.action_probs is not None:
-            first_values = np.mean([fit.first_values for fit in fits], 0)
-            importance = Importance.of(logs, choices.probabilities, first_values, td_errors)
+            importance = Importance.of(logs, choices.probabilities, fit.first_values, fit.td_errors)
             if robust := importance.doubly_robust:  # which holds even if Q is wrong
                 figure = figure.corrected(robust - dataclasses.replace(figure, bias=0))
         # A vague figure does the most harm where it promises a gain, since people act on that.
@@ -170,15 +170,21 @@ class OffPolicyEvaluator:
             )
         return Estimate(figure, importance=importance)
 
-    def _error_of_q(self, actions: Array, td_errors: Array) -> Figure:
+    def _error_of_q(self, actions: Array, fit: Fit) -> Figure:
         """Return how far Q is off in an episode, at the steps where the logs act as the policy.
 
-        Q misses that where actions have small effects, or where a policy's memory tells it more
-        than the observation does.
+        TD errors show small effects of an action, and what only a policy's memory knows. Those of
+        the reward are quiet enough to show a sharp peak too. The clearest of them counts.
         """
-        likeness = self._features.likeness(actions)
-        terms = (likeness / likeness.mean() - 1) * (td_errors - td_errors.mean())
-        return Figure.mean_of(self.logs.by_episode(terms))
+        squares = np.square(self._features.distances(actions))
+
+        def within(width: float, errors: Array) -> Figure:
+            likeness = np.exp((squares.min() - squares) / (2 * width**2))
+            terms = (likeness / likeness.mean() - 1) * (errors - errors.mean())
+            return Figure.mean_of(self.logs.by_episode(terms))
+
+        found = [within(_NEAR, fit.td_errors), *(within(w, fit.reward_errors) for w in _NEARER)]
+        return max(found, key=lambda error: abs(error.mean) - error.margin)
 
     @functools.cached_property
     def _spread(self) -> float:

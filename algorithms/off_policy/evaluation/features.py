@@ -64,10 +64,10 @@ class LearnedFeatures:
             torch.mul(bumps, 3, out=rows[:, hidden.shape[1] : -1])
         return features
 
-    def likeness(self, actions: Array) -> Array:
-        """Return how like the logged action each of these is, where the most alike has 1."""
-        distances = np.square(self._one_hot(actions) - self._one_hot(self._logs.actions)).sum(1)
-        return np.asarray(np.exp(-8 * (distances - distances.min())))
+    def distances(self, actions: Array) -> Array:
+        """Return how far each action is from the logged one, where the logs span -1 to 1."""
+        differences = self._one_hot(actions) - self._one_hot(self._logs.actions)
+        return np.asarray(np.linalg.norm(differences, axis=1))
 
     def unseen_share(self, actions: Array) -> float:
         """Return the share of logged observations in which the logs all but never act like this.

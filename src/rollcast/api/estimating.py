@@ -108,7 +108,7 @@ def _estimate(
         )
 
     names = told_apart([each.name for each in entries])
-    rows, figures = [], {}
+    rows, figures = [], dict[str, Figure]()
     for n, target in candidates:
         has_others = sum(other == n for other, _ in candidates) > 1
         name = f"{names[n]} at {target:g}" if has_others else names[n]
