@@ -42,7 +42,7 @@ bench: setup
 
 # The learning scores of docs/results.md. Those of DeepMind Control need `libosmesa6`.
 scores: setup
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dmc]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dmc,bench]'
 	$(BIN)/python benchmarks/scores.py runs/scores
 	$(BIN)/python benchmarks/scores.py runs/scores-overlap halfcheetah --episodes 20 \
 		--seeds 21 22 23 --set config.num_env_runners=1 config.sample_while_learning=true
@@ -50,6 +50,7 @@ scores: setup
 	$(BIN)/python benchmarks/multi_agent_scores.py --set config.compile=false
 	$(BIN)/python benchmarks/off_policy_scores.py $(DATA)
 	$(BIN)/python benchmarks/offline_scores.py $(DATA)
+	$(BIN)/python benchmarks/off_policy_evaluation.py $(DATA)
 	$(BIN)/python benchmarks/exploration.py
 	$(BIN)/pytest -s -m slow tests/algorithms/ppo/test_lagrangian.py \
 		tests/algorithms/on_policy/test_rnd_and_ppg.py

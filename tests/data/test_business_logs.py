@@ -197,3 +197,10 @@ def test_money_and_percentages_are_numbers(tmp_path):
     cells = ["$1.50", "-$2", "(3.25)", "1 200 €", "12.5%"]
     rows = [{"obs": 0, "action": 0, "reward": cell} for cell in cells]
     assert read(save(tmp_path / "a.csv", rows), horizon=5)[0][2] == [1.5, -2, -3.25, 1200, 0.125]
+
+
+@pytest.mark.parametrize(("cells", "texts"), [("FNT", ["F", "N", "T"]), ("YNy", None)])
+def test_letters_are_truth_values_only_if_none_would_be_merged(tmp_path, cells, texts):
+    rows = [{"obs": cell, "action": 0, "reward": 0, "done": 1} for cell in cells]
+    summary = opened(save(tmp_path / "a.csv", rows)).policies["default_policy"].summary
+    assert summary.categories.get("obs", {}).get(0) == texts

@@ -75,6 +75,9 @@ def are_categories(counts: Mapping[str, int], are_typed: bool) -> bool:
             kinds["word"] += count
             units.add((match := _WITH_UNIT.fullmatch(text)) and (match[1] or match[2]))
     total, digits = kinds.total(), kinds["code"] + kinds["number"]
+    letters = {text.lower() for text in counts if len(text) == 1}
+    if not digits and ({"f", "n"} <= letters or {"t", "y"} <= letters):
+        return True  # as truth values, two different codes would become one
     if not (kinds["word"] or kinds["missing"]):
         return are_typed and bool(kinds["code"] or (kinds["truth"] and not digits))
     if digits > 0.9 * total or (len(units) == 1 and None not in units):
