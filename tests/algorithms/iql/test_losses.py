@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 from gymnasium import spaces
 
 from hand_worked import batch, give, losses, objective_for
@@ -23,3 +24,12 @@ def test_iql():
             "policy_loss": math.log(2) * (math.exp(-2) + 10) / 2,
         }
     )
+
+
+def test_the_critics_take_each_choice_of_a_nested_action_one_hot():
+    choices = spaces.MultiDiscrete([2, 3], start=[5, 1])
+    space = spaces.Tuple([choices, spaces.MultiBinary(1), spaces.Box(-1, 1)])
+    critics = objective_for(IQLObjective, IQLSettings, space, twin_q=False).critics
+    critics.output.weight.data[0, 1:, 0] = torch.tensor([1.0, 2, 10, 20, 30, 100, 1000])
+    rows = batch([[0, 2, 1, 0.5], [1, 0, 0, -1]])
+    assert critics(rows["obs"], rows["actions"]).tolist() == [[1 + 30 + 100 + 500, 2 + 10 - 1000]]

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from helpers import ENVS
+from mixed_actions import ORDERS
 from recordings import dial, pick, save_npz
 from rollcast.algorithms import IQL
+from rollcast.api.policies import collect, export
 
 DIAL = f"{ENVS}:Dial"
 
@@ -38,3 +40,21 @@ def test_iql_prefers_the_better_actions_where_bc_takes_the_usual_ones(small, tmp
         algorithm.train()
         returns.append(algorithm.evaluate()["env_runners"]["episode_return_mean"])
     assert returns[0] <= 4 < 6.5 < returns[1]
+
+
+@pytest.mark.slow
+def test_iql_learns_every_part_of_a_nested_action_from_random_ones(small, tmp_path):
+    collect("random", logs := tmp_path / "random.parquet", 300, seed=0, env=ORDERS)
+    values = {"env": ORDERS, "input_": str(logs), "gamma": 0.1, "evaluation_duration": 5}
+    values |= {"train_batch_size_per_learner": 128, "min_train_timesteps_per_iteration": 128 * 400}
+    values |= {key: {"fcnet_hiddens": [32, 32]} for key in ("model", "q_model_config")}
+    values |= dict.fromkeys(("actor_lr", "critic_lr", "value_lr"), 0.005) | {"tau": 0.2}
+    algorithm, resumed = small("IQL", **values), small("IQL", **values)
+    algorithm.train()
+    # Random actions earn 1.5 a step, and a miss in any one part costs 0.5 or more of the 4.
+    assert algorithm.evaluate()["env_runners"]["episode_return_mean"] > 7 * 3.6
+    resumed.restore_from_path(saved := algorithm.save_to_path(tmp_path / "iql"))
+    for each in algorithm, resumed:
+        each.train()
+    np.testing.assert_equal(resumed.get_weights(), algorithm.get_weights())
+    export(str(saved), tmp_path / "iql.onnx", None, False)  # which compares it with the policy

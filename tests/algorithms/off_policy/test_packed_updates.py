@@ -36,6 +36,7 @@ NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 ON_GPU = {"num_gpus_per_learner": 1, "num_gpus_per_env_runner": 0}
 PRIORITIES = {"type": "PrioritizedReplayBuffer", "capacity": 64}
 DELAYED = {"env": "Pendulum-v1", "max_episode_steps": 9, "policy_delay": 2}
+CHOICES = {"type": "MultiDiscrete", "nvec": [2, 3], "start": [0, 0], "dtype": "int64"}
 LOGS = "the path of the logs"
 
 
@@ -87,6 +88,9 @@ def started(tmp_path):
             description = dataclasses.replace(description, objective_class=objective)
         if name in ("IQL", "BC") or changes.get("input_") == LOGS:
             changes["input_"] = logs
+        if changes.get("action_space") == CHOICES:
+            chosen = columns | {"action": np.arange(60)[:, None] % CHOICES["nvec"]}
+            changes["input_"] = str(save_npz(tmp_path / "choices.npz", chosen))
         if changes.get("offline_fraction") == 1:
             values = {
                 k: v
@@ -148,6 +152,7 @@ CASES = {  # what both have, and the second member's own
         NORMALIZED | {"held_out_fraction": 0.3},
         {"expectile": 0.9, "beta": 1.0, "gamma": 0.5},
     ),
+    "iql with choices": ("IQL", {"action_space": CHOICES}, {"beta": 1.0}),
     "bc": ("BC", {"env": "Pendulum-v1"}, {"lr": 1e-2}),
     "td3": ("TD3", {}, {"target_noise": 0.5, "policy_delay": 3}),
     "own hook": ("DQN", {"objective": Adapted}, {"lr": 1e-2}),
