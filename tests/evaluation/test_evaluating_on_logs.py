@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -82,7 +83,7 @@ def test_policies_are_compared_with_each_other_and_with_the_logs(logs):
         np.random.get_state()[1].tolist(),
         torch.get_rng_state().tolist(),
     )
-    with open(logs) as file:
+    with Path(logs).open() as file:
         known = sum(float(row["reward"]) for row in csv.DictReader(file)) / 200
     assert (found["horizon"], found["data_return_mean"]) == (DAYS, pytest.approx(known))
     for own, truth in zip(found["policies"], TRUTH.values(), strict=True):
@@ -113,6 +114,48 @@ def test_a_rule_that_never_varies_tells_only_of_itself(tmp_path):
     assert other["unseen_share"] == 0.5
     assert "In 50% of the logged steps" in other["why_not"]
     assert found["differences"] == []
+
+
+def test_an_action_beyond_those_of_the_logs_is_never_shown(tmp_path):
+    def logs_of(name, actions):
+        rows = [{"obs": 0, "action": action, "reward": 1, "done": True} for action in actions]
+        return write(tmp_path / name, rows)
+
+    rule, real = logs_of("rule.csv", [0] * 20), logs_of("real.csv", np.linspace(0.1, 0.9, 20))
+    for data, beside in (rule, lambda _: 0), (real, "random"):
+        found = rollcast.evaluate([lambda _: 2, lambda _: -1, beside], data=data)
+        *beyond, within = found["policies"]
+        assert [(own["unseen_share"], own["return_mean"]) for own in beyond] == [(1, None)] * 2
+        assert within["return_mean"] == pytest.approx(1)
+    stated = {"config.action_space": {"type": "Discrete", "n": 2, "start": 0}}
+    for action, overrides in (2, stated), (0.5, {}), ([0, 0], {}):
+        with pytest.raises(InputError, match="is not in Discrete"):
+            rollcast.evaluate(lambda _, action=action: action, data=rule, overrides=overrides)
+
+
+def test_policies_that_cut_the_logs_differently_are_not_compared(small, tmp_path):
+    rows = [{"obs": n % 3, "action": n % 2, "reward": 1} for n in range(40)]
+    data = write(tmp_path / "on.csv", rows)
+    saved = [
+        small("BC", input_config={"paths": [data], "horizon": n}).save_to_path(tmp_path / str(n))
+        for n in (2, 4)
+    ]
+    with pytest.raises(InputError, match="other rewards or episodes"):
+        rollcast.evaluate(saved, data=data)
+    assert rollcast.evaluate(saved, data=data, overrides={"data.horizon": 5})["horizon"] == 5
+    with pytest.raises(InputError, match="no policy `left`, but `default_policy`"):
+        rollcast.evaluate(saved[0], data=data, policy_id="left")
+
+
+def test_a_dynamics_model_is_not_compared(logs, tmp_path):
+    reading = {"paths": [logs], "columns": {"obs": ["stock"], "action": "order"}}
+    algorithm = algorithms.ForwardDynamics(
+        {"input_config": reading, "window_length": 2, "prediction_steps": 1}
+    )
+    saved = algorithm.save_to_path(tmp_path / "model")
+    algorithm.stop()
+    with pytest.raises(InputError, match="model is a dynamics model.*alone"):
+        rollcast.evaluate([never, saved], data=logs)
 
 
 def test_there_is_no_figure_if_the_check_fails(tmp_path):
@@ -229,6 +272,7 @@ def test_logs_that_hold_no_returns_say_so(tmp_path, caplog):
         (never, {"explore": True}, "no effect on a function"),
         (never, {"target_return": 3}, "takes no `target_return`"),
         (never, {"overrides": {"config.lr": 1}}, "does not say how to read logs"),
+        (never, {"policy_id": "left"}, "no policy `left`"),
         (never, {"data": None}, "there is no --data"),
     ],
 )

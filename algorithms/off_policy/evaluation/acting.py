@@ -41,6 +41,7 @@ class Candidate:
     explore: bool = False
     seed: int = 0  # of a function's random numbers
     columns: PolicyColumns | None = None  # of the logs, by which a function may take and answer
+    checks_bounds: bool = True  # or else a function's action beyond them counts as never shown
 
     @property
     def why_not(self) -> str | None:
@@ -53,7 +54,7 @@ class Candidate:
         player = self.player
         if isinstance(player, FunctionPlayer):
             # One that draws is weighed by its draws, which is right on average.
-            actions = _of_function(logs, player, self.seed, self.columns)
+            actions = _of_function(logs, player, self.seed, self.columns, self.checks_bounds)
         elif player.acts_in_batches and not self.explore:
             actions = _in_batches(logs, player.actor, self.target_return)
         else:
@@ -99,7 +100,11 @@ class _Row(dict[str, Any]):
 
 
 def _of_function(
-    logs: Logs, player: FunctionPlayer, seed: int, columns: PolicyColumns | None
+    logs: Logs,
+    player: FunctionPlayer,
+    seed: int,
+    columns: PolicyColumns | None,
+    checks_bounds: bool,
 ) -> Array:
     space, observed = logs.coding.space, logs.observation_space
     has_mask = isinstance(observed, spaces.Dict) and MASK_KEY in observed.spaces
@@ -109,7 +114,12 @@ def _of_function(
     with own_generators(seed):
         for steps in _episodes(logs):
             caller = FunctionCaller(
-                player.function, player.name, space, source, columns=columns and columns.action
+                player.function,
+                player.name,
+                space,
+                source,
+                columns=columns and columns.action,
+                checks_bounds=checks_bounds,
             )
             if columns and is_named:
                 seen = [*map(_Row, columns.obs.rows(logs.observations[steps]))]

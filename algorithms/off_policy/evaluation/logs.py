@@ -108,6 +108,11 @@ class Logs:
         """Sum a value of each row over each episode."""
         return np.add.reduceat(values.astype(np.float64), self.starts)
 
+    def has_episodes_of(self, other: "Logs") -> bool:
+        """Whether returns on both can be compared, whatever their observations and actions."""
+        names = ("rewards", "lengths", "terminates")
+        return all(np.array_equal(getattr(self, name), getattr(other, name)) for name in names)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Logs) and self._sha256 == other._sha256
 

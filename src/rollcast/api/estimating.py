@@ -46,7 +46,12 @@ def evaluate_on_data(
     )
     folders = {n: locate_policy(each) for n, each in enumerate(given) if is_path(each)}
     documents = {n: with_code(read_policy(f), None, options.allow_code) for n, f in folders.items()}
-    if len(given) == 1 and documents and documents[0]["spec"]["kind"] not in kinds.POLICY_CLASSES:
+    if models := [n for n in documents if documents[n]["spec"]["kind"] not in kinds.POLICY_CLASSES]:
+        if len(given) > 1:
+            raise InputError(
+                f"{given[models[0]]} is a dynamics model, which has no return to compare. "
+                "Evaluate it alone."
+            )
         if options.seed or options.explore or options.target_return is not None:
             raise InputError("A dynamics model takes no --seed, --explore or --target-return.")
         description = registry.describe_policy(documents[0]["spec"]["kind"])
@@ -77,8 +82,9 @@ def _estimate(
     if options.explore and not policies:
         raise InputError("--explore has no effect on a function.")
     for each in policies:  # the id may also be for the logs alone, if they have several
-        has_several = len(each.player.policy_ids) > 1
-        each.player = each.player.only(options.policy_id) if has_several else each.player
+        if len(each.player.policy_ids) > 1:
+            with prefixed(f"For {each.name}:"):
+                each.player = each.player.only(options.policy_id)
     read = _read_for_each(entries, paths, overrides, options.policy_id)
     by_logs: dict[Logs, OffPolicyEvaluator] = {}  # policies that read them alike share the fits
     evaluators = [
@@ -86,7 +92,7 @@ def _estimate(
         for own in map(Logs.of, read)
     ]
     logs = evaluators[0].logs
-    if any(own.logs.rewards.tobytes() != logs.rewards.tobytes() for own in evaluators):
+    if any(not logs.has_episodes_of(own.logs) for own in evaluators):
         raise InputError(
             "These policies learned from logs with other rewards or episodes. To compare them, "
             "say how to read these, as with `data.columns.reward=...` and `data.horizon=...`."
@@ -95,8 +101,14 @@ def _estimate(
 
     players = [each.player for each in entries]
     aimed = where_it_fits(players, options, "target_return", lambda p, t: p.start_episode(t))
+    # Bounds that were inferred from logs say only what was done, and not what can be.
+    are_bounds_stated = bool(read[0].summary.spaces) or any(
+        keys[:2] == ("config", "action_space") for keys in overrides
+    )
     candidates = {
-        (n, target): Candidate(each.player, target, options.explore, options.seed, read[n].columns)
+        (n, target): Candidate(
+            each.player, target, options.explore, options.seed, read[n].columns, are_bounds_stated
+        )
         for n, each in enumerate(entries)
         for target in ([options.target_return] if aimed[n] else _targets(each))
     }
@@ -146,15 +158,16 @@ def _read_for_each(
     """Read the logs as each policy's own were read. A function gets them as the first policy."""
     read: dict[int, TrainingSet] = {}
     positions = {("data", "log_positions"): sources.log_positions(paths)}  # a served log may grow
+    ids = [each.player.policy_ids[0] for each in entries if isinstance(each.player, Policy)]
     with told_once():
         for n, each in enumerate(entries):
             if isinstance(each.player, Policy):
                 with prefixed(f"For {each.name}:"):
                     read[n] = logs_for(
-                        each.player, each.settings, paths, positions | overrides, policy_id
+                        each.player, each.settings, paths, positions | overrides, policy_id, ids
                     )
     if not read:
-        # Only `random` needs bounds. Those of the logged actions would refuse a rule's others.
+        # Only `random` needs bounds.
         is_random = any(each.player.function == RANDOM for each in entries)
         read[0] = plain_logs(paths, overrides, policy_id, bounds_actions=is_random)
     return [read.get(n, read[min(read)]) for n in range(len(entries))]

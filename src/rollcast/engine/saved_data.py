@@ -1,6 +1,6 @@
 """Reads other logs as a saved policy's own were read, with its columns and its categories."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from rollcast.data.dataset import Dataset
@@ -8,6 +8,7 @@ from rollcast.data.training_set import Spaces, TrainingSet, choose_spaces, colum
 from rollcast.errors import InputError, notices
 from rollcast.policy.policy import Policy
 from rollcast.preprocessing.named_columns import COLUMNS, Field, listed, plain_name, saved_fields
+from rollcast.preprocessing.spec import DEFAULT_POLICY
 from rollcast.settings import overrides as overriding
 from rollcast.settings import shipped
 from rollcast.settings.data import DataSettings
@@ -28,15 +29,20 @@ def logs_for(
     paths: Sequence[str],
     overrides: Overrides,
     policy_id: str | None = None,
+    other_ids: Collection[str] = (),
 ) -> TrainingSet:
     """Return all episodes of some logs, in the spaces of a policy that was trained with these
-    settings. `overrides` may change the keys of `data`, and how the logs' actions are scaled."""
+    settings. `overrides` may change the keys of `data`, and how the logs' actions are scaled.
+
+    `policy_id` is the logs', the policy's, or one of the `other_ids` of policies beside it.
+    """
     fields = policy.columns.fields
     config = {key: trained_with[key] for key in _ABOUT_ACTIONS if key in trained_with}
     values = {"data": reading_of(trained_with, fields, paths), "config": config}
     settings = _settings(values, overrides, _ABOUT_ACTIONS)
     known = (policy.actor.spec.observation_space, policy.action_space)
     dataset = open_like(fields, settings.input_config, known, policy_id or policy.policy_ids[0])
+    _check_id(policy_id, [*policy.policy_ids, *dataset.policies, *other_ids])
     return _whole(dataset, settings, choose_spaces(dataset, settings, known))
 
 
@@ -46,6 +52,7 @@ def plain_logs(
     """Return all episodes of some logs, in the spaces that they or the `overrides` give."""
     settings = _settings({"data": {"paths": paths}}, overrides, (*_ABOUT_ACTIONS, *_SPACES))
     dataset = _only(Dataset.open(settings.input_config), policy_id)
+    _check_id(policy_id, dataset.policies)
     return _whole(dataset, settings, choose_spaces(dataset, settings, None, bounds_actions))
 
 
@@ -154,6 +161,11 @@ def _only(dataset: Dataset, policy_id: str | None) -> Dataset:
         )
     name = policy_id if policy_id in names else names[0]
     return Dataset({name: dataset.policies[name]}, dataset.formats, dataset.files)
+
+
+def _check_id(policy_id: str | None, known: Collection[str]) -> None:
+    if policy_id not in (None, DEFAULT_POLICY, *known):
+        raise InputError(f"There is no policy `{policy_id}`, but {listed(sorted({*known}))}.")
 
 
 def _is_usual(field: Field) -> bool:

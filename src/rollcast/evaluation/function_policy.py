@@ -45,8 +45,10 @@ class FunctionCaller:
         mask_source: MaskSource,
         agent_id: Any = None,
         columns: Columns | None = None,
+        checks_bounds: bool = True,
     ) -> None:
         """With the `columns` of a log's action, the function may answer by name or with a text."""
+        self._checks_bounds = checks_bounds
         self._columns = None if isinstance(function, str) else columns
         self.function, self._name, self._space = function, name, space
         if isinstance(function, str):
@@ -68,7 +70,7 @@ class FunctionCaller:
             with prefixed(f"`{self._name}` returned {reprlib.repr(action)}."):
                 action = self._columns.to_space(action)
         try:
-            return as_member(self._space, action)
+            return as_member(self._space, action, self._checks_bounds)
         except (TypeError, ValueError, OverflowError):
             raise InputError(
                 f"`{self._name}` returned {reprlib.repr(action)}, which is not in {self._space}."
@@ -87,14 +89,17 @@ class FunctionCaller:
             raise InputError(f"`{self._name}` cannot be called {how}: {error}.") from None
 
 
-def as_member(space: Space, action: Any) -> Any:
+def as_member(space: Space, action: Any, checks_bounds: bool = True) -> Any:
     """Turn plain numbers and lists into what a policy would give the env, or raise ValueError."""
     if isinstance(space, spaces.Dict):
         if not isinstance(action, Mapping) or action.keys() != space.spaces.keys():
             raise ValueError
-        return {key: as_member(part, action[key]) for key, part in space.spaces.items()}
+        return {
+            key: as_member(part, action[key], checks_bounds) for key, part in space.spaces.items()
+        }
     if isinstance(space, spaces.Tuple):
-        return tuple(as_member(*pair) for pair in zip(space.spaces, action, strict=True))
+        pairs = zip(space.spaces, action, strict=True)
+        return tuple(as_member(part, own, checks_bounds) for part, own in pairs)
     given = np.asarray(action)
     if given.dtype.kind not in "biuf" or not np.isfinite(given).all():
         raise ValueError
@@ -102,6 +107,6 @@ def as_member(space: Space, action: Any) -> Any:
     if array.size == 1:  # a number will do for a Box of one
         array = array.reshape(space.shape or ())
     is_rounded = array.dtype.kind != "f" and (array != given).any()
-    if is_rounded or array not in space:
+    if is_rounded or not (array in space if checks_bounds else array.shape == space.shape):
         raise ValueError
     return int(array) if isinstance(space, spaces.Discrete) else array
