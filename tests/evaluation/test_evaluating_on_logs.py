@@ -158,6 +158,25 @@ def test_a_dynamics_model_is_not_compared(logs, tmp_path):
         rollcast.evaluate([never, saved], data=logs)
 
 
+def test_a_small_step_away_from_a_fixed_rule_is_not_given_a_sure_gain_or_loss(tmp_path):
+    """The reward follows the observation, and so does the action, which has no effect."""
+    seen = np.random.default_rng(0).uniform(-1, 1, (2000, 1))
+    np.savez(tmp_path / "rule.npz", obs=seen, action=seen, reward=seen[:, 0], done=np.ones(2000))
+    found = rollcast.evaluate(lambda x: x + 0.1 * (x < 0.8), data=tmp_path / "rule.npz")
+    low, high = found["against_data"]["interval"]
+    assert low < 0 < high
+
+
+@pytest.mark.parametrize("width", [30, 600])
+def test_few_random_steps_with_wide_observations_are_not_taken_for_a_rule(tmp_path, width):
+    rng = np.random.default_rng(0)
+    actions, ends = rng.integers(2, size=300), np.arange(300) % 3 == 2
+    columns = {"action": actions, "reward": actions, "done": ends}
+    np.savez(tmp_path / "wide.npz", obs=rng.normal(size=(300, width)), **columns)
+    found = rollcast.evaluate(lambda _: 1, data=tmp_path / "wide.npz")
+    assert (found["unseen_share"], found["return_mean"]) == (0, pytest.approx(3, abs=0.3))
+
+
 def test_there_is_no_figure_if_the_check_fails(tmp_path):
     """All episodes but one end after nine steps, and no observation shows that coming."""
     rows = [

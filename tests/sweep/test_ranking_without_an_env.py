@@ -54,7 +54,9 @@ def estimates(monkeypatch):
     def estimate(self, policy, target_return=None):
         if (mean := due.pop(0)) is None:
             return Estimate(why_not=WHY, unseen_share=1.0, data_return_mean=0.5)
-        return Estimate(Figure(mean, np.zeros(2), bias=1), unseen_share=0.0, data_return_mean=0.5)
+        return Estimate(
+            Figure(mean, np.zeros(2), bias=1 / 1.5), unseen_share=0.0, data_return_mean=0.5
+        )
 
     monkeypatch.setattr(OffPolicyEvaluator, "estimate", estimate)
     yield due

@@ -153,7 +153,12 @@ class OffPolicyEvaluator:
             )
         fit = Fit._make(np.mean(parts, 0) for parts in zip(*fits, strict=True))
         low, high = (logs.horizon * end for end in logs.reward_range)
-        figure = dataclasses.replace(_combined(fits), bias=check.miss, limits=(low, high))
+        figure = _combined(fits)
+        # The less the logs vary, the more a difference from them is the networks' guess.
+        guessed = self._features.rigidity * (figure.mean - check.mean)
+        figure = dataclasses.replace(
+            figure, bias=math.hypot(check.miss, guessed), limits=(low, high)
+        )
         figure = figure.corrected(self._error_of_q(choices.actions, fit))
         importance = None
         if logs.action_probs is not None:
@@ -165,8 +170,8 @@ class OffPolicyEvaluator:
         widest = (_WIDEST_MARGIN_OF_GAIN if gain > 0 else _WIDEST_MARGIN) * self._spread
         if not figure.margin <= max(widest, abs(gain)):
             return Estimate(
-                why_not="This policy leads to situations that the logs hardly show, so its interval "
-                f"would be {number(2 * figure.margin)} wide."
+                why_not="This policy leads to situations that the logs hardly show, so its "
+                f"interval would be {number(2 * figure.margin)} wide."
             )
         return Estimate(figure, importance=importance)
 

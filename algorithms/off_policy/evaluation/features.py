@@ -3,17 +3,20 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rollcast import seeding
 from rollcast.algorithms.off_policy.evaluation.logs import Logs
 from rollcast.algorithms.off_policy.evaluation.objective import FITS
-from rollcast.algorithms.off_policy.evaluation.training import train
+from rollcast.algorithms.off_policy.evaluation.training import held_out_rows, train
 from rollcast.preprocessing.spaces import Array
 
 _BINS = 10  # over the range that the logs give a real entry of the action
 _LEAST_RANGE = 0.1  # as a share of the range between its bounds, or else of its size
 _RARE = 0.02  # a bin's probability, as a share of what it has under random actions
 _CENTERS, _NEIGHBOURS = 127, 7  # 256 features in all, which is fastest
+_WIDEST, _COMPONENTS = 512, 64  # a wider observation is reduced to its principal components
+_TEMPERATURES = np.geomspace(1, 100, 21)
 _CHUNK_ROWS = 2048
 
 
@@ -24,11 +27,7 @@ class LearnedFeatures:
     """
 
     def __init__(self, logs: Logs, seed: int) -> None:
-        self._logs, coding, observations = logs, logs.coding, logs.observations
-        is_binary = ((observations == 0) | (observations == 1)).all(0)
-        mean, deviation = observations.mean(0, float), observations.std(0, float)
-        standardized = (observations - mean) / np.where(deviation > 0, deviation, 1)
-        self._states = np.where(is_binary, observations, standardized).astype(np.float32)
+        self._logs, coding, self._states = logs, logs.coding, _standardized(logs.observations)
         low, high, allowed = logs.actions.min(0), logs.actions.max(0), coding.high - coding.low
         least = _LEAST_RANGE * np.where(np.isfinite(allowed), allowed, np.abs(high)) + 1e-6
         self._middle = np.where(coding.is_real, (low + high) / 2, coding.low)
@@ -41,10 +40,16 @@ class LearnedFeatures:
         with torch.no_grad():
             logits = objective.network.distribution(logged).inputs().split(self._sizes.tolist(), 1)
         # A bin to either side holds what is outside the logs' range.
-        self._likely = [np.pad(own.softmax(1).numpy(), ((0, 0), (1, 1))) for own in logits]
+        self._likely = [
+            np.pad(_calibrated(own, taken, held_out_rows(logs)), ((0, 0), (1, 1)))
+            for own, taken in zip(logits, bins.T, strict=True)
+        ]
         rng = seeding.generator(seed, seeding.Stream.DATA_ORDER, 1)
         samples = (logged[rng.permutation(len(logs))[:_CHUNK_ROWS]] for _ in range(FITS))
         self._bases = [self._basis(fit, sample) for fit, sample in enumerate(samples)]
+        # Even under a fixed rule, about half of the actions also fit another step, by chance.
+        self.rigidity = min(2 * self.unseen_share(rng.permutation(logs.actions)), 1.0)
+        """From 0 if the logs show each of their actions everywhere, to 1 for a fixed rule."""
 
     def pairs(self, actions: Array) -> Tensor:
         """Return the networks' inputs for the logged observations with these actions."""
@@ -100,3 +105,25 @@ class LearnedFeatures:
         scaled = self._scaled(actions)
         of_real = np.floor((scaled + 1) / 2 * _BINS + shift).clip(-1, _BINS)
         return np.where(self._logs.coding.is_real, of_real, scaled).astype(np.int64)
+
+
+def _standardized(observations: Array) -> Array:
+    if observations.shape[1] > _WIDEST:
+        count = min(_COMPONENTS, len(observations))
+        left, singular, _ = torch.pca_lowrank(torch.from_numpy(observations), count)
+        components = (left * singular).numpy()
+        return np.asarray(components / (components.std() or 1))
+    is_binary = ((observations == 0) | (observations == 1)).all(0)
+    mean, deviation = observations.mean(0, float), observations.std(0, float)
+    standardized = (observations - mean) / np.where(deviation > 0, deviation, 1)
+    return np.where(is_binary, observations, standardized).astype(np.float32)
+
+
+def _calibrated(logits: Tensor, taken: Array, is_held_out: Array) -> Array:
+    """Return probabilities at the temperature that fits the held-out rows best.
+
+    A model that has learned few rows by heart would otherwise take random logs for a fixed rule.
+    """
+    own, choices = logits[is_held_out], torch.from_numpy(taken[is_held_out])
+    best = min(_TEMPERATURES, key=lambda heat: float(functional.cross_entropy(own / heat, choices)))
+    return (logits / float(best)).softmax(1).numpy()

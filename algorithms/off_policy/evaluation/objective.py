@@ -18,7 +18,7 @@ from rollcast.preprocessing.features import VECTOR
 from rollcast.settings.schedules import Schedule
 
 STATE, ACTION = "state", "action"
-HAS_OUTCOME = "has_outcome"
+HAS_OUTCOME, IS_HELD_OUT = "has_outcome", "is_held_out"
 FITS = 5
 _WIDTH = 128
 _DISCOUNTS = (0.7, 0.9, 0.97)
@@ -61,10 +61,10 @@ class FeatureObjective(OffPolicyObjective[FeatureSettings]):
 
     The networks learn the Q-values of the logs' policy at several discounts. Another policy's
     values depend on more, so they also predict the reward, the ending and the next observation.
-    `network` learns how often the logs take each bin.
+    `network` learns how often the logs take each bin, from the rows that are not held out.
     """
 
-    info_columns: ClassVar[tuple[str, ...]] = (HAS_OUTCOME,)
+    info_columns: ClassVar[tuple[str, ...]] = (HAS_OUTCOME, IS_HELD_OUT)
 
     def __init__(self, network: ActorCritic, settings: FeatureSettings) -> None:
         super().__init__(network, settings)
@@ -106,9 +106,8 @@ class FeatureObjective(OffPolicyObjective[FeatureSettings]):
             (following - next_targets) * (has_outcome * goes_on),
             (q - q_targets) * has_outcome,
         ]
+        log_probs = self.network.distribution(batch["obs"]).log_prob(batch["actions"])
         return {
             "feature_loss": torch.cat(errors, -1).square().sum(-1).mean(),
-            "policy_loss": -self.network.distribution(batch["obs"])
-            .log_prob(batch["actions"])
-            .mean(),
+            "policy_loss": -(log_probs * (1 - batch[IS_HELD_OUT])).mean(),
         }

@@ -11,6 +11,7 @@ from rollcast.algorithms.off_policy.evaluation.logs import Logs
 from rollcast.algorithms.off_policy.evaluation.objective import (
     ACTION,
     HAS_OUTCOME,
+    IS_HELD_OUT,
     STATE,
     FeatureObjective,
     FeatureSettings,
@@ -46,7 +47,7 @@ def train(logs: Logs, pairs: Array, bins: Array, sizes: Array, seed: int) -> Fea
             "min_train_timesteps_per_iteration": drawn,
         }
     )
-    size = logs.observations.shape[1]
+    size = pairs.shape[1] - logs.coding.size
     widths = {STATE: size, ACTION: pairs.shape[1] - size}
     space = spaces.Dict([(key, spaces.Box(-np.inf, np.inf, (n,))) for key, n in widths.items()])
     spec = dataclasses.replace(
@@ -77,6 +78,11 @@ def train(logs: Logs, pairs: Array, bins: Array, sizes: Array, seed: int) -> Fea
     return trainer.objective
 
 
+def held_out_rows(logs: Logs) -> Array:
+    """Every fifth episode shows how far the model of the logs' policy can be trusted."""
+    return np.asarray(logs.episode % 5 == 0)
+
+
 def _buffer(
     spec: PolicySpec, logs: Logs, pairs: Array, bins: Array, rewards: Array
 ) -> ReplayBuffer:
@@ -87,11 +93,14 @@ def _buffer(
         "reward": rewards,
         "terminated": logs.terminates,
         INFO + HAS_OUTCOME: logs.has_outcome,
+        INFO + IS_HELD_OUT: held_out_rows(logs),
         **dict.fromkeys(("is_step", "back"), np.ones(len(logs), bool)),
     }
     columns = {name: np.insert(values, logs.starts, 0, axis=0) for name, values in steps.items()}
     stops = logs.starts + logs.lengths
-    buffer = ReplayBuffer(Layout.of(spec, None, [HAS_OUTCOME]), len(logs) + len(stops))
+    buffer = ReplayBuffer(
+        Layout.of(spec, None, FeatureObjective.info_columns), len(logs) + len(stops)
+    )
     buffer.append(columns | {VECTOR: np.insert(pairs, stops, pairs[stops - 1], axis=0)})
     return buffer
 

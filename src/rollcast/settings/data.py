@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from rollcast.settings import search
 from rollcast.settings.base import Items, Number, Positive, PositiveInt, Settings
 
 FileFormat = Literal["minari", "hdf5", "npz", "json", "parquet", "csv", "served_log"]
@@ -88,6 +87,8 @@ def _as_vocabularies(value: object) -> object:
         value = {name: [] for name in ([value] if isinstance(value, str) else value)}
     if not isinstance(value, dict):
         return value
+    from rollcast.settings import search  # only here, so that `--help` imports no NumPy
+
     # Names ignore case, and a column called `choice` must not be saved as a search space.
     return {
         name.title() if name in search.KINDS else name: (

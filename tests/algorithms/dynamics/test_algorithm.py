@@ -208,7 +208,7 @@ def test_a_model_is_no_policy_and_checks_what_it_is_given(learn, build, data, cl
     for arguments, message in (
         (["evaluate", path], "evaluate --data"),
         (["serve", path], "chooses no actions"),
-        (["evaluate", policy, "--data", data], "not a dynamics model"),
+        (["evaluate", policy, "--data", data], "does not fit the observation space"),
         (["evaluate", path, "--data", data, "--episodes", 3], "plays no episodes"),
         (["evaluate", path, "--data", data, "config.lr=1"], "does not change how"),
     ):
