@@ -23,6 +23,8 @@ from rollcast.evaluation.players import FunctionPlayer
 from run import machine, markdown, replace_table
 
 PEERS_UPDATES = 10_000
+# It ranks far better with ten times its default learning rate, so both are shown.
+PEERS_SETTINGS = {"d3rlpy": {}, "d3rlpy, tuned": {"learning_rate": 1e-3}}
 
 
 def estimate(problem, logs, policies):
@@ -52,9 +54,9 @@ def held(found, truth):
     return [[ends[0] <= x <= ends[1] for ends, x in own if ends] for own in (returns, differences)]
 
 
-def d3rlpy_estimates(problem):
-    """Return its value of each policy, and the seconds for all. It has d3rlpy's defaults, but
-    standardised inputs and rewards, and the policies' actions are looked up at no cost."""
+def d3rlpy_estimates(problem, settings):
+    """Return its value of each policy, and the seconds for all. It gets standardised inputs and
+    rewards, and the policies' actions are looked up at no cost."""
     import d3rlpy
 
     saved = next(policy for policy, _ in problem.policies.values() if isinstance(policy, str))
@@ -92,7 +94,7 @@ def d3rlpy_estimates(problem):
         d3rlpy.seed(0)
         started = time.perf_counter()
         kind = d3rlpy.ope.DiscreteFQE if coding.is_discrete else d3rlpy.ope.FQE
-        fqe = kind(Lookup(actions), d3rlpy.ope.FQEConfig())
+        fqe = kind(Lookup(actions), d3rlpy.ope.FQEConfig(**settings))
         fqe.build_with_dataset(dataset)
         for _ in range(PEERS_UPDATES):
             fqe.update(dataset.sample_transition_batch(fqe.batch_size))
@@ -104,27 +106,36 @@ def d3rlpy_estimates(problem):
 def marks(values, truth, among):
     """Return the rank correlation, and what the highest loses to the truly best of all."""
     lost = (truth.max() - truth[among][values[among].argmax()]) / np.ptp(truth)
-    return f"{spearmanr(values[among], truth[among]).statistic:.2f}", f"{lost:.0%}"
+    return spearmanr(values[among], truth[among]).statistic, lost
 
 
-def ranking(problems, with_peer):
+def shown(correlation, lost):
+    return f"{correlation:.2f}", f"{lost:.0%}"
+
+
+def means_of(found):
+    """Return the estimated returns, with NaN where there is no figure."""
+    return np.array([own["return_mean"] for own in found["policies"]], float)
+
+
+def ranking(problems, peers):
     yield ["Logs", "Estimator", "Policies", "Rank correlation", "The choice loses", "Seconds"]
     for problem in problems:
         found, seconds = estimate(problem, problem.logs, every_policy(problem))
         truth = problem.true_returns(found["horizon"])
-        means = np.array([own["return_mean"] for own in found["policies"]], float)
+        means = means_of(found)
         for name, true, own in zip(problem.policies, truth, found["policies"], strict=True):
             print(f"{name}: {true:.1f}, estimated {own['return_interval'] or own['why_not']}")
         sound, everyone = ~np.isnan(means), np.ones(len(truth), bool)
         _, alone = estimate(problem, problem.logs, every_policy(problem)[-1])
         count, times = f"{sound.sum()} of {len(truth)}", f"{seconds:.0f} ({alone:.0f} for one)"
-        yield [problem.name, "Rollcast", count, *marks(means, truth, sound), times]
-        if with_peer:
-            values, seconds = d3rlpy_estimates(problem)
+        yield [problem.name, "Rollcast", count, *shown(*marks(means, truth, sound)), times]
+        for peer, settings in peers.items():
+            values, seconds = d3rlpy_estimates(problem, settings)
             times = f"{seconds:.0f} ({seconds / len(truth):.0f} for one)"
-            yield ["", "d3rlpy", "All", *marks(values, truth, everyone), times]
+            yield ["", peer, "All", *shown(*marks(values, truth, everyone)), times]
             if not sound.all():
-                yield ["", "d3rlpy", f"The same {sound.sum()}", *marks(values, truth, sound), ""]
+                yield ["", "", f"The same {sound.sum()}", *shown(*marks(values, truth, sound)), ""]
 
 
 def coverage(problems, recordings):
@@ -134,18 +145,24 @@ def coverage(problems, recordings):
         "Returns covered",
         "Differences covered",
         "Median width",
+        "Rank correlation: median (lowest)",
+        "The choice loses: median (most)",
     ]
     for problem in problems:
-        rows, widths = [], []
+        rows, widths, marked = [], [], []
         for logs in [problem.logs, *map(problem.record, range(101, 101 + recordings))]:
             found, _ = estimate(problem, logs, every_policy(problem))
             rows.append(held(found, truth := problem.true_returns(found["horizon"])))
             ends = filter(None, (own["return_interval"] for own in found["policies"]))
             widths += [np.ptp(own) / np.ptp(truth) for own in ends]
+            marked.append(marks(means := means_of(found), truth, ~np.isnan(means)))
         returns, differences = ([*itertools.chain(*own)] for own in zip(*rows, strict=True))
         count = f"{len(returns)} of {len(rows) * len(problem.policies)}"
         shares = (np.mean(returns), np.mean(differences), np.median(widths))
-        yield [problem.name, count, *(f"{share:.0%}" for share in shares)]
+        correlations, losses = np.transpose(marked)
+        usual, worst = shown(*np.median(marked, axis=0)), shown(correlations.min(), losses.max())
+        both = map("{} ({})".format, usual, worst)
+        yield [problem.name, count, *(f"{share:.0%}" for share in shares), *both]
 
 
 if __name__ == "__main__":
@@ -163,7 +180,7 @@ if __name__ == "__main__":
         for name in arguments.problems
     ]
     tables = {
-        "ranking": ranking(built, not arguments.alone),
+        "ranking": ranking(built, {} if arguments.alone else PEERS_SETTINGS),
         "coverage": coverage(built, arguments.recordings),
     }
     for name in [arguments.only] if arguments.only else tables:
