@@ -36,6 +36,6 @@ def run_shops(url, count, years):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
-    parser.add_argument("--shops", type=int, default=500, help="up to 1,024")
+    parser.add_argument("--shops", type=int, default=1000, help="up to 1,024")
     arguments = parser.parse_args()
     print(f"Mean cost: {run_shops(arguments.url, arguments.shops, [2022]).mean():,.0f}")

@@ -22,7 +22,7 @@ def go_round(cli, monkeypatch, tmp_path, smaller=(), shops=500):
     for words in map(shlex.split, re.findall(r"^rollcast (.*)", page, re.M)):
         if words[0] == "serve":
             with running(*forked_command(), *words, "--port", 0, cwd=tmp_path) as server:
-                costs = run_shops(server.stdout.readline().strip(), shops, [2022])
+                costs = run_shops(server.stdout.readline().strip(), 2 * shops, [2022])
             continue
         episodes = ["--episodes", shops] * ("--episodes" in words)
         done = cli(*words, *more.get(words[0], []), *episodes)
@@ -35,7 +35,7 @@ def go_round(cli, monkeypatch, tmp_path, smaller=(), shops=500):
 def test_the_commands_run(cli, monkeypatch, tmp_path):
     smaller = ["stop.updates=2", "config.min_train_timesteps_per_iteration=1", "config.beta=0"]
     first, second, played = go_round(cli, monkeypatch, tmp_path, smaller, shops=10)
-    assert (first["steps"], second["steps"], len(played["policies"])) == (560, 560, 3)
+    assert (first["steps"], second["steps"], len(played["policies"])) == (560, 1120, 3)
 
 
 @pytest.mark.slow
