@@ -131,7 +131,7 @@ def _of_function(
 
 def _is_numbered(field: Field) -> bool:
     """Whether a column is `obs` or a part like `obs_0`, and so has no name of its own."""
-    from rollcast.data.columns import is_usual  # only here, so that trainers import without pyarrow
+    from rollcast.data.column_names import is_usual  # only here: trainers import no pyarrow
 
     return is_usual(field.name) and not (field.is_key or field.categories)
 

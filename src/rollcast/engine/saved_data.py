@@ -169,6 +169,6 @@ def _check_id(policy_id: str | None, known: Collection[str]) -> None:
 
 
 def _is_usual(field: Field) -> bool:
-    from rollcast.data.columns import is_usual  # only here, so that trainers import without pyarrow
+    from rollcast.data.column_names import is_usual  # only here: trainers import no pyarrow
 
     return field.is_key or is_usual(field.name)

@@ -109,7 +109,7 @@ class Source:
 
 def _is_named(columns: Columns) -> bool:
     """One column with a name like `obs` is no more than the space. Images keep their shape."""
-    from rollcast.data.columns import is_usual  # only here, so that a server starts without pyarrow
+    from rollcast.data.column_names import is_usual  # only here: a server starts without pyarrow
 
     if columns.categories or not columns:
         return bool(columns)

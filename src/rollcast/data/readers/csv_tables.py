@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rollcast.data import columns
+from rollcast.data import column_names, columns
 from rollcast.data.categories import Texts
 from rollcast.data.chunks import Chunk, Locate, rows_at
 from rollcast.data.dates import looks_like_date
@@ -51,7 +51,7 @@ def _table(
     file: File,
 ) -> dict[str, object]:
     """Read each column as what it holds: categories, ids, dates or numbers."""
-    keys, ids, times = roles.category_keys(), roles.names(*columns.IDS), roles.names("t")
+    keys, ids, times = roles.category_keys(), roles.names(*column_names.IDS), roles.names("t")
     table: dict[str, object] = {}
     for name, cells in by_name.items():
         role, key, _ = keys.get(name, ("", "", ""))
@@ -79,7 +79,7 @@ def _find_header(lines: list[str], file: File) -> tuple[int, str]:
         except csv.Error:
             return 0, 0
         filled = [name for name in names if name.strip()]
-        return columns.count_known(filled, file.settings.columns), len(filled)
+        return column_names.count_known(filled, file.settings.columns), len(filled)
 
     index, delimiter = max(itertools.product(range(len(lines)), _DELIMITERS), key=score)
     if not score((index, delimiter))[1]:

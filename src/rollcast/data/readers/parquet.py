@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 from rollcast.data import rllib_arrays
 from rollcast.data.categories import Texts
 from rollcast.data.chunks import CHUNK_BYTES, Chunk, rows_from
-from rollcast.data.columns import ColumnRoles, is_among
+from rollcast.data.column_names import is_among
+from rollcast.data.columns import ColumnRoles
 from rollcast.data.dates import looks_like_date
 from rollcast.data.files import File
 from rollcast.data.readers import rllib_episodes
